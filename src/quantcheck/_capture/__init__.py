@@ -1,0 +1,1 @@
+"""What runs beside the model, inside each worker. Knows torch modules, not engines."""

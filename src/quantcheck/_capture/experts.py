@@ -1,0 +1,87 @@
+"""Routed experts: which ones the tokens choose, and each one's answer when the choice is forced."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from quantcheck._capture.anatomy import Anatomy, Mixture
+from quantcheck._capture.host import Host
+from quantcheck._capture.sweep import Sweep
+from quantcheck._errors import UnmeasurableError
+
+TAP = "routing"
+PROBE_ROWS = 16
+_EXPERTS_AT_ONCE = 16
+# A router logit this far from 0 saturates a softmax or a sigmoid.
+_DECISIVE = 30.0
+
+
+def expert_count(config: Any) -> int:
+    return _setting(config, "num_experts", "num_local_experts", "n_routed_experts")
+
+
+def experts_per_token(config: Any) -> int:
+    return _setting(config, "num_experts_per_tok", "top_k_experts", "moe_topk") or 1
+
+
+class RoutingTap:
+    """Leaves each token's experts [T, k] in `choices`, by the mixture's site."""
+
+    def __init__(self, sweep: Sweep, anatomy: Anatomy) -> None:
+        self._sweep = sweep
+        self.choices: dict[str, Tensor] = {}
+        for site, mixture in anatomy.mixtures.items():
+            if mixture.router is not None:
+                sweep.after(TAP, mixture.router, partial(self._note, site))
+
+    def _note(self, site: str, values: list[Any]) -> None:
+        config, tokens = self._sweep.host.config, self._sweep.tokens
+        indices = [it for it in values if isinstance(it, Tensor) and not it.is_floating_point()]
+        logits = self._sweep.per_token(values, expert_count(config))
+        chosen = indices[0] if indices else logits[0].topk(experts_per_token(config)).indices
+        if site not in self.choices:
+            self.choices[site] = torch.zeros(self._sweep.size, chosen.shape[1], dtype=torch.long)
+        self.choices[site][tokens] = chosen[: len(tokens)].long().cpu()
+
+
+def expert_answers(host: Host, mixture: Mixture, rows: Tensor) -> Tensor:
+    """Every expert's answer [E, T, H] to rows [T, H], through the engine's own expert kernel."""
+    count = expert_count(host.config)
+    if mixture.router is None or not count:
+        raise UnmeasurableError("the experts' router could not be found")
+    batches = torch.arange(count).split(_EXPERTS_AT_ONCE)
+    answers = torch.cat([_forced(host, mixture, mixture.router, rows, some) for some in batches])
+    # A shared expert adds the same to every answer, and has probes of its own.
+    return answers - answers.nanmedian(0).values if mixture.has_shared_expert else answers
+
+
+def _forced(
+    host: Host, mixture: Mixture, router: nn.Module, rows: Tensor, experts: Tensor
+) -> Tensor:
+    choice = experts.repeat_interleave(len(rows)).to(host.device)[:, None]
+    calls = []
+
+    def force(_: nn.Module, __: Any, output: Any) -> None:
+        calls.append(True)
+        values = output if isinstance(output, tuple) else (output,)
+        for index, value in enumerate(it for it in values if isinstance(it, Tensor)):
+            if not value.is_floating_point():
+                value.copy_(choice.expand_as(value))
+            elif index == 0 and value.shape[-1] == expert_count(host.config):
+                value.fill_(-_DECISIVE).scatter_(-1, choice, _DECISIVE)
+            else:
+                value.fill_(1 / value.shape[-1])
+
+    inputs = rows.repeat(len(experts), 1).to(host.device, host.dtype)
+    with router.register_forward_hook(force), host.outside_step(len(inputs)):
+        output = mixture.module(host.as_step_input(inputs))
+    if not calls:
+        raise UnmeasurableError("the engine routes inside its kernel, so no expert can be forced")
+    output = output[0] if isinstance(output, tuple) else output
+    return output.float().cpu().reshape(len(experts), len(rows), -1)  # type: ignore[no-any-return]
+
+
+def _setting(config: Any, *names: str) -> int:
+    return next((int(getattr(config, name)) for name in names if getattr(config, name, None)), 0)

@@ -1,0 +1,68 @@
+"""Peak magnitudes and non-finite counts, in the order that the modules run."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from quantcheck._capture.anatomy import Anatomy, Projection
+from quantcheck._capture.streams import read_stream
+from quantcheck._capture.sweep import Sweep
+from quantcheck._errors import UnmeasurableError
+from quantcheck._schema import sites
+from quantcheck._schema.measurements import Range
+
+TAP = "ranges"
+
+
+class RangeTap:
+    """Totals stay on the device until `result`, so watching costs no sync."""
+
+    def __init__(self) -> None:
+        self._peaks: dict[str, Tensor] = {}
+        self._counts: dict[str, Tensor | int] = {}
+
+    def attach(self, sweep: Sweep, anatomy: Anatomy) -> None:
+        def outputs(site: str, values: list[Any]) -> None:
+            for rows in sweep.per_token(values[:1]):
+                self.add(site, rows)
+
+        def parts(projection: Projection, values: list[Any]) -> None:
+            for rows in sweep.per_token(values[:1]):
+                split = rows.split(list(projection.linear.local_widths), dim=-1)
+                for site, part in zip(projection.sites, split, strict=True):
+                    self.add(site, part)
+
+        def stream(site: str, layer: nn.Module, values: list[Any]) -> None:
+            try:
+                self.add(site, read_stream(sweep, layer, values, anatomy.width))
+            except UnmeasurableError:
+                outputs(site, values)
+
+        for site, projection in anatomy.projections.items():
+            sweep.before(TAP, projection.module, partial(outputs, site + sites.INPUT))
+            sweep.after(TAP, projection.module, partial(parts, projection))
+        for site, module in (anatomy.norms | anatomy.sublayers).items():
+            sweep.after(TAP, module, partial(outputs, site))
+        for site, layer in anatomy.layers.items():
+            if site == "0":
+                sweep.before(TAP, layer, partial(stream, sites.EMBEDDING, layer))
+            sweep.after(TAP, layer, partial(stream, site, layer))
+
+    def add(self, site: str, values: Tensor) -> None:
+        size = values.abs()
+        count: Tensor | int = 0
+        peak = size.amax()
+        # Looking at the peak is free on a CPU, and spares two more passes.
+        if not (values.is_cpu and peak.isfinite()):
+            count = size.numel() - (size < torch.inf).sum()
+            peak = size.nan_to_num_(0, 0, 0).amax()
+        self._peaks[site] = torch.maximum(self._peaks.get(site, peak), peak)
+        self._counts[site] = self._counts.get(site, 0) + count
+
+    def result(self) -> list[Range]:
+        return [
+            Range(site=site, absmax=float(peak), non_finite=int(self._counts[site]))
+            for site, peak in self._peaks.items()
+        ]

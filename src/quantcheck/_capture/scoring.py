@@ -1,0 +1,39 @@
+"""KL in the worker. The reference's logits are rebuilt from its last hidden states and its head."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from quantcheck._metrics.logits import TOKEN_STATISTICS, compare_logits
+
+TOKENS_AT_ONCE = 256
+
+
+@dataclass(frozen=True, slots=True)
+class StoredHead:
+    """Blocks of vocabulary rows stay in main memory, and visit the device one at a time."""
+
+    blocks: list[Tensor]
+    bias: Tensor | None
+    soft_cap: float | None
+    scale: float
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[T, V], in the dtype and order of operations that the engine used."""
+        hidden = hidden.to(self.blocks[0].dtype)
+        sizes = [len(block) for block in self.blocks]
+        biases = [None] * len(sizes) if self.bias is None else self.bias.to(hidden).split(sizes)
+        parts = zip(self.blocks, biases, strict=True)
+        logits = torch.cat([functional.linear(hidden, w.to(hidden), b) for w, b in parts], dim=1)
+        if self.soft_cap is not None:
+            logits = torch.tanh(logits / self.soft_cap) * self.soft_cap
+        return logits if self.scale == 1 else logits * self.scale
+
+
+def score_blocks(blocks: Iterable[tuple[Tensor, Tensor, Tensor]]) -> dict[str, Tensor]:
+    """TOKEN_STATISTICS over blocks of (reference logits, QUANT's logits, next tokens)."""
+    scored = [compare_logits(*block) for block in blocks]
+    return {name: torch.cat([block[name] for block in scored]).cpu() for name in TOKEN_STATISTICS}

@@ -1,0 +1,134 @@
+"""The residual stream: recorded on the reference, compared and replayed on QUANT."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from quantcheck._capture.anatomy import Anatomy
+from quantcheck._capture.sweep import Sweep
+from quantcheck._errors import UnmeasurableError
+from quantcheck._metrics.activations import token_errors
+from quantcheck._schema import sites
+
+TAP = "streams"
+
+
+def stream_parts(sweep: Sweep, values: list[Any], width: int) -> list[Tensor]:
+    """The stream is one tensor, or an update and a residual that the next norm will add."""
+    parts = sweep.per_token(values, width)
+    if len(parts) not in (1, 2):
+        raise UnmeasurableError("its layers don't pass one residual stream along")
+    return parts
+
+
+def read_stream(sweep: Sweep, layer: nn.Module, values: list[Any], width: int) -> Tensor:
+    """A copy of the stream [T, H] in the engine's dtype. The engine overwrites its own."""
+    parts = stream_parts(sweep, values, width)
+    if len(parts) == 1:
+        return parts[0].clone()
+    return sweep.host.summed(layer, parts[0]) + parts[1]
+
+
+def site_before(layer: str) -> str:
+    """Whose output a layer reads."""
+    return sites.EMBEDDING if layer == "0" else str(int(layer) - 1)
+
+
+class StreamTap:
+    """Reads each layer's output, or each sublayer's, and leaves tensors by site in `results`.
+
+    `reference` holds the reference's tensors by site, and `sources` each token's row in them.
+    """
+
+    def __init__(
+        self, sweep: Sweep, anatomy: Anatomy, reference: dict[str, Tensor], sources: Tensor
+    ) -> None:
+        self._sweep, self._anatomy = sweep, anatomy
+        self._reference, self._sources = reference, sources
+        self.results: dict[str, Tensor] = {}
+        self.mistakes: dict[str, Tensor] = {}
+
+    def record(self) -> None:
+        """results: the activations [T, H]."""
+        self._on_streams(self._store)
+        self._on_sublayers(self._store)
+
+    def compare(self) -> None:
+        """results: `token_errors` [T, 3] of the stream as it runs, which is drift."""
+        self._on_streams(self._store_drift)
+
+    def replay_layers(self) -> None:
+        """Each layer gets the reference's input. results: `token_errors` of its update."""
+        self._feed_reference()
+        for site, layer in self._anatomy.layers.items():
+            self._sweep.after(TAP, layer, partial(self._store_own_error, site, layer))
+
+    def replay_sublayers(self) -> None:
+        """Each mixer and MLP gets the reference's input. results: `token_errors` of its output."""
+
+        def measure_then_correct(site: str, output: Tensor) -> None:
+            if site in self._reference:
+                self._store_drift(site, output)
+                output.copy_(self._expected(site))
+
+        self._feed_reference()
+        self._on_sublayers(measure_then_correct)
+
+    def undo(self, site: str, mistake: Tensor) -> None:
+        """Take one layer's own error [T, H], as `replay_layers` measured it, out of the stream."""
+
+        def subtract(values: list[Any]) -> None:
+            part = stream_parts(self._sweep, values, self._anatomy.width)[-1]
+            part.sub_(mistake[self._sweep.tokens].to(part))
+
+        self._sweep.after(TAP, self._anatomy.layers[site], subtract)
+
+    def _on_streams(self, action: Any) -> None:
+        def read(site: str, layer: nn.Module, values: list[Any]) -> None:
+            action(site, read_stream(self._sweep, layer, values, self._anatomy.width))
+
+        for site, layer in self._anatomy.layers.items():
+            if site == "0":
+                self._sweep.before(TAP, layer, partial(read, sites.EMBEDDING, layer))
+            self._sweep.after(TAP, layer, partial(read, site, layer))
+
+    def _on_sublayers(self, action: Any) -> None:
+        def read(site: str, values: list[Any]) -> None:
+            # Some mixers fill a buffer and return nothing. Their layer's own error covers them.
+            if outputs := self._sweep.per_token(values[:1], self._anatomy.width):
+                action(site, outputs[0])
+
+        for site, module in self._anatomy.sublayers.items():
+            self._sweep.after(TAP, module, partial(read, site))
+
+    def _feed_reference(self) -> None:
+        def overwrite(site: str, values: list[Any]) -> None:
+            parts = stream_parts(self._sweep, values, self._anatomy.width)
+            # The update may be one rank's share of a sum, so the stream goes in the residual.
+            parts[0].zero_()
+            parts[-1].copy_(self._expected(site))
+
+        for site, layer in self._anatomy.layers.items():
+            self._sweep.before(TAP, layer, partial(overwrite, site_before(site)))
+
+    def _store_drift(self, site: str, actual: Tensor) -> None:
+        self._store(site, token_errors(actual, self._expected(site)))
+
+    def _store_own_error(self, site: str, layer: nn.Module, values: list[Any]) -> None:
+        actual = read_stream(self._sweep, layer, values, self._anatomy.width)
+        expected = self._expected(site)
+        self._store(site, token_errors(actual, expected, self._expected(site_before(site))))
+        self._scatter(self.mistakes, site, (actual.float() - expected).bfloat16())
+
+    def _expected(self, site: str) -> Tensor:
+        return self._reference[site][self._sources[self._sweep.tokens]].to(self._sweep.host.device)
+
+    def _store(self, site: str, rows: Tensor) -> None:
+        self._scatter(self.results, site, rows)
+
+    def _scatter(self, into: dict[str, Tensor], site: str, rows: Tensor) -> None:
+        if site not in into:
+            into[site] = torch.zeros(self._sweep.size, rows.shape[1], dtype=rows.dtype)
+        into[site][self._sweep.tokens] = rows.cpu()

@@ -1,0 +1,55 @@
+"""What feeds each projection, learnt by watching the reference run."""
+
+from collections import defaultdict
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quantcheck._capture.anatomy import Anatomy
+from quantcheck._capture.sweep import Sweep
+from quantcheck._schema import sites
+
+TAP = "wiring"
+_SAMPLE_ROWS = 96
+
+
+class WiringTap:
+    def __init__(self, sweep: Sweep, anatomy: Anatomy) -> None:
+        # Projections and mixtures in the order that they run, with the norm that each one reads.
+        self.norm_of: dict[str, str | None] = {}
+        self._samples: dict[str, list[Tensor]] = defaultdict(list)
+        self._normed: dict[str, Tensor] = {}
+        self._sweep = sweep
+        for site, norm in anatomy.norms.items():
+            sweep.after(TAP, norm, partial(self._note_norm, site))
+        for site, projection in anatomy.projections.items():
+            note = partial(self._note_input, site, projection.linear.whole_input)
+            sweep.before(TAP, projection.module, note)
+        for site, mixture in anatomy.mixtures.items():
+            sweep.before(TAP, mixture.module, partial(self._note_input, site, lambda rows: rows))
+
+    def inputs(self, site: str) -> Tensor:
+        """A sample of the rows [N, K] that went into a projection or mixture."""
+        return torch.cat(self._samples[site]).float()
+
+    def _note_norm(self, site: str, values: list[Any]) -> None:
+        for rows in self._sweep.per_token(values[:1]):
+            self._normed[site] = self._sample(rows)
+
+    def _note_input(self, site: str, whole_input: Any, values: list[Any]) -> None:
+        for rows in self._sweep.per_token(values[:1]):
+            sample = self._sample(whole_input(rows))
+            self._samples[site].append(sample)
+            norms = (
+                norm
+                for norm, output in reversed(self._normed.items())
+                if sites.layer_of(norm) == sites.layer_of(site)
+                and output.shape == sample.shape
+                and torch.equal(output.float(), sample.float())
+            )
+            self.norm_of[site] = next(norms, None)
+
+    def _sample(self, rows: Tensor) -> Tensor:
+        return rows[:: max(1, self._sweep.size // _SAMPLE_ROWS)].to("cpu", copy=True)

@@ -1,0 +1,76 @@
+"""Sites, spelled as the checkpoint spells its modules."""
+
+import re
+from collections import Counter, defaultdict
+
+from quantcheck._checkpoint.files import Checkpoint, TensorInfo
+from quantcheck._schema import sites
+
+_INDEXED = re.compile(r"(.+?)\.(\d+)\.")
+
+
+class Naming:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._by_module: dict[str, dict[str, TensorInfo]] = defaultdict(dict)
+        for name, tensor in checkpoint.tensors.items():
+            module, _, leaf = name.rpartition(".")
+            self._by_module[module][leaf] = tensor
+        self._modules = {
+            ".".join(parts[:end])
+            for parts in (module.split(".") for module in self._by_module)
+            for end in range(1, len(parts) + 1)
+        }
+        self._layers = _layers_prefix(checkpoint)
+        self._ends = self._find_ends(checkpoint)
+
+    def module(self, site: str) -> str:
+        """The site's module, or the nearest one above it that the checkpoint has."""
+        site = site.removesuffix(sites.INPUT)
+        if site in self._ends:
+            return self._ends[site]
+        name = f"{self._layers}.{site}".partition("[")[0]
+        while name not in self._modules and name.count(".") > self._layers.count(".") + 1:
+            name = name.rpartition(".")[0]
+        return name
+
+    def tensors(self, site: str) -> dict[str, TensorInfo]:
+        """The tensors stored directly under a site's module, by their last name."""
+        return self._by_module.get(self.module(site), {})
+
+    def modules_within(self, site: str) -> dict[str, dict[str, TensorInfo]]:
+        outer = self.module(site)
+        return {name: own for name, own in self._by_module.items() if sites.is_within(name, outer)}
+
+    def _find_ends(self, checkpoint: Checkpoint) -> dict[str, str]:
+        trunk = self._layers.rpartition(".")[0]
+        vocabulary = checkpoint.size("vocab_size") or 1
+        norms, tables, heads = [], [], []
+        for module, own in self._by_module.items():
+            beside_layers = module.rpartition(".")[0] == trunk
+            shapes = [tensor.shape for tensor in own.values()]
+            if beside_layers and all(len(shape) == 1 for shape in shapes):
+                norms.append(module)
+            elif not _INDEXED.match(module + ".") and any(
+                len(shape) == 2 and max(shape) >= vocabulary for shape in shapes
+            ):
+                (tables if beside_layers and "head" not in module else heads).append(module)
+        # An embedding has its own norm in some models, and a table of positions in others.
+        norms.sort(key=lambda module: "emb" in module.rpartition(".")[2])
+        tables.sort(key=lambda module: "pos" in module or module.endswith("wpe"))
+        return {
+            sites.EMBEDDING: next(iter(tables), "embed_tokens"),
+            sites.FINAL_NORM: next(iter(norms), "norm"),
+            sites.HEAD: next(iter(heads), "lm_head"),
+        }
+
+
+def _layers_prefix(checkpoint: Checkpoint) -> str:
+    """Of the numbered lists of modules, the heaviest that is as long as the config says."""
+    weight: Counter[str] = Counter()
+    indices = defaultdict(set)
+    for name, tensor in checkpoint.tensors.items():
+        if match := _INDEXED.match(name):
+            weight[match[1]] += tensor.bytes
+            indices[match[1]].add(match[2])
+    depth = checkpoint.size("num_hidden_layers") or 0
+    return max(weight, key=lambda p: (len(indices[p]) >= depth, weight[p]), default="layers")

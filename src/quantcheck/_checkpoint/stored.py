@@ -1,0 +1,112 @@
+"""A projection as its files define it, independent of any engine's loader and kernels."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
+from safetensors import safe_open
+from torch import Tensor
+
+from quantcheck._checkpoint.files import TensorInfo
+from quantcheck._checkpoint.packing import unpack_int32
+
+_AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]
+_FP8_MAX, _FP4_MAX = 448.0, 6.0
+
+
+@dataclass(frozen=True, slots=True)
+class StoredProjection:
+    weight: Tensor
+    bias: Tensor | None
+    # Where a static activation scale clips the input, and its step if it is an integer format.
+    input_limit: float | None = None
+    input_step: float | None = None
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        if self.input_step:
+            rows = (rows / self.input_step).round() * self.input_step
+        if self.input_limit is not None:
+            rows = rows.clamp(-self.input_limit, self.input_limit)
+        bias = None if self.bias is None else self.bias.float()
+        return torch.nn.functional.linear(rows, self.weight, bias)
+
+
+def read_projection(
+    module: str, infos: dict[str, TensorInfo], shape: tuple[int, int], config: dict[str, Any]
+) -> StoredProjection | None:
+    """`shape` is (outputs, inputs), and `config` the quantization config. None if not understood."""
+    tensors = {}
+    for leaf, info in infos.items():
+        with safe_open(info.file, framework="pt") as file:
+            tensors[leaf] = file.get_tensor(f"{module}.{leaf}")
+    try:
+        packed = "qweight" in tensors
+        weight = _qweight(tensors, shape, config) if packed else _scaled(tensors, shape)
+    except (KeyError, RuntimeError, IndexError, ZeroDivisionError, ValueError):
+        return None
+    if tuple(weight.shape) != shape:
+        return None
+    bias = tensors.get("bias")
+    if "input_global_scale" in tensors:
+        limit = _FP8_MAX * _FP4_MAX / tensors["input_global_scale"].float().max()
+        return StoredProjection(weight, bias, float(limit.abs()))
+    if "input_scale" not in tensors:
+        return StoredProjection(weight, bias)
+    scale = abs(float(tensors["input_scale"].float().max()))
+    if "weight" in tensors and tensors["weight"].dtype == torch.int8:
+        symmetric = "input_zero_point" not in tensors
+        return StoredProjection(weight, bias, scale * (127 if symmetric else 255), scale)
+    return StoredProjection(weight, bias, scale * _FP8_MAX * (_FP4_MAX if "weight_scale_2" in tensors else 1))
+
+
+def _qweight(tensors: dict[str, Tensor], shape: tuple[int, int], config: dict[str, Any]) -> Tensor:
+    """GPTQ packs codes along the inputs, and AWQ along the outputs in its own order."""
+    outputs, inputs = shape
+    packed, scales = tensors["qweight"], tensors["scales"].float()
+    bits = packed.numel() * 32 // (outputs * inputs)
+    zeros = unpack_int32(tensors["qzeros"], bits, dim=1)
+    if len(packed) == inputs:
+        codes = unpack_int32(packed, bits, dim=1)
+        codes, zeros = (it.unflatten(1, (-1, 8))[..., _AWQ_ORDER].flatten(1) for it in (codes, zeros))
+    else:
+        codes = unpack_int32(packed, bits, dim=0)
+        if "v2" not in str(config.get("checkpoint_format")):
+            zeros = (zeros + 1) % 2**bits
+    groups = tensors.get("g_idx", torch.arange(inputs) // (inputs // len(scales))).long()
+    return ((codes - zeros[groups]) * scales[groups]).T
+
+
+def _scaled(tensors: dict[str, Tensor], shape: tuple[int, int]) -> Tensor:
+    """Codes times scales by tensor, row, group or block: compressed-tensors, FP8 and ModelOpt."""
+    outputs, inputs = shape
+    codes = tensors["weight_packed"] if "weight_packed" in tensors else tensors["weight"]
+    zeros = tensors.get("weight_zero_point")
+    if codes.dtype == torch.int32:
+        bits = codes.shape[1] * 32 // inputs
+        codes = unpack_int32(codes, bits, dim=1)[:, :inputs] - 2 ** (bits - 1)
+        if zeros is not None and zeros.dtype == torch.int32:
+            zeros = unpack_int32(zeros, bits, dim=0)[:outputs] - 2 ** (bits - 1)
+    elif codes.dtype == torch.uint8:
+        codes = unpack_fp4_from_uint8(codes, outputs, inputs, dtype=torch.float32)
+    scales = tensors.get("weight_scale", tensors.get("weight_scale_inv"))
+    if scales is None:
+        if not codes.is_floating_point() or codes.element_size() == 1:
+            raise KeyError("weight_scale")
+        return codes.float()
+    # MXFP4 stores each scale as a biased exponent.
+    scales = 2.0 ** (scales.float() - 127) if scales.dtype == torch.uint8 else scales.float()
+    scales = scales / tensors.get("weight_global_scale", torch.ones(1)).float()
+    scales = scales * tensors.get("weight_scale_2", torch.ones(1)).float()
+    values = codes.float() if zeros is None else codes.float() - _spread(zeros.float(), shape)
+    return values * _spread(scales, shape)
+
+
+def _spread(values: Tensor, shape: tuple[int, int]) -> Tensor:
+    """One value for each weight. Blocks are a power of two wide if the last one is partial."""
+    values = values.reshape(-1, 1) if values.ndim < 2 else values
+    for dim, size in enumerate(shape):
+        count = values.shape[dim]
+        block = size // count if size % count == 0 else 1 << (size // count).bit_length()
+        values = values.index_select(dim, torch.arange(size) // block) if count > 1 else values
+    return values

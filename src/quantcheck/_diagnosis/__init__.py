@@ -1,0 +1,1 @@
+"""Measurements in, findings out. One file holds one family of rules."""

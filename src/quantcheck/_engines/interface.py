@@ -1,0 +1,58 @@
+"""What the passes ask of an engine."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from quantcheck._capture.instrument import Reply, Tensors
+from quantcheck._checkpoint.files import Checkpoint
+from quantcheck._options import EngineFlags
+from quantcheck._schema.measurements import EngineInfo
+
+SAMPLING_TEMPERATURE = 0.7
+TOP_LOG_PROBABILITIES = 5
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    checkpoint: Checkpoint
+    flags: EngineFlags
+    # The longest sequence, and how many tokens the cache should hold at once.
+    context: int
+    cache_tokens: int
+    # With compilation and CUDA graphs, as a server runs. No module can be hooked then.
+    compiled: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    token_ids: list[int]
+    max_tokens: int = 1
+    # None is greedy.
+    seed: int | None = None
+    ignore_stop: bool = False
+
+
+@dataclass(slots=True)
+class Completion:
+    token_ids: list[int] = field(default_factory=list)
+    log_probabilities: list[float] = field(default_factory=list)
+    stopped: bool = False
+    # The engine's own word on the likeliest first tokens.
+    first_choices: dict[int, float] = field(default_factory=dict)
+
+
+class Engine(Protocol):
+    def info(self) -> EngineInfo:
+        """What was loaded, and how."""
+
+    def run(
+        self, requests: list[Request], on_step: Callable[[float], None]
+    ) -> list[Completion]:
+        """Complete the requests. `on_step` gets the share that is done.
+
+        Instruments know each request by its index in this list.
+        """
+
+    def call(self, name: str, arguments: dict[str, Any], tensors: Tensors) -> list[Reply]:
+        """Ask each worker's Instrument. Raises UnmeasurableError if one can't answer."""

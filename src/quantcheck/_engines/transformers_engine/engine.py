@@ -1,0 +1,140 @@
+"""Runs requests on a transformers model, in this process."""
+
+import itertools
+import math
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from quantcheck._capture.instrument import Instrument, Reply, Tensors
+from quantcheck._capture.widening import widen_slow_products
+from quantcheck._checkpoint.schemes import serving_dtype
+from quantcheck._engines.interface import (
+    SAMPLING_TEMPERATURE,
+    TOP_LOG_PROBABILITIES,
+    Completion,
+    Launch,
+    Request,
+)
+from quantcheck._engines.settings import device_name, plain_settings
+from quantcheck._engines.transformers_engine.host import TransformersHost
+from quantcheck._errors import UnmeasurableError, describe
+from quantcheck._schema.measurements import EngineInfo
+
+_MOST_SEQUENCES = 16
+
+
+class TransformersEngine:
+    def __init__(self, launch: Launch, stop_token: int | None) -> None:
+        if not torch.cuda.is_available():
+            widen_slow_products()
+        self._model = _load(launch)
+        self._host = TransformersHost(self._model)
+        self._instrument = Instrument(self._host)
+        # vLLM stops on the tokenizer's end token and on the generation config's.
+        listed = self._model.generation_config.eos_token_id
+        self._stop_tokens = {stop_token, *(listed if isinstance(listed, list) else [listed])}
+
+    def info(self) -> EngineInfo:
+        return EngineInfo(
+            name="transformers",
+            version=transformers.__version__,
+            device=device_name(self._host.device.type),
+            dtype=str(self._host.dtype).removeprefix("torch."),
+            implementation=type(self._model).__name__,
+            settings=plain_settings(self._host.config),
+        )
+
+    def run(self, requests: list[Request], on_step: Callable[[float], None]) -> list[Completion]:
+        completions = [Completion() for _ in requests]
+        batches = _batches(requests)
+        with torch.inference_mode():
+            for number, batch in enumerate(batches):
+                for share in self._complete(batch, requests, completions):
+                    on_step((number + share) / len(batches))
+        return completions
+
+    def call(self, name: str, arguments: dict[str, Any], tensors: Tensors) -> list[Reply]:
+        try:
+            return [self._instrument.handle(name, arguments, dict(tensors))]
+        except Exception as error:
+            traceback.print_exc()
+            raise UnmeasurableError(describe(error)) from error
+
+    def _complete(
+        self, batch: list[int], requests: list[Request], completions: list[Completion]
+    ) -> Iterator[float]:
+        """Yields the share done after each step. Prompts are padded on the left."""
+        host, steps = self._host, max(requests[index].max_tokens for index in batch)
+        prompts = [requests[index].token_ids for index in batch]
+        longest = max(map(len, prompts))
+        ids = torch.tensor([[0] * (longest - len(prompt)) + prompt for prompt in prompts])
+        mask = torch.tensor([[0] * (longest - len(prompt)) + [1] * len(prompt) for prompt in prompts])
+        sources = {index: torch.Generator().manual_seed(requests[index].seed or 0) for index in batch}
+        cache = None
+        for step in range(steps):
+            host.requests = batch
+            host.positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+            output = self._model(
+                input_ids=ids.to(host.device),
+                attention_mask=mask.to(host.device),
+                position_ids=host.positions.to(host.device),
+                past_key_values=cache,
+                use_cache=steps > 1,
+                logits_to_keep=1,
+            )
+            cache, logits = output.get("past_key_values"), output.logits[:, -1]
+            if host.logits_filter:
+                logits = host.logits_filter(logits, batch)
+            for index, row in zip(batch, logits.float().cpu().log_softmax(-1), strict=True):
+                self._extend(completions[index], requests[index], row, sources[index])
+            yield (step + 1) / steps
+            if all(completions[index].stopped for index in batch):
+                return
+            ids = torch.tensor([completions[index].token_ids[-1:] for index in batch])
+            mask = torch.cat([mask, torch.ones_like(ids)], dim=1)
+
+    def _extend(
+        self, completion: Completion, request: Request, row: Tensor, source: torch.Generator
+    ) -> None:
+        if completion.stopped or len(completion.token_ids) == request.max_tokens:
+            return
+        token = int(row.argmax())
+        if request.seed is not None and math.isfinite(row[token]):
+            chances = (row / SAMPLING_TEMPERATURE).softmax(0)
+            token = int(torch.multinomial(chances, 1, generator=source))
+        if not completion.token_ids:
+            values, tokens = row.topk(TOP_LOG_PROBABILITIES)
+            completion.first_choices = dict(zip(tokens.tolist(), values.tolist(), strict=True))
+        completion.token_ids.append(token)
+        completion.log_probabilities.append(float(row[token]))
+        completion.stopped = token in self._stop_tokens and not request.ignore_stop
+
+
+def _batches(requests: list[Request]) -> list[list[int]]:
+    """Scored sequences go alone, since the instruments must see no padding."""
+    indices = iter(range(len(requests)))
+    size = 1 if all(request.max_tokens == 1 for request in requests) else _MOST_SEQUENCES
+    return list(iter(lambda: list(itertools.islice(indices, size)), []))
+
+
+def _load(launch: Launch) -> Any:
+    folder, flags = launch.checkpoint.folder, launch.flags
+    config = transformers.AutoConfig.from_pretrained(
+        folder, trust_remote_code=flags.trust_remote_code
+    )
+    loader: Any = transformers.AutoModelForCausalLM
+    if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        loader = transformers.AutoModelForImageTextToText
+    model = loader.from_pretrained(
+        folder,
+        dtype=getattr(torch, serving_dtype(launch.checkpoint, flags.dtype)),
+        device_map="auto" if torch.cuda.is_available() else None,
+        use_safetensors=True,
+        trust_remote_code=flags.trust_remote_code,
+    )
+    return model.eval()

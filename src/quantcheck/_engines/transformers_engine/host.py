@@ -1,0 +1,89 @@
+"""A transformers model, as the instruments see it."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from quantcheck._capture import widening
+from quantcheck._capture.host import Linear, LogitsFilter, Rows
+
+
+class TransformersHost:
+    is_first = is_last = speaks = True
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self.stepper: nn.Module = model.get_decoder()
+        self.text_model = self.stepper
+        self.config = model.config.get_text_config()
+        self.device: torch.device = model.device
+        self.dtype: torch.dtype = model.get_input_embeddings().weight.dtype
+        # The engine says which requests a step carries, and at which positions.
+        self.requests: list[int] = []
+        self.positions = torch.empty(0, 0, dtype=torch.long)
+        self.logits_filter: LogitsFilter | None = None
+
+    def linear(self, name: str, module: Any) -> Linear | None:
+        if isinstance(module, Conv1D):
+            inputs, outputs = module.nx, module.nf
+        elif isinstance(getattr(module, "in_features", None), int):
+            inputs, outputs = module.in_features, module.out_features
+        else:
+            return None
+        return Linear(inputs, (name,), (outputs,), lambda rows: [module(rows[None])[0]], lambda x: x)
+
+    def rows(self, kwargs: Mapping[str, Any]) -> Rows:
+        owners = torch.tensor(self.requests).repeat_interleave(self.positions.shape[1])
+        return Rows(owners, self.positions.flatten(), len(owners))
+
+    def hidden(self, output: Any) -> Tensor:
+        hidden: Tensor = output[0]
+        return hidden.flatten(0, 1)
+
+    def summed(self, layer: nn.Module, update: Tensor) -> Tensor:
+        return update
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        rows: Tensor = self._model.get_input_embeddings()(token_ids)
+        return rows
+
+    def head(self, hidden: Tensor, *, with_bias: bool = True) -> Tensor:
+        head = self._model.get_output_embeddings()
+        bias = getattr(head, "bias", None)
+        try:
+            head.bias = bias if with_bias else None
+            logits: Tensor = head(hidden)
+        finally:
+            head.bias = bias
+        return logits.to(self.device)
+
+    def head_finish(self) -> tuple[float | None, float]:
+        scale = getattr(self.config, "logit_scale", None) or 1.0
+        divisor = getattr(self.config, "logits_scaling", None) or 1.0
+        return getattr(self.config, "final_logit_softcapping", None), scale / divisor
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits, (cap, scale) = self.head(hidden), self.head_finish()
+        return (logits if cap is None else torch.tanh(logits / cap) * cap) * scale
+
+    @contextmanager
+    def filtering_logits(self, logits_filter: LogitsFilter) -> Iterator[None]:
+        self.logits_filter = logits_filter
+        try:
+            yield
+        finally:
+            self.logits_filter = None
+
+    def outside_step(self, tokens: int) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def as_step_input(self, rows: Tensor) -> Tensor:
+        return rows[None]
+
+    def kernels(self) -> tuple[list[str], list[str]]:
+        widened = self.device.type == "cpu" and widening.widens(self.dtype)
+        return ["transformers", *([widening.NAME] if widened else [])], []

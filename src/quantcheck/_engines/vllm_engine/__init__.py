@@ -1,0 +1,1 @@
+"""Stock vLLM, reached through a worker extension. Nothing else imports vllm."""

@@ -1,0 +1,149 @@
+"""The driver's side of vLLM."""
+
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import vllm
+from vllm import SamplingParams
+from vllm.engine.arg_utils import EngineArgs
+from vllm.platforms import current_platform
+from vllm.sampling_params import RequestOutputKind
+from vllm.v1.engine.llm_engine import LLMEngine
+
+from quantcheck._capture import wire
+from quantcheck._capture.instrument import Reply, Tensors
+from quantcheck._checkpoint.schemes import serving_dtype
+from quantcheck._engines.interface import (
+    SAMPLING_TEMPERATURE,
+    TOP_LOG_PROBABILITIES,
+    Completion,
+    Launch,
+    Request,
+)
+from quantcheck._engines.settings import device_name, plain_settings
+from quantcheck._engines.vllm_engine.flags import engine_settings
+from quantcheck._engines.vllm_engine.kv_emulation import cache_dtype_to_emulate
+from quantcheck._schema.measurements import EngineInfo
+
+_EXTENSION = "quantcheck._engines.vllm_engine.extension.WorkerExtension"
+# Each of these would hide positions from the instruments, or change what logprobs mean.
+_REQUIRED: dict[str, Any] = {
+    "enable_prefix_caching": False,
+    "async_scheduling": False,
+    "speculative_config": None,
+    "data_parallel_size": 1,
+    "logprobs_mode": "raw_logprobs",
+    "worker_extension_cls": _EXTENSION,
+    # Never a pickle.
+    "load_format": "safetensors",
+}
+# Below vLLM's default, to leave room for blocks of logits.
+_GPU_SHARE = 0.85
+_MOST_SEQUENCES = 63
+
+
+class VllmEngine:
+    def __init__(self, launch: Launch, **overrides: Any) -> None:
+        given, dropped = engine_settings(launch.flags)
+        self._notices = []
+        if dropped:
+            self._notices.append(f"Dropped flags that only a server uses: {', '.join(dropped)}.")
+        if overridden := [name for name, it in _REQUIRED.items() if given.get(name, it) != it]:
+            names = ", ".join("--" + name.replace("_", "-") for name in overridden)
+            self._notices.append(f"Set aside while measuring: {names}.")
+        settings = _defaults(launch) | given | _REQUIRED | {"enforce_eager": not launch.compiled}
+        self._emulated_cache = cache_dtype_to_emulate(launch.checkpoint, settings)
+        if self._emulated_cache:
+            half = serving_dtype(launch.checkpoint, launch.flags.dtype) == "float16"
+            settings["kv_cache_dtype"] = "float16" if half else "bfloat16"
+        self.core = LLMEngine.from_engine_args(EngineArgs(**settings | overrides))
+        self._batches = itertools.count()
+        self.core.collective_rpc("quantcheck_prepare", args=(self._emulated_cache,))
+
+    def info(self) -> EngineInfo:
+        config = self.core.vllm_config
+        return EngineInfo(
+            name="vllm",
+            version=vllm.__version__,
+            device=device_name(current_platform.device_type),
+            dtype=str(config.model_config.dtype).removeprefix("torch."),
+            implementation=self.core.collective_rpc("quantcheck_implementation")[0],
+            quantization=config.model_config.quantization,
+            kv_cache_dtype=self._emulated_cache or self._cache_dtype(),
+            notices=self._notices,
+            settings=plain_settings(config.model_config.hf_text_config),
+        )
+
+    def run(self, requests: list[Request], on_step: Callable[[float], None]) -> list[Completion]:
+        batch = next(self._batches)
+        for index, request in enumerate(requests):
+            # Workers read the index back out of the request's id.
+            prompt: Any = {"prompt_token_ids": request.token_ids}
+            self.core.add_request(f"{index}x{batch}", prompt, _sampling(request))
+        completions = [Completion() for _ in requests]
+        done = [0.0] * len(requests)
+        while self.core.has_unfinished_requests():
+            for output in self.core.step():
+                index = int(output.request_id.partition("x")[0])
+                completion = completions[index]
+                _extend(completion, output.outputs[0])
+                share = len(completion.token_ids) / requests[index].max_tokens
+                done[index] = 1.0 if output.finished else share
+            on_step(sum(done) / len(done))
+        return completions
+
+    def call(self, name: str, arguments: dict[str, Any], tensors: Tensors) -> list[Reply]:
+        packed = (name, *wire.pack(arguments, tensors))
+        replies = self.core.collective_rpc("quantcheck_call", args=packed)
+        return [wire.unpack_reply(*reply) for reply in replies]
+
+    def _cache_dtype(self) -> str:
+        """A checkpoint's own cache scheme is applied in the workers."""
+        return str(self.core.collective_rpc("quantcheck_cache_dtype")[0])
+
+
+def _defaults(launch: Launch) -> dict[str, Any]:
+    defaults: dict[str, Any] = {
+        "model": str(launch.checkpoint.folder),
+        "max_model_len": launch.context,
+        "max_num_seqs": _MOST_SEQUENCES,
+        "disable_log_stats": True,
+        "seed": 0,
+    }
+    if launch.checkpoint.text_config is not launch.checkpoint.config:
+        # Prompts are text, so a vision or audio tower needs no memory set aside.
+        defaults["limit_mm_per_prompt"] = {"image": 0, "video": 0, "audio": 0}
+    if current_platform.is_cpu():
+        # Left to itself, the CPU build takes nearly all of main memory for its cache.
+        tokens = max(launch.flags.max_model_len or launch.context, launch.cache_tokens) + 512
+        width = 2 if launch.flags.dtype in ("float", "float32") else 1
+        needed = width * tokens * launch.checkpoint.kv_bytes_per_token
+        defaults["kv_cache_memory_bytes"] = max(needed, 2**27)
+    else:
+        defaults["gpu_memory_utilization"] = _GPU_SHARE
+    return defaults
+
+
+def _sampling(request: Request) -> SamplingParams:
+    return SamplingParams(
+        max_tokens=request.max_tokens,
+        temperature=0.0 if request.seed is None else SAMPLING_TEMPERATURE,
+        seed=request.seed,
+        ignore_eos=request.ignore_stop,
+        logprobs=TOP_LOG_PROBABILITIES if request.max_tokens == 1 else 0,
+        detokenize=False,
+        output_kind=RequestOutputKind.DELTA,
+    )
+
+
+def _extend(completion: Completion, delta: Any) -> None:
+    if delta.finish_reason in ("error", "abort"):
+        raise RuntimeError(f"vLLM ended a request with finish reason {delta.finish_reason!r}")
+    for token, choices in zip(delta.token_ids, delta.logprobs or (), strict=True):
+        if not completion.token_ids:
+            completion.first_choices = {int(id_): it.logprob for id_, it in choices.items()}
+        completion.token_ids.append(token)
+        completion.log_probabilities.append(choices[token].logprob if token in choices else math.nan)
+    completion.stopped = delta.finish_reason == "stop"

@@ -1,0 +1,53 @@
+"""The class that vLLM mixes into each worker. Its names are prefixed so that none can collide."""
+
+import traceback
+from typing import Any
+
+from vllm.platforms import current_platform
+
+from quantcheck._capture import wire
+from quantcheck._capture.instrument import Instrument
+from quantcheck._capture.widening import widen_slow_products
+from quantcheck._engines.vllm_engine.host import VllmHost
+from quantcheck._engines.vllm_engine.kv_emulation import attention_layers, emulate_cache
+from quantcheck._engines.vllm_engine.linear_emulation import register_missing_kernels
+
+# vLLM imports this module in each worker just before it loads the model, and calls nothing in it
+# until afterwards, so this is the one moment to offer it kernels.
+if current_platform.is_cpu():
+    register_missing_kernels()
+    widen_slow_products()
+
+
+class WorkerExtension:
+    model_runner: Any
+    vllm_config: Any
+
+    def quantcheck_prepare(self, emulated_cache: str | None) -> None:
+        if emulated_cache:
+            emulate_cache(self.model_runner.get_model(), emulated_cache)
+        self._quantcheck_emulated_cache = emulated_cache
+        self._quantcheck_instrument: Instrument | None = None
+        stages = self.vllm_config.parallel_config.pipeline_parallel_size
+        if current_platform.is_cpu() and stages > 1:
+            # In eager mode the CPU worker skips the warm-up that allocates the stages' buffers.
+            self.model_runner._dummy_run(8)
+
+    def quantcheck_implementation(self) -> str:
+        return type(self.model_runner.get_model()).__name__
+
+    def quantcheck_cache_dtype(self) -> str:
+        dtypes = {layer.kv_cache_dtype for layer in attention_layers(self.model_runner.get_model())}
+        return str(max(dtypes, default=self.vllm_config.cache_config.cache_dtype))
+
+    def quantcheck_call(self, name: str, text: str, data: bytes) -> list[Any]:
+        # An exception here would leave the other ranks' replies unread.
+        try:
+            if self._quantcheck_instrument is None:
+                host = VllmHost(self.model_runner, self._quantcheck_emulated_cache)
+                self._quantcheck_instrument = Instrument(host)
+            reply = self._quantcheck_instrument.handle(name, *wire.unpack(text, data))
+            return wire.pack_reply(reply)
+        except Exception as error:
+            traceback.print_exc()
+            return wire.pack_error(error)

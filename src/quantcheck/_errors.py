@@ -1,0 +1,21 @@
+"""The exceptions that cross module boundaries."""
+
+
+class QuantcheckError(Exception):
+    """There is no report to give: the message names the cause. The command exits with 2."""
+
+
+class DamagedFileError(QuantcheckError):
+    """A checkpoint's file is missing, cut short or unreadable."""
+
+
+class UnmeasurableError(Exception):
+    """One instrument can't be trusted on this model, so its check is skipped with this reason."""
+
+
+def describe(error: BaseException) -> str:
+    """An exception as one line, with its type unless it is one of ours."""
+    text = " ".join(str(error).split())
+    if isinstance(error, QuantcheckError | UnmeasurableError):
+        return text
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__

@@ -1,0 +1,1 @@
+"""The passes that a model is put through, driven from the child process."""

@@ -1,0 +1,26 @@
+"""The passes that need no reference."""
+
+from quantcheck._measure import logits, planning
+from quantcheck._measure.generation import generate
+from quantcheck._measure.session import Session
+from quantcheck._options import Preset
+from quantcheck._prompts.rows import Prompt
+from quantcheck._schema.measurements import Measurements
+
+
+def measure_alone(
+    session: Session, prompts: list[Prompt], prompt_ids: list[list[int]], preset: Preset
+) -> Measurements:
+    found = Measurements(engine=session.info)
+    found.answers = generate(session, prompts, prompt_ids, preset)
+    everything = planning.scored_sequences(prompts, prompt_ids, found.answers)
+    with session.attempt("self-check", "range"):
+        for batch in session.through("scoring", planning.batches(everything)):
+            sequences = [everything[index] for index in batch]
+            logits.checked_prefill(session, sequences, ["ranges"]).require("ranges")
+            rows, targets = planning.scored_rows(sequences)
+            scored = session.call("score", targets=targets, rows=rows, watch_range=True)
+            found.scores += logits.by_prompt(sequences, scored.tensors)
+        found.ranges = session.ranges()
+    found.skipped = session.skipped
+    return found

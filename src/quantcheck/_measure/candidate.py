@@ -1,0 +1,133 @@
+"""QUANT's passes, against a recording."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+from quantcheck._checkpoint.files import Checkpoint
+from quantcheck._errors import UnmeasurableError
+from quantcheck._measure import experts, layers, logits, planning, probes
+from quantcheck._measure.decode import measure_decode
+from quantcheck._measure.generation import generate
+from quantcheck._measure.session import Session
+from quantcheck._measure.stored import check_stored
+from quantcheck._metrics.alignment import StreamMap
+from quantcheck._prompts.encode import encode
+from quantcheck._recording.manifest import Manifest
+from quantcheck._recording.tensors import TensorFiles
+from quantcheck._schema.measurements import Measurements
+
+
+def measure_candidate(
+    session: Session, manifest: Manifest, files: TensorFiles, checkpoint: Checkpoint
+) -> Measurements:
+    found = Measurements(engine=session.info)
+    passes = _Passes(session, manifest, files, found)
+    session.skipped |= manifest.skipped
+    # First and unhooked, so that a crash is plainly the model's.
+    passes.generate()
+    passes.unless_skipped(passes.score, "logits", "self-check", "range", "decode")
+    passes.unless_skipped(passes.probe, "probes", "layers", "experts")
+    # This only says whose fault a defect is, so a verdict doesn't depend on it.
+    with suppress(UnmeasurableError):
+        check_stored(session, manifest, files, checkpoint, found)
+    passes.unless_skipped(passes.send_streams, "layers")
+    with session.attempt("layers", "decode", "experts"):
+        passes.prefill_replayed()
+    passes.unless_skipped(passes.probe_experts, "experts")
+    passes.unless_skipped(passes.replay, "layers")
+    passes.unless_skipped(passes.decode, "decode")
+    found.skipped = session.skipped
+    return found
+
+
+def measure_compiled(session: Session, manifest: Manifest, files: TensorFiles) -> Measurements:
+    found = Measurements(engine=session.info)
+    with session.attempt("compiled"):
+        logits.send_head(session, files)
+        found.decode = measure_decode(session, manifest, files, None)
+    found.skipped = session.skipped
+    return found
+
+
+class _Passes:
+    def __init__(
+        self, session: Session, manifest: Manifest, files: TensorFiles, found: Measurements
+    ) -> None:
+        self._session, self._manifest, self._files, self._found = session, manifest, files, found
+        self._run = (session, manifest, files)
+        self._basis = StreamMap()
+        self._prefilled = layers.Prefilled()
+
+    def unless_skipped(self, step: Callable[[], None], check: str, *dependents: str) -> None:
+        """Run a check's step. The checks that depend on it are skipped if it is."""
+        with self._session.attempt(check, *dependents):
+            if check in self._session.skipped:
+                raise UnmeasurableError(self._session.skipped[check])
+            step()
+
+    def generate(self) -> None:
+        """With QUANT's own tokenizer and template, as its users will."""
+        session, manifest = self._session, self._manifest
+        prompt_ids = list(manifest.prompt_ids)
+        for index, prompt in enumerate(manifest.prompts):
+            own = encode(prompt, session.tokenizer)
+            if prompt.messages is None:
+                own = own[: len(prompt_ids[index])]
+            if own != prompt_ids[index]:
+                self._found.reencoded_prompts.append(index)
+                prompt_ids[index] = own[-(session.context - 2) :] or prompt_ids[index]
+        self._found.answers = generate(session, manifest.prompts, prompt_ids, manifest.preset)
+
+    def score(self) -> None:
+        session, manifest, files = self._run
+        logits.send_head(session, files)
+        scores = []
+        for number, batch in enumerate(session.through("scoring", manifest.batches)):
+            sequences = [manifest.sequences[index] for index in batch]
+            swept = logits.checked_prefill(session, sequences, ["ranges"])
+            rows, targets = planning.scored_rows(sequences)
+            hidden = files.read(f"hidden-{number}")["hidden"]
+            scored = logits.score(session, manifest, hidden, targets, rows=rows, watch_range=True)
+            scores += logits.by_prompt(sequences, scored)
+            with session.attempt("range"):
+                swept.require("ranges")
+        self._found.scores, self._found.ranges = scores, session.ranges()
+
+    def probe(self) -> None:
+        self._basis, self._found.basis = probes.find_basis(*self._run)
+        probes.measure_probes(*self._run, self._found)
+
+    def probe_experts(self) -> None:
+        if self._manifest.mixtures:
+            experts.probe_experts(*self._run, self._basis, self._found)
+
+    def send_streams(self) -> None:
+        layers.send_streams(self._session, self._files, self._basis)
+
+    def prefill_replayed(self) -> None:
+        """One pass gives drift, routing, and the prefill that decoding is held against."""
+        session, manifest, files = self._run
+        wanted = {"layers", "decode", "experts"} - set(session.skipped)
+        if not wanted:
+            return
+        taps = ["routing", *(["compare"] if "layers" in wanted else [])]
+        swept = session.prefill(manifest.replayed_ids(), taps)
+        if "layers" in wanted:
+            with session.attempt("layers"):
+                self._prefilled.drift = layers.measure_drift(*self._run, swept, self._found)
+        if "experts" in wanted and manifest.mixtures:
+            with session.attempt("experts"):
+                experts.compare_routing(*self._run, swept, self._found)
+        if "decode" in wanted:
+            hidden = files.read("replayed")["hidden"]
+            rows = list(range(len(hidden)))
+            scored = logits.score(session, manifest, hidden, [0] * len(rows), rows=rows)
+            self._prefilled.kl = scored["kl"]
+
+    def replay(self) -> None:
+        layers.measure_own_error(self._session, self._manifest, self._found)
+        if self._manifest.preset.measures_layer_effects and self._found.scores:
+            layers.measure_effects(*self._run, self._found)
+
+    def decode(self) -> None:
+        self._found.decode = measure_decode(*self._run, self._prefilled)

@@ -1,0 +1,89 @@
+"""Routing agreement, and a probe of every expert, reached by a prompt or not."""
+
+import torch
+from torch import Tensor
+
+from quantcheck._errors import UnmeasurableError
+from quantcheck._measure.session import Session, Swept
+from quantcheck._metrics.activations import error_and_gain
+from quantcheck._metrics.alignment import StreamMap
+from quantcheck._recording.manifest import Manifest, Mixture
+from quantcheck._recording.tensors import TensorFiles
+from quantcheck._schema import sites
+from quantcheck._schema.measurements import Deviation, Measurements, Routing
+
+# Each answer is stored as this many random projections, since a model has thousands of experts.
+_SKETCH_WIDTH = 64
+
+
+def take_routing(session: Session, swept: Swept) -> dict[str, Tensor]:
+    names = [name for name in swept.names if name.startswith("routing/")]
+    return {name.removeprefix("routing/"): it for name, it in session.take(swept, names).items()}
+
+
+def record_experts(
+    session: Session,
+    manifest: Manifest,
+    files: TensorFiles,
+    swept: Swept,
+    reached: dict[str, set[int]],
+) -> None:
+    if not session.mixtures:
+        return
+    swept.require("routing")
+    routing = take_routing(session, swept)
+    sketch = torch.randn(session.width, _SKETCH_WIDTH, generator=torch.Generator().manual_seed(0))
+    tensors = {"sketch": sketch}
+    for site in session.through("probing experts", session.mixtures):
+        reply = session.call("expert_rows", site=site)
+        sent = {"rows": reply.tensors["rows"], "sketch": sketch}
+        answers = session.call("expert_answers", sent, site=site, norm=None).tensors["answers"]
+        if site not in routing or answers[0].equal(answers[-1]):
+            raise UnmeasurableError("forcing the router does not choose the expert")
+        tensors |= {f"rows/{site}": sent["rows"], f"answers/{site}": answers}
+        tensors[f"routing/{site}"] = routing[site]
+        unreached = sorted(set(range(session.experts)) - reached.get(site, set()))
+        manifest.mixtures.append(
+            Mixture(site=site, norm=reply.value["norm"], experts=session.experts, unreached=unreached)
+        )
+    files.write("experts", tensors)
+
+
+def compare_routing(
+    session: Session, manifest: Manifest, files: TensorFiles, swept: Swept, into: Measurements
+) -> None:
+    swept.require("routing")
+    chosen, recorded = take_routing(session, swept), files.read("experts")
+    for mixture in manifest.mixtures:
+        if mixture.site not in chosen:
+            raise UnmeasurableError(f"the router of {mixture.site} could not be watched")
+        shared = recorded[f"routing/{mixture.site}"][:, :, None] == chosen[mixture.site][:, None]
+        into.routing.append(
+            Routing(
+                layer=sites.layer_of(mixture.site) or 0,
+                experts=mixture.experts,
+                agreement=float(shared.any(2).float().mean()),
+                unreached=mixture.unreached,
+            )
+        )
+
+
+def probe_experts(
+    session: Session, manifest: Manifest, files: TensorFiles, basis: StreamMap, into: Measurements
+) -> None:
+    recorded = files.read("experts")
+    # Sketching QUANT's answers with this takes them back to the reference's basis on the way.
+    sketch = basis.turn(recorded["sketch"].T).T / basis.scale
+    for mixture in session.through("probing experts", manifest.mixtures):
+        site, norm = mixture.site, mixture.norm
+        sent = {"rows": recorded[f"rows/{site}"], "sketch": sketch}
+        if norm is not None:
+            sent[f"norm/{norm}"] = files.read(f"probes-{sites.layer_of(site)}")[f"norm/{norm}"]
+        answers = session.call("expert_answers", sent, site=site, norm=norm).tensors.get("answers")
+        expected = recorded[f"answers/{site}"]
+        if answers is None or answers.shape != expected.shape:
+            raise UnmeasurableError(f"QUANT has no experts to match the reference's {site}")
+        for expert, pair in enumerate(zip(answers, expected, strict=True)):
+            error, gain = error_and_gain(*pair)
+            deviation = Deviation(median=error, p90=error, gain=gain)
+            into.expert_probes[f"{site}.experts.{expert}"] = deviation

@@ -1,0 +1,74 @@
+"""One engine run: what it is told, and how the parent starts it."""
+
+import tempfile
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel
+
+from quantcheck._engines.crash import explain
+from quantcheck._engines.process import run_child
+from quantcheck._errors import QuantcheckError
+from quantcheck._options import EngineFlags, EngineName, Preset
+from quantcheck._prompts.rows import Prompt
+from quantcheck._schema.measurements import Crash, Measurements
+
+OnProgress = Callable[[str, float | None], None]
+RESULT = "result.json"
+_KEPT_LOGS = 50
+
+
+class Job(BaseModel):
+    task: Literal["record", "compare", "compiled", "smoke"]
+    engine: EngineName
+    on_cpu: bool
+    source: str
+    folder: Path
+    flags: EngineFlags
+    preset: Preset
+    prompts: list[Prompt] = []
+    # Written by `record`, and read by `compare` and `compiled`.
+    recording: Path | None = None
+    # What must hold for the run that follows, checked before this engine starts.
+    next_flags: EngineFlags | None = None
+    next_context: int | None = None
+
+
+class EngineFailedError(Exception):
+    def __init__(self, crash: Crash) -> None:
+        super().__init__(crash.error)
+        self.crash = crash
+
+
+def run_job(job: Job, logs: Path, on_progress: OnProgress) -> Measurements:
+    """Raises QuantcheckError for bad input, and EngineFailedError if the engine gave no result."""
+    log = _new_log(logs, job.task)
+    one_machine = job.flags.extra_value("--distributed-executor-backend") != "ray"
+    with tempfile.TemporaryDirectory(prefix="qc-", ignore_cleanup_errors=True) as scratch:
+        path = Path(scratch, "job.json")
+        path.write_text(job.model_dump_json(), encoding="utf-8")
+        ending = run_child(
+            "quantcheck._measure.child", path, log, one_machine=one_machine, on_progress=on_progress
+        )
+        if refusal := ending.last_event.get("refusal"):
+            raise QuantcheckError(refusal)
+        if not ending.last_event.get("finished"):
+            raise EngineFailedError(explain(ending, log, on_cpu=job.on_cpu))
+        return Measurements.model_validate_json(Path(scratch, RESULT).read_bytes())
+
+
+def _new_log(logs: Path, task: str) -> Path:
+    try:
+        logs.mkdir(parents=True, exist_ok=True)
+        log = logs / f"{task}-{uuid.uuid4().hex[:8]}.log"
+        log.touch()
+    except OSError:
+        return Path(tempfile.gettempdir(), f"quantcheck-{task}-{uuid.uuid4().hex[:8]}.log")
+    try:
+        for old in sorted(logs.glob("*.log"), key=lambda it: it.stat().st_mtime)[:-_KEPT_LOGS]:
+            old.unlink()
+    except OSError:
+        pass  # Another run is tidying up.
+    return log

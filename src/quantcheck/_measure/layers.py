@@ -1,0 +1,105 @@
+"""Drift and own error, on the sequences whose activations the recording keeps."""
+
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from quantcheck._errors import UnmeasurableError
+from quantcheck._measure import logits, planning
+from quantcheck._measure.session import Session, Swept
+from quantcheck._metrics.activations import summarize, token_errors
+from quantcheck._metrics.alignment import StreamMap
+from quantcheck._recording.manifest import Manifest
+from quantcheck._recording.tensors import TensorFiles
+from quantcheck._schema import sites
+from quantcheck._schema.measurements import Measurements
+
+# Replaying the reference's stream into the reference itself must give no more than rounding.
+_REPLAY_NOISE = 0.08
+_TAP = "streams"
+
+
+@dataclass(slots=True)
+class Prefilled:
+    """QUANT on the replayed sequences, for each token: what decoding is held against."""
+
+    kl: Tensor | None = None
+    drift: dict[str, Tensor] = field(default_factory=dict)
+
+
+def record_streams(session: Session, manifest: Manifest, files: TensorFiles, swept: Swept) -> None:
+    if not session.layers:
+        raise UnmeasurableError("the model's layers could not be found")
+    swept.require(_TAP)
+    # A sublayer whose output is one rank's share of a sum is missing here, and is left out.
+    manifest.sublayers = [n for n in swept.names if sites.layer_of(n) is not None and "." in n]
+    names = [sites.EMBEDDING, *session.layers, *manifest.sublayers]
+    files.write("streams", session.take(swept, names, at_once=4))
+
+
+def check_replay(session: Session, manifest: Manifest, files: TensorFiles) -> None:
+    """Layers that pass more than a residual stream along would be misread by a replay."""
+    send_streams(session, files, StreamMap())
+    for mode in session.through("checking the instruments", ["replay_layers"]):
+        for site, errors in _sweep(session, manifest, mode, manifest.layers).items():
+            if not (noise := summarize(errors).median) < _REPLAY_NOISE:
+                raise UnmeasurableError(
+                    f"replaying the reference's own input changes layer {site} by {noise:.0%}"
+                )
+
+
+def send_streams(session: Session, files: TensorFiles, basis: StreamMap) -> None:
+    for site, rows in files.each("streams"):
+        session.hold("streams", {site: basis(rows).to(rows.dtype)})
+
+
+def measure_drift(
+    session: Session, manifest: Manifest, files: TensorFiles, swept: Swept, into: Measurements
+) -> dict[str, Tensor]:
+    """Read the drift from a sweep with the `compare` tap. Returns it for each token, by layer."""
+    swept.require(_TAP)
+    errors = session.take(swept, [sites.EMBEDDING, *manifest.layers])
+    into.drift |= {site: summarize(values) for site, values in errors.items()}
+    # Past a norm whose weights were moved into the head, the two can't be laid side by side.
+    if into.basis.kind == "same":
+        hidden = session.take(swept, ["hidden"])["hidden"]
+        expected = files.read("replayed")["hidden"]
+        into.drift[sites.FINAL_NORM] = summarize(token_errors(hidden, expected))
+    return {site: errors[site][:, 0] for site in manifest.layers}
+
+
+def measure_own_error(session: Session, manifest: Manifest, into: Measurements) -> None:
+    passes = [("replay_sublayers", manifest.sublayers), ("replay_layers", manifest.layers)]
+    for mode, names in session.through("replaying layers", [it for it in passes if it[1]]):
+        for site, errors in _sweep(session, manifest, mode, names).items():
+            into.own_error[site] = summarize(errors)
+            if site in manifest.layers:
+                into.stream_error[int(site)] = float(errors[:, 2].square().mean().sqrt())
+
+
+def measure_effects(
+    session: Session, manifest: Manifest, files: TensorFiles, into: Measurements
+) -> None:
+    """How much KL goes when one layer's own error is taken back out of the stream."""
+    cut = [
+        manifest.sequences[it.sequence].model_copy(update={"token_ids": ids})
+        for it, ids in zip(manifest.replayed, manifest.replayed_ids(), strict=True)
+    ]
+    rows, targets = planning.scored_rows(cut)
+    hidden = files.read("replayed")["hidden"][rows]
+
+    def kl_without(layer: str | None) -> float:
+        session.prefill(manifest.replayed_ids(), [], undo_layer=layer).require(_TAP)
+        return float(logits.score(session, manifest, hidden, targets, rows=rows)["kl"].mean())
+
+    if rows:
+        whole = kl_without(None)
+        for layer in session.through("weighing each layer", manifest.layers):
+            into.kl_effect[int(layer)] = whole - kl_without(layer)
+
+
+def _sweep(session: Session, manifest: Manifest, mode: str, names: list[str]) -> dict[str, Tensor]:
+    swept = session.prefill(manifest.replayed_ids(), [mode])
+    swept.require(_TAP)
+    # Another implementation of the model may not have the same sublayers.
+    return session.take(swept, [n for n in names if n in swept.names or n in manifest.layers])

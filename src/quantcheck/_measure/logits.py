@@ -1,0 +1,86 @@
+"""Teacher-forced scoring, and the self-check that stands behind it."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from quantcheck._errors import UnmeasurableError
+from quantcheck._measure import planning
+from quantcheck._measure.session import Session, Swept
+from quantcheck._recording.manifest import Manifest, Sequence
+from quantcheck._recording.tensors import TensorFiles
+from quantcheck._schema.measurements import TokenScores
+
+_BLOCK_BYTES = 2**25
+_COLUMNS_AT_ONCE = 128
+# Two computations of one bf16 logit may be two steps apart, and a step is 2^-7 of its size or less.
+_LOGIT_ROUNDING, _LEAST_TOLERANCE = 2.0**-6, 0.05
+_REBUILT_KL = 0.002
+
+
+def checked_prefill(session: Session, sequences: list[Sequence], taps: list[str]) -> Swept:
+    """Prefill, and require that the captured states give the logprobs that the engine reports."""
+    lengths = [len(sequence.token_ids) for sequence in sequences]
+    swept = session.prefill([sequence.token_ids for sequence in sequences], taps)
+    if "hidden" not in swept.names:
+        raise UnmeasurableError("the ranks disagree on the last hidden states")
+    reported = [completion.first_choices for completion in swept.completions]
+    last_rows = [start + n - 1 for start, n in zip(planning.offsets(lengths), lengths, strict=True)]
+    rebuilt = session.call("log_probabilities", rows=last_rows, token_ids=list(map(list, reported)))
+    for theirs, ours, peak in zip(reported, rebuilt.value["values"], rebuilt.value["peaks"], strict=True):
+        for expected, actual in zip(theirs.values(), ours, strict=True):
+            both_broken = not (math.isfinite(expected) or math.isfinite(actual))
+            if not (both_broken or abs(expected - actual) <= _LEAST_TOLERANCE + _LOGIT_ROUNDING * peak):
+                raise UnmeasurableError(
+                    f"captured states give a logprob of {actual:.3g} where the engine reports "
+                    f"{expected:.3g}"
+                )
+    return swept
+
+
+def record_head(session: Session, manifest: Manifest, files: TensorFiles, hidden: Tensor) -> None:
+    """Store the head, and require that it rebuilds this engine's logits for the last batch."""
+    width = hidden.shape[1]
+    replies = [
+        session.call("head_columns", start=start, stop=min(start + _COLUMNS_AT_ONCE, width))
+        for start in range(0, width, _COLUMNS_AT_ONCE)
+    ]
+    weight = torch.cat([reply.tensors["columns"] for reply in replies]).T
+    blocks = weight.split(max(1, _BLOCK_BYTES // (width * weight.element_size())))
+    tensors = {f"{index:05}": block for index, block in enumerate(blocks)}
+    if (bias := replies[0].tensors["bias"]).any():
+        tensors["bias"] = bias
+    files.write("head", tensors)
+    manifest.head_finish = tuple(replies[0].value)
+    send_head(session, files)
+    rows = list(range(0, len(hidden), max(1, len(hidden) // 16)))
+    kl = score(session, manifest, hidden[rows], [0] * len(rows), rows=rows)["kl"].mean()
+    if not kl < _REBUILT_KL:
+        raise UnmeasurableError(f"the stored head does not rebuild the logits (KL {kl:.3g})")
+
+
+def send_head(session: Session, files: TensorFiles) -> None:
+    for name, block in files.each("head"):
+        session.hold("head", {name: block})
+
+
+def score(
+    session: Session, manifest: Manifest, hidden: Tensor, targets: list[int], **which: object
+) -> dict[str, Tensor]:
+    """Token statistics for part of the last batch, against the reference's `hidden` states."""
+    sent = {"hidden": hidden}
+    return session.call("score", sent, targets=targets, finish=manifest.head_finish, **which).tensors
+
+
+def by_prompt(sequences: list[Sequence], statistics: dict[str, Tensor]) -> list[TokenScores]:
+    counts = [len(sequence.token_ids) - sequence.first_scored for sequence in sequences]
+    split = {name: values.split(counts) for name, values in statistics.items()}
+    return [
+        TokenScores(
+            prompt=sequence.prompt,
+            first_position=sequence.first_scored,
+            **{name: parts[index].tolist() for name, parts in split.items()},
+        )
+        for index, sequence in enumerate(sequences)
+    ]

@@ -1,0 +1,123 @@
+"""Probing every dense projection, in whichever basis QUANT keeps its stream."""
+
+import math
+import statistics
+
+import torch
+from torch import Tensor
+
+from quantcheck._capture.instrument import Reply
+from quantcheck._errors import UnmeasurableError
+from quantcheck._measure.session import Session
+from quantcheck._metrics.activations import error_and_gain
+from quantcheck._metrics.alignment import StreamMap, centred, solve_rotation
+from quantcheck._recording.manifest import Manifest
+from quantcheck._recording.tensors import TensorFiles
+from quantcheck._schema import sites
+from quantcheck._schema.measurements import Basis, Measurements, NormChange, Probe, ProjectionFacts
+
+_LEAST_EMBEDDING_ROWS = 2048
+_MOST_PROMPT_TOKENS = 4096
+# Two tables are the same but for quantization within this error: int4 costs about half of it.
+_SAME_TABLE, _SAME_SCALE = 0.25, 0.03
+
+
+def record_probes(session: Session, manifest: Manifest, files: TensorFiles) -> None:
+    if not session.layers:
+        raise UnmeasurableError("the model's layers could not be found")
+    for group in session.through("probing", [*session.layers, sites.HEAD]):
+        reply = session.call("record_probes", group=group)
+        manifest.projections += [ProjectionFacts(**fact) for fact in reply.value]
+        files.write(f"probes-{group}", reply.tensors)
+    # Solving for a rotation takes more rows than the stream is wide.
+    count = max(_LEAST_EMBEDDING_ROWS, 2 * session.width)
+    vocabulary = min(len(session.tokenizer), manifest.projections[-1].out_features)
+    spread = torch.linspace(0, vocabulary - 1, count).long().tolist()
+    used = sorted({token for sequence in manifest.sequences for token in sequence.token_ids})
+    manifest.embedding_ids = sorted({*spread, *used[:_MOST_PROMPT_TOKENS]})
+    files.write("embedding", session.call("embed", token_ids=manifest.embedding_ids).tensors)
+
+
+def find_basis(
+    session: Session, manifest: Manifest, files: TensorFiles
+) -> tuple[StreamMap, Basis]:
+    """The embeddings suggest a map, and it is taken only if the projections bear it out.
+
+    Otherwise a damaged embedding would be explained away, and every sound layer blamed.
+    """
+    expected = files.read("embedding")["rows"].float()
+    actual = session.call("embed", token_ids=manifest.embedding_ids).tensors["rows"].float()
+    if actual.shape != expected.shape:
+        raise UnmeasurableError("the two embeddings have different widths")
+    chosen, source = StreamMap(), expected
+    if suggestion := _suggested_map(actual, expected):
+        plain, mapped = (_misfit(session, manifest, files, it) for it in (chosen, suggestion[0]))
+        if mapped < plain:
+            chosen, source = suggestion
+    _send_basis(session, chosen)
+    error, gain = error_and_gain(actual, chosen(source))
+    sizes = chosen(source).norm(dim=1)
+    worst = ((actual - chosen(source)).norm(dim=1) / sizes.clamp(min=sizes.median())).max()
+    rescaled = "same" if chosen.scale == 1 else "rescaled"
+    return chosen, Basis.model_validate(
+        {
+            "kind": "rotated" if chosen.rotation is not None else rescaled,
+            "scale": chosen.scale,
+            "embedding_error": error,
+            "embedding_gain": gain,
+            "worst_row_error": float(worst),
+        }
+    )
+
+
+def measure_probes(
+    session: Session, manifest: Manifest, files: TensorFiles, into: Measurements
+) -> None:
+    for group in session.through("probing", [*manifest.layers, sites.HEAD]):
+        # One layer that can't be probed doesn't keep a fault in another from being found.
+        with session.attempt("probes"):
+            found = probe_group(session, manifest, files, group, into.basis.scale).value
+            into.norms += [NormChange(**change) for change in found["norms"]]
+            into.probes += [Probe(**probe) for probe in found["probes"]]
+
+
+def probe_group(
+    session: Session,
+    manifest: Manifest,
+    files: TensorFiles,
+    group: str,
+    scale: float,
+    show: tuple[str, ...] = (),
+) -> Reply:
+    facts = [it.model_dump() for it in manifest.projections if sites.is_within(it.site, group)]
+    recorded = files.read(f"probes-{group}")
+    reply = session.call("probe", recorded, group=group, facts=facts, scale=scale, show=list(show))
+    if reply.value is None:
+        raise UnmeasurableError(f"QUANT has no layer {group}")
+    return reply
+
+
+def _suggested_map(actual: Tensor, expected: Tensor) -> tuple[StreamMap, Tensor] | None:
+    """A map other than the identity, and the reference's rows that it takes to QUANT's."""
+    error, gain = error_and_gain(actual, expected)
+    if not math.isfinite(error) or (error < _SAME_TABLE and abs(gain - 1) < _SAME_SCALE):
+        return None
+    if gain > 0 and error_and_gain(actual, expected * gain)[0] < _SAME_TABLE:
+        return StreamMap(scale=gain), expected
+    fits = [(solve_rotation(source, actual), source) for source in (centred(expected), expected)]
+    errors = [error_and_gain(actual, found(source))[0] for found, source in fits]
+    best = errors.index(min(errors))
+    return fits[best] if errors[best] < _SAME_TABLE and fits[best][0].scale > 0 else None
+
+
+def _misfit(session: Session, manifest: Manifest, files: TensorFiles, basis: StreamMap) -> float:
+    _send_basis(session, basis)
+    groups = {manifest.layers[index] for index in (0, len(manifest.layers) // 2, -1)}
+    replies = (probe_group(session, manifest, files, group, basis.scale) for group in groups)
+    errors = (probe["score"]["error"] for reply in replies for probe in reply.value["probes"])
+    return statistics.fmean(error if error < 1 else 1 for error in errors)
+
+
+def _send_basis(session: Session, basis: StreamMap) -> None:
+    rotation = torch.empty(0) if basis.rotation is None else basis.rotation
+    session.hold("basis", {"rotation": rotation})

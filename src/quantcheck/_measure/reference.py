@@ -1,0 +1,57 @@
+"""The reference's passes, which fill a recording."""
+
+from quantcheck._errors import QuantcheckError
+from quantcheck._measure import experts, layers, logits, planning, probes
+from quantcheck._measure.generation import generate
+from quantcheck._measure.session import Session
+from quantcheck._recording.manifest import Manifest
+from quantcheck._recording.tensors import TensorFiles
+
+
+def record_reference(session: Session, manifest: Manifest, files: TensorFiles) -> None:
+    manifest.answers = generate(session, manifest.prompts, manifest.prompt_ids, manifest.preset)
+    manifest.sequences = planning.scored_sequences(
+        manifest.prompts, manifest.prompt_ids, manifest.answers
+    )
+    manifest.batches = planning.batches(manifest.sequences)
+    manifest.layers, manifest.width = session.layers, session.width
+    # For each layer: the stream, the mixer's output and the MLP's, in 16 bits.
+    bytes_per_token = 6 * session.width * len(session.layers)
+    manifest.replayed = planning.replayed(
+        manifest.sequences, manifest.preset.replay_tokens, bytes_per_token
+    )
+    reached: dict[str, set[int]] = {}
+    with session.attempt("self-check", "logits", "range", "decode", "compiled"):
+        _record_logits(session, manifest, files, reached)
+    with session.attempt("layers", "probes", "experts", "decode", "compiled"):
+        swept = session.prefill(manifest.replayed_ids(), ["record", "wiring", "routing"])
+        files.write("replayed", session.take(swept, ["hidden"]))
+        with session.attempt("layers"):
+            layers.record_streams(session, manifest, files, swept)
+        with session.attempt("probes", "experts"):
+            swept.require("wiring")
+            probes.record_probes(session, manifest, files)
+            with session.attempt("experts"):
+                experts.record_experts(session, manifest, files, swept, reached)
+    if "layers" not in session.skipped:
+        with session.attempt("layers", "self-check"):
+            layers.check_replay(session, manifest, files)
+    manifest.skipped = session.skipped
+
+
+def _record_logits(
+    session: Session, manifest: Manifest, files: TensorFiles, reached: dict[str, set[int]]
+) -> None:
+    for number, batch in enumerate(session.through("scoring", manifest.batches)):
+        sequences = [manifest.sequences[index] for index in batch]
+        swept = logits.checked_prefill(session, sequences, ["ranges", "routing"])
+        hidden = session.take(swept, ["hidden"])["hidden"]
+        if not hidden.isfinite().all():
+            raise QuantcheckError("The reference itself gives NaN or infinity, so it can't be one.")
+        files.write(f"hidden-{number}", {"hidden": hidden[planning.scored_rows(sequences)[0]]})
+        for site, chosen in experts.take_routing(session, swept).items():
+            reached.setdefault(site, set()).update(chosen.unique().tolist())
+        if "ranges" in swept.problems:
+            session.skipped["range"] = swept.problems["ranges"]
+    manifest.ranges = session.ranges()
+    logits.record_head(session, manifest, files, hidden)

@@ -1,0 +1,126 @@
+"""A running engine, with its workers' replies put together."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from quantcheck._capture.instrument import Reply, Tensors
+from quantcheck._engines.interface import Completion, Engine, Request
+from quantcheck._errors import UnmeasurableError
+from quantcheck._schema.measurements import Range
+
+Item = TypeVar("Item")
+# Ranks compute the same stream from the same sums, so only rounding may differ.
+_RANKS_AGREE = 0.01
+
+
+@dataclass(frozen=True, slots=True)
+class Swept:
+    completions: list[Completion]
+    # The names of the tensors that can be taken. Those on which ranks disagree are left out.
+    names: list[str]
+    problems: dict[str, str]
+
+    def require(self, tap: str) -> None:
+        if tap in self.problems:
+            raise UnmeasurableError(self.problems[tap])
+
+
+class Session:
+    def __init__(
+        self, engine: Engine, tokenizer: Any, context: int, send: Callable[..., None]
+    ) -> None:
+        self.engine, self.tokenizer, self.context, self._send = engine, tokenizer, context, send
+        self.info = engine.info()
+        self.skipped: dict[str, str] = {}
+        self.layers: list[str] = []
+        self.mixtures: list[str] = []
+        self.experts = self.width = 0
+        self._stage, self._window = "", (0.0, 1.0)
+        with self.attempt("self-check"):
+            stages = self.values("describe")
+            self.layers = sorted({site for it in stages for site in it["layers"]}, key=int)
+            self.mixtures = list(dict.fromkeys(site for it in stages for site in it["mixtures"]))
+            self.experts, self.width = stages[0]["experts"], stages[0]["width"]
+            self.info.kernels = sorted({name for it in stages for name in it["kernels"]})
+            self.info.emulated = sorted({name for it in stages for name in it["emulated"]})
+
+    @contextmanager
+    def attempt(self, *checks: str) -> Iterator[None]:
+        """If what follows can't be measured, these checks are skipped and the run goes on."""
+        try:
+            yield
+        except UnmeasurableError as error:
+            for check in checks:
+                self.skipped.setdefault(check, str(error))
+
+    def through(self, stage: str, items: Sequence[Item]) -> Iterator[Item]:
+        """The items, with each counted as an equal part of a stage's progress."""
+        self._stage = stage
+        for index, item in enumerate(items):
+            self._window = (index / len(items), 1 / len(items))
+            self._report(0.0)
+            yield item
+        self._send(stage=stage, done=1.0)
+
+    def run(self, requests: list[Request]) -> list[Completion]:
+        return self.engine.run(requests, self._report)
+
+    def sweep(
+        self, requests: list[Request], taps: list[str], *, followed: bool = True, **options: Any
+    ) -> Swept:
+        """Run requests with taps attached. Unless `followed`, no row is traced to its token."""
+        lengths = [len(request.token_ids) + request.max_tokens - 1 for request in requests]
+        self.call("begin", lengths=lengths, taps=[*taps, "steps"] if followed else taps, **options)
+        completions = self.run(requests)
+        problems: dict[str, str] = {}
+        checksums: dict[str, list[float]] = {}
+        for value in self.values("end", followed=followed):
+            problems |= value["problems"]
+            for name, checksum in value["checksums"].items():
+                checksums.setdefault(name, []).append(checksum)
+        agreed = [
+            name
+            for name, sums in checksums.items()
+            if math.isclose(min(sums), max(sums), rel_tol=_RANKS_AGREE, abs_tol=1e-6)
+        ]
+        return Swept(completions, agreed, problems)
+
+    def prefill(self, sequences: list[list[int]], taps: list[str], **options: Any) -> Swept:
+        return self.sweep([Request(ids) for ids in sequences], taps, **options)
+
+    def take(self, swept: Swept, names: list[str], *, at_once: int = 256) -> Tensors:
+        if lost := [name for name in names if name not in swept.names]:
+            raise UnmeasurableError(f"{lost[0]} was not captured, or the ranks disagree on it")
+        taken: Tensors = {}
+        for start in range(0, len(names), at_once):
+            taken |= self.call("take", names=names[start : start + at_once]).tensors
+        return taken
+
+    def hold(self, shelf: str, tensors: Tensors) -> None:
+        self.call("hold", tensors, shelf=shelf)
+
+    def ranges(self) -> list[Range]:
+        """In forward order, over every rank."""
+        merged: dict[str, Range] = {}
+        for found in (Range(**it) for value in self.values("ranges") for it in value):
+            kept = merged.setdefault(found.site, found)
+            kept.absmax = max(kept.absmax, found.absmax)
+            kept.non_finite = max(kept.non_finite, found.non_finite)
+        return list(merged.values())
+
+    def call(self, name: str, tensors: Tensors | None = None, /, **arguments: Any) -> Reply:
+        """The first value that any worker gives, and the tensors from all of them."""
+        replies = self.engine.call(name, arguments, tensors or {})
+        self._send(stage=self._stage or "starting the engine")
+        value = next((reply.value for reply in replies if reply.value is not None), None)
+        return Reply(value, {key: it for reply in replies for key, it in reply.tensors.items()})
+
+    def values(self, name: str, **arguments: Any) -> list[Any]:
+        return [reply.value for reply in self.engine.call(name, arguments, {})]
+
+    def _report(self, share: float) -> None:
+        start, size = self._window
+        self._send(stage=self._stage, done=start + size * share)

@@ -1,0 +1,83 @@
+"""The least healthy projections, worked out again from the files alone.
+
+If the files give the right answer where the engine gives a wrong one, the fault is the engine's.
+"""
+
+import math
+from collections import Counter
+
+from quantcheck._checkpoint.files import Checkpoint
+from quantcheck._checkpoint.naming import Naming
+from quantcheck._checkpoint.schemes import WEIGHT_NAMES, quantization_config
+from quantcheck._checkpoint.stored import read_projection
+from quantcheck._measure.probes import probe_group
+from quantcheck._measure.session import Session
+from quantcheck._metrics.probes import score_answers
+from quantcheck._recording.manifest import Manifest
+from quantcheck._recording.tensors import TensorFiles
+from quantcheck._schema import sites
+from quantcheck._schema.measurements import Measurements, Probe, ProbeScore, StoredCheck
+
+_WORST_OF_EACH = 3
+
+
+def check_stored(
+    session: Session,
+    manifest: Manifest,
+    files: TensorFiles,
+    checkpoint: Checkpoint,
+    into: Measurements,
+) -> None:
+    naming, config = Naming(checkpoint), quantization_config(checkpoint)
+    chosen = _least_healthy(into.probes)
+    for group in session.through("reading the files", sorted({s.partition(".")[0] for s in chosen})):
+        show = tuple(site for site in chosen if sites.is_within(site, group))
+        shown = probe_group(session, manifest, files, group, into.basis.scale, show).tensors
+        for site in show:
+            rows, expected = shown[f"rows/{site}"], shown[f"expected/{site}"]
+            tensors, shape = naming.tensors(site), (expected.shape[1], rows.shape[1])
+            stored = read_projection(naming.module(site), tensors, shape, config)
+            score = None
+            if stored is not None and not _transformed_at_run_time(config):
+                score = score_answers(stored(rows), expected, rows.shape[1])
+            missing = _missing(naming, site, into.probes)
+            into.stored.append(StoredCheck(site=site, score=score, missing=missing))
+
+
+def _least_healthy(probes: list[Probe]) -> list[str]:
+    def strays(score: ProbeScore) -> list[float]:
+        gains = (score.gain, score.band_gain, score.real_gain)
+        figures = (score.error, score.row_error, score.bias_error, *(abs(it - 1) for it in gains))
+        return [math.inf if math.isnan(figure) else figure for figure in figures]
+
+    # A pair whose errors cancel has only changed basis, and would crowd out the real faults.
+    pairs = [(probe, probe.pair) for probe in probes if probe.pair]
+    rebased = [(it, pair) for it, pair in pairs if pair.score.error < 0.5 * it.score.error]
+    left_out = {site for probe, pair in rebased for site in (probe.site, pair.producer)}
+    table = {probe.site: strays(probe.score) for probe in probes if probe.site not in left_out}
+    chosen: dict[str, None] = {}
+    for column in zip(*table.values(), strict=True):
+        ranked = sorted(zip(table, column, strict=True), key=lambda entry: -entry[1])
+        # Rounding alone gives less than this, in any format.
+        chosen |= {site: None for site, figure in ranked[:_WORST_OF_EACH] if figure > 0.02}
+    return list(chosen)
+
+
+def _missing(naming: Naming, site: str, probes: list[Probe]) -> list[str]:
+    """Tensors that this projection lacks, and most of those stored the same way have."""
+    own = naming.tensors(site)
+    kind = next(((name, own[name].dtype) for name in WEIGHT_NAMES if name in own), None)
+    same_path = (it.site for it in probes if sites.path_of(it.site) == sites.path_of(site))
+    peers = [
+        tensors
+        for tensors in map(naming.tensors, same_path)
+        if kind is None or (kind[0] in tensors and tensors[kind[0]].dtype == kind[1])
+    ]
+    counts = Counter(name for tensors in peers for name in tensors)
+    return sorted(name for name, count in counts.items() if 2 * count >= len(peers) and name not in own)
+
+
+def _transformed_at_run_time(config: dict[str, object]) -> bool:
+    """An online Hadamard transform sits between a projection's input and its stored weight."""
+    transforms = str(config.get("transform_config"))
+    return any(f"'location': '{place}'" in transforms for place in ("input", "output"))

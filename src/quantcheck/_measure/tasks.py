@@ -1,0 +1,108 @@
+"""From a job to its measurements: check what can be checked, start the engine, run the passes."""
+
+import gc
+from collections.abc import Callable
+from typing import Any
+
+from quantcheck._checkpoint.files import Checkpoint, read_checkpoint
+from quantcheck._checkpoint.locate import Located
+from quantcheck._engines.interface import Engine, Launch
+from quantcheck._errors import QuantcheckError, describe
+from quantcheck._measure.alone import measure_alone
+from quantcheck._measure.candidate import measure_candidate, measure_compiled
+from quantcheck._measure.job import Job
+from quantcheck._measure.reference import record_reference
+from quantcheck._measure.session import Session
+from quantcheck._prompts.encode import encode_to_fit, load_tokenizer, require_room
+from quantcheck._recording.manifest import Manifest
+from quantcheck._recording.store import read_manifest, seal
+from quantcheck._recording.tensors import TensorFiles
+from quantcheck._schema.measurements import Measurements
+
+# Loading shows no progress, so it gets longer before it counts as hung: this slow a disk.
+_SLOWEST_LOAD_BYTES_PER_SECOND = 20e6
+# Room for a template that is a little longer than the reference's.
+_SPARE_CONTEXT = 64
+_MOST_CACHED_TOKENS = 16_384
+
+
+def perform(job: Job, send: Callable[..., None]) -> Measurements:
+    checkpoint = read_checkpoint(Located(job.source, job.folder))
+    _require_working_engine(job)
+    tokenizer = load_tokenizer(
+        job.flags.extra_value("--tokenizer") or str(job.folder),
+        trust_remote_code=job.flags.trust_remote_code,
+    )
+
+    def start(prompt_ids: list[list[int]]) -> Session:
+        patience = checkpoint.weight_bytes / _SLOWEST_LOAD_BYTES_PER_SECOND
+        send(stage="starting the engine", extra_seconds=patience)
+        launch = _launch(job, checkpoint, prompt_ids)
+        session = Session(_start_engine(job, launch, tokenizer), tokenizer, launch.context, send)
+        gc.freeze()
+        gc.enable()
+        return session
+
+    if job.recording is None:
+        prompt_ids = _encode(job, checkpoint, tokenizer)
+        return measure_alone(start(prompt_ids), job.prompts, prompt_ids, job.preset)
+    files = TensorFiles(job.recording)
+    if job.task == "record":
+        prompt_ids = _encode(job, checkpoint, tokenizer)
+        session = start(prompt_ids)
+        manifest = Manifest(
+            engine=session.info, preset=job.preset, prompts=job.prompts, prompt_ids=prompt_ids
+        )
+        record_reference(session, manifest, files)
+        seal(job.recording, manifest)
+        return Measurements(engine=session.info)
+    manifest = read_manifest(job.recording)
+    if job.task == "compiled":
+        return measure_compiled(start(manifest.prompt_ids), manifest, files)
+    return measure_candidate(start(manifest.prompt_ids), manifest, files, checkpoint)
+
+
+def _require_working_engine(job: Job) -> None:
+    if job.engine != "vllm":
+        return
+    try:
+        from quantcheck._engines.vllm_engine import engine
+    except Exception as error:
+        raise QuantcheckError(
+            f"vLLM is installed but does not start ({describe(error)}). "
+            "Repair it, or pass --engine transformers."
+        ) from error
+    for flags in filter(None, (job.flags, job.next_flags)):
+        engine.engine_settings(flags)  # type: ignore[attr-defined]
+
+
+def _encode(job: Job, checkpoint: Checkpoint, tokenizer: Any) -> list[list[int]]:
+    context, new_tokens = job.flags.max_model_len or checkpoint.context, job.preset.max_new_tokens
+    vocabulary = checkpoint.size("vocab_size")
+    encoded = []
+    for prompt in job.prompts:
+        ids = encode_to_fit(
+            prompt, tokenizer, context=context, new_tokens=new_tokens, vocabulary=vocabulary
+        )
+        require_room(prompt, len(ids), new_tokens if prompt.messages else 0, job.next_context)
+        encoded.append(ids)
+    return encoded
+
+
+def _launch(job: Job, checkpoint: Checkpoint, prompt_ids: list[list[int]]) -> Launch:
+    lengths = [len(ids) + job.preset.max_new_tokens + 1 for ids in prompt_ids]
+    needed = max(lengths) + _SPARE_CONTEXT
+    context = job.flags.max_model_len or min(needed, checkpoint.context or needed)
+    # A cache hands out whole blocks, of up to 128 tokens.
+    cache_tokens = min(sum(length + 128 for length in lengths) * 3 // 2, _MOST_CACHED_TOKENS)
+    return Launch(checkpoint, job.flags, context, cache_tokens, compiled=job.task == "compiled")
+
+
+def _start_engine(job: Job, launch: Launch, tokenizer: Any) -> Engine:
+    if job.engine == "vllm":
+        from quantcheck._engines.vllm_engine.engine import VllmEngine
+
+        return VllmEngine(launch)
+    from quantcheck._engines.transformers_engine.engine import TransformersEngine
+
+    return TransformersEngine(launch, tokenizer.eos_token_id)

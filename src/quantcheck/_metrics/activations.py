@@ -1,0 +1,49 @@
+"""Errors between activations, token by token.
+
+One token's activations can be a thousand times another's, so a norm over all tokens would measure
+that token alone. Every figure here is taken for each token first.
+"""
+
+import torch
+from torch import Tensor
+
+from quantcheck._schema.measurements import Deviation
+
+# A bf16 stream is rounded by about 0.2% at each step. Against an update that is a small part of
+# the stream, that alone would read as a large error, so an update counts as at least this share.
+_SMALLEST_UPDATE = 0.05
+_TINY = 1e-20
+
+
+def token_errors(actual: Tensor, expected: Tensor, before: Tensor | None = None) -> Tensor:
+    """[T, 3] from [T, H]: relative error, gain, and error relative to the whole of `expected`.
+
+    With `before`, the first two are about the update that leads from there to `expected`.
+    """
+    expected = expected.float()
+    difference = actual.float() - expected
+    signal = expected if before is None else expected - before.float()
+    whole = expected.norm(dim=-1).clamp(min=_TINY)
+    size = torch.maximum(signal.norm(dim=-1), _SMALLEST_UPDATE * whole)
+    error = difference.norm(dim=-1)
+    gain = 1 + (difference / size[:, None] * (signal / size[:, None])).sum(-1)
+    return torch.stack([error / size, gain, error / whole], dim=1)
+
+
+def summarize(errors: Tensor) -> Deviation:
+    """The typical token of `token_errors`. A token that is not finite counts as infinitely off."""
+    error, gain = errors[:, :2].nan_to_num(torch.inf, torch.inf, torch.inf).unbind(1)
+    ranked = error.sort().values
+    last = len(ranked) - 1
+    return Deviation(
+        median=float(ranked[round(0.5 * last)]),
+        p90=float(ranked[round(0.9 * last)]),
+        gain=float(gain.median()),
+    )
+
+
+def error_and_gain(actual: Tensor, expected: Tensor) -> tuple[float, float]:
+    """Relative error of a whole tensor, and the factor on `expected` that fits `actual` best."""
+    actual, expected = actual.float(), expected.float()
+    difference, size = actual - expected, expected.norm().clamp(min=_TINY)
+    return float(difference.norm() / size), 1 + float((difference * (expected / size)).sum() / size)

@@ -1,0 +1,88 @@
+"""The rows that are pushed through a projection, and how its answers are scored.
+
+A probe is one row of zeros, which gives the bias; noise rows, which excite every input column;
+band rows, which each excite one run of columns; and rows that the reference really saw.
+"""
+
+import torch
+from torch import Tensor
+
+from quantcheck._metrics.activations import error_and_gain
+from quantcheck._schema.measurements import ProbeScore
+
+NOISE, BANDS, REAL = slice(1, 33), slice(33, 49), slice(49, 56)
+ROWS = REAL.stop
+_BAND_COUNT = BANDS.stop - BANDS.start
+# Noise follows each channel's real size, so that static activation scales read it properly, but
+# only up to this multiple of the median: an outlier channel would otherwise hide all the others.
+_LOUDEST_CHANNEL = 3.0
+_BF16_STEP = 2.0**-7
+_TINY = 1e-20
+
+
+def probe_rows(real: Tensor, generator: torch.Generator) -> Tensor:
+    """[ROWS, K] from a sample of real inputs [N, K]."""
+    real = real.float().nan_to_num(0, 0, 0)
+    sizes = real.norm(dim=1, keepdim=True).clamp(min=_TINY)
+    channels = (real * (sizes.median() / sizes).clamp(max=1)).square().mean(0).sqrt()
+    if channels.any():
+        channels = channels.clamp(max=_LOUDEST_CHANNEL * channels[channels > 0].median())
+    else:
+        channels = torch.ones_like(channels)
+    rows = torch.zeros(ROWS, real.shape[1])
+    rows[NOISE] = torch.randn(rows[NOISE].shape, generator=generator) * channels
+    signs = torch.randn(real.shape[1], generator=generator).sign()
+    for band in range(_BAND_COUNT):
+        columns = slice(*band_columns(band, real.shape[1]))
+        rows[BANDS.start + band, columns] = (signs * channels)[columns]
+    rows[REAL] = real[torch.linspace(0, len(real) - 1, REAL.stop - REAL.start).long()]
+    return rows
+
+
+def band_columns(band: int, width: int) -> tuple[int, int]:
+    return band * width // _BAND_COUNT, (band + 1) * width // _BAND_COUNT
+
+
+def score_answers(actual: Tensor, expected: Tensor, in_features: int) -> ProbeScore:
+    """Compare a projection's answers [ROWS, N] with the reference's."""
+    actual, expected = actual.float(), expected.float()
+    bias = expected[0]
+    # A dynamic activation scale is 0 for a row of zeros, and some kernels divide by it.
+    actual_bias = actual[0] if actual[0].isfinite().all() else bias
+    signal = expected - bias
+    difference = actual - actual_bias - signal
+    # Beside a large bias, the output's own rounding can exceed the signal.
+    difference = difference.sign() * (difference.abs() - 2 * _BF16_STEP * bias.abs()).clamp(min=0)
+
+    error, gain = error_and_gain((signal + difference)[NOISE], signal[NOISE])
+    row_errors, row_shifts = _by_part(difference[NOISE].T, signal[NOISE].T)
+    band_errors, band_shifts = _by_part(difference[BANDS], signal[BANDS])
+    real_size = signal[REAL].norm(dim=1).clamp(min=_TINY)[:, None]
+    real_errors, real_shifts = _by_part(difference[REAL] / real_size, signal[REAL] / real_size)
+    band = int(band_shifts.abs().argmax())
+    typical = signal[NOISE].norm(dim=1).median()
+    return ProbeScore(
+        error=error,
+        gain=gain,
+        row=int(row_errors.argmax()),
+        row_error=float(row_errors.max()),
+        row_gain_shift=float(row_shifts.abs().max()),
+        band=band_columns(band, in_features),
+        band_error=float(band_errors.max()),
+        band_gain=1 + float(band_shifts[band]),
+        real_error=float(real_errors.median()),
+        real_gain=1 + float(real_shifts.median()),
+        bias_error=float((actual_bias - bias).norm() / bias.norm().maximum(typical).clamp(_TINY)),
+    )
+
+
+def _by_part(difference: Tensor, signal: Tensor) -> tuple[Tensor, Tensor]:
+    """Relative error and shift in gain for each row of [P, M].
+
+    A part smaller than the typical one is judged against the typical one: formats that share a
+    scale between rows round small rows coarsely, and small rows matter less.
+    """
+    sizes = signal.norm(dim=1).clamp(min=_TINY)
+    against = sizes.clamp(min=sizes.median())
+    along = (difference * (signal / sizes[:, None])).sum(1)
+    return difference.norm(dim=1) / against, along / against

@@ -1,0 +1,1 @@
+"""What can be answered from the files, before an engine starts."""

@@ -1,0 +1,71 @@
+"""Prompts into token ids, with a model's own tokenizer and chat template."""
+
+from datetime import datetime
+from typing import Any
+
+from quantcheck._errors import QuantcheckError, describe
+from quantcheck._prompts.rows import Prompt, message_text
+
+# Some templates print today's date. A fixed one keeps a recording valid tomorrow.
+_TEMPLATE_DATE = datetime(2026, 1, 15, 12)
+
+
+def load_tokenizer(source: str, *, trust_remote_code: bool) -> Any:
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code)
+
+
+def encode(prompt: Prompt, tokenizer: Any) -> list[int]:
+    if prompt.token_ids is not None:
+        return prompt.token_ids
+    if prompt.messages is None:
+        return list(tokenizer(prompt.text, verbose=False)["input_ids"])
+    if tokenizer.chat_template is None:
+        # A base model continues the conversation's text.
+        text = "\n\n".join(map(message_text, prompt.messages)) + "\n\n"
+        return list(tokenizer(text, verbose=False)["input_ids"])
+    text = _render(prompt, tokenizer)
+    return list(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+
+
+def encode_to_fit(
+    prompt: Prompt, tokenizer: Any, *, context: int | None, new_tokens: int, vocabulary: int | None
+) -> list[int]:
+    """Token ids that the model can take, or an error that names the prompt."""
+    try:
+        ids = encode(prompt, tokenizer)
+    except Exception as error:  # A template can raise anything.
+        raise QuantcheckError(f"{prompt.origin}: can't be encoded: {describe(error)}") from None
+    if prompt.messages is None:
+        new_tokens = 0
+        if prompt.cut_to is not None:
+            ids = ids[: min(prompt.cut_to, context - 1 if context else len(ids))]
+        if len(ids) < 2:
+            raise QuantcheckError(f"{prompt.origin}: scoring needs at least two tokens.")
+    if vocabulary is not None and max(ids, default=0) >= vocabulary:
+        raise QuantcheckError(
+            f"{prompt.origin}: token id {max(ids)} is outside the vocabulary of {vocabulary:,}."
+        )
+    require_room(prompt, len(ids), new_tokens, context)
+    return ids
+
+
+def require_room(prompt: Prompt, length: int, new_tokens: int, context: int | None) -> None:
+    # Scoring a sequence makes the engine write one more token.
+    if context is not None and length + new_tokens + 1 > context:
+        answer = f" and {new_tokens:,} for its answer" if new_tokens else ""
+        raise QuantcheckError(
+            f"{prompt.origin} needs {length + 1:,} tokens{answer}, but the context is {context:,}. "
+            "Shorten it, lower --max-new-tokens, or raise --max-model-len."
+        )
+
+
+def _render(prompt: Prompt, tokenizer: Any) -> str:
+    text = tokenizer.apply_chat_template(
+        prompt.messages,
+        add_generation_prompt=True,
+        tokenize=False,
+        strftime_now=_TEMPLATE_DATE.strftime,
+    )
+    return str(text)

@@ -1,0 +1,1 @@
+"""The reference's stored side of a comparison."""

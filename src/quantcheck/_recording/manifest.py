@@ -1,0 +1,59 @@
+"""The JSON half of a recording. docs/method.md lists the tensor files beside it."""
+
+from quantcheck._options import Preset
+from quantcheck._prompts.rows import Prompt
+from quantcheck._schema.measurements import Answer, EngineInfo, ProjectionFacts, Range, Record
+
+FORMAT_VERSION = 1
+
+
+class Sequence(Record):
+    """Token ids that both models score, from `first_scored` on."""
+
+    prompt: int
+    token_ids: list[int]
+    first_scored: int
+    is_answer: bool
+
+
+class Replayed(Record):
+    """The start of a sequence, whose activations are stored for every layer."""
+
+    sequence: int
+    length: int
+
+
+class Mixture(Record):
+    site: str
+    norm: str | None
+    experts: int
+    unreached: list[int]
+
+
+class Manifest(Record):
+    format_version: int = FORMAT_VERSION
+    engine: EngineInfo
+    preset: Preset
+    prompts: list[Prompt]
+    prompt_ids: list[list[int]]
+    answers: list[Answer] = []
+    sequences: list[Sequence] = []
+    # Indices into `sequences`. QUANT is given the same batches, so that equal models agree exactly.
+    batches: list[list[int]] = []
+    replayed: list[Replayed] = []
+    width: int = 0
+    layers: list[str] = []
+    sublayers: list[str] = []
+    ranges: list[Range] = []
+    projections: list[ProjectionFacts] = []
+    mixtures: list[Mixture] = []
+    embedding_ids: list[int] = []
+    # The soft cap and the scale that follow the head.
+    head_finish: tuple[float | None, float] = (None, 1.0)
+    # check name: why the reference could not be measured for it
+    skipped: dict[str, str] = {}
+    # file name: SHA-256
+    files: dict[str, str] = {}
+
+    def replayed_ids(self) -> list[list[int]]:
+        return [self.sequences[it.sequence].token_ids[: it.length] for it in self.replayed]

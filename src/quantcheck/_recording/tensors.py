@@ -1,0 +1,29 @@
+"""The safetensors half of a recording."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+
+class TensorFiles:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def write(self, name: str, tensors: dict[str, Tensor]) -> None:
+        own = {key: tensor.contiguous().clone() for key, tensor in tensors.items()}
+        save_file(own, self._path(name))
+
+    def read(self, name: str) -> dict[str, Tensor]:
+        return dict(self.each(name))
+
+    def each(self, name: str) -> Iterator[tuple[str, Tensor]]:
+        """One tensor at a time, for files that are large."""
+        with safe_open(self._path(name), framework="pt") as file:
+            for key in file.keys():  # noqa: SIM118
+                yield key, file.get_tensor(key)
+
+    def _path(self, name: str) -> Path:
+        return self._folder / f"{name}.safetensors"

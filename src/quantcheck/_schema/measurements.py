@@ -1,0 +1,193 @@
+"""What an engine run measured. Figures here may be NaN or infinite; reports turn those to null."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(ser_json_inf_nan="constants")
+
+
+class EngineInfo(Record):
+    name: str
+    version: str
+    device: str
+    dtype: str
+    implementation: str
+    quantization: str | None = None
+    kv_cache_dtype: str = "auto"
+    kernels: list[str] = []
+    emulated: list[str] = []
+    notices: list[str] = []
+    # The model's settings after transformers has filled in defaults and renamed old keys.
+    settings: dict[str, Any] = {}
+
+
+class Answer(Record):
+    """One free generation. `surprisal` is the mean of -log p over its own tokens."""
+
+    prompt: int
+    sampled: bool
+    token_ids: list[int]
+    text: str
+    stopped: bool
+    surprisal: float
+
+
+class Range(Record):
+    """The largest finite magnitude at a site, and how many values were not finite."""
+
+    site: str
+    absmax: float
+    non_finite: int
+
+
+class TokenScores(Record):
+    """One prompt's scored positions, a list entry for each."""
+
+    prompt: int
+    first_position: int
+    kl: list[float]
+    agrees: list[bool]
+    nll_reference: list[float]
+    nll_quantized: list[float]
+    entropy_reference: list[float]
+    entropy_quantized: list[float]
+    logit_error: list[float]
+
+
+class Deviation(Record):
+    """Per-token relative error against the reference, and how much of the signal came through."""
+
+    median: float
+    p90: float
+    gain: float
+
+
+class ProbeScore(Record):
+    """One projection's answers against the reference's. Errors are relative; healthy gain is 1."""
+
+    error: float
+    gain: float
+    # The output row, and the band of input columns, that stray furthest.
+    row: int
+    row_error: float
+    row_gain_shift: float
+    band: tuple[int, int]
+    band_error: float
+    band_gain: float
+    # On rows that the reference really saw, outliers and all.
+    real_error: float
+    real_gain: float
+    bias_error: float
+
+
+class PairProbe(Record):
+    """A projection fed by its producer: v into o, up into down."""
+
+    producer: str
+    score: ProbeScore
+    # The cosine between the two projections' errors: near 0 if independent, -1 if they cancel.
+    cancellation: float
+
+
+class Probe(Record):
+    site: str
+    # Through QUANT's own norm, which is what smoothing and rotation preserve.
+    score: ProbeScore
+    # With the reference's norm instead. Measured only where the two norms differ.
+    without_norm: ProbeScore | None = None
+    pair: PairProbe | None = None
+
+
+class NormChange(Record):
+    site: str
+    error: float
+    gain: float
+
+
+class ProjectionFacts(Record):
+    """What the reference's run showed about a projection."""
+
+    site: str
+    in_features: int
+    out_features: int
+    norm: str | None
+    producer: str | None
+    # The median of peak over RMS among real input rows, and the RMS of the probe rows.
+    input_crest: float
+    probe_rms: float
+
+
+class Basis(Record):
+    """How QUANT's residual stream relates to the reference's, judged by their embeddings."""
+
+    kind: Literal["same", "rescaled", "rotated"] = "same"
+    scale: float = 1.0
+    embedding_error: float = 0.0
+    embedding_gain: float = 1.0
+    worst_row_error: float = 0.0
+
+
+class StoredCheck(Record):
+    """A projection's tensors, dequantized from the files, with no engine involved."""
+
+    site: str
+    # The files' answers against the reference's, or None if they could not be dequantized.
+    score: ProbeScore | None
+    missing: list[str] = []
+
+
+class DecodeRun(Record):
+    """The same tokens through cached decoding and through prefill, each against the reference."""
+
+    batch: int
+    compiled: bool = False
+    steps: list[int]
+    kl: list[float]
+    kl_prefill: list[float] = []
+    # [layer][token]
+    drift: dict[int, list[float]] = {}
+    drift_prefill: dict[int, list[float]] = {}
+
+
+class Routing(Record):
+    layer: int
+    experts: int
+    agreement: float
+    unreached: list[int]
+
+
+class Measurements(Record):
+    """All that was measured on QUANT."""
+
+    engine: EngineInfo
+    answers: list[Answer] = []
+    # Prompts that QUANT's own tokenizer and template encode differently.
+    reencoded_prompts: list[int] = []
+    scores: list[TokenScores] = []
+    ranges: list[Range] = []
+    basis: Basis = Basis()
+    norms: list[NormChange] = []
+    probes: list[Probe] = []
+    expert_probes: dict[str, Deviation] = {}
+    stored: list[StoredCheck] = []
+    drift: dict[str, Deviation] = {}
+    own_error: dict[str, Deviation] = {}
+    # How far each layer's own error moves the stream, and the KL that goes when it is undone.
+    stream_error: dict[int, float] = {}
+    kl_effect: dict[int, float] = {}
+    decode: list[DecodeRun] = []
+    routing: list[Routing] = []
+    # check name: why it could not be measured
+    skipped: dict[str, str] = {}
+
+
+class Crash(Record):
+    """Why an engine run ended without a result."""
+
+    kind: Literal["crash", "out-of-memory", "no-kernel", "hang"]
+    stage: str
+    error: str
+    log: str

@@ -1,0 +1,178 @@
+"""The JSON report. docs/report.md describes it; keys may be added, never changed or removed."""
+
+import math
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict
+
+FORMAT_VERSION = 1
+
+Verdict = Literal["pass", "warn", "inconclusive", "fail"]
+Severity = Literal["info", "warn", "fail"]
+Status = Literal["ran", "skipped", "not-applicable"]
+
+
+def _strict(value: Any) -> Any:
+    """Strict JSON has no NaN or infinity: they become null."""
+    if isinstance(value, dict):
+        return {key: _strict(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_strict(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+Figure = Annotated[float | None, AfterValidator(_strict)]
+Facts = Annotated[dict[str, Any], AfterValidator(_strict)]
+
+
+class _Entry(BaseModel):
+    # Keys from a later release survive loading and saving.
+    model_config = ConfigDict(extra="allow", frozen=True)
+
+
+class Location(_Entry):
+    layer: int | None
+    module: str
+
+
+class Finding(_Entry):
+    code: str
+    severity: Severity
+    message: str
+    fix: str
+    location: Location | None = None
+    evidence: Facts = {}
+    caused_by: int | None = None
+    allowed: bool = False
+
+
+class Check(_Entry):
+    name: str
+    status: Status
+    reason: str | None = None
+    allowed: bool = False
+
+
+class Slice(_Entry):
+    """Mean KL over a part of the scored tokens."""
+
+    name: str
+    tokens: int
+    kl_mean: Figure
+
+
+class Logits(_Entry):
+    tokens: int
+    kl_mean: Figure
+    kl_p99: Figure
+    top1_agreement: Figure
+    perplexity_reference: Figure
+    perplexity_quantized: Figure
+    kl_interval: tuple[Figure, Figure] = (None, None)
+    kl_max: Figure = None
+    kl_answers: Figure = None
+    kl_decode: Figure = None
+    entropy_reference: Figure = None
+    entropy_quantized: Figure = None
+    by_kind: list[Slice] = []
+    by_position: list[Slice] = []
+
+
+class _Activations(_Entry):
+    drift: Figure
+    own_error: Figure
+    absmax: Figure
+    absmax_reference: Figure = None
+    non_finite: int = 0
+
+
+class Layer(_Activations):
+    layer: int
+    own_error_limit: Figure = None
+    sublayers: Facts = {}
+    kl_effect: Figure = None
+    routing_agreement: Figure = None
+    unreached_experts: list[int] = []
+
+
+class End(_Activations):
+    """The embedding, the final norm or the head."""
+
+    module: str
+
+
+class Module(_Entry):
+    layer: int | None
+    module: str
+    scheme: str
+    error: Figure
+    expected_error: Figure
+    gain: Figure
+
+
+class Prompt(_Entry):
+    kind: str
+    text: str
+    tokens: int = 0
+    kl_mean: Figure = None
+
+
+class Text(_Entry):
+    text: str
+    tokens: int
+    stopped: bool
+    symptoms: list[str]
+
+
+class Generation(_Entry):
+    prompt: int
+    sampled: bool
+    reference: Text | None
+    quantized: Text
+
+
+class Model(_Entry):
+    source: str
+    revision: str | None = None
+    files: dict[str, str] = {}
+    flags: list[str] = []
+    dtype: str | None = None
+    implementation: str | None = None
+
+
+class Run(_Entry):
+    quantcheck: str
+    created: str
+    reference: Model | None = None
+    quantized: Model
+    format: str | None = None
+    prompts: Facts = {}
+    engine: str
+    version: str | None = None
+    device: str | None = None
+    dtype: str | None = None
+    kv_cache_dtype: str | None = None
+    kernels: list[str] = []
+    emulated: list[str] = []
+    basis: str | None = None
+    reference_cached: bool = False
+    strict: bool = False
+    max_kl: float | None = None
+    allow: list[str] = []
+    seconds: float = 0.0
+
+
+class Results(_Entry):
+    format_version: int = FORMAT_VERSION
+    command: str
+    verdict: Verdict
+    first_divergent: Location | None = None
+    findings: list[Finding] = []
+    logits: Logits | None = None
+    layers: list[Layer] = []
+    ends: list[End] = []
+    modules: list[Module] = []
+    prompts: list[Prompt] = []
+    generations: list[Generation] = []
+    checks: list[Check] = []
+    run: Run

@@ -1,0 +1,37 @@
+"""Names for places in a model that hold across engines and implementations.
+
+A site is `embedding`, `final_norm`, `head`, a layer's index (`3`), or the index and a path inside
+the layer (`3.self_attn.q_proj`). Reports translate sites into the checkpoint's own spelling.
+"""
+
+EMBEDDING = "embedding"
+FINAL_NORM = "final_norm"
+HEAD = "head"
+# Appended to a projection's site for what flows into it.
+INPUT = ":input"
+
+
+def layer_of(site: str) -> int | None:
+    index = site.partition(".")[0]
+    return int(index) if index.isdigit() else None
+
+
+def path_of(site: str) -> str:
+    """The part of a site that repeats from layer to layer."""
+    return site.partition(".")[2] if layer_of(site) is not None else site
+
+
+def parent_of(site: str) -> str:
+    return site.rpartition(".")[0] or site
+
+
+def is_within(site: str, outer: str) -> bool:
+    return site == outer or site.startswith(outer + ".")
+
+
+def depth_of(site: str) -> float:
+    """Orders sites from the embedding to the head. Sites within one layer tie."""
+    layer = layer_of(site)
+    if layer is not None:
+        return layer
+    return {EMBEDDING: -1, FINAL_NORM: 1e9}.get(site.removesuffix(INPUT), 2e9)

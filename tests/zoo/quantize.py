@@ -1,0 +1,136 @@
+"""Make checkpoints with the real quantizers. Runs in their own environment, not the project's.
+
+    python quantize.py SOURCE CALIBRATION.txt RECIPE=OUT [RECIPE=OUT ...]
+
+With --dequantized, each OUT also gets the weights as its quantizer reads them back.
+"""
+
+import argparse
+import json
+import shutil
+import tempfile
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+DEQUANTIZED = "dequantized/weights.safetensors"
+# name: (export format, symmetric)
+AUTO_ROUND = {"awq-export": ("auto_awq", False), "gptq-export": ("auto_gptq", True)}
+
+
+def _integer(bits, group_size=32, symmetric=True):
+    strategy = {"strategy": "group", "group_size": group_size} if group_size else {}
+    weights = {"num_bits": bits, "type": "int", "symmetric": symmetric, "strategy": "channel"}
+    group = {"targets": ["Linear"], "weights": weights | strategy}
+    return {"config_groups": {"group_0": group}, "ignore": ["lm_head"]}
+
+
+def _modifiers(recipe):
+    from llmcompressor.modifiers.gptq import GPTQModifier
+    from llmcompressor.modifiers.quantization import QuantizationModifier
+    from llmcompressor.modifiers.transform import SmoothQuantModifier, SpinQuantModifier
+
+    def preset(name):
+        return QuantizationModifier(targets="Linear", scheme=name, ignore=["lm_head"])
+
+    def rounded(*args, **kwargs):
+        return QuantizationModifier(**_integer(*args, **kwargs))
+
+    def rotation():
+        return SpinQuantModifier(rotations=["R1", "R2"], transform_type="random-hadamard")
+
+    return {
+        "w8a8": lambda: [preset("W8A8")],
+        "fp8": lambda: [preset("FP8_DYNAMIC")],
+        "nvfp4": lambda: [preset("NVFP4")],
+        "w8a16": lambda: [rounded(8, group_size=None)],
+        "w4a16": lambda: [rounded(4)],
+        "w4a16-asymmetric": lambda: [rounded(4, symmetric=False)],
+        "w4a16-channel": lambda: [rounded(4, group_size=None)],
+        "gptq": lambda: [GPTQModifier(**_integer(4))],
+        "smoothed": lambda: [SmoothQuantModifier(smoothing_strength=0.8), preset("W8A8")],
+        "rotated": lambda: [rotation(), rounded(4)],
+    }[recipe]()
+
+
+def _calibration(tokenizer, text):
+    from datasets import Dataset
+
+    ids = tokenizer(text)["input_ids"][: 16 * 256]
+    rows = [ids[start : start + 256] for start in range(0, len(ids), 256)]
+    return Dataset.from_dict({"input_ids": rows, "attention_mask": [[1] * len(r) for r in rows]})
+
+
+def _with_llm_compressor(model, tokenizer, recipe, text, out):
+    from compressed_tensors.quantization.lifecycle.forward import fake_quantize
+    from llmcompressor import oneshot
+
+    data = {}
+    if recipe in ("gptq", "smoothed", "nvfp4"):
+        dataset = _calibration(tokenizer, text)
+        data = {"dataset": dataset, "num_calibration_samples": len(dataset)}
+    oneshot(model=model, processor=tokenizer, recipe=_modifiers(recipe), **data)
+    weights = {
+        name: fake_quantize(
+            module.weight,
+            module.weight_scale,
+            getattr(module, "weight_zero_point", None),
+            module.quantization_scheme.weights,
+            global_scale=getattr(module, "weight_global_scale", None),
+        )
+        for name, module in model.named_modules()
+        if hasattr(module, "weight_scale")
+    }
+    model.save_pretrained(out, save_compressed=True)
+    tokenizer.save_pretrained(out)
+    return weights
+
+
+def _with_auto_round(model, tokenizer, recipe, out):
+    from auto_round import AutoRound
+
+    export, symmetric = AUTO_ROUND[recipe]
+    settings = {"bits": 4, "group_size": 32, "sym": symmetric, "iters": 0, "disable_opt_rtn": True}
+    quantizer = AutoRound(model, tokenizer, device_map="cpu", low_cpu_mem_usage=False, **settings)
+    model, layers = quantizer.quantize()
+    weights = {
+        name: model.get_submodule(name).weight.detach().clone()
+        for name, layer in layers.items()
+        if layer["bits"] == 4
+    }
+    with tempfile.TemporaryDirectory() as scratch:
+        quantizer.save_quantized(scratch, format=export)
+        shutil.copytree(next(Path(scratch).rglob("config.json")).parent, out)
+    return weights
+
+
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("source")
+    parser.add_argument("calibration", type=Path)
+    parser.add_argument("jobs", nargs="+")
+    parser.add_argument("--dequantized", action="store_true")
+    args = parser.parse_args()
+    for job in args.jobs:
+        recipe, _, target = job.partition("=")
+        out = Path(target + ".partial")
+        shutil.rmtree(out, ignore_errors=True)
+        torch.manual_seed(0)
+        model = AutoModelForCausalLM.from_pretrained(args.source, dtype=torch.bfloat16)
+        tokenizer = AutoTokenizer.from_pretrained(args.source)
+        if recipe in AUTO_ROUND:
+            weights = _with_auto_round(model, tokenizer, recipe, out)
+        else:
+            text = args.calibration.read_text(encoding="utf-8")[:100_000]
+            weights = _with_llm_compressor(model, tokenizer, recipe, text, out)
+        if args.dequantized:
+            (out / DEQUANTIZED).parent.mkdir()
+            save_file({k: v.detach().contiguous() for k, v in weights.items()}, out / DEQUANTIZED)
+        out.rename(target)
+        print(json.dumps({"made": target}))
+
+
+if __name__ == "__main__":
+    main()
