@@ -1,16 +1,21 @@
 """What the user asked for: presets, engine flags and the gate."""
 
 import argparse
+import difflib
 import math
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal, NoReturn, TypedDict
 
 from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
 
 from quantcheck._errors import QuantcheckError
+from quantcheck._schema.names import CHECKS, CODES
 
 EngineName = Literal["vllm", "transformers"]
+SAMPLING_TEMPERATURE = 0.7
+_SECRET_FLAGS = ("--api-key", "--hf-token")
 
 
 class Preset(BaseModel):
@@ -59,6 +64,20 @@ PRESETS = {
 }
 
 
+class FlagKeywords(TypedDict, total=False):
+    """The engine flags, as the Python functions take them."""
+
+    dtype: str | None
+    kv_cache_dtype: str | None
+    quantization: str | None
+    tensor_parallel_size: int | None
+    pipeline_parallel_size: int | None
+    enable_expert_parallel: bool
+    max_model_len: int | None
+    gpu_memory_utilization: float | None
+    trust_remote_code: bool
+
+
 class EngineFlags(BaseModel):
     """Flags as `vllm serve` spells them. `extra` holds those that only vLLM's parser knows."""
 
@@ -82,13 +101,34 @@ class EngineFlags(BaseModel):
             words += [_flag(name)] if value is True else [_flag(name), str(value)]
         return [*words, *self.extra]
 
+    def shown(self) -> list[str]:
+        """`argv` for reports and messages, without the secrets that a pasted command may hold."""
+        words, is_secret = [], False
+        for word in self.argv():
+            name, equals, _ = word.partition("=")
+            if word.startswith("-"):
+                is_secret = name in _SECRET_FLAGS
+                words.append(f"{name}=***" if is_secret and equals else word)
+            else:
+                words.append("***" if is_secret else word)
+        return words
+
     def for_reference(self) -> "EngineFlags":
         """bf16 in the same place: placement is inherited, and nothing that changes numbers."""
         numeric = {"dtype": "bfloat16", "kv_cache_dtype": None, "quantization": None, "extra": ()}
         return self.model_copy(update=numeric)
 
-    def followed_by(self, argv: Sequence[str]) -> "EngineFlags":
+    def followed_by(self, argv: str | Sequence[str]) -> "EngineFlags":
         """These flags with a pasted command line on top."""
+        try:
+            argv = shlex.split(argv.replace("\\\n", " ")) if isinstance(argv, str) else list(argv)
+        except ValueError as error:
+            raise QuantcheckError(f"Bad engine flags: {str(error).lower()}.") from None
+        if argv[:2] == ["vllm", "serve"]:
+            argv = argv[2:]
+        if argv and not argv[0].startswith("-"):
+            # The served model's name. QUANT takes its place.
+            argv = argv[1:]
         known, rest = _known_flags().parse_known_args([_hyphenated(word) for word in argv])
         return engine_flags(**self.model_dump() | vars(known) | {"extra": (*self.extra, *rest)})
 
@@ -107,6 +147,8 @@ class EngineFlags(BaseModel):
 
 def engine_flags(**values: Any) -> EngineFlags:
     """Build flags, turning a bad value into an error that names the flag."""
+    if unknown := set(values) - set(EngineFlags.model_fields):
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     try:
         flags = EngineFlags(**values)
     except ValidationError as error:
@@ -130,6 +172,11 @@ class Gate:
     def __post_init__(self) -> None:
         if self.max_kl is not None and not (math.isfinite(self.max_kl) and self.max_kl >= 0):
             raise QuantcheckError(f"--max-kl must be a number, 0 or more: {self.max_kl}.")
+        for name in (waiver.partition(":")[0] for waiver in self.allow):
+            if name not in (*CODES, *CHECKS):
+                close = difflib.get_close_matches(name, (*CODES, *CHECKS), n=1)
+                hint = f" Did you mean {close[0]}?" if close else ""
+                raise QuantcheckError(f"--allow {name}: no finding or check has that name.{hint}")
 
 
 def preset_named(name: str, max_new_tokens: int | None = None) -> Preset:
@@ -179,7 +226,7 @@ def _flag(name: str) -> str:
 
 
 def _hyphenated(word: str) -> str:
-    """vLLM takes --max_model_len for --max-model-len. Dotted keys and values keep their spelling."""
+    """vLLM takes --max_model_len for --max-model-len. Dotted keys and values stay as they are."""
     if not word.startswith("--"):
         return word
     name = word.partition("=")[0].partition(".")[0]

@@ -25,7 +25,7 @@ class Linear:
 
 @dataclass(frozen=True, slots=True)
 class Rows:
-    """Whose tokens one forward step carries. Rows past len(requests), up to `padded`, are filler."""
+    """Whose tokens one step carries. Rows past len(requests), up to `padded`, are filler."""
 
     requests: Tensor
     positions: Tensor

@@ -134,7 +134,9 @@ class Instrument:
         if not self._host.is_last:
             return None
         logits = self._host.logits(self._hidden()[rows].to(self._host.device)).float().cpu()
-        picked = [row.log_softmax(0)[ids].tolist() for row, ids in zip(logits, token_ids, strict=True)]
+        picked = [
+            row.log_softmax(0)[ids].tolist() for row, ids in zip(logits, token_ids, strict=True)
+        ]
         return Reply({"values": picked, "peaks": logits.nan_to_num(0, 0, 0).abs().amax(1).tolist()})
 
     def score(
@@ -157,7 +159,9 @@ class Instrument:
         def own_logits(block: slice) -> Tensor:
             if steps is not None and self._forcer is not None:
                 kept = self._forcer.logits
-                return torch.stack([kept[request, step] for request, step in steps[block]]).to(device)
+                return torch.stack([kept[request, step] for request, step in steps[block]]).to(
+                    device
+                )
             return self._host.logits(self._hidden()[(rows or [])[block]].to(device))
 
         def blocks() -> Iterator[tuple[Tensor, Tensor, Tensor]]:
@@ -245,7 +249,9 @@ class Instrument:
     def _captured(self) -> Tensors:
         captured = dict(self._streams.results)
         if self._routing:
-            captured |= {f"routing/{site}": chosen for site, chosen in self._routing.choices.items()}
+            captured |= {
+                f"routing/{site}": chosen for site, chosen in self._routing.choices.items()
+            }
         if self._sweep.hidden is not None:
             captured["hidden"] = self._sweep.hidden
         return captured

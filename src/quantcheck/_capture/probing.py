@@ -6,20 +6,21 @@ their product alone.
 """
 
 import zlib
+from collections import deque
 from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from quantcheck._capture.anatomy import Anatomy
+from quantcheck._capture.anatomy import Anatomy, Projection
 from quantcheck._capture.host import Host
 from quantcheck._capture.norms import Affine, measure_norm
 from quantcheck._capture.wiring import WiringTap
 from quantcheck._errors import UnmeasurableError
 from quantcheck._metrics.activations import error_and_gain
 from quantcheck._metrics.alignment import StreamMap
-from quantcheck._metrics.probes import NOISE, probe_rows, score_answers
+from quantcheck._metrics.probes import NOISE, amplification, probe_rows, score_answers, white_rows
 from quantcheck._schema import sites
 from quantcheck._schema.measurements import NormChange, PairProbe, Probe, ProjectionFacts
 
@@ -33,7 +34,7 @@ class Prober:
     def __init__(self, host: Host, anatomy: Anatomy, group: str) -> None:
         self.host, self.anatomy = host, anatomy
         self._group = group
-        self._last: tuple[str, Tensor, list[Tensor]] | None = None
+        self._recent: deque[tuple[Projection, Tensor, list[Tensor]]] = deque(maxlen=3)
         self.norms: dict[str, Affine] = {}
         for site, norm in anatomy.norms.items():
             # A gated norm can't be called alone. The own error of its mixer covers it.
@@ -55,9 +56,12 @@ class Prober:
         if owner is None or owner.linear.in_features != rows.shape[1]:
             raise UnmeasurableError(f"QUANT has no projection to match the reference's {site}")
         # Fused parts are asked one after another for the same rows.
-        if not (self._last and self._last[0] == owner.sites[0] and self._last[1].equal(inputs)):
-            self._last = owner.sites[0], inputs, owner.linear.apply(inputs.clone())
-        return self._last[2][owner.sites.index(site)].float().cpu()
+        known = (it for asked, rows, it in self._recent if asked is owner and rows.equal(inputs))
+        answers = next(known, None)
+        if answers is None:
+            answers = owner.linear.apply(inputs.clone())
+            self._recent.append((owner, inputs, answers))
+        return answers[owner.sites.index(site)].float().cpu()
 
     def spread_over_heads(self, rows: Tensor, width: int) -> Tensor | None:
         """A producer's answer as its reader gets it: grouped attention repeats each value head."""
@@ -155,6 +159,10 @@ class ProbeComparison:
         inputs, expected = self.rows_and_answer(fact)
         actual = self._answers[fact.site] = self._prober.answer(fact.site, inputs)
         probe = Probe(site=fact.site, score=self._score(actual, expected, fact))
+        white = white_rows(inputs)
+        probe.amplification, probe.real_amplification = amplification(
+            inputs, actual, white, self._prober.answer(fact.site, white)
+        )
         if fact.norm and not self._norm_change(fact.norm).error < _SAME_NORM:
             plain = Affine(*self._recorded[f"norm/{fact.norm}"])(self._normalized(fact.norm))
             probe.without_norm = self._score(self._prober.answer(fact.site, plain), expected, fact)
@@ -192,8 +200,13 @@ class ProbeComparison:
             return self._prober.answer(fact.site, fed * self._recorded[f"level/{fact.site}"])
 
         expected = self._written(self._recorded[f"pair/{fact.site}"].float())
-        chained, alone = behind(self._answers[producer]), behind(self._recorded[f"answer/{producer}"])
-        inherited, own = (chained - alone)[NOISE].flatten(), (alone - expected)[NOISE].flatten()
+        produced, intended = self._answers[producer], self._recorded[f"answer/{producer}"].float()
+        chained = behind(produced)
+        own = (behind(intended) - expected)[NOISE].flatten()
+        # The producer's error goes through on its own. As `chained` minus the answer above, it
+        # would share that answer's activation rounding, which would look like cancellation.
+        passed_on = behind(produced - intended)
+        inherited = (passed_on - passed_on[0].nan_to_num(0))[NOISE].flatten()
         return PairProbe(
             producer=producer,
             score=self._score(chained, expected, fact),

@@ -14,7 +14,10 @@ from quantcheck._errors import UnmeasurableError, describe
 
 def pack(value: Any, tensors: Tensors) -> list[Any]:
     # safetensors refuses views and tensors that share memory.
-    return [json.dumps(value), save({name: it.contiguous().clone() for name, it in tensors.items()})]
+    return [
+        json.dumps(value),
+        save({name: it.contiguous().clone() for name, it in tensors.items()}),
+    ]
 
 
 def unpack(text: str, data: bytes) -> tuple[Any, Tensors]:

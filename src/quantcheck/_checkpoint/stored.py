@@ -35,7 +35,7 @@ class StoredProjection:
 def read_projection(
     module: str, infos: dict[str, TensorInfo], shape: tuple[int, int], config: dict[str, Any]
 ) -> StoredProjection | None:
-    """`shape` is (outputs, inputs), and `config` the quantization config. None if not understood."""
+    """`shape` is (outputs, inputs), `config` the quantization config. None if not understood."""
     tensors = {}
     for leaf, info in infos.items():
         with safe_open(info.file, framework="pt") as file:
@@ -57,7 +57,9 @@ def read_projection(
     if "weight" in tensors and tensors["weight"].dtype == torch.int8:
         symmetric = "input_zero_point" not in tensors
         return StoredProjection(weight, bias, scale * (127 if symmetric else 255), scale)
-    return StoredProjection(weight, bias, scale * _FP8_MAX * (_FP4_MAX if "weight_scale_2" in tensors else 1))
+    return StoredProjection(
+        weight, bias, scale * _FP8_MAX * (_FP4_MAX if "weight_scale_2" in tensors else 1)
+    )
 
 
 def _qweight(tensors: dict[str, Tensor], shape: tuple[int, int], config: dict[str, Any]) -> Tensor:
@@ -68,7 +70,9 @@ def _qweight(tensors: dict[str, Tensor], shape: tuple[int, int], config: dict[st
     zeros = unpack_int32(tensors["qzeros"], bits, dim=1)
     if len(packed) == inputs:
         codes = unpack_int32(packed, bits, dim=1)
-        codes, zeros = (it.unflatten(1, (-1, 8))[..., _AWQ_ORDER].flatten(1) for it in (codes, zeros))
+        codes, zeros = (
+            it.unflatten(1, (-1, 8))[..., _AWQ_ORDER].flatten(1) for it in (codes, zeros)
+        )
     else:
         codes = unpack_int32(packed, bits, dim=0)
         if "v2" not in str(config.get("checkpoint_format")):

@@ -13,7 +13,9 @@ _SECOND_HAND = re.compile(
     r"EngineDeadError|Engine core initialization failed|WorkerProc initialization failed"
     r"|Worker failed with error|Executor failed|RuntimeError: cancelled|died unexpectedly"
 )
-_LOG_PREFIX = re.compile(r"^(\([^)]*pid=\d+\) )?(ERROR [\d-]+ [\d:]+ \[[^\]]+\] ?)?(\[rank\d+\]: )?")
+_LOG_PREFIX = re.compile(
+    r"^(\([^)]*pid=\d+\) )?(ERROR [\d-]+ [\d:]+ \[[^\]]+\] ?)?(\[rank\d+\]: )?"
+)
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|OutOfMemory|MemoryError|can't allocate memory|Cannot allocate memory"
     r"|No available memory for the cache|KV cache is needed|less than desired \w+ memory",
@@ -34,7 +36,7 @@ _LOG_TAIL_BYTES = 2**22
 
 
 def root_error(error: BaseException) -> str:
-    """The exception at the bottom of a `raise ... from` chain, with its place if it has no words."""
+    """The bottom of a `raise ... from` chain, with its place if it has no words."""
     while error.__cause__ is not None:
         error = error.__cause__
     frame = error.__traceback__
@@ -43,7 +45,9 @@ def root_error(error: BaseException) -> str:
     if str(error) or frame is None:
         return describe(error)
     code = frame.tb_frame.f_code
-    return f"{describe(error)} in {code.co_qualname} ({Path(code.co_filename).name}:{frame.tb_lineno})"
+    return (
+        f"{describe(error)} in {code.co_qualname} ({Path(code.co_filename).name}:{frame.tb_lineno})"
+    )
 
 
 def first_logged_error(log: str) -> str | None:
@@ -52,7 +56,9 @@ def first_logged_error(log: str) -> str | None:
     for line in (_LOG_PREFIX.sub("", line) for line in log.splitlines()):
         if line.startswith("Traceback (most recent call last)"):
             in_traceback = True
-        elif in_traceback and (place := re.match(r'\s+File ".*?([^/]+)", line (\d+), in (.+)', line)):
+        elif in_traceback and (
+            place := re.match(r'\s+File ".*?([^/]+)", line (\d+), in (.+)', line)
+        ):
             frame = f" in {place[3]} ({place[1]}:{place[2]})"
         elif in_traceback and re.match(r"[\w.]+(Error|Exception)\b", line):
             if not _SECOND_HAND.search(line):

@@ -9,7 +9,6 @@ from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._options import EngineFlags
 from quantcheck._schema.measurements import EngineInfo
 
-SAMPLING_TEMPERATURE = 0.7
 TOP_LOG_PROBABILITIES = 5
 
 
@@ -46,9 +45,7 @@ class Engine(Protocol):
     def info(self) -> EngineInfo:
         """What was loaded, and how."""
 
-    def run(
-        self, requests: list[Request], on_step: Callable[[float], None]
-    ) -> list[Completion]:
+    def run(self, requests: list[Request], on_step: Callable[[float], None]) -> list[Completion]:
         """Complete the requests. `on_step` gets the share that is done.
 
         Instruments know each request by its index in this list.

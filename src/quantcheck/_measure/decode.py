@@ -63,7 +63,9 @@ def _decode(
     tokens = [request * (prompt + steps) + prompt + step - 1 for request, step in pairs]
     rows = [sources[token] for token in tokens]
     hidden = files.read("replayed")["hidden"][rows]
-    kl = logits.score(session, manifest, hidden, [forced[r][s] for r, s in pairs], steps=pairs)["kl"]
+    kl = logits.score(session, manifest, hidden, [forced[r][s] for r, s in pairs], steps=pairs)[
+        "kl"
+    ]
     run = DecodeRun(
         batch=batch, steps=[step for _, step in pairs], kl=kl.tolist(), compiled=prefilled is None
     )

@@ -28,8 +28,10 @@ def record_experts(
     swept: Swept,
     reached: dict[str, set[int]],
 ) -> None:
-    if not session.mixtures:
+    if not manifest.has_experts:
         return
+    if not session.mixtures:
+        raise UnmeasurableError("the model's experts could not be found")
     swept.require("routing")
     routing = take_routing(session, swept)
     sketch = torch.randn(session.width, _SKETCH_WIDTH, generator=torch.Generator().manual_seed(0))
@@ -44,7 +46,9 @@ def record_experts(
         tensors[f"routing/{site}"] = routing[site]
         unreached = sorted(set(range(session.experts)) - reached.get(site, set()))
         manifest.mixtures.append(
-            Mixture(site=site, norm=reply.value["norm"], experts=session.experts, unreached=unreached)
+            Mixture(
+                site=site, norm=reply.value["norm"], experts=session.experts, unreached=unreached
+            )
         )
     files.write("experts", tensors)
 

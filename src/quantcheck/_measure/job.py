@@ -16,12 +16,13 @@ from quantcheck._prompts.rows import Prompt
 from quantcheck._schema.measurements import Crash, Measurements
 
 OnProgress = Callable[[str, float | None], None]
+Task = Literal["record", "compare", "compiled", "smoke"]
 RESULT = "result.json"
 _KEPT_LOGS = 50
 
 
 class Job(BaseModel):
-    task: Literal["record", "compare", "compiled", "smoke"]
+    task: Task
     engine: EngineName
     on_cpu: bool
     source: str

@@ -28,10 +28,14 @@ def checked_prefill(session: Session, sequences: list[Sequence], taps: list[str]
     reported = [completion.first_choices for completion in swept.completions]
     last_rows = [start + n - 1 for start, n in zip(planning.offsets(lengths), lengths, strict=True)]
     rebuilt = session.call("log_probabilities", rows=last_rows, token_ids=list(map(list, reported)))
-    for theirs, ours, peak in zip(reported, rebuilt.value["values"], rebuilt.value["peaks"], strict=True):
+    for theirs, ours, peak in zip(
+        reported, rebuilt.value["values"], rebuilt.value["peaks"], strict=True
+    ):
         for expected, actual in zip(theirs.values(), ours, strict=True):
             both_broken = not (math.isfinite(expected) or math.isfinite(actual))
-            if not (both_broken or abs(expected - actual) <= _LEAST_TOLERANCE + _LOGIT_ROUNDING * peak):
+            if not (
+                both_broken or abs(expected - actual) <= _LEAST_TOLERANCE + _LOGIT_ROUNDING * peak
+            ):
                 raise UnmeasurableError(
                     f"captured states give a logprob of {actual:.3g} where the engine reports "
                     f"{expected:.3g}"
@@ -70,7 +74,9 @@ def score(
 ) -> dict[str, Tensor]:
     """Token statistics for part of the last batch, against the reference's `hidden` states."""
     sent = {"hidden": hidden}
-    return session.call("score", sent, targets=targets, finish=manifest.head_finish, **which).tensors
+    return session.call(
+        "score", sent, targets=targets, finish=manifest.head_finish, **which
+    ).tensors
 
 
 def by_prompt(sequences: list[Sequence], statistics: dict[str, Tensor]) -> list[TokenScores]:

@@ -38,9 +38,7 @@ def record_probes(session: Session, manifest: Manifest, files: TensorFiles) -> N
     files.write("embedding", session.call("embed", token_ids=manifest.embedding_ids).tensors)
 
 
-def find_basis(
-    session: Session, manifest: Manifest, files: TensorFiles
-) -> tuple[StreamMap, Basis]:
+def find_basis(session: Session, manifest: Manifest, files: TensorFiles) -> tuple[StreamMap, Basis]:
     """The embeddings suggest a map, and it is taken only if the projections bear it out.
 
     Otherwise a damaged embedding would be explained away, and every sound layer blamed.
@@ -63,6 +61,7 @@ def find_basis(
         {
             "kind": "rotated" if chosen.rotation is not None else rescaled,
             "scale": chosen.scale,
+            "centring": error_and_gain(source, expected)[0],
             "embedding_error": error,
             "embedding_gain": gain,
             "worst_row_error": float(worst),

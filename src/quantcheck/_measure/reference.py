@@ -15,6 +15,7 @@ def record_reference(session: Session, manifest: Manifest, files: TensorFiles) -
     )
     manifest.batches = planning.batches(manifest.sequences)
     manifest.layers, manifest.width = session.layers, session.width
+    manifest.has_experts = bool(session.mixtures) or session.experts > 1
     # For each layer: the stream, the mixer's output and the MLP's, in 16 bits.
     bytes_per_token = 6 * session.width * len(session.layers)
     manifest.replayed = planning.replayed(

@@ -30,7 +30,9 @@ def check_stored(
 ) -> None:
     naming, config = Naming(checkpoint), quantization_config(checkpoint)
     chosen = _least_healthy(into.probes)
-    for group in session.through("reading the files", sorted({s.partition(".")[0] for s in chosen})):
+    for group in session.through(
+        "reading the files", sorted({s.partition(".")[0] for s in chosen})
+    ):
         show = tuple(site for site in chosen if sites.is_within(site, group))
         shown = probe_group(session, manifest, files, group, into.basis.scale, show).tensors
         for site in show:
@@ -74,7 +76,9 @@ def _missing(naming: Naming, site: str, probes: list[Probe]) -> list[str]:
         if kind is None or (kind[0] in tensors and tensors[kind[0]].dtype == kind[1])
     ]
     counts = Counter(name for tensors in peers for name in tensors)
-    return sorted(name for name, count in counts.items() if 2 * count >= len(peers) and name not in own)
+    return sorted(
+        name for name, count in counts.items() if 2 * count >= len(peers) and name not in own
+    )
 
 
 def _transformed_at_run_time(config: dict[str, object]) -> bool:

@@ -1,7 +1,7 @@
 """The rows that are pushed through a projection, and how its answers are scored.
 
 A probe is one row of zeros, which gives the bias; noise rows, which excite every input column;
-band rows, which each excite one run of columns; and rows that the reference really saw.
+rows that the reference really saw; and band rows, which each excite one run of columns.
 """
 
 import torch
@@ -10,9 +10,8 @@ from torch import Tensor
 from quantcheck._metrics.activations import error_and_gain
 from quantcheck._schema.measurements import ProbeScore
 
-NOISE, BANDS, REAL = slice(1, 33), slice(33, 49), slice(49, 56)
-ROWS = REAL.stop
-_BAND_COUNT = BANDS.stop - BANDS.start
+NOISE, REAL, BANDS = slice(1, 33), slice(33, 40), slice(40, None)
+_NARROWEST_BAND, _MOST_BANDS = 32, 64
 # Noise follows each channel's real size, so that static activation scales read it properly, but
 # only up to this multiple of the median: an outlier channel would otherwise hide all the others.
 _LOUDEST_CHANNEL = 3.0
@@ -21,7 +20,7 @@ _TINY = 1e-20
 
 
 def probe_rows(real: Tensor, generator: torch.Generator) -> Tensor:
-    """[ROWS, K] from a sample of real inputs [N, K]."""
+    """Probe rows [P, K] from a sample of real inputs [N, K]."""
     real = real.float().nan_to_num(0, 0, 0)
     sizes = real.norm(dim=1, keepdim=True).clamp(min=_TINY)
     channels = (real * (sizes.median() / sizes).clamp(max=1)).square().mean(0).sqrt()
@@ -29,22 +28,52 @@ def probe_rows(real: Tensor, generator: torch.Generator) -> Tensor:
         channels = channels.clamp(max=_LOUDEST_CHANNEL * channels[channels > 0].median())
     else:
         channels = torch.ones_like(channels)
-    rows = torch.zeros(ROWS, real.shape[1])
+    bands = band_columns(real.shape[1])
+    rows = torch.zeros(BANDS.start + len(bands), real.shape[1])
     rows[NOISE] = torch.randn(rows[NOISE].shape, generator=generator) * channels
     signs = torch.randn(real.shape[1], generator=generator).sign()
-    for band in range(_BAND_COUNT):
-        columns = slice(*band_columns(band, real.shape[1]))
-        rows[BANDS.start + band, columns] = (signs * channels)[columns]
+    for row, (start, stop) in enumerate(bands, start=BANDS.start):
+        rows[row, start:stop] = (signs * channels)[start:stop]
     rows[REAL] = real[torch.linspace(0, len(real) - 1, REAL.stop - REAL.start).long()]
     return rows
 
 
-def band_columns(band: int, width: int) -> tuple[int, int]:
-    return band * width // _BAND_COUNT, (band + 1) * width // _BAND_COUNT
+def band_columns(width: int) -> list[tuple[int, int]]:
+    """Bands are a power of two wide, so that no quantization group straddles two of them."""
+    size = _NARROWEST_BAND
+    while size * _MOST_BANDS < width:
+        size *= 2
+    return [(start, min(start + size, width)) for start in range(0, width, size)]
+
+
+def white_rows(rows: Tensor) -> Tensor:
+    """A probe's zero row, then noise that is equally loud in every channel."""
+    noise = torch.randn(8, rows.shape[1], generator=torch.Generator().manual_seed(0))
+    return torch.cat([rows[:1], rows[0] + noise * (rows[NOISE] - rows[0]).square().mean().sqrt()])
+
+
+def amplification(
+    rows: Tensor, answers: Tensor, white: Tensor, white_answers: Tensor
+) -> tuple[float, float]:
+    """How much less a projection passes of its noise rows, and real rows, than of white noise.
+
+    Rounding the weights adds error to all inputs alike, so relative to the answer it grows by this
+    factor. A wrong scale changes both sides of the ratio, and can't excuse itself.
+    """
+
+    def passed(inputs: Tensor, outputs: Tensor, part: slice) -> Tensor:
+        given = (outputs[part] - outputs[0].nan_to_num(0)).norm(dim=1)
+        return (given / (inputs[part] - inputs[0]).norm(dim=1)).nanmedian()
+
+    of_white = passed(white, white_answers, slice(1, None))
+    noise, real = (
+        float((of_white / passed(rows, answers, it)).nan_to_num(1, 1)) for it in (NOISE, REAL)
+    )
+    return noise, real
 
 
 def score_answers(actual: Tensor, expected: Tensor, in_features: int) -> ProbeScore:
-    """Compare a projection's answers [ROWS, N] with the reference's."""
+    """Compare a projection's answers [P, N] with the reference's."""
     actual, expected = actual.float(), expected.float()
     bias = expected[0]
     # A dynamic activation scale is 0 for a row of zeros, and some kernels divide by it.
@@ -67,7 +96,7 @@ def score_answers(actual: Tensor, expected: Tensor, in_features: int) -> ProbeSc
         row=int(row_errors.argmax()),
         row_error=float(row_errors.max()),
         row_gain_shift=float(row_shifts.abs().max()),
-        band=band_columns(band, in_features),
+        band=band_columns(in_features)[band],
         band_error=float(band_errors.max()),
         band_gain=1 + float(band_shifts[band]),
         real_error=float(real_errors.median()),

@@ -6,9 +6,34 @@ settings or a cache fail at long range.
 
 import random
 
-_GOODS = "rope|lamp oil|flour|copper wire|seed potatoes|window glass|salt|wool|nails|tea".split("|")
-_PLACES = "north quay|old mill|ferry steps|upper yard|customs shed|rail siding|boat house".split("|")
-_WEATHER = "Rain all morning|A clear, cold day|Fog until noon|Strong wind|Warm and still".split("|")
+_GOODS = (
+    "rope",
+    "lamp oil",
+    "flour",
+    "copper wire",
+    "seed potatoes",
+    "window glass",
+    "salt",
+    "wool",
+    "nails",
+    "tea",
+)
+_PLACES = (
+    "north quay",
+    "old mill",
+    "ferry steps",
+    "upper yard",
+    "customs shed",
+    "rail siding",
+    "boat house",
+)
+_WEATHER = (
+    "Rain all morning",
+    "A clear, cold day",
+    "Fog until noon",
+    "Strong wind",
+    "Warm and still",
+)
 
 
 def long_document(tokens: int) -> str:

@@ -46,6 +46,7 @@ class Manifest(Record):
     sublayers: list[str] = []
     ranges: list[Range] = []
     projections: list[ProjectionFacts] = []
+    has_experts: bool = False
     mixtures: list[Mixture] = []
     embedding_ids: list[int] = []
     # The soft cap and the scale that follow the head.

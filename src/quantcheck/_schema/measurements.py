@@ -99,6 +99,10 @@ class Probe(Record):
     # With the reference's norm instead. Measured only where the two norms differ.
     without_norm: ProbeScore | None = None
     pair: PairProbe | None = None
+    # How much larger rounding error is, relative to the answer, on noise rows and on real rows than
+    # on white noise. Rotation raises it: outlier inputs that small weights ignored are spread out.
+    amplification: float = 1.0
+    real_amplification: float = 1.0
 
 
 class NormChange(Record):
@@ -125,6 +129,8 @@ class Basis(Record):
 
     kind: Literal["same", "rescaled", "rotated"] = "same"
     scale: float = 1.0
+    # How much the quantizer changed the embedding, and a head tied to it, by centring its rows.
+    centring: float = 0.0
     embedding_error: float = 0.0
     embedding_gain: float = 1.0
     worst_row_error: float = 0.0

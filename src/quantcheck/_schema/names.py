@@ -15,6 +15,7 @@ CODES = (
     "engine-crash",
     "damaged-file",
     "kv-cache-corrupts",
+    "flag-corrupts",
     "config-drift",
     "prompt-drift",
     "loss-sources",

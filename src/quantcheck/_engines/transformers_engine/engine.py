@@ -14,7 +14,6 @@ from quantcheck._capture.instrument import Instrument, Reply, Tensors
 from quantcheck._capture.widening import widen_slow_products
 from quantcheck._checkpoint.schemes import serving_dtype
 from quantcheck._engines.interface import (
-    SAMPLING_TEMPERATURE,
     TOP_LOG_PROBABILITIES,
     Completion,
     Launch,
@@ -23,6 +22,7 @@ from quantcheck._engines.interface import (
 from quantcheck._engines.settings import device_name, plain_settings
 from quantcheck._engines.transformers_engine.host import TransformersHost
 from quantcheck._errors import UnmeasurableError, describe
+from quantcheck._options import SAMPLING_TEMPERATURE
 from quantcheck._schema.measurements import EngineInfo
 
 _MOST_SEQUENCES = 16
@@ -73,8 +73,12 @@ class TransformersEngine:
         prompts = [requests[index].token_ids for index in batch]
         longest = max(map(len, prompts))
         ids = torch.tensor([[0] * (longest - len(prompt)) + prompt for prompt in prompts])
-        mask = torch.tensor([[0] * (longest - len(prompt)) + [1] * len(prompt) for prompt in prompts])
-        sources = {index: torch.Generator().manual_seed(requests[index].seed or 0) for index in batch}
+        mask = torch.tensor(
+            [[0] * (longest - len(prompt)) + [1] * len(prompt) for prompt in prompts]
+        )
+        sources = {
+            index: torch.Generator().manual_seed(requests[index].seed or 0) for index in batch
+        }
         cache = None
         for step in range(steps):
             host.requests = batch

@@ -34,7 +34,9 @@ class TransformersHost:
             inputs, outputs = module.in_features, module.out_features
         else:
             return None
-        return Linear(inputs, (name,), (outputs,), lambda rows: [module(rows[None])[0]], lambda x: x)
+        return Linear(
+            inputs, (name,), (outputs,), lambda rows: [module(rows[None])[0]], lambda x: x
+        )
 
     def rows(self, kwargs: Mapping[str, Any]) -> Rows:
         owners = torch.tensor(self.requests).repeat_interleave(self.positions.shape[1])

@@ -16,7 +16,6 @@ from quantcheck._capture import wire
 from quantcheck._capture.instrument import Reply, Tensors
 from quantcheck._checkpoint.schemes import serving_dtype
 from quantcheck._engines.interface import (
-    SAMPLING_TEMPERATURE,
     TOP_LOG_PROBABILITIES,
     Completion,
     Launch,
@@ -25,6 +24,7 @@ from quantcheck._engines.interface import (
 from quantcheck._engines.settings import device_name, plain_settings
 from quantcheck._engines.vllm_engine.flags import engine_settings
 from quantcheck._engines.vllm_engine.kv_emulation import cache_dtype_to_emulate
+from quantcheck._options import SAMPLING_TEMPERATURE
 from quantcheck._schema.measurements import EngineInfo
 
 _EXTENSION = "quantcheck._engines.vllm_engine.extension.WorkerExtension"
@@ -145,5 +145,7 @@ def _extend(completion: Completion, delta: Any) -> None:
         if not completion.token_ids:
             completion.first_choices = {int(id_): it.logprob for id_, it in choices.items()}
         completion.token_ids.append(token)
-        completion.log_probabilities.append(choices[token].logprob if token in choices else math.nan)
+        completion.log_probabilities.append(
+            choices[token].logprob if token in choices else math.nan
+        )
     completion.stopped = delta.finish_reason == "stop"

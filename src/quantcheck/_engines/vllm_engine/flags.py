@@ -33,10 +33,7 @@ def engine_settings(flags: EngineFlags) -> tuple[dict[str, Any], list[str]]:
     if not flags.extra and flags.kv_cache_dtype is None:
         return flags.model_dump(exclude_defaults=True), []
     parser = _serve_parser()
-    argv = flags.argv()
-    if flags.extra[:2] == ("vllm", "serve"):
-        argv = flags.model_copy(update={"extra": flags.extra[2:]}).argv()
-    given, defaults = vars(_parse(parser, argv)), vars(_parse(parser, []))
+    given, defaults = vars(_parse(parser, flags.argv())), vars(_parse(parser, []))
     changed = {
         name: value
         for name, value in given.items()

@@ -25,7 +25,9 @@ class VllmHost:
         self._model: Any = runner.get_model()
         self._group = get_tp_group()
         self.stepper: nn.Module = self._model
-        self.text_model: nn.Module = getattr(self._model, "get_language_model", lambda: self._model)()
+        self.text_model: nn.Module = getattr(
+            self._model, "get_language_model", lambda: self._model
+        )()
         self.config = runner.model_config.hf_text_config
         self.device: torch.device = runner.device
         self.dtype: torch.dtype = runner.model_config.dtype
@@ -150,7 +152,9 @@ class VllmHost:
         by_rank = output.unflatten(-1, (ranks, -1)).split(list(widths), dim=-1)
         # With fewer key heads than ranks, neighbouring ranks hold copies of k and v.
         copies = getattr(layer, "num_kv_head_replicas", 1)
-        return [part[:, :: copies if i in (1, 2) else 1].flatten(1) for i, part in enumerate(by_rank)]
+        return [
+            part[:, :: copies if i in (1, 2) else 1].flatten(1) for i, part in enumerate(by_rank)
+        ]
 
     def _whole_input(self, layer: Any, rows: Tensor) -> Tensor:
         if rows.shape[-1] == layer.input_size:
@@ -171,7 +175,9 @@ class VllmHost:
             for module in self._model.modules():
                 if isinstance(module, LogitsProcessor):
                     hooks.enter_context(module.register_forward_pre_hook(note, with_kwargs=True))
-            self.logits(torch.zeros(1, self.config.hidden_size, dtype=self.dtype, device=self.device))
+            self.logits(
+                torch.zeros(1, self.config.hidden_size, dtype=self.dtype, device=self.device)
+            )
         if len(calls) != 1:
             raise UnmeasurableError("the model's logits don't come from one head")
         return calls[0]

@@ -55,7 +55,9 @@ class TorchIntegerKernel(MPLinearKernel):  # type: ignore[misc]
         if self.config.zero_points:
             centre = unpack_int32(input_major(zeros), bits, dim=1)[group_of, :outputs]
         weight = (codes - centre) * input_major(scales).float()[group_of]
-        layer.register_buffer("dequantized", weight.t().to(self.config.act_type).contiguous(), False)
+        layer.register_buffer(
+            "dequantized", weight.t().to(self.config.act_type).contiguous(), False
+        )
 
     def apply_weights(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         return functional.linear(x, layer.dequantized, bias)

@@ -1,0 +1,3 @@
+from quantcheck._cli import main
+
+main()

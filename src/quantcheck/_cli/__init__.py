@@ -1,0 +1,47 @@
+"""The command line: parse options, call the API, show the report."""
+
+import os
+import signal
+import sys
+import traceback
+from typing import Any, NoReturn
+
+from rich.console import Console
+from rich.text import Text
+
+from quantcheck._cli.commands import app
+from quantcheck._errors import QuantcheckError, describe
+from quantcheck._render.text import printable
+
+_NO_REPORT = 2
+
+
+def main() -> None:
+    for name in ("SIGTERM", "SIGHUP"):
+        # Unless it is ignored, as under nohup.
+        if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) is signal.SIG_DFL:
+            signal.signal(getattr(signal, name), _exit_tidily)
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="replace")
+    words = sys.argv[1:]
+    split = words.index("--") if "--" in words else len(words)
+    try:
+        app(words[:split], prog_name="quantcheck", obj=words[split + 1 :])
+    except QuantcheckError as error:
+        _refuse(str(error))
+    except Exception as error:
+        # Python's own exit code for this is 1, which would read as a verdict on the model.
+        if os.environ.get("QUANTCHECK_DEBUG"):
+            traceback.print_exc()
+        _refuse(f"{describe(error)}. This is a bug in quantcheck; QUANTCHECK_DEBUG=1 shows where.")
+
+
+def _refuse(message: str) -> NoReturn:
+    text = Text.assemble(("Error: ", "bold red"), printable(message))
+    Console(stderr=True).print(text, soft_wrap=True)
+    sys.exit(_NO_REPORT)
+
+
+def _exit_tidily(number: int, _: Any) -> None:
+    """Unwinding ends the engine's processes and removes partial files."""
+    sys.exit(128 + number)

@@ -1,0 +1,50 @@
+"""The options that more than one command takes."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+
+def _engine_flag(*names: str, help: str, metavar: str | None = None) -> Any:
+    panel = "Engine flags, as `vllm serve` spells them. More may follow `--`"
+    return Option(*names, help=help, metavar=metavar, rich_help_panel=panel, show_default=False)
+
+
+Preset = Annotated[str, Option(metavar="quick|standard|thorough", help="How much to run.")]
+Prompts = Annotated[
+    Path | None,
+    Option(metavar="FILE.jsonl", help="Rows with prompt, messages, text or token_ids."),
+]
+MaxNewTokens = Annotated[int | None, Option(metavar="N", help="The length of each answer.")]
+Engine = Annotated[
+    str, Option(metavar="auto|vllm|transformers", help="auto is vLLM where it is installed.")
+]
+Strict = Annotated[bool, Option("--strict", help="Exit with 1 on a warning too.")]
+Allow = Annotated[
+    list[str] | None,
+    Option(metavar="CODE[:MODULE_GLOB]", help="Waive a finding or a skipped check. Repeatable."),
+]
+Json = Annotated[Path | None, Option("--json", metavar="PATH", help="Write the JSON report.")]
+
+Dtype = Annotated[str | None, _engine_flag("--dtype", help="Default: what vLLM would choose.")]
+KvCacheDtype = Annotated[str | None, _engine_flag("--kv-cache-dtype", help="Such as fp8.")]
+Quantization = Annotated[str | None, _engine_flag("--quantization", "-q", help="Force a method.")]
+TensorParallel = Annotated[
+    int | None, _engine_flag("--tensor-parallel-size", "-tp", metavar="N", help="Ranks per layer.")
+]
+PipelineParallel = Annotated[
+    int | None, _engine_flag("--pipeline-parallel-size", "-pp", metavar="N", help="Stages.")
+]
+ExpertParallel = Annotated[
+    bool, _engine_flag("--enable-expert-parallel", help="Keep each expert on one rank.")
+]
+MaxModelLen = Annotated[
+    str | None, _engine_flag("--max-model-len", metavar="N", help="Default: what the prompts need.")
+]
+GpuMemory = Annotated[
+    float | None, _engine_flag("--gpu-memory-utilization", metavar="X", help="Default: 0.85.")
+]
+TrustRemoteCode = Annotated[
+    bool, _engine_flag("--trust-remote-code", help="Run the code that a checkpoint brings.")
+]

@@ -1,0 +1,159 @@
+"""Which module a failed probe is down to, once healthy changes of basis are set aside."""
+
+import math
+import statistics
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from quantcheck._diagnosis import expected, thresholds
+from quantcheck._diagnosis.case import Case
+from quantcheck._diagnosis.faults import Allowance, Fault, find_fault, gain_tolerance
+from quantcheck._schema import sites
+from quantcheck._schema.measurements import NormChange, Probe, ProbeScore
+
+
+@dataclass(slots=True)
+class Attribution:
+    faults: dict[str, Fault] = field(default_factory=dict)
+    # The score that each projection was judged by.
+    scores: dict[str, ProbeScore] = field(default_factory=dict)
+    # Norms and pairs that changed and kept their product.
+    rebased: set[str] = field(default_factory=set)
+
+
+def attribute(case: Case) -> Attribution:
+    probes = {probe.site: probe for probe in case.measured.probes}
+    found = Attribution(scores={site: probe.score for site, probe in probes.items()})
+    for change in case.measured.norms:
+        readers = [it for site, it in probes.items() if case.facts[site].norm == change.site]
+        _judge_norm(case, change, readers, found)
+    blamed_norms = set(found.faults)
+    for site, score in found.scores.items():
+        fault = judge(case, site, score)
+        # In a smoothed checkpoint, no probe gets past a bad norm.
+        is_echo = case.facts[site].norm in blamed_norms and score is probes[site].score
+        if fault and not is_echo:
+            found.faults.setdefault(site, fault)
+    _judge_pairs(case, list(probes.values()), found)
+    _judge_medians(case, found)
+    return found
+
+
+def judge(case: Case, site: str, score: ProbeScore, producer: str | None = None) -> Fault | None:
+    both = [site] if producer is None else [site, producer]
+    errors = [case.expected_probe_error(it) for it in both]
+    limits = map(expected.probe_limit, (case.schemes[it] for it in both), errors)
+    can_clip = producer is None and any("input" in name for name in case.naming.tensors(site))
+    rounds = any(case.schemes[it].activations.bits < 16 for it in both)
+    return find_fault(score, Allowance(math.hypot(*errors), math.hypot(*limits), rounds, can_clip))
+
+
+def _judge_norm(case: Case, change: NormChange, readers: list[Probe], found: Attribution) -> None:
+    if not readers:
+        # The experts read this one, and their probes go through it.
+        mixtures = case.manifest.mixtures if case.manifest else []
+        if not change.error <= thresholds.NORM_CHANGE and change.site not in (
+            m.norm for m in mixtures
+        ):
+            found.faults[change.site] = _norm_fault(change)
+        return
+    plain = {it.site: it.without_norm for it in readers if it.without_norm is not None}
+    if not plain:
+        return
+    failing = [it.site for it in readers if judge(case, it.site, it.score)]
+    # These readers still expect the reference's norm.
+    left_behind = [
+        site
+        for site, score in plain.items()
+        if not judge(case, site, score) and not found.scores[site].error <= score.error
+    ]
+    moved = not change.error <= thresholds.NORM_CHANGE
+    if 2 * len(left_behind) > len(readers):
+        if moved or set(failing) & set(left_behind):
+            found.faults[change.site] = _norm_fault(change)
+        found.scores |= plain
+    elif moved and len(failing) == len(readers) and not _all_dead_or_broken(readers, change):
+        found.faults[change.site] = _norm_fault(change)
+    else:
+        found.rebased.add(change.site)
+        norm = case.naming.module(change.site)
+        for site in set(failing) & set(left_behind):
+            found.faults[site] = Fault("uncompensated", f"was not rescaled when {norm} was")
+
+
+def _all_dead_or_broken(readers: list[Probe], change: NormChange) -> bool:
+    """Readers that give nothing or NaN behind a sound-looking norm are at fault themselves."""
+    looks_sound = math.isfinite(change.error) and change.gain != 0
+    return looks_sound and all(not abs(reader.score.gain) > 0 for reader in readers)
+
+
+def _norm_fault(change: NormChange) -> Fault:
+    if not math.isfinite(change.error):
+        return Fault("non-finite", "has weights that are NaN or infinite")
+    if math.isclose(change.error, abs(change.gain - 1), rel_tol=0.05):
+        return Fault("norm", f"is scaled by {change.gain:.3g}, and nothing makes up for it")
+    return Fault("norm", f"is off by {change.error:.0%}, and nothing makes up for it")
+
+
+def _judge_pairs(case: Case, probes: list[Probe], found: Attribution) -> None:
+    pairs = [(probe.site, probe.pair) for probe in probes if probe.pair]
+    broken = []
+    for site, pair in pairs:
+        fault = judge(case, site, pair.score, pair.producer)
+        if fault is None and pair.cancellation < thresholds.CANCELLING:
+            for member in (site, pair.producer):
+                found.faults.pop(member, None)
+                found.scores[member] = pair.score
+            found.rebased |= {site, pair.producer}
+        elif fault and site in found.faults and pair.producer in found.faults:
+            broken.append((site, pair, fault))
+        elif case.facts[pair.producer].norm in found.faults and pair.cancellation < 0:
+            found.faults.pop(site, None)
+    rebased_paths = {sites.path_of(site) for site in found.rebased}
+    for site, pair, fault in broken:
+        if sites.path_of(site) not in rebased_paths:
+            continue
+        # Both look wrong alone, as their healthy neighbours do. A rotation keeps each one's size.
+        members = (pair.producer, site)
+        resized = [it for it in members if not _keeps_size(case, it, found.scores[it])]
+        ruined = [it for it in members if found.faults[it].kind in ("dead", "non-finite")]
+        suspects = ruined or resized
+        for member in members:
+            del found.faults[member]
+        names = " with ".join(case.naming.module(it).rpartition(".")[2] for it in members)
+        if len(suspects) == 1:
+            found.faults[suspects[0]] = fault
+            found.scores[suspects[0]] = pair.score
+        else:
+            together = f"{fault.description}, in {names}, which smoothing has tied together"
+            found.faults[sites.parent_of(site)] = Fault(fault.kind, together)
+
+
+def _keeps_size(case: Case, site: str, score: ProbeScore) -> bool:
+    size = math.sqrt(max(0.0, score.error**2 + 2 * score.gain - 1))
+    return abs(size - 1) <= gain_tolerance(case.expected_probe_error(site))
+
+
+def _judge_medians(case: Case, found: Attribution) -> None:
+    """A fault that is in every layer can stay under the limit for one layer in most of them."""
+    by_path = defaultdict(list)
+    for site in found.scores:
+        if site not in found.rebased and case.schemes[site].bits < 16:
+            by_path[sites.path_of(site)].append(site)
+    for members in by_path.values():
+        if len(members) <= thresholds.MOST_SEPARATE_PLACES:
+            continue
+        too_high = [
+            site for site in members if found.scores[site].error > _median_limit(case, site)
+        ]
+        if 2 * len(too_high) > len(members):
+            error = statistics.median(found.scores[site].error for site in too_high)
+            cost = statistics.median(map(case.expected_probe_error, too_high))
+            text = f"is off by {error:.0%}, where its format should cost about {cost:.1%}"
+            for site in too_high:
+                found.faults.setdefault(site, Fault("error", text))
+
+
+def _median_limit(case: Case, site: str) -> float:
+    margin = thresholds.MEDIAN_MARGIN * case.expected_probe_error(site)
+    return max(thresholds.LEAST_MEDIAN_LIMIT, margin)

@@ -1,0 +1,79 @@
+"""Faults that show only when tokens go through the cache one at a time, or only when compiled."""
+
+import numpy as np
+
+from quantcheck._diagnosis import thresholds
+from quantcheck._diagnosis.case import Case, Draft
+from quantcheck._metrics.statistics import mean
+from quantcheck._schema.measurements import DecodeRun
+
+_LEAST_TOKENS = 8
+
+
+def decode_findings(case: Case) -> list[Draft]:
+    runs = case.measured.decode
+    eager = {run.batch: run for run in runs if not run.compiled}
+    diverging = []
+    for run in runs:
+        # A compiled run is held against the same steps in eager mode.
+        baseline = eager[run.batch].kl if run.compiled and run.batch in eager else run.kl_prefill
+        if (start := _first_bad_step(run, baseline)) is not None:
+            diverging.append((run, baseline, start))
+    if not diverging:
+        return []
+    run, baseline, start = diverging[0]
+    late = np.array(run.steps) >= start
+    kl, before = mean(np.array(run.kl)[late].tolist()), mean(np.array(baseline)[late].tolist())
+    batches = " and ".join(str(it.batch) for it, _, _ in diverging if it.compiled == run.compiled)
+    onset = f" from about step {start}" if start > 1 else ""
+    if run.compiled:
+        what, against = "With compilation and CUDA graphs, decoding", "in eager mode"
+        fix = "Serve with --enforce-eager, and report it to vLLM."
+    else:
+        what, against = "Cached decoding", "in prefill"
+        fix = "The weights are sound. Try another kernel, attention backend or KV cache dtype."
+    size = f"KL {kl:.3g}" if np.isfinite(kl) else "NaN"
+    return [
+        Draft(
+            "decode-diverges",
+            "fail",
+            f"{what} gives {size}{onset} at batch {batches}, against {before:.3g} {against}.",
+            fix,
+            _first_bad_layer(run, late),
+            "engine",
+            evidence={"kl": kl, "baseline": before, "from_step": start, "compiled": run.compiled},
+        )
+    ]
+
+
+def decode_kl(case: Case, prefill_kl: float) -> float | None:
+    """The prefill's mean KL, plus what decoding adds on the tokens that went through both."""
+    runs = [run for run in case.measured.decode if run.kl_prefill]
+    added = [a - b for run in runs for a, b in zip(run.kl, run.kl_prefill, strict=True)]
+    return float(np.maximum(0.0, prefill_kl + mean(added))) if added else None
+
+
+def _first_bad_step(run: DecodeRun, baseline: list[float]) -> int | None:
+    """Looks at all the steps, and at each later part of them, for a fault that sets in late."""
+    if len(baseline) != len(run.kl) or not np.isfinite(baseline).all():
+        return None
+    steps, kl, before = np.array(run.steps), np.array(run.kl), np.array(baseline)
+    limit = thresholds.DECODE_FACTOR * before + thresholds.DECODE_KL_ALLOWANCE
+    is_high = ~(kl <= limit)
+    for start in sorted({1 + steps.max() * eighth // 8 for eighth in range(8)}):
+        late = steps >= start
+        # One token's KL can jump on rounding alone, so many must be high, or one not finite.
+        is_common = is_high[late].mean() >= 1 / 3 or not np.isfinite(kl[late]).all()
+        enough = start == 1 or late.sum() >= _LEAST_TOKENS
+        if enough and is_common and not kl[late].mean() <= limit[late].mean():
+            return int(steps[late & is_high].min())
+    return None
+
+
+def _first_bad_layer(run: DecodeRun, late: "np.typing.NDArray[np.bool_]") -> list[str]:
+    for layer, drift in sorted(run.drift.items()):
+        before = np.array(run.drift_prefill[layer])[late].mean()
+        limit = thresholds.DECODE_DRIFT_FACTOR * before + thresholds.DECODE_DRIFT_ALLOWANCE
+        if not np.array(drift)[late].mean() <= limit:
+            return [str(layer)]
+    return []

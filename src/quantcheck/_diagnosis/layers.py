@@ -1,0 +1,63 @@
+"""Defects that only a layer's own error shows: its projections are sound, and its output is not."""
+
+from quantcheck._diagnosis import thresholds
+from quantcheck._diagnosis.case import Case, Draft
+from quantcheck._diagnosis.grouping import extent, group_sites
+from quantcheck._schema import sites
+
+
+def layer_defects(case: Case, known: list[Draft]) -> list[Draft]:
+    own = case.measured.own_error
+    explained = {sites.layer_of(site) for draft in known for site in draft.sites}
+    high = [
+        site
+        for site, found in own.items()
+        if not (
+            found.median <= case.own_error_limit(site)
+            and abs(found.gain - 1) <= thresholds.OWN_GAIN_SHIFT
+        )
+        and sites.layer_of(site) not in explained
+        and not _overflows(case, site)
+    ]
+    finest = list(dict.fromkeys(_narrowed(case, site, high) for site in high))
+    return [_draft(case, group) for group in group_sites(case, finest, lambda _: True)]
+
+
+def _narrowed(case: Case, site: str, high: list[str]) -> str:
+    """A layer's mixer or MLP, if one of them is as far off as the layer or fails by itself."""
+    own = case.measured.own_error
+    inside = [it for it in own if it.startswith(site + ".") and own[it].median >= own[site].median]
+    inside = [it for it in high if it.startswith(site + ".")] or inside
+    return max(inside, key=lambda it: own[it].median, default=site)
+
+
+def _overflows(case: Case, site: str) -> bool:
+    """The reference's stream doesn't fit float16 by here, so replaying it says nothing."""
+    if case.measured.engine.dtype != "float16":
+        return False
+    limit = thresholds.FP16_MAX / case.measured.basis.scale
+    earlier = (
+        it
+        for it in case.reference_ranges.values()
+        if sites.depth_of(it.site) <= sites.depth_of(site)
+    )
+    return any(found.absmax > limit for found in earlier)
+
+
+def _draft(case: Case, group: list[str]) -> Draft:
+    site = group[0]
+    error, limit = case.measured.own_error[site].median, case.own_error_limit(site)
+    gain = case.measured.own_error[site].gain
+    size = f"off by {error:.0%} (gain {gain:.2f})" if error < 1e3 else "not finite or wildly off"
+    probed = "" if "probes" in case.measured.skipped else " Its projections and norms are sound."
+    return Draft(
+        "layer-diverges",
+        "fail",
+        f"Given the reference's input, its output is {size}, which its format does not "
+        f"explain.{probed}{extent(group)}",
+        "Look at what lies between its projections: rotary settings, the activation function, "
+        "norm epsilon and the KV cache.",
+        group,
+        "unknown",
+        evidence={"own_error": error, "limit": limit},
+    )

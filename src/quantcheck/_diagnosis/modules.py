@@ -1,0 +1,162 @@
+"""Defects that probes find: in projections, norms, experts and the embedding."""
+
+import math
+import statistics
+from collections import Counter
+
+from quantcheck._diagnosis import expected, thresholds
+from quantcheck._diagnosis.attribution import Attribution, judge
+from quantcheck._diagnosis.case import Blame, Case, Draft
+from quantcheck._diagnosis.faults import Fault, gain_tolerance
+from quantcheck._diagnosis.grouping import extent, group_sites
+from quantcheck._schema import sites
+
+_FIXES = {
+    "non-finite": "Quantize again: its stored scales or weights are not finite. If it recurs, "
+    "check the calibration data, or put the module on the ignore list.",
+    "dead": "Export again: its stored scales or weights are zero.",
+    "gain": "Export again: its stored scale is off by that factor.",
+    "error": "Export again, and check that the packing, zero points and group size match the "
+    "config, and that REF is the model it was made from.",
+    "row": "Quantize again: some rows have bad scales or zero points.",
+    "group": "Quantize again: a group has bad scales or zero points.",
+    "bias": "Export again with the reference's bias.",
+    "clipped": "Calibrate its input scale again on more varied data, or use dynamic activations.",
+    "norm": "Restore this norm's weights from the reference. If it was smoothed, every projection "
+    "that reads it must be rescaled to match.",
+    "uncompensated": "Add it to that norm's smoothing mapping, and quantize again.",
+    "embedding": "Export again with the reference's embedding, and check that REF is the model it "
+    "was made from.",
+}
+_ENGINE_FIX = (
+    "The files are sound. Check that the config describes what is stored (ignore list, bits, group "
+    "size), then try another kernel or vLLM release."
+)
+
+
+def module_defects(case: Case, attribution: Attribution) -> list[Draft]:
+    faults = attribution.faults | _expert_faults(case, attribution) | _embedding_fault(case)
+
+    def likeness(site: str) -> str:
+        """Faults of degree blur into each other from layer to layer."""
+        kind = faults[site].kind
+        return kind if kind in ("non-finite", "dead", "norm", "uncompensated") else "error"
+
+    return [
+        _draft(case, attribution, g, faults[g[0]])
+        for g in group_sites(case, list(faults), likeness)
+    ]
+
+
+def unexplained_basis(case: Case, attribution: Attribution, kl_is_sane: bool) -> str | None:
+    """Why the probes can't be believed, if the model works although they say that it can't."""
+    if not kl_is_sane or not attribution.scores:
+        return None
+    wrong = [site for site, fault in attribution.faults.items() if fault.kind != "non-finite"]
+    wild = [
+        site for site in wrong if site in attribution.scores and attribution.scores[site].error > 1
+    ]
+    if _embedding_fault(case) and 2 * len(wild) > len(attribution.scores):
+        return "QUANT keeps its residual stream in a basis that could not be aligned"
+    # Factors moved between siblings, such as q and k, leave their sublayer's output as it was.
+    siblings = Counter(map(sites.parent_of, wrong))
+    own = case.measured.own_error
+    cancelled = {
+        sites.layer_of(parent)
+        for parent, count in siblings.items()
+        if count > 1 and parent in own and own[parent].median < case.own_error_limit(parent) / 2
+    }
+    layers = {sites.layer_of(site) for site in attribution.scores} - {None}
+    if len(cancelled) > max(1, len(layers) / 2):
+        return "projections differ from the reference in a way that cancels, and was not aligned"
+    return None
+
+
+def _draft(case: Case, attribution: Attribution, group: list[str], fault: Fault) -> Draft:
+    site = group[0]
+    blame, missing = _blame(case, group, fault)
+    message, fix = f"It {fault.description}.{extent(group)}", _FIXES[fault.kind]
+    if missing:
+        message += f" The checkpoint has no {' or '.join(missing)} for it."
+        fix = "Export again with every tensor: vLLM loads a quantized checkpoint without them."
+    elif blame == "engine":
+        message += " Its stored tensors give the right answer, so the engine misreads them."
+        fix = _ENGINE_FIX
+    elif blame == "weights" and site in case.facts:
+        message += " Its stored tensors give a wrong answer too, with no engine involved."
+    evidence: dict[str, object] = {"fault": fault.kind}
+    if site in attribution.scores:
+        evidence["expected_error"] = case.expected_probe_error(site)
+        evidence["scheme"] = str(case.schemes[site])
+        evidence |= attribution.scores[site].model_dump()
+    code = "non-finite" if fault.kind == "non-finite" else "layer-diverges"
+    return Draft(code, "fail", message, fix, group, blame, evidence=evidence)
+
+
+def _blame(case: Case, group: list[str], fault: Fault) -> tuple[Blame, list[str]]:
+    if fault.kind in ("norm", "uncompensated", "embedding"):
+        return "weights", []
+    for stored in (it for it in case.measured.stored if it.site in group):
+        if stored.missing:
+            return "weights", stored.missing
+        if stored.score is not None:
+            # A median-only fault is under the limit for one projection on both sides.
+            engine = next(it.score for it in case.measured.probes if it.site == stored.site)
+            agrees = judge(case, stored.site, stored.score) or (
+                fault.kind == "error" and stored.score.error > 0.7 * engine.error
+            )
+            return ("weights" if agrees else "engine"), []
+    return "unknown", []
+
+
+def _expert_faults(case: Case, attribution: Attribution) -> dict[str, Fault]:
+    scheme = case.declared.narrowest
+    cost = expected.expected_error(scheme)
+    limit = thresholds.EXPERT_MARGIN * expected.probe_limit(scheme, cost)
+    mixtures = case.manifest.mixtures if case.manifest else []
+    behind_bad_norm = [it.site for it in mixtures if it.norm in attribution.faults]
+    faults = {}
+    for site, found in case.measured.expert_probes.items():
+        if any(sites.is_within(site, mixture) for mixture in behind_bad_norm):
+            continue
+        if not math.isfinite(found.median):
+            faults[site] = Fault("non-finite", "answers finite input with NaN or infinity")
+        elif found.median > limit or abs(found.gain - 1) > max(
+            thresholds.EXPERT_GAIN_SHIFT, 3 * gain_tolerance(cost) * (scheme.bits < 8)
+        ):
+            text = (
+                f"is off by {found.median:.0%} (gain {found.gain:.2f}) when tokens are sent to it"
+            )
+            faults[site] = Fault("error", text)
+    return faults
+
+
+def _embedding_fault(case: Case) -> dict[str, Fault]:
+    basis, scheme = case.measured.basis, case.embedding_scheme
+    limit = expected.probe_limit(scheme, expected.expected_error(scheme))
+    if not math.isfinite(basis.embedding_error):
+        return {sites.EMBEDDING: Fault("non-finite", "has rows that are NaN or infinite")}
+    if basis.embedding_error > limit:
+        text = f"is off by {basis.embedding_error:.0%} (gain {basis.embedding_gain:.2f})"
+    elif basis.worst_row_error > max(thresholds.LEAST_PART_LIMIT, thresholds.PART_MARGIN * limit):
+        text = f"has bad rows: one is off by {basis.worst_row_error:.0%}"
+    else:
+        return {}
+    return {sites.EMBEDDING: Fault("embedding", text)}
+
+
+def basis_notice(case: Case, attribution: Attribution) -> list[Draft]:
+    moved = [site for site in attribution.rebased if sites.layer_of(site) is not None]
+    plain = {it.site: it.score.error for it in case.measured.probes}
+    norms = {it.site: it.error for it in case.measured.norms}
+    changes = [(norms | plain)[site] for site in moved]
+    kind = case.measured.basis.kind
+    if kind == "same":
+        # Tuned rounding also makes errors cancel a little, with no change of basis.
+        if not changes or statistics.median(changes) < 2 * max(
+            map(case.expected_probe_error, plain)
+        ):
+            return []
+        kind = "smoothed"
+    message = f"QUANT is {kind}. That is healthy, and it was aligned with the reference first."
+    return [Draft("basis-changed", "info", message, "", evidence={"basis": kind})]

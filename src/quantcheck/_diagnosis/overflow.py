@@ -1,0 +1,106 @@
+"""NaN, infinity and the range of float16."""
+
+import math
+
+from quantcheck._diagnosis import thresholds
+from quantcheck._diagnosis.case import Case, Draft
+from quantcheck._schema import sites
+from quantcheck._schema.measurements import Range
+
+
+def first_non_finite(case: Case) -> Range | None:
+    broken = (found for found in case.measured.ranges if found.non_finite)
+    return min(broken, key=lambda found: sites.depth_of(found.site), default=None)
+
+
+def is_finite(case: Case) -> bool:
+    surprisals = (answer.surprisal for answer in case.measured.answers)
+    return first_non_finite(case) is None and not any(map(math.isnan, surprisals))
+
+
+def range_findings(case: Case, known: list[Draft]) -> list[Draft]:
+    first = first_non_finite(case)
+    if first is None:
+        return _headroom(case) if is_finite(case) else [_while_generating(known)]
+    # A projection's input is made by the block around it: attention, or the activation.
+    site = sites.parent_of(first.site) if first.site.endswith(sites.INPUT) else first.site
+    earlier = [it for it in known if it.sites and case.order(it.sites[0]) <= case.order(first.site)]
+    if any(draft.code == "non-finite" for draft in earlier):
+        return []
+    reference = case.reference_ranges.get(first.site)
+    peak = reference.absmax * case.measured.basis.scale if reference else 0.0
+    if case.measured.engine.dtype == "float16" and peak > thresholds.FP16_MAX / 1.25:
+        return [overflow(case, [site], f"The reference reaches {peak:,.0f} here", peak)]
+    count = f"{first.non_finite:,} values are" if first.non_finite > 1 else "1 value is"
+    return [
+        Draft(
+            "non-finite",
+            "fail",
+            f"This is the first module whose output is not finite: {count} NaN or infinite.",
+            "Check its scales for NaN, infinity and zero, and that none is missing.",
+            [site],
+            None if earlier else "unknown",
+            earlier[-1] if earlier else None,
+            {"count": first.non_finite},
+        )
+    ]
+
+
+def overflow(case: Case, where: list[str], reach: str, peak: float | None) -> Draft:
+    return Draft(
+        "fp16-overflow",
+        "fail",
+        f"{reach} and float16 ends at 65,504. What follows is NaN.",
+        use_bfloat16(case),
+        where,
+        "dtype",
+        evidence={"peak": peak},
+    )
+
+
+def use_bfloat16(case: Case) -> str:
+    if case.flags.dtype in ("half", "float16"):
+        return f"Serve with --dtype bfloat16, not --dtype {case.flags.dtype}."
+    return 'Set "dtype": "bfloat16" in config.json, or serve with --dtype bfloat16.'
+
+
+def _while_generating(known: list[Draft]) -> Draft:
+    return Draft(
+        "non-finite",
+        "fail",
+        "The logits became NaN while generating, though scoring the same prompts stayed finite.",
+        "Try another KV cache dtype or attention backend, and --dtype bfloat16.",
+        blame=None if known else "unknown",
+        cause=known[0] if known else None,
+    )
+
+
+def _headroom(case: Case) -> list[Draft]:
+    if not case.measured.ranges:
+        return []
+    top = max(found.absmax for found in case.measured.ranges)
+    # The stream carries a peak through many layers. Name where it first gets near.
+    first = next(found for found in case.measured.ranges if found.absmax >= 0.9 * top)
+    evidence = {"peak": top}
+    if (
+        case.measured.engine.dtype == "float16"
+        and top * thresholds.FP16_HEADROOM > thresholds.FP16_MAX
+    ):
+        message = (
+            f"Activations reach {top:,.0f} and float16 ends at 65,504: other prompts may overflow."
+        )
+        return [
+            Draft(
+                "fp16-headroom",
+                "warn",
+                message,
+                use_bfloat16(case),
+                [first.site],
+                evidence=evidence,
+            )
+        ]
+    if top > thresholds.FP16_MAX:
+        message = f"Activations reach {top:,.0f}, so this model overflows if served in float16."
+        fix = "Say in the model card that it needs bfloat16."
+        return [Draft("fp16-headroom", "info", message, fix, [first.site], evidence=evidence)]
+    return []

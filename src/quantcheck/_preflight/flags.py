@@ -1,0 +1,36 @@
+"""Flags that can't work, whatever the weights hold."""
+
+from quantcheck._checkpoint.files import Checkpoint
+from quantcheck._errors import QuantcheckError
+from quantcheck._options import EngineFlags, EngineName
+
+
+def require_usable(flags: EngineFlags, engine: EngineName, checkpoint: Checkpoint) -> None:
+    if engine == "transformers":
+        understood = {"dtype": None, "max_model_len": None, "trust_remote_code": False}
+        if rest := flags.model_copy(update=understood).shown():
+            raise QuantcheckError(f"{' '.join(rest)} needs vLLM, and the engine is transformers.")
+    heads, ranks = checkpoint.size("num_attention_heads"), flags.tensor_parallel_size
+    if heads and ranks and heads % ranks:
+        raise QuantcheckError(
+            f"--tensor-parallel-size {ranks} does not divide the model's {heads} attention heads."
+        )
+    stretched = checkpoint.text_config.get("rope_scaling") or flags.extra
+    stretched = stretched or "factor" in str(checkpoint.text_config.get("rope_parameters"))
+    if not stretched and checkpoint.context and (flags.max_model_len or 0) > checkpoint.context:
+        raise QuantcheckError(
+            f"--max-model-len {flags.max_model_len} is more than the {checkpoint.context:,} "
+            f"tokens that {checkpoint.source} can take."
+        )
+    if not flags.trust_remote_code and _needs_its_own_code(checkpoint):
+        raise QuantcheckError(
+            f"{checkpoint.source} brings its own code. If you trust it, pass --trust-remote-code."
+        )
+
+
+def _needs_its_own_code(checkpoint: Checkpoint) -> bool:
+    if "AutoConfig" not in str(checkpoint.config.get("auto_map")):
+        return False
+    from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
+
+    return str(checkpoint.config.get("model_type")) not in CONFIG_MAPPING_NAMES

@@ -1,0 +1,64 @@
+"""Whether a model can fit, and how long a prompt can be beside it."""
+
+from quantcheck._checkpoint.files import Checkpoint
+from quantcheck._engines.discovery import Hardware
+from quantcheck._options import EngineFlags, EngineName
+from quantcheck._prompts.rows import Prompt
+
+# Of what the weights leave free, the share that one sequence's cache may take.
+_CACHE_SHARE = 0.25
+_SHORTEST_LONG_PROMPT = 256
+_ELSEWHERE = ("--cpu-offload-gb", "--offload-group-size", "--distributed-executor-backend")
+
+
+def shortage(
+    checkpoint: Checkpoint, flags: EngineFlags, engine: EngineName, hardware: Hardware
+) -> str | None:
+    """A message if the weights alone exceed the memory. Anything closer is the engine's call."""
+    capacity, needed = _capacity(flags, engine, hardware), _loaded_bytes(checkpoint, flags)
+    if capacity is None or needed <= capacity:
+        return None
+    if hardware.gpu_bytes and engine == "vllm":
+        where, advice = (
+            "GPU memory",
+            "Raise --tensor-parallel-size, or pass --cpu-offload-gb to vLLM.",
+        )
+    else:
+        where, advice = "memory", "Use a larger machine."
+    return (
+        f"{checkpoint.source} can't fit: its weights take {needed / 2**30:,.1f} GiB, and there is "
+        f"{capacity / 2**30:,.1f} GiB of {where}. {advice}"
+    )
+
+
+def fitted(
+    prompts: list[Prompt],
+    checkpoint: Checkpoint,
+    flags: EngineFlags,
+    engine: EngineName,
+    hardware: Hardware,
+) -> list[Prompt]:
+    """The prompts, with the built-in ones' length halved until the longest one's cache fits."""
+    capacity, longest = _capacity(flags, engine, hardware), max(it.cut_to or 0 for it in prompts)
+    if capacity is not None:
+        room = _CACHE_SHARE * (capacity - _loaded_bytes(checkpoint, flags))
+        while longest > _SHORTEST_LONG_PROMPT and longest * checkpoint.kv_bytes_per_token > room:
+            longest //= 2
+    return [it.model_copy(update={"cut_to": longest}) if it.cut_to else it for it in prompts]
+
+
+def _loaded_bytes(checkpoint: Checkpoint, flags: EngineFlags) -> int:
+    """At least. Float32 is narrowed on loading, and an engine that quantizes narrows it further."""
+    most = 0.5 if flags.quantization else 2
+    return int(sum(min(it.bytes, most * it.elements) for it in checkpoint.tensors.values()))
+
+
+def _capacity(flags: EngineFlags, engine: EngineName, hardware: Hardware) -> int | None:
+    if hardware.main_bytes is None or any(map(flags.extra_value, _ELSEWHERE)):
+        return None
+    if engine == "transformers" or not hardware.gpu_bytes:
+        return hardware.main_bytes + sum(hardware.gpu_bytes)
+    # More ranks than GPUs means other machines.
+    return (
+        sum(hardware.gpu_bytes[: flags.ranks]) if flags.ranks <= len(hardware.gpu_bytes) else None
+    )

@@ -1,0 +1,176 @@
+"""A report on one screen. Everything goes through Text, so nothing in it is read as markup."""
+
+import io
+
+from rich.console import Console, Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from quantcheck._render import chart
+from quantcheck._render.text import number, printable, shortened
+from quantcheck._schema.report import Finding, Generation, Logits, Results
+
+_COLOURS = {
+    "pass": "green",
+    "warn": "yellow",
+    "inconclusive": "magenta",
+    "fail": "red",
+    "info": "blue",
+}
+_MOST_FINDINGS = 4
+_SAMPLES = 2
+
+
+def render(results: Results, width: int) -> RenderableType:
+    parts = [
+        _headline(results),
+        _findings(results),
+        _figures(results, width),
+        _samples(results, width),
+        _footer(results),
+    ]
+    spaced = (line for part in parts if part is not None for line in (part, Text()))
+    return Group(*list(spaced)[:-1])
+
+
+def as_text(results: Results, width: int = 100) -> str:
+    output = io.StringIO()
+    console = Console(file=output, width=width, color_system=None, force_jupyter=False)
+    console.print(render(results, width))
+    return "\n".join(line.rstrip() for line in output.getvalue().splitlines())
+
+
+def _headline(results: Results) -> Text:
+    colour, run = _COLOURS[results.verdict], results.run
+    line = Text.assemble((f" {results.verdict.upper()} ", f"bold reverse {colour}"), " ")
+    line.append(printable(run.quantized.source), "bold")
+    if run.reference:
+        line.append(f" against {printable(run.reference.source)}")
+    if place := results.first_divergent:
+        layer = "" if place.layer is None else f"layer {place.layer}, "
+        line.append("\nFirst divergent: ").append(printable(f"{layer}{place.module}"), "bold")
+    return line
+
+
+def _findings(results: Results) -> RenderableType | None:
+    table = _grid()
+    roots = [(i, it) for i, it in enumerate(results.findings) if it.caused_by is None]
+    serious = [(index, it) for index, it in roots if it.severity != "info"]
+    for index, finding in serious[:_MOST_FINDINGS]:
+        label = "WAIVED" if finding.allowed else finding.severity.upper()
+        style = "dim" if finding.allowed else f"bold {_COLOURS[finding.severity]}"
+        table.add_row(Text(label, style), _finding(finding, _descendants(results, index)))
+    if rest := serious[_MOST_FINDINGS:]:
+        places = (it.location.module if it.location else it.code for _, it in rest)
+        table.add_row("", Text(shortened(f"{len(rest)} more, in --json: {', '.join(places)}", 200)))
+    skipped: dict[tuple[str, bool], list[str]] = {}
+    for check in (it for it in results.checks if it.status == "skipped"):
+        skipped.setdefault((check.reason or "", check.allowed), []).append(check.name)
+    for (reason, allowed), names in skipped.items():
+        # A failure that stopped the run has said why already.
+        if results.verdict != "fail" or len(names) < 3:
+            which = ", ".join(names) if len(names) < 5 else "Nothing was measured"
+            label = "WAIVED" if allowed else "SKIP"
+            table.add_row(Text(label, "bold magenta"), Text(printable(f"{which}: {reason}")))
+    for _, finding in (root for root in roots if root[1].severity == "info"):
+        note = finding.message + (f" {finding.fix}" if finding.code == "loss-sources" else "")
+        table.add_row(Text("INFO", "blue"), Text(printable(note), "dim"))
+    return table if table.row_count else None
+
+
+def _finding(finding: Finding, symptoms: list[Finding]) -> Text:
+    text = Text(printable(finding.code), "bold")
+    if finding.location:
+        text.append(f"  {printable(finding.location.module)}")
+    text = Text.assemble(text, "\n", printable(finding.message))
+    for symptom in symptoms[:_MOST_FINDINGS]:
+        message = shortened(symptom.message, 160)
+        text.append(f"\n↳ {printable(symptom.code)}: {message}", "dim")
+    return text.append("\nFix: ", "bold green").append(printable(finding.fix))
+
+
+def _descendants(results: Results, index: int) -> list[Finding]:
+    found, parents = [], {index}
+    for _ in results.findings:
+        found = [(i, it) for i, it in enumerate(results.findings) if it.caused_by in parents]
+        parents |= {i for i, _ in found}
+    return [finding for _, finding in found]
+
+
+def _figures(results: Results, width: int) -> RenderableType | None:
+    table = _grid()
+    if results.logits:
+        table.add_row(Text("KL", "bold"), Text(_kl_line(results.logits)))
+        table.add_row(Text("top-1", "bold"), Text(_agreement_line(results.logits)))
+    layers = results.layers
+    defects = (it.location for it in results.findings if "blame" in it.evidence and it.location)
+    marked = {place.layer for place in defects if place.layer is not None}
+    series = {"own error": [it.own_error for it in layers], "drift": [it.drift for it in layers]}
+    if not any(value is not None for values in series.values() for value in values):
+        series = {"peak": [it.absmax for it in layers]} if layers else {}
+    room = max(8, width - 30)
+    for name, values in series.items():
+        top = max((value for value in values if value is not None), default=None)
+        scale = (
+            "" if top is None else f"  up to {number(top, ',.0f' if name == 'peak' else ',.0%')}"
+        )
+        line = chart.bars(values, marked, room, least_top=0.2).append(scale, "dim")
+        table.add_row(Text(name, "bold"), line)
+    if series:
+        table.add_row(Text("layer", "dim"), chart.pointer(len(layers), marked, room))
+    return table if table.row_count else None
+
+
+def _kl_line(logits: Logits) -> str:
+    low, high = logits.kl_interval
+    interval = "" if low is None or high is None else f" (95%: {low:.3g} to {high:.3g})"
+    if logits.kl_mean is None:
+        return f"not finite, over {logits.tokens:,} tokens"
+    return (
+        f"{number(logits.kl_mean)}{interval}, p99 {number(logits.kl_p99)}, "
+        f"max {number(logits.kl_max)}, {logits.tokens:,} tokens"
+    )
+
+
+def _agreement_line(logits: Logits) -> str:
+    return (
+        f"{number(logits.top1_agreement, '.1%')} agree; perplexity "
+        f"{number(logits.perplexity_reference)} → {number(logits.perplexity_quantized)}"
+    )
+
+
+def _samples(results: Results, width: int) -> RenderableType | None:
+    def is_unremarkable(it: Generation) -> bool:
+        return not set(it.quantized.symptoms) - set(it.reference.symptoms if it.reference else ())
+
+    def is_brief(it: Generation) -> bool:
+        return it.reference is not None and it.reference.stopped
+
+    shown = sorted(results.generations, key=lambda it: (is_unremarkable(it), not is_brief(it)))
+    if not shown:
+        return None
+    headers = ["prompt", *(["reference"] if shown[0].reference else []), "quantized"]
+    table = Table(box=None, padding=(0, 2, 0, 0), pad_edge=False, expand=True)
+    for header in headers:
+        table.add_column(header, ratio=2 if header == "prompt" else 3, overflow="fold")
+    unit = 1.7 * (min(width, 160) - 4) / (3 * len(headers) - 1)
+    for it in shown[:_SAMPLES]:
+        prompt = results.prompts[it.prompt].text if it.prompt < len(results.prompts) else ""
+        answers = [shortened(a.text, int(3 * unit)) for a in (it.reference, it.quantized) if a]
+        cells = [Text(answer) if answer else Text("(nothing)", "italic") for answer in answers]
+        table.add_row(Text(shortened(prompt, int(2 * unit)), "dim"), *cells)
+    return table
+
+
+def _footer(results: Results) -> Text | None:
+    run = results.run
+    engine = " ".join(filter(None, (run.engine, run.version)))
+    facts = (engine, run.device, run.dtype, run.format, f"{run.seconds:.0f} s")
+    return Text(printable(" · ".join(filter(None, facts))), "dim") if run.device else None
+
+
+def _grid() -> Table:
+    table = Table.grid(padding=(0, 2, 0, 0))
+    table.add_column(no_wrap=True)
+    table.add_column(overflow="fold")
+    return table

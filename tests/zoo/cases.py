@@ -1,0 +1,65 @@
+"""The zoo's checkpoints."""
+
+from tests.zoo import faults
+
+# name: (recipe, or None for the reference's own files; flags)
+HEALTHY = {
+    "bf16, Transformers backend, float16": (
+        None,
+        ["--dtype", "float16", "--", "--model-impl", "transformers"],
+    ),
+    "W8A8": ("w8a8", []),
+    "SmoothQuant W8A8": ("smoothed", []),
+    "W8A16, FP8 KV cache": ("w8a16", ["--kv-cache-dtype", "fp8"]),
+    "FP8": ("fp8", []),
+    "int4, round to nearest": ("w4a16", []),
+    "int4 GPTQ": ("gptq", []),
+    "int4, AutoRound's AWQ export": ("awq-export", []),
+    "int4, AutoRound's GPTQ export": ("gptq-export", []),
+    "int4, rotated": ("rotated", []),
+    "NVFP4": ("nvfp4", []),
+}
+
+# (kind, what it is, recipe, fault)
+BROKEN = [
+    ("wrong scale", "scale x1.5", "w4a16", faults.scaled(1.5)),
+    ("wrong scale", "scale x1.5", "smoothed", faults.scaled(1.5)),
+    ("wrong scale", "scale x1.5", "rotated", faults.scaled(1.5)),
+    ("wrong scale", "scale x2", "gptq", faults.scaled(2)),
+    ("wrong scale", "scale x0.7", "awq-export", faults.scaled(0.7)),
+    ("wrong scale", "scale x10", "w8a16", faults.scaled(10)),
+    ("zeroed scale", "scale zeroed", "w4a16", faults.scaled(0)),
+    (
+        "every layer alike",
+        "one projection x1.15 in every layer",
+        "w8a16",
+        faults.scaled_in_every_layer,
+    ),
+    ("NaN scale", "one NaN scale", "w4a16", faults.one_nan_scale),
+    ("missing tensor", "scale missing", "w8a8", faults.missing_scale),
+    ("bad rows", "two rows x3", "w4a16", faults.bad_rows),
+    ("bad rows", "two rows x3", "w8a8", faults.bad_rows),
+    ("bad group", "one group zeroed", "w4a16", faults.dead_group),
+    ("bad group", "one group zeroed", "gptq-export", faults.dead_group),
+    ("zero points", "zero points +2", "awq-export", faults.shifted_zero_points),
+    (
+        "zero points",
+        "zero points +1 everywhere",
+        "w4a16-asymmetric",
+        faults.zero_points_off_by_one_everywhere,
+    ),
+    ("packing", "AWQ's packing order", "w4a16", faults.other_packing_order),
+    ("packing", "signed packer", "gptq-export", faults.signed_packer),
+    ("misplaced tensors", "another layer's tensors", "w4a16", faults.another_layers_tensors),
+    ("broken smoothing", "norm smoothed alone", "w4a16", faults.uncompensated_norm),
+    ("broken smoothing", "one reader left out", "w8a16", faults.reader_left_out_of_smoothing),
+    ("final norm", "final norm x8", "w4a16", faults.final_norm_times_8),
+    ("embedding", "500 rows zeroed", "w4a16", faults.dead_embedding_rows),
+    ("config drift", "another rope_theta", "w4a16", faults.other_rope_theta),
+    ("stop token", "end-of-turn id lost", "w8a16", faults.lost_stop_token),
+    ("chat template", "template changed", "w8a16", faults.changed_template),
+    ("dtype", "float16 overflow", "w4a16", faults.overflows_float16),
+    ("KV cache", "cache scales of 0.001", "w8a16", faults.tiny_cache_scales),
+    ("ignore list", "quantized module ignored", "w4a16", faults.quantized_module_on_ignore_list),
+    ("damaged file", "shard truncated", "w4a16", faults.truncated_shard),
+]

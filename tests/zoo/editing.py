@@ -1,0 +1,51 @@
+"""A checkpoint in memory, to be changed and saved as a copy."""
+
+import json
+import shutil
+
+from safetensors.torch import load_file, save_file
+
+SCALES = ("weight_scale", "scales", "weight")
+
+
+class Copy:
+    def __init__(self, source):
+        self._source = source
+        self.tensors = {}
+        for shard in sorted(source.glob("*.safetensors")):
+            self.tensors |= load_file(shard)
+        self.files = {
+            path.name: json.loads(path.read_text("utf-8")) for path in source.glob("*config.json")
+        }
+        self.texts = {path.name: path.read_text("utf-8") for path in source.glob("*.jinja")}
+        self.config = self.files["config.json"]
+        self.bytes_to_cut = 0
+
+    def scale_name(self, module):
+        """The tensor that scales a module: its quantization scale, or else its weight."""
+        return next(name for it in SCALES if (name := f"{module}.{it}") in self.tensors)
+
+    def scales(self, module):
+        """As a view [outputs, groups]. GPTQ and AWQ store it the other way round."""
+        name = self.scale_name(module)
+        return self.tensors[name].T if name.endswith(".scales") else self.tensors[name]
+
+    def multiply(self, module, factor):
+        name = self.scale_name(module)
+        self.tensors[name] = (self.tensors[name].float() * factor).to(self.tensors[name].dtype)
+
+    def set_dtype(self, dtype):
+        self.config.pop("torch_dtype", None)
+        self.config["dtype"] = dtype
+
+    def save(self, folder):
+        skipped = shutil.ignore_patterns("*.safetensors", "*.index.json", "dequantized")
+        shutil.copytree(self._source, folder, ignore=skipped)
+        weights = folder / "model.safetensors"
+        save_file({k: v.contiguous() for k, v in self.tensors.items()}, weights, {"format": "pt"})
+        with weights.open("r+b") as file:
+            file.truncate(weights.stat().st_size - self.bytes_to_cut)
+        texts = self.texts | {name: json.dumps(value) for name, value in self.files.items()}
+        for name, text in texts.items():
+            (folder / name).write_text(text, "utf-8")
+        return folder

@@ -1,0 +1,189 @@
+"""Kinds of fault. Each changes a Copy at a place drawn from `rng`, and returns that place.
+
+A place is a list of module names, any of which is a right answer. It is empty for a fault that has
+no module.
+"""
+
+import torch
+
+ATTENTION = [f"self_attn.{name}_proj" for name in "qkvo"]
+PROJECTIONS = [*ATTENTION, "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"]
+READERS = {"input_layernorm": ATTENTION[:3], "post_attention_layernorm": PROJECTIONS[4:6]}
+
+
+def any_layer(copy, rng):
+    return f"model.layers.{rng.randrange(copy.config['num_hidden_layers'])}"
+
+
+def any_projection(copy, rng):
+    return f"{any_layer(copy, rng)}.{rng.choice(PROJECTIONS)}"
+
+
+def every_layer(copy):
+    return [f"model.layers.{index}" for index in range(copy.config["num_hidden_layers"])]
+
+
+def scaled(factor):
+    def fault(copy, rng):
+        copy.multiply(module := any_projection(copy, rng), factor)
+        return [module]
+
+    return fault
+
+
+def scaled_in_every_layer(copy, rng):
+    path = rng.choice(PROJECTIONS)
+    for layer in every_layer(copy):
+        copy.multiply(f"{layer}.{path}", 1.15)
+    return [f"model.layers.0.{path}"]
+
+
+def one_nan_scale(copy, rng):
+    scales = copy.scales(module := any_projection(copy, rng))
+    scales[rng.randrange(len(scales)), rng.randrange(scales.shape[1])] = torch.nan
+    return [module]
+
+
+def missing_scale(copy, rng):
+    del copy.tensors[copy.scale_name(module := any_projection(copy, rng))]
+    return [module]
+
+
+def bad_rows(copy, rng):
+    scales = copy.scales(module := any_projection(copy, rng))
+    scales[rng.sample(range(len(scales)), 2)] *= 3
+    return [module]
+
+
+def dead_group(copy, rng):
+    scales = copy.scales(module := any_projection(copy, rng))
+    scales[:, rng.randrange(scales.shape[1])] = 0
+    return [module]
+
+
+def _map_codes(packed, change):
+    """Apply `change` to the 4-bit codes [..., 8] in each int32."""
+    shifts = torch.arange(0, 32, 4)
+    codes = change((packed.long()[..., None] >> shifts) & 15) & 15
+    packed.copy_((codes << shifts).sum(-1).to(torch.int32))
+
+
+def _zero_points(copy, module):
+    return copy.tensors.get(f"{module}.qzeros", copy.tensors.get(f"{module}.weight_zero_point"))
+
+
+def _codes(copy, module):
+    return copy.tensors.get(f"{module}.qweight", copy.tensors.get(f"{module}.weight_packed"))
+
+
+def shifted_zero_points(copy, rng):
+    module = any_projection(copy, rng)
+    _map_codes(_zero_points(copy, module), lambda codes: (codes + 2).clamp(max=15))
+    return [module]
+
+
+def zero_points_off_by_one_everywhere(copy, rng):
+    """As GPTQ v2 zeros are when read as v1."""
+    for layer in every_layer(copy):
+        for path in PROJECTIONS:
+            _map_codes(_zero_points(copy, f"{layer}.{path}"), lambda it: (it + 1).clamp(max=15))
+    return [f"model.layers.0.{path}" for path in PROJECTIONS]
+
+
+def other_packing_order(copy, rng):
+    module = any_projection(copy, rng)
+    _map_codes(_codes(copy, module), lambda codes: codes[..., [0, 2, 4, 6, 1, 3, 5, 7]])
+    return [module]
+
+
+def signed_packer(copy, rng):
+    module = any_projection(copy, rng)
+    _map_codes(_codes(copy, module), lambda codes: codes ^ 8)
+    return [module]
+
+
+def another_layers_tensors(copy, rng):
+    target, source = rng.sample(every_layer(copy), 2)
+    path = rng.choice(PROJECTIONS)
+    for name in [name for name in copy.tensors if name.startswith(f"{source}.{path}.")]:
+        copy.tensors[name.replace(source, target)] = copy.tensors[name].clone()
+    return [f"{target}.{path}"]
+
+
+def uncompensated_norm(copy, rng):
+    norm = f"{any_layer(copy, rng)}.{rng.choice(list(READERS))}"
+    factors = [2 ** rng.uniform(-0.6, 0.6) for _ in range(copy.config["hidden_size"])]
+    copy.multiply(norm, torch.tensor(factors))
+    return [norm]
+
+
+def reader_left_out_of_smoothing(copy, rng):
+    layer, readers = any_layer(copy, rng), list(READERS["input_layernorm"])
+    forgotten = readers.pop(rng.randrange(len(readers)))
+    copy.multiply(f"{layer}.input_layernorm", 0.5)
+    for reader in readers:
+        copy.multiply(f"{layer}.{reader}", 2)
+    return [f"{layer}.{forgotten}"]
+
+
+def final_norm_times_8(copy, rng):
+    copy.multiply("model.norm", 8)
+    return ["model.norm"]
+
+
+def dead_embedding_rows(copy, rng):
+    table = copy.tensors["model.embed_tokens.weight"]
+    start = rng.randrange(len(table) - 500)
+    table[start : start + 500] = 0
+    return ["model.embed_tokens"]
+
+
+def other_rope_theta(copy, rng):
+    copy.config.get("rope_parameters", copy.config)["rope_theta"] = rng.choice([1e4, 5e4, 5e5])
+    return []
+
+
+def lost_stop_token(copy, rng):
+    copy.config["eos_token_id"] = copy.files["generation_config.json"]["eos_token_id"] = 0
+    copy.files["tokenizer_config.json"]["eos_token"] = "<|endoftext|>"
+    return []
+
+
+def changed_template(copy, rng):
+    copy.texts = {name: text.replace("<|im_end|>", "") for name, text in copy.texts.items()}
+    return []
+
+
+def stream_times_4(copy):
+    """The same function with a residual stream four times the size. The head is tied."""
+    copy.multiply("model.embed_tokens", 4)
+    copy.multiply("model.norm", 0.25)
+    for layer in every_layer(copy):
+        copy.multiply(f"{layer}.self_attn.o_proj", 4)
+        copy.multiply(f"{layer}.mlp.down_proj", 4)
+
+
+def overflows_float16(copy, rng):
+    stream_times_4(copy)
+    copy.set_dtype("float16")
+    # Where the small model makes its massive activation.
+    return ["model.layers.11.mlp.down_proj"]
+
+
+def tiny_cache_scales(copy, rng):
+    scheme = {"num_bits": 8, "type": "float", "strategy": "tensor", "dynamic": False}
+    copy.config["quantization_config"]["kv_cache_scheme"] = scheme | {"symmetric": True}
+    for layer in every_layer(copy):
+        for name in ("k_scale", "v_scale"):
+            copy.tensors[f"{layer}.self_attn.{name}"] = torch.tensor([0.001], dtype=torch.bfloat16)
+    return []
+
+
+def quantized_module_on_ignore_list(copy, rng):
+    copy.config["quantization_config"]["ignore"].append(any_projection(copy, rng))
+    return []
+
+
+def truncated_shard(copy, rng):
+    copy.bytes_to_cut = rng.randrange(1, 10**6)
+    return []

@@ -1,0 +1,73 @@
+"""Run `quantcheck compare --preset quick` on the zoo, and write reports/scorecard.md.
+
+Results are kept in .cache/zoo, so a run that is stopped goes on where it was.
+"""
+
+import argparse
+import json
+import random
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from tests.zoo import cases, scorecard, store
+from tests.zoo.command import quantcheck
+from tests.zoo.editing import Copy
+
+RESULTS = store.ROOT / ".cache/zoo"
+
+
+def compare(folder, flags=()):
+    return quantcheck("compare", store.MODEL, folder, "--preset", "quick", *flags)
+
+
+def healthy(name, calibration):
+    recipe, flags = cases.HEALTHY[name]
+    folder = store.quantized(recipe, calibration=calibration)[recipe] if recipe else store.MODEL
+    return {"name": name, "recipe": recipe, "report": compare(folder, flags)}
+
+
+def broken(seed, number, calibration):
+    kind, name, recipe, fault = cases.BROKEN[number]
+    copy = Copy(store.quantized(recipe, calibration=calibration)[recipe])
+    place = fault(copy, random.Random(f"{seed} {number}"))
+    with tempfile.TemporaryDirectory() as scratch:
+        report = compare(copy.save(Path(scratch, "broken")))
+    return {"kind": kind, "name": name, "recipe": recipe, "place": place, "report": report}
+
+
+def kept(name, make, *arguments):
+    path = RESULTS / f"{name}.json"
+    if not path.exists():
+        # The commit that last changed a rule or a threshold.
+        log = ["git", "log", "-1", "--format=%h", "--", "src/quantcheck/_diagnosis"]
+        commit = subprocess.run(log, cwd=store.ROOT, capture_output=True, text=True).stdout.strip()
+        result = make(*arguments) | {"commit": commit}
+        path.with_suffix(".partial").write_text(json.dumps(result))
+        path.with_suffix(".partial").rename(path)
+        print(name, scorecard.row(result), flush=True)
+    return json.loads(path.read_text())
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("seeds", nargs="+", type=int, help="each draws new places for the faults")
+    parser.add_argument("--calibration", type=Path, help="a text file, for GPTQ and the like")
+    parser.add_argument("--fresh", action="store_true", help="forget the results kept so far")
+    args = parser.parse_args()
+    calibration = args.calibration and args.calibration.resolve()
+    if args.fresh:
+        shutil.rmtree(RESULTS, ignore_errors=True)
+    RESULTS.mkdir(parents=True, exist_ok=True)
+    sound = [kept(f"healthy-{n}", healthy, it, calibration) for n, it in enumerate(cases.HEALTHY)]
+    by_seed = {
+        seed: [kept(f"{seed}-{n}", broken, seed, n, calibration) for n in range(len(cases.BROKEN))]
+        for seed in args.seeds
+    }
+    text = scorecard.write(sound, by_seed, calibration.name if calibration else "built-in prompts")
+    (store.ROOT / "reports/scorecard.md").write_text(text, "utf-8")
+
+
+if __name__ == "__main__":
+    main()

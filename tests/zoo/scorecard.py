@@ -1,0 +1,148 @@
+"""The zoo's results as Markdown."""
+
+import math
+import re
+
+from tests.zoo.command import defects
+
+_EIGHT_BITS = (None, "w8a8", "w8a16", "smoothed", "fp8")
+
+
+def kl(result):
+    """Infinite where there is none, so that a gate gets credit for crashes and NaN."""
+    value = (result["report"]["logits"] or {}).get("kl_mean")
+    return math.inf if value is None else value
+
+
+def perplexity_ratio(result):
+    logits = result["report"]["logits"] or {}
+    value = logits.get("perplexity_quantized")
+    return math.inf if value is None else value / logits["perplexity_reference"]
+
+
+def named(result):
+    return (result["report"]["first_divergent"] or {}).get("module")
+
+
+def is_caught(result):
+    return result["report"]["exit_code"] == 1 and bool(defects(result["report"]))
+
+
+def has_right_layer(result):
+    def layer(module):
+        return re.sub(r"(\.\d+)\..*", r"\1", module or "")
+
+    return layer(named(result)) == layer(result["place"][0])
+
+
+def has_right_module(result):
+    return named(result) in result["place"]
+
+
+def is_false_alarm(result):
+    report = result["report"]
+    return bool(defects(report) or named(result)) or report["verdict"] in ("fail", "inconclusive")
+
+
+def row(result):
+    report = result["report"]
+    found = ", ".join(dict.fromkeys(it["code"] for it in defects(report))) or "none"
+    size = f"{kl(result):.3f}" if math.isfinite(kl(result)) else "-"
+    if "place" not in result:
+        seconds = f"{report['run']['seconds']:.0f}"
+        ratio = f"{perplexity_ratio(result):.2f}"
+        return _cells(result["name"], size, ratio, report["verdict"], found, seconds)
+    place = _short(result["place"][0]) if result["place"] else "-"
+    right = is_caught(result) and (not result["place"] or has_right_module(result))
+    cells = (result["name"], result["recipe"], place, size, found, _short(named(result) or "-"))
+    return _cells(*cells, "yes" if right else "**MISS**")
+
+
+def write(healthy, by_seed, calibration):
+    run = healthy[0]["report"]["run"]
+    everything = [*healthy, *(result for results in by_seed.values() for result in results)]
+    emulated = sorted({name for it in everything for name in it["report"]["run"]["emulated"]})
+    lines = [
+        "# Scorecard",
+        "",
+        f"Written by `scripts/zoo {' '.join(map(str, by_seed))}`. Each row is one run of "
+        f"`quantcheck compare --preset quick` against one recording of "
+        f"{run['reference']['source']}, "
+        f"in vLLM {run['version']} on {run['device']}. Emulated there: "
+        f"{', '.join(emulated) or 'nothing'}. Calibration text: {calibration}. Each seed draws new "
+        "places for the faults; the kinds of fault were written beside the rules.",
+        "",
+        _cells("", *(f"seed {seed}" for seed in by_seed)),
+        _rule(1 + len(by_seed)),
+    ]
+    columns = [_summary(results, healthy) for results in by_seed.values()]
+    lines += [_cells(name, *(column[name] for column in columns)) for name in columns[0]]
+    lines += [
+        "",
+        f"False alarms (a defect, a `first_divergent`, `fail` or `inconclusive`): "
+        f"{sum(map(is_false_alarm, healthy))} of {len(healthy)} healthy checkpoints, "
+        f"with the rules of {_commits(healthy)}.",
+        "",
+        "A loss budget does not count as a catch. Each gate has the best thresholds that raise no "
+        "false alarm: the worst healthy figure, one for 8 bits or more and one for fewer. A gate "
+        "is credited with every checkpoint that does not load or gives NaN.",
+        "",
+        "## Healthy",
+        "",
+        _cells("Checkpoint", "KL", "Perplexity ratio", "Verdict", "Defects", "Seconds"),
+        _rule(6),
+        *map(row, healthy),
+        "",
+        "A row's seconds include the reference's run only if it made the recording: "
+        + (
+            ", ".join(it["name"] for it in healthy if not it["report"]["run"]["reference_cached"])
+            or "none did"
+        )
+        + ".",
+    ]
+    for seed, results in by_seed.items():
+        header = _cells("Fault", "In", "Place", "KL", "Defects", "First divergent", "Right")
+        lines += ["", f"## Broken, seed {seed}", "", header, _rule(7), *map(row, results)]
+    return "\n".join(lines) + "\n"
+
+
+def _summary(results, healthy):
+    placed = [result for result in results if result["place"]]
+
+    def share(test, among=results):
+        return f"{sum(map(test, among))} of {len(among)}"
+
+    def gate(measure):
+        def catches(result):
+            wide = result["recipe"] in _EIGHT_BITS
+            alike = [it for it in healthy if (it["recipe"] in _EIGHT_BITS) == wide]
+            return measure(result) > max(map(measure, alike))
+
+        return share(catches)
+
+    return {
+        "Kinds of fault": len({result["kind"] for result in results}),
+        "Load, stay finite, KL below 1": share(lambda result: kl(result) < 1),
+        "**quantcheck fails it for a defect**": share(is_caught),
+        "...and names the layer": share(has_right_layer, placed),
+        "...and names the module": share(has_right_module, placed),
+        "A KL gate fails it": gate(kl),
+        "A perplexity gate fails it": gate(perplexity_ratio),
+        "Rules of commit": _commits(results),
+    }
+
+
+def _commits(results):
+    return ", ".join(dict.fromkeys(f"`{result['commit']}`" for result in results))
+
+
+def _short(module):
+    return module.removeprefix("model.").removeprefix("layers.")
+
+
+def _cells(*cells):
+    return "| " + " | ".join(map(str, cells)) + " |"
+
+
+def _rule(columns):
+    return "|" + "---|" * columns
