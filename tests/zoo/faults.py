@@ -38,6 +38,20 @@ def scaled_in_every_layer(copy, rng):
     return [f"model.layers.0.{path}"]
 
 
+def three_ruined_scales(copy, turn):
+    """A zeroed, a NaN and a tenfold scale, in an early, a middle and the last layer.
+
+    Turns 0, 1 and 2 put each at each depth. Returns {module: factor}, in forward order.
+    """
+    layers, factors = every_layer(copy), [0, torch.nan, 10]
+    ruined = {}
+    for depth, layer in enumerate([layers[1], layers[len(layers) // 2], layers[-1]]):
+        module = f"{layer}.{PROJECTIONS[(3 * turn + depth) % len(PROJECTIONS)]}"
+        ruined[module] = factors[(depth + turn) % 3]
+        copy.multiply(module, ruined[module])
+    return ruined
+
+
 def one_nan_scale(copy, rng):
     scales = copy.scales(module := any_projection(copy, rng))
     scales[rng.randrange(len(scales)), rng.randrange(scales.shape[1])] = torch.nan

@@ -20,23 +20,23 @@ DEQUANTIZED = "dequantized/weights.safetensors"
 AUTO_ROUND = {"awq-export": ("auto_awq", False), "gptq-export": ("auto_gptq", True)}
 
 
-def _integer(bits, group_size=32, symmetric=True):
+def _integer(ignore, bits, group_size=32, symmetric=True):
     strategy = {"strategy": "group", "group_size": group_size} if group_size else {}
     weights = {"num_bits": bits, "type": "int", "symmetric": symmetric, "strategy": "channel"}
     group = {"targets": ["Linear"], "weights": weights | strategy}
-    return {"config_groups": {"group_0": group}, "ignore": ["lm_head"]}
+    return {"config_groups": {"group_0": group}, "ignore": ignore}
 
 
-def _modifiers(recipe):
+def _modifiers(recipe, ignore):
     from llmcompressor.modifiers.gptq import GPTQModifier
     from llmcompressor.modifiers.quantization import QuantizationModifier
     from llmcompressor.modifiers.transform import SmoothQuantModifier, SpinQuantModifier
 
     def preset(name):
-        return QuantizationModifier(targets="Linear", scheme=name, ignore=["lm_head"])
+        return QuantizationModifier(targets="Linear", scheme=name, ignore=ignore)
 
     def rounded(*args, **kwargs):
-        return QuantizationModifier(**_integer(*args, **kwargs))
+        return QuantizationModifier(**_integer(ignore, *args, **kwargs))
 
     def rotation():
         return SpinQuantModifier(rotations=["R1", "R2"], transform_type="random-hadamard")
@@ -49,7 +49,7 @@ def _modifiers(recipe):
         "w4a16": lambda: [rounded(4)],
         "w4a16-asymmetric": lambda: [rounded(4, symmetric=False)],
         "w4a16-channel": lambda: [rounded(4, group_size=None)],
-        "gptq": lambda: [GPTQModifier(**_integer(4))],
+        "gptq": lambda: [GPTQModifier(**_integer(ignore, 4))],
         "smoothed": lambda: [SmoothQuantModifier(smoothing_strength=0.8), preset("W8A8")],
         "rotated": lambda: [rotation(), rounded(4)],
     }[recipe]()
@@ -63,7 +63,7 @@ def _calibration(tokenizer, text):
     return Dataset.from_dict({"input_ids": rows, "attention_mask": [[1] * len(r) for r in rows]})
 
 
-def _with_llm_compressor(model, tokenizer, recipe, text, out):
+def _with_llm_compressor(model, tokenizer, recipe, ignore, text, out):
     from compressed_tensors.quantization.lifecycle.forward import fake_quantize
     from llmcompressor import oneshot
 
@@ -71,7 +71,7 @@ def _with_llm_compressor(model, tokenizer, recipe, text, out):
     if recipe in ("gptq", "smoothed", "nvfp4"):
         dataset = _calibration(tokenizer, text)
         data = {"dataset": dataset, "num_calibration_samples": len(dataset)}
-    oneshot(model=model, processor=tokenizer, recipe=_modifiers(recipe), **data)
+    oneshot(model=model, processor=tokenizer, recipe=_modifiers(recipe, ignore), **data)
     weights = {
         name: fake_quantize(
             module.weight,
@@ -112,6 +112,7 @@ def main():
     parser.add_argument("calibration", type=Path)
     parser.add_argument("jobs", nargs="+")
     parser.add_argument("--dequantized", action="store_true")
+    parser.add_argument("--ignore", action="append", default=[], help="for llm-compressor")
     args = parser.parse_args()
     for job in args.jobs:
         recipe, _, target = job.partition("=")
@@ -124,7 +125,9 @@ def main():
             weights = _with_auto_round(model, tokenizer, recipe, out)
         else:
             text = args.calibration.read_text(encoding="utf-8")[:100_000]
-            weights = _with_llm_compressor(model, tokenizer, recipe, text, out)
+            weights = _with_llm_compressor(
+                model, tokenizer, recipe, ["lm_head", *args.ignore], text, out
+            )
         if args.dequantized:
             (out / DEQUANTIZED).parent.mkdir()
             save_file({k: v.detach().contiguous() for k, v in weights.items()}, out / DEQUANTIZED)

@@ -22,7 +22,7 @@ class Mixture:
 
     module: nn.Module
     router: nn.Module | None
-    has_shared_expert: bool
+    shared_experts: tuple[nn.Module, ...]
 
 
 @dataclass(slots=True)
@@ -83,7 +83,7 @@ def _add_layer(anatomy: Anatomy, host: Host, index: str, layer: nn.Module) -> No
         elif isinstance(getattr(module, "experts", None), nn.Module):
             children = dict(module.named_children())
             router = children.get("gate") or children.get("router")
-            shared = any("shared" in child for child in children)
+            shared = tuple(child for key, child in children.items() if "shared" in key)
             anatomy.mixtures[path] = Mixture(module, router, shared)
     inner = [*anatomy.projections, *anatomy.mixtures]
     for name, module in layer.named_children():

@@ -1,5 +1,6 @@
 """Routed experts: which ones the tokens choose, and each one's answer when the choice is forced."""
 
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -52,9 +53,15 @@ def expert_answers(host: Host, mixture: Mixture, rows: Tensor) -> Tensor:
     if mixture.router is None or not count:
         raise UnmeasurableError("the experts' router could not be found")
     batches = torch.arange(count).split(_EXPERTS_AT_ONCE)
-    answers = torch.cat([_forced(host, mixture, mixture.router, rows, some) for some in batches])
-    # A shared expert adds the same to every answer, and has probes of its own.
-    return answers - answers.nanmedian(0).values if mixture.has_shared_expert else answers
+    with ExitStack() as hooks:
+        # A shared expert would add the same to every answer, and has probes of its own.
+        for shared in mixture.shared_experts:
+            hooks.enter_context(shared.register_forward_hook(_silence))
+        return torch.cat([_forced(host, mixture, mixture.router, rows, some) for some in batches])
+
+
+def _silence(_: nn.Module, __: Any, output: Any) -> None:
+    (output[0] if isinstance(output, tuple) else output).zero_()
 
 
 def _forced(
@@ -80,7 +87,7 @@ def _forced(
     if not calls:
         raise UnmeasurableError("the engine routes inside its kernel, so no expert can be forced")
     output = output[0] if isinstance(output, tuple) else output
-    return output.float().cpu().reshape(len(experts), len(rows), -1)  # type: ignore[no-any-return]
+    return output.float().cpu().reshape(len(experts), len(rows), -1)
 
 
 def _setting(config: Any, *names: str) -> int:

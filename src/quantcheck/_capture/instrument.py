@@ -11,12 +11,13 @@ from quantcheck._capture import experts, probing, ranges, streams
 from quantcheck._capture.anatomy import find_anatomy
 from quantcheck._capture.forcing import Forcer
 from quantcheck._capture.host import Host
+from quantcheck._capture.norms import Affine
 from quantcheck._capture.scoring import TOKENS_AT_ONCE, StoredHead, score_blocks
 from quantcheck._capture.sweep import Sweep
 from quantcheck._capture.wiring import WiringTap
 from quantcheck._errors import UnmeasurableError
 from quantcheck._metrics.alignment import StreamMap
-from quantcheck._metrics.probes import NOISE
+from quantcheck._metrics.probes import NOISE, probe_rows
 from quantcheck._schema import sites
 from quantcheck._schema.measurements import ProjectionFacts
 
@@ -209,7 +210,7 @@ class Instrument:
         if site not in self._anatomy.mixtures:
             return None
         norm, real = self._wiring.norm_of.get(site), self._wiring.inputs(site)
-        rows = probing.probe_rows(real, torch.Generator().manual_seed(0))[NOISE]
+        rows = probe_rows(real, torch.Generator().manual_seed(0))[NOISE]
         return Reply({"norm": norm}, {"rows": rows[: experts.PROBE_ROWS]})
 
     def expert_answers(self, site: str, norm: str | None) -> Reply | None:
@@ -222,7 +223,7 @@ class Instrument:
         sent = self._held["call"]
         rows = sent["rows"]
         if norm is not None:
-            sent[f"rows/{norm}"] = probing.Affine(*sent[f"norm/{norm}"]).undo(rows)
+            sent[f"rows/{norm}"] = Affine(*sent[f"norm/{norm}"]).undo(rows)
             rows = self._comparison(site.partition(".")[0], 1.0).through_norm(norm)
         answers = experts.expert_answers(self._host, self._anatomy.mixtures[site], rows)
         return Reply(tensors={"answers": answers @ sent["sketch"]})

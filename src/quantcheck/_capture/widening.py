@@ -40,7 +40,7 @@ def widen_slow_products() -> torch.library.Library | None:
         return flat.reshape(*rows.shape[:-1], -1)
 
     library = torch.library.Library("aten", "IMPL")
-    library.impl("linear", linear, "CPU")  # type: ignore[no-untyped-call]
+    library.impl("linear", linear, "CPU")
     return library
 
 

@@ -44,7 +44,9 @@ class Naming:
     def _find_ends(self, checkpoint: Checkpoint) -> dict[str, str]:
         trunk = self._layers.rpartition(".")[0]
         vocabulary = checkpoint.size("vocab_size") or 1
-        norms, tables, heads = [], [], []
+        norms: list[str] = []
+        tables: list[str] = []
+        heads: list[str] = []
         for module, own in self._by_module.items():
             beside_layers = module.rpartition(".")[0] == trunk
             shapes = [tensor.shape for tensor in own.values()]

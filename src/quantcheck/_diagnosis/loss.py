@@ -69,7 +69,7 @@ def loss_sources(case: Case) -> list[Draft]:
             "loss-sources",
             "info",
             f"The costliest layers, {basis}: {', '.join(map(str, chosen))}. Keeping them in 16 "
-            f"bits adds {added / 1e6:,.0f} MB ({added / case.checkpoint.weight_bytes:.0%}).",
+            f"bits adds {added / 1e6:,.1f} MB ({added / case.checkpoint.weight_bytes:.0%}).",
             f"Add to the quantizer's ignore list: {json.dumps(patterns)}",
             evidence={
                 "ranking": ranked,

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections import Counter
+from collections import defaultdict
 
 from quantcheck._diagnosis import expected, thresholds
 from quantcheck._diagnosis.attribution import Attribution, judge
@@ -59,12 +59,14 @@ def unexplained_basis(case: Case, attribution: Attribution, kl_is_sane: bool) ->
     if _embedding_fault(case) and 2 * len(wild) > len(attribution.scores):
         return "QUANT keeps its residual stream in a basis that could not be aligned"
     # Factors moved between siblings, such as q and k, leave their sublayer's output as it was.
-    siblings = Counter(map(sites.parent_of, wrong))
+    siblings = defaultdict(list)
+    for site in set(wrong) & set(attribution.scores):
+        siblings[sites.parent_of(site)].append(attribution.scores[site].error)
     own = case.measured.own_error
     cancelled = {
         sites.layer_of(parent)
-        for parent, count in siblings.items()
-        if count > 1 and parent in own and own[parent].median < case.own_error_limit(parent) / 2
+        for parent, errors in siblings.items()
+        if len(errors) > 1 and parent in own and own[parent].median < min(max(errors), 1.0) / 2
     }
     layers = {sites.layer_of(site) for site in attribution.scores} - {None}
     if len(cancelled) > max(1, len(layers) / 2):
@@ -150,7 +152,7 @@ def basis_notice(case: Case, attribution: Attribution) -> list[Draft]:
     plain = {it.site: it.score.error for it in case.measured.probes}
     norms = {it.site: it.error for it in case.measured.norms}
     changes = [(norms | plain)[site] for site in moved]
-    kind = case.measured.basis.kind
+    kind: str = case.measured.basis.kind
     if kind == "same":
         # Tuned rounding also makes errors cancel a little, with no change of basis.
         if not changes or statistics.median(changes) < 2 * max(

@@ -63,7 +63,7 @@ def diagnose(case: Case, max_kl: float | None) -> Diagnosis:
     if logits is not None:
         drafts += loss.budget_findings(case, logits, max_kl)
     _tie_symptoms(drafts)
-    if not any(draft.blame for draft in drafts):
+    if not reason and not any(draft.blame for draft in drafts):
         drafts += loss.loss_sources(case)
     drafts += modules.basis_notice(case, attribution) if not reason else []
     return Diagnosis(case, drafts, skipped, attribution, logits, answers)

@@ -87,7 +87,7 @@ def prompt_drift(case: Case) -> list[Draft]:
 
 
 def _flat(settings: dict[str, Any]) -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key in _FUNCTION_SETTINGS:
         value = settings.get(key)
         if isinstance(value, dict):

@@ -53,6 +53,12 @@ def stall_seconds() -> float:
     raise QuantcheckError(f"QUANTCHECK_STALL_SECONDS must be a positive number: {value}.")
 
 
+def engine_environment(*, one_machine: bool = True) -> dict[str, str]:
+    defaults = _ENVIRONMENT | (_LOOPBACK if one_machine and sys.platform == "linux" else {})
+    # With the working folder off the path, no file in a checkpoint can pose as a module.
+    return defaults | dict(os.environ) | {"PYTHONSAFEPATH": "1"}
+
+
 def run_child(
     module: str,
     job: Path,
@@ -63,9 +69,7 @@ def run_child(
 ) -> Ending:
     """Run `python -m module job`, and leave none of its processes behind, however it ends."""
     stall = stall_seconds()
-    defaults = _ENVIRONMENT | (_LOOPBACK if one_machine and sys.platform == "linux" else {})
-    # With the working folder off the path, no file in a checkpoint can pose as a module.
-    environment = defaults | dict(os.environ) | {"PYTHONSAFEPATH": "1", "TMPDIR": str(job.parent)}
+    environment = engine_environment(one_machine=one_machine) | {"TMPDIR": str(job.parent)}
     with (
         log.open("wb") as log_file,
         subprocess.Popen(

@@ -47,8 +47,8 @@ def _serve_parser() -> argparse.ArgumentParser:
     parser = FlexibleArgumentParser(add_help=False)
     for name in _SERVE_PARSERS:
         with contextlib.suppress(ImportError, AttributeError):
-            return importlib.import_module(name).make_arg_parser(parser)  # type: ignore[no-any-return]
-    return AsyncEngineArgs.add_cli_args(parser)  # type: ignore[no-any-return]
+            return importlib.import_module(name).make_arg_parser(parser)
+    return AsyncEngineArgs.add_cli_args(parser)
 
 
 def _parse(parser: argparse.ArgumentParser, argv: list[str]) -> argparse.Namespace:

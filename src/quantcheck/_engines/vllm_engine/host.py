@@ -79,11 +79,11 @@ class VllmHost:
 
     def summed(self, layer: nn.Module, update: Tensor) -> Tensor:
         if getattr(layer, "mlp_output_is_partial", False):
-            return self._group.all_reduce(update.clone())  # type: ignore[no-any-return]
+            return self._group.all_reduce(update.clone())
         return update
 
     def embed(self, token_ids: Tensor) -> Tensor:
-        return self.text_model.embed_input_ids(token_ids)  # type: ignore[operator,no-any-return]
+        return self.text_model.embed_input_ids(token_ids)  # type: ignore[operator]
 
     def head(self, hidden: Tensor, *, with_bias: bool = True) -> Tensor:
         processor, table, bias = self._head_call
@@ -108,7 +108,7 @@ class VllmHost:
 
     def outside_step(self, tokens: int) -> AbstractContextManager[Any]:
         config = self._runner.vllm_config
-        return set_forward_context(None, config, num_tokens=tokens, skip_compiled=True)  # type: ignore[no-any-return]
+        return set_forward_context(None, config, num_tokens=tokens, skip_compiled=True)
 
     def as_step_input(self, rows: Tensor) -> Tensor:
         return rows[None] if "transformers" in type(self._model).__module__ else rows
@@ -159,7 +159,7 @@ class VllmHost:
     def _whole_input(self, layer: Any, rows: Tensor) -> Tensor:
         if rows.shape[-1] == layer.input_size:
             return rows
-        return self._group.all_gather(rows.contiguous(), dim=-1)  # type: ignore[no-any-return]
+        return self._group.all_gather(rows.contiguous(), dim=-1)
 
     @cached_property
     def _head_call(self) -> tuple[Any, Any, Any]:

@@ -41,7 +41,7 @@ class TorchIntegerKernel(MPLinearKernel):  # type: ignore[misc]
 
     def process_weights_after_loading(self, layer: nn.Module) -> None:
         def input_major(parameter: Any) -> Tensor:
-            return parameter.data.t() if parameter.output_dim == 0 else parameter.data  # type: ignore[no-any-return]
+            return parameter.data.t() if parameter.output_dim == 0 else parameter.data
 
         packed, scales, zeros = self._get_weight_params(layer)[:3]
         bits = self.config.weight_type.size_bits

@@ -1,0 +1,109 @@
+import gc
+
+import pytest
+from hypothesis import settings
+
+import quantcheck
+from tests.zoo import command, short, store, tiny
+from tests.zoo.editing import Copy
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+TINY_RECIPES = (
+    "w4a16",
+    "w4a16-asymmetric",
+    "w4a16-channel",
+    "w8a16",
+    "awq-export",
+    "gptq-export",
+    "fp8",
+    "nvfp4",
+    "smoothed",
+    "rotated",
+)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache(tmp_path_factory):
+    """Recordings are shared by the tests, and never with the user's own."""
+    folder = tmp_path_factory.mktemp("cache")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("QUANTCHECK_CACHE", str(folder))
+        patch.setenv("COLUMNS", "100")
+        yield folder
+
+
+@pytest.fixture(scope="session")
+def small():
+    """The small real model, quantized by llm-compressor."""
+    return store.quantized("w8a8", "w4a16")
+
+
+@pytest.fixture(scope="session")
+def short_flags(tmp_path_factory):
+    return short.flags(tmp_path_factory.mktemp("prompts"))
+
+
+@pytest.fixture(scope="session")
+def run(short_flags):
+    """The command on a short run, in the engine that is installed: vLLM, where there is one."""
+
+    def compare(quantized, *flags, reference=store.MODEL, env=None):
+        return command.quantcheck("compare", reference, quantized, *short_flags, *flags, env=env)
+
+    return compare
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tiny")
+
+    def build(architecture="llama"):
+        if not (folder / architecture).exists():
+            tiny.build(architecture, folder / architecture)
+        return folder / architecture
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def tiny_quantized(tiny_model, tmp_path_factory):
+    """The tiny Llama in every format, each with the weights as its quantizer reads them back."""
+    folder = tmp_path_factory.mktemp("tiny-quantized")
+    targets = {recipe: folder / recipe for recipe in TINY_RECIPES}
+    return store.quantize(tiny_model(), targets, options=["--dequantized"])
+
+
+@pytest.fixture
+def changed(tmp_path):
+    """A copy of a checkpoint, after `change(copy)`."""
+
+    def make(source, change):
+        copy = Copy(source)
+        change(copy)
+        return copy.save(tmp_path / f"changed-{len(list(tmp_path.iterdir()))}")
+
+    return make
+
+
+@pytest.fixture
+def compare_here(monkeypatch):
+    """`compare` with the transformers engine in this process, which spares each run its imports."""
+    from quantcheck._measure.tasks import perform
+
+    def run_job(job, logs, on_progress):
+        try:
+            return perform(job, lambda **event: None)
+        finally:
+            gc.unfreeze()
+
+    monkeypatch.setattr("quantcheck._workflows.bench.run_job", run_job)
+
+    def compare(reference, quantized, **keywords):
+        # A random model's logits are noise, so its KL says nothing about a format.
+        keywords = short.KEYWORDS | {"engine": "transformers", "max_kl": 1e6} | keywords
+        report = quantcheck.compare(reference, quantized, **keywords)
+        return report.to_dict() | {"exit_code": report.exit_code, "stdout": str(report)}
+
+    return compare

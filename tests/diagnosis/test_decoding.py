@@ -1,0 +1,36 @@
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from quantcheck._diagnosis.decoding import decode_findings
+from quantcheck._schema.measurements import DecodeRun
+
+STEPS = list(range(1, 97)) * 3
+PREFILL = np.random.default_rng(0).exponential(0.3, len(STEPS))
+
+
+def findings(*runs):
+    return decode_findings(SimpleNamespace(measured=SimpleNamespace(decode=runs)))
+
+
+def eager(kl):
+    return DecodeRun(batch=3, steps=STEPS, kl=list(kl), kl_prefill=list(PREFILL))
+
+
+def test_rounding_noise_and_one_outlier_are_no_fault():
+    noisy = PREFILL * np.random.default_rng(1).lognormal(0, 0.4, len(STEPS))
+    noisy[-1] = 15
+    assert findings(eager(noisy)) == []
+
+
+@pytest.mark.parametrize("garbage", [6.0, np.nan])
+def test_garbage_that_sets_in_late_is_found_with_its_step(garbage):
+    (found,) = findings(eager(np.where(np.array(STEPS) >= 70, garbage, PREFILL)))
+    assert found.evidence["from_step"] == 70
+
+
+def test_a_fault_only_under_compilation_advises_eager_mode():
+    compiled = DecodeRun(batch=3, steps=STEPS, kl=list(PREFILL + 3), compiled=True)
+    (found,) = findings(eager(PREFILL), compiled)
+    assert "--enforce-eager" in found.fix

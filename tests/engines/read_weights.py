@@ -1,0 +1,35 @@
+"""Load checkpoints in real vLLM, and save each projection's weights as its kernel applies them.
+
+python -m tests.engines.read_weights OUT_FOLDER CHECKPOINT...
+"""
+
+import sys
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from quantcheck._capture.anatomy import find_anatomy
+from quantcheck._checkpoint.files import read_checkpoint
+from quantcheck._checkpoint.locate import locate
+from quantcheck._engines.interface import Launch
+from quantcheck._engines.vllm_engine.engine import VllmEngine
+from quantcheck._engines.vllm_engine.host import VllmHost
+from quantcheck._options import EngineFlags
+
+
+def weights_in(worker):
+    host = VllmHost(worker.model_runner, None)
+    weights = {}
+    for projection in find_anatomy(host).projections.values():
+        identity = torch.eye(projection.linear.in_features, dtype=host.dtype)
+        for site, answer in zip(projection.sites, projection.linear.apply(identity), strict=True):
+            weights[f"model.layers.{site}"] = answer.T.contiguous()
+    return weights, host.kernels()[0]
+
+
+if __name__ == "__main__":
+    for folder in sys.argv[2:]:
+        engine = VllmEngine(Launch(read_checkpoint(locate(folder)), EngineFlags(), 64, 64))
+        ((weights, kernels),) = engine.core.collective_rpc(weights_in)
+        save_file(weights, Path(sys.argv[1], Path(folder).name), {"kernels": " ".join(kernels)})

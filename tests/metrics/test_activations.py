@@ -1,0 +1,73 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from quantcheck._metrics.activations import error_and_gain, summarize, token_errors
+from quantcheck._metrics.alignment import solve_rotation
+from quantcheck._metrics.probes import band_columns, probe_rows, score_answers
+
+sources = st.integers(0, 2**31).map(lambda seed: torch.Generator().manual_seed(seed))
+
+
+@given(sources, st.floats(-4, 4))
+def test_a_scaled_tensor_reads_as_its_factor(source, factor):
+    expected = torch.randn(9, 20, generator=source)
+    assert error_and_gain(expected * factor, expected) == pytest.approx(
+        (abs(factor - 1), factor), abs=1e-4
+    )
+
+
+@given(sources)
+def test_one_massive_token_does_not_hide_the_others(source):
+    expected = torch.randn(9, 20, generator=source)
+    actual = expected * 1.5
+    actual[0] = expected[0] = expected[0] * 25_000
+    assert summarize(token_errors(actual, expected)).median == pytest.approx(0.5)
+
+
+@given(sources)
+def test_own_error_is_about_the_update_and_not_the_stream(source):
+    before, update = torch.randn(2, 9, 200, generator=source) * torch.tensor([4, 1])[:, None, None]
+    found = summarize(token_errors(before + 2 * update, before + update, before))
+    assert (found.median, found.gain) == pytest.approx((1, 2), abs=1e-4)
+
+
+def test_tokens_that_are_not_finite_count_as_wrong():
+    assert (
+        summarize(token_errors(torch.full((3, 4), torch.nan), torch.ones(3, 4))).median == torch.inf
+    )
+
+
+@given(sources, st.floats(0.25, 4))
+def test_a_rotation_and_a_scale_are_recovered(source, scale):
+    rotation = torch.linalg.qr(torch.randn(16, 16, generator=source)).Q
+    rows = torch.randn(64, 16, generator=source)
+    found = solve_rotation(rows, rows @ rotation * scale)
+    torch.testing.assert_close(found.rotation, rotation, atol=1e-4, rtol=0)
+    assert found.scale == pytest.approx(scale, rel=1e-4)
+
+
+@given(st.integers(1, 60_000))
+def test_bands_cover_every_column_once(width):
+    bands = band_columns(width)
+    assert len(bands) <= 64
+    assert [start for start, _ in bands] == [0, *(stop for _, stop in bands[:-1])]
+    assert bands[-1][1] == width
+
+
+@given(sources, st.integers(0, 39), st.integers(0, 7))
+def test_a_probe_finds_the_bad_row_and_the_bad_group(source, row, group):
+    weight, bias = torch.randn(40, 256, generator=source), torch.randn(40, generator=source)
+    rows = probe_rows(torch.randn(50, 256, generator=source), source)
+    bad_row, bad_group = weight.clone(), weight.clone()
+    bad_row[row] *= 3
+    bad_group[:, 32 * group : 32 * group + 32] = 0
+
+    def score(faulty):
+        return score_answers(rows @ faulty.T + bias, rows @ weight.T + bias, 256)
+
+    assert score(weight).error == 0
+    assert score(bad_row).row == row
+    assert score(bad_group).band == (32 * group, 32 * group + 32)
+    assert score(bad_group).band_gain < 0.5

@@ -1,0 +1,166 @@
+"""Bad input is answered in one message, before any engine starts."""
+
+import json
+import shutil
+import struct
+import subprocess
+import sys
+
+import pytest
+
+from quantcheck._cli import main
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Runs the command here, and gives its exit code and all that it printed."""
+
+    def no_engine(*_):
+        pytest.fail("an engine was started")
+
+    def run(*words):
+        monkeypatch.setattr(sys, "argv", ["quantcheck", *map(str, words)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        printed = " ".join("".join(capsys.readouterr()).split())
+        assert "Traceback" not in printed
+        assert "bug in quantcheck" not in printed
+        return ended.value.code, printed
+
+    monkeypatch.setattr("quantcheck._workflows.bench.run_job", no_engine)
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    return run
+
+
+@pytest.fixture
+def copy(tiny_model, tmp_path):
+    return shutil.copytree(tiny_model(), tmp_path / "copy")
+
+
+def truncate(folder):
+    with (folder / "model.safetensors").open("r+b") as file:
+        file.truncate(100_000)
+
+
+def write_index(folder, shard):
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": shard}}))
+
+
+DAMAGE = {
+    "truncated or damaged": truncate,
+    "has no weights": lambda it: (it / "model.safetensors").unlink(),
+    "gone.safetensors is missing": lambda it: write_index(it, "gone.safetensors"),
+    "points outside its folder": lambda it: write_index(it, "../elsewhere.safetensors"),
+    "config.json is not": lambda it: (it / "config.json").write_text("{"),
+    "nested too deeply": lambda it: (it / "config.json").write_text("[" * 100_000),
+}
+
+
+@pytest.mark.parametrize("message", DAMAGE)
+def test_damage_fails_quant_and_refuses_ref(command, tiny_model, copy, tmp_path, message):
+    DAMAGE[message](copy)
+    code, printed = command("compare", tiny_model(), copy, "--json", tmp_path / "report.json")
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert (code, report["verdict"]) == (1, "fail")
+    assert message in report["findings"][0]["message"]
+    assert "damaged-file" in printed
+    code, printed = command("compare", copy, tiny_model())
+    assert code == 2
+    assert "The reference is damaged" in printed
+    assert message in printed
+
+
+def test_what_is_not_a_checkpoint_is_refused(command, tiny_model, copy, tmp_path):
+    (tmp_path / "model.gguf").write_bytes(b"GGUF")
+    (tmp_path / "unnamed").write_bytes(b"GGUF")
+    (tmp_path / "empty").mkdir()
+    (copy / "model.safetensors").rename(copy / "pytorch_model.bin")
+    for name, message in {
+        "absent": "There is no folder",
+        "model.gguf": "is a GGUF file",
+        "unnamed": "is a GGUF file",
+        "empty": "is not a checkpoint",
+        "copy": "only pickled weights",
+        "copy/config.json": "is a file",
+    }.items():
+        code, printed = command("compare", tiny_model(), tmp_path / name)
+        assert code == 2
+        assert message in printed
+
+
+def test_unrelated_models_are_refused(command, tiny_model, changed):
+    other = changed(tiny_model(), lambda it: it.config.update(hidden_size=256))
+    code, printed = command("compare", tiny_model(), other)
+    assert code == 2
+    assert "unrelated models: hidden_size is 128 against 256" in printed
+
+
+def test_a_checkpoints_code_is_not_run_unless_trusted(command, changed, tiny_model):
+    own = {"model_type": "homemade", "auto_map": {"AutoConfig": "code.Config"}}
+    model = changed(tiny_model(), lambda it: it.config.update(own))
+    code, printed = command("compare", model, model)
+    assert code == 2
+    assert "--trust-remote-code" in printed
+
+
+def test_a_model_that_cannot_fit_is_inconclusive(command, copy):
+    size = 2**41
+    header = json.dumps({"w": {"dtype": "BF16", "shape": [size // 2], "data_offsets": [0, size]}})
+    with (copy / "model.safetensors").open("wb") as file:
+        file.write(struct.pack("<Q", len(header)) + header.encode())
+        file.truncate(8 + len(header) + size)
+    code, printed = command("compare", copy, copy)
+    assert code == 2
+    assert "INCONCLUSIVE" in printed
+    assert "2,048.0 GiB" in printed
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--preset", "fast"], "Unknown preset"),
+        (["--engine", "tgi"], "Unknown engine"),
+        (["--dtype", "int4"], "--dtype int4"),
+        (["--max-kl", "nan"], "--max-kl"),
+        (["--max-new-tokens", "0"], "--max-new-tokens"),
+        (["--max-model-len", "long"], "not a length"),
+        (["--max-model-len", "8k"], "more than the 1,024"),
+        (["-tp", "3"], "does not divide"),
+        (["--", "-tp", "0"], "--tensor-parallel-size 0"),
+        (["--allow", "layer-diverge"], "Did you mean layer-diverges?"),
+        (["--ref-args", "'"], "no closing quotation"),
+        (["--engine", "transformers", "--kv-cache-dtype", "fp8"], "needs vLLM"),
+        (["--json", "/proc/nowhere/report.json"], "Can't write"),
+        (["--json", "."], "is a folder"),
+        (["--prompts", "/dev/null"], "holds no prompts"),
+        (["--prompts", "absent.jsonl"], "Can't read"),
+    ],
+)
+def test_bad_arguments_are_named(command, tiny_model, flags, message):
+    code, printed = command("compare", tiny_model(), tiny_model(), *flags)
+    assert code == 2
+    assert message in printed
+
+
+def refusal(*words):
+    done = subprocess.run(
+        [sys.executable, "-m", "quantcheck", *map(str, words)], capture_output=True, text=True
+    )
+    assert done.returncode == 2
+    assert "Traceback" not in done.stderr
+    assert "generating" not in done.stderr
+    return done.stderr
+
+
+def test_a_prompt_longer_than_the_context_is_named(tiny_model, tmp_path):
+    prompts = tmp_path / "long.jsonl"
+    prompts.write_text('{"prompt": "Hi"}\n' + json.dumps({"text": "word " * 2000}))
+    said = refusal(
+        "compare", tiny_model(), tiny_model(), "--prompts", prompts, "--engine", "transformers"
+    )
+    assert "long.jsonl, line 2 needs 2,002 tokens, but the context is 1,024" in said
+
+
+def test_a_flag_that_vllm_refuses_stops_the_run_before_the_reference(tiny_model):
+    said = refusal("compare", tiny_model(), tiny_model(), "--", "--no-such-flag")
+    assert "vLLM refuses the engine flags: unrecognized arguments: --no-such-flag" in said

@@ -1,0 +1,104 @@
+"""vLLM 0.35 on a CPU: the official wheel's Python over the pinned CPU build's compiled kernels.
+
+It has the V2 model runner and the Transformers backend for Llama, which is what GPU users get.
+Triton's interpreter runs its kernels at about a second a token, so answers are short. This is a
+test rig, not a way to serve. It writes reports/rig.md.
+"""
+
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from tests.zoo import faults, short, store
+from tests.zoo.command import defects, quantcheck
+from tests.zoo.editing import Copy
+
+OVERLAY = store.ROOT / ".cache/rig"
+VERSION = "0.35.0"
+
+
+def build_overlay():
+    if (OVERLAY / "ready").exists():
+        return
+    shutil.rmtree(OVERLAY, ignore_errors=True)
+    install = [store.ROOT / ".cache/installer/bin/uv", "pip", "install", "--quiet", "--no-deps"]
+    install += ["--python", sys.executable, "--target", OVERLAY, "--link-mode", "copy"]
+    install += ["--compile-bytecode", "--require-hashes", "-r", store.ROOT / "requirements/rig.txt"]
+    subprocess.run(install, check=True)
+    package, cpu_build = OVERLAY / "vllm", Path(importlib.util.find_spec("vllm").origin).parent
+    for library in list(package.rglob("*.so")):
+        library.unlink()
+    for library in cpu_build.glob("_C*.so"):
+        shutil.copy(library, package)
+    # vLLM picks its platform by this suffix.
+    for path in (package / "_version.py", OVERLAY / f"vllm-{VERSION}.dist-info/METADATA"):
+        path.write_text(path.read_text("utf-8").replace(VERSION, f"{VERSION}+cpu"), "utf-8")
+    with (package / "triton_utils/importing.py").open("a") as file:
+        file.write("\nHAS_TRITON = True\n")
+    (OVERLAY / "ready").touch()
+
+
+def checks(scratch):
+    """(name, checkpoint, the modules that must be named)."""
+    made = store.quantized("w8a8", "w4a16")
+    yield "the reference itself", store.MODEL, []
+    yield "healthy W8A8", made["w8a8"], []
+    yield "healthy W4A16", made["w4a16"], []
+    for turn in range(3):
+        copy = Copy(made["w4a16"])
+        ruined = faults.three_ruined_scales(copy, turn)
+        name = "scales times " + ", ".join(map(str, ruined.values()))
+        yield name, copy.save(scratch / str(turn)), list(ruined)
+    copy = Copy(made["w4a16"])
+    norm = faults.final_norm_times_8(copy, None)
+    yield "final norm times 8", copy.save(scratch / "norm"), norm
+
+
+def holds(name, report, modules):
+    named = [it["location"] and it["location"]["module"] for it in defects(report)]
+    collapsed = any(it["code"] == "entropy-collapse" for it in report["findings"])
+    return (
+        named == modules
+        and report["exit_code"] == int(bool(modules))
+        and all(check["status"] != "skipped" for check in report["checks"])
+        and collapsed >= name.startswith("final norm")
+        and (name != "the reference itself" or report["logits"]["kl_mean"] < 1e-6)
+    )
+
+
+def main():
+    build_overlay()
+    paths = os.pathsep.join([str(OVERLAY), os.environ.get("PYTHONPATH", "")])
+    env = os.environ | {"PYTHONPATH": paths, "TRITON_INTERPRET": "1"}
+    rows, results = [], []
+    with tempfile.TemporaryDirectory() as scratch:
+        flags = short.flags(Path(scratch), new_tokens=3)
+        for name, folder, modules in checks(Path(scratch)):
+            report = quantcheck("compare", store.MODEL, folder, *flags, env=env)
+            results.append(holds(name, report, modules))
+            kl = (report["logits"] or {}).get("kl_mean")
+            named = ", ".join(it["location"]["module"] for it in defects(report) if it["location"])
+            cells = [name, "-" if kl is None else f"{kl:.4f}", report["verdict"], named or "none"]
+            rows.append(f"| {' | '.join(cells)} | {'yes' if results[-1] else '**NO**'} |")
+            print(rows[-1] if results[-1] else report["stdout"], flush=True)
+    run = report["run"]
+    lines = [
+        "# vLLM 0.35 rig",
+        "",
+        f"Written by `scripts/rig`: vLLM {run['version']}, {run['quantized']['implementation']}, "
+        f"on {run['device']}, {report['logits']['tokens']} scored tokens. The rig is the official "
+        "wheel's Python, with its V2 model runner, over the CPU build's compiled kernels.",
+        "",
+        "| Checkpoint | KL | Verdict | Defects | As expected |",
+        "|---|---|---|---|---|",
+    ]
+    (store.ROOT / "reports/rig.md").write_text("\n".join([*lines, *rows]) + "\n")
+    sys.exit(not all(results))
+
+
+if __name__ == "__main__":
+    main()
