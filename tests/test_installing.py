@@ -14,7 +14,7 @@ from packaging.requirements import Requirement
 
 from tests.zoo.store import ROOT
 
-UV = ROOT / ".cache/installer/bin/uv"
+PIP = ROOT / ".cache/installer/bin/pip"
 
 
 @pytest.fixture(scope="module")
@@ -37,14 +37,22 @@ def sources(tmp_path_factory):
 def test_it_runs_compare_and_warns_where_there_is_no_vllm(sources, source, tiny_model, tmp_path):
     venv = tmp_path / "venv"
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
-    packages = next(venv.glob("lib/*/site-packages"))
+    # This environment's packages, less vLLM, stand for those that a user already has.
+    (theirs := tmp_path / "theirs").mkdir()
     for entry in Path(sysconfig.get_path("purelib")).iterdir():
-        if not any(name in entry.name for name in ("vllm", "quantcheck", "__pycache__")):
-            (packages / entry.name).symlink_to(entry)
-    install = [UV, "pip", "install", "--offline", "--no-build-isolation", "--python", venv]
-    # Offline, so this fails if it wants any other release of a package that is there.
+        if not any(name in entry.name for name in ("vllm", "quantcheck")):
+            (theirs / entry.name).symlink_to(entry)
+    (next(venv.glob("lib/*/site-packages")) / "theirs.pth").write_text(str(theirs))
+    install = [
+        PIP,
+        "--python",
+        venv / "bin/python",
+        "install",
+        "--no-index",
+        "--no-build-isolation",
+    ]
     said = subprocess.run([*install, sources[source]], capture_output=True, text=True, cwd=tmp_path)
-    assert "Installed 1 package" in said.stderr, said.stderr
+    assert "Installing collected packages: quantcheck\n" in said.stdout, said.stdout + said.stderr
 
     words = ["compare", tiny_model(), tiny_model(), "--preset", "quick", "--max-new-tokens", "2"]
     done = subprocess.run([venv / "bin/quantcheck", *words, "--json", "report.json"], cwd=tmp_path)

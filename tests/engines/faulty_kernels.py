@@ -11,7 +11,8 @@ def register():
 
 
 def _corrupt(module, args, output):
-    name = getattr(module, "prefix", None)
+    # Only quantized modules have a scheme, so the reference is left alone.
+    name = module.prefix if hasattr(module, "scheme") else None
     if name == MISREAD:
         output[0].mul_(1.4)
     elif name == WRONG_IN_DECODE and len(output[0]) == 3:

@@ -29,7 +29,9 @@ def weights_in(worker):
 
 
 if __name__ == "__main__":
+    # All are kept: one that is collected takes the process's distributed state with it.
+    engines = []
     for folder in sys.argv[2:]:
-        engine = VllmEngine(Launch(read_checkpoint(locate(folder)), EngineFlags(), 64, 64))
-        ((weights, kernels),) = engine.core.collective_rpc(weights_in)
+        engines.append(VllmEngine(Launch(read_checkpoint(locate(folder)), EngineFlags(), 64, 64)))
+        ((weights, kernels),) = engines[-1].core.collective_rpc(weights_in)
         save_file(weights, Path(sys.argv[1], Path(folder).name), {"kernels": " ".join(kernels)})

@@ -63,3 +63,11 @@ def test_the_demo_passes_the_healthy_copy_and_fails_the_broken_one():
     print(done.stdout)
     assert done.returncode == 0, done.stderr
     assert "First divergent: layer 7, model.layers.7.mlp.down_proj" in done.stdout
+
+
+def test_an_expert_is_probed_through_vllms_kernel(run, tiny_model, changed):
+    expert, reference = "model.layers.2.mlp.experts.5", tiny_model("qwen3_moe")
+    broken = changed(reference, lambda copy: copy.multiply(f"{expert}.up_proj", 1.5))
+    report = run(broken, "--max-kl", "100", reference=reference)
+    assert [it["location"]["module"] for it in defects(report)] == [expert], report["stdout"]
+    assert [layer["routing_agreement"] for layer in report["layers"][:3]] == [1, 1, 1]

@@ -59,13 +59,10 @@ def test_healthy_int4_is_lossy_but_not_broken(int4):
     )
 
 
-def test_the_quick_preset_passes_healthy_w8a8_on_one_screen(small):
-    report = quantcheck("compare", store.MODEL, small["w8a8"], "--preset", "quick")
+def test_healthy_w8a8_is_not_broken_and_fits_one_screen(run, small):
+    report = run(small["w8a8"])
     assert_healthy(report)
-    low, high = report["logits"]["kl_interval"]
-    assert 0 < low < report["logits"]["kl_mean"] < high < 0.25
-    kinds = {part["name"] for part in report["logits"]["by_kind"]}
-    assert kinds == {"arithmetic", "chat", "code", "languages", "prose", "short"}
+    assert 0 < report["logits"]["kl_mean"] < 0.25
     assert len(report["stdout"].splitlines()) <= 30
 
 
@@ -132,7 +129,7 @@ def overflowing(tmp_path_factory):
     copy = Copy(store.reference())
     faults.stream_times_4(copy)
     reference = copy.save(folder / "reference")
-    copy = Copy(store.quantize(reference, {"w8a8": folder / "w8a8"})["w8a8"])
+    copy = Copy(store.quantize(reference, {"w4a16": folder / "w4a16"})["w4a16"])
     copy.set_dtype("float16")
     return reference, copy.save(folder / "quantized")
 

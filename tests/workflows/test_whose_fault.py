@@ -11,14 +11,14 @@ from tests.zoo.command import defects, finding, quantcheck
 
 
 @pytest.fixture(scope="module")
-def with_faulty_kernels(run, tiny_model, tiny_quantized, tmp_path_factory):
+def with_faulty_kernels(run, small, tmp_path_factory):
     folder = tmp_path_factory.mktemp("plugin")
     (info := folder / "faulty-1.dist-info").mkdir()
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: faulty\nVersion: 1\n")
     entry = "[vllm.general_plugins]\nfaulty = tests.engines.faulty_kernels:register\n"
     (info / "entry_points.txt").write_text(entry)
     env = os.environ | {"PYTHONPATH": os.pathsep.join([str(folder), str(store.ROOT)])}
-    return run(tiny_quantized["w8a16"], reference=tiny_model(), env=env)
+    return run(small["w4a16"], env=env)
 
 
 def test_a_kernel_that_misreads_sound_weights_is_blamed_on_the_engine(with_faulty_kernels):
@@ -40,11 +40,3 @@ def test_smoke_blames_bad_cache_scales_on_the_cache(small, changed):
     assert (cause["code"], cause["evidence"]["verified"]) == ("kv-cache-corrupts", True)
     assert "--kv-cache-dtype bfloat16" in cause["fix"]
     assert report["findings"][finding(report, "word-salad")["caused_by"]] == cause
-
-
-def test_an_expert_is_probed_through_vllms_kernel(run, tiny_model, changed):
-    expert, reference = "model.layers.2.mlp.experts.5", tiny_model("qwen3_moe")
-    broken = changed(reference, lambda copy: copy.multiply(f"{expert}.up_proj", 1.5))
-    report = run(broken, "--max-kl", "100", reference=reference)
-    assert [it["location"]["module"] for it in defects(report)] == [expert], report["stdout"]
-    assert [layer["routing_agreement"] for layer in report["layers"][:3]] == [1, 1, 1]

@@ -22,10 +22,14 @@ def compare(folder, flags=()):
     return quantcheck("compare", store.MODEL, folder, "--preset", "quick", *flags)
 
 
-def healthy(name, calibration):
+def healthy(name, calibration, command="compare"):
     recipe, flags = cases.HEALTHY[name]
     folder = store.quantized(recipe, calibration=calibration)[recipe] if recipe else store.MODEL
-    return {"name": name, "recipe": recipe, "report": compare(folder, flags)}
+    if command == "smoke":
+        report = quantcheck("smoke", folder, "--preset", "quick", *flags)
+    else:
+        report = compare(folder, flags)
+    return {"name": name, "recipe": recipe, "report": report}
 
 
 def broken(seed, number, calibration):
@@ -65,6 +69,9 @@ def main():
         seed: [kept(f"{seed}-{n}", broken, seed, n, calibration) for n in range(len(cases.BROKEN))]
         for seed in args.seeds
     }
+    for number, result in enumerate(sound):
+        alone = kept(f"smoke-{number}", healthy, result["name"], calibration, "smoke")
+        result["smoke"] = alone["report"]["verdict"]
     text = scorecard.write(sound, by_seed, calibration.name if calibration else "built-in prompts")
     (store.ROOT / "reports/scorecard.md").write_text(text, "utf-8")
 

@@ -51,7 +51,9 @@ def row(result):
     if "place" not in result:
         seconds = f"{report['run']['seconds']:.0f}"
         ratio = f"{perplexity_ratio(result):.2f}"
-        return _cells(result["name"], size, ratio, report["verdict"], found, seconds)
+        return _cells(
+            result["name"], size, ratio, report["verdict"], found, result.get("smoke", "-"), seconds
+        )
     place = _short(result["place"][0]) if result["place"] else "-"
     right = is_caught(result) and (not result["place"] or has_right_module(result))
     cells = (result["name"], result["recipe"], place, size, found, _short(named(result) or "-"))
@@ -89,8 +91,8 @@ def write(healthy, by_seed, calibration):
         "",
         "## Healthy",
         "",
-        _cells("Checkpoint", "KL", "Perplexity ratio", "Verdict", "Defects", "Seconds"),
-        _rule(6),
+        _cells("Checkpoint", "KL", "Perplexity ratio", "Verdict", "Defects", "`smoke`", "Seconds"),
+        _rule(7),
         *map(row, healthy),
         "",
         "A row's seconds include the reference's run only if it made the recording: "

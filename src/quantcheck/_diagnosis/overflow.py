@@ -50,7 +50,7 @@ def overflow(case: Case, where: list[str], reach: str, peak: float | None) -> Dr
     return Draft(
         "fp16-overflow",
         "fail",
-        f"{reach} and float16 ends at 65,504. What follows is NaN.",
+        f"{reach} and float16 ends at 65,504. NaN spreads from there.",
         use_bfloat16(case),
         where,
         "dtype",

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from quantcheck._checkpoint.schemes import declares_fp8_cache
-from quantcheck._diagnosis import overflow
+from quantcheck._diagnosis import overflow, thresholds
 from quantcheck._diagnosis.case import Draft
 from quantcheck._diagnosis.rules import Diagnosis
 from quantcheck._options import EngineFlags
@@ -51,7 +51,7 @@ def apply_rerun(diagnosis: Diagnosis, remedy: Remedy, rerun: Diagnosis) -> None:
             _confirm_overflow(diagnosis, rerun)
         return
     cured = _unexplained(diagnosis.drafts)
-    if not cured or _unexplained(rerun.drafts):
+    if not cured or _unexplained(rerun.drafts) or _only_crossed_a_line(diagnosis, rerun, cured):
         return
     cause = _cause(diagnosis, remedy)
     cause.evidence["verified"] = True
@@ -84,6 +84,14 @@ def _unexplained(drafts: list[Draft]) -> list[Draft]:
         and draft.blame not in _SETTLED
         and not draft.evidence.get("users_budget")
     ]
+
+
+def _only_crossed_a_line(before: Diagnosis, after: Diagnosis, cured: list[Draft]) -> bool:
+    """A model at the edge of its budget falls to either side of it on rounding alone."""
+    if any(draft.blame for draft in cured) or not (before.logits and after.logits):
+        return False
+    kl, kl_after = before.logits.kl_mean, after.logits.kl_mean
+    return kl is not None and kl_after is not None and kl_after > thresholds.CURED_KL_SHARE * kl
 
 
 def _is_gone(draft: Draft, rerun: Diagnosis) -> bool:

@@ -62,6 +62,9 @@ DECODE_KL_ALLOWANCE = 0.1
 DECODE_DRIFT_FACTOR = 1.5
 DECODE_DRIFT_ALLOWANCE = 0.05
 
+# A flag is blamed for high KL only if a rerun without it leaves no more than this share.
+CURED_KL_SHARE = 0.5
+
 # Quantization blurs the next-token distribution. Nothing healthy halves its entropy.
 ENTROPY_COLLAPSE_RATIO = 0.5
 LEAST_REFERENCE_ENTROPY = 0.1

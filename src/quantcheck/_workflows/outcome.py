@@ -12,7 +12,7 @@ from quantcheck._diagnosis import figures, verdict
 from quantcheck._diagnosis.case import Draft
 from quantcheck._diagnosis.engine import engine_notices, skip_reason
 from quantcheck._diagnosis.rules import Diagnosis
-from quantcheck._errors import DamagedFileError
+from quantcheck._errors import DamagedFileError, QuantcheckError
 from quantcheck._files import require_writable
 from quantcheck._options import Gate, Preset
 from quantcheck._prompts.rows import Prompt
@@ -42,6 +42,10 @@ class Outcome:
         self.not_applicable: dict[str, str] = {}
 
     def note_prompts(self, source: PromptSource, prompts: list[Prompt], preset: Preset) -> None:
+        if self._json is not None and isinstance(source, str | os.PathLike):
+            report, read = (Path(it).expanduser().resolve() for it in (self._json, source))
+            if report == read:
+                raise QuantcheckError(f"--json would overwrite the prompts in {source}.")
         self.run["prompts"] = {
             "source": source_name(source),
             "count": len(prompts),

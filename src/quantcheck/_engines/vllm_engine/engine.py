@@ -45,7 +45,7 @@ _MOST_SEQUENCES = 63
 
 
 class VllmEngine:
-    def __init__(self, launch: Launch, **overrides: Any) -> None:
+    def __init__(self, launch: Launch) -> None:
         given, dropped = engine_settings(launch.flags)
         self._notices = []
         if dropped:
@@ -58,7 +58,7 @@ class VllmEngine:
         if self._emulated_cache:
             half = serving_dtype(launch.checkpoint, launch.flags.dtype) == "float16"
             settings["kv_cache_dtype"] = "float16" if half else "bfloat16"
-        self.core = LLMEngine.from_engine_args(EngineArgs(**settings | overrides))
+        self.core = LLMEngine.from_engine_args(EngineArgs(**settings))
         self._batches = itertools.count()
         self.core.collective_rpc("quantcheck_prepare", args=(self._emulated_cache,))
 
