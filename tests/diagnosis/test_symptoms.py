@@ -34,6 +34,14 @@ def test_one_answers_symptoms(given, expected):
     assert symptoms(given, "A question") == expected
 
 
+def test_a_reference_that_mostly_loops_is_not_beaten_by_luck():
+    def answers(fine):
+        return [answer(FINE if index in fine else LOOP, index) for index in range(24)]
+
+    prompts = [parse_row("A question", "")] * 24
+    assert text_findings(generations(answers(range(4, 9)), prompts, answers(range(5)))) == []
+
+
 def test_only_a_reference_that_stopped_early_says_anything_about_stopping():
     assert symptoms(answer(FINE), "", answer("Yes.", tokens=3, stopped=True)) == ["never-stops"]
     assert symptoms(answer(FINE), "", answer(FINE, tokens=38, stopped=True)) == []

@@ -37,6 +37,14 @@ _ENGINE_FIX = (
 def module_defects(case: Case, attribution: Attribution) -> list[Draft]:
     faults = attribution.faults | _expert_faults(case, attribution) | _embedding_fault(case)
 
+    if sites.EMBEDDING in faults and not case.naming.tensors(sites.HEAD):
+        # The head is tied to the embedding: one tensor, one fault.
+        faults.pop(sites.HEAD, None)
+
+    # Parts that the checkpoint stores as one tensor are one module too.
+    first_parts = {site.partition("[")[0]: site for site in sorted(faults, reverse=True)}
+    faults = {site: faults[site] for site in first_parts.values()}
+
     def likeness(site: str) -> str:
         """Faults of degree blur into each other from layer to layer."""
         kind = faults[site].kind

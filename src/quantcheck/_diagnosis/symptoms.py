@@ -48,6 +48,10 @@ def text_findings(answers: list[Generation]) -> list[Draft]:
     fair = [it for it in answers if not _reference_symptoms(it)]
     degenerate = sum(bool(it.quantized.symptoms) for it in fair)
     is_the_rule = bool(fair) and degenerate >= thresholds.DEGENERATE_SHARE * len(fair)
+    if len(fair) < len(answers):
+        # A reference that is often degenerate itself leaves a few fair answers by luck.
+        mended = sum(bool(_reference_symptoms(it)) and not it.quantized.symptoms for it in answers)
+        is_the_rule &= sign_test(degenerate, mended) < thresholds.SIGNIFICANCE
     drafts = []
     for code, words in _WORDS.items():
         worse = sum(is_new(code, it) for it in answers)

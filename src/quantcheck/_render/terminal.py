@@ -102,7 +102,15 @@ def _figures(results: Results, width: int) -> RenderableType | None:
     if results.logits:
         table.add_row(Text("KL", "bold"), Text(_kl_line(results.logits)))
         table.add_row(Text("top-1", "bold"), Text(_agreement_line(results.logits)))
+        if results.logits.kl_mean and len(kinds := results.logits.by_kind) > 1:
+            worst_first = sorted(kinds, key=lambda part: -(part.kl_mean or 0))
+            parts = ", ".join(f"{part.name} {number(part.kl_mean, '.2g')}" for part in worst_first)
+            table.add_row(Text("by kind", "bold"), Text(shortened(parts, max(20, width - 12))))
     layers = results.layers
+    if routing := [it.routing_agreement for it in layers if it.routing_agreement is not None]:
+        unreached = sum(len(layer.unreached_experts) for layer in layers)
+        said = f"routing agrees {min(routing):.0%} or more; {unreached} that no prompt reached"
+        table.add_row(Text("experts", "bold"), Text(said))
     defects = (it.location for it in results.findings if "blame" in it.evidence and it.location)
     marked = {place.layer for place in defects if place.layer is not None}
     series = {"own error": [it.own_error for it in layers], "drift": [it.drift for it in layers]}
