@@ -62,4 +62,6 @@ BROKEN = [
     ("KV cache", "cache scales of 0.001", "w8a16", faults.tiny_cache_scales),
     ("ignore list", "quantized module ignored", "w4a16", faults.quantized_module_on_ignore_list),
     ("damaged file", "shard truncated", "w4a16", faults.truncated_shard),
+    ("wrong scale", "scale x1.2", "w8a16", faults.scaled(1.2)),
+    ("bad group", "one group zeroed", "rotated", faults.dead_group),
 ]

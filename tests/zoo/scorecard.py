@@ -55,6 +55,8 @@ def row(result):
             result["name"], size, ratio, report["verdict"], found, result.get("smoke", "-"), seconds
         )
     place = _short(result["place"][0]) if result["place"] else "-"
+    if len(result["place"]) > 1:
+        place = "every projection"
     right = is_caught(result) and (not result["place"] or has_right_module(result))
     cells = (result["name"], result["recipe"], place, size, found, _short(named(result) or "-"))
     return _cells(*cells, "yes" if right else "**MISS**")

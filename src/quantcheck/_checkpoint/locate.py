@@ -1,6 +1,7 @@
 """From what the user typed, a folder or a Hub id, to a folder on this machine."""
 
 import re
+import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -71,6 +72,6 @@ def _download(source: str, repo: str, revision: str | None, with_code: bool) -> 
     except Exception as error:  # The client raises its own errors, its HTTP library's and OSError.
         raise QuantcheckError(
             f"There is no folder {source}, and the Hugging Face Hub gave no such model "
-            f"({describe(error)[:200]})."
+            f"({textwrap.shorten(describe(error), 160)})."
         ) from None
     return Located(source, Path(folder), Path(folder).name)
