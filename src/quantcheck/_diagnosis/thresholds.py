@@ -14,7 +14,7 @@ LEAST_GAIN_SHIFT = 0.06
 GAIN_SHIFT_PER_SQUARED_ERROR = 3.0
 # One row or one band of columns is a small sample, so it may stray further than the whole.
 # Healthy GPTQ has a row at 4.2 times the limit for the whole, the one that makes a massive
-# activation, and a band at 1.7 times. Their gains stay within 0.23 of 1.
+# activation. Its rows' gains stay within 0.23 of 1.
 ROW_MARGIN = 8.0
 PART_MARGIN = 3.5
 LEAST_PART_LIMIT = 0.5
@@ -68,9 +68,9 @@ CURED_KL_SHARE = 0.5
 # Quantization blurs the next-token distribution. Nothing healthy halves its entropy.
 ENTROPY_COLLAPSE_RATIO = 0.5
 LEAST_REFERENCE_ENTROPY = 0.1
-# With no reference: nats on raw text, where even large models stay above 1.
+# With no reference: nats on the built-in prose. Set by judgement and tried on one small model.
 COLLAPSED_ENTROPY = 0.4
-# With no reference: perplexity on plain prose. GPT-2's smallest model stays under a tenth of it.
+# Likewise for perplexity on that prose.
 SALAD_PERPLEXITY = 500.0
 
 # One answer.
