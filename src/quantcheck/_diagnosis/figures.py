@@ -17,6 +17,16 @@ from quantcheck._schema.measurements import Deviation, Range, TokenScores
 _POSITION_EDGES = (16, 64, 256, 1024, 4096, 16_384)
 
 
+def tables(case: Case, attribution: Attribution) -> dict[str, Any]:
+    """By their keys in the report."""
+    return {
+        "layers": layers(case),
+        "ends": ends(case, attribution),
+        "modules": modules(case, attribution),
+        "prompts": prompts(case),
+    }
+
+
 def logits(case: Case) -> report.Logits | None:
     scores = case.measured.scores
     if not scores or case.manifest is None:
@@ -114,7 +124,11 @@ def prompts(case: Case) -> list[report.Prompt]:
     kl = {score.prompt: score.kl for score in case.measured.scores if case.manifest}
     return [
         report.Prompt(
-            kind=it.kind, text=it.preview, tokens=len(kl.get(i, [])), kl_mean=mean(kl.get(i, []))
+            kind=it.kind,
+            text=it.preview,
+            tokens=len(kl.get(i, [])),
+            kl_mean=mean(kl.get(i, [])),
+            digest=it.digest,
         )
         for i, it in enumerate(case.prompts)
     ]

@@ -1,5 +1,6 @@
 """A prompt, in any of its four forms."""
 
+import hashlib
 from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -23,6 +24,12 @@ class Prompt(BaseModel):
     messages: list[dict[str, Any]] | None = None
     # A built-in prompt is cut to this length and to the context. A user's is never cut.
     cut_to: int | None = None
+
+    @property
+    def digest(self) -> str:
+        """Equal for prompts that ask the same thing, wherever they came from."""
+        asked = self.model_dump_json(exclude={"origin", "kind"}, exclude_none=True)
+        return hashlib.sha256(asked.encode()).hexdigest()[:16]
 
     @property
     def preview(self) -> str:

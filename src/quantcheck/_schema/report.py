@@ -115,6 +115,8 @@ class Prompt(_Entry):
     text: str
     tokens: int = 0
     kl_mean: Figure = None
+    # Of the whole prompt, so that two reports can be paired prompt by prompt.
+    digest: str | None = None
 
 
 class Text(_Entry):
@@ -131,10 +133,30 @@ class Generation(_Entry):
     quantized: Text
 
 
+class Behaviour(_Entry):
+    """How often each model finishes a structure that it began, such as a thinking block."""
+
+    name: str
+    reference_begun: int | None = None
+    reference_sound: int | None = None
+    quantized_begun: int
+    quantized_sound: int
+
+
+class Parallel(_Entry):
+    """Whether the files can be split over this many ranks."""
+
+    tensor_parallel_size: int
+    expert_parallel: bool
+    works: bool
+    reason: str | None = None
+
+
 class Model(_Entry):
     source: str
     revision: str | None = None
     files: dict[str, str] = {}
+    weight_bytes: int | None = None
     flags: list[str] = []
     dtype: str | None = None
     implementation: str | None = None
@@ -160,6 +182,12 @@ class Run(_Entry):
     max_kl: float | None = None
     allow: list[str] = []
     seconds: float = 0.0
+    # The words of a command that repeats the run.
+    command: list[str] = []
+    # Parts of the checkpoint that no check ran, such as a vision tower.
+    not_exercised: list[str] = []
+    # The vLLM release that lint's rules were applied for.
+    vllm_version: str | None = None
 
 
 class Results(_Entry):
@@ -174,5 +202,7 @@ class Results(_Entry):
     modules: list[Module] = []
     prompts: list[Prompt] = []
     generations: list[Generation] = []
+    behaviours: list[Behaviour] = []
+    parallel: list[Parallel] = []
     checks: list[Check] = []
     run: Run

@@ -73,11 +73,8 @@ class Outcome:
             diagnosis.skipped,
             first_divergent=first and verdict.location(first, case.naming.module),
             logits=diagnosis.logits,
-            layers=figures.layers(case),
-            ends=figures.ends(case, diagnosis.attribution),
-            modules=figures.modules(case, diagnosis.attribution),
-            prompts=figures.prompts(case),
             generations=diagnosis.generations,
+            **figures.tables(case, diagnosis.attribution),
         )
 
     def stopped(self, reason: str, draft: Draft | None = None) -> Report:
