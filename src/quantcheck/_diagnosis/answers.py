@@ -2,13 +2,14 @@
 
 from quantcheck._diagnosis import thresholds
 from quantcheck._metrics import text as measures
+from quantcheck._prompts.markers import unmarked
 from quantcheck._schema.measurements import Answer
 
 
 def symptoms(answer: Answer, prompt: str, reference: Answer | None = None) -> list[str]:
     """Finding codes. Whether an answer should have stopped is known only from the reference's."""
     found = []
-    if not answer.text.strip():
+    if not unmarked(answer.text).strip():
         found.append("empty-output")
     elif _loops(answer):
         found.append("repetition")

@@ -2,21 +2,31 @@
 
 from dataclasses import dataclass
 
-from quantcheck._diagnosis import figures, loss, modules, overflow, settings, symptoms
+from quantcheck._diagnosis import figures, loss, modules, overflow, settings, structures, symptoms
 from quantcheck._diagnosis.attribution import Attribution, attribute
 from quantcheck._diagnosis.case import Case, Draft
 from quantcheck._diagnosis.decoding import decode_findings
 from quantcheck._diagnosis.layers import layer_defects
 from quantcheck._schema import sites
-from quantcheck._schema.report import Generation, Logits
+from quantcheck._schema.report import Behaviour, Generation, Logits
 
+# These come from scoring the reference's token ids, which no tokenizer touches.
+_FROM_SCORES = (
+    "entropy-collapse",
+    "kl-over-budget",
+    "kl-p99-over-budget",
+    "top1-under-budget",
+    "perplexity-over-budget",
+    "kl-regression",
+)
 SYMPTOMS = (
     "repetition",
     "word-salad",
     "empty-output",
     "never-stops",
-    "entropy-collapse",
-    "kl-over-budget",
+    "unclosed-thinking",
+    "broken-tool-calls",
+    *_FROM_SCORES,
 )
 _NOT_FINITE = ("non-finite", "fp16-overflow")
 
@@ -30,6 +40,12 @@ class Diagnosis:
     attribution: Attribution
     logits: Logits | None
     generations: list[Generation]
+    behaviours: list[Behaviour]
+
+    def add_symptoms(self, drafts: list[Draft]) -> None:
+        """Findings from the user's budgets or baseline, each under its cause if there is one."""
+        _tie_symptoms(drafts, self.drafts)
+        self.drafts += drafts
 
 
 def diagnose(case: Case, max_kl: float | None) -> Diagnosis:
@@ -60,13 +76,15 @@ def diagnose(case: Case, max_kl: float | None) -> Diagnosis:
     answers = symptoms.generations(case.measured.answers, case.prompts, case.reference_answers)
     signs = [*symptoms.entropy_findings(case), *symptoms.text_findings(answers)]
     drafts += [it for it in signs if not any(_repeats(it, other) for other in [*drafts, *signs])]
+    drafts += structures.structure_findings(answers, case.prompts)
     if logits is not None:
         drafts += loss.budget_findings(case, logits, max_kl)
-    _tie_symptoms(drafts)
+    _tie_symptoms(drafts, drafts)
     if not reason and not any(draft.blame for draft in drafts):
         drafts += loss.loss_sources(case)
     drafts += modules.basis_notice(case, attribution) if not reason else []
-    return Diagnosis(case, drafts, skipped, attribution, logits, answers)
+    behaviours = structures.behaviours(answers, case.prompts)
+    return Diagnosis(case, drafts, skipped, attribution, logits, answers, behaviours)
 
 
 def _repeats(draft: Draft, other: Draft) -> bool:
@@ -78,14 +96,13 @@ def _repeats(draft: Draft, other: Draft) -> bool:
     return other.code == draft.code and weight(other) > weight(draft)
 
 
-def _tie_symptoms(drafts: list[Draft]) -> None:
-    defects = [draft for draft in drafts if draft.blame and draft.cause is None]
+def _tie_symptoms(drafts: list[Draft], causes: list[Draft]) -> None:
+    defects = [draft for draft in causes if draft.blame and draft.cause is None]
     for draft in drafts:
         if draft.code not in SYMPTOMS or draft.blame or not defects:
             continue
         suspects = defects
-        if draft.code in ("entropy-collapse", "kl-over-budget"):
-            # These come from scoring the reference's token ids, which no tokenizer touches.
+        if draft.code in _FROM_SCORES:
             suspects = [it for it in defects if it.code not in ("prompt-drift", "never-stops")]
         if draft.code == "entropy-collapse":
             ends = (sites.FINAL_NORM, sites.HEAD)

@@ -2,8 +2,9 @@
 
 import math
 
-from quantcheck._diagnosis import symptoms
+from quantcheck._diagnosis import structures, symptoms
 from quantcheck._diagnosis.case import Draft
+from quantcheck._prompts.markers import unmarked
 from quantcheck._prompts.rows import Prompt
 from quantcheck._schema.measurements import Answer
 from quantcheck._schema.report import Generation
@@ -15,8 +16,9 @@ _NAN_FIX = f"Token 0 over and over is what NaN logits give: try --dtype bfloat16
 def findings(answers: list[Answer], prompts: list[Prompt]) -> tuple[list[Draft], list[Generation]]:
     generations = symptoms.generations(answers, prompts, [])
     drafts = symptoms.text_findings(generations)
+    drafts += structures.structure_findings(generations, prompts)
     # Token 0 is "!" in many vocabularies, and a special token that prints nothing in others.
-    stuck = sum(not it.stopped and set(it.text) <= {"!"} for it in answers)
+    stuck = sum(not it.stopped and set(unmarked(it.text)) <= {"!"} for it in answers)
     if broken := sum(math.isnan(answer.surprisal) for answer in answers):
         message = f"{broken} of {len(answers)} answers have logprobs that are not finite."
         drafts.insert(0, Draft("non-finite", "fail", message, "", blame="unknown"))

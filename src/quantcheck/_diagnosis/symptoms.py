@@ -17,7 +17,7 @@ _WORDS = {
     "never-stops": "run to the token limit",
 }
 LOSS_FIX = "Use more bits or a smaller group, calibrate, or keep the costliest layers in 16 bits."
-_NO_REFERENCE_FIX = "Run `quantcheck compare` against the reference to find the layer."
+NO_REFERENCE_FIX = "Run `quantcheck compare` against the reference to find the layer."
 
 
 def generations(
@@ -72,7 +72,7 @@ def text_findings(answers: list[Generation]) -> list[Draft]:
                     code,
                     severity,
                     f"{count} of {len(answers)} answers {words}{against}.",
-                    LOSS_FIX if has_reference else _NO_REFERENCE_FIX,
+                    LOSS_FIX if has_reference else NO_REFERENCE_FIX,
                     evidence={"answers": len(answers), "quantized": count, "reference": before},
                 )
             )
@@ -128,7 +128,7 @@ def _on_raw_text(case: Case) -> list[Draft]:
         perplexity = math.exp(min(surprisal, 50))
         message = f"Its perplexity on plain English prose is {perplexity:,.0f}: it can't read."
         evidence = {"perplexity": perplexity}
-        return [Draft("word-salad", "fail", message, _NO_REFERENCE_FIX, evidence=evidence)]
+        return [Draft("word-salad", "fail", message, NO_REFERENCE_FIX, evidence=evidence)]
     return []
 
 

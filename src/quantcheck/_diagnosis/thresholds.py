@@ -56,6 +56,19 @@ FP16_HEADROOM = 2.0
 KL_BUDGET_8_BIT = (0.05, 0.25)
 KL_BUDGET_NARROWER = (0.15, 1.0)
 
+# Against a baseline. A regression stops a release, so chance may cause one in a hundred at most.
+REGRESSION_SIGNIFICANCE = 0.01
+# With fewer, even a rise in every prompt has a chance above that: 2 ** -6 is 0.016.
+LEAST_PAIRED_PROMPTS = 7
+# A pass must speak for most of what was run.
+LEAST_PAIRED_SHARE = 0.5
+# With enough prompts any rise is significant. By judgement, one of a tenth starts to matter.
+MATERIAL_KL_RATIO = 1.1
+# bf16 differs from itself by about 0.001 across engines, so a smaller rise than this is rounding.
+KL_NOISE = 0.002
+# A rise in a few prompts can't be significant across them. It warns once it doubles the mean.
+UNEVEN_KL_RATIO = 2.0
+
 # Decoding and prefill round differently, which moves KL by a part of itself.
 DECODE_FACTOR = 2.0
 DECODE_KL_ALLOWANCE = 0.1

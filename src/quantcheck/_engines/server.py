@@ -1,5 +1,6 @@
 """A running OpenAI-compatible server."""
 
+import json
 import math
 import os
 from collections.abc import Callable
@@ -11,7 +12,9 @@ import httpx
 from quantcheck._errors import QuantcheckError, UnmeasurableError
 from quantcheck._files import parse_json
 from quantcheck._options import SAMPLING_TEMPERATURE, Preset
-from quantcheck._prompts.rows import Prompt, message_text
+from quantcheck._prompts import markers
+from quantcheck._prompts.messages import message_text
+from quantcheck._prompts.rows import Prompt
 from quantcheck._schema.measurements import Answer
 
 # Not OPENAI_API_KEY: that one is for another service, and must not be sent to any URL given here.
@@ -77,13 +80,16 @@ class Server:
     ) -> Answer:
         body = {"model": model, "max_tokens": preset.max_new_tokens, "seed": index}
         body["temperature"] = SAMPLING_TEMPERATURE if sampled else 0
-        chat = "/chat/completions", body | {"messages": prompt.messages}
+        for_template = prompt.model_dump(
+            include={"tools", "chat_template_kwargs"}, exclude_none=True
+        )
+        chat = "/chat/completions", body | {"messages": prompt.messages} | for_template
         text = "\n\n".join(map(message_text, prompt.messages or [])) or prompt.text
         plain = "/completions", body | {"prompt": text or prompt.token_ids}
         try:
             reply = self._complete(*(chat if prompt.messages else plain))
         except _RefusedError as refusal:
-            if "chat template" not in str(refusal):
+            if for_template or "chat template" not in str(refusal):
                 raise
             reply = self._complete(*plain)
         try:
@@ -138,11 +144,7 @@ class Server:
 
 def _read_answer(reply: Any, prompt: int, sampled: bool, scrub: Callable[[str], str]) -> Answer:
     choice = reply["choices"][0]
-    message, logprobs = choice.get("message") or {}, choice.get("logprobs") or {}
-    # A reasoning model's whole output may be in `reasoning`, with `content` null.
-    thinking = message.get("reasoning") or message.get("reasoning_content")
-    calls = [str(call.get("function")) for call in message.get("tool_calls") or []]
-    parts = (thinking, message.get("content"), choice.get("text"), *calls)
+    logprobs = choice.get("logprobs") or {}
     values = logprobs.get("token_logprobs") or [
         it["logprob"] for it in logprobs.get("content") or []
     ]
@@ -152,7 +154,26 @@ def _read_answer(reply: Any, prompt: int, sampled: bool, scrub: Callable[[str], 
         sampled=sampled,
         # A server gives no ids, only how many there were.
         token_ids=[-1] * min(int(count), 10**6),
-        text=scrub("\n".join(filter(None, parts))).encode(errors="replace").decode(),
+        text=scrub(_marked_text(choice)).encode(errors="replace").decode(),
         stopped=choice.get("finish_reason") != "length",
         surprisal=-sum(math.nan if it is None else it for it in values) / max(len(values), 1),
     )
+
+
+def _marked_text(choice: Any) -> str:
+    """The answer with markers put back where the server's parsers took them out."""
+    message = choice.get("message") or {}
+    calls = [_marked_call(call["function"]) for call in message.get("tool_calls") or []]
+    said = "\n".join(filter(None, (message.get("content"), choice.get("text"), *calls)))
+    # A reasoning model's whole output may be in `reasoning`, with `content` null.
+    if thinking := message.get("reasoning") or message.get("reasoning_content"):
+        return markers.THINK + thinking + (markers.END_THINK + said if said else "")
+    return said
+
+
+def _marked_call(function: Any) -> str:
+    """The arguments stay as they were written, whether they parse or not."""
+    arguments = function.get("arguments") or {}
+    written = arguments if isinstance(arguments, str) else json.dumps(arguments)
+    name = json.dumps(function.get("name"))
+    return f'{markers.CALL}{{"name": {name}, "arguments": {written}}}{markers.END_CALL}'

@@ -4,6 +4,7 @@ from quantcheck._engines.interface import Request
 from quantcheck._measure.session import Session
 from quantcheck._metrics.statistics import mean
 from quantcheck._options import Preset
+from quantcheck._prompts.markers import answer_text
 from quantcheck._prompts.rows import Prompt
 from quantcheck._schema.measurements import Answer
 
@@ -35,7 +36,7 @@ def generate(
             prompt=index,
             sampled=sampled,
             token_ids=completion.token_ids,
-            text=session.tokenizer.decode(completion.token_ids, skip_special_tokens=True),
+            text=answer_text(session.tokenizer, asked[index], completion.token_ids),
             stopped=completion.stopped,
             surprisal=-mean(completion.log_probabilities),
         )

@@ -33,3 +33,11 @@ def mean_interval(groups: Sequence[Sequence[float]]) -> tuple[float, float]:
 def sign_test(worse: int, better: int) -> float:
     """The chance of this many worse cases or more, if worse and better were equally likely."""
     return float(special.bdtrc(worse - 1, worse + better, 0.5)) if worse else 1.0
+
+
+def signed_rank_test(differences: Sequence[float]) -> float:
+    """Wilcoxon's chance of paired differences this far above 0, if either sign were as likely."""
+    from scipy.stats import wilcoxon  # Slow to import, and only a baseline needs it.
+
+    changed = [it for it in differences if it]
+    return float(wilcoxon(changed, alternative="greater").pvalue) if changed else 1.0

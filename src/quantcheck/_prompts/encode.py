@@ -1,10 +1,12 @@
 """Prompts into token ids, with a model's own tokenizer and chat template."""
 
+import re
 from datetime import datetime
 from typing import Any
 
 from quantcheck._errors import QuantcheckError, describe
-from quantcheck._prompts.rows import Prompt, message_text
+from quantcheck._prompts.messages import for_template, message_text
+from quantcheck._prompts.rows import Prompt
 
 # Some templates print today's date. A fixed one keeps a recording valid tomorrow.
 _TEMPLATE_DATE = datetime(2026, 1, 15, 12)
@@ -35,6 +37,7 @@ def encode_to_fit(
     """Token ids that the model can take, or an error that names the prompt."""
     try:
         ids = encode(prompt, tokenizer)
+        _require_template_to_read(prompt, tokenizer)
     except Exception as error:  # A template can raise anything.
         raise QuantcheckError(f"{prompt.origin}: can't be encoded: {describe(error)}") from None
     if prompt.messages is None:
@@ -61,11 +64,28 @@ def require_room(prompt: Prompt, length: int, new_tokens: int, context: int | No
         )
 
 
+def _require_template_to_read(prompt: Prompt, tokenizer: Any) -> None:
+    """A template drops what it doesn't know, and the run would pass without having tested it."""
+    template = str(tokenizer.chat_template or "")
+    for name in prompt.chat_template_kwargs or ():
+        if not re.search(rf"\b{re.escape(name)}\b", template):
+            raise QuantcheckError(
+                f"the model's chat template does not read {name}. Correct or remove it in "
+                "--chat-template-kwargs."
+            )
+    if prompt.tools:
+        without = prompt.model_copy(update={"tools": None})
+        if encode(prompt, tokenizer) == encode(without, tokenizer):
+            raise QuantcheckError("it has tools, and the model's chat template ignores them.")
+
+
 def _render(prompt: Prompt, tokenizer: Any) -> str:
     text = tokenizer.apply_chat_template(
-        prompt.messages,
+        [for_template(message) for message in prompt.messages or ()],
+        tools=prompt.tools,
         add_generation_prompt=True,
         tokenize=False,
         strftime_now=_TEMPLATE_DATE.strftime,
+        **prompt.chat_template_kwargs or {},
     )
     return str(text)

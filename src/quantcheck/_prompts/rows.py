@@ -1,14 +1,28 @@
 """A prompt, in any of its four forms."""
 
+import difflib
 import hashlib
+import json
+from collections.abc import Iterable
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError
 
 from quantcheck._errors import QuantcheckError
+from quantcheck._prompts.messages import (
+    message_text,
+    parse_messages,
+    parse_tools,
+    plain_key,
+    plain_keys,
+    unpacked,
+)
 
 FORMS = ("text", "token_ids", "prompt", "messages")
-_ROLES = {"human": "user", "gpt": "assistant"}
+# The columns that are read without being named, each with its form.
+COLUMNS = {form: form for form in FORMS} | {"conversations": "messages", "conversation": "messages"}
+# Where it came from, and what it holds.
+Row = tuple[str, Any]
 
 
 class Prompt(BaseModel):
@@ -22,14 +36,20 @@ class Prompt(BaseModel):
     text: str | None = None
     token_ids: list[Annotated[int, Field(strict=True, ge=0)]] | None = None
     messages: list[dict[str, Any]] | None = None
+    # These two go to the chat template with `messages`.
+    tools: list[dict[str, Any]] | None = None
+    chat_template_kwargs: dict[str, JsonValue] | None = None
     # A built-in prompt is cut to this length and to the context. A user's is never cut.
     cut_to: int | None = None
 
     @property
     def digest(self) -> str:
         """Equal for prompts that ask the same thing, wherever they came from."""
-        asked = self.model_dump_json(exclude={"origin", "kind"}, exclude_none=True)
-        return hashlib.sha256(asked.encode()).hexdigest()[:16]
+        asked = self.model_dump(mode="json", exclude={"origin", "kind"}, exclude_none=True)
+        # The cut goes by the machine's memory, and can't reach a text of fewer bytes.
+        if len((self.text or "").encode()) < (self.cut_to or 0):
+            del asked["cut_to"]
+        return hashlib.sha256(json.dumps(asked, sort_keys=True).encode()).hexdigest()[:16]
 
     @property
     def preview(self) -> str:
@@ -38,70 +58,100 @@ class Prompt(BaseModel):
         return (self.text or f"{len(self.token_ids or ())} token ids")[:500]
 
 
-def parse_row(row: Any, origin: str) -> Prompt:
-    """A row of a prompts file. A bare string is a `prompt`; keys that aren't ours are ignored."""
-    if isinstance(row, str):
-        row = {"prompt": row}
+def parse_row(
+    row: Any, origin: str, column: str | None = None, template_kwargs: dict[str, Any] | None = None
+) -> Prompt:
+    """A row of any source. Keys that aren't ours are ignored."""
+    if isinstance(row, str | list):
+        row = {column or ("prompt" if isinstance(row, str) else _form_of(row)): row}
     if not isinstance(row, dict):
         raise QuantcheckError(f'{origin}: a row is an object, such as {{"prompt": "Hello"}}.')
-    row = {key: value for key, value in _plain_keys(row).items() if value is not None}
-    forms = [form for form in FORMS if form in row]
-    if len(forms) != 1:
-        found = " and ".join(forms) or ", ".join(row) or "no keys"
-        raise QuantcheckError(
-            f"{origin}: a row needs exactly one of {', '.join(FORMS)}; this has {found}."
-        )
-    form, value = forms[0], row[forms[0]]
-    if not (value.strip() if isinstance(value, str) else value):
-        raise QuantcheckError(f"{origin}: {form} is empty.")
-    if form == "prompt":
-        if not isinstance(value, str):
-            raise QuantcheckError(f"{origin}: prompt must be a string.")
-        form, value = "messages", [{"role": "user", "content": value}]
-    elif form == "messages":
-        value = _messages(value, origin)
-    kind = str(row.get("kind", "chat" if form == "messages" else "text"))
+    keys, row = list(map(plain_key, row)), plain_keys(row)
+    if isinstance(row.get("body"), dict) and "custom_id" in row:
+        # A line of an OpenAI batch file.
+        row = plain_keys(row["body"])
+        keys = list(row)
+    name = _column(row, keys, column, origin)
+    value = row.get(name)
+    if _is_blank(value):
+        raise QuantcheckError(f"{origin}: {name} is empty.")
+    form = COLUMNS.get(name) or _form_of(value)
+    if form == "prompt" and isinstance(value, list) and _form_of(value) == "messages":
+        form = "messages"
+    if form in ("prompt", "messages"):
+        fields = _conversation(form, value, row, origin, template_kwargs or {})
+    else:
+        fields = {form: value if form == "text" else unpacked(value, form, origin)}
+    kind = str(row.get("kind", "")).strip() or ("chat" if "messages" in fields else "text")
     try:
-        prompt = Prompt(origin=origin, kind=kind, **{form: value})
+        prompt = Prompt(origin=origin, kind=kind, **fields)
         prompt.model_dump_json()
     except ValidationError as error:
-        raise QuantcheckError(f"{origin}: {form}: {error.errors()[0]['msg']}.") from None
+        problem = error.errors()[0]
+        raise QuantcheckError(f"{origin}: {problem['loc'][0]}: {problem['msg']}.") from None
     except ValueError:
         raise QuantcheckError(f"{origin}: {form} holds something that is not text.") from None
     return prompt
 
 
-def message_text(message: dict[str, Any]) -> str:
-    return str(message.get("content") or "")
+def no_such_column(origin: str, column: str | None, found: Iterable[str]) -> QuantcheckError:
+    names = [name for name in found if name]
+    listed = ", ".join(name[:40] for name in names[:20]) or "no keys"
+    if column is None:
+        return QuantcheckError(
+            f"{origin}: a row needs one of {', '.join(FORMS)}; this has {listed}. "
+            "Name another column with --prompts-column."
+        )
+    close = difflib.get_close_matches(plain_key(column), names, n=1)
+    hint = f" Did you mean {close[0]}?" if close else ""
+    return QuantcheckError(f"{origin}: there is no column {column}; this has {listed}.{hint}")
 
 
-def _plain_keys(row: dict[Any, Any]) -> dict[str, Any]:
-    return {str(key).strip().lower(): value for key, value in row.items()}
+def _column(row: dict[str, Any], keys: list[str], column: str | None, origin: str) -> str:
+    wanted = COLUMNS if column is None else [plain_key(column)]
+    present = [name for name in wanted if name in keys]
+    if not present:
+        raise no_such_column(origin, column, keys)
+    filled = [name for name in present if not _is_blank(row.get(name))] or present[:1]
+    if len(filled) > 1:
+        raise QuantcheckError(
+            f"{origin}: this has {' and '.join(filled)}. Choose one with --prompts-column."
+        )
+    if keys.count(filled[0]) > 1:
+        raise QuantcheckError(f"{origin}: two columns are named {filled[0]}.")
+    return filled[0]
 
 
-def _messages(value: Any, origin: str) -> list[dict[str, Any]]:
-    if not isinstance(value, list) or not all(isinstance(message, dict) for message in value):
-        raise QuantcheckError(f"{origin}: messages must be a list of objects.")
-    messages = []
-    for message in map(_plain_keys, value):
-        if not isinstance(message.get("role"), str) or not {"content", "tool_calls"} & set(message):
-            raise QuantcheckError(f"{origin}: every message needs a role and content.")
-        role = message["role"].strip().lower()
-        content = _content(message.get("content"), origin)
-        messages.append(message | {"role": _ROLES.get(role, role), "content": content})
-    # The reference writes the last answer, so one that came with the row makes way for it.
-    while messages and messages[-1]["role"] == "assistant":
-        messages.pop()
-    if not messages:
-        raise QuantcheckError(f"{origin}: messages has nothing for the model to answer.")
-    return messages
+def _is_blank(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or (isinstance(value, list) and not value)
 
 
-def _content(content: Any, origin: str) -> str:
-    if content is None or isinstance(content, str):
-        return content or ""
-    if isinstance(content, list) and all(
-        isinstance(part, dict) and isinstance(part.get("text"), str) for part in content
-    ):
-        return "\n".join(part["text"] for part in content)
-    raise QuantcheckError(f"{origin}: a message's content must be text.")
+def _form_of(value: Any) -> str:
+    if not isinstance(value, list):
+        return "prompt"
+    return "token_ids" if all(isinstance(item, int) for item in value) else "messages"
+
+
+def _conversation(
+    form: str, value: Any, row: dict[str, Any], origin: str, template_kwargs: dict[str, Any]
+) -> dict[str, Any]:
+    if form == "messages":
+        messages = parse_messages(unpacked(value, form, origin), origin)
+    elif isinstance(value, str):
+        messages = [{"role": "user", "content": value}]
+    else:
+        raise QuantcheckError(f"{origin}: prompt must be a string.")
+    system = row.get("system")
+    if isinstance(system, str) and system.strip() and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": system})
+    tools = unpacked(row.get("tools") or row.get("functions") or [], "tools", origin)
+    own = unpacked(row.get("chat_template_kwargs") or {}, "chat_template_kwargs", origin)
+    if not isinstance(own, dict):
+        raise QuantcheckError(f"{origin}: chat_template_kwargs must be an object.")
+    return {
+        "messages": messages,
+        "tools": parse_tools(tools or [], origin) or None,
+        "chat_template_kwargs": template_kwargs | own or None,
+    }

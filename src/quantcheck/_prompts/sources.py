@@ -1,59 +1,161 @@
-"""Where prompts come from: the package, a file or a list."""
+"""Where prompts come from: the package, a file, a data set or a list."""
 
+import itertools
+import json
 import os
-from collections.abc import Iterable
+import re
+import sys
+from collections.abc import Iterable, Iterator, Mapping
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
 from quantcheck._errors import QuantcheckError
-from quantcheck._files import parse_json, read_text
+from quantcheck._files import parse_json
 from quantcheck._options import PRESETS, Preset
+from quantcheck._prompts import arrow
+from quantcheck._prompts.delimited import delimited_rows
 from quantcheck._prompts.long_document import long_document
-from quantcheck._prompts.rows import Prompt, parse_row
+from quantcheck._prompts.rows import Prompt, Row, parse_row
+from quantcheck._prompts.text_files import json_rows, text_rows
 
 PromptSource = str | os.PathLike[str] | Iterable[Any] | None
+TemplateKwargs = str | Mapping[str, Any] | None
+
+# Fourteen times the largest preset. More is run only when a slice asks for it.
+MOST_UNASKED_ROWS = 1000
+_READERS = {
+    ".txt": text_rows,
+    ".json": json_rows,
+    ".jsonl": json_rows,
+    ".csv": delimited_rows,
+    ".tsv": delimited_rows,
+    ".parquet": arrow.parquet_rows,
+}
+_NOT_TEXT = re.compile(r"\.(xlsx?|ods|docx?|pdf|pkl|pickle|pth?|npy|arrow|gz|zip|zst|bz2|xz)")
+_SPLIT = re.compile(r"(?P<name>[\w.-]+)?(?P<slice>\[(?P<start>\d{0,18}):(?P<stop>\d{0,18})\])?")
 
 
-def load_prompts(source: PromptSource, preset: Preset) -> list[Prompt]:
+def load_prompts(
+    source: PromptSource,
+    preset: Preset,
+    *,
+    split: str | None = None,
+    column: str | None = None,
+    chat_template_kwargs: TemplateKwargs = None,
+) -> list[Prompt]:
+    """`split` is a split's name, a slice of the rows, or both: `test[:200]`."""
+    template_kwargs = _template_kwargs(chat_template_kwargs)
     if source is None:
-        return _built_in(preset)
-    if isinstance(source, str | os.PathLike):
-        return _from_file(Path(source).expanduser())
-    prompts = [parse_row(row, f"prompts[{index}]") for index, row in enumerate(source)]
-    if not prompts:
-        raise QuantcheckError("The list of prompts is empty.")
+        if split is not None or column is not None:
+            raise QuantcheckError("--prompts-split and --prompts-column need --prompts.")
+        return _built_in(preset, template_kwargs)
+    asked = _SPLIT.fullmatch((split or "").replace(" ", ""))
+    if asked is None:
+        raise QuantcheckError(
+            f"--prompts-split {split}: give a split, row numbers or both, as in test[:200]."
+        )
+    name = source_name(source) if isinstance(source, str | os.PathLike) else "The list of prompts"
+    rows = _taken(_rows(source, asked["name"], column), asked, name)
+    prompts = [parse_row(row, origin, column, template_kwargs) for origin, row in rows]
+    if template_kwargs and not any(prompt.messages for prompt in prompts):
+        raise QuantcheckError(
+            "--chat-template-kwargs would change nothing: no prompt goes through the chat template."
+        )
     return prompts
 
 
 def source_name(source: PromptSource) -> str:
     if source is None:
         return "built-in"
-    return os.fspath(source) if isinstance(source, str | os.PathLike) else "list"
+    if isinstance(source, str | os.PathLike):
+        return os.fspath(source)
+    return "Dataset" if _is_dataset(source) else "list"
 
 
-def _from_file(path: Path) -> list[Prompt]:
-    prompts = []
-    # Not splitlines(): a JSON string may hold U+2028 and other separators as they are.
-    lines = read_text(path).replace("\r\n", "\n").replace("\r", "\n").split("\n")
-    for number, line in enumerate(lines, start=1):
-        # Files joined with cat keep each part's BOM, and DOS tools end a file with Ctrl-Z.
-        if line := line.strip().strip("\ufeff\x1a"):
-            origin = f"{path}, line {number}"
-            try:
-                row = parse_json(line)
-            except ValueError as error:
-                raise QuantcheckError(
-                    f"{origin}: not JSON ({getattr(error, 'msg', error)}). Each line is one row, "
-                    'such as {"prompt": "Hello"}.'
-                ) from None
-            prompts.append(parse_row(row, origin))
-    if not prompts:
-        raise QuantcheckError(f"{path} is empty: it holds no prompts.")
-    return prompts
+def _rows(source: Any, split: str | None, column: str | None) -> Iterator[Row]:
+    if isinstance(source, str | os.PathLike):
+        return _named_rows(source, split, column)
+    if _is_dataset(source):
+        return arrow.dataset_rows(source, "The Dataset", split)
+    # Iterating over a dictionary or a data frame gives its column names, which would pass for rows.
+    is_table = isinstance(source, Mapping) or hasattr(source, "columns")
+    if is_table or isinstance(source, bytes) or not isinstance(source, Iterable):
+        raise QuantcheckError(
+            f"prompts is a {type(source).__name__}. Give a path, a Dataset or a list of rows, "
+            'such as frame.to_dict("records") or dataset.select(range(200)).'
+        )
+    _require_no_split("A list", split)
+    return ((f"prompts[{index}]", row) for index, row in enumerate(source))
 
 
-def _built_in(preset: Preset) -> list[Prompt]:
+def _named_rows(
+    source: str | os.PathLike[str], split: str | None, column: str | None
+) -> Iterator[Row]:
+    text = os.path.expanduser(source)
+    if not text.strip():
+        raise QuantcheckError("--prompts is empty: give a file, a folder or a data set's id.")
+    path, (folder, _, subset) = Path(text), text.rpartition(":")
+    suffix = path.suffix.lower()
+    if os.path.isdir(path):
+        return arrow.folder_rows(path, None, split)
+    if not os.path.exists(path) and suffix not in _READERS:
+        if os.path.isdir(folder):
+            return arrow.folder_rows(Path(folder), subset, split)
+        if isinstance(source, str) and (named := arrow.DATASET_ID.fullmatch(source)):
+            return arrow.hub_rows(named, split)
+    if _NOT_TEXT.fullmatch(suffix):
+        raise QuantcheckError(f"Can't read {path}: save it as one of {', '.join(_READERS)}.")
+    _require_no_split(str(path), split)
+    # A pipe has no suffix.
+    return _READERS.get(suffix, json_rows)(path, column)
+
+
+def _is_dataset(source: Any) -> bool:
+    datasets = sys.modules.get("datasets")
+    kinds = ("Dataset", "IterableDataset", "DatasetDict", "IterableDatasetDict")
+    return datasets is not None and isinstance(source, tuple(getattr(datasets, it) for it in kinds))
+
+
+def _require_no_split(name: str, split: str | None) -> None:
+    if split is not None:
+        raise QuantcheckError(
+            f"{name} has no split {split}. For some of its rows, pass --prompts-split '[:200]'."
+        )
+
+
+def _taken(rows: Iterator[Row], asked: re.Match[str], name: str) -> list[Row]:
+    if asked["slice"]:
+        stop = int(asked["stop"]) if asked["stop"] else None
+        taken = list(itertools.islice(rows, int(asked["start"] or 0), stop))
+    else:
+        taken = list(itertools.islice(rows, MOST_UNASKED_ROWS + 1))
+        if len(taken) > MOST_UNASKED_ROWS:
+            raise QuantcheckError(
+                f"{name} has more than {MOST_UNASKED_ROWS:,} rows, which could take days. Say how "
+                f"many to run: --prompts-split '{asked[0]}[:200]', or '{asked[0]}[:]' for all."
+            )
+    if not taken:
+        part = f"has no rows in {asked[0]}" if asked["slice"] else "is empty: it holds no prompts"
+        raise QuantcheckError(f"{name} {part}.")
+    return taken
+
+
+def _template_kwargs(given: TemplateKwargs) -> dict[str, Any]:
+    example = """'{"enable_thinking": false}'"""
+    try:
+        text = given if isinstance(given, str) else json.dumps(dict(given or {}), allow_nan=False)
+        kwargs = parse_json(text)
+    except (TypeError, ValueError) as error:
+        raise QuantcheckError(
+            f"--chat-template-kwargs is not JSON ({error}). Write it as {example}."
+        ) from None
+    if not isinstance(kwargs, dict):
+        raise QuantcheckError(f"--chat-template-kwargs must be an object, such as {example}.")
+    return kwargs
+
+
+def _built_in(preset: Preset, template_kwargs: dict[str, Any]) -> list[Prompt]:
     """Each row names the smallest preset that uses it."""
     order = list(PRESETS)
     text = resources.files(__package__).joinpath("built_in.jsonl").read_text(encoding="utf-8")
@@ -61,5 +163,8 @@ def _built_in(preset: Preset) -> list[Prompt]:
     rows = [row for row in rows if order.index(row["preset"]) <= order.index(preset.name)]
     if preset.name != order[0]:
         rows.append({"kind": "long", "text": long_document(preset.longest_prompt)})
-    prompts = [parse_row(row, f"built-in prompt {n}") for n, row in enumerate(rows, start=1)]
+    prompts = [
+        parse_row(row, f"built-in prompt {number}", template_kwargs=template_kwargs)
+        for number, row in enumerate(rows, start=1)
+    ]
     return [prompt.model_copy(update={"cut_to": preset.longest_prompt}) for prompt in prompts]

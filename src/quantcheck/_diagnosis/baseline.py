@@ -1,0 +1,144 @@
+"""KL against the last release's report, prompt by prompt."""
+
+import math
+from dataclasses import dataclass
+
+from quantcheck._diagnosis import thresholds
+from quantcheck._diagnosis.case import Draft
+from quantcheck._errors import QuantcheckError
+from quantcheck._metrics.statistics import mean, signed_rank_test
+from quantcheck._options import Preset
+from quantcheck._prompts.rows import Prompt
+from quantcheck._schema import report
+from quantcheck._schema.report import Results, Severity
+
+_CODE = "kl-regression"
+_REMAKE = "Make the baseline again: run this command on the last release, with --json."
+_FIX = (
+    "Find what changed since the baseline: the recipe, the calibration data or the engine flags. "
+    "To accept it, make this report the baseline."
+)
+_WORST_SHOWN = 5
+
+
+@dataclass(frozen=True, slots=True)
+class _Pair:
+    index: int
+    tokens: int
+    before: float
+    after: float
+
+    @property
+    def log_ratio(self) -> float:
+        """Prompts differ tenfold in KL, and a worse quantization multiplies each."""
+        return math.log((self.after + thresholds.KL_NOISE) / (self.before + thresholds.KL_NOISE))
+
+
+def require_comparable(
+    baseline: Results, reference: report.Model, prompts: list[Prompt], preset: Preset
+) -> None:
+    """Refuse a baseline against which no regression could show."""
+    if problem := _problem(baseline, reference, prompts, preset):
+        raise QuantcheckError(f"The baseline can't be compared: {problem}. {_REMAKE}")
+
+
+def regression_findings(baseline: Results, prompts: list[report.Prompt]) -> list[Draft]:
+    if not any(prompt.tokens for prompt in prompts):
+        # The skipped logits make the verdict inconclusive, unless they were waived.
+        message = "No prompt was scored, so nothing was held against the baseline."
+        return [_draft("warn", message, "See why the logits were skipped.")]
+    if any(prompt.tokens and prompt.kl_mean is None for prompt in prompts):
+        return [_draft("fail", "KL is not finite, and the baseline's was.", "Find the first NaN.")]
+    pairs = _pairs(baseline, prompts)
+    if len(pairs) < thresholds.LEAST_PAIRED_PROMPTS:
+        message = f"Only {len(pairs)} prompts pair with the baseline's: too few to compare."
+        return [_draft("fail", message, _REMAKE)]
+    return _judged(pairs)
+
+
+def _problem(
+    baseline: Results, reference: report.Model, prompts: list[Prompt], preset: Preset
+) -> str | None:
+    theirs, scored = baseline.run.reference, _scored(baseline)
+    if baseline.command != "compare":
+        return f"it is from `{baseline.command}`, which measures no KL"
+    if baseline.logits is None or theirs is None:
+        return f"its run measured no KL (its verdict is {baseline.verdict})"
+    if baseline.logits.kl_mean is None:
+        return "its KL is not finite"
+    if _identity(theirs) != _identity(reference):
+        return f"its reference, {theirs.source}, had other weights than {reference.source} has"
+    if not scored:
+        return "it has no prompts[].digest to pair prompts by"
+    digests = {prompt.digest for prompt in prompts}
+    least = thresholds.LEAST_PAIRED_PROMPTS
+    if len(digests) < least:
+        return f"{len(digests)} different prompts can't show a significant rise, and {least} can"
+    least = max(least, math.ceil(thresholds.LEAST_PAIRED_SHARE * len(digests)))
+    if (shared := len(digests & set(scored))) < least:
+        return (
+            f"it has {shared} of these {len(digests)} prompts, and {least} are needed (tools and "
+            "--chat-template-kwargs are part of a prompt)"
+        )
+    length = baseline.run.prompts.get("max_new_tokens")
+    if length != preset.max_new_tokens and any(prompt.messages for prompt in prompts):
+        return f"its answers had up to {length} tokens, and these have {preset.max_new_tokens}"
+    return None
+
+
+def _identity(model: report.Model) -> object:
+    """The weights, wherever they are kept."""
+    weights = {digest for name, digest in model.files.items() if name.endswith(".safetensors")}
+    return weights or (model.source, model.revision)
+
+
+def _scored(results: Results) -> dict[str, float]:
+    return {
+        prompt.digest: prompt.kl_mean
+        for prompt in results.prompts
+        if prompt.digest and prompt.tokens and prompt.kl_mean is not None
+    }
+
+
+def _pairs(baseline: Results, prompts: list[report.Prompt]) -> list[_Pair]:
+    """A prompt that is there twice is one observation."""
+    earlier = _scored(baseline)
+    pairs = {
+        it.digest: _Pair(index, it.tokens, max(earlier[it.digest], 0.0), max(it.kl_mean, 0.0))
+        for index, it in enumerate(prompts)
+        if it.digest in earlier and it.tokens and it.kl_mean is not None
+    }
+    return list(pairs.values())
+
+
+def _judged(pairs: list[_Pair]) -> list[Draft]:
+    tokens = sum(pair.tokens for pair in pairs)
+    before = sum(pair.before * pair.tokens for pair in pairs) / tokens
+    after = sum(pair.after * pair.tokens for pair in pairs) / tokens
+    # One long text can hold most of the tokens, and hide a rise in all the others.
+    typical = math.exp(mean([pair.log_ratio for pair in pairs]))
+    is_material = after > max(thresholds.MATERIAL_KL_RATIO * before, before + thresholds.KL_NOISE)
+    beyond_noise = mean([pair.after - pair.before for pair in pairs]) > thresholds.KL_NOISE
+    if not (is_material or (typical > thresholds.MATERIAL_KL_RATIO and beyond_noise)):
+        return []
+    chance = signed_rank_test([pair.log_ratio for pair in pairs])
+    worst = [pair.index for pair in sorted(pairs, key=lambda it: -it.log_ratio)[:_WORST_SHOWN]]
+    rose = sum(pair.after > pair.before for pair in pairs)
+    message = (
+        f"Mean KL is {after:.3g}, against the baseline's {before:.3g}. It rose on {rose} of "
+        f"{len(pairs)} prompts"
+    )
+    evidence = {"kl": after, "baseline": before, "typical_ratio": typical, "p_value": chance}
+    evidence |= {"pairs": len(pairs), "rose": rose}
+    if chance < thresholds.REGRESSION_SIGNIFICANCE:
+        message += f", typically by {typical - 1:.0%} (p = {chance:.2g})."
+        return [_draft("fail", message, _FIX, worst_prompts=worst, **evidence)]
+    if is_material and after > thresholds.UNEVEN_KL_RATIO * before:
+        message += f", too unevenly to be significant (p = {chance:.2g})."
+        fix = f"Look at prompts[{worst[0]}], which rose most, and add more like it."
+        return [_draft("warn", message, fix, worst_prompts=worst, **evidence)]
+    return []
+
+
+def _draft(severity: Severity, message: str, fix: str, **evidence: object) -> Draft:
+    return Draft(_CODE, severity, message, fix, evidence=evidence | {"users_budget": True})

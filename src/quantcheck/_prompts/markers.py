@@ -1,0 +1,51 @@
+"""How chat models mark their thinking and their tool calls."""
+
+import re
+from typing import Any
+
+THINK, END_THINK = "<think>", "</think>"
+CALL, END_CALL = "<tool_call>", "</tool_call>"
+# opener: closer
+THINKING = {
+    THINK: END_THINK,
+    "[THINK]": "[/THINK]",
+    "<seed:think>": "</seed:think>",
+    "<|START_THINKING|>": "<|END_THINKING|>",
+    "<|channel>": "<channel|>",
+}
+# DeepSeek's and Kimi's calls: a name, this marker, and the arguments.
+ARGUMENTS = ("<｜tool▁sep｜>", "<|tool_call_argument_begin|>")
+# A call with no closer runs to the next one, or to the end of the answer.
+CALLS = {
+    CALL: END_CALL,
+    "<｜tool▁call▁begin｜>": "<｜tool▁call▁end｜>",
+    "<|tool_call_begin|>": "<|tool_call_end|>",
+    "[TOOL_CALLS]": None,
+    "<|python_tag|>": None,
+}
+_ALL = (*THINKING, *THINKING.values(), *CALLS, *filter(None, CALLS.values()), *ARGUMENTS, "[ARGS]")
+_ANY = re.compile("|".join(map(re.escape, _ALL)))
+_PROMPT_END_TOKENS = 16
+
+
+def unmarked(text: str) -> str:
+    return _ANY.sub("", text)
+
+
+def answer_text(tokenizer: Any, prompt_ids: list[int], answer_ids: list[int]) -> str:
+    """An answer without its special tokens, apart from the markers above.
+
+    If the template opened a thinking block at the end of the prompt, the answer starts with it.
+    """
+    prompt_end = tokenizer.decode(prompt_ids[-_PROMPT_END_TOKENS:]).rstrip()
+    opened = next((opener for opener in THINKING if prompt_end.endswith(opener)), "")
+    added = getattr(tokenizer, "added_tokens_decoder", None)
+    special = {
+        token_id: token.content
+        for token_id, token in (added.items() if isinstance(added, dict) else ())
+        if token.special
+    }
+    if not any(special.get(token_id) in _ALL for token_id in answer_ids):
+        return opened + tokenizer.decode(answer_ids, skip_special_tokens=True)
+    kept = [it for it in answer_ids if it not in special or special[it] in _ALL]
+    return opened + tokenizer.decode(kept)
