@@ -1,15 +1,20 @@
-"""The public Report."""
+"""The public Report, and several of them side by side.
+
+pandas, plotly and jinja2 are slow to import, so what needs them is imported on use.
+"""
 
 import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from pydantic import ValidationError
 from rich.console import Console, ConsoleOptions, RenderResult
 
 from quantcheck._errors import QuantcheckError
 from quantcheck._files import parse_json, read_text, write_atomically
+from quantcheck._render import candidates, passages, views
+from quantcheck._render.markdown import report_markdown
 from quantcheck._render.terminal import as_text, render
 from quantcheck._schema.report import (
     FORMAT_VERSION,
@@ -21,6 +26,15 @@ from quantcheck._schema.report import (
     Run,
     Verdict,
 )
+
+if TYPE_CHECKING:
+    import pandas as pd
+    import plotly.graph_objects as go
+
+_Item = TypeVar("_Item")
+# Keys with a figure for every token. Indented, they would be mostly spaces.
+_BULKY = ("tokens", "replays")
+_PASSAGES = 12
 
 
 class Report:
@@ -60,6 +74,54 @@ class Report:
         codes = {"pass": 0, "warn": int(self.run.strict), "fail": 1, "inconclusive": 2}
         return codes[self.verdict]
 
+    @property
+    def layers(self) -> "pd.DataFrame":
+        """A row for each layer: own error, its limit, drift and peaks."""
+        from quantcheck._render import frames
+
+        return frames.layers(self._results)
+
+    @property
+    def modules(self) -> "pd.DataFrame":
+        """A row for each probed projection: its error, what its format should cost, and gain."""
+        from quantcheck._render import frames
+
+        return frames.modules(self._results)
+
+    @property
+    def tokens(self) -> "pd.DataFrame":
+        """A row for each scored token: KL, entropy, and each model's top choice."""
+        from quantcheck._render import frames
+
+        return frames.tokens(self._results)
+
+    @property
+    def generations(self) -> "pd.DataFrame":
+        """A row for each free answer, beside the reference's."""
+        from quantcheck._render import frames
+
+        return frames.generations(self._results)
+
+    def figure(self, name: str = "layers") -> "go.Figure":
+        """A Plotly figure: `layers`, `heatmap`, `modules`, `kl`, `entropy` or `peaks`."""
+        from quantcheck._render import plots, plotting
+
+        return plotting.standalone(plots.plots_of(self._results), name, self._results)
+
+    def token_view(self, prompt: int | None = None) -> views.TokenView:
+        """The scored text, shaded by KL: the worst prompts, or the whole of one, by its index."""
+        if prompt is None:
+            return views.TokenView(passages.worst_passages(self._results, _PASSAGES))
+        scored = {it.prompt: it for it in self._results.tokens}
+        return views.TokenView(
+            passages.whole_passage(self._results, _pick(scored, prompt, "prompt"))
+        )
+
+    def layer(self, index: int) -> views.LayerView:
+        """One layer's findings, with frames of its `modules`, worst `tokens` and `channels`."""
+        layers = {it.layer: it for it in self._results.layers}
+        return views.LayerView(self._results, _pick(layers, index, "layer"))
+
     def assert_ok(self) -> None:
         """Raise AssertionError, with the report as its message, if the exit code is not 0."""
         __tracebackhide__ = True
@@ -72,8 +134,17 @@ class Report:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the JSON report, which `load_report` opens."""
-        text = json.dumps(self.to_dict(), indent=1, allow_nan=False)
-        write_atomically(Path(path).expanduser(), text + "\n")
+        write_atomically(Path(path).expanduser(), _json_text(self.to_dict()))
+
+    def save_html(self, path: str | os.PathLike[str]) -> None:
+        """Write one page that works offline."""
+        from quantcheck._render.pages import report_page
+
+        write_atomically(Path(path).expanduser(), report_page(self._results))
+
+    def save_markdown(self, path: str | os.PathLike[str]) -> None:
+        """Write a summary for a pull request or a model card."""
+        write_atomically(Path(path).expanduser(), report_markdown(self._results))
 
     def __str__(self) -> str:
         return as_text(self._results)
@@ -84,8 +155,59 @@ class Report:
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(str(self))
 
+    def _repr_html_(self) -> str:
+        return views.fragment("notebook", results=self._results)
+
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         yield render(self._results, options.max_width)
+
+
+class SideBySide:
+    """Several candidates: size, KL paired by prompt against the first, and error by layer."""
+
+    def __init__(self, reports: list[Results]) -> None:
+        self._candidates = candidates.line_up(reports)
+
+    @property
+    def table(self) -> "pd.DataFrame":
+        """A row for each candidate."""
+        from quantcheck._render import frames
+
+        return frames.candidates(self._candidates)
+
+    def figure(self, name: str = "layers") -> "go.Figure":
+        """A Plotly figure: `layers` or `size`."""
+        from quantcheck._render import candidate_plots, plotting
+
+        return plotting.standalone(candidate_plots.PLOTS, name, self._candidates)
+
+    def save_html(self, path: str | os.PathLike[str]) -> None:
+        """Write one page that works offline."""
+        from quantcheck._render.pages import candidates_page
+
+        write_atomically(Path(path).expanduser(), candidates_page(self._candidates))
+
+    def save_markdown(self, path: str | os.PathLike[str]) -> None:
+        """Write a summary for a pull request or a model card."""
+        write_atomically(Path(path).expanduser(), candidates.candidates_markdown(self._candidates))
+
+    def __repr__(self) -> str:
+        return views.as_text(self)
+
+    def _repr_html_(self) -> str:
+        return views.fragment("candidates", candidates=self._candidates, in_notebook=True)
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        shown = [candidates.overview(self._candidates), candidates.worst_layers(self._candidates)]
+        yield views.for_terminal([], shown)
+
+
+def side_by_side(*reports: Report | str | os.PathLike[str]) -> SideBySide:
+    """Lay reports, or the paths of saved ones, side by side. KL is paired with the first's."""
+    if not reports or not all(isinstance(it, Report | str | os.PathLike) for it in reports):
+        raise QuantcheckError("side_by_side takes reports or their paths, one to an argument.")
+    loaded = (it if isinstance(it, Report) else load_report(it) for it in reports)
+    return SideBySide([it._results for it in loaded])
 
 
 def load_report(path: str | os.PathLike[str]) -> Report:
@@ -107,3 +229,22 @@ def load_report(path: str | os.PathLike[str]) -> Report:
         problem = error.errors()[0]
         where = ".".join(map(str, problem["loc"]))
         raise QuantcheckError(f"{path} is a damaged report: {where}: {problem['msg']}.") from None
+
+
+def _pick(known: dict[int, _Item], index: int, noun: str) -> _Item:
+    if index not in known:
+        held = f"It has {min(known)} to {max(known)}" if known else "None was measured"
+        raise QuantcheckError(f"This report has no figures for {noun} {index!r}. {held}.")
+    return known[index]
+
+
+def _json_text(data: dict[str, Any]) -> str:
+    def entry(key: str, value: Any) -> str:
+        if key in _BULKY and value:
+            items = (json.dumps(it, separators=(",", ":"), allow_nan=False) for it in value)
+            text = "[\n " + ",\n ".join(items) + "\n]"
+        else:
+            text = json.dumps(value, indent=1, allow_nan=False)
+        return f" {json.dumps(key)}: " + text.replace("\n", "\n ")
+
+    return "{\n" + ",\n".join(entry(*item) for item in data.items()) + "\n}\n"

@@ -16,6 +16,7 @@ from quantcheck._capture.scoring import TOKENS_AT_ONCE, StoredHead, score_blocks
 from quantcheck._capture.sweep import Sweep
 from quantcheck._capture.wiring import WiringTap
 from quantcheck._errors import UnmeasurableError
+from quantcheck._metrics.activations import channel_shares
 from quantcheck._metrics.alignment import StreamMap
 from quantcheck._metrics.probes import NOISE, probe_rows
 from quantcheck._schema import sites
@@ -113,6 +114,15 @@ class Instrument:
 
     def ranges(self) -> Reply:
         return Reply([found.model_dump() for found in self._ranges.result()])
+
+    def worst_channels(self, count: int) -> Reply:
+        """By layer, from the last replay: the channels with most own error, and their shares."""
+        found = {}
+        for site, mistake in self._mistakes.items() if self._host.speaks else ():
+            shares, channels = channel_shares(mistake).topk(min(count, mistake.shape[1]))
+            pairs = zip(channels.tolist(), shares.tolist(), strict=True)
+            found[site] = [pair for pair in pairs if pair[1] > 0]
+        return Reply(found)
 
     def embed(self, token_ids: list[int]) -> Reply | None:
         if not self._host.is_first:

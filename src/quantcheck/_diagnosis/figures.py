@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from quantcheck._diagnosis import token_tables
 from quantcheck._diagnosis.attribution import Attribution
 from quantcheck._diagnosis.case import Case
 from quantcheck._diagnosis.decoding import decode_kl
@@ -24,6 +25,8 @@ def tables(case: Case, attribution: Attribution) -> dict[str, Any]:
         "ends": ends(case, attribution),
         "modules": modules(case, attribution),
         "prompts": prompts(case),
+        "tokens": token_tables.tokens(case),
+        "replays": token_tables.replays(case),
     }
 
 
@@ -74,6 +77,10 @@ def layers(case: Case) -> list[report.Layer]:
             kl_effect=measured.kl_effect.get(layer),
             routing_agreement=routing[layer].agreement if layer in routing else None,
             unreached_experts=routing[layer].unreached if layer in routing else [],
+            worst_channels=[
+                report.Channel(channel=channel, share=round(share, 5))
+                for channel, share in measured.worst_channels.get(layer, [])
+            ],
             **_peaks(case, str(layer)),
         )
         for layer in sorted({it for it in map(sites.layer_of, known) if it is not None})

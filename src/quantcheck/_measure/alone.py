@@ -3,6 +3,7 @@
 from quantcheck._measure import logits, planning
 from quantcheck._measure.generation import generate
 from quantcheck._measure.session import Session
+from quantcheck._measure.spelling import spell
 from quantcheck._options import Preset
 from quantcheck._prompts.rows import Prompt
 from quantcheck._schema.measurements import Measurements
@@ -22,5 +23,6 @@ def measure_alone(
             scored = session.call("score", targets=targets, rows=rows, watch_range=True)
             found.scores += logits.by_prompt(sequences, scored.tensors)
         found.ranges = session.ranges()
+    spell(session.tokenizer, everything, [], found)
     found.skipped = session.skipped
     return found

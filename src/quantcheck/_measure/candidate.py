@@ -9,6 +9,7 @@ from quantcheck._measure import experts, layers, logits, planning, probes
 from quantcheck._measure.decode import measure_decode
 from quantcheck._measure.generation import generate
 from quantcheck._measure.session import Session
+from quantcheck._measure.spelling import spell
 from quantcheck._measure.stored import check_stored
 from quantcheck._metrics.alignment import StreamMap
 from quantcheck._prompts.encode import encode
@@ -36,6 +37,7 @@ def measure_candidate(
     passes.unless_skipped(passes.probe_experts, "experts")
     passes.unless_skipped(passes.replay, "layers")
     passes.unless_skipped(passes.decode, "decode")
+    spell(session.tokenizer, manifest.sequences, manifest.replayed_ids(), found)
     found.skipped = session.skipped
     return found
 

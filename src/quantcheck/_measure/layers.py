@@ -17,6 +17,7 @@ from quantcheck._schema.measurements import Measurements
 # Replaying the reference's stream into the reference itself must give no more than rounding.
 _REPLAY_NOISE = 0.08
 _TAP = "streams"
+_WORST_CHANNELS = 8
 
 
 @dataclass(slots=True)
@@ -60,6 +61,7 @@ def measure_drift(
     swept.require(_TAP)
     errors = session.take(swept, [sites.EMBEDDING, *manifest.layers])
     into.drift |= {site: summarize(values) for site, values in errors.items()}
+    into.token_drift = {int(site): errors[site][:, 0].tolist() for site in manifest.layers}
     # Past a norm whose weights were moved into the head, the two can't be laid side by side.
     if into.basis.kind == "same":
         hidden = session.take(swept, ["hidden"])["hidden"]
@@ -75,6 +77,10 @@ def measure_own_error(session: Session, manifest: Manifest, into: Measurements) 
             into.own_error[site] = summarize(errors)
             if site in manifest.layers:
                 into.stream_error[int(site)] = float(errors[:, 2].square().mean().sqrt())
+                into.token_own_error[int(site)] = errors[:, 0].tolist()
+    for found in session.values("worst_channels", count=_WORST_CHANNELS):
+        for site, channels in found.items():
+            into.worst_channels[int(site)] = [(channel, share) for channel, share in channels]
 
 
 def measure_effects(

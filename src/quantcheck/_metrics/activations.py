@@ -42,6 +42,20 @@ def summarize(errors: Tensor) -> Deviation:
     )
 
 
+def channel_shares(difference: Tensor) -> Tensor:
+    """[H] from [T, H]: each channel's share of a token's squared error, averaged over tokens.
+
+    A token that is not finite has all of its error in the channels that are not.
+    """
+    difference = difference.float()
+    broken = ~difference.isfinite()
+    difference = torch.where(broken.any(-1, keepdim=True), broken.float(), difference)
+    # Scaled first, since the square of a wild value would overflow.
+    squares = (difference / difference.abs().amax(-1, keepdim=True).clamp(min=_TINY)).square()
+    shares = (squares / squares.sum(-1, keepdim=True).clamp(min=_TINY)).sum(0)
+    return shares / shares.sum().clamp(min=_TINY)
+
+
 def error_and_gain(actual: Tensor, expected: Tensor) -> tuple[float, float]:
     """Relative error of a whole tensor, and the factor on `expected` that fits `actual` best."""
     actual, expected = actual.float(), expected.float()

@@ -11,13 +11,18 @@ TOKEN_STATISTICS = (
     "entropy_reference",
     "entropy_quantized",
     "logit_error",
+    "choices_reference",
+    "probabilities_reference",
+    "choices_quantized",
+    "probabilities_quantized",
 )
+CHOICES = 3
 # Elements that one float32 block may hold: an engine has already taken most of the device.
 _BLOCK_ELEMENTS = {"cpu": 2**19, "accelerator": 2**23}
 
 
 def compare_logits(reference: Tensor, quantized: Tensor, targets: Tensor) -> dict[str, Tensor]:
-    """TOKEN_STATISTICS, each [T], from logits [T, V] and next tokens [T].
+    """TOKEN_STATISTICS, each [T] or [T, CHOICES], from logits [T, V] and next tokens [T].
 
     KL is KL(reference || quantized) in nats. The vocabularies may differ by padding: columns that
     only the reference has are dropped, and those that only QUANT has keep their probability.
@@ -38,15 +43,25 @@ def _compare_block(reference: Tensor, quantized: Tensor, targets: Tensor) -> tup
     log_q = log_q_all[:, :shared]
     p, gap = log_p.exp(), log_p - log_q
     picked = targets[:, None]
+    best_p, best_q = log_p.argmax(-1), log_q_all.argmax(-1)
     return (
         (p * gap).sum(-1).clamp_(min=0),
-        (log_p.argmax(-1) == log_q_all.argmax(-1)) & ~log_q_all[:, 0].isnan(),
+        (best_p == best_q) & ~log_q_all[:, 0].isnan(),
         -log_p.gather(1, picked)[:, 0],
         -log_q.gather(1, picked)[:, 0],
         -(p * log_p).sum(-1),
         -(log_q_all.exp() * log_q_all).sum(-1),
         _spread(gap) / _spread(log_p).clamp(min=1e-12),
+        *_likeliest(log_p, best_p),
+        *_likeliest(log_q_all, best_q),
     )
+
+
+def _likeliest(log_p: Tensor, best: Tensor) -> tuple[Tensor, Tensor]:
+    """Ids and probabilities [T, CHOICES]. 16-bit logits often tie, and then `best` comes first."""
+    others = log_p.scatter(1, best[:, None], -torch.inf).topk(min(CHOICES, log_p.shape[1]) - 1)
+    ids = torch.cat([best[:, None], others.indices], dim=1)
+    return ids, log_p.gather(1, ids).exp()
 
 
 def _spread(rows: Tensor) -> Tensor:

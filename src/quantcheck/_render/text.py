@@ -5,11 +5,23 @@ import unicodedata
 
 def printable(text: str) -> str:
     """One line in which no character can move a cursor, set a colour or reorder what follows."""
+    if text.isprintable():
+        return text
     unsafe = ("Cc", "Cf", "Cs", "Zl", "Zp")
     return "".join(
         char.encode("unicode_escape").decode() if unicodedata.category(char) in unsafe else char
         for char in text
     )
+
+
+def readable(text: str) -> str:
+    """As `printable`, with line breaks and tabs left as they are."""
+    return "\n".join("\t".join(map(printable, line.split("\t"))) for line in text.split("\n"))
+
+
+def quoted(token: str) -> str:
+    """A token, with its spaces plain to see."""
+    return f"‘{printable(token)}’"
 
 
 def shortened(text: str, length: int) -> str:
@@ -21,3 +33,17 @@ def number(value: float | None, spec: str = ".3g") -> str:
     if value is None:
         return "not finite"
     return f"{value:,.0f}" if spec == ".3g" and 1000 <= value < 1e9 else format(value, spec)
+
+
+def percent(value: float | None) -> str:
+    return number(value, ",.0%" if value is not None and abs(value) >= 1 else ".1%")
+
+
+def size(count: int | None) -> str:
+    if count is None:
+        return "unknown"
+    return f"{count / 1e9:,.2f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

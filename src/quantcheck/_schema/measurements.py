@@ -55,6 +55,12 @@ class TokenScores(Record):
     entropy_reference: list[float]
     entropy_quantized: list[float]
     logit_error: list[float]
+    # [token][rank]: each model's likeliest ids, which `Measurements.spellings` spells.
+    choices_reference: list[list[int]] = []
+    choices_quantized: list[list[int]] = []
+    probabilities_reference: list[list[float]] = []
+    probabilities_quantized: list[list[float]] = []
+    text: list[str] = []
 
 
 class Deviation(Record):
@@ -173,6 +179,7 @@ class Measurements(Record):
     # Prompts that QUANT's own tokenizer and template encode differently.
     reencoded_prompts: list[int] = []
     scores: list[TokenScores] = []
+    spellings: dict[int, str] = {}
     ranges: list[Range] = []
     basis: Basis = Basis()
     norms: list[NormChange] = []
@@ -181,6 +188,12 @@ class Measurements(Record):
     stored: list[StoredCheck] = []
     drift: dict[str, Deviation] = {}
     own_error: dict[str, Deviation] = {}
+    # Each replayed sequence's tokens, and by layer the errors of those sequences end to end.
+    replayed_text: list[list[str]] = []
+    token_drift: dict[int, list[float]] = {}
+    token_own_error: dict[int, list[float]] = {}
+    # By layer: the channels with most of its own error, each with its share.
+    worst_channels: dict[int, list[tuple[int, float]]] = {}
     # How far each layer's own error moves the stream, and the KL that goes when it is undone.
     stream_error: dict[int, float] = {}
     kl_effect: dict[int, float] = {}

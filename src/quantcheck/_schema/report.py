@@ -1,9 +1,9 @@
 """The JSON report. docs/report.md describes it; keys may be added, never changed or removed."""
 
 import math
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict
+from pydantic import AfterValidator, BaseModel, ConfigDict, model_validator
 
 FORMAT_VERSION = 1
 
@@ -21,6 +21,11 @@ def _strict(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
+def _strict_series(values: list[float | None]) -> list[float | None]:
+    return [it if it is not None and math.isfinite(it) else None for it in values]
+
+
+Series = Annotated[list[float | None], AfterValidator(_strict_series)]
 Figure = Annotated[float | None, AfterValidator(_strict)]
 Facts = Annotated[dict[str, Any], AfterValidator(_strict)]
 
@@ -86,6 +91,13 @@ class _Activations(_Entry):
     non_finite: int = 0
 
 
+class Channel(_Entry):
+    """A channel of the residual stream, and its share of a layer's squared own error."""
+
+    channel: int
+    share: Figure
+
+
 class Layer(_Activations):
     layer: int
     own_error_limit: Figure = None
@@ -93,6 +105,7 @@ class Layer(_Activations):
     kl_effect: Figure = None
     routing_agreement: Figure = None
     unreached_experts: list[int] = []
+    worst_channels: list[Channel] = []
 
 
 class End(_Activations):
@@ -117,6 +130,46 @@ class Prompt(_Entry):
     kl_mean: Figure = None
     # Of the whole prompt, so that two reports can be paired prompt by prompt.
     digest: str | None = None
+
+
+# A model's likeliest next tokens, each with its probability.
+Choices = list[tuple[str, Figure]]
+
+
+class Tokens(_Entry):
+    """One prompt's scored tokens. A column has an entry for each, or is empty if not measured."""
+
+    prompt: int
+    first_position: int
+    text: list[str]
+    kl: Series = []
+    agrees: list[bool] = []
+    entropy_reference: Series = []
+    entropy_quantized: Series = []
+    choices_reference: list[Choices] = []
+    choices_quantized: list[Choices] = []
+
+    @model_validator(mode="after")
+    def _columns_line_up(self) -> Self:
+        columns = (getattr(self, name) for name in Tokens.model_fields)
+        if {len(it) for it in columns if isinstance(it, list)} - {0, len(self.text)}:
+            raise ValueError("its columns differ in length")
+        return self
+
+
+class Replay(_Entry):
+    """The start of a prompt's sequence, with its errors by [layer][token]."""
+
+    prompt: int
+    text: list[str]
+    own_error: list[Series] = []
+    drift: list[Series] = []
+
+    @model_validator(mode="after")
+    def _rows_line_up(self) -> Self:
+        if any(len(row) != len(self.text) for row in (*self.own_error, *self.drift)):
+            raise ValueError("its rows differ in length")
+        return self
 
 
 class Text(_Entry):
@@ -206,3 +259,5 @@ class Results(_Entry):
     parallel: list[Parallel] = []
     checks: list[Check] = []
     run: Run
+    tokens: list[Tokens] = []
+    replays: list[Replay] = []

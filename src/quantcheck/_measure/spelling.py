@@ -1,0 +1,66 @@
+"""Token ids as text, so that a saved report needs no tokenizer."""
+
+from contextlib import suppress
+from typing import Any
+
+from quantcheck._recording.manifest import Sequence
+from quantcheck._schema.measurements import Measurements
+
+# What a part of a character's bytes decodes to.
+_FRAGMENT = "\ufffd"
+_MOST_FRAGMENTS = 12
+
+
+class Speller:
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self._known: dict[int, str] = {}
+        # SentencePiece drops the space before a text's first token, so another goes before it.
+        self._lead: list[int] = []
+        with suppress(Exception):
+            self._lead = tokenizer.encode("a", add_special_tokens=False)
+
+    def token(self, token_id: int) -> str:
+        if token_id not in self._known:
+            self._known[token_id] = self._decode([token_id]) or f"<id {token_id}>"
+        return self._known[token_id]
+
+    def running(self, token_ids: list[int]) -> list[str]:
+        """A text for each token. A character that spans several goes to the last of them."""
+        texts = [self.token(it) for it in token_ids]
+        start = 0
+        while start < len(texts):
+            stop = start + 1
+            if texts[start].endswith(_FRAGMENT):
+                for end in range(start + 2, min(start + _MOST_FRAGMENTS, len(texts)) + 1):
+                    whole = self._decode(token_ids[start:end])
+                    if whole and not whole.endswith(_FRAGMENT):
+                        texts[start:end], stop = [*[""] * (end - start - 1), whole], end
+                        break
+            start = stop
+        return texts
+
+    def _decode(self, token_ids: list[int]) -> str:
+        try:
+            lead, whole = (
+                self._tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+                for ids in (self._lead, [*self._lead, *token_ids])
+            )
+        except Exception:
+            # A head is often wider than its vocabulary, and tokenizers refuse such ids in many
+            # ways. An error here must not pass for the model crashing the engine.
+            return ""
+        return whole.removeprefix(lead)
+
+
+def spell(
+    tokenizer: Any, sequences: list[Sequence], replayed: list[list[int]], into: Measurements
+) -> None:
+    """Add the text of the scored tokens, of the models' choices and of the replayed tokens."""
+    speller = Speller(tokenizer)
+    token_ids = {sequence.prompt: sequence.token_ids for sequence in sequences}
+    for score in into.scores:
+        score.text = speller.running(token_ids[score.prompt])[score.first_position :]
+        for choices in (*score.choices_reference, *score.choices_quantized):
+            into.spellings |= {it: speller.token(it) for it in choices}
+    into.replayed_text = [speller.running(ids) for ids in replayed]

@@ -1,0 +1,137 @@
+"""A report's tables as pandas frames. This imports pandas, so it is imported only on use."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import pandas as pd
+
+from quantcheck._render.candidates import Candidate
+from quantcheck._render.text import readable
+from quantcheck._schema.report import Choices, Layer, Results, Series
+
+_SIDES = ("reference", "quantized")
+_LAYER_FIGURES = (
+    "own_error",
+    "own_error_limit",
+    "drift",
+    "absmax",
+    "absmax_reference",
+    "kl_effect",
+    "routing_agreement",
+)
+
+
+class _Frame(pd.DataFrame):  # type: ignore[misc]
+    """A notebook would typeset whatever lies between two dollar signs in an answer."""
+
+    @property
+    def _constructor(self) -> type:
+        return _Frame
+
+    def _repr_html_(self) -> Any:
+        with pd.option_context("display.html.use_mathjax", False):
+            return super()._repr_html_()
+
+
+def frame(rows: Iterable[Sequence[Any]], columns: dict[str, Any]) -> pd.DataFrame:
+    """`columns` has each one's dtype, or None for text, whose control characters are escaped."""
+    cells = ([readable(it) if isinstance(it, str) else it for it in row] for row in rows)
+    dtypes = {name: dtype for name, dtype in columns.items() if dtype}
+    return _Frame(list(cells), columns=list(columns)).astype(dtypes)
+
+
+def layers(results: Results) -> pd.DataFrame:
+    rows = (
+        (it.layer, *(getattr(it, name) for name in _LAYER_FIGURES), it.non_finite)
+        for it in results.layers
+    )
+    columns = {"layer": int, **dict.fromkeys(_LAYER_FIGURES, float), "non_finite": int}
+    return frame(rows, columns).set_index("layer")
+
+
+def modules(results: Results, layer: int | None = None) -> pd.DataFrame:
+    rows = (
+        (it.layer, it.module, it.scheme, it.error, it.expected_error, it.gain)
+        for it in results.modules
+        if layer in (None, it.layer)
+    )
+    figures = dict.fromkeys(("error", "expected_error", "gain"), float)
+    return frame(rows, {"layer": "Int64", "module": None, "scheme": None, **figures})
+
+
+def tokens(results: Results) -> pd.DataFrame:
+    def top(choices: Choices | None) -> tuple[str | None, float | None]:
+        return choices[0] if choices else (None, None)
+
+    def rows() -> Iterable[Sequence[Any]]:
+        for it in results.tokens:
+            measured = (it.kl, it.agrees, it.entropy_reference, it.entropy_quantized)
+            columns: list[Sequence[Any]] = [*measured, it.choices_reference, it.choices_quantized]
+            filled = (column or [None] * len(it.text) for column in columns)
+            for step, (*cells, theirs, ours) in enumerate(zip(it.text, *filled, strict=True)):
+                yield it.prompt, it.first_position + step, *cells, *top(theirs), *top(ours)
+
+    columns: dict[str, Any] = {"prompt": int, "position": int, "token": None, "kl": float}
+    columns |= {"agrees": "boolean", "entropy_reference": float, "entropy_quantized": float}
+    for side in _SIDES:
+        columns |= {f"top_{side}": None, f"probability_{side}": float}
+    return frame(rows(), columns)
+
+
+def generations(results: Results) -> pd.DataFrame:
+    asked = dict(enumerate(results.prompts))
+
+    def rows() -> Iterable[Sequence[Any]]:
+        for it in results.generations:
+            prompt = asked.get(it.prompt)
+            row = [it.prompt, prompt and prompt.kind, prompt and prompt.text, it.sampled]
+            for said in (it.reference, it.quantized):
+                if said:
+                    row += [said.text, said.tokens, said.stopped, ", ".join(said.symptoms)]
+                else:
+                    row += [None] * 4
+            yield row
+
+    columns: dict[str, Any] = {"prompt": int, "kind": None, "prompt_text": None, "sampled": bool}
+    for side in _SIDES:
+        columns |= {side: None, f"tokens_{side}": "Int64", f"stopped_{side}": "boolean"}
+        columns[f"symptoms_{side}"] = None
+    return frame(rows(), columns)
+
+
+def replayed_tokens(results: Results, layer: int) -> pd.DataFrame:
+    """The worst first."""
+
+    def row(by_layer: list[Series], length: int) -> Series:
+        return by_layer[layer] if layer < len(by_layer) else [None] * length
+
+    rows = (
+        (it.prompt, position, *cells)
+        for it in results.replays
+        for position, cells in enumerate(
+            zip(it.text, row(it.own_error, len(it.text)), row(it.drift, len(it.text)), strict=True)
+        )
+    )
+    columns = {"prompt": int, "position": int, "token": None, "own_error": float, "drift": float}
+    return frame(rows, columns).sort_values(
+        ["own_error", "drift"], ascending=False, na_position="first", ignore_index=True
+    )
+
+
+def candidates(lined_up: list[Candidate]) -> pd.DataFrame:
+    def row(it: Candidate) -> Sequence[Any]:
+        run, logits, paired = it.results.run, it.results.logits, it.paired
+        figures = (logits.kl_mean, logits.top1_agreement) if logits else (None, None)
+        facts = (it.name, it.results.verdict, run.format, run.quantized.weight_bytes)
+        return *facts, *figures, paired.prompts, paired.kl, paired.difference, *paired.interval
+
+    columns: dict[str, Any] = {"candidate": None, "verdict": None, "format": None}
+    columns |= {"weight_bytes": "Int64", "kl_mean": float, "top1_agreement": float}
+    columns |= {"paired_prompts": int, "paired_kl": float}
+    columns |= dict.fromkeys(("difference", "difference_low", "difference_high"), float)
+    return frame(map(row, lined_up), columns).set_index("candidate")
+
+
+def channels(layer: Layer) -> pd.DataFrame:
+    rows = ((it.channel, it.share) for it in layer.worst_channels)
+    return frame(rows, {"channel": int, "share": float})

@@ -1,0 +1,93 @@
+"""HTML: whole pages that work offline, and fragments with no script for a notebook."""
+
+import base64
+import hashlib
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from quantcheck._render import passages, summary, tables, text
+from quantcheck._render.candidates import Candidate, overview, worst_layers
+from quantcheck._schema.report import Results
+
+
+@dataclass(frozen=True, slots=True)
+class Drawn:
+    title: str
+    caption: str
+    # A Plotly figure.
+    figure: Any
+
+
+def fragment(template: str, **content: Any) -> str:
+    return _environment().get_template(f"{template}.html").render(**content)
+
+
+def report_page(results: Results) -> str:
+    from quantcheck._render.plots import plots_of
+
+    title = f"{results.verdict.upper()}: {results.run.quantized.source}"
+    return _page("report", title, _drawn(plots_of(results), results), results=results)
+
+
+def candidates_page(candidates: list[Candidate]) -> str:
+    from quantcheck._render.candidate_plots import PLOTS
+
+    content = {"candidates": candidates, "in_notebook": False}
+    return _page("candidates", "Side by side", _drawn(PLOTS, candidates), **content)
+
+
+def _drawn(plots: dict[str, Any], subject: Any) -> dict[str, Drawn]:
+    figures = ((name, plot, plot.draw(subject)) for name, plot in plots.items())
+    return {name: Drawn(it.title, it.caption, drawn) for name, it, drawn in figures if drawn}
+
+
+def _page(template: str, title: str, drawn: dict[str, Drawn], **content: Any) -> str:
+    """The policy lets only these scripts run, and lets nothing be fetched."""
+    scripts = []
+    if drawn:
+        from plotly.offline import get_plotlyjs
+
+        scripts = [get_plotlyjs(), _environment().get_template("draw.js").render()]
+    hashes = (base64.b64encode(hashlib.sha256(it.encode()).digest()).decode() for it in scripts)
+    allowed = " ".join(f"'sha256-{it}'" for it in hashes) or "'none'"
+    policy = (
+        f"default-src 'none'; script-src {allowed}; style-src 'unsafe-inline'; "
+        "img-src data: blob:; base-uri 'none'; form-action 'none'"
+    )
+    marked = [Markup(it) for it in scripts]
+    return fragment(template, title=title, drawn=drawn, scripts=marked, policy=policy, **content)
+
+
+@cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("quantcheck._render"),
+        autoescape=True,
+        finalize=_without_controls,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals |= {
+        "passages": passages,
+        "summary": summary,
+        "tables": tables,
+        "text": text,
+    }
+    environment.globals |= {"overview": overview, "worst_layers": worst_layers}
+    environment.filters["figure_json"] = _figure_json
+    return environment
+
+
+def _without_controls(value: Any) -> Any:
+    """Runs on everything that a template prints, before it is escaped."""
+    return value if isinstance(value, Markup) else text.readable(str(value))
+
+
+def _figure_json(figure: Any) -> Markup:
+    """With no `<`, nothing in it can close the script element that holds it."""
+    return Markup(figure.to_json().replace("<", "\\u003c"))
