@@ -1,0 +1,88 @@
+"""What the `quant_check` fixture gives a test."""
+
+import importlib.util
+import os
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+import quantcheck
+from quantcheck import QuantcheckError, Report
+from quantcheck._policy import find_policy, load_policy
+from quantcheck._pytest_plugin import publishing
+from quantcheck._pytest_plugin.once import run_once
+from quantcheck._render.text import printable
+
+Source = str | os.PathLike[str]
+
+
+class QuantCheck:
+    """Each method takes the arguments of the quantcheck function of the same name."""
+
+    def __init__(self, item: pytest.Item, shared: Path, reports: list[Report]) -> None:
+        self._item, self._shared, self._reports = item, shared, reports
+
+    def compare(self, reference: Source, quantized: Source, **options: Any) -> Report:
+        __tracebackhide__ = True
+        return self._check("compare", [reference, quantized], options)
+
+    def lint(self, quantized: Source, **options: Any) -> Report:
+        __tracebackhide__ = True
+        return self._check("lint", [quantized], options)
+
+    def smoke(self, quantized: Source, **options: Any) -> Report:
+        __tracebackhide__ = True
+        return self._check("smoke", [quantized], options)
+
+    def __repr__(self) -> str:
+        return "<quant_check>"
+
+    def _check(self, command: str, models: list[Source], options: dict[str, Any]) -> Report:
+        __tracebackhide__ = True
+        try:
+            return self._run(command, models, options)
+        except QuantcheckError as error:
+            # A new error has none of our frames.
+            raise QuantcheckError(printable(str(error))) from None
+
+    def _run(self, command: str, models: list[Source], options: dict[str, Any]) -> Report:
+        __tracebackhide__ = True
+        config = options.get("config") or _policy_file(self._item.config)
+        policy, options = load_policy(config), options | {"config": config}
+        number, baseline = len(self._reports) + 1, options.get("baseline") or policy.baseline
+        files = publishing.report_files(self._item, number, baseline)
+        check = getattr(quantcheck, command)
+        if command != "lint":
+            options.setdefault("progress", self._item.config.getoption("capture") == "no")
+        if command == "lint" or os.fspath(models[-1]).lower().startswith(("http://", "https://")):
+            report: Report = check(*models, **options)
+        else:
+            options["engine"] = _engine(options.get("engine") or policy.engine)
+            report = run_once(check, models, options, policy, self._shared)
+        self._reports.append(report)
+        self._item.user_properties += publishing.properties(report, number)
+        publishing.save(report, files)
+        return report
+
+
+def _policy_file(config: pytest.Config) -> Source | None:
+    """Wherever a test has changed directory to.
+
+    pytest takes the folder in `--quantcheck-quant FOLDER` for a test path when it chooses its
+    rootdir, which can then lie outside the project.
+    """
+    found = find_policy(config.rootpath) or find_policy(config.invocation_params.dir)
+    return found or (os.devnull if find_policy(Path.cwd()) else None)
+
+
+def _engine(wanted: str | None) -> str:
+    """`auto` would fall back to transformers with a warning, and the gate would stay green."""
+    if wanted not in (None, "auto", "vllm"):
+        return wanted
+    if importlib.util.find_spec("vllm") is None:
+        raise QuantcheckError(
+            "vLLM is not installed. Install it, or pass engine='transformers' to check without its "
+            "loader and kernels."
+        )
+    return "vllm"

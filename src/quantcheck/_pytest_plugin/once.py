@@ -1,0 +1,104 @@
+"""One engine at a time, and one run for equal checks, across the processes of a pytest run."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from quantcheck import Report, load_report
+from quantcheck._policy import Policy
+from quantcheck._pytest_plugin import publishing
+
+_NAMING_FILES = ("prompts", "baseline", "engine_args", "ref_args")
+# Variables that steer an engine. Others come and go as tests import libraries.
+_ENVIRONMENT = (
+    *("QUANTCHECK_", "VLLM_", "HF_", "PYTHONPATH", "PYTORCH_", "TORCH_", "OMP_"),
+    *("CUDA_", "NCCL_", "NVIDIA_", "HIP_", "ROCR_"),
+)
+
+
+def run_once(
+    check: Callable[..., Report],
+    models: Sequence[str | os.PathLike[str]],
+    options: dict[str, Any],
+    policy: Policy,
+    shared: Path,
+) -> Report:
+    __tracebackhide__ = True
+
+    def slot() -> Path | None:
+        key = _key(check.__name__, models, options, policy)
+        return shared / f"{key}.json" if key else None
+
+    shared.mkdir(exist_ok=True)
+    if (saved := slot()) is None or not saved.exists():
+        with FileLock(shared / "engine.lock"):
+            # While this waited, another worker may have run the same check, or changed a file.
+            if (saved := slot()) is None or not saved.exists():
+                report = check(*models, **options)
+                if saved is not None:
+                    report.save(saved)
+                return report
+    report = load_report(saved)
+    publishing.save(report, {it: options[it] for it in publishing.FORMATS if options.get(it)})
+    return report
+
+
+def _key(
+    command: str, models: Sequence[str | os.PathLike[str]], options: dict[str, Any], policy: Policy
+) -> str | None:
+    """All that decides a report, or None for a check that must run."""
+    if options.get("no_cache"):
+        return None
+    unseen = (*publishing.FORMATS, "progress")
+    asked = {name: value for name, value in options.items() if name not in unseen}
+    named = [it for name in _NAMING_FILES for it in (options.get(name), getattr(policy, name))]
+    identity = {
+        "check": [command, models, asked, policy.model_dump()],
+        "files": [_state(path) for value in (*models, *named) for path in _paths(value)],
+        "environment": {k: v for k, v in os.environ.items() if k.startswith(_ENVIRONMENT)},
+    }
+    try:
+        text = json.dumps(identity, sort_keys=True, default=_plain)
+    except (TypeError, ValueError):
+        return None
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _plain(value: Any) -> str:
+    """Raises TypeError for what can't be told from its like, such as a generator."""
+    # A Dataset's fingerprint changes with its rows.
+    return getattr(value, "_fingerprint", None) or os.fspath(value)
+
+
+def _paths(value: Any) -> Iterator[Path]:
+    """Whatever exists of the value, or of its words: `FOLDER:SUBSET`, `--tokenizer=FOLDER`."""
+    for item in value if isinstance(value, list | tuple) else [value]:
+        if isinstance(item, str | os.PathLike):
+            text = os.fspath(item)
+            words = [word.strip("'\"") for word in text.replace("=", " ").split()]
+            parts = words if text.lstrip().startswith(("-", "vllm ")) else [text.rpartition(":")[0]]
+            for part in map(os.path.expanduser, (text, *parts)):
+                if os.path.exists(part):
+                    yield Path(part)
+
+
+def _state(path: Path) -> list[Any]:
+    """Unlike the modification time, the change time can't be set back by a copy."""
+    files = [path]
+    if path.is_dir():
+        files = []
+        for folder, subfolders, names in os.walk(path):
+            subfolders[:] = [name for name in subfolders if not name.startswith((".", "__"))]
+            files += (Path(folder, name) for name in names)
+    state = []
+    for file in sorted(files):
+        with suppress(OSError):
+            stat = file.stat()
+            state.append([file.resolve(), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns])
+    return state

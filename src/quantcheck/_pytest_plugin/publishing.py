@@ -1,0 +1,88 @@
+"""A test's reports, as JUnit properties and as files."""
+
+import os
+import re
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+
+import pytest
+
+from quantcheck import QuantcheckError, Report
+from quantcheck._files import require_writable
+from quantcheck._render.text import number, printable
+
+# keyword: the suffix, and the Report's method
+FORMATS = {
+    "json": (".json", "save"),
+    "html": (".html", "save_html"),
+    "markdown": (".md", "save_markdown"),
+}
+_FIGURES = (
+    "tokens",
+    "kl_mean",
+    "kl_p99",
+    "top1_agreement",
+    "perplexity_reference",
+    "perplexity_quantized",
+)
+_LONGEST_NAME = 150
+
+
+def properties(report: Report, ordinal: int) -> list[tuple[str, object]]:
+    """A test's second report is under `quantcheck.2.`, and so on."""
+    run, place = report.run, report.first_divergent
+    serious = (it.code for it in report.findings if it.severity != "info" and not it.allowed)
+    codes = " ".join(dict.fromkeys(serious))
+    kl = f"KL {number(report.logits.kl_mean)}" if report.logits else None
+    values = {
+        "verdict": report.verdict,
+        "reference": run.reference and run.reference.source,
+        "quantized": run.quantized.source,
+        "engine": run.engine,
+        "first_divergent": place and place.module,
+        "findings": codes or None,
+        **{name: getattr(report.logits, name, None) for name in _FIGURES},
+        "summary": "  ".join(filter(None, (report.verdict, run.quantized.source, kl, codes))),
+    }
+    prefix = "quantcheck" if ordinal == 1 else f"quantcheck.{ordinal}"
+    return [
+        (f"{prefix}.{name}", printable(value) if isinstance(value, str) else value)
+        for name, value in values.items()
+        if value is not None
+    ]
+
+
+def report_files(
+    item: pytest.Item, ordinal: int, baseline: str | os.PathLike[str] | None
+) -> dict[str, Path]:
+    """Where --quantcheck-report-dir puts a report, checked before any engine starts."""
+    given = item.config.getoption("quantcheck_report_dir")
+    if not given:
+        return {}
+    folder = item.config.invocation_params.dir / os.path.expanduser(given)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise QuantcheckError(f"Can't make the folder {folder}: {error.strerror}.") from None
+    stem = _file_name(item.nodeid) + ("" if ordinal == 1 else f".{ordinal}")
+    files = {name: folder / f"{stem}{suffix}" for name, (suffix, _) in FORMATS.items()}
+    require_writable(files["json"])
+    if baseline and Path(baseline).expanduser().resolve() == files["json"].resolve():
+        raise QuantcheckError(
+            f"--quantcheck-report-dir would overwrite the baseline {baseline}. Keep it elsewhere."
+        )
+    return files
+
+
+def save(report: Report, files: Mapping[str, str | os.PathLike[str]]) -> None:
+    for name, path in files.items():
+        getattr(report, FORMATS[name][1])(path)
+
+
+def _file_name(nodeid: str) -> str:
+    """`tests/test_a.py::test_b` is `tests-test_a-test_b`. Other names end in a checksum."""
+    name = "-".join(re.findall(r"\w+", nodeid.replace(".py::", "::"), re.ASCII))
+    if len(name) <= _LONGEST_NAME and re.fullmatch(r"[\w/]+\.py(::\w+)+", nodeid, re.ASCII):
+        return name
+    return f"{name[-_LONGEST_NAME:]}-{zlib.crc32(nodeid.encode(errors='replace')):08x}"
