@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
-from quantcheck._checkpoint.files import Checkpoint, TensorInfo, read_checkpoint
+from quantcheck._checkpoint.files import Checkpoint, read_checkpoint
+from quantcheck._checkpoint.headers import TensorInfo
 from quantcheck._checkpoint.locate import Located, locate
 from quantcheck._checkpoint.naming import Naming
 from quantcheck._checkpoint.schemes import declared_format, module_scheme, quantization_config
@@ -45,7 +46,7 @@ def test_the_text_model_is_named_inside_a_wrapper(tmp_path):
     shapes |= {f"model.visual.blocks.{i}.mlp.weight": (4, 4) for i in range(5)}
     tensors = {name: TensorInfo(tmp_path, "BF16", shape) for name, shape in shapes.items()}
     config = {"thinker_config": {"text_config": {"num_hidden_layers": 2, "vocab_size": 900}}}
-    naming = Naming(Checkpoint("", tmp_path, None, config, tensors))
+    naming = Naming(Checkpoint("", tmp_path, config=config, tensors=tensors))
     assert naming.module("1.mlp.gate_up_proj[0]") == f"{trunk}.layers.1.mlp.gate_up_proj"
     assert naming.module("1.mlp.experts.7") == f"{trunk}.layers.1.mlp"
     assert naming.module("embedding") == f"{trunk}.embed_tokens"
@@ -62,7 +63,7 @@ configs = st.recursive(
 @given(config=configs)
 def test_any_quantization_config_gives_a_width(tmp_path_factory, config):
     folder = tmp_path_factory.getbasetemp()
-    declared = declared_format(Checkpoint("", folder, None, {"quantization_config": config}, {}))
+    declared = declared_format(Checkpoint("", folder, config={"quantization_config": config}))
     assert 1 <= declared.narrowest.bits <= 16
 
 

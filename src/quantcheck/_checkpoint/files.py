@@ -1,18 +1,20 @@
 """A checkpoint's config and tensor headers."""
 
-import math
-import re
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
-
+from quantcheck._checkpoint.headers import TensorInfo, read_header
 from quantcheck._checkpoint.locate import GGUF_ADVICE, Located
 from quantcheck._errors import DamagedFileError, QuantcheckError
 from quantcheck._files import parse_json
 
-_INDEX = "model.safetensors.index.json"
+_LARGEST_JSON = 2**28
+_MOST_DAMAGE_NAMED = 5
+_REMOTE_READERS = 8
+INDEX = "model.safetensors.index.json"
 _NESTED_CONFIGS = ("thinker_config", "text_config", "llm_config", "language_config")
 _ALIASES = {
     "hidden_size": ("n_embd", "d_model"),
@@ -22,43 +24,19 @@ _ALIASES = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class TensorInfo:
-    file: Path
-    dtype: str
-    shape: tuple[int, ...]
-
-    @property
-    def elements(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def bits(self) -> int:
-        """Bits for each element. safetensors spells them into the dtype: BF16, F8_E4M3, U8."""
-        width = re.search(r"\d+", self.dtype)
-        return int(width[0]) if width else 8
-
-    @property
-    def bytes(self) -> int:
-        return self.elements * self.bits // 8
-
-
 @dataclass(frozen=True)
-class Checkpoint:
-    source: str
-    folder: Path
-    revision: str | None
-    config: dict[str, Any]
-    tensors: dict[str, TensorInfo]
+class Checkpoint(Located):
+    config: dict[str, Any] = field(default_factory=dict)
+    tensors: dict[str, TensorInfo] = field(default_factory=dict)
+    # tensor: file, if there is an index
+    index: dict[str, str] | None = None
+    # Tensors that more than one shard holds.
+    duplicates: tuple[str, ...] = ()
 
     @property
     def text_config(self) -> dict[str, Any]:
         """The language model's part of the config, however deeply a wrapper nests it."""
-        config = self.config
-        for key in _NESTED_CONFIGS:
-            if isinstance(config.get(key), dict):
-                config = config[key]
-        return config
+        return text_config(self.config)
 
     def size(self, key: str) -> int | None:
         """A positive whole number from the text config, under its usual name or an older one."""
@@ -82,21 +60,34 @@ class Checkpoint:
         return 4 * (self.size("num_hidden_layers") or 32) * kv_heads * head_dim
 
 
+def text_config(config: dict[str, Any]) -> dict[str, Any]:
+    for key in _NESTED_CONFIGS:
+        if isinstance(config.get(key), dict):
+            config = config[key]
+    return config
+
+
 def read_checkpoint(located: Located) -> Checkpoint:
     """Raises DamagedFileError for a broken checkpoint, QuantcheckError if it isn't one at all."""
     folder = located.folder
-    shards = _shards(located)
+    index = _read_index(folder / INDEX) if (folder / INDEX).exists() else None
+    names = _unindexed_shards(located) if index is None else sorted(set(index.values()))
     config = read_json_object(folder / "config.json")
     tensors: dict[str, TensorInfo] = {}
-    for shard in shards:
-        tensors |= _read_header(shard)
+    duplicates: list[str] = []
+    for header in _read_headers(located, [folder / name for name in names]):
+        duplicates += [name for name in header if name in tensors]
+        tensors |= header
     if not tensors:
         raise DamagedFileError(f"{located.source} has no weights: its files hold no tensors.")
-    return Checkpoint(located.source, folder, located.revision, config, tensors)
+    place = (located.source, folder, located.revision, located.remote)
+    return Checkpoint(*place, config, tensors, index, tuple(duplicates))
 
 
 def read_json_object(path: Path) -> dict[str, Any]:
     try:
+        if path.stat().st_size > _LARGEST_JSON or not path.is_file():
+            raise ValueError("it is too large, or not a plain file")
         value = parse_json(path.read_text(encoding="utf-8"))
     except OSError as error:
         raise DamagedFileError(f"Can't read {path}: {error.strerror}.") from None
@@ -107,13 +98,14 @@ def read_json_object(path: Path) -> dict[str, Any]:
     return value
 
 
-def _shards(located: Located) -> list[Path]:
+def _unindexed_shards(located: Located) -> list[str]:
     folder, source = located.folder, located.source
-    if (folder / _INDEX).exists():
-        return _indexed_shards(folder / _INDEX)
-    shards = sorted(folder.glob("*.safetensors"))
-    if shards:
-        return shards
+    names = [path.name for path in folder.glob("*.safetensors")]
+    if located.remote and "model.safetensors" not in names:
+        names = [it for it in located.remote.files() if it.endswith(".safetensors") and "/" not in it]
+    if names:
+        # Mistral's own export of the same weights may lie beside them.
+        return sorted([name for name in names if not name.startswith("consolidated")] or names)
     if any(folder.glob("*.gguf")):
         raise QuantcheckError(f"{source} holds GGUF files. {GGUF_ADVICE}")
     if any(any(folder.glob(pattern)) for pattern in ("*model*.bin", "*.pt", "*.pth")):
@@ -126,26 +118,33 @@ def _shards(located: Located) -> list[Path]:
     raise DamagedFileError(f"{source} has no weights: there is no .safetensors file.")
 
 
-def _indexed_shards(index: Path) -> list[Path]:
+def _read_index(index: Path) -> dict[str, str]:
     weight_map = read_json_object(index).get("weight_map")
     if not isinstance(weight_map, dict) or not all(isinstance(v, str) for v in weight_map.values()):
         raise DamagedFileError(f"{index} has no weight_map from tensors to files.")
-    names = sorted(set(weight_map.values()))
-    for name in names:
-        if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts or "\0" in name:
+    for name in sorted(set(weight_map.values())):
+        path = PurePosixPath(name.replace("\\", "/"))
+        if path.is_absolute() or ".." in path.parts or not name.isprintable():
             raise DamagedFileError(f"{index} points outside its folder, to {name}.")
-    return [index.parent / name for name in names]
+    return weight_map
 
 
-def _read_header(shard: Path) -> dict[str, TensorInfo]:
-    if not shard.is_file():
-        raise DamagedFileError(f"The shard {shard} is missing.")
-    try:
-        with safe_open(shard, framework="numpy") as file:
-            slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-            return {
-                name: TensorInfo(shard, tensor.get_dtype(), tuple(tensor.get_shape()))
-                for name, tensor in slices.items()
-            }
-    except (SafetensorError, OSError) as error:
-        raise DamagedFileError(f"{shard} is truncated or damaged ({error}).") from None
+def _read_headers(located: Located, shards: list[Path]) -> list[dict[str, TensorInfo]]:
+    """One error names every damaged shard."""
+
+    def read(shard: Path) -> dict[str, TensorInfo] | str:
+        try:
+            return read_header(shard, partial(located.read, shard))
+        except DamagedFileError as error:
+            return str(error)
+
+    if located.remote:
+        with ThreadPoolExecutor(_REMOTE_READERS) as pool:
+            results = list(pool.map(read, shards))
+    else:
+        results = list(map(read, shards))
+    if damage := [it for it in results if isinstance(it, str)]:
+        rest = len(damage) - _MOST_DAMAGE_NAMED
+        more = [f"{rest} more shards are damaged or missing."] if rest > 0 else []
+        raise DamagedFileError(" ".join([*damage[:_MOST_DAMAGE_NAMED], *more]))
+    return [it for it in results if not isinstance(it, str)]

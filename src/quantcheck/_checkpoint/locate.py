@@ -1,16 +1,14 @@
 """From what the user typed, a folder or a Hub id, to a folder on this machine."""
 
 import re
-import textwrap
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from quantcheck._errors import QuantcheckError, describe
+from quantcheck._checkpoint.hub import Remote, download
+from quantcheck._errors import QuantcheckError
 
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*(/\w[\w.-]*)?)(@(?P<revision>\S+))?")
-_MODEL_FILES = ["*.safetensors", "*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
-# Other exports of the same weights, which some repositories keep beside the ones that vLLM loads.
-_OTHER_EXPORTS = ["original/*", "onnx/*", "metal/*", "consolidated*"]
 
 GGUF_ADVICE = (
     "quantcheck compares safetensors checkpoints. For GGUF, use llama.cpp's "
@@ -23,9 +21,21 @@ class Located:
     source: str
     folder: Path
     revision: str | None = None
+    # Where to read the weights that are not in the folder.
+    remote: Remote | None = None
+
+    def read(self, path: Path, start: int, length: int) -> tuple[bytes, int]:
+        """Bytes of one of its files, and the file's size."""
+        if path.is_file():
+            with path.open("rb") as file:
+                file.seek(start)
+                return file.read(length), os.fstat(file.fileno()).st_size
+        if self.remote is None:
+            raise FileNotFoundError(path)
+        return self.remote.read(path.relative_to(self.folder).as_posix(), start, length)
 
 
-def locate(source: str, *, with_code: bool = False) -> Located:
+def locate(source: str, *, with_code: bool = False, with_weights: bool = True) -> Located:
     if not source.strip():
         raise QuantcheckError("A model's name is empty: give a folder or a Hub id.")
     path = Path(source).expanduser()
@@ -41,7 +51,9 @@ def locate(source: str, *, with_code: bool = False) -> Located:
         raise QuantcheckError(f"Can't read {source}: {error.strerror}.") from None
     if hub_id is None:
         raise QuantcheckError(f"There is no folder {source}.")
-    return _download(source, hub_id["repo"], hub_id["revision"], with_code)
+    repo, revision = hub_id["repo"], hub_id["revision"]
+    folder = download(source, repo, revision, weights=with_weights, code=with_code)
+    return Located(source, folder, folder.name, None if with_weights else Remote(repo, folder.name))
 
 
 def _starts_as_gguf(path: Path) -> bool:
@@ -49,29 +61,3 @@ def _starts_as_gguf(path: Path) -> bool:
         return False
     with path.open("rb") as file:
         return file.read(4) == b"GGUF"
-
-
-def _download(source: str, repo: str, revision: str | None, with_code: bool) -> Located:
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils.tqdm import tqdm
-
-    class Delayed(tqdm):
-        """No bar for a model that is already here."""
-
-        def __init__(self, *args: object, **kwargs: object) -> None:
-            super().__init__(*args, **kwargs | {"delay": 2, "leave": False})  # type: ignore[no-untyped-call]
-
-    try:
-        folder = snapshot_download(
-            repo,
-            revision=revision,
-            allow_patterns=[*_MODEL_FILES, *(["*.py"] if with_code else [])],
-            ignore_patterns=_OTHER_EXPORTS,
-            tqdm_class=Delayed,
-        )
-    except Exception as error:  # The client raises its own errors, its HTTP library's and OSError.
-        raise QuantcheckError(
-            f"There is no folder {source}, and the Hugging Face Hub gave no such model "
-            f"({textwrap.shorten(describe(error), 160)})."
-        ) from None
-    return Located(source, Path(folder), Path(folder).name)

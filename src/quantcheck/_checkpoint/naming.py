@@ -2,11 +2,31 @@
 
 import re
 from collections import Counter, defaultdict
+from functools import lru_cache
 
-from quantcheck._checkpoint.files import Checkpoint, TensorInfo
+from quantcheck._checkpoint.files import Checkpoint
+from quantcheck._checkpoint.headers import TensorInfo
 from quantcheck._schema import sites
 
-_INDEXED = re.compile(r"(.+?)\.(\d+)\.")
+_INDEXED = re.compile(r"(.+?)\.(\d{1,6})\.")
+# Parts of a checkpoint that a text prompt never runs through, by a word that starts their path.
+_SIDE_PARTS = {
+    "the speech output": re.compile(r"talker|code2wav|token2wav"),
+    "the draft head": re.compile(r"mtp|nextn"),
+    "the audio tower": re.compile(r"audio|speech|sound"),
+    "the vision tower": re.compile(r"visu?al|vision|image|video|projector|connector"),
+}
+
+
+def side_part(name: str) -> str | None:
+    """What a tensor or module belongs to, if that is not the language model."""
+    head = match[1] if (match := _INDEXED.match(name)) else name
+    return _side_part(head)
+
+
+@lru_cache(maxsize=4096)
+def _side_part(head: str) -> str | None:
+    return next((part for part, words in _SIDE_PARTS.items() if words.search(head)), None)
 
 
 class Naming:
@@ -20,7 +40,7 @@ class Naming:
             for parts in (module.split(".") for module in self._by_module)
             for end in range(1, len(parts) + 1)
         }
-        self._layers = _layers_prefix(checkpoint)
+        self._layers = layers_prefix(checkpoint)
         self._ends = self._find_ends(checkpoint)
 
     def module(self, site: str) -> str:
@@ -48,6 +68,8 @@ class Naming:
         tables: list[str] = []
         heads: list[str] = []
         for module, own in self._by_module.items():
+            if side_part(module):
+                continue
             beside_layers = module.rpartition(".")[0] == trunk
             shapes = [tensor.shape for tensor in own.values()]
             if beside_layers and all(len(shape) == 1 for shape in shapes):
@@ -66,8 +88,8 @@ class Naming:
         }
 
 
-def _layers_prefix(checkpoint: Checkpoint) -> str:
-    """Of the numbered lists of modules, the heaviest that is as long as the config says."""
+def layers_prefix(checkpoint: Checkpoint) -> str:
+    """Of the numbered lists of modules, the language model's: as long as the config says, and heavy."""
     weight: Counter[str] = Counter()
     indices = defaultdict(set)
     for name, tensor in checkpoint.tensors.items():
@@ -75,4 +97,8 @@ def _layers_prefix(checkpoint: Checkpoint) -> str:
             weight[match[1]] += tensor.bytes
             indices[match[1]].add(match[2])
     depth = checkpoint.size("num_hidden_layers") or 0
-    return max(weight, key=lambda p: (len(indices[p]) >= depth, weight[p]), default="layers")
+
+    def likelihood(prefix: str) -> tuple[bool, bool, int]:
+        return side_part(prefix) is None, len(indices[prefix]) >= depth, weight[prefix]
+
+    return max(weight, key=likelihood, default="layers")

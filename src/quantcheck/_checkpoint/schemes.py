@@ -3,7 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from quantcheck._checkpoint.files import Checkpoint, TensorInfo, read_json_object
+from quantcheck._checkpoint.files import Checkpoint, read_json_object, text_config
+from quantcheck._checkpoint.headers import WIDE_FLOATS, TensorInfo
 
 WEIGHT_NAMES = ("weight_packed", "qweight", "weight")
 SCALE_NAMES = ("weight_scale", "scales", "weight_scale_inv", "absmax")
@@ -57,15 +58,20 @@ _FP4 = Numbers("float", 4, 16)
 
 
 def quantization_config(checkpoint: Checkpoint) -> dict[str, Any]:
+    return find_quantization_config(checkpoint)[1]
+
+
+def find_quantization_config(checkpoint: Checkpoint) -> tuple[str, dict[str, Any]]:
+    """The file that vLLM takes it from, and the config."""
     for config in (checkpoint.config, checkpoint.text_config):
         for key in ("quantization_config", "compression_config"):
             if isinstance(config.get(key), dict):
-                return dict(config[key])
+                return "config.json", dict(config[key])
     for name in ("hf_quant_config.json", "quantize_config.json", "quant_config.json"):
         if (checkpoint.folder / name).is_file():
             config = read_json_object(checkpoint.folder / name)
-            return _mapping(config.get("quantization")) or config
-    return {}
+            return name, _mapping(config.get("quantization")) or config
+    return "config.json", {}
 
 
 def declared_format(checkpoint: Checkpoint, engine_method: str | None = None) -> Declared:
@@ -103,10 +109,16 @@ def serving_dtype(checkpoint: Checkpoint, flag: str | None) -> str:
     """As vLLM chooses: the flag, else the config's dtype, with float32 narrowed to bfloat16."""
     if flag not in (None, "auto"):
         return {"half": "float16", "float": "float32"}.get(str(flag), str(flag))
-    configs = (checkpoint.config, checkpoint.text_config)
-    named = (config.get(key) for config in configs for key in ("dtype", "torch_dtype"))
-    stored = "float16" if any(it.dtype == "F16" for it in checkpoint.tensors.values()) else None
-    return "float16" if next(filter(None, named), stored) == "float16" else "bfloat16"
+    named = named_dtype(checkpoint.config)
+    if named is None and any(it.dtype == "F16" for it in checkpoint.tensors.values()):
+        return "float16"
+    return "float16" if named == "float16" else "bfloat16"
+
+
+def named_dtype(config: dict[str, Any]) -> str | None:
+    configs = (config, _mapping(config.get("thinker_config")), text_config(config))
+    named = (it.get(key) for it in configs for key in ("dtype", "torch_dtype"))
+    return next((str(name).removeprefix("torch.") for name in named if name), None)
 
 
 def module_scheme(declared: Declared, tensors: dict[str, TensorInfo], values: int | None) -> Scheme:
@@ -118,7 +130,7 @@ def module_scheme(declared: Declared, tensors: dict[str, TensorInfo], values: in
     weight = next((tensors[name] for name in WEIGHT_NAMES if name in tensors), None)
     if weight is None or declared.at_load:
         return declared.narrowest
-    if weight.dtype in ("BF16", "F16", "F32", "F64"):
+    if weight.dtype in WIDE_FLOATS:
         # With a scale beside them, these are rounded values that were saved uncompressed.
         return declared.narrowest if "weight_scale" in tensors else Scheme()
     if not values:

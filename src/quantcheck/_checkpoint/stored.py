@@ -8,7 +8,7 @@ from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
 from safetensors import safe_open
 from torch import Tensor
 
-from quantcheck._checkpoint.files import TensorInfo
+from quantcheck._checkpoint.headers import TensorInfo
 from quantcheck._checkpoint.packing import unpack_int32
 
 _AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]

@@ -1,0 +1,92 @@
+"""Files on the Hugging Face Hub: whole, or a few bytes of one that is too large to fetch."""
+
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+
+from quantcheck._errors import QuantcheckError, describe
+
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "README.md"]
+# Other exports of the same weights, which some repositories keep beside the ones that vLLM loads.
+_OTHER_EXPORTS = ["original/*", "onnx/*", "metal/*", "consolidated*"]
+_TIMEOUT_SECONDS = 30
+
+
+@dataclass(frozen=True, slots=True)
+class Remote:
+    """A repository at one commit, whose weights were left on the Hub."""
+
+    repo: str
+    commit: str
+
+    def files(self) -> list[str]:
+        from huggingface_hub import list_repo_files
+
+        try:
+            return list_repo_files(self.repo, revision=self.commit)
+        except Exception as error:
+            raise QuantcheckError(f"Can't list {self.repo} ({_brief(error)}).") from None
+
+    def read(self, name: str, start: int, length: int) -> tuple[bytes, int]:
+        """The bytes, and the whole file's size. Raises FileNotFoundError if there is none."""
+        import huggingface_hub as hub
+        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+        url = hub.hf_hub_url(self.repo, name, revision=self.commit)
+        headers = build_hf_headers() | {"Range": f"bytes={start}-{start + length - 1}"}
+        try:
+            with hub.get_session().stream(
+                "GET", url, headers=headers, follow_redirects=True, timeout=_TIMEOUT_SECONDS
+            ) as response:
+                status = response.status_code
+                if status == 206:
+                    size = response.headers["content-range"].rpartition("/")[2]
+                    return response.read(), int(size)
+        except Exception as error:
+            raise QuantcheckError(f"Can't read {name} of {self.repo} ({_brief(error)}).") from None
+        if status == 404:
+            raise FileNotFoundError(name)
+        if status == 416:
+            return b"", 0
+        raise QuantcheckError(f"Can't read part of {name} of {self.repo}: HTTP status {status}.")
+
+
+def download(source: str, repo: str, revision: str | None, *, weights: bool, code: bool) -> Path:
+    """The snapshot's folder, which is named for its commit."""
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class Delayed(tqdm):
+        """No bar for a model that is already here."""
+
+        def __init__(self, *args: object, **kwargs: object) -> None:
+            super().__init__(*args, **kwargs | {"delay": 2, "leave": False})  # type: ignore[no-untyped-call]
+
+    wanted = [*_SMALL_FILES, *(["*.safetensors"] if weights else []), *(["*.py"] if code else [])]
+    try:
+        folder = snapshot_download(
+            repo,
+            revision=revision,
+            allow_patterns=wanted,
+            ignore_patterns=_OTHER_EXPORTS,
+            tqdm_class=Delayed,
+        )
+    except Exception as error:  # The client raises its own errors, its HTTP library's and OSError.
+        raise QuantcheckError(
+            f"There is no folder {source}, and the Hugging Face Hub gave no such model "
+            f"({_brief(error)})."
+        ) from None
+    return Path(folder)
+
+
+def download_config(repo: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(repo, "config.json", etag_timeout=5))
+    except Exception as error:
+        raise QuantcheckError(f"Can't fetch the config of {repo} ({_brief(error)}).") from None
+
+
+def _brief(error: Exception) -> str:
+    return textwrap.shorten(describe(error), 160)

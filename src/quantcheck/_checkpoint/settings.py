@@ -1,0 +1,74 @@
+"""The settings in a config that decide what a model computes."""
+
+import json
+from typing import Any
+
+# Compared as transformers reads them, so a key that was only renamed or made explicit is equal.
+_FUNCTION_SETTINGS = (
+    "rope_parameters",
+    "rope_theta",
+    "rope_scaling",
+    "partial_rotary_factor",
+    "rope_local_base_freq",
+    "rms_norm_eps",
+    "layer_norm_eps",
+    "layer_norm_epsilon",
+    "norm_eps",
+    "hidden_act",
+    "hidden_activation",
+    "activation_function",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+    "sliding_window",
+    "layer_types",
+    "attn_logit_softcapping",
+    "final_logit_softcapping",
+    "query_pre_attn_scalar",
+    "scale_attn_weights",
+    "logit_scale",
+    "logits_scaling",
+    "embedding_multiplier",
+    "residual_multiplier",
+    "attention_multiplier",
+    "num_experts_per_tok",
+    "norm_topk_prob",
+    "routed_scaling_factor",
+    "scoring_func",
+    "n_group",
+    "topk_group",
+)
+
+
+def function_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """From a language model's config, one value to a key."""
+    flat: dict[str, Any] = {}
+    for key in _FUNCTION_SETTINGS:
+        value = settings.get(key)
+        if isinstance(value, dict):
+            # `type` is the old spelling of `rope_type`, and lingers beside it.
+            flat |= {f"{key}.{name}": it for name, it in value.items() if name != "type"}
+        elif key != "layer_types" or set(value or ()) - {"full_attention"}:
+            flat[key] = value
+    return flat
+
+
+def changed_settings(before: dict[str, Any], after: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Between two results of `function_settings`."""
+    return {
+        key: {"reference": before.get(key), "quantized": after.get(key)}
+        for key in dict.fromkeys([*before, *after])
+        if before.get(key) != after.get(key)
+    }
+
+
+def drift_advice(changed: dict[str, dict[str, Any]]) -> tuple[str, str]:
+    """A message and its fix."""
+
+    def listed(side: str) -> str:
+        return ", ".join(f"{key} = {json.dumps(it[side])[:60]}" for key, it in changed.items())
+
+    return (
+        f"QUANT's config changes the function: {listed('quantized')}.",
+        f"Restore in config.json: {listed('reference')}.",
+    )
