@@ -16,7 +16,10 @@ from quantcheck._options import FlagKeywords, Gate, context_length, engine_flags
 
 FORMAT_VERSION = 1
 _OWN_FILE, _SHARED_FILE = "quantcheck.toml", "pyproject.toml"
-_DATASET_ID = re.compile(r"(?!.*\.(txt|jsonl?|[ct]sv|parquet)$)\w[\w.-]*/\w[^/]*", re.IGNORECASE)
+# `owner/name:subset@revision`, unless it ends as a prompts file does.
+_DATASET_ID = re.compile(
+    r"(?!.*\.(txt|jsonl?|[ct]sv|parquet)$)(?P<repo>\w[\w.-]*/\w[\w.-]*)([:@]\S+)?", re.IGNORECASE
+)
 
 
 def _number(value: Any) -> Any:
@@ -37,8 +40,9 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
-_Text = Annotated[str, Field(pattern=r"\S")]
+_Text = Annotated[str, Field(pattern=r"[^\s\x00]")]
 _Word = Annotated[_Text, BeforeValidator(_lower)]
+_Engine = Annotated[Literal["auto", "vllm", "transformers"], BeforeValidator(_lower)]
 _Count = Annotated[int, Field(gt=0), BeforeValidator(_number)]
 _Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_number)]
 
@@ -56,9 +60,7 @@ class Policy(BaseModel):
     prompts_column: _Text | None = None
     chat_template_kwargs: dict[str, Any] | _Text | None = None
     max_new_tokens: _Count | None = None
-    engine: Annotated[Literal["auto", "vllm", "transformers"], BeforeValidator(_lower)] | None = (
-        None
-    )
+    engine: _Engine | None = None
 
     max_kl: _Amount | None = None
     max_kl_p99: _Amount | None = None
@@ -112,7 +114,7 @@ def _table(path: Path) -> dict[str, Any] | None:
     """None for a pyproject.toml that has nothing for us."""
     text, is_shared = read_text(path), path.name.lower() == _SHARED_FILE
     try:
-        document = tomllib.loads(text)
+        document = tomllib.loads(re.sub(r"\r\n?", "\n", text))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         if is_shared and "quantcheck" not in text.lower():
             return None
@@ -126,7 +128,8 @@ def _table(path: Path) -> dict[str, Any] | None:
         return tools["quantcheck"]
     # A budget under a misspelt heading would otherwise hold nothing back.
     headings = [*document, *(f"tool.{name}" for name in tools)]
-    headings += [f"tools.{name}" for name in document.get("tools", ()) if name == "quantcheck"]
+    if isinstance(document.get("tools"), dict):
+        headings += [f"tools.{name}" for name in document["tools"]]
     for heading in headings:
         if difflib.get_close_matches(heading.lower().split(".")[-1], ["quantcheck"], cutoff=0.88):
             raise QuantcheckError(f"{path}: [{heading}] is not read. Write [tool.quantcheck].")
@@ -140,8 +143,6 @@ def _toml_advice(text: str) -> str:
         "“": "It holds curly quotes: use straight ones.",
         ":\\": "Put a Windows path in 'single quotes'.",
     }
-    if "\r" in text.replace("\r\n", ""):
-        return " Save it with Unix or Windows line ends."
     return next((f" {advice}" for sign, advice in causes.items() if sign in text), "")
 
 
@@ -192,9 +193,9 @@ def _paths_beside(policy: Policy, folder: Path) -> dict[str, str]:
     paths = {}
     for name in ("prompts", "baseline"):
         if isinstance(value := getattr(policy, name), str):
-            path = folder / os.path.expanduser(value)
-            if name == "baseline" or os.path.exists(path) or not _DATASET_ID.fullmatch(value):
-                paths[name] = str(path)
+            dataset = _DATASET_ID.fullmatch(value) if name == "prompts" else None
+            if dataset is None or os.path.exists(folder / dataset["repo"]):
+                paths[name] = str(folder / os.path.expanduser(value))
     return paths
 
 

@@ -65,7 +65,8 @@ def test_a_bad_row_is_named_by_its_line(tmp_path, line, message):
         loaded(tmp_path, b'{"prompt": "Fine"}\n' + line)
 
 
-keys = st.sampled_from([*FORMS, "role", "content", "kind"]) | st.text(max_size=3)
+KEYS = [*FORMS, "role", "content", "kind", "from", "value", "tools", "tool_calls", "name", "system"]
+keys = st.sampled_from(KEYS) | st.text(max_size=3)
 values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(keys, inner, max_size=3),

@@ -1,5 +1,8 @@
 """Conversations and tools, from the ShareGPT and OpenAI layouts into OpenAI's."""
 
+import copy
+import difflib
+import itertools
 import json
 from typing import Any
 
@@ -7,10 +10,13 @@ from quantcheck._errors import QuantcheckError
 from quantcheck._files import parse_json
 
 _ROLES = {
+    **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
     "human": "user",
     **dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "model"), "assistant"),
     **dict.fromkeys(("observation", "function", "function_response"), "tool"),
 }
+# What templates read besides a role, content and calls. Data sets add scores and ids of their own.
+_KEPT_KEYS = ("name", "tool_call_id", "reasoning", "reasoning_content", "thinking")
 
 
 def plain_key(key: Any) -> str:
@@ -57,19 +63,17 @@ def parse_tools(value: Any, origin: str) -> list[dict[str, Any]]:
 
 def for_template(message: dict[str, Any]) -> dict[str, Any]:
     """Templates take a call's arguments as an object, where a server takes JSON text."""
-    calls = [
-        call | {"function": call["function"] | {"arguments": json.loads(arguments)}}
-        for call in message.get("tool_calls", ())
-        for arguments in [call["function"]["arguments"]]
-    ]
-    return message | {"tool_calls": calls} if calls else message
+    message = copy.deepcopy(message)
+    for call in message.get("tool_calls", ()):
+        call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+    return message
 
 
 def _message(given: dict[Any, Any], origin: str) -> dict[str, Any]:
     message = plain_keys(given)
-    role = message.pop("role", message.pop("from", None))
-    content = message.pop("content", message.pop("value", None))
-    calls = message.pop("tool_calls", message.pop("function_call", None))
+    role = message.get("role", message.get("from"))
+    content = message.get("content", message.get("value"))
+    calls = message.get("tool_calls") or message.get("function_call")
     if not isinstance(role, str) or (content is None and not calls):
         raise QuantcheckError(
             f"{origin}: every message needs a role and content (in ShareGPT, from and value)."
@@ -77,11 +81,24 @@ def _message(given: dict[Any, Any], origin: str) -> dict[str, Any]:
     role = role.strip().lower()
     if role == "function_call":
         role, content, calls = "assistant", None, content
-    message = {"role": _ROLES.get(role, role), "content": _content(content, origin)} | message
+    role = _role(role, origin, may_be_custom="role" in message)
+    kept = {key: message[key] for key in _KEPT_KEYS if key in message}
+    message = {"role": role, "content": _content(content, origin)} | kept
     if calls := unpacked(calls or None, "a tool call", origin):
         listed = calls if isinstance(calls, list) else [calls]
         message["tool_calls"] = [_call(call, origin) for call in listed]
     return message
+
+
+def _role(role: str, origin: str, *, may_be_custom: bool) -> str:
+    """Many templates drop a turn whose role they don't know. A few have roles of their own."""
+    if role in _ROLES:
+        return _ROLES[role]
+    close = difflib.get_close_matches(role, _ROLES, n=1, cutoff=0.75)
+    if may_be_custom and role.isascii() and role.isidentifier() and not close:
+        return role
+    hint = f"Did you mean {close[0]}?" if close else "Use system, user, assistant or tool."
+    raise QuantcheckError(f"{origin}: unknown role {role[:40]!r}. {hint}")
 
 
 def _content(content: Any, origin: str) -> str:
@@ -113,10 +130,11 @@ def _call(call: Any, origin: str) -> dict[str, Any]:
 
 def _number_calls(messages: list[dict[str, Any]]) -> None:
     """Servers need each call to have an id, and each result to name its call."""
+    # Mistral's template takes exactly nine letters and digits.
+    fresh = (f"call{number:05}" for number in itertools.count())
     waiting: list[Any] = []
-    for turn, message in enumerate(messages):
+    for message in messages:
         if calls := message.get("tool_calls"):
-            # Mistral's template takes exactly nine letters and digits.
-            waiting = [it.setdefault("id", f"call{turn:03}{n:02}") for n, it in enumerate(calls)]
+            waiting = [call.setdefault("id", next(fresh)) for call in calls]
         elif message["role"] == "tool" and waiting:
             message.setdefault("tool_call_id", waiting.pop(0))

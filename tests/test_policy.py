@@ -1,0 +1,147 @@
+import re
+from contextlib import suppress
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from quantcheck import QuantcheckError
+from quantcheck._options import FlagKeywords
+from quantcheck._policy import Policy, load_policy
+from tests.zoo.store import ROOT
+
+CLEAN = 'preset = "quick"\nmax-kl = 0.1\nallow = ["fp16-headroom"]\nmax-model-len = 4096\n'
+EXPECTED = {"preset": "quick", "max_kl": 0.1, "allow": ("fp16-headroom",), "max_model_len": 4096}
+
+
+def values(policy):
+    return policy.model_dump(exclude={"path"}, exclude_defaults=True)
+
+
+def loaded(folder, data, name="quantcheck.toml"):
+    (folder / name).write_bytes(data if isinstance(data, bytes) else data.encode())
+    return load_policy(folder / name)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        CLEAN,
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.replace("\n", "\r\n").encode("utf-16"),
+        CLEAN.replace("max-kl", "max_kl").replace("quick", "Quick"),
+        CLEAN.replace("0.1", '"0.1"').replace("4096", '"4K"'),
+        CLEAN.replace("[", "").replace("]", ""),
+        f"format_version = 1\n{CLEAN}",
+        f"[tool.quantcheck]\n{CLEAN}",
+    ],
+)
+def test_a_policy_reads_the_same_however_it_was_typed(tmp_path, data):
+    assert values(loaded(tmp_path, data)) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("max-lk = 0.1", "unknown key max-lk. Did you mean max-kl?"),
+        ("[budgets]\nmax-kl = 1", "unknown key budgets. The keys are preset,"),
+        ('path = "a"', "unknown key path"),
+        ("max-kl = 1\nmax_kl = 2", "max-kl and max_kl are the same key"),
+        ("max-kl = 1\n[tool.quantcheck]", "move max-kl below"),
+        ("[quantcheck]\nmax-kl = 1", "Write [tool.quantcheck]"),
+        ("max-kl = true", "must be a number"),
+        ("max-kl = nan", "finite"),
+        ("max-kl = 0,1", "is not TOML"),
+        ("min-top1 = 90", "min-top1 = 90: Input should be less than or equal to 1"),
+        ("vllm-version = 0.30", "valid string"),
+        ('prompts = " "', "it is empty"),
+        ('prompts = "C:\\Users\\me.txt"', "single quotes"),
+        ('preset = "fast"', "choose quick, standard, thorough"),
+        ('allow = ["repetitions"]', "Did you mean repetition?"),
+        ('dtype = "bf16"', "--dtype bf16"),
+        ('engine-args = "\'"', "no closing quotation"),
+        ("format-version = 2\nnew-key = 1", "Upgrade quantcheck"),
+        ("format-version = 0", "write 1"),
+    ],
+)
+def test_a_mistake_is_named_with_its_file(tmp_path, text, message):
+    with pytest.raises(QuantcheckError, match=f"quantcheck.toml.*{re.escape(message)}"):
+        loaded(tmp_path, text)
+
+
+def test_the_nearest_policy_upwards_is_used(tmp_path, monkeypatch):
+    (deep := tmp_path / "package/tests").mkdir(parents=True)
+    monkeypatch.chdir(deep)
+    assert load_policy(None) == Policy()
+    (tmp_path / "quantcheck.toml").write_text("max-kl = 1")
+    (tmp_path / "package/pyproject.toml").write_text("[tool.ruff]")
+    (deep / "pyproject.toml").write_text("Another tool's mistake")
+    assert load_policy(None) == Policy(path=tmp_path / "quantcheck.toml", max_kl=1)
+    (tmp_path / "package/pyproject.toml").write_text("[tool.quantcheck]\nstrict = true")
+    assert values(load_policy(None)) == {"strict": True}
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"pyproject.toml": "[tool.quantchek]\nmax-kl = 1"}, r"\[tool.quantchek\] is not read"),
+        ({"pyproject.toml": "[tools.quantcheck]\nmax-kl = 1"}, "is not read"),
+        ({"pyproject.toml": "[tool.quantcheck]\nmax-kl ="}, "is not TOML"),
+        ({"pyproject.toml": "[tool.quantcheck]", "quantcheck.toml": ""}, "Keep one of them"),
+    ],
+)
+def test_a_policy_is_never_passed_over_silently(tmp_path, monkeypatch, files, message):
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(QuantcheckError, match=message):
+        load_policy(None)
+
+
+def test_a_file_that_is_named_must_hold_a_policy(tmp_path):
+    with pytest.raises(QuantcheckError, match=r"no \[tool.quantcheck\] table"):
+        loaded(tmp_path, "[project]", "pyproject.toml")
+    with pytest.raises(QuantcheckError, match="Can't read"):
+        load_policy(tmp_path / "absent.toml")
+
+
+def test_paths_are_beside_the_file_and_a_data_sets_id_stays_an_id(tmp_path):
+    (tmp_path / "data/saved").mkdir(parents=True)
+    for path in ("data/absent.csv", "data/saved", "data/saved:en", "../up.txt"):
+        policy = loaded(tmp_path, f'prompts = "{path}"\nbaseline = "last/report"')
+        assert policy.prompts == str(tmp_path / path)
+        assert policy.baseline == str(tmp_path / "last/report")
+    for name in ("org/chats-2.5", "org/chats:20231101.en@refs/pr/1"):
+        assert loaded(tmp_path, f'prompts = "{name}"').prompts == name
+
+
+def test_every_engine_flag_is_a_key_and_every_key_is_in_the_manual():
+    assert set(FlagKeywords.__annotations__) < set(Policy.model_fields)
+    manual = (ROOT / "docs/pipelines.md").read_text()
+    keys = [name.replace("_", "-") for name in Policy.model_fields if name != "path"]
+    assert [key for key in keys if f"`{key}`" not in manual] == []
+
+
+toml_values = st.sampled_from(
+    [
+        "1",
+        "-1",
+        "0.5",
+        "inf",
+        "true",
+        '""',
+        '"a"',
+        '"\\u0000"',
+        "[]",
+        "[1]",
+        "{a = 1}",
+        "2026-01-15",
+    ]
+)
+
+
+@given(st.dictionaries(st.sampled_from([*Policy.model_fields, "tool"]), toml_values, max_size=2))
+def test_any_value_is_read_or_refused(tmp_path_factory, table):
+    text = "".join(f"{key} = {value}\n" for key, value in table.items())
+    with suppress(QuantcheckError):
+        assert set(values(loaded(tmp_path_factory.mktemp("policy"), text))) <= set(table)
