@@ -1,59 +1,25 @@
 """The package, installed outside the checkout."""
 
 import json
-import shutil
 import subprocess
 import sys
-import sysconfig
 import zipfile
 from importlib.metadata import version
-from pathlib import Path
 
 import pytest
 from packaging.requirements import Requirement
 
-from tests.zoo.store import ROOT
-
-PIP = ROOT / ".cache/installer/bin/pip"
+from tests import installing
 
 
 @pytest.fixture(scope="module")
 def sources(tmp_path_factory):
-    """A git repository of the project as it stands, and a wheel built from it."""
-    folder = tmp_path_factory.mktemp("sources")
-    repository = folder / "repository"
-    shutil.copytree(ROOT / "src", repository / "src")
-    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
-        shutil.copy(ROOT / name, repository)
-    identity = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
-    for words in (["init"], ["add", "."], [*identity, "commit", "-m", "Copy"]):
-        subprocess.run(["git", *words], cwd=repository, check=True, capture_output=True)
-    build = [sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, repository]
-    subprocess.run(build, check=True, capture_output=True)
-    return {"wheel": next(folder.glob("*.whl")), "git": f"git+{repository.as_uri()}"}
+    return installing.build(tmp_path_factory.mktemp("sources"))
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_it_runs_compare_and_warns_where_there_is_no_vllm(sources, source, tiny_model, tmp_path):
-    venv = tmp_path / "venv"
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", venv], check=True)
-    # This environment's packages, less vLLM, stand for those that a user already has.
-    (theirs := tmp_path / "theirs").mkdir()
-    for entry in Path(sysconfig.get_path("purelib")).iterdir():
-        if not any(name in entry.name for name in ("vllm", "quantcheck")):
-            (theirs / entry.name).symlink_to(entry)
-    (next(venv.glob("lib/*/site-packages")) / "theirs.pth").write_text(str(theirs))
-    install = [
-        PIP,
-        "--python",
-        venv / "bin/python",
-        "install",
-        "--no-index",
-        "--no-build-isolation",
-    ]
-    said = subprocess.run([*install, sources[source]], capture_output=True, text=True, cwd=tmp_path)
-    assert "Installing collected packages: quantcheck\n" in said.stdout, said.stdout + said.stderr
-
+    venv = installing.install(sources[source], tmp_path, without=["vllm"])
     words = ["compare", tiny_model(), tiny_model(), "--preset", "quick", "--max-new-tokens", "2"]
     done = subprocess.run([venv / "bin/quantcheck", *words, "--json", "report.json"], cwd=tmp_path)
     report = json.loads((tmp_path / "report.json").read_text())
@@ -84,3 +50,17 @@ def test_importing_loads_nothing_heavy():
         f"[getattr(quantcheck, name) for name in quantcheck.__all__]; assert not {heavy.format('')}"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_pytest_finds_the_plugin_which_loads_nothing_until_it_is_used(sources, tmp_path):
+    venv = installing.install(sources["wheel"], tmp_path, without=["anyio", "hypothesis"])
+    (project := tmp_path / "project").mkdir()
+    (project / "test_unrelated.py").write_text(
+        "import sys\n"
+        "def test_modules(pytestconfig):\n"
+        "    assert pytestconfig.getoption('--quantcheck-quant') == []\n"
+        "    ours = {name for name in sys.modules if name.startswith('quantcheck.')}\n"
+        "    assert ours == {'quantcheck._errors', 'quantcheck._pytest_plugin'}\n"
+    )
+    done = subprocess.run([venv / "bin/python", "-m", "pytest"], cwd=project, capture_output=True)
+    assert done.returncode == 0, done.stdout.decode() + done.stderr.decode()

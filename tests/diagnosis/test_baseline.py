@@ -14,7 +14,7 @@ from quantcheck._prompts.sources import load_prompts
 from quantcheck._schema.report import Logits, Model, Prompt, Results, Run
 
 QUICK = preset_named("quick")
-PROMPTS = load_prompts([f"Question {n}" for n in range(40)], QUICK)
+PROMPTS = load_prompts([f"Question {n}" for n in range(80)], QUICK)
 REFERENCE = Model(source="org/model", files={"model.safetensors": "aa", "config.json": "bb"})
 KL = [0.01 * n for n in range(1, 15)]
 
@@ -22,7 +22,7 @@ KL = [0.01 * n for n in range(1, 15)]
 def scored(kl):
     return [
         Prompt(kind="chat", text="", tokens=40, kl_mean=value, digest=prompt.digest)
-        for prompt, value in zip(PROMPTS, kl, strict=False)
+        for prompt, value in zip(PROMPTS[: len(kl)], kl, strict=True)
     ]
 
 
@@ -117,7 +117,7 @@ def test_the_reference_may_move_and_some_prompts_may_change():
         ({"reference": Model(source="org/model", files={"model.safetensors": "c"})}, "weights"),
         ({"prompts": PROMPTS[:3] * 4}, "3 different prompts"),
         ({"prompts": PROMPTS[10:20]}, "has 4 of these 10 prompts, and 7 are needed"),
-        ({"prompts": PROMPTS}, "has 14 of these 40 prompts, and 20 are needed"),
+        ({"prompts": PROMPTS[:40]}, "has 14 of these 40 prompts, and 20 are needed"),
         ({"preset": preset_named("quick", 8)}, "up to 40 tokens, and these have 8"),
     ],
 )

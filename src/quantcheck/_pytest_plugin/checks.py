@@ -48,13 +48,14 @@ class QuantCheck:
 
     def _run(self, command: str, models: list[Source], options: dict[str, Any]) -> Report:
         __tracebackhide__ = True
-        config = options.get("config") or _policy_file(self._item.config)
-        policy, options = load_policy(config), options | {"config": config}
+        named = [*models, options.get("reference")]
+        if config := options.get("config") or _policy_file(self._item, named):
+            options["config"] = config
+        policy = load_policy(config)
         number, baseline = len(self._reports) + 1, options.get("baseline") or policy.baseline
         files = publishing.report_files(self._item, number, baseline)
         check = getattr(quantcheck, command)
-        if command != "lint":
-            options.setdefault("progress", self._item.config.getoption("capture") == "no")
+        options.setdefault("progress", self._item.config.getoption("capture") == "no")
         if command == "lint" or os.fspath(models[-1]).lower().startswith(("http://", "https://")):
             report: Report = check(*models, **options)
         else:
@@ -66,14 +67,22 @@ class QuantCheck:
         return report
 
 
-def _policy_file(config: pytest.Config) -> Source | None:
-    """Wherever a test has changed directory to.
-
-    pytest takes the folder in `--quantcheck-quant FOLDER` for a test path when it chooses its
-    rootdir, which can then lie outside the project.
-    """
-    found = find_policy(config.rootpath) or find_policy(config.invocation_params.dir)
-    return found or (os.devnull if find_policy(Path.cwd()) else None)
+def _policy_file(item: pytest.Item, models: list[Source | None]) -> Source | None:
+    """The project's, wherever a test has changed directory to."""
+    # pytest takes the folder in `--quantcheck-quant FOLDER` for a test path when it chooses its
+    # rootdir, which may then lie above the project, or beside it.
+    root = item.config.rootpath
+    found = find_policy(root) if item.path.is_relative_to(root) else None
+    found = found or find_policy(item.config.invocation_params.dir)
+    if found is None:
+        return os.devnull if find_policy(Path.cwd()) else None
+    folders = (os.path.realpath(os.path.expanduser(it)) for it in models if it)
+    if os.path.realpath(found.parent) in folders:
+        # A policy can waive findings and trust code, so a checkpoint does not get to bring one.
+        raise QuantcheckError(
+            f"{found} lies inside the checkpoint. If it is yours, name it with config=."
+        )
+    return found
 
 
 def _engine(wanted: str | None) -> str:
