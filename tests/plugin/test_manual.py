@@ -29,7 +29,8 @@ def project(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("language", ["jsonl", "csv"])
 def test_each_line_of_a_prompts_file_is_a_prompt(tmp_path, language):
-    assert (blocks := examples("prompts.md", language))
+    blocks = examples("prompts.md", language)
+    assert blocks
     for block in blocks:
         (path := tmp_path / f"example.{language}").write_text(block)
         assert len(load_prompts(path, PRESETS["quick"])) == block.count("\n") - (language == "csv")

@@ -43,6 +43,12 @@ def test_arrow_changes_no_row(tmp_path):
     assert source_name(dataset) == "Dataset"
 
 
+def test_a_data_frames_records_are_rows(tmp_path):
+    rows = [{"prompt": "Hi"}, {"token_ids": [1, 2]}, {"messages": ROWS[0]["messages"]}]
+    pd.DataFrame(rows).to_parquet(tmp_path / "rows.parquet")
+    assert digests(pd.read_parquet(tmp_path / "rows.parquet").to_dict("records")) == digests(rows)
+
+
 def test_a_split_is_never_guessed(tmp_path):
     write_rows(tmp_path / "train.jsonl", [{"question": "a"}])
     write_rows(tmp_path / "test.jsonl", [{"question": it} for it in ("b", " ", "c", "d")])

@@ -29,6 +29,7 @@ SAVED = {
     "strings.json": json.dumps(ASKED),
     "wrapped.json": json.dumps({"version": 2, "data": ROWS}, indent=1),
     "lines.json": "\n".join(map(json.dumps, ROWS)),
+    "lines.jsonl.txt": "\n".join(map(json.dumps, ROWS)),
     "array.jsonl": "[\n" + ",\n".join(map(json.dumps, ROWS)) + "\n]",
     "pasted.jsonl": "```jsonl\n// mine\n" + "\n".join(map(json.dumps, ROWS)) + "\n```\n",
     "commas.csv": table("id,prompt", "{n},{it}"),
@@ -38,6 +39,7 @@ SAVED = {
     "indexed.csv": table(",prompt,text", "{n},{it},"),
     "quoted.csv": table("prompt", "{it}"),
     "unquoted.csv": "\n".join(["prompt", *ASKED]),
+    "alone.csv": table("My prompts, for May\nprompt", "{it}"),
     "joined.csv": table("id,prompt", "{n},{it}").replace("\n1,", "\nid,prompt\n1,"),
     "tabs.tsv": "\n".join(f"{it}\tx" for it in ["prompt", *ASKED]),
 }
@@ -64,6 +66,8 @@ def test_the_same_prompts_are_read_however_they_were_saved(tmp_path, name):
         ("a.csv", 'prompt\nFine\n"Never closed\nNext\n', "line 3: a cell opens with a quote"),
         ("a.csv", "question,kind\nHi,text\nHo,chat\n", "this has question, kind.*--prompts-column"),
         ("a.csv", "Why is the sky blue?\nAnd the sea?\n", "header: a row needs one of"),
+        ("a.csv", "question\nHello\ntext\nWhy?\n", "this has question"),
+        ("a.csv", "prompt\n[{'role': 'user', 'content': 'Hi'}]\n", "text that is not JSON"),
         ("a.csv", "prompt,Prompt\na,b\n", "two columns are named prompt"),
         ("a.csv", "id,prompt\n1,a\n2,\n", "line 3: prompt is empty"),
         ("a.csv", "prompt\n", "holds no prompts"),
@@ -95,6 +99,8 @@ def test_cells_may_hold_json_and_long_texts(tmp_path):
     data = f'token ids,text\n"[1, 2]",\n,{"word " * 40_000}\n'
     ids, text = load(tmp_path, "a.csv", data)
     assert (ids.token_ids, len(text.text)) == ([1, 2], 199_999)
+    chat = 'chat\n[{"role": "user", "content": "Hi"}]'
+    assert load(tmp_path, "a.csv", chat, column="chat")[0].preview == "Hi"
 
 
 def test_a_large_source_is_neither_run_nor_cut_unasked(tmp_path):

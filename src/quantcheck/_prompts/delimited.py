@@ -55,7 +55,7 @@ def _find_header(path: Path, lines: list[str], column: str | None) -> tuple[str,
     widest: list[str] = []
     above = dict.fromkeys(_SEPARATORS, 0)
     filled = (it for it in enumerate(lines, start=1) if it[1].strip() and it[1][:2] != "# ")
-    for number, line in itertools.islice(filled, _MOST_TITLE_ROWS):
+    for titles, (number, line) in enumerate(itertools.islice(filled, _MOST_TITLE_ROWS)):
         for separator in _SEPARATORS:
             with suppress(csv.Error):
                 cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
@@ -65,7 +65,7 @@ def _find_header(path: Path, lines: list[str], column: str | None) -> tuple[str,
                 if is_top and set(names) & set(_wanted(column)):
                     if len(cells) > 1:
                         return separator, number
-                    if max(above.values()) < 2 or not lines[number - 2].strip():
+                    if titles < 2 or not lines[number - 2].strip():
                         return _NO_SEPARATOR, number
                 above[separator] = max(above[separator], len(names))
                 if len(names) > len(widest) and len(widest) < 2:

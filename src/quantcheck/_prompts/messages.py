@@ -4,6 +4,7 @@ import copy
 import difflib
 import itertools
 import json
+import math
 from typing import Any
 
 from quantcheck._errors import QuantcheckError
@@ -25,7 +26,13 @@ def plain_key(key: Any) -> str:
 
 
 def plain_keys(row: dict[Any, Any]) -> dict[str, Any]:
-    return {plain_key(key): value for key, value in row.items() if value is not None}
+    """Without missing values. A data frame's rows have NaN for those, and arrays for lists."""
+    values = {key: it.tolist() if hasattr(it, "tolist") else it for key, it in row.items()}
+    return {
+        plain_key(key): value
+        for key, value in values.items()
+        if value is not None and not (isinstance(value, float) and math.isnan(value))
+    }
 
 
 def unpacked(value: Any, name: str, origin: str) -> Any:

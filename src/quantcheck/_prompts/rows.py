@@ -3,6 +3,7 @@
 import difflib
 import hashlib
 import json
+import re
 from collections.abc import Iterable
 from typing import Annotated, Any
 
@@ -21,6 +22,8 @@ from quantcheck._prompts.messages import (
 FORMS = ("text", "token_ids", "prompt", "messages")
 # The columns that are read without being named, each with its form.
 COLUMNS = {form: form for form in FORMS} | {"conversations": "messages", "conversation": "messages"}
+# A conversation in a table's cell. pandas writes one in Python's quotes, which is then refused.
+_MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content|from)["']\s*:""")
 # Where it came from, and what it holds.
 Row = tuple[str, Any]
 
@@ -76,7 +79,7 @@ def parse_row(
     if _is_blank(value):
         raise QuantcheckError(f"{origin}: {name} is empty.")
     form = COLUMNS.get(name) or _form_of(value)
-    if form == "prompt" and isinstance(value, list) and _form_of(value) == "messages":
+    if form == "prompt" and _form_of(value) == "messages":
         form = "messages"
     if form in ("prompt", "messages"):
         fields = _conversation(form, value, row, origin, template_kwargs or {})
@@ -130,8 +133,10 @@ def _is_blank(value: Any) -> bool:
 
 def _form_of(value: Any) -> str:
     if not isinstance(value, list):
-        return "prompt"
-    return "token_ids" if all(isinstance(item, int) for item in value) else "messages"
+        return "messages" if isinstance(value, str) and _MESSAGES.match(value) else "prompt"
+    if all(isinstance(item, int) for item in value):
+        return "token_ids"
+    return "messages" if any(isinstance(item, dict) for item in value) else "prompt"
 
 
 def _conversation(

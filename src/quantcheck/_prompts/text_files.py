@@ -10,6 +10,8 @@ from quantcheck._files import parse_json, read_text
 from quantcheck._prompts.messages import plain_key
 from quantcheck._prompts.rows import COLUMNS, Row
 
+_JSON_ROW = re.compile(rf'\s*\{{.*"({"|".join(COLUMNS)})"\s*:')
+
 
 def read_lines(path: Path, *, unfenced: bool = True) -> list[str]:
     """A code fence around the whole file is blanked, so that lines keep their numbers."""
@@ -24,12 +26,17 @@ def read_lines(path: Path, *, unfenced: bool = True) -> list[str]:
 
 
 def text_rows(path: Path, column: str | None) -> Iterator[Row]:
+    lines = read_lines(path, unfenced=False)
+    if _JSON_ROW.match(next(filter(str.strip, lines), "")):
+        # Notepad saves prompts.jsonl as prompts.jsonl.txt.
+        yield from json_rows(path, column)
+        return
     if column is not None and plain_key(column) not in ("prompt", "text"):
         raise QuantcheckError(
             f"{path} has no column {column}. Each line is a prompt, or with "
             "--prompts-column text a text that is scored as it stands."
         )
-    for number, line in enumerate(read_lines(path, unfenced=False), start=1):
+    for number, line in enumerate(lines, start=1):
         if "\0" in line:
             raise QuantcheckError(f"{path}, line {number}: a NUL character. Is this a text file?")
         if line.strip():
