@@ -9,17 +9,20 @@ from typing import TYPE_CHECKING, Any
 from quantcheck._errors import QuantcheckError
 
 if TYPE_CHECKING:
-    from quantcheck._report import Report, load_report
+    from quantcheck._report import Report, load_report, side_by_side
     from quantcheck._workflows.comparing import compare
+    from quantcheck._workflows.linting import lint
     from quantcheck._workflows.smoking import smoke
 
-__all__ = ["QuantcheckError", "Report", "compare", "load_report", "smoke"]
+__all__ = ["QuantcheckError", "Report", "compare", "lint", "load_report", "side_by_side", "smoke"]
 __version__ = "0.1.0"
 
 # Imported on first use, so that `import quantcheck` costs nothing.
 _HOMES = {
     "Report": "_report",
     "load_report": "_report",
+    "side_by_side": "_report",
+    "lint": "_workflows.linting",
     "compare": "_workflows.comparing",
     "smoke": "_workflows.smoking",
 }

@@ -1,5 +1,8 @@
 """The exceptions that cross module boundaries."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class QuantcheckError(Exception):
     """There is no report to give: the message names the cause. The command exits with 2."""
@@ -11,6 +14,15 @@ class DamagedFileError(QuantcheckError):
 
 class UnmeasurableError(Exception):
     """One instrument can't be trusted on this model, so its check is skipped with this reason."""
+
+
+@contextmanager
+def blaming_the_reference() -> Iterator[None]:
+    """Damage in QUANT is a verdict. In the reference it leaves nothing to judge by."""
+    try:
+        yield
+    except DamagedFileError as error:
+        raise QuantcheckError(f"The reference is damaged. {error}") from None
 
 
 def describe(error: BaseException) -> str:

@@ -3,6 +3,7 @@
 import json
 import os
 import uuid
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +42,24 @@ def require_writable(path: Path) -> None:
         scratch.unlink()
     except OSError as error:
         raise QuantcheckError(f"Can't write {path}: {error.strerror}.") from None
+
+
+def require_safe_outputs(
+    outputs: Mapping[str, str | os.PathLike[str] | None], inputs: Mapping[Path, str]
+) -> None:
+    """`outputs` is by flag, and `inputs` says what each file is. Nothing is written yet."""
+    taken = {path.expanduser(): f"{what} in {path}" for path, what in inputs.items()}
+    for flag, given in outputs.items():
+        if given is None:
+            continue
+        path = Path(given).expanduser()
+        require_writable(path)
+        for other, what in taken.items():
+            both_exist = os.path.exists(path) and os.path.exists(other)
+            is_same = path.samefile(other) if both_exist else path.resolve() == other.resolve()
+            if is_same and not _is_stream(path):
+                raise QuantcheckError(f"{flag} would overwrite {what}.")
+        taken[path] = f"the file that {flag} writes"
 
 
 def write_atomically(path: Path, text: str) -> None:

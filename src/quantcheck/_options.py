@@ -6,6 +6,7 @@ import math
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any, Literal, NoReturn, TypedDict
 
 from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
@@ -72,10 +73,10 @@ class FlagKeywords(TypedDict, total=False):
     quantization: str | None
     tensor_parallel_size: int | None
     pipeline_parallel_size: int | None
-    enable_expert_parallel: bool
+    enable_expert_parallel: bool | None
     max_model_len: int | None
     gpu_memory_utilization: float | None
-    trust_remote_code: bool
+    trust_remote_code: bool | None
 
 
 class EngineFlags(BaseModel):
@@ -166,12 +167,20 @@ class Gate:
     """The user's say in the verdict."""
 
     max_kl: float | None = None
+    max_kl_p99: float | None = None
+    min_top1: float | None = None
+    max_perplexity_ratio: float | None = None
     strict: bool = False
     allow: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        if self.max_kl is not None and not (math.isfinite(self.max_kl) and self.max_kl >= 0):
-            raise QuantcheckError(f"--max-kl must be a number, 0 or more: {self.max_kl}.")
+        for budget in ("max_kl", "max_kl_p99", "min_top1", "max_perplexity_ratio"):
+            if (value := getattr(self, budget)) is not None and not (
+                isinstance(value, Real) and math.isfinite(value) and float(value) >= 0
+            ):
+                raise QuantcheckError(f"{_flag(budget)} must be a number, 0 or more: {value!r}.")
+        if (self.min_top1 or 0) > 1:
+            raise QuantcheckError(f"--min-top1 is a share, at most 1: {self.min_top1}.")
         for name in (waiver.partition(":")[0] for waiver in self.allow):
             if name not in (*CODES, *CHECKS):
                 close = difflib.get_close_matches(name, (*CODES, *CHECKS), n=1)

@@ -102,7 +102,9 @@ def _unindexed_shards(located: Located) -> list[str]:
     folder, source = located.folder, located.source
     names = [path.name for path in folder.glob("*.safetensors")]
     if located.remote and "model.safetensors" not in names:
-        names = [it for it in located.remote.files() if it.endswith(".safetensors") and "/" not in it]
+        names = [
+            it for it in located.remote.files() if it.endswith(".safetensors") and "/" not in it
+        ]
     if names:
         # Mistral's own export of the same weights may lie beside them.
         return sorted([name for name in names if not name.startswith("consolidated")] or names)

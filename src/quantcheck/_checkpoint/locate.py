@@ -1,7 +1,7 @@
 """From what the user typed, a folder or a Hub id, to a folder on this machine."""
 
-import re
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 

@@ -89,7 +89,7 @@ class Naming:
 
 
 def layers_prefix(checkpoint: Checkpoint) -> str:
-    """Of the numbered lists of modules, the language model's: as long as the config says, and heavy."""
+    """Of the numbered lists of modules, the language model's: long enough, and heavy."""
     weight: Counter[str] = Counter()
     indices = defaultdict(set)
     for name, tensor in checkpoint.tensors.items():

@@ -1,5 +1,6 @@
 """The commands. Each parameter is passed on to the API under the same name."""
 
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -8,6 +9,7 @@ from rich.text import Text
 
 import quantcheck
 from quantcheck._cli import options
+from quantcheck._cli.show import show
 from quantcheck._options import context_length
 
 app = typer.Typer(
@@ -42,32 +44,84 @@ def compare(
         str, typer.Argument(metavar="REF", help="The bf16 model: a folder or Hub id.")
     ],
     quantized: Annotated[str, typer.Argument(metavar="QUANT", help="The quantized model.")],
-    preset: options.Preset = "standard",
+    preset: options.Preset = None,
     prompts: options.Prompts = None,
+    prompts_split: options.PromptsSplit = None,
+    prompts_column: options.PromptsColumn = None,
+    chat_template_kwargs: options.ChatTemplateKwargs = None,
     max_new_tokens: options.MaxNewTokens = None,
-    engine: options.Engine = "auto",
+    engine: options.Engine = None,
     max_kl: Annotated[
         float | None, typer.Option(metavar="X", help="Fail above this mean KL.")
+    ] = None,
+    max_kl_p99: Annotated[
+        float | None, typer.Option(metavar="X", help="Fail above this 99th percentile of KL.")
+    ] = None,
+    min_top1: Annotated[
+        float | None, typer.Option(metavar="X", help="Fail below this share of top-1 agreement.")
+    ] = None,
+    max_perplexity_ratio: Annotated[
+        float | None,
+        typer.Option(metavar="X", help="Fail above this multiple of REF's perplexity."),
+    ] = None,
+    baseline: Annotated[
+        Path | None,
+        typer.Option(metavar="REPORT.json", help="Fail if KL has risen since that report."),
     ] = None,
     ref_args: Annotated[str, typer.Option(metavar="FLAGS", help="Engine flags for REF.")] = "",
     no_cache: Annotated[
         bool, typer.Option("--no-cache", help="Run REF again, and keep nothing.")
     ] = False,
-    strict: options.Strict = False,
+    strict: options.Strict = None,
     allow: options.Allow = None,
+    vllm_version: options.VllmVersion = None,
+    config: options.Config = None,
     json: options.Json = None,
+    html: options.Html = None,
+    markdown: options.Markdown = None,
     dtype: options.Dtype = None,
     kv_cache_dtype: options.KvCacheDtype = None,
     quantization: options.Quantization = None,
     tensor_parallel_size: options.TensorParallel = None,
     pipeline_parallel_size: options.PipelineParallel = None,
-    enable_expert_parallel: options.ExpertParallel = False,
+    enable_expert_parallel: options.ExpertParallel = None,
     max_model_len: options.MaxModelLen = None,
     gpu_memory_utilization: options.GpuMemory = None,
-    trust_remote_code: options.TrustRemoteCode = False,
+    trust_remote_code: options.TrustRemoteCode = None,
 ) -> None:
     """Run both models on the same prompts: is QUANT broken, where, why, and what to change."""
     _finish(quantcheck.compare(**_keywords(context)))
+
+
+@app.command()
+def lint(
+    context: typer.Context,
+    quantized: Annotated[str, typer.Argument(metavar="QUANT", help="A folder or a Hub id.")],
+    reference: Annotated[
+        str | None, typer.Option(metavar="REF", help="Also look for drift from this model.")
+    ] = None,
+    headers_only: Annotated[
+        bool, typer.Option("--headers-only", help="Read no values, and download no weights.")
+    ] = False,
+    strict: options.Strict = None,
+    allow: options.Allow = None,
+    vllm_version: options.VllmVersion = None,
+    config: options.Config = None,
+    json: options.Json = None,
+    html: options.Html = None,
+    markdown: options.Markdown = None,
+    dtype: options.Dtype = None,
+    kv_cache_dtype: options.KvCacheDtype = None,
+    quantization: options.Quantization = None,
+    tensor_parallel_size: options.TensorParallel = None,
+    pipeline_parallel_size: options.PipelineParallel = None,
+    enable_expert_parallel: options.ExpertParallel = None,
+    max_model_len: options.MaxModelLen = None,
+    gpu_memory_utilization: options.GpuMemory = None,
+    trust_remote_code: options.TrustRemoteCode = None,
+) -> None:
+    """Read the files, with no engine or GPU: will it load in vLLM, and what to change."""
+    _finish(quantcheck.lint(**_keywords(context)))
 
 
 @app.command()
@@ -76,36 +130,46 @@ def smoke(
     quantized: Annotated[
         str, typer.Argument(metavar="QUANT|URL", help="A folder, a Hub id, or a running server.")
     ],
-    preset: options.Preset = "standard",
+    preset: options.Preset = None,
     prompts: options.Prompts = None,
+    prompts_split: options.PromptsSplit = None,
+    prompts_column: options.PromptsColumn = None,
+    chat_template_kwargs: options.ChatTemplateKwargs = None,
     max_new_tokens: options.MaxNewTokens = None,
-    engine: options.Engine = "auto",
+    engine: options.Engine = None,
     model: Annotated[str | None, typer.Option(help="Which of a server's models to ask.")] = None,
     timeout: Annotated[float, typer.Option(help="Seconds to wait for a server's answer.")] = 300.0,
-    strict: options.Strict = False,
+    strict: options.Strict = None,
     allow: options.Allow = None,
+    vllm_version: options.VllmVersion = None,
+    config: options.Config = None,
     json: options.Json = None,
+    html: options.Html = None,
+    markdown: options.Markdown = None,
     dtype: options.Dtype = None,
     kv_cache_dtype: options.KvCacheDtype = None,
     quantization: options.Quantization = None,
     tensor_parallel_size: options.TensorParallel = None,
     pipeline_parallel_size: options.PipelineParallel = None,
-    enable_expert_parallel: options.ExpertParallel = False,
+    enable_expert_parallel: options.ExpertParallel = None,
     max_model_len: options.MaxModelLen = None,
     gpu_memory_utilization: options.GpuMemory = None,
-    trust_remote_code: options.TrustRemoteCode = False,
+    trust_remote_code: options.TrustRemoteCode = None,
 ) -> None:
     """With no reference: look for degenerate output and the first module that is not finite."""
     _finish(quantcheck.smoke(**_keywords(context)))
 
 
+app.command()(show)
+
+
 @app.command()
-def demo(engine: options.Engine = "auto") -> None:
+def demo(engine: options.Engine = None) -> None:
     """Quantize a small real model, break a copy, and check both."""
     from quantcheck._workflows.demo import demo as steps
 
     console, exit_codes = Console(), []
-    for step in steps(engine):
+    for step in steps(engine or "auto"):
         console.print(Text(step, "bold") if isinstance(step, str) else step)
         console.print()
         if not isinstance(step, str):

@@ -11,21 +11,46 @@ def _engine_flag(*names: str, help: str, metavar: str | None = None) -> Any:
     return Option(*names, help=help, metavar=metavar, rich_help_panel=panel, show_default=False)
 
 
-Preset = Annotated[str, Option(metavar="quick|standard|thorough", help="How much to run.")]
+Preset = Annotated[
+    str | None,
+    Option(metavar="quick|standard|thorough", help="How much to run. Default: standard."),
+]
 Prompts = Annotated[
-    Path | None,
-    Option(metavar="FILE.jsonl", help="Rows with prompt, messages, text or token_ids."),
+    str | None,
+    Option(metavar="SOURCE", help="A .txt, .jsonl, .json, .csv or .parquet file, or a data set."),
+]
+PromptsSplit = Annotated[
+    str | None, Option(metavar="SPLIT", help="A split, rows or both, as in test[:200].")
+]
+PromptsColumn = Annotated[str | None, Option(metavar="NAME", help="The column that holds them.")]
+ChatTemplateKwargs = Annotated[
+    str | None, Option(metavar="JSON", help="""Such as '{"enable_thinking": false}'.""")
 ]
 MaxNewTokens = Annotated[int | None, Option(metavar="N", help="The length of each answer.")]
 Engine = Annotated[
-    str, Option(metavar="auto|vllm|transformers", help="auto is vLLM where it is installed.")
+    str | None,
+    Option(metavar="auto|vllm|transformers", help="Default: auto, vLLM where it is installed."),
 ]
-Strict = Annotated[bool, Option("--strict", help="Exit with 1 on a warning too.")]
+VllmVersion = Annotated[
+    str | None,
+    Option(metavar="X", help="The release that lint judges by. Default: the installed one."),
+]
+Config = Annotated[
+    Path | None, Option(metavar="PATH", help="The policy file. Default: the nearest one.")
+]
+Strict = Annotated[
+    bool | None,
+    Option("--strict/--no-strict", help="Exit with 1 on a warning too.", show_default=False),
+]
 Allow = Annotated[
     list[str] | None,
     Option(metavar="CODE[:MODULE_GLOB]", help="Waive a finding or a skipped check. Repeatable."),
 ]
 Json = Annotated[Path | None, Option("--json", metavar="PATH", help="Write the JSON report.")]
+Html = Annotated[Path | None, Option(metavar="PATH", help="Write one page that works offline.")]
+Markdown = Annotated[
+    Path | None, Option(metavar="PATH", help="Write it for a pull request or model card.")
+]
 
 Dtype = Annotated[str | None, _engine_flag("--dtype", help="Default: what vLLM would choose.")]
 KvCacheDtype = Annotated[str | None, _engine_flag("--kv-cache-dtype", help="Such as fp8.")]
@@ -37,7 +62,10 @@ PipelineParallel = Annotated[
     int | None, _engine_flag("--pipeline-parallel-size", "-pp", metavar="N", help="Stages.")
 ]
 ExpertParallel = Annotated[
-    bool, _engine_flag("--enable-expert-parallel", help="Keep each expert on one rank.")
+    bool | None,
+    _engine_flag(
+        "--enable-expert-parallel/--no-enable-expert-parallel", help="Keep each expert on one rank."
+    ),
 ]
 MaxModelLen = Annotated[
     str | None, _engine_flag("--max-model-len", metavar="N", help="Default: what the prompts need.")
@@ -46,5 +74,8 @@ GpuMemory = Annotated[
     float | None, _engine_flag("--gpu-memory-utilization", metavar="X", help="Default: 0.85.")
 ]
 TrustRemoteCode = Annotated[
-    bool, _engine_flag("--trust-remote-code", help="Run the code that a checkpoint brings.")
+    bool | None,
+    _engine_flag(
+        "--trust-remote-code/--no-trust-remote-code", help="Run the code that a checkpoint brings."
+    ),
 ]

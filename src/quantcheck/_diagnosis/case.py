@@ -32,6 +32,8 @@ class Draft:
     blame: Blame | None = None
     cause: "Draft | None" = None
     evidence: dict[str, Any] = field(default_factory=dict)
+    # The sites' names, for a finding that was read from the files and so knows them already.
+    modules: list[str] = field(default_factory=list)
 
 
 @dataclass

@@ -16,7 +16,7 @@ def findings(drafts: list[Draft], name_of: Callable[[str], str], gate: Gate) -> 
     ordered = sorted(drafts, key=lambda draft: _SEVERITY_ORDER.index(draft.severity))
     found = []
     for draft in ordered:
-        names = list(dict.fromkeys(map(name_of, draft.sites)))
+        names = draft.modules or list(dict.fromkeys(map(name_of, draft.sites)))
         evidence = dict(draft.evidence)
         if draft.blame:
             evidence["blame"] = draft.blame
@@ -28,7 +28,7 @@ def findings(drafts: list[Draft], name_of: Callable[[str], str], gate: Gate) -> 
                 severity=draft.severity,
                 message=draft.message,
                 fix=draft.fix,
-                location=location(draft.sites[0], name_of) if draft.sites else None,
+                location=_location(draft, name_of) if draft.sites else None,
                 evidence=evidence,
                 caused_by=ordered.index(draft.cause) if draft.cause in ordered else None,
                 allowed=_is_waived(gate, draft.code, names),
@@ -37,8 +37,12 @@ def findings(drafts: list[Draft], name_of: Callable[[str], str], gate: Gate) -> 
     return found
 
 
-def location(site: str, name_of: Callable[[str], str]) -> Location:
-    return Location(layer=sites.layer_of(site), module=name_of(site))
+def first_divergent(
+    drafts: list[Draft], order: Callable[[str], tuple[float, float]], name_of: Callable[[str], str]
+) -> Location | None:
+    placed = (draft for draft in drafts if draft.blame and draft.sites)
+    first = min(placed, key=lambda draft: order(draft.sites[0]), default=None)
+    return _location(first, name_of) if first else None
 
 
 def checks(skipped: dict[str, str], not_applicable: dict[str, str], gate: Gate) -> list[Check]:
@@ -60,6 +64,12 @@ def verdict(found: list[Finding], checked: list[Check]) -> Verdict:
     if any(check.status == "skipped" and not check.allowed for check in checked):
         return "inconclusive"
     return "warn" if "warn" in severities else "pass"
+
+
+def _location(draft: Draft, name_of: Callable[[str], str]) -> Location:
+    site = draft.sites[0]
+    module = draft.modules[0] if draft.modules else name_of(site)
+    return Location(layer=sites.layer_of(site), module=module)
 
 
 def _is_waived(gate: Gate, code: str, modules: list[str]) -> bool:

@@ -7,9 +7,16 @@ from quantcheck._errors import QuantcheckError
 _VOCABULARY_PADDING = 1024
 
 
-def require_related(reference: Checkpoint, quantized: Checkpoint) -> None:
+def require_related(
+    reference: Checkpoint, quantized: Checkpoint, *, may_be_cut: bool = False
+) -> None:
+    """With `may_be_cut`, QUANT may keep only the first few layers."""
     slack = {"hidden_size": 0, "num_hidden_layers": 0, "vocab_size": _VOCABULARY_PADDING}
     sizes = {key: (reference.size(key), quantized.size(key)) for key in slack}
+    if may_be_cut and (quantized.size("num_hidden_layers") or 0) < (
+        reference.size("num_hidden_layers") or 0
+    ):
+        del sizes["num_hidden_layers"]
     differences = [
         f"{key} is {before:,} against {after:,}"
         for key, (before, after) in sizes.items()

@@ -8,7 +8,7 @@ from rich.text import Text
 
 from quantcheck._render import chart
 from quantcheck._render.text import number, printable, shortened
-from quantcheck._schema.report import Finding, Generation, Logits, Results
+from quantcheck._schema.report import Finding, Generation, Logits, Parallel, Results
 
 _COLOURS = {
     "pass": "green",
@@ -18,6 +18,8 @@ _COLOURS = {
     "info": "blue",
 }
 _MOST_FINDINGS = 4
+# With no figures to make room for, every cause can be shown.
+_MOST_FINDINGS_ALONE = 20
 _SAMPLES = 2
 
 
@@ -56,11 +58,12 @@ def _findings(results: Results) -> RenderableType | None:
     table = _grid()
     roots = [(i, it) for i, it in enumerate(results.findings) if it.caused_by is None]
     serious = [(index, it) for index, it in roots if it.severity != "info"]
-    for index, finding in serious[:_MOST_FINDINGS]:
+    most = _MOST_FINDINGS if results.layers or results.generations else _MOST_FINDINGS_ALONE
+    for index, finding in serious[:most]:
         label = "WAIVED" if finding.allowed else finding.severity.upper()
         style = "dim" if finding.allowed else f"bold {_COLOURS[finding.severity]}"
         table.add_row(Text(label, style), _finding(finding, _descendants(results, index)))
-    if rest := serious[_MOST_FINDINGS:]:
+    if rest := serious[most:]:
         places = (it.location.module if it.location else it.code for _, it in rest)
         table.add_row("", Text(shortened(f"{len(rest)} more, in --json: {', '.join(places)}", 200)))
     skipped: dict[tuple[str, bool], list[str]] = {}
@@ -68,7 +71,7 @@ def _findings(results: Results) -> RenderableType | None:
         skipped.setdefault((check.reason or "", check.allowed), []).append(check.name)
     for (reason, allowed), names in skipped.items():
         # A failure that stopped the run has said why already.
-        if results.verdict != "fail" or len(names) < 3:
+        if results.verdict != "fail" or len(names) < 3 or results.parallel:
             which = ", ".join(names) if len(names) < 5 else "Nothing was measured"
             label = "WAIVED" if allowed else "SKIP"
             table.add_row(Text(label, "bold magenta"), Text(printable(f"{which}: {reason}")))
@@ -106,6 +109,8 @@ def _figures(results: Results, width: int) -> RenderableType | None:
             worst_first = sorted(kinds, key=lambda part: -(part.kl_mean or 0))
             parts = ", ".join(f"{part.name} {number(part.kl_mean, '.2g')}" for part in worst_first)
             table.add_row(Text("by kind", "bold"), Text(shortened(parts, max(20, width - 12))))
+    if results.parallel and results.command == "lint":
+        table.add_row(Text("-tp", "bold"), Text(_ranks_line(results.parallel)))
     layers = results.layers
     if routing := [it.routing_agreement for it in layers if it.routing_agreement is not None]:
         unreached = sum(len(layer.unreached_experts) for layer in layers)
@@ -127,6 +132,21 @@ def _figures(results: Results, width: int) -> RenderableType | None:
     if series:
         table.add_row(Text("layer", "dim"), chart.pointer(len(layers), marked, room))
     return table if table.row_count else None
+
+
+def _ranks_line(parallel: list[Parallel]) -> str:
+    def working(whole: bool) -> str:
+        rows = (it for it in parallel if it.works and it.expert_parallel == whole)
+        return ", ".join(str(it.tensor_parallel_size) for it in rows) or "none"
+
+    line = (
+        f"Sizes up to {parallel[-1].tensor_parallel_size} that its shapes allow: {working(False)}"
+    )
+    return (
+        f"{line}; with --enable-expert-parallel: {working(True)}"
+        if parallel[-1].expert_parallel
+        else line
+    )
 
 
 def _kl_line(logits: Logits) -> str:
@@ -172,6 +192,15 @@ def _samples(results: Results, width: int) -> RenderableType | None:
 
 def _footer(results: Results) -> Text | None:
     run = results.run
+    if results.command == "lint" and run.vllm_version:
+        left_out = (it.reason for it in results.checks if it.name == "lint-values")
+        judged = (
+            f"for vLLM {run.vllm_version} on a GPU",
+            run.format,
+            *left_out,
+            f"{run.seconds:.1f} s",
+        )
+        return Text(printable(" · ".join(filter(None, judged))), "dim")
     engine = " ".join(filter(None, (run.engine, run.version)))
     facts = (engine, run.device, run.dtype, run.format, f"{run.seconds:.0f} s")
     return Text(printable(" · ".join(filter(None, facts))), "dim") if run.device else None

@@ -23,9 +23,38 @@ CODES = (
     "emulated-kernel",
     "vllm-untested",
     "engine-notice",
+    "unclosed-thinking",
+    "broken-tool-calls",
+    "kl-p99-over-budget",
+    "top1-under-budget",
+    "perplexity-over-budget",
+    "kl-regression",
+    "config-rejected",
+    "scheme-mismatch",
+    "fused-mismatch",
+    "mixed-experts",
+    "module-list",
+    "quantized-router",
+    "missing-tensor",
+    "unexpected-tensor",
+    "wrong-tensor",
+    "index-mismatch",
+    "kernel-shape",
+    "tensor-parallel",
+    "dtype-narrowed",
+    "bad-scale",
+    "bad-zero-points",
+    "bad-weights",
+    "unequal-global-scales",
+    "cache-scales",
+    "stop-token-lost",
+    "tokenizer-truncates",
+    "defaults-drift",
+    "tensor-drift",
+    "not-checked",
 )
 
-CHECKS = (
+ENGINE_CHECKS = (
     "self-check",
     "logits",
     "range",
@@ -36,3 +65,5 @@ CHECKS = (
     "compiled",
     "generation",
 )
+LINT_CHECKS = ("lint-tensors", "lint-format", "lint-values", "lint-reference")
+CHECKS = (*ENGINE_CHECKS, *LINT_CHECKS)

@@ -13,7 +13,7 @@ INPUT = ":input"
 
 def layer_of(site: str) -> int | None:
     index = site.partition(".")[0]
-    return int(index) if index.isdigit() else None
+    return int(index) if index.isascii() and index.isdigit() and len(index) < 10 else None
 
 
 def path_of(site: str) -> str:
@@ -35,3 +35,9 @@ def depth_of(site: str) -> float:
     if layer is not None:
         return layer
     return {EMBEDDING: -1, FINAL_NORM: 1e9}.get(site.removesuffix(INPUT), 2e9)
+
+
+def forward_order(site: str) -> tuple[float, float]:
+    """For where no run has shown the order: within a layer, attention comes before the MLP."""
+    is_late = any(word in site for word in ("mlp", "moe", "feed_forward", "post_attention"))
+    return depth_of(site), 2 * is_late + site.endswith(("o_proj", "out_proj", "down_proj"))

@@ -4,41 +4,62 @@ import os
 from collections.abc import Sequence
 from typing import Unpack
 
-from quantcheck._checkpoint.files import read_checkpoint
+from quantcheck._checkpoint.files import Checkpoint, read_checkpoint
 from quantcheck._checkpoint.locate import locate
+from quantcheck._diagnosis import figures
+from quantcheck._diagnosis.baseline import regression_findings, require_comparable
+from quantcheck._diagnosis.budgets import budget_findings
 from quantcheck._diagnosis.case import Draft
 from quantcheck._diagnosis.engine import compiled_crash_finding, skip_reason
-from quantcheck._errors import DamagedFileError, QuantcheckError
+from quantcheck._errors import DamagedFileError, blaming_the_reference
+from quantcheck._lint.problems import Target
+from quantcheck._lint.run import Request
 from quantcheck._measure.job import EngineFailedError, Job
-from quantcheck._options import FlagKeywords, engine_flags, preset_named
+from quantcheck._options import FlagKeywords
 from quantcheck._preflight import memory
 from quantcheck._preflight.flags import require_usable
 from quantcheck._preflight.pairing import require_related
 from quantcheck._prompts.encode import require_room
-from quantcheck._prompts.sources import PromptSource, load_prompts
+from quantcheck._prompts.rows import Prompt
+from quantcheck._prompts.sources import PromptSource, TemplateKwargs
 from quantcheck._recording.store import Recording
-from quantcheck._report import Report
+from quantcheck._report import Report, load_report
 from quantcheck._schema.measurements import Measurements
-from quantcheck._workflows.bench import Examination, set_up
-from quantcheck._workflows.outcome import Outcome, gate
+from quantcheck._schema.report import Model, Results
+from quantcheck._workflows.bench import Bench, set_up
+from quantcheck._workflows.examination import Examination
+from quantcheck._workflows.linting import CERTAIN_CRASH, lint_first, release_at_hand
+from quantcheck._workflows.outcome import Outcome
 from quantcheck._workflows.recording import reference_recording
+from quantcheck._workflows.settings import PathLike, policy_options, settle
 
 
 def compare(
-    reference: str | os.PathLike[str],
-    quantized: str | os.PathLike[str],
+    reference: PathLike,
+    quantized: PathLike,
     *,
-    preset: str = "standard",
+    preset: str | None = None,
     prompts: PromptSource = None,
+    prompts_split: str | None = None,
+    prompts_column: str | None = None,
+    chat_template_kwargs: TemplateKwargs = None,
     max_new_tokens: int | None = None,
-    engine: str = "auto",
+    engine: str | None = None,
     no_cache: bool = False,
     max_kl: float | None = None,
-    strict: bool = False,
+    max_kl_p99: float | None = None,
+    min_top1: float | None = None,
+    max_perplexity_ratio: float | None = None,
+    baseline: PathLike | None = None,
+    strict: bool | None = None,
     allow: str | Sequence[str] = (),
+    vllm_version: str | None = None,
     engine_args: str | Sequence[str] = (),
     ref_args: str | Sequence[str] = (),
-    json: str | os.PathLike[str] | None = None,
+    config: PathLike | None = None,
+    json: PathLike | None = None,
+    html: PathLike | None = None,
+    markdown: PathLike | None = None,
     progress: bool = True,
     **flags: Unpack[FlagKeywords],
 ) -> Report:
@@ -46,36 +67,65 @@ def compare(
 
     The keywords are the options of `quantcheck compare`, with its engine flags spelled as
     `dtype`, `kv_cache_dtype`, `tensor_parallel_size` and so on. `engine_args` is what follows `--`
-    on the command line, and `prompts` may also be a list of rows.
+    on the command line, and `prompts` may also be a list of rows or a Dataset. One that is left
+    out comes from the policy file, if there is one.
 
     Returns a Report for every verdict, and raises QuantcheckError only where there is none.
     """
-    outcome = Outcome("compare", os.fspath(quantized), gate(max_kl, strict, allow), json)
-    quant_flags = engine_flags(**flags).followed_by(engine_args)
-    ref_flags = quant_flags.for_reference().followed_by(ref_args)
-    work = preset_named(preset, max_new_tokens)
-    rows = load_prompts(prompts, work)
-    outcome.note_prompts(prompts, rows, work)
-    bench = set_up(engine, progress=progress, no_cache=no_cache)
+    given, models = policy_options(locals()), [os.fspath(reference), os.fspath(quantized)]
+    settings = settle(config, models, given, flags)
+    outcome = Outcome(
+        ["compare", *models], models[1], settings, json=json, html=html, markdown=markdown
+    )
+    rows, release = outcome.load_prompts(), release_at_hand(settings)
+    last = _load_baseline(settings.chosen.baseline)
+    bench = set_up(settings.chosen.engine, progress=progress, no_cache=no_cache)
     outcome.run["engine"] = bench.engine
 
-    quant_place = locate(os.fspath(quantized), with_code=quant_flags.trust_remote_code)
-    try:
-        ref = read_checkpoint(locate(os.fspath(reference), with_code=ref_flags.trust_remote_code))
-    except DamagedFileError as error:
-        raise QuantcheckError(f"The reference is damaged. {error}") from None
+    quant_place = locate(models[1], with_code=settings.flags.trust_remote_code)
+    with blaming_the_reference():
+        ref = read_checkpoint(locate(models[0], with_code=settings.ref_flags.trust_remote_code))
+    outcome.run["reference"] = Model(source=ref.source, revision=ref.revision)
     try:
         quant = read_checkpoint(quant_place)
+        require_related(ref, quant)
+        shortage = None
+        for checkpoint, its_flags in ((ref, settings.ref_flags), (quant, settings.flags)):
+            require_usable(its_flags, bench.engine, checkpoint)
+            shortage = shortage or memory.shortage(
+                checkpoint, its_flags, bench.engine, bench.hardware
+            )
+        target = Target(release, not bench.on_cpu, settings.flags)
+        request = Request(quant, ref, target, headers_only=bool(shortage), is_measured=not shortage)
+        if lint_first(outcome, request, progress=progress) or shortage:
+            return outcome.stopped(shortage or CERTAIN_CRASH)
     except DamagedFileError as error:
         return outcome.damaged(error)
-    require_related(ref, quant)
-    for checkpoint, its_flags in ((ref, ref_flags), (quant, quant_flags)):
-        require_usable(its_flags, bench.engine, checkpoint)
-        if shortage := memory.shortage(checkpoint, its_flags, bench.engine, bench.hardware):
-            return outcome.stopped(shortage)
+    return _run(bench, ref, quant, rows, last, outcome)
+
+
+def _load_baseline(path: PathLike | None) -> Results | None:
+    return None if path is None else Results.model_validate(load_report(path).to_dict())
+
+
+def _run(
+    bench: Bench,
+    ref: Checkpoint,
+    quant: Checkpoint,
+    rows: list[Prompt],
+    baseline: Results | None,
+    outcome: Outcome,
+) -> Report:
+    quant_flags, ref_flags, work = (
+        outcome.settings.flags,
+        outcome.settings.ref_flags,
+        outcome.settings.preset,
+    )
     rows = memory.fitted(rows, ref, ref_flags, bench.engine, bench.hardware)
     outcome.run["reference"] = bench.identify("reference", ref, ref_flags)
     outcome.run["quantized"] = bench.identify("quantized", quant, quant_flags)
+    if baseline is not None:
+        require_comparable(baseline, outcome.run["reference"], rows, work)
 
     job = bench.job("record", ref, ref_flags, work, rows)
     job.next_flags, job.next_context = quant_flags, quant_flags.max_model_len or quant.context
@@ -84,8 +134,8 @@ def compare(
             _require_room(recording, job)
             job = bench.job("compare", quant, quant_flags, work, rows)
             job.recording = recording.folder
-            examination = Examination(bench, job, quant, recording.manifest, max_kl)
-            return _examine(examination, recording, outcome)
+            examination = Examination(bench, job, quant, outcome, recording.manifest)
+            return _examine(examination, recording, baseline)
     except EngineFailedError as failure:
         return outcome.stopped(skip_reason(failure.crash, "The reference"))
 
@@ -97,7 +147,8 @@ def _require_room(recording: Recording, job: Job) -> None:
         require_room(prompt, len(ids), new_tokens, job.next_context)
 
 
-def _examine(examination: Examination, recording: Recording, outcome: Outcome) -> Report:
+def _examine(examination: Examination, recording: Recording, baseline: Results | None) -> Report:
+    outcome, gate = examination.outcome, examination.outcome.settings.gate
     loaded = recording.manifest.engine.model_dump(include={"dtype", "implementation"})
     outcome.run["reference"] = outcome.run["reference"].model_copy(update=loaded)
     outcome.run["reference_cached"] = recording.was_cached
@@ -107,21 +158,30 @@ def _examine(examination: Examination, recording: Recording, outcome: Outcome) -
     try:
         measured = examination.measure(flags)
     except EngineFailedError as failure:
-        return outcome.engine_failed(failure.crash, examination)
-    crashes = _add_compiled_pass(examination, measured, outcome)
+        return examination.report_crash(failure.crash)
+    crashes = _add_compiled_pass(examination, measured)
     if not measured.decode and "decode" not in measured.skipped:
         outcome.not_applicable["decode"] = "no sequence is long enough to decode"
     diagnosis = examination.diagnose(measured, flags)
     examination.test_remedies(diagnosis)
     diagnosis.drafts += crashes
-    return outcome.diagnosed(diagnosis, fell_back=examination.bench.fell_back)
+    if diagnosis.logits is not None:
+        diagnosis.add_symptoms(
+            budget_findings(
+                diagnosis.logits,
+                max_kl_p99=gate.max_kl_p99,
+                min_top1=gate.min_top1,
+                max_perplexity_ratio=gate.max_perplexity_ratio,
+            )
+        )
+    if baseline is not None:
+        diagnosis.add_symptoms(regression_findings(baseline, figures.prompts(diagnosis.case)))
+    return examination.report(diagnosis)
 
 
-def _add_compiled_pass(
-    examination: Examination, measured: Measurements, outcome: Outcome
-) -> list[Draft]:
+def _add_compiled_pass(examination: Examination, measured: Measurements) -> list[Draft]:
     """Hooks need eager mode, and users serve without it. Returns a finding if that crashes."""
-    bench, extra = examination.bench, examination.job.flags.extra
+    bench, outcome, extra = examination.bench, examination.outcome, examination.job.flags.extra
     if bench.engine != "vllm" or "--enforce-eager" in extra:
         outcome.not_applicable["compiled"] = "the model is run in eager mode only"
     elif bench.on_cpu and "--no-enforce-eager" not in extra:

@@ -1,6 +1,7 @@
 """demo: a small real model, a healthy quantized copy, and a broken one."""
 
 import json
+import os
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -29,11 +30,11 @@ def demo(engine: str) -> Iterator[str | Report]:
     with tempfile.TemporaryDirectory(prefix="quantcheck-demo-") as scratch:
         yield "1. The healthy copy."
         healthy = _save(reference, tensors, config, Path(scratch, "healthy"))
-        yield compare(MODEL, healthy, preset="quick", engine=engine)
+        yield compare(MODEL, healthy, preset="quick", engine=engine, config=os.devnull)
         yield f"2. The same, with the scale of {_BROKEN_MODULE} multiplied by {_FACTOR}."
         tensors[f"{_BROKEN_MODULE}.weight_scale"] *= _FACTOR
         broken = _save(reference, tensors, config, Path(scratch, "broken"))
-        yield compare(MODEL, broken, preset="quick", engine=engine)
+        yield compare(MODEL, broken, preset="quick", engine=engine, config=os.devnull)
 
 
 def _quantized(reference: Checkpoint) -> tuple[dict[str, torch.Tensor], QuantizationConfig]:

@@ -1,0 +1,1 @@
+"""What a checkpoint's files foretell about vLLM, with no engine and no GPU."""

@@ -1,0 +1,75 @@
+"""The tensors that an architecture has before it is quantized."""
+
+import re
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+from quantcheck._lint.fusion import EXPERT_ROLES
+
+Shape = tuple[int, ...]
+# A routed expert's tensor: the layer's experts, the expert, the projection, the tensor.
+ONE_EXPERT = re.compile(r"(.+\.experts)\.(\d{1,6})\.([^.]+)\.(.+)")
+# A tensor with a slice for each expert.
+STACKED = re.compile(r"(.+\.experts)\.((?:gate_up|gate|up|down)_proj)(.*)")
+_GATES = ("gate_up_proj", "gate_proj")
+# transformers and vLLM each move these around from release to release.
+_WRAPPERS = frozenset({"model", "language_model", "thinker", "transformer", "text_model"})
+
+
+@lru_cache(maxsize=2**16)
+def canonical(name: str) -> str:
+    """The same for every spelling of a name."""
+    parts = [part for part in name.split(".") if part not in _WRAPPERS]
+    return ".".join(parts[:1] + [part for part in parts[1:] if part != "vision_model"])
+
+
+@dataclass(slots=True)
+class Experts:
+    name: str
+    count: int = 0
+    # projection: (outputs, inputs)
+    sizes: dict[str, tuple[int, int]] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class Blueprint:
+    """Keys are canonical names."""
+
+    # The name as it is usually stored, and the shape. Routed experts are not here.
+    tensors: dict[str, tuple[str, Shape]] = field(default_factory=dict)
+    experts: dict[str, Experts] = field(default_factory=dict)
+    # Tied to another tensor, so stored or not.
+    optional: set[str] = field(default_factory=set)
+    # Buffers that the model computes, and has no place to load.
+    unsaved: set[str] = field(default_factory=set)
+    # Patterns of stored names that loaders pass over.
+    tolerated: list[str] = field(default_factory=list)
+    # It was written from vLLM's own model class, so a stray tensor is sure to stop it.
+    is_exact: bool = False
+
+
+def from_shapes(shapes: dict[str, Shape], hidden: int | None) -> Blueprint:
+    blueprint = Blueprint()
+
+    def experts(name: str) -> Experts:
+        return blueprint.experts.setdefault(canonical(name), Experts(name))
+
+    for name, shape in shapes.items():
+        if one := ONE_EXPERT.fullmatch(name):
+            layer = experts(one[1])
+            layer.count = max(layer.count, int(one[2]) + 1)
+            if one[4] == "weight" and len(shape) == 2:
+                layer.sizes[EXPERT_ROLES.get(one[3], one[3])] = (shape[0], shape[1])
+        elif stacked := STACKED.fullmatch(name):
+            if stacked[2] == "down_proj" and len(shape) == 3:
+                layer = experts(stacked[1])
+                # Some models store it transposed.
+                layer.count, wide, narrow = shape
+                if narrow == hidden:
+                    wide, narrow = narrow, wide
+                is_gated = any(f"{stacked[1]}.{it}{stacked[3]}" in shapes for it in _GATES)
+                layer.sizes = {"gate_proj": (narrow, wide)} if is_gated else {}
+                layer.sizes |= {"up_proj": (narrow, wide), "down_proj": (wide, narrow)}
+        else:
+            blueprint.tensors[canonical(name)] = (name, shape)
+    return blueprint

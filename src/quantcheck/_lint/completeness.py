@@ -1,0 +1,247 @@
+"""Every tensor that the architecture and the scheme need is there once, and nothing else is."""
+
+import re
+from collections.abc import Iterator
+
+from quantcheck._checkpoint.files import INDEX
+from quantcheck._checkpoint.headers import WIDE_FLOATS, TensorInfo
+from quantcheck._checkpoint.naming import side_part
+from quantcheck._lint.agreement import is_mixed
+from quantcheck._lint.blueprint import Blueprint, canonical
+from quantcheck._lint.layouts import CODE_LEAVES, Need, needs, same_shape, stored_codes
+from quantcheck._lint.problems import Effect, Problem, some
+from quantcheck._lint.survey import Projection, Survey, Unit
+from quantcheck._schema.report import Severity
+
+_EXPORT_AGAIN = "Export the checkpoint again."
+_CACHE_SCALE = re.compile(r"(^|\.)([qkv]|kv|prob)_(scale|zero_point)$|_cache\.scale$")
+# vLLM passes over these wherever it has no place for them.
+_PASSED_OVER = re.compile(
+    r"(^|\.)(bias|masked_bias|g_idx)$|rotary(_pos)?_emb\.(inv_freq|cos_cached|sin_cached)$|"
+    + _CACHE_SCALE.pattern
+)
+# Mistral's names for an FP8 module's scales, which vLLM maps to its own.
+_ALIASES = {"weight_scale": "weight_scale_inv", "input_scale": "activation_scale"}
+
+
+def completeness_problems(survey: Survey) -> Iterator[Problem]:
+    yield from _index_problems(survey)
+    for unit in survey.units:
+        if not is_mixed(unit):
+            yield from _unit_problems(survey, unit)
+    if survey.blueprint is not None:
+        yield from _stray_problems(survey, survey.blueprint)
+        yield from _absent_problems(survey, survey.blueprint)
+    if survey.format.has_cache_scales and not any(
+        map(_CACHE_SCALE.search, survey.checkpoint.tensors)
+    ):
+        message = "The config asks for an FP8 KV cache and stores no scales for it, so 1.0 is used."
+        fix = "Export k_scale and v_scale, or remove the cache scheme from the config."
+        yield Problem("cache-scales", message, fix, severity="warn")
+
+
+def _index_problems(survey: Survey) -> Iterator[Problem]:
+    checkpoint, fix = (
+        survey.checkpoint,
+        f"Write the shards and {INDEX} again, into an empty folder.",
+    )
+    if twice := checkpoint.duplicates:
+        message = f"More than one shard holds {some(twice)}, and the last one read wins."
+        yield Problem("index-mismatch", message, fix, tuple(map(_module, twice)))
+    if checkpoint.index is not None:
+        files = {file: checkpoint.folder / file for file in set(checkpoint.index.values())}
+        tensors = checkpoint.tensors
+        wrong = [name for name in tensors if name not in checkpoint.index]
+        for name, file in checkpoint.index.items():
+            if name not in tensors or tensors[name].file != files[file]:
+                wrong.append(name)
+        if wrong := [name for name in wrong if name not in twice]:
+            message = f"{INDEX} and the shards disagree on where to find {some(wrong)}."
+            yield Problem("index-mismatch", message, fix, tuple(map(_module, wrong)), "warn")
+
+
+def _unit_problems(survey: Survey, unit: Unit) -> Iterator[Problem]:
+    for member in unit.members:
+        layout = member.choice.layout
+        if stored_codes(member.tensors) is None and not survey.format.unknown:
+            yield _missing(survey, member.name, layout.codes)
+        elif member.sizes is None or member.is_quantized == layout.is_plain:
+            # Either another rule's business, or an unknown format's.
+            continue
+        elif unit.is_stacked:
+            yield from _stacked_problems(survey, unit, member, member.sizes)
+        else:
+            wanted = {"weight": Need(WIDE_FLOATS, member.sizes)}
+            wanted = wanted if layout.is_plain else needs(layout, *member.sizes)
+            yield from _projection_problems(survey, member, wanted)
+
+
+def _projection_problems(
+    survey: Survey, member: Projection, wanted: dict[str, Need]
+) -> Iterator[Problem]:
+    tensors, layout = member.tensors, member.choice.layout
+    if layout.codes not in tensors:
+        stored = next(leaf for leaf in CODE_LEAVES if leaf in tensors)
+        message = (
+            f"It is stored as {stored}, and the declared format ({layout}) loads {layout.codes}."
+        )
+        fix = f"Make {survey.format.file} declare the format that the quantizer wrote."
+        yield Problem("scheme-mismatch", message, fix, (member.name,), effect="crash")
+        return
+    seen = 0
+    for leaf, need in wanted.items():
+        tensor = tensors.get(leaf) or (
+            tensors.get(_ALIASES.get(leaf, "")) if layout.per_tensor else None
+        )
+        if tensor is None:
+            if not need.optional:
+                yield _missing(survey, member.name, leaf)
+            continue
+        seen += 1
+        if need.shape is not None and not same_shape(tensor.shape, need.shape):
+            yield _misshapen(member.name, leaf, tensor, need.shape)
+            return
+        if tensor.dtype not in need.dtypes:
+            message = f"Its {leaf} is {tensor.dtype}, which {layout} does not use: vLLM casts it."
+            yield Problem("wrong-tensor", message, _EXPORT_AGAIN, (member.name,))
+    if seen < len(tensors) and not survey.format.unknown:
+        known = {*wanted, *(_ALIASES.values() if layout.per_tensor else ())}
+        for name in (f"{member.name}.{leaf}" for leaf in tensors if leaf not in known):
+            if not (survey.blueprint and canonical(name) in survey.blueprint.tensors):
+                yield from _stray(survey, name)
+
+
+def _stacked_problems(
+    survey: Survey, unit: Unit, member: Projection, sizes: tuple[int, int]
+) -> Iterator[Problem]:
+    """Exporters stack in either orientation, so only the amounts are held to the blueprint."""
+    layout, codes = member.choice.layout, stored_codes(member.tensors)
+    if codes is None or survey.blueprint is None:
+        return
+    count = survey.blueprint.experts[canonical(unit.name)].count
+    shape = (count, sizes[0] * (2 if member.role == "gate_up_proj" else 1), sizes[1])
+    leaf, tensor = codes
+    bits = tensor.bits if layout.is_plain or layout.packing == "int8" else layout.bits
+    if tensor.shape[:1] != (count,) or tensor.bytes * 8 != count * shape[1] * shape[2] * bits:
+        yield _misshapen(member.name, leaf, tensor, shape)
+    if not layout.is_plain and not any(
+        "scale" in it and "input" not in it for it in member.tensors
+    ):
+        yield _missing(survey, member.name, layout.scale)
+
+
+def _stray_problems(survey: Survey, blueprint: Blueprint) -> Iterator[Problem]:
+    biases = {
+        f"{member.name}.bias": member.tensors["bias"]
+        for unit in survey.units
+        for member in (unit.members if unit.kind != "experts" else ())
+        if "bias" in member.tensors
+    }
+    for name, tensor in (survey.others | biases).items():
+        known = blueprint.tensors.get(canonical(name))
+        if known is None:
+            if not (
+                survey.format.unknown and canonical(_module(name) + ".weight") in blueprint.tensors
+            ):
+                yield from _stray(survey, name)
+        elif tensor.dtype in WIDE_FLOATS and not same_shape(tensor.shape, known[1]):
+            yield _misshapen(_module(name), name.rpartition(".")[2], tensor, known[1])
+    for unit in (it for it in survey.units if it.kind == "experts"):
+        experts = blueprint.experts.get(canonical(unit.name))
+        for member in unit.members:
+            if experts is None or (member.expert or 0) >= experts.count:
+                yield from _stray(survey, f"{member.name}.{next(iter(member.tensors))}")
+
+
+def _stray(survey: Survey, name: str) -> Iterator[Problem]:
+    blueprint = survey.blueprint or Blueprint()
+    if _PASSED_OVER.search(name) or any(re.search(it, name) for it in blueprint.tolerated):
+        return
+    if any(f".{transform}_" in name for transform in survey.format.transforms):
+        return
+    is_buffer = canonical(name) in blueprint.unsaved
+    what = "a buffer that the model computes for itself" if is_buffer else "a tensor"
+    is_ours = is_buffer or blueprint.is_exact or name.startswith(survey.layers)
+    # An expert's tensor that fits no mapping is dropped, and other models' loaders vary.
+    is_sure = is_buffer or (blueprint.is_exact and ".experts." not in name)
+    yield Problem(
+        "unexpected-tensor",
+        f"The files hold {what}, {name}, that vLLM has no place for, so it refuses to load."
+        if is_buffer
+        else f"The files hold a {name.rpartition('.')[2]} here that the architecture and the "
+        "scheme have no place for. vLLM refuses such a tensor.",
+        "Delete it from the shard and the index, or restore the config that it belongs to.",
+        (_module(name),),
+        severity="fail" if is_ours else "warn",
+        effect="crash" if is_sure else "likely-crash",
+        evidence={"tensor": name},
+    )
+
+
+def _absent_problems(survey: Survey, blueprint: Blueprint) -> Iterator[Problem]:
+    stored = set(map(canonical, survey.others))
+    by_key = {}
+    for unit in survey.units:
+        by_key[canonical(unit.name)] = unit
+        for member in unit.members if unit.kind != "experts" else ():
+            stored.update(canonical(f"{member.name}.{it}") for it in (*member.tensors, "weight"))
+    if survey.format.unknown:
+        stored |= {f"{_module(name)}.weight" for name in stored}
+    lost_parts = set()
+    for key, (name, _) in blueprint.tensors.items():
+        if key in stored or key in blueprint.optional or not survey.is_loaded(name):
+            continue
+        if (part := side_part(name)) and part not in survey.side_parts:
+            lost_parts.add(part)
+        else:
+            yield _missing(survey, _module(name), name.rpartition(".")[2])
+    for part in sorted(lost_parts):
+        message = f"The config describes {part}, and the files hold none of it."
+        fix = "Export the whole model, or have users serve it with --language-model-only."
+        yield Problem("missing-tensor", message, fix, severity="warn")
+    for key, experts in blueprint.experts.items():
+        unit = by_key.get(key, Unit(experts.name, "experts"))
+        if not survey.is_loaded(experts.name):
+            continue
+        if unit.is_stacked or not unit.members:
+            roles = " ".join(member.role for member in unit.members)
+            absent = [it for it in experts.sizes if it.removesuffix("_proj") not in roles]
+        else:
+            there = {(member.expert, member.role) for member in unit.members}
+            wanted = ((n, role) for n in range(min(experts.count, 2**14)) for role in experts.sizes)
+            absent = [f"{n}.{role}" for n, role in wanted if (n, role) not in there]
+        for path in absent:
+            yield _missing(survey, f"{unit.name}.{path}", "weight")
+
+
+def _missing(survey: Survey, module: str, leaf: str) -> Problem:
+    is_quantized = bool(survey.format.exclusion_key or survey.format.unknown)
+    effect: Effect = "misload" if is_quantized else "likely-crash"
+    outcome = (
+        "vLLM loads a quantized checkpoint without a word about it, and leaves the tensor unset"
+        if is_quantized
+        else "vLLM refuses to load without it"
+    )
+    fix = _EXPORT_AGAIN
+    if leaf.startswith("input_"):
+        fix = "Calibrate again so that every module sees data, or declare dynamic activations."
+    # A tower's names are only transformers', and vLLM may have others.
+    severity: Severity = "warn" if side_part(module) else "fail"
+    message = f"Its {leaf} is missing. {outcome}."
+    return Problem("missing-tensor", message, fix, (module,), severity, effect)
+
+
+def _misshapen(module: str, leaf: str, tensor: TensorInfo, shape: tuple[int, ...]) -> Problem:
+    return Problem(
+        "wrong-tensor",
+        f"Its {leaf} has the shape {list(tensor.shape)}, and the config calls for {list(shape)}.",
+        "Restore the sizes, bits and group size in the config to what was stored, or export again.",
+        (module,),
+        severity="warn" if side_part(module) else "fail",
+        # A loader that cuts out its rank's slice takes a tensor that is too large.
+        effect="likely-crash",
+    )
+
+
+def _module(tensor: str) -> str:
+    return tensor.rpartition(".")[0] or tensor

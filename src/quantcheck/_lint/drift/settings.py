@@ -1,0 +1,107 @@
+"""config.json and generation_config.json."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from quantcheck._checkpoint.files import Checkpoint, read_json_object
+from quantcheck._checkpoint.settings import changed_settings, drift_advice, function_settings
+from quantcheck._errors import UnmeasurableError
+from quantcheck._lint.problems import Problem
+from quantcheck._lint.skeleton import load_config
+
+# What vLLM takes from generation_config.json as a request's defaults, and uses without it.
+_SAMPLING = {
+    "temperature": 1.0,
+    "top_p": 1.0,
+    "top_k": None,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+    "max_new_tokens": None,
+}
+
+
+def config_drift(
+    reference: Checkpoint, quantized: Checkpoint, *, trust_remote_code: bool
+) -> Iterator[Problem]:
+    changed = _changed(_as_written(reference), _as_written(quantized))
+    if any(None in sides.values() for sides in changed.values()):
+        # A key that only one of them has may be a default written out.
+        with suppress(UnmeasurableError):
+            configs = (
+                load_config(it, trust_remote_code=trust_remote_code)
+                for it in (reference, quantized)
+            )
+            texts = (json.dumps(it.get_text_config().to_dict(), default=str) for it in configs)
+            changed = _changed(*(function_settings(json.loads(it)) for it in texts))
+    if changed:
+        yield Problem("config-drift", *drift_advice(changed), evidence={"settings": changed})
+
+
+def context_drift(reference: Checkpoint, quantized: Checkpoint) -> Iterator[Problem]:
+    if reference.context and quantized.context and quantized.context != reference.context:
+        message = f"The context went from {reference.context:,} tokens to {quantized.context:,}."
+        fix = f'Restore "max_position_embeddings": {reference.context} in config.json.'
+        yield Problem("defaults-drift", message, fix, severity="warn")
+
+
+def generation_drift(
+    before: dict[str, Any], after: dict[str, Any], tokenizer_stops: tuple[set[int], set[int]]
+) -> Iterator[Problem]:
+    """`tokenizer_stops` is each tokenizer's own end token, which vLLM stops on too."""
+    stops = _ids(before.get("eos_token_id")) | tokenizer_stops[0]
+    stops_now = _ids(after.get("eos_token_id")) | tokenizer_stops[1]
+    fix = f'Set "eos_token_id": {sorted(stops)} in generation_config.json.'
+    if lost := sorted(stops - stops_now):
+        message = f"The reference stops on token {', '.join(map(str, lost))}, and QUANT does not."
+        yield Problem("stop-token-lost", message, fix, evidence={"tokens": lost})
+    elif added := sorted(stops_now - stops):
+        message = f"QUANT stops on token {', '.join(map(str, added))}, and the reference does not."
+        yield Problem("defaults-drift", message, fix, severity="warn")
+    sampling = (
+        {key: default if it.get(key) is None else it[key] for key, default in _SAMPLING.items()}
+        for it in (before, after)
+    )
+    if changed := changed_settings(*sampling):
+        listed = ", ".join(
+            f"{key} from {it['reference']!s:.40} to {it['quantized']!s:.40}"
+            for key, it in changed.items()
+        )
+        message = f"The sampling defaults that vLLM serves with have changed: {listed}."
+        fix = "Copy generation_config.json from the reference."
+        yield Problem(
+            "defaults-drift", message, fix, severity="warn", evidence={"settings": changed}
+        )
+
+
+def _changed(before: dict[str, Any], after: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """A model that was cut keeps the first of its layers' types."""
+    kinds, kinds_now = before.get("layer_types"), after.get("layer_types")
+    if isinstance(kinds, list) and isinstance(kinds_now, list):
+        before = before | {"layer_types": kinds[: len(kinds_now)]}
+    return changed_settings(before, after)
+
+
+def _as_written(checkpoint: Checkpoint) -> dict[str, Any]:
+    """With the changes of spelling that re-saving most often makes undone."""
+    config = dict(checkpoint.text_config)
+    old, new = config.pop("rope_scaling", None), config.get("rope_parameters")
+    rope = dict(next((it for it in (new, old) if isinstance(it, dict) and it), {}))
+    rope.setdefault("rope_type", rope.get("type", "default"))
+    for key in ("rope_theta", "partial_rotary_factor"):
+        if (value := config.pop(key, None)) is not None:
+            rope.setdefault(key, value)
+    return function_settings(config | {"rope_parameters": rope})
+
+
+def generation_config(checkpoint: Checkpoint) -> dict[str, Any]:
+    path = checkpoint.folder / "generation_config.json"
+    if path.exists():
+        return read_json_object(path)
+    named = checkpoint.config.get("eos_token_id")
+    return {"eos_token_id": checkpoint.text_config.get("eos_token_id") if named is None else named}
+
+
+def _ids(value: Any) -> set[int]:
+    return {it for it in (value if isinstance(value, list) else [value]) if isinstance(it, int)}

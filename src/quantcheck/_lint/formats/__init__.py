@@ -1,0 +1,70 @@
+"""Each format's config, read as vLLM reads it."""
+
+from pydantic import ValidationError
+
+from quantcheck._checkpoint.files import Checkpoint
+from quantcheck._checkpoint.schemes import find_quantization_config
+from quantcheck._lint.formats.auto_round import AutoRound
+from quantcheck._lint.formats.awq import Awq
+from quantcheck._lint.formats.base import Format, RejectedError, Unknown, UnknownSchemeError
+from quantcheck._lint.formats.compressed import CompressedTensors
+from quantcheck._lint.formats.fp8 import Fp8
+from quantcheck._lint.formats.gptq import Gptq
+from quantcheck._lint.formats.modelopt import ModelOpt
+from quantcheck._lint.problems import Problem, Target
+
+_FORMATS: tuple[type[Format], ...] = (CompressedTensors, Awq, Gptq, AutoRound, Fp8, ModelOpt)
+
+
+def read_format(checkpoint: Checkpoint, target: Target) -> Format:
+    file, config = find_quantization_config(checkpoint)
+    if not config:
+        return Format(file)
+    method = str(config.get("quant_method") or "").lower()
+    if file != "config.json" and not method:
+        by_file = "awq" if "zero_point" in config else "gptq"
+        method = "modelopt" if file == "hf_quant_config.json" else by_file
+    reader = _reader(method)
+    if reader is None:
+        return Unknown(file, f"lint does not know the format {method or 'with no quant_method'}")
+    try:
+        found = reader(file)
+        found.read(config, checkpoint, target)
+    except UnknownSchemeError as error:
+        return Unknown(file, f"lint does not know {error}")
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"]))
+        return unreadable(file, RejectedError(f"{where}: {first['msg'].lower()}"))
+    except RejectedError as error:
+        return unreadable(file, error)
+    found.problems += _flag_problems(found, target)
+    return found
+
+
+def unreadable(file: str, error: RejectedError) -> Format:
+    found = Unknown(file, f"the quantization config in {file} can't be read")
+    message = f"vLLM can't use the quantization config in {file}: {error}."
+    fix = f"Correct that entry in {file}, or export again."
+    found.problems.append(Problem("config-rejected", message, fix, effect="crash"))
+    return found
+
+
+def _reader(method: str) -> type[Format] | None:
+    return next((it for it in _FORMATS if method in it.methods), None)
+
+
+def _flag_problems(found: Format, target: Target) -> list[Problem]:
+    flag = target.flags.quantization
+    if flag is None and found.file not in ("config.json", "hf_quant_config.json"):
+        message = f"The quantization config is only in {found.file}, which vLLM does not look for."
+        fix = (
+            'Copy it into config.json as "quantization_config", with "quant_method": '
+            f'"{found.methods[0]}".'
+        )
+        return [Problem("config-rejected", message, fix, effect="crash")]
+    if flag is not None and _reader(flag) not in (None, type(found)):
+        message = f"--quantization {flag} contradicts {found.file}, which says {found.methods[0]}."
+        fix = "Serve without --quantization."
+        return [Problem("config-rejected", message, fix, effect="likely-crash")]
+    return []

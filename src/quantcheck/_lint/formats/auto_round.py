@@ -1,0 +1,90 @@
+"""AutoRound's own format."""
+
+from typing import Any
+
+from pydantic import BaseModel
+
+from quantcheck._checkpoint.files import Checkpoint
+from quantcheck._lint.formats.base import (
+    Bits,
+    Choice,
+    Format,
+    GroupSize,
+    Query,
+    RejectedError,
+    UnknownSchemeError,
+)
+from quantcheck._lint.formats.patterns import Patterns
+from quantcheck._lint.layouts import PLAIN, packed_words
+from quantcheck._lint.problems import Scope, Target
+
+_REGEX_CHARACTERS = frozenset(r"*+?^$()[]{}|\\")
+
+
+class _Override(BaseModel):
+    bits: Bits | None = None
+    group_size: GroupSize | None = None
+    sym: bool | None = None
+
+
+class _Config(BaseModel):
+    bits: Bits
+    group_size: GroupSize
+    sym: bool
+    packing_format: str = "auto_round:auto_gptq"
+    block_name_to_quantize: str | list[str] | None = None
+    extra_config: dict[str, _Override] | None = None
+
+
+class AutoRound(Format):
+    methods = ("auto-round", "inc")
+    exclusion_key = "extra_config"
+
+    def read(self, config: dict[str, Any], checkpoint: Checkpoint, target: Target) -> None:
+        if config.get("data_type", "int") != "int":
+            raise UnknownSchemeError(f"AutoRound's data type {config['data_type']!s:.60}")
+        self._config = parsed = _Config.model_validate(config)
+        self._is_awq = "awq" in parsed.packing_format
+        blocks = parsed.block_name_to_quantize or []
+        self._blocks = tuple(blocks.split(",") if isinstance(blocks, str) else blocks)
+        self._extra = parsed.extra_config or {}
+        self.exclusions = [name for name, it in self._extra.items() if (it.bits or 0) >= 16]
+        self._patterns = Patterns()
+        self._regexes = list(filter(self._compiles, self._extra))
+        if not (parsed.sym or self._is_awq) and parsed.bits in (4, 8):
+            fix = "Quantize with sym=True, or export with format auto_round:auto_awq."
+            self.reject("asymmetric weights in GPTQ's packing", fix, Scope(since=(0, 22)))
+
+    def choose(self, query: Query) -> Choice:
+        entry = self._entry(query.unit) or self._entry(query.name)
+        in_blocks = query.unit.startswith(self._blocks) if self._blocks else query.kind != "head"
+        if query.kind == "embedding" or not (entry or in_blocks):
+            return Choice(PLAIN)
+        changes = self._extra[entry].model_dump(exclude_none=True) if entry else {}
+        it = self._config.model_copy(update=changes)
+        if it.bits >= 16:
+            return Choice(PLAIN, entry)
+        if self._is_awq:
+            return Choice(packed_words("awq", it.bits, it.group_size, not it.sym))
+        return Choice(packed_words("gptq", it.bits, it.group_size, not it.sym))
+
+    def entries_for(self, names: list[str], endings: list[str] | None) -> Any:
+        return {name: {"bits": 16} for name in names}
+
+    def _compiles(self, key: str) -> bool:
+        """vLLM passes over a key that only looks like a pattern."""
+        try:
+            if is_pattern := not _REGEX_CHARACTERS.isdisjoint(key):
+                self._patterns.add(key)
+        except RejectedError:
+            return False
+        return is_pattern
+
+    def _entry(self, name: str) -> str | None:
+        parts = name.split(".")
+        for ending in (".".join(parts[start:]) for start in range(len(parts))):
+            if ending in self._extra:
+                return ending
+        return next(
+            (it for it in self._regexes if self._patterns.match(it, name, anywhere=True)), None
+        )

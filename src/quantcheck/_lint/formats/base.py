@@ -1,0 +1,87 @@
+"""What every format answers: how vLLM will build each module."""
+
+import json
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+
+from pydantic import Field
+
+from quantcheck._checkpoint.files import Checkpoint
+from quantcheck._lint.layouts import PLAIN, Layout
+from quantcheck._lint.problems import EVERYWHERE, Problem, Scope, Target
+
+Kind = Literal["linear", "experts", "router", "head", "embedding", "tower"]
+Bits = Annotated[int, Field(ge=1, le=32)]
+Size = Annotated[int, Field(ge=1, le=2**31)]
+GroupSize = Annotated[int, Field(ge=-1, le=2**31)]
+_LONGEST_LIST = 1500
+
+
+class RejectedError(Exception):
+    """vLLM could not use this config either."""
+
+
+class UnknownSchemeError(Exception):
+    """A known format, with a scheme that lint has no rules for."""
+
+
+class Query(NamedTuple):
+    # As the checkpoint spells it.
+    name: str
+    # The module that vLLM fuses it into, or a layer's `experts`, or its own name again.
+    unit: str
+    kind: Kind
+    stored_quantized: bool
+
+
+class Choice(NamedTuple):
+    layout: Layout
+    # The config's entry that keeps the module unquantized, if there is one.
+    entry: str | None = None
+
+
+class Format:
+    """By itself, a checkpoint that declares no quantization."""
+
+    # Its `quant_method`, and the other names that `--quantization` has for it.
+    methods: ClassVar[tuple[str, ...]] = ("none",)
+    # The key that lists what stays unquantized.
+    exclusion_key = ""
+    # Why the format went unchecked, if it did.
+    unknown: str | None = None
+
+    def __init__(self, file: str) -> None:
+        self.file = file
+        self.problems: list[Problem] = []
+        self.exclusions: list[str] = []
+        self.has_cache_scales = False
+        self.transforms: tuple[str, ...] = ()
+
+    def read(self, config: dict[str, Any], checkpoint: Checkpoint, target: Target) -> None:
+        """Raises pydantic's ValidationError, RejectedError or UnknownSchemeError."""
+
+    def choose(self, query: Query) -> Choice:
+        return Choice(PLAIN)
+
+    def entries_for(self, names: list[str], endings: list[str] | None) -> Any:
+        """Exclusions for these modules. `endings` names just them too, where such a list exists."""
+        return names
+
+    def exclusion_advice(self, names: list[str], endings: list[str] | None) -> str:
+        """To follow a verb such as "Add"."""
+        entries = json.dumps(self.entries_for(names, endings), ensure_ascii=False)
+        if len(entries) > _LONGEST_LIST:
+            entries = "each of the report's evidence.modules, in this form: " + json.dumps(
+                self.entries_for(names[:2], None), ensure_ascii=False
+            )
+        return f'to "{self.exclusion_key}" in {self.file}: {entries}'
+
+    def reject(self, why: str, fix: str, scope: Scope = EVERYWHERE) -> None:
+        message = f"vLLM refuses {why} in {self.file}."
+        problem = Problem("config-rejected", message, fix, effect="crash", scope=scope)
+        self.problems.append(problem)
+
+
+class Unknown(Format):
+    def __init__(self, file: str, why: str) -> None:
+        super().__init__(file)
+        self.unknown = why

@@ -1,0 +1,157 @@
+"""compressed-tensors, as llm-compressor exports it."""
+
+import re
+from typing import Any, Literal
+
+from pydantic import BaseModel, field_validator
+
+from quantcheck._checkpoint.files import Checkpoint
+from quantcheck._lint.formats.base import (
+    Bits,
+    Choice,
+    Format,
+    GroupSize,
+    Query,
+    RejectedError,
+    Size,
+    UnknownSchemeError,
+)
+from quantcheck._lint.formats.patterns import Patterns
+from quantcheck._lint.layouts import PLAIN, Layout
+from quantcheck._lint.problems import Scope, Target
+
+# A target may also be part of the name of the class that vLLM builds.
+_CLASSES = {
+    "head": "parallellmhead",
+    "embedding": "vocabparallelembedding",
+    "experts": "linear routedexperts fusedmoe",
+}
+
+
+class _Numbers(BaseModel):
+    num_bits: Bits = 8
+    type: Literal["int", "float"] = "int"
+    symmetric: bool = True
+    strategy: str | None = None
+    group_size: GroupSize | None = None
+    block_structure: tuple[Size, Size] | None = None
+    dynamic: bool | Literal["local"] | None = False
+    actorder: bool | str | None = None
+
+    @field_validator("block_structure", mode="before")
+    @classmethod
+    def _split(cls, value: Any) -> Any:
+        """Older releases wrote "128x128"."""
+        return value.split("x") if isinstance(value, str) else value
+
+
+class _Group(BaseModel):
+    targets: list[str]
+    weights: _Numbers | None = None
+    input_activations: _Numbers | None = None
+    format: str | None = None
+
+
+class _Config(BaseModel):
+    config_groups: dict[str, _Group] | None = None
+    format: str | None = None
+    ignore: list[str] | None = None
+    kv_cache_scheme: _Numbers | None = None
+    sparsity_config: dict[str, Any] | None = None
+    transform_config: dict[str, Any] | None = None
+
+
+class CompressedTensors(Format):
+    methods = ("compressed-tensors", "compressed_tensors")
+    exclusion_key = "ignore"
+
+    def read(self, config: dict[str, Any], checkpoint: Checkpoint, target: Target) -> None:
+        parsed = _Config.model_validate(config)
+        self.exclusions = parsed.ignore or []
+        self.has_cache_scales = bool(parsed.kv_cache_scheme and not parsed.kv_cache_scheme.dynamic)
+        # Rotations that run beside a projection are stored under it, with names of their own.
+        self.transforms = tuple((parsed.transform_config or {}).get("config_groups") or ())
+        self._targets: dict[str, Layout] = {}
+        for name, group in (parsed.config_groups or {}).items():
+            if len(group.targets) == 1 and group.targets[0].endswith("Attention"):
+                continue
+            if group.weights is None:
+                raise RejectedError(f"config_groups.{name} has no weights")
+            self._targets |= dict.fromkeys(
+                group.targets, _layout(group, group.weights, parsed.format)
+            )
+            if group.weights.actorder in (True, "group", "dynamic"):
+                fix = 'Quantize with actorder="weight", or none.'
+                self.reject("a group activation order", fix, Scope(since=(0, 30)))
+        if (parsed.sparsity_config or {}).get("targets"):
+            fix = "Export without sparse compression."
+            self.reject("a sparsity_config", fix, Scope(since=(0, 22)))
+        self._patterns = Patterns()
+        for entry in (*self.exclusions, *self._targets):
+            if entry.startswith("re:"):
+                self._patterns.add(entry[3:])
+        self._ignored, self._targeted = _Entries(self.exclusions), _Entries(list(self._targets))
+
+    def choose(self, query: Query) -> Choice:
+        # Of a layer's experts, vLLM asks only about the first one's projections.
+        names = (query.name,) if query.kind == "experts" else (query.unit, query.name)
+        if entry := self._ignored.first(names, self._patterns):
+            return Choice(PLAIN, entry)
+        class_name = _CLASSES.get(query.kind, "linear")
+        entry = self._targeted.first(names, self._patterns) or next(
+            (it for it in self._targeted.words if it.lower() in class_name), None
+        )
+        return Choice(self._targets[entry] if entry else PLAIN)
+
+    def entries_for(self, names: list[str], endings: list[str] | None) -> Any:
+        def end(name: str) -> str:
+            return r"\..*" if name.endswith(".experts") else "$"
+
+        if endings:
+            return [f"re:.*{re.escape(it)}{end(it)}" for it in endings]
+        return [it if end(it) == "$" else f"re:{re.escape(it)}{end(it)}" for it in names]
+
+
+class _Entries:
+    """Whole names, and patterns that start with `re:`."""
+
+    def __init__(self, entries: list[str]) -> None:
+        self._names = set(entries)
+        self._regexes = [it for it in entries if it.startswith("re:")]
+        self.words = [it for it in entries if it.isidentifier()]
+
+    def first(self, names: tuple[str, ...], patterns: Patterns) -> str | None:
+        for name in dict.fromkeys(names):
+            if name in self._names:
+                return name
+            for entry in self._regexes:
+                if patterns.match(entry[3:], name):
+                    return entry
+        return None
+
+
+def _layout(group: _Group, weights: _Numbers, default_format: str | None) -> Layout:
+    storage = group.format or default_format or ""
+    if storage.startswith(("marlin", "sparse")):
+        raise UnknownSchemeError(f"compressed-tensors' storage format {storage:.60}")
+    size = weights.group_size if (weights.group_size or 0) > 0 else None
+    strategy = weights.strategy or ("tensor" if weights.group_size is None else "group")
+    inputs, bits = group.input_activations, weights.num_bits
+    if weights.type == "float" and bits == 4:
+        singles = ("weight_global_scale", "input_global_scale")[: 2 if inputs else 1]
+        return Layout("fp4", 4, size, codes="weight_packed", singles=singles * (size == 16))
+    singles = ()
+    if inputs and not inputs.dynamic:
+        singles = ("input_scale", "input_zero_point")[: 1 if inputs.symmetric else 2]
+    shared: dict[str, Any] = {
+        "group": size,
+        "block": weights.block_structure if strategy == "block" else None,
+        "per_tensor": strategy == "tensor",
+        "zero_points": not weights.symmetric,
+        "singles": singles,
+    }
+    if weights.type == "float":
+        return Layout("fp8", 8, **shared)
+    if storage == "pack-quantized" or (inputs is None and storage in ("", "mixed-precision")):
+        return Layout("int32", bits, codes="weight_packed", **shared)
+    return Layout("int8", bits, **shared)

@@ -1,0 +1,125 @@
+"""GPTQ, as AutoGPTQ, GPTQModel and AutoRound export it."""
+
+import json
+import re
+from typing import Any
+
+from pydantic import BaseModel
+
+from quantcheck._checkpoint.files import Checkpoint
+from quantcheck._lint.formats.base import Bits, Choice, Format, GroupSize, Query
+from quantcheck._lint.formats.patterns import Patterns
+from quantcheck._lint.fusion import FUSED_INTO
+from quantcheck._lint.layouts import PLAIN, packed_words
+from quantcheck._lint.problems import Problem, Scope, Target
+
+_LIST = "modules_in_block_to_quantize"
+# Marlin became the only GPTQ path.
+_MARLIN_ONLY = Scope(since=(0, 22))
+_NO_ACTIVATION_ORDER = Scope(since=(0, 30))
+_EXPERTS_HONOUR_THE_LIST = (0, 35)
+_IN_BLOCK = re.compile(r".*?\.\d+\.(.+)\.qweight")
+
+
+class _Override(BaseModel):
+    bits: Bits | None = None
+    group_size: GroupSize | None = None
+    desc_act: bool | None = None
+    sym: bool | None = None
+
+
+class _Config(BaseModel):
+    bits: Bits
+    group_size: GroupSize
+    desc_act: bool
+    sym: bool
+    lm_head: bool = False
+    dynamic: dict[str, _Override | bool | None] | None = None
+    modules_in_block_to_quantize: list[str | list[str]] | None = None
+
+
+class Gptq(Format):
+    methods = ("gptq", "gptq_marlin", "auto_gptq")
+    exclusion_key = "dynamic"
+
+    def read(self, config: dict[str, Any], checkpoint: Checkpoint, target: Target) -> None:
+        self._config = parsed = _Config.model_validate(config)
+        self._lists_experts = target.release >= _EXPERTS_HONOUR_THE_LIST
+        listed = parsed.modules_in_block_to_quantize or []
+        self._listed = [it for part in listed for it in ([part] if isinstance(part, str) else part)]
+        self._patterns = Patterns()
+        self._rules: dict[str, _Config] = {}
+        for entry, override in (parsed.dynamic or {}).items():
+            self._patterns.add(_pattern(entry))
+            changes = (
+                override.model_dump(exclude_none=True) if isinstance(override, _Override) else {}
+            )
+            self._rules[entry] = parsed.model_copy(update=changes)
+        for settings in (parsed, *(it for k, it in self._rules.items() if not k.startswith("-:"))):
+            self._check(settings)
+        if "thinker_config" in checkpoint.config:
+            self._check_fused_names(checkpoint)
+
+    def choose(self, query: Query) -> Choice:
+        if query.kind == "embedding" or (query.kind == "head" and not self._config.lm_head):
+            return Choice(PLAIN)
+        settings = self._config
+        # vLLM holds these rules to the fused name alone.
+        for entry, override in self._rules.items():
+            if self._patterns.match(_pattern(entry), query.unit):
+                if entry.startswith("-:"):
+                    return Choice(PLAIN, entry)
+                settings = override
+                break
+        if not self._is_listed(query):
+            return Choice(PLAIN)
+        return Choice(packed_words("gptq", settings.bits, settings.group_size, not settings.sym))
+
+    def entries_for(self, names: list[str], endings: list[str] | None) -> Any:
+        prefix = ".*" if endings else ""
+        return {f"-:{prefix}{re.escape(_fused(name))}$": {} for name in endings or names}
+
+    def _is_listed(self, query: Query) -> bool:
+        if query.kind == "experts":
+            names_experts = not self._listed or any("experts" in it for it in self._listed)
+            if not (self._lists_experts and names_experts):
+                return True
+            return query.stored_quantized
+        if not self._listed:
+            # With no list, vLLM makes one from the stored dtypes.
+            return query.stored_quantized
+        return any(entry in query.name for entry in self._listed)
+
+    def _check(self, settings: _Config) -> None:
+        if settings.bits not in (4, 8) or not settings.sym:
+            kind = f"{'' if settings.sym else 'a'}symmetric {settings.bits}-bit GPTQ"
+            self.reject(kind, "Quantize with sym=True, to 4 or 8 bits.", _MARLIN_ONLY)
+        if settings.group_size not in (-1, 32, 64, 128):
+            fix = "Quantize with a group size of 32, 64 or 128."
+            self.reject(f"a GPTQ group size of {settings.group_size}", fix, _MARLIN_ONLY)
+        if settings.desc_act and settings.group_size != -1:
+            fix = "Quantize with desc_act=False, or with a static activation order."
+            self.reject('"desc_act": true', fix, _NO_ACTIVATION_ORDER)
+
+    def _check_fused_names(self, checkpoint: Checkpoint) -> None:
+        """One release could not match a doubly nested model's stored names to its own."""
+        matches = (_IN_BLOCK.match(name) for name in checkpoint.tensors if ".experts." not in name)
+        paths = {match[1] for match in matches if match}
+        wanted = sorted(paths | set(map(_fused, paths)))
+        if absent := [it for it in wanted if not any(entry in it for entry in self._listed)]:
+            message = (
+                f"vLLM needs {_LIST} for a model that is nested like this one, with its own fused "
+                f"names. {self.file} lacks {', '.join(absent[:6])}."
+            )
+            fix = f'Set "{_LIST}": {json.dumps(wanted)} in the quantization config.'
+            scope = Scope(until=(0, 11))
+            self.problems.append(Problem("module-list", message, fix, effect="crash", scope=scope))
+
+
+def _pattern(entry: str) -> str:
+    return entry[2:] if entry.startswith(("-:", "+:")) else entry
+
+
+def _fused(name: str) -> str:
+    parent, dot, last = name.rpartition(".")
+    return parent + dot + FUSED_INTO.get(last, last)

@@ -1,0 +1,68 @@
+"""NVIDIA's Model Optimizer, in config.json or hf_quant_config.json."""
+
+from fnmatch import fnmatchcase
+from typing import Any
+
+from pydantic import AliasChoices, BaseModel, Field
+
+from quantcheck._checkpoint.files import Checkpoint, read_json_object
+from quantcheck._lint.formats.base import Choice, Format, Query, UnknownSchemeError
+from quantcheck._lint.formats.fp8 import ExactList
+from quantcheck._lint.layouts import PLAIN, Layout
+from quantcheck._lint.problems import Target
+
+_MIXED = "MIXED_PRECISION"
+_LAYOUTS = {
+    "FP8": Layout("fp8", 8, per_tensor=True, singles=("input_scale",)),
+    "FP8_PER_CHANNEL_PER_TOKEN": Layout("fp8", 8),
+    "FP8_PB_WO": Layout("fp8", 8, block=(128, 128)),
+    "MXFP8": Layout("fp8", 8, group=32),
+    "NVFP4": Layout("fp4", 4, group=16, singles=("weight_scale_2", "input_scale")),
+    "W4A16_NVFP4": Layout("fp4", 4, group=16, singles=("weight_scale_2",)),
+}
+
+
+class _Layer(BaseModel):
+    quant_algo: str
+
+
+class _Config(BaseModel):
+    quant_algo: str
+    exclude_modules: list[str] = Field(
+        [], validation_alias=AliasChoices("exclude_modules", "ignore")
+    )
+    quantized_layers: dict[str, _Layer] = {}
+    kv_cache_quant_algo: str | None = None
+    kv_cache_scheme: Any = None
+
+
+class ModelOpt(Format):
+    methods = ("modelopt", "modelopt_fp4", "modelopt_mxfp8", "modelopt_mixed")
+
+    def read(self, config: dict[str, Any], checkpoint: Checkpoint, target: Target) -> None:
+        parsed = _Config.model_validate(config.get("quantization", config))
+        self._algorithm, own_file = parsed.quant_algo.upper(), "hf_quant_config.json"
+        is_elsewhere = self._algorithm == _MIXED and not parsed.quantized_layers
+        if is_elsewhere and (checkpoint.folder / own_file).is_file():
+            self.file, config = own_file, read_json_object(checkpoint.folder / own_file)
+            parsed = _Config.model_validate(config.get("quantization", config))
+        self._layers = {name: it.quant_algo.upper() for name, it in parsed.quantized_layers.items()}
+        if unknown := {self._algorithm, *self._layers.values()} - {_MIXED, *_LAYOUTS}:
+            raise UnknownSchemeError(f"ModelOpt's algorithm {min(unknown):.60}")
+        self.exclusion_key = "ignore" if "ignore" in config else "exclude_modules"
+        self.exclusions = parsed.exclude_modules
+        self._excluded = ExactList(self.exclusions)
+        self.has_cache_scales = bool(parsed.kv_cache_quant_algo or parsed.kv_cache_scheme)
+
+    def choose(self, query: Query) -> Choice:
+        entry = self._excluded.entry_for(query) or next(
+            (it for it in self.exclusions if it in query.unit or _matches(query.unit, it)), None
+        )
+        if entry or query.kind == "embedding":
+            return Choice(PLAIN, entry)
+        algorithm = self._layers.get(query.unit) or self._layers.get(query.name) or self._algorithm
+        return Choice(_LAYOUTS.get(algorithm, PLAIN))
+
+
+def _matches(name: str, entry: str) -> bool:
+    return "*" in entry and fnmatchcase(name, entry)

@@ -1,0 +1,140 @@
+"""The tensors that a quantized projection is stored as."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Literal
+
+from quantcheck._checkpoint.headers import WIDE_FLOATS, TensorInfo
+
+CODE_LEAVES = ("qweight", "weight_packed", "weight")
+_FP8 = frozenset({"F8_E4M3", "F8_E5M2", "F8_E4M3FNUZ"})
+_SCALES = WIDE_FLOATS | _FP8 | {"F8_E8M0"}
+_INT32 = frozenset({"I32"})
+_INTEGERS = frozenset({"I8", "U8", "I32", "I64"})
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    # awq, gptq and int32 pack integers into words, each along its own axis.
+    packing: Literal["plain", "awq", "gptq", "int32", "int8", "fp8", "fp4"] = "plain"
+    bits: int = 16
+    # One scale serves a `group` of inputs, a `block`, the whole tensor, or else a row.
+    group: int | None = None
+    block: tuple[int, int] | None = None
+    per_tensor: bool = False
+    zero_points: bool = False
+    codes: str = "weight"
+    scale: str = "weight_scale"
+    # Tensors of one value: global and input scales.
+    singles: tuple[str, ...] = ()
+
+    @property
+    def is_plain(self) -> bool:
+        return self.packing == "plain"
+
+    @property
+    def is_packed_integer(self) -> bool:
+        return self.packing in ("awq", "gptq", "int32")
+
+    def __str__(self) -> str:
+        if self.is_plain:
+            return "unquantized"
+        name = self.packing if self.packing.startswith("fp") else f"int{self.bits}"
+        if self.block:
+            return f"{name} in blocks of {self.block[0]}x{self.block[1]}"
+        return f"{name}/{self.group}" if self.group else name
+
+
+PLAIN = Layout()
+
+
+@dataclass(frozen=True, slots=True)
+class Need:
+    dtypes: frozenset[str]
+    # None where any shape will do.
+    shape: tuple[int, ...] | None
+    optional: bool = False
+
+
+def packed_words(packing: Literal["awq", "gptq"], bits: int, group: int, zeros: bool) -> Layout:
+    size = group if group > 0 else None
+    return Layout(packing, bits, size, zero_points=zeros, codes="qweight", scale="scales")
+
+
+@lru_cache(maxsize=4096)
+def needs(layout: Layout, outputs: int, inputs: int) -> dict[str, Need]:
+    """By the tensor's last name. The bias is the architecture's business."""
+
+    def words(values: int) -> int:
+        return _parts(values * layout.bits, 32)
+
+    groups = _parts(inputs, layout.group) if layout.group else 1
+    if layout.packing in ("awq", "gptq"):
+        is_awq = layout.packing == "awq"
+        codes = (inputs, words(outputs)) if is_awq else (words(inputs), outputs)
+        return {
+            "qweight": Need(_INT32, codes),
+            "scales": Need(WIDE_FLOATS, (groups, outputs)),
+            "qzeros": Need(_INT32, (groups, words(outputs)), optional=not layout.zero_points),
+            "g_idx": Need(_INTEGERS, (inputs,), optional=True),
+        }
+    scales = (outputs, groups)
+    if layout.block:
+        scales = (_parts(outputs, layout.block[0]), _parts(inputs, layout.block[1]))
+    dtypes, columns = {
+        "int32": (_INT32, words(inputs)),
+        "int8": (frozenset({"I8"}), inputs),
+        "fp8": (_FP8, inputs),
+        "fp4": (frozenset({"U8", "I8"}), inputs // 2),
+    }[layout.packing]
+    # Microscaling formats store each scale as an exponent in a byte.
+    exponents = {"U8"} if layout.packing.startswith("fp") and layout.group == 32 else set()
+    found = {
+        layout.codes: Need(dtypes, (outputs, columns)),
+        layout.scale: Need(_SCALES | exponents, () if layout.per_tensor else scales),
+    }
+    if layout.packing == "int32":
+        found["weight_shape"] = Need(_INTEGERS, (2,), optional=True)
+        found["weight_g_idx"] = Need(_INTEGERS, None, optional=True)
+    if layout.zero_points:
+        rows = words(outputs) if layout.packing == "int32" else outputs
+        found["weight_zero_point"] = Need(_INTEGERS, (rows, groups))
+    return found | {name: Need(_SCALES | _INTEGERS, ()) for name in layout.singles}
+
+
+def stored_codes(tensors: dict[str, TensorInfo]) -> tuple[str, TensorInfo] | None:
+    for leaf in CODE_LEAVES:
+        if leaf in tensors:
+            return leaf, tensors[leaf]
+    return None
+
+
+def is_stored_quantized(tensors: dict[str, TensorInfo]) -> bool:
+    if codes := stored_codes(tensors):
+        return codes[1].dtype not in WIDE_FLOATS
+    return any(leaf.startswith(("weight_scale", "scales", "qzeros")) for leaf in tensors)
+
+
+def stored_sizes(layout: Layout, tensors: dict[str, TensorInfo]) -> tuple[int, int] | None:
+    """(outputs, inputs), for an architecture that says nothing of them."""
+    codes = stored_codes(tensors)
+    if codes is None or len(codes[1].shape) != 2:
+        return None
+    rows, columns = codes[1].shape
+    if codes[0] != layout.codes or layout.is_plain:
+        return rows, columns
+    per_element = max(1, codes[1].bits // layout.bits) if layout.packing != "int8" else 1
+    if layout.packing == "gptq":
+        return columns, rows * 32 // layout.bits
+    return (
+        (columns * per_element, rows) if layout.packing == "awq" else (rows, columns * per_element)
+    )
+
+
+def same_shape(stored: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
+    """Exporters differ on axes of length 1, and vLLM takes them either way."""
+    return stored == wanted or [n for n in stored if n != 1] == [n for n in wanted if n != 1]
+
+
+def _parts(length: int, size: int) -> int:
+    return -(-length // size)

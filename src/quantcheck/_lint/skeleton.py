@@ -1,0 +1,116 @@
+"""A blueprint for any architecture that transformers has, from a model with no weights."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from quantcheck._checkpoint.files import Checkpoint
+from quantcheck._errors import UnmeasurableError, describe
+from quantcheck._lint.blueprint import STACKED, Blueprint, canonical, from_shapes
+
+
+class ConfigRefusedError(UnmeasurableError):
+    """transformers, which reads the config for vLLM too, raised this."""
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """transformers' advice on generating and training is noise here."""
+    level = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(level)
+
+
+def load_config(checkpoint: Checkpoint, *, trust_remote_code: bool) -> Any:
+    import transformers
+
+    family = str(checkpoint.config.get("model_type"))
+    if family not in transformers.CONFIG_MAPPING and not (
+        trust_remote_code and "auto_map" in checkpoint.config
+    ):
+        own_code = " without --trust-remote-code" if "auto_map" in checkpoint.config else ""
+        raise UnmeasurableError(f"the architecture {family:.80} is not known{own_code}")
+    try:
+        with quietly():
+            return transformers.AutoConfig.from_pretrained(
+                checkpoint.folder, trust_remote_code=family not in transformers.CONFIG_MAPPING
+            )
+    except Exception as error:  # Each config class raises what it likes.
+        raise ConfigRefusedError(f"{describe(error):.400}") from None
+
+
+def skeleton(checkpoint: Checkpoint, *, trust_remote_code: bool) -> Blueprint:
+    config = load_config(checkpoint, trust_remote_code=trust_remote_code)
+    try:
+        with quietly():
+            model = _empty_model(config, trust_remote_code)
+            spellings = _spellings(model, checkpoint.size("hidden_size"))
+    except Exception as error:  # So does each model class.
+        raise UnmeasurableError(
+            f"its tensors can't be worked out ({describe(error):.300})"
+        ) from None
+    stored = {
+        canonical(it.rpartition(".")[0]) for it in checkpoint.tensors if ".experts." not in it
+    }
+    blueprint = max(spellings, key=lambda it: _matches(it, stored))
+    state = model.state_dict(keep_vars=True)
+    first: dict[int, str] = {}
+    tied = {name for name, tensor in state.items() if first.setdefault(id(tensor), name) != name}
+    tied |= set(getattr(model, "all_tied_weights_keys", None) or ())
+    buffers = {name for name, _ in model.named_buffers(remove_duplicate=False)}
+    blueprint.optional = set(map(canonical, tied))
+    blueprint.unsaved = set(map(canonical, buffers - set(state)))
+    blueprint.tolerated = list(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ())
+    return blueprint
+
+
+def _empty_model(config: Any, trust_remote_code: bool) -> Any:
+    import torch
+    import transformers
+
+    config.quantization_config = None
+    named = getattr(transformers, str((config.architectures or [""])[0]), None)
+    is_native = isinstance(named, type) and issubclass(named, transformers.PreTrainedModel)
+    with torch.device("meta"):
+        if is_native and type(config).__module__.startswith("transformers."):
+            return named._from_config(config, attn_implementation="eager")  # type: ignore[union-attr]
+        if config.architectures and not (trust_remote_code and hasattr(config, "auto_map")):
+            raise UnmeasurableError(f"it has no class {config.architectures[0]}")
+        return transformers.AutoModelForCausalLM.from_config(
+            config, trust_remote_code=trust_remote_code, attn_implementation="eager"
+        )
+
+
+def _spellings(model: Any, hidden: int | None) -> list[Blueprint]:
+    """As transformers holds the tensors, and as it saves them. Checkpoints come in both."""
+    state = model.state_dict()
+    held = from_shapes({name: tuple(it.shape) for name, it in state.items()}, hidden)
+    try:
+        from transformers.core_model_loading import revert_weight_conversion
+
+        # One expert shows the spelling, and splitting hundreds takes long.
+        few = {name: it[:1] if STACKED.fullmatch(name) else it for name, it in state.items()}
+        reverted = revert_weight_conversion(model, few)
+    except Exception:  # It is not a public function, and may go or change.
+        return [held]
+    saved = from_shapes({name: tuple(it.shape) for name, it in reverted.items()}, hidden)
+    if len(saved.experts) != len(held.experts):
+        raise UnmeasurableError("its experts are saved in a layout that lint does not know")
+    counts = {_layer(key): experts.count for key, experts in held.experts.items()}
+    for key, experts in saved.experts.items():
+        experts.count = counts.get(_layer(key)) or max(counts.values())
+    return [saved, held]
+
+
+def _layer(experts: str) -> str:
+    return experts.rsplit(".", 2)[0]
+
+
+def _matches(blueprint: Blueprint, stored: set[str]) -> int:
+    return len({name.rpartition(".")[0] for name in blueprint.tensors} & stored)

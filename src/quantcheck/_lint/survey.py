@@ -1,0 +1,221 @@
+"""The stored tensors, sorted into the modules that vLLM will build."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from quantcheck._checkpoint.files import Checkpoint
+from quantcheck._checkpoint.headers import TensorInfo
+from quantcheck._checkpoint.naming import Naming, layers_prefix, side_part
+from quantcheck._lint.blueprint import ONE_EXPERT, STACKED, Blueprint, canonical
+from quantcheck._lint.formats.base import Choice, Format, Kind, Query
+from quantcheck._lint.fusion import EXPERT_ROLES, FUSED_INTO, ROUTERS, SHARD_ORDER
+from quantcheck._lint.layouts import PLAIN, is_stored_quantized, stored_codes, stored_sizes
+from quantcheck._lint.problems import natural_order
+from quantcheck._schema import sites
+
+# vLLM leaves these out unless it is asked for them.
+_NEVER_LOADED = ("the speech output", "the draft head")
+_DRAFT_LAYERS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_layers")
+# vLLM's name for the language model inside a wrapper, by the checkpoint's.
+_RESPELLINGS = {
+    "model.language_model.": "language_model.model.",
+    "language_model.model.": "model.language_model.",
+    "thinker.model.": "language_model.model.",
+    "thinker.": "",
+    "model.vis": "vis",
+    "model.audio": "audio",
+    "model.multi_modal": "multi_modal",
+    "language_model.lm_head": "lm_head",
+    "lm_head": "language_model.lm_head",
+}
+
+
+@dataclass(slots=True)
+class Projection:
+    name: str
+    # By their last name.
+    tensors: dict[str, TensorInfo]
+    # Its own last name, with an expert's `w1` read as `gate_proj`.
+    role: str
+    is_quantized: bool = False
+    choice: Choice = field(default=Choice(PLAIN))
+    # (outputs, inputs)
+    sizes: tuple[int, int] | None = None
+    expert: int | None = None
+
+
+@dataclass(slots=True)
+class Unit:
+    """What vLLM builds as one module: a projection, fused ones, or all of a layer's experts."""
+
+    name: str
+    kind: Kind
+    members: list[Projection] = field(default_factory=list)
+    # Each tensor has a slice for every expert.
+    is_stacked: bool = False
+
+    @property
+    def role(self) -> str:
+        return self.name.rpartition(".")[2]
+
+    @property
+    def listed_names(self) -> list[str]:
+        """What an ignore list calls it."""
+        return [self.name] if self.kind == "experts" else [it.name for it in self.members]
+
+
+class Survey:
+    def __init__(self, checkpoint: Checkpoint, format: Format, blueprint: Blueprint | None) -> None:
+        self.checkpoint, self.format, self.blueprint = checkpoint, format, blueprint
+        self.layers = layers_prefix(checkpoint) + "."
+        depth = checkpoint.size("num_hidden_layers") or 0
+        drafts = max(checkpoint.size(key) or 0 for key in _DRAFT_LAYERS)
+        self._draft_layers = tuple(f"{self.layers}{depth + n}." for n in range(min(drafts, 16)))
+        self.units: list[Unit] = []
+        # What is not a projection, by whole name.
+        self.others: dict[str, TensorInfo] = {}
+        self.side_parts: set[str] = set()
+        self._sort()
+        for unit in self.units:
+            self._describe(unit)
+
+    def part_of(self, name: str) -> str | None:
+        return "the draft head" if name.startswith(self._draft_layers) else side_part(name)
+
+    def is_loaded(self, name: str) -> bool:
+        return self.part_of(name) not in _NEVER_LOADED
+
+    def site_of(self, module: str) -> str:
+        ends = (sites.EMBEDDING, sites.FINAL_NORM, sites.HEAD)
+        end = next((it for it in ends if self.naming.module(it) == module), None)
+        return end or module.removeprefix(self.layers)
+
+    def endings(self, names: list[str]) -> list[str] | None:
+        """Paths within a layer that name these modules and no others, if there are such."""
+        paths = {self._path(name) for name in names}
+        everywhere = {it for it in self._listed_names if it.endswith(tuple(paths))}
+        return sorted(paths) if everywhere == set(names) and len(paths) < len(names) else None
+
+    def exclusion_advice(self, units: list[Unit]) -> str:
+        names = [name for unit in units for name in unit.listed_names]
+        return self.format.exclusion_advice(names, self.endings(names))
+
+    @cached_property
+    def naming(self) -> Naming:
+        """For the ends of the model, which no expert bears on."""
+        tensors = {k: it for k, it in self.checkpoint.tensors.items() if ".experts." not in k}
+        return Naming(
+            Checkpoint("", self.checkpoint.folder, None, None, self.checkpoint.config, tensors)
+        )
+
+    @cached_property
+    def _listed_names(self) -> list[str]:
+        return [name for unit in self.units for name in unit.listed_names]
+
+    def _path(self, name: str) -> str:
+        is_in_layer = name.startswith(self.layers)
+        return name.removeprefix(self.layers).partition(".")[2] if is_in_layer else name
+
+    def _sort(self) -> None:
+        units: dict[str, Unit] = {}
+        projections: dict[str, Projection] = {}
+        modules: dict[str, dict[str, TensorInfo]] = defaultdict(dict)
+        for name, tensor in self.checkpoint.tensors.items():
+            if part := self.part_of(name):
+                self.side_parts.add(part)
+                if part in _NEVER_LOADED:
+                    continue
+            if one := ".experts." in name and ONE_EXPERT.fullmatch(name):
+                unit, leaf, expert = one[1], one[4], int(one[2])
+                module, role = name[: -len(leaf) - 1], EXPERT_ROLES.get(one[3], one[3])
+            elif stacked := ".experts." in name and STACKED.fullmatch(name):
+                unit, role, expert = stacked[1], stacked[2], None
+                module, leaf = f"{unit}.{role}", stacked[3].lstrip("._") or "weight"
+            else:
+                module, _, leaf = name.rpartition(".")
+                modules[module][leaf] = tensor
+                continue
+            if module not in projections:
+                projections[module] = Projection(module, {}, role, expert=expert)
+                if unit not in units:
+                    units[unit] = Unit(unit, "experts", is_stacked=expert is None)
+                units[unit].members.append(projections[module])
+            projections[module].tensors[leaf] = tensor
+        for module, tensors in modules.items():
+            parent, _, role = module.rpartition(".")
+            kind = self._kind(module, tensors)
+            if kind is None:
+                self.others |= {f"{module}.{leaf}".lstrip("."): it for leaf, it in tensors.items()}
+                continue
+            unit = (
+                f"{parent}.{FUSED_INTO[role]}"
+                if kind == "linear" and role in FUSED_INTO
+                else module
+            )
+            units.setdefault(unit, Unit(unit, kind)).members.append(
+                Projection(module, tensors, role)
+            )
+        self.units = sorted(units.values(), key=lambda unit: natural_order(unit.name))
+
+    def _kind(self, module: str, tensors: dict[str, TensorInfo]) -> Kind | None:
+        codes = stored_codes(tensors)
+        if not (len(codes[1].shape) == 2 if codes else is_stored_quantized(tensors)):
+            return None
+        if self.blueprint and canonical(f"{module}.weight") not in self.blueprint.tensors:
+            return None
+        if side_part(module):
+            return "tower"
+        if module.startswith(self.layers):
+            return "router" if module.rpartition(".")[2] in ROUTERS else "linear"
+        ends: dict[str, Kind] = {
+            self.naming.module(sites.HEAD): "head",
+            self.naming.module(sites.EMBEDDING): "embedding",
+        }
+        return ends.get(module, "tower")
+
+    def _describe(self, unit: Unit) -> None:
+        unit.members.sort(key=lambda it: (it.expert or 0, SHARD_ORDER.get(it.role, 0)))
+        for member in unit.members:
+            member.is_quantized = is_stored_quantized(member.tensors)
+        is_quantized = any(member.is_quantized for member in unit.members)
+        # Experts of one role are built alike, so the first speaks for the rest.
+        firsts: dict[str, Projection] = {}
+        for member in unit.members:
+            first = firsts.setdefault(member.role, member)
+            if first is member:
+                member.choice = self._choose(unit, member, is_quantized)
+                member.sizes = self._sizes(unit, member)
+            else:
+                member.choice, member.sizes = first.choice, first.sizes
+
+    def _choose(self, unit: Unit, member: Projection, is_quantized: bool) -> Choice:
+        """A config may use any spelling that vLLM maps, so one that fits the files is believed."""
+        name = member.name
+        if unit.kind == "experts":
+            last = member.role.replace("_up", "") if unit.is_stacked else name.rpartition(".")[2]
+            name = f"{unit.name}.0.{last}"
+        choices = []
+        for old, new in [("", ""), *_RESPELLINGS.items()]:
+            if name.startswith(old):
+                names = (new + it.removeprefix(old) for it in (name, unit.name))
+                query = Query(next(names), next(names), unit.kind, is_quantized)
+                choices.append(self.format.choose(query))
+                if choices[-1].layout.is_plain != member.is_quantized:
+                    return choices[-1]
+        return choices[0]
+
+    def _sizes(self, unit: Unit, member: Projection) -> tuple[int, int] | None:
+        if self.blueprint is None:
+            return stored_sizes(member.choice.layout, member.tensors)
+        if unit.kind == "experts":
+            experts = self.blueprint.experts.get(canonical(unit.name))
+            return experts.sizes.get(member.role.replace("_up", "")) if experts else None
+        shape = self.blueprint.tensors[canonical(f"{member.name}.weight")][1]
+        if len(shape) != 2:
+            return None
+        # GPT-2 keeps its weights transposed, and quantizers turn them round.
+        turned = (shape[1], shape[0])
+        may_turn = member.role.startswith("c_") and member.is_quantized
+        is_turned = may_turn and stored_sizes(member.choice.layout, member.tensors) == turned
+        return turned if is_turned else (shape[0], shape[1])

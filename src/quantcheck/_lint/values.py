@@ -1,0 +1,199 @@
+"""Scales, zero points and weights that no quantizer means to write."""
+
+import math
+import re
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator
+
+from quantcheck._lint.fusion import FUSED_INTO
+from quantcheck._lint.layouts import Layout
+from quantcheck._lint.problems import Problem, some
+from quantcheck._lint.scan import Codes, Scales, Scanned
+from quantcheck._lint.survey import Projection, Survey, Unit
+
+_FP8_MAX, _FP4_MAX = 448.0, 6.0
+# A group's largest weight is typically 0.01 to 1. An inverted global scale makes it 1e6 or more.
+_LARGEST_TYPICAL_WEIGHT = 1e3
+_LARGEST_WEIGHT = 65_504.0
+# Smoothing moves a module's weights by up to about 10 times against its like in other layers.
+_ABOVE_ITS_LIKE, _BELOW_ITS_LIKE = 50.0, 1e-3
+_FEWEST_ALIKE = 4
+# Where a static scale clips activations that are of the order of 1, or rounds them all to zero.
+_INPUT_LIMITS = (1e-3, 1e6)
+_LEAST_KEY_LIMIT = 1.0
+# Global scales: closer than the first is rounding, and the second is about FP4's own error.
+_EQUAL_SCALES, _FAR_SCALES = 1.01, 1.1
+# Rounded weights bunch in the middle of their range, and at both ends if the sign bit is flipped.
+_EACH_TAIL, _BOTH_TAILS = 0.2, 0.7
+_FEWEST_CODES = 1024
+_GLOBAL_SCALES = ("weight_global_scale", "weight_scale_2")
+_EXPORT_AGAIN = "Quantize and export again, and check the calibration run for NaN or idle modules."
+
+
+def value_problems(survey: Survey, scanned: Scanned) -> Iterator[Problem]:
+    for name, found in scanned.items():
+        is_finite = found.is_finite if isinstance(found, Codes) else math.isfinite(found.peak)
+        if not is_finite and survey.is_loaded(name) and not name.endswith(("mask", "masked_bias")):
+            module, _, leaf = name.rpartition(".")
+            code = "bad-weights" if isinstance(found, Codes) else "bad-scale"
+            yield Problem(code, f"Its {leaf} holds NaN or infinity.", _EXPORT_AGAIN, (module,))
+    sizes: dict[str, dict[str, float]] = defaultdict(dict)
+    for unit in (it for it in survey.units if not it.is_stacked):
+        kind = re.sub(r"\d+", "N", unit.name)
+        for member in unit.members:
+            own = {
+                leaf: it for leaf in member.tensors if (it := scanned.get(f"{member.name}.{leaf}"))
+            }
+            yield from _weight_problems(unit, member, own)
+            if member.is_quantized and not member.choice.layout.is_plain:
+                yield from _zero_point_problems(member, own)
+                yield from _input_problems(member, own)
+                yield from _scale_problems(member, own, sizes[f"{kind}.{member.role}"])
+        yield from _global_scale_problems(unit, scanned)
+    for alike in sizes.values():
+        yield from _outlier_problems(alike)
+    yield from _cache_problems(scanned)
+
+
+def _weight_problems(unit: Unit, member: Projection, own: Scanned) -> Iterator[Problem]:
+    layout = member.choice.layout
+    leaf = layout.codes if layout.codes in own else "weight"
+    codes = own.get(leaf)
+    if not isinstance(codes, Codes) or member.tensors[leaf].elements < 2:
+        return
+    # Some towers start a projection at zero on purpose.
+    if codes.constant is not None and codes.is_finite and unit.kind != "tower":
+        what = "zero" if codes.constant == 0 else "the same"
+        message = f"Every value in its {leaf} is {what}: the module is dead."
+        yield Problem(
+            "bad-weights", message, _EXPORT_AGAIN, (member.name,), evidence={"dead": True}
+        )
+    is_large = member.tensors[leaf].bytes >= _FEWEST_CODES
+    if is_large and min(codes.tails) > _EACH_TAIL and sum(codes.tails) > _BOTH_TAILS:
+        message = (
+            "Its codes bunch at both ends of their range instead of the middle, as signed values "
+            "do when they are packed as unsigned."
+        )
+        fix = f"Add {2 ** (layout.bits - 1)} to the signed codes before packing, and export again."
+        yield Problem("bad-weights", message, fix, (member.name,))
+
+
+def _zero_point_problems(member: Projection, own: Scanned) -> Iterator[Problem]:
+    layout = member.choice.layout
+    zeros = own.get("qzeros") or own.get("weight_zero_point")
+    if not isinstance(zeros, Codes) or not layout.is_packed_integer or 32 % layout.bits:
+        return
+    if layout.packing == "gptq" and not layout.zero_points and zeros.constant is None:
+        message = (
+            'Its zero points vary, and the config says "sym": true, so vLLM ignores them and '
+            "shifts the weights."
+        )
+        yield Problem("bad-zero-points", message, "Quantize again with sym=True.", (member.name,))
+    if layout.zero_points and zeros.constant in (0, 2**32 - 1) and layout.packing != "gptq":
+        message = (
+            "Its zero points are all at one end of their range, which gives every weight one sign."
+        )
+        yield Problem("bad-zero-points", message, _EXPORT_AGAIN, (member.name,))
+
+
+def _scale_problems(member: Projection, own: Scanned, alike: dict[str, float]) -> Iterator[Problem]:
+    layout, place = member.choice.layout, (member.name,)
+    scales = own.get(layout.scale)
+    if not isinstance(scales, Scales):
+        return
+    factor = _largest_code(layout)
+    for leaf in _GLOBAL_SCALES:
+        if isinstance(single := own.get(leaf), Scales) and math.isfinite(single.peak):
+            if single.peak == 0:
+                yield Problem("bad-scale", f"Its {leaf} is zero.", _EXPORT_AGAIN, place)
+                return
+            factor *= single.peak if leaf == "weight_scale_2" else 1 / single.peak
+    if not math.isfinite(scales.peak):
+        return
+    share = (
+        f"{scales.zeros:,} of its {scales.elements:,} scales are zero, which erases their weights."
+    )
+    if 2 * scales.zeros > scales.elements:
+        yield Problem("bad-scale", share, _EXPORT_AGAIN, place, evidence={"dead": True})
+        return
+    # A scale that is itself in 8 bits underflows for a healthy group of small weights.
+    if scales.zeros and member.tensors[layout.scale].bits > 8:
+        fix = "If those weights are not zero in the reference too, export again."
+        yield Problem("bad-scale", share, fix, place, "warn")
+    typical, peak = scales.median * factor, scales.peak * factor
+    if typical > _LARGEST_TYPICAL_WEIGHT or peak > _LARGEST_WEIGHT:
+        message = f"Its scales make weights of up to {peak:.3g}."
+        if layout.packing == "fp4" and layout.singles:
+            message += " Its global scale may be inverted."
+        yield Problem("bad-scale", message, _EXPORT_AGAIN, place)
+    else:
+        alike[member.name] = typical
+
+
+def _outlier_problems(alike: dict[str, float]) -> Iterator[Problem]:
+    if len(alike) < _FEWEST_ALIKE or not (usual := statistics.median(alike.values())):
+        return
+    for name, typical in alike.items():
+        if not _BELOW_ITS_LIKE < typical / usual < _ABOVE_ITS_LIKE:
+            message = (
+                f"Its weights are {typical / usual:.3g} times the size of its like in other layers."
+            )
+            fix = "Run quantcheck compare, which tells whether the reference's are too."
+            yield Problem("bad-scale", message, fix, (name,), "warn")
+
+
+def _input_problems(member: Projection, own: Scanned) -> Iterator[Problem]:
+    layout = member.choice.layout
+    for leaf in ("input_scale", "input_global_scale"):
+        scale = own.get(leaf)
+        if leaf not in layout.singles or not isinstance(scale, Scales) or math.isinf(scale.peak):
+            continue
+        fix = "Calibrate again so that every module sees data."
+        if scale.peak == 0:
+            yield Problem("bad-scale", f"Its {leaf} is zero.", fix, (member.name,))
+            continue
+        span = {"fp4": _FP8_MAX * _FP4_MAX, "fp8": _FP8_MAX}.get(layout.packing, 127)
+        limit = span * (scale.peak if leaf == "input_scale" else 1 / scale.peak)
+        if not _INPUT_LIMITS[0] < limit < _INPUT_LIMITS[1]:
+            message = f"Its {leaf} is set for inputs of up to {limit:.3g}, which is not plausible."
+            yield Problem("bad-scale", message, fix, (member.name,), "warn")
+
+
+def _global_scale_problems(unit: Unit, scanned: Scanned) -> Iterator[Problem]:
+    fused: dict[int | None, dict[str, float]] = defaultdict(dict)
+    for member in unit.members:
+        if member.role in FUSED_INTO and member.choice.layout.packing == "fp4":
+            for leaf in _GLOBAL_SCALES:
+                scale = scanned.get(f"{member.name}.{leaf}")
+                if isinstance(scale, Scales) and 0 < scale.peak < math.inf:
+                    fused[member.expert][member.name] = scale.peak
+    for scales in fused.values():
+        if (ratio := max(scales.values()) / min(scales.values())) > _EQUAL_SCALES:
+            listed = some(f"{name.rpartition('.')[2]} {it:.4g}" for name, it in scales.items())
+            usual = statistics.median_low(scales.values())
+            odd = [name for name, it in scales.items() if it != usual or len(scales) == 2]
+            yield Problem(
+                "unequal-global-scales",
+                f"vLLM keeps one global scale for shards that it fuses, and these differ "
+                f"({listed}), so some are scaled wrongly by {ratio:.3g}.",
+                "Quantize again with one global scale for each fused group.",
+                tuple(odd),
+                "fail" if ratio > _FAR_SCALES else "warn",
+            )
+
+
+def _cache_problems(scanned: Scanned) -> Iterator[Problem]:
+    fix = "Calibrate k_scale and v_scale again, or serve with a 16-bit --kv-cache-dtype."
+    for name, scale in scanned.items():
+        if isinstance(scale, Scales) and name.endswith((".k_scale", ".v_scale")):
+            module, _, leaf = name.rpartition(".")
+            if scale.zeros:
+                yield Problem("cache-scales", f"Its {leaf} is zero.", fix, (module,))
+            elif leaf == "k_scale" and scale.peak * _FP8_MAX < _LEAST_KEY_LIMIT:
+                message = f"Its k_scale clips keys at {scale.peak * _FP8_MAX:.2g}, which is tiny."
+                yield Problem("cache-scales", message, fix, (module,), "warn")
+
+
+def _largest_code(layout: Layout) -> float:
+    return {"fp8": _FP8_MAX, "fp4": _FP4_MAX}.get(layout.packing, 2.0 ** (layout.bits - 1))
