@@ -53,7 +53,7 @@ def test_importing_loads_nothing_heavy():
 
 
 def test_pytest_finds_the_plugin_which_loads_nothing_until_it_is_used(sources, tmp_path):
-    venv = installing.install(sources["wheel"], tmp_path, without=["anyio", "hypothesis"])
+    venv = installing.install(sources["wheel"], tmp_path)
     (project := tmp_path / "project").mkdir()
     (project / "test_unrelated.py").write_text(
         "import sys\n"

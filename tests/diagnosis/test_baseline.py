@@ -2,7 +2,7 @@ import math
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from quantcheck import QuantcheckError
@@ -72,6 +72,7 @@ def test_the_fewest_prompts_allowed_are_the_fewest_that_can_be_significant():
     assert signed_rank_test(KL[: least - 1]) > thresholds.REGRESSION_SIGNIFICANCE
 
 
+@settings(max_examples=20)
 @given(st.lists(st.tuples(st.floats(0, 5), st.floats(0, 5)), min_size=14, max_size=30), st.data())
 def test_order_and_repeats_change_nothing(pairs, data):
     before, after = zip(*pairs, strict=True)

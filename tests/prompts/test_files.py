@@ -40,6 +40,7 @@ SAVED = {
     "quoted.csv": table("prompt", "{it}"),
     "unquoted.csv": "\n".join(["prompt", *ASKED]),
     "alone.csv": table("My prompts, for May\nprompt", "{it}"),
+    "spaced.csv": table('My prompts\nFor May\n""\nprompt', "{it}"),
     "joined.csv": table("id,prompt", "{n},{it}").replace("\n1,", "\nid,prompt\n1,"),
     "tabs.tsv": "\n".join(f"{it}\tx" for it in ["prompt", *ASKED]),
 }

@@ -131,7 +131,7 @@ def _judged(pairs: list[_Pair]) -> list[Draft]:
     evidence = {"kl": after, "baseline": before, "typical_ratio": typical, "p_value": chance}
     evidence |= {"pairs": len(pairs), "rose": rose}
     if chance < thresholds.REGRESSION_SIGNIFICANCE:
-        message += f", typically by {typical - 1:.0%} (p = {chance:.2g})."
+        message += f", typically {typical:.3g}-fold (p = {chance:.2g})."
         return [_draft("fail", message, _FIX, worst_prompts=worst, **evidence)]
     if is_material and after > thresholds.UNEVEN_KL_RATIO * before:
         message += f", too unevenly to be significant (p = {chance:.2g})."

@@ -52,10 +52,11 @@ def _find_header(path: Path, lines: list[str], column: str | None) -> tuple[str,
 
     csv.Sniffer goes by the counts of characters, which prose full of commas misleads.
     """
-    widest: list[str] = []
+    likeliest: list[str] = []
     above = dict.fromkeys(_SEPARATORS, 0)
-    filled = (it for it in enumerate(lines, start=1) if it[1].strip() and it[1][:2] != "# ")
+    filled = (it for it in enumerate(lines, start=1) if not _is_blank(it[1]) and it[1][:2] != "# ")
     for titles, (number, line) in enumerate(itertools.islice(filled, _MOST_TITLE_ROWS)):
+        starts_a_block = titles == 0 or _is_blank(lines[number - 2])
         for separator in _SEPARATORS:
             with suppress(csv.Error):
                 cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
@@ -65,12 +66,16 @@ def _find_header(path: Path, lines: list[str], column: str | None) -> tuple[str,
                 if is_top and set(names) & set(_wanted(column)):
                     if len(cells) > 1:
                         return separator, number
-                    if titles < 2 or not lines[number - 2].strip():
+                    if titles == 1 or starts_a_block:
                         return _NO_SEPARATOR, number
                 above[separator] = max(above[separator], len(names))
-                if len(names) > len(widest) and len(widest) < 2:
-                    widest = names
-    raise no_such_column(f"{path}, header", column, widest)
+                if starts_a_block and len(likeliest) < min(len(names), 2):
+                    likeliest = names
+    raise no_such_column(f"{path}, header", column, likeliest)
+
+
+def _is_blank(line: str) -> bool:
+    return not line.strip(' "' + "".join(_SEPARATORS))
 
 
 def _records(path: Path, lines: list[str], separator: str, first_line: int) -> Iterator[_Record]:

@@ -39,13 +39,18 @@ def answer_text(tokenizer: Any, prompt_ids: list[int], answer_ids: list[int]) ->
     """
     prompt_end = tokenizer.decode(prompt_ids[-_PROMPT_END_TOKENS:]).rstrip()
     opened = next((opener for opener in THINKING if prompt_end.endswith(opener)), "")
-    added = getattr(tokenizer, "added_tokens_decoder", None)
-    special = {
-        token_id: token.content
-        for token_id, token in (added.items() if isinstance(added, dict) else ())
-        if token.special
-    }
-    if not any(special.get(token_id) in _ALL for token_id in answer_ids):
+    special = _special_tokens(tokenizer, answer_ids)
+    if not set(special.values()) & set(_ALL):
         return opened + tokenizer.decode(answer_ids, skip_special_tokens=True)
     kept = [it for it in answer_ids if it not in special or special[it] in _ALL]
     return opened + tokenizer.decode(kept)
+
+
+def _special_tokens(tokenizer: Any, token_ids: list[int]) -> dict[int, str]:
+    """Found by decoding, since Mistral's tokenizers have no list of their added tokens."""
+    return {
+        token_id: tokenizer.decode([token_id])
+        for token_id in set(token_ids)
+        if not tokenizer.decode([token_id], skip_special_tokens=True)
+        and tokenizer.decode([token_id])
+    }
