@@ -2,13 +2,13 @@
 
 import json
 import shutil
-import struct
 import subprocess
 import sys
 
 import pytest
 
 from quantcheck._cli import main
+from tests.zoo import sparse
 
 
 @pytest.fixture
@@ -103,16 +103,18 @@ def test_a_checkpoints_code_is_not_run_unless_trusted(command, changed, tiny_mod
     assert "--trust-remote-code" in printed
 
 
-def test_a_model_that_cannot_fit_is_inconclusive(command, copy):
-    size = 2**41
-    header = json.dumps({"w": {"dtype": "BF16", "shape": [size // 2], "data_offsets": [0, size]}})
-    with (copy / "model.safetensors").open("wb") as file:
-        file.write(struct.pack("<Q", len(header)) + header.encode())
-        file.truncate(8 + len(header) + size)
-    code, printed = command("compare", copy, copy)
+def test_a_model_that_cannot_fit_is_linted_and_inconclusive(command, tiny_model, tmp_path):
+    config = json.loads((tiny_model() / "config.json").read_text()) | {"vocab_size": 2**32}
+    tensors = sparse.quantized(sparse.shapes_of(config), lambda _: None)
+    huge = sparse.write(tmp_path / "huge", config, tensors)
+    code, printed = command("compare", huge, huge)
     assert code == 2
     assert "INCONCLUSIVE" in printed
     assert "2,048.0 GiB" in printed
+    del tensors["model.norm.weight"]
+    code, printed = command("compare", huge, sparse.write(tmp_path / "broken", config, tensors))
+    assert code == 1
+    assert "missing-tensor model.norm" in printed
 
 
 @pytest.mark.parametrize(
@@ -132,6 +134,10 @@ def test_a_model_that_cannot_fit_is_inconclusive(command, copy):
         (["--engine", "transformers", "--kv-cache-dtype", "fp8"], "needs vLLM"),
         (["--json", "/proc/nowhere/report.json"], "Can't write"),
         (["--json", "."], "is a folder"),
+        (["--html", "same", "--markdown", "same"], "would overwrite the file that --html writes"),
+        (["--min-top1", "90"], "at most 1"),
+        (["--vllm-version", "latest"], "give a release"),
+        (["--baseline", "absent.json"], "Can't read"),
         (["--prompts", "/dev/null"], "holds no prompts"),
         (["--prompts", "absent.jsonl"], "Can't read"),
     ],

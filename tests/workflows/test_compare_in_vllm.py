@@ -42,7 +42,8 @@ def test_the_reference_against_itself_passes_with_kl_0(run, int4):
     assert [layer["drift"] for layer in report["layers"]] == [0] * 30
     assert report["run"]["reference_cached"]
     ran = [check["name"] for check in report["checks"] if check["status"] == "ran"]
-    assert ran == ["self-check", "logits", "range", "layers", "probes", "decode", "generation"]
+    measured = ["self-check", "logits", "range", "layers", "probes", "decode", "generation"]
+    assert ran == [*measured, "lint-tensors", "lint-format", "lint-values", "lint-reference"]
 
 
 def test_healthy_int4_is_lossy_but_not_broken(int4):
@@ -106,10 +107,15 @@ def test_a_zeroed_nan_or_tenfold_scale_fails_at_its_projection(run, small, tmp_p
     ruined = faults.three_ruined_scales(copy, turn)
     report = run(copy.save(tmp_path / "broken"))
     assert report["exit_code"] == 1
-    assert places(report) == list(ruined)
     assert report["first_divergent"] == {"layer": 1, "module": next(iter(ruined))}
-    expected = ["non-finite" if np.isnan(it) else "layer-diverges" for it in ruined.values()]
-    assert [it["code"] for it in defects(report)] == expected
+    measured = [it for it in defects(report) if it["code"] != "bad-scale"]
+    assert [it["location"]["module"] for it in measured] == list(ruined)
+    for found, factor in zip(measured, ruined.values(), strict=True):
+        assert found["code"] == ("non-finite" if np.isnan(factor) else "layer-diverges")
+        # Lint can see the first two in the files, and then gives their cause.
+        cause = found if found["caused_by"] is None else report["findings"][found["caused_by"]]
+        assert cause["code"] == ("layer-diverges" if factor == 10 else "bad-scale")
+        assert cause["location"] == found["location"]
     assert {it["evidence"]["blame"] for it in defects(report)} == {"weights"}
     assert report["logits"]["kl_mean"] is None
 
@@ -142,7 +148,8 @@ def assert_overflow_is_diagnosed(report):
     assert 'Set "dtype": "bfloat16" in config.json' in overflow["fix"]
     assert overflow["evidence"]["verified"]
     assert overflow["evidence"]["peak"] > 65_504
-    assert report["findings"][finding(report, "empty-output")["caused_by"]] == overflow
+    for code in ("empty-output", "dtype-narrowed"):
+        assert report["findings"][finding(report, code)["caused_by"]] == overflow
 
 
 def test_float16_overflow_is_named_with_its_one_line_fix(run, overflowing):
@@ -167,10 +174,19 @@ def test_a_checkpoint_that_kills_the_engine_gives_its_root_error(run, small, cha
             "model.norm.weight"
         ].clone()
 
-    report = run(changed(small["w4a16"], add_a_tensor))
-    assert (report["exit_code"], codes(report)) == (1, ["engine-crash"])
-    assert "ValueError" in finding(report, "engine-crash")["message"]
-    assert "stowaway" in finding(report, "engine-crash")["message"]
+    broken = changed(small["w4a16"], add_a_tensor)
+    stopped = run(broken)
+    assert (stopped["exit_code"], codes(stopped)) == (1, ["unexpected-tensor"])
+    assert stopped["run"]["version"] is None
+
+    report = run(broken, "--allow", "unexpected-tensor")
+    assert (report["exit_code"], codes(report)) == (1, ["engine-crash", "unexpected-tensor"])
+    crash = finding(report, "engine-crash")
+    assert "ValueError" in crash["message"]
+    assert "stowaway" in crash["evidence"]["error"]
+    assert (
+        "Lint explains it as unexpected-tensor at model.layers.3.mlp.stowaway" in crash["message"]
+    )
     assert report["logits"] is None
 
 

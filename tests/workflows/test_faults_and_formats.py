@@ -60,7 +60,7 @@ def test_each_fault_is_one_finding_at_its_place(
         tiny_quantized["w4a16-asymmetric"], lambda it: truth.extend(fault(it, random.Random(4)))
     )
     report = compare_here(tiny_model(), broken)
-    assert len(places(report)) == 1, report["stdout"]
+    assert len([it for it in defects(report) if it["caused_by"] is None]) == 1, report["stdout"]
     assert report["first_divergent"]["module"] in truth
 
 

@@ -64,4 +64,11 @@ BROKEN = [
     ("damaged file", "shard truncated", "w4a16", faults.truncated_shard),
     ("wrong scale", "scale x1.2", "w8a16", faults.scaled(1.2)),
     ("bad group", "one group zeroed", "rotated", faults.dead_group),
+    ("fused shards", "one of q, k, v left in 16 bits", "w4a16", faults.one_shard_left_in_16_bits),
+    ("stray tensor", "an observer's state saved", "w8a8", faults.stray_tensor),
+    ("refused config", "desc_act", "gptq-export", faults.activation_order),
+    # No run of the engine shows these.
+    ("tokenizer truncation", "calibration's limit saved", "w8a16", faults.saved_truncation),
+    ("duplicate tensor", "a stale copy in another shard", "w8a16", faults.stale_second_copy),
+    ("chat template", "tool results dropped", "w8a16", faults.template_drops_tool_results),
 ]

@@ -20,6 +20,21 @@ class Copy:
         self.texts = {path.name: path.read_text("utf-8") for path in source.glob("*.jinja")}
         self.config = self.files["config.json"]
         self.bytes_to_cut = 0
+        # Tensors for a second shard, which comes with an index.
+        self.second_shard = {}
+
+    def file(self, name):
+        """Any JSON file, to be saved as it is left."""
+        return self.files.setdefault(name, json.loads((self._source / name).read_text("utf-8")))
+
+    @property
+    def quantization(self):
+        return self.config["quantization_config"]
+
+    def replace(self, module, tensors):
+        """Store a module as these tensors, by their last names, in place of its own."""
+        self.tensors = {k: v for k, v in self.tensors.items() if not k.startswith(f"{module}.")}
+        self.tensors |= {f"{module}.{leaf}": tensor for leaf, tensor in tensors.items()}
 
     def scale_name(self, module):
         """The tensor that scales a module: its quantization scale, or else its weight."""
@@ -45,6 +60,11 @@ class Copy:
         save_file({k: v.contiguous() for k, v in self.tensors.items()}, weights, {"format": "pt"})
         with weights.open("r+b") as file:
             file.truncate(weights.stat().st_size - self.bytes_to_cut)
+        if self.second_shard:
+            save_file(self.second_shard, folder / "second.safetensors", {"format": "pt"})
+            places = dict.fromkeys(self.tensors, weights.name)
+            places |= dict.fromkeys(self.second_shard, "second.safetensors")
+            self.files["model.safetensors.index.json"] = {"metadata": {}, "weight_map": places}
         texts = self.texts | {name: json.dumps(value) for name, value in self.files.items()}
         for name, text in texts.items():
             (folder / name).write_text(text, "utf-8")

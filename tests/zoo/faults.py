@@ -75,7 +75,7 @@ def dead_group(copy, rng):
     return [module]
 
 
-def _map_codes(packed, change):
+def map_codes(packed, change):
     """Apply `change` to the 4-bit codes [..., 8] in each int32."""
     shifts = torch.arange(0, 32, 4)
     codes = change((packed.long()[..., None] >> shifts) & 15) & 15
@@ -92,7 +92,7 @@ def _codes(copy, module):
 
 def shifted_zero_points(copy, rng):
     module = any_projection(copy, rng)
-    _map_codes(_zero_points(copy, module), lambda codes: (codes + 2).clamp(max=15))
+    map_codes(_zero_points(copy, module), lambda codes: (codes + 2).clamp(max=15))
     return [module]
 
 
@@ -100,19 +100,19 @@ def zero_points_off_by_one_everywhere(copy, rng):
     """As GPTQ v2 zeros are when read as v1."""
     for layer in every_layer(copy):
         for path in PROJECTIONS:
-            _map_codes(_zero_points(copy, f"{layer}.{path}"), lambda it: (it + 1).clamp(max=15))
+            map_codes(_zero_points(copy, f"{layer}.{path}"), lambda it: (it + 1).clamp(max=15))
     return [f"model.layers.0.{path}" for path in PROJECTIONS]
 
 
 def other_packing_order(copy, rng):
     module = any_projection(copy, rng)
-    _map_codes(_codes(copy, module), lambda codes: codes[..., [0, 2, 4, 6, 1, 3, 5, 7]])
+    map_codes(_codes(copy, module), lambda codes: codes[..., [0, 2, 4, 6, 1, 3, 5, 7]])
     return [module]
 
 
 def signed_packer(copy, rng):
     module = any_projection(copy, rng)
-    _map_codes(_codes(copy, module), lambda codes: codes ^ 8)
+    map_codes(_codes(copy, module), lambda codes: codes ^ 8)
     return [module]
 
 
@@ -186,7 +186,7 @@ def overflows_float16(copy, rng):
 
 def tiny_cache_scales(copy, rng):
     scheme = {"num_bits": 8, "type": "float", "strategy": "tensor", "dynamic": False}
-    copy.config["quantization_config"]["kv_cache_scheme"] = scheme | {"symmetric": True}
+    copy.quantization["kv_cache_scheme"] = scheme | {"symmetric": True}
     for layer in every_layer(copy):
         for name in ("k_scale", "v_scale"):
             copy.tensors[f"{layer}.self_attn.{name}"] = torch.tensor([0.001], dtype=torch.bfloat16)
@@ -194,10 +194,57 @@ def tiny_cache_scales(copy, rng):
 
 
 def quantized_module_on_ignore_list(copy, rng):
-    copy.config["quantization_config"]["ignore"].append(any_projection(copy, rng))
-    return []
+    copy.quantization["ignore"].append(module := any_projection(copy, rng))
+    return [module]
 
 
 def truncated_shard(copy, rng):
     copy.bytes_to_cut = rng.randrange(1, 10**6)
+    return []
+
+
+def in_16_bits(copy, module):
+    """Put a projection back unquantized, with weights of a usual size."""
+    scales = copy.scales(module)
+    inputs = {"o_proj": "hidden_size", "down_proj": "intermediate_size"}
+    width = copy.config[inputs.get(module.rpartition(".")[2], "hidden_size")]
+    weight = torch.randn(len(scales), width, generator=torch.Generator().manual_seed(0))
+    copy.replace(module, {"weight": (0.08 * weight).bfloat16()})
+
+
+def one_shard_left_in_16_bits(copy, rng):
+    in_16_bits(copy, module := f"{any_layer(copy, rng)}.{rng.choice(ATTENTION[:3])}")
+    copy.quantization["ignore"].append(module)
+    return [module]
+
+
+def stray_tensor(copy, rng):
+    module = any_projection(copy, rng)
+    copy.tensors[f"{module}.observer_max"] = torch.ones(1)
+    return [module]
+
+
+def activation_order(copy, rng):
+    copy.quantization["desc_act"] = True
+    return []
+
+
+def saved_truncation(copy, rng):
+    limit = {"direction": "Right", "max_length": rng.choice([512, 2048])}
+    copy.file("tokenizer.json")["truncation"] = limit | {"strategy": "LongestFirst", "stride": 0}
+    return []
+
+
+def stale_second_copy(copy, rng):
+    """Left behind by an earlier export, and so small a change that no run would show it."""
+    name = copy.scale_name(module := any_projection(copy, rng))
+    copy.second_shard[name] = copy.tensors[name] * 1.01
+    return [module]
+
+
+def template_drops_tool_results(copy, rng):
+    """No built-in prompt reaches the change."""
+    loop = "{% for message in messages %}"
+    skipping = "{% for message in messages if message['role'] != 'tool' %}"
+    copy.texts = {name: text.replace(loop, skipping) for name, text in copy.texts.items()}
     return []

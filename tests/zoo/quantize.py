@@ -7,6 +7,7 @@ With --dequantized, each OUT also gets the weights as its quantizer reads them b
 
 import argparse
 import json
+import runpy
 import shutil
 import tempfile
 from pathlib import Path
@@ -16,6 +17,7 @@ from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 DEQUANTIZED = "dequantized/weights.safetensors"
+WIDENING = Path(__file__).parents[2] / "src/quantcheck/_capture/widening.py"
 # name: (export format, symmetric)
 AUTO_ROUND = {"awq-export": ("auto_awq", False), "gptq-export": ("auto_gptq", True)}
 
@@ -114,6 +116,9 @@ def main():
     parser.add_argument("--dequantized", action="store_true")
     parser.add_argument("--ignore", action="append", default=[], help="for llm-compressor")
     args = parser.parse_args()
+    # Calibration takes minutes otherwise, on a processor with no bf16 instructions.
+    widening = runpy.run_path(str(WIDENING))
+    widening["widen_slow_products"]()
     for job in args.jobs:
         recipe, _, target = job.partition("=")
         out = Path(target + ".partial")

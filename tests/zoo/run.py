@@ -16,6 +16,7 @@ from tests.zoo.command import quantcheck
 from tests.zoo.editing import Copy
 
 RESULTS = store.ROOT / ".cache/zoo"
+RULES = ("src/quantcheck/_diagnosis", "src/quantcheck/_lint")
 
 
 def compare(folder, flags=()):
@@ -45,7 +46,7 @@ def kept(name, make, *arguments):
     path = RESULTS / f"{name}.json"
     if not path.exists():
         # The commit that last changed a rule or a threshold.
-        log = ["git", "log", "-1", "--format=%h", "--", "src/quantcheck/_diagnosis"]
+        log = ["git", "log", "-1", "--format=%h", "--", *RULES]
         commit = subprocess.run(log, cwd=store.ROOT, capture_output=True, text=True).stdout.strip()
         result = make(*arguments) | {"commit": commit}
         path.with_suffix(".partial").write_text(json.dumps(result))

@@ -63,7 +63,8 @@ class Naming:
 
     def _find_ends(self, checkpoint: Checkpoint) -> dict[str, str]:
         trunk = self._layers.rpartition(".")[0]
-        vocabulary = checkpoint.size("vocab_size") or 1
+        # Loosely, so that a table is still found when the config has its size wrong.
+        vocabulary = 0.75 * (checkpoint.size("vocab_size") or 1)
         norms: list[str] = []
         tables: list[str] = []
         heads: list[str] = []

@@ -27,9 +27,7 @@ _SEEN_AS = {
 
 
 def lint_drafts(linted: Linted) -> list[Draft]:
-    """In forward order, after those that have no place."""
-    drafts = [_draft(problem, linted) for problem in linted.problems]
-    return sorted(drafts, key=lambda it: sites.forward_order(it.sites[0]) if it.sites else (-2, 0))
+    return [_draft(problem, linted) for problem in linted.problems]
 
 
 def merged(
@@ -63,17 +61,15 @@ def explain_crash(crash: Draft, linted: list[Draft]) -> None:
 
 
 def _draft(problem: Problem, linted: Linted) -> Draft:
-    places = {module: linted.site_of(module) for module in problem.modules}
-    modules = sorted(places, key=lambda module: sites.forward_order(places[module]))
     return Draft(
         problem.code,
         problem.severity,
         problem.message,
         problem.fix,
-        sites=[places[module] for module in modules],
+        sites=list(map(linted.site_of, problem.modules)),
         blame=_BLAME.get(problem.code, "weights") if problem.severity == "fail" else None,
         evidence=problem.evidence | {"effect": problem.effect},
-        modules=modules,
+        modules=list(problem.modules),
     )
 
 

@@ -11,6 +11,7 @@ from quantcheck._lint.blueprint import Blueprint, canonical
 from quantcheck._lint.layouts import CODE_LEAVES, Need, needs, same_shape, stored_codes
 from quantcheck._lint.problems import Effect, Problem, some
 from quantcheck._lint.survey import Projection, Survey, Unit
+from quantcheck._schema import sites
 from quantcheck._schema.report import Severity
 
 _EXPORT_AGAIN = "Export the checkpoint again."
@@ -65,15 +66,20 @@ def _unit_problems(survey: Survey, unit: Unit) -> Iterator[Problem]:
         layout = member.choice.layout
         if stored_codes(member.tensors) is None and not survey.format.unknown:
             yield _missing(survey, member.name, layout.codes)
-        elif member.sizes is None or member.is_quantized == layout.is_plain:
+        elif member.sizes is None or (member.is_quantized and layout.is_plain):
             # Either another rule's business, or an unknown format's.
             continue
         elif unit.is_stacked:
-            yield from _stacked_problems(survey, unit, member, member.sizes)
-        else:
-            wanted = {"weight": Need(WIDE_FLOATS, member.sizes)}
-            wanted = wanted if layout.is_plain else needs(layout, *member.sizes)
-            yield from _projection_problems(survey, member, wanted)
+            if member.is_quantized or layout.is_plain:
+                yield from _stacked_problems(survey, unit, member, member.sizes)
+        elif member.is_quantized:
+            yield from _projection_problems(survey, member, needs(layout, *member.sizes))
+        elif layout.is_plain:
+            yield from _projection_problems(
+                survey, member, {"weight": Need(WIDE_FLOATS, member.sizes)}
+            )
+        elif (weight := member.tensors.get("weight")) and weight.shape != member.sizes:
+            yield _misshapen(member.name, "weight", weight, member.sizes)
 
 
 def _projection_problems(
@@ -140,9 +146,7 @@ def _stray_problems(survey: Survey, blueprint: Blueprint) -> Iterator[Problem]:
     for name, tensor in (survey.others | biases).items():
         known = blueprint.tensors.get(canonical(name))
         if known is None:
-            if not (
-                survey.format.unknown and canonical(_module(name) + ".weight") in blueprint.tensors
-            ):
+            if not (survey.format.unknown and _is_under_a_weight(name, blueprint)):
                 yield from _stray(survey, name)
         elif tensor.dtype in WIDE_FLOATS and not same_shape(tensor.shape, known[1]):
             yield _misshapen(_module(name), name.rpartition(".")[2], tensor, known[1])
@@ -153,6 +157,12 @@ def _stray_problems(survey: Survey, blueprint: Blueprint) -> Iterator[Problem]:
                 yield from _stray(survey, f"{member.name}.{next(iter(member.tensors))}")
 
 
+def _is_under_a_weight(name: str, blueprint: Blueprint) -> bool:
+    """An unknown format may keep anything there, as in `q_proj.weight.absmax`."""
+    owners = (name.rsplit(".", depth)[0] for depth in (1, 2, 3))
+    return any(canonical(f"{owner}.weight") in blueprint.tensors for owner in owners)
+
+
 def _stray(survey: Survey, name: str) -> Iterator[Problem]:
     blueprint = survey.blueprint or Blueprint()
     if _PASSED_OVER.search(name) or any(re.search(it, name) for it in blueprint.tolerated):
@@ -160,22 +170,30 @@ def _stray(survey: Survey, name: str) -> Iterator[Problem]:
     if any(f".{transform}_" in name for transform in survey.format.transforms):
         return
     is_buffer = canonical(name) in blueprint.unsaved
-    what = "a buffer that the model computes for itself" if is_buffer else "a tensor"
     is_ours = is_buffer or blueprint.is_exact or name.startswith(survey.layers)
     # An expert's tensor that fits no mapping is dropped, and other models' loaders vary.
     is_sure = is_buffer or (blueprint.is_exact and ".experts." not in name)
     yield Problem(
         "unexpected-tensor",
-        f"The files hold {what}, {name}, that vLLM has no place for, so it refuses to load."
-        if is_buffer
-        else f"The files hold a {name.rpartition('.')[2]} here that the architecture and the "
-        "scheme have no place for. vLLM refuses such a tensor.",
+        f"The files hold {_strayness(survey, blueprint, name)}. vLLM has no place for that, and "
+        "refuses to load.",
         "Delete it from the shard and the index, or restore the config that it belongs to.",
         (_module(name),),
         severity="fail" if is_ours else "warn",
         effect="crash" if is_sure else "likely-crash",
         evidence={"tensor": name},
     )
+
+
+def _strayness(survey: Survey, blueprint: Blueprint, name: str) -> str:
+    if canonical(name) in blueprint.unsaved:
+        return f"{name}, a buffer that the model computes for itself"
+    layer, depth = sites.layer_of(survey.site_of(name)), survey.checkpoint.size("num_hidden_layers")
+    if layer is not None and depth is not None and layer >= depth:
+        return f"more layers than the config's {depth}"
+    if canonical(f"{_module(name)}.weight") in blueprint.tensors or ".experts." in name:
+        return f"a tensor {name.rpartition('.')[2]} here that the config does not call for"
+    return "a module that the architecture does not have"
 
 
 def _absent_problems(survey: Survey, blueprint: Blueprint) -> Iterator[Problem]:
@@ -186,7 +204,7 @@ def _absent_problems(survey: Survey, blueprint: Blueprint) -> Iterator[Problem]:
         for member in unit.members if unit.kind != "experts" else ():
             stored.update(canonical(f"{member.name}.{it}") for it in (*member.tensors, "weight"))
     if survey.format.unknown:
-        stored |= {f"{_module(name)}.weight" for name in stored}
+        stored |= {f"{_module(name)}.weight" for name in stored if not name.endswith(".bias")}
     lost_parts = set()
     for key, (name, _) in blueprint.tensors.items():
         if key in stored or key in blueprint.optional or not survey.is_loaded(name):

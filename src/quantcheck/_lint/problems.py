@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -15,7 +15,7 @@ Release = tuple[int, int]
 OLDEST, NEWEST = (0, 11), (0, 35)
 # `likely-crash` hangs on a model's own loader, so a run in the engine can refute it.
 Effect = Literal["crash", "likely-crash", "misload"]
-_MOST_NAMED = 6
+_MOST_NAMED = 7
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,19 +79,19 @@ class Problem:
         )
 
 
-def grouped(problems: Iterable[Problem]) -> list[Problem]:
-    """One problem for each cause. The first module in forward order supplies the message."""
+def grouped(problems: Iterable[Problem], order: Callable[[str], Any]) -> list[Problem]:
+    """One problem for each cause, in the `order` of modules. The first supplies the message."""
     causes = defaultdict(list)
     for problem in problems:
         wording = re.sub(r"\d[\d,.e+-]*", "N", problem.message)
         causes[problem.code, problem.severity, problem.scope, problem.fix, wording].append(problem)
     merged = []
     for alike in causes.values():
-        first = min(alike, key=lambda it: min(map(natural_order, it.modules), default=[]))
-        modules = sorted({name for it in alike for name in it.modules}, key=natural_order)
+        modules = sorted({name for it in alike for name in it.modules}, key=order)
+        first = next(it for it in alike if not modules or modules[0] in it.modules)
         message = first.message + _extent(modules)
         merged.append(replace(first, message=message, modules=tuple(modules)))
-    return merged
+    return sorted(merged, key=lambda it: [order(name) for name in it.modules[:1]])
 
 
 def natural_order(name: str) -> list[str]:

@@ -63,7 +63,7 @@ def run_lint(request: Request, on_progress: Callable[[float], None]) -> Linted:
         linted.not_applicable["lint-values"] = "only the headers were read"
     else:
         problems += _value_problems(request, survey, on_progress)
-    linted.problems = [problem.under(target) for problem in grouped(problems)]
+    linted.problems = [problem.under(target) for problem in grouped(problems, survey.forward_order)]
     linted.parallel = [] if survey.format.unknown else splits.table
     linted.site_of, linted.side_parts = survey.site_of, sorted(survey.side_parts)
     return linted

@@ -87,9 +87,11 @@ class Survey:
         return self.part_of(name) not in _NEVER_LOADED
 
     def site_of(self, module: str) -> str:
-        ends = (sites.EMBEDDING, sites.FINAL_NORM, sites.HEAD)
-        end = next((it for it in ends if self.naming.module(it) == module), None)
-        return end or module.removeprefix(self.layers)
+        return self._ends.get(module) or module.removeprefix(self.layers)
+
+    def forward_order(self, module: str) -> tuple[tuple[float, float], int, list[str]]:
+        shard = SHARD_ORDER.get(module.rpartition(".")[2], 0) * (".experts." not in module)
+        return sites.forward_order(self.site_of(module)), shard, natural_order(module)
 
     def endings(self, names: list[str]) -> list[str] | None:
         """Paths within a layer that name these modules and no others, if there are such."""
@@ -108,6 +110,12 @@ class Survey:
         return Naming(
             Checkpoint("", self.checkpoint.folder, None, None, self.checkpoint.config, tensors)
         )
+
+    @cached_property
+    def _ends(self) -> dict[str, str]:
+        return {
+            self.naming.module(it): it for it in (sites.FINAL_NORM, sites.HEAD, sites.EMBEDDING)
+        }
 
     @cached_property
     def _listed_names(self) -> list[str]:
@@ -168,11 +176,8 @@ class Survey:
             return "tower"
         if module.startswith(self.layers):
             return "router" if module.rpartition(".")[2] in ROUTERS else "linear"
-        ends: dict[str, Kind] = {
-            self.naming.module(sites.HEAD): "head",
-            self.naming.module(sites.EMBEDDING): "embedding",
-        }
-        return ends.get(module, "tower")
+        kinds: dict[str | None, Kind] = {sites.HEAD: "head", sites.EMBEDDING: "embedding"}
+        return kinds.get(self._ends.get(module), "tower")
 
     def _describe(self, unit: Unit) -> None:
         unit.members.sort(key=lambda it: (it.expert or 0, SHARD_ORDER.get(it.role, 0)))

@@ -11,10 +11,9 @@ from quantcheck._lint.formats.base import (
     Format,
     GroupSize,
     Query,
-    RejectedError,
     UnknownSchemeError,
 )
-from quantcheck._lint.formats.patterns import Patterns
+from quantcheck._lint.formats.patterns import Patterns, is_pattern
 from quantcheck._lint.layouts import PLAIN, packed_words
 from quantcheck._lint.problems import Scope, Target
 
@@ -49,8 +48,10 @@ class AutoRound(Format):
         self._blocks = tuple(blocks.split(",") if isinstance(blocks, str) else blocks)
         self._extra = parsed.extra_config or {}
         self.exclusions = [name for name, it in self._extra.items() if (it.bits or 0) >= 16]
-        self._patterns = Patterns()
-        self._regexes = list(filter(self._compiles, self._extra))
+        # vLLM passes over a key that only looks like a pattern.
+        likely = (key for key in self._extra if not _REGEX_CHARACTERS.isdisjoint(key))
+        self._regexes = list(filter(is_pattern, likely))
+        self._patterns = Patterns(self._regexes)
         if not (parsed.sym or self._is_awq) and parsed.bits in (4, 8):
             fix = "Quantize with sym=True, or export with format auto_round:auto_awq."
             self.reject("asymmetric weights in GPTQ's packing", fix, Scope(since=(0, 22)))
@@ -70,15 +71,6 @@ class AutoRound(Format):
 
     def entries_for(self, names: list[str], endings: list[str] | None) -> Any:
         return {name: {"bits": 16} for name in names}
-
-    def _compiles(self, key: str) -> bool:
-        """vLLM passes over a key that only looks like a pattern."""
-        try:
-            if is_pattern := not _REGEX_CHARACTERS.isdisjoint(key):
-                self._patterns.add(key)
-        except RejectedError:
-            return False
-        return is_pattern
 
     def _entry(self, name: str) -> str | None:
         parts = name.split(".")

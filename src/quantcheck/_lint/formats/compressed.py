@@ -86,10 +86,8 @@ class CompressedTensors(Format):
         if (parsed.sparsity_config or {}).get("targets"):
             fix = "Export without sparse compression."
             self.reject("a sparsity_config", fix, Scope(since=(0, 22)))
-        self._patterns = Patterns()
-        for entry in (*self.exclusions, *self._targets):
-            if entry.startswith("re:"):
-                self._patterns.add(entry[3:])
+        entries = (*self.exclusions, *self._targets)
+        self._patterns = Patterns(it[3:] for it in entries if it.startswith("re:"))
         self._ignored, self._targeted = _Entries(self.exclusions), _Entries(list(self._targets))
 
     def choose(self, query: Query) -> Choice:

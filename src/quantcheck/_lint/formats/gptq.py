@@ -47,10 +47,9 @@ class Gptq(Format):
         self._lists_experts = target.release >= _EXPERTS_HONOUR_THE_LIST
         listed = parsed.modules_in_block_to_quantize or []
         self._listed = [it for part in listed for it in ([part] if isinstance(part, str) else part)]
-        self._patterns = Patterns()
+        self._patterns = Patterns(map(_pattern, parsed.dynamic or ()))
         self._rules: dict[str, _Config] = {}
         for entry, override in (parsed.dynamic or {}).items():
-            self._patterns.add(_pattern(entry))
             changes = (
                 override.model_dump(exclude_none=True) if isinstance(override, _Override) else {}
             )

@@ -1,8 +1,12 @@
 """Regular expressions from a config, which may never finish."""
 
+import json
 import math
 import re
+import subprocess
+import sys
 import time
+from collections.abc import Iterable
 from typing import Any
 
 import regex
@@ -15,21 +19,35 @@ _SLOW_SECONDS = 0.002
 # Counted repeats are unrolled when a pattern is compiled, which has no time limit of its own.
 _MOST_REPEATS = 10**5
 _LONGEST = 10**6
+# vLLM matches with `regex`, and the quantizers' own libraries with `re`, which backtracks where
+# `regex` doesn't. `re` can't be given a time limit, so a risky pattern is tried in another process.
+_REPEATED_GROUP, _MOST_REPEATED_PARTS = re.compile(r"\)[*+{]"), 5
+_TRIAL = """
+import json, re, sys
+for pattern in json.load(sys.stdin):
+    print(flush=True)
+    try:
+        re.match(pattern, "model.language_model.layers.10.self_attn.q_proj")
+    except re.error:
+        pass
+"""
+_TRIAL_SECONDS = 2
 
 
 class Patterns:
-    def __init__(self) -> None:
-        self._compiled: dict[str, Any] = {}
+    def __init__(self, patterns: Iterable[str]) -> None:
+        self._compiled = {pattern: _compile(pattern) for pattern in patterns}
         self._left = _BUDGET_SECONDS
-
-    def add(self, pattern: str) -> None:
-        counts = (max(1, int(it[:12])) for it in re.findall(r"\{(\d+)", pattern))
-        if len(pattern) > _LONGEST or math.prod(counts) > _MOST_REPEATS:
-            raise RejectedError(f"the pattern {pattern:.200} is too large to compile")
-        try:
-            self._compiled[pattern] = regex.compile(pattern)
-        except (regex.error, RecursionError, ValueError, KeyError, OverflowError) as error:
-            raise RejectedError(f"{pattern:.200} is not a regular expression ({error})") from None
+        if risky := [it for it in self._compiled if _is_risky(it)]:
+            command = [sys.executable, "-I", "-S", "-c", _TRIAL]
+            sent = json.dumps(risky).encode()
+            try:
+                subprocess.run(command, input=sent, capture_output=True, timeout=_TRIAL_SECONDS)
+            except subprocess.TimeoutExpired as expired:
+                # With no line printed, the machine was too busy to have started.
+                if begun := (expired.stdout or b"").count(b"\n"):
+                    stuck = risky[begun - 1]
+                    raise RejectedError(f"the pattern {stuck:.200} never finishes") from None
 
     def match(self, pattern: str, name: str, *, anywhere: bool = False) -> bool:
         compiled, started = self._compiled[pattern], time.process_time()
@@ -42,3 +60,26 @@ class Patterns:
         if self._left <= 0:
             raise RejectedError(f"the pattern {pattern:.200} never finishes on {name:.200}")
         return found is not None
+
+
+def is_pattern(text: str) -> bool:
+    try:
+        _compile(text)
+    except RejectedError:
+        return False
+    return True
+
+
+def _compile(pattern: str) -> Any:
+    counts = (max(1, int(it[:12])) for it in re.findall(r"\{(\d+)", pattern))
+    if len(pattern) > _LONGEST or math.prod(counts) > _MOST_REPEATS:
+        raise RejectedError(f"the pattern {pattern:.200} is too large to compile")
+    try:
+        return regex.compile(pattern)
+    except (regex.error, RecursionError, ValueError, KeyError, OverflowError) as error:
+        raise RejectedError(f"{pattern:.200} is not a regular expression ({error})") from None
+
+
+def _is_risky(pattern: str) -> bool:
+    parts = pattern.count("*") + pattern.count("+")
+    return parts > _MOST_REPEATED_PARTS or _REPEATED_GROUP.search(pattern) is not None

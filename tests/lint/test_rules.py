@@ -1,0 +1,28 @@
+"""Every rule on tiny checkpoints that the real quantizers wrote."""
+
+import pytest
+
+from tests.conftest import TINY_RECIPES
+from tests.zoo.command import codes, finding
+from tests.zoo.lint_cases import CASES
+
+
+@pytest.mark.parametrize("recipe", TINY_RECIPES)
+def test_what_the_quantizers_write_passes(lint, tiny_model, tiny_quantized, recipe):
+    report = lint(tiny_quantized[recipe], reference=tiny_model())
+    assert set(codes(report)) <= {"dtype-narrowed"}, report["stdout"]
+    assert {it["status"] for it in report["checks"] if it["name"].startswith("lint")} == {"ran"}
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda it: f"{it.code}: {it.what}")
+def test_a_fault_is_named_and_its_twin_passes(lint, tiny_model, tiny_quantized, tmp_path, case):
+    faulty, twin = case.build(tiny_quantized.get(case.base) or tiny_model(case.base), tmp_path)
+    report = lint(faulty, reference=twin if case.is_drift else None, **case.flags)
+    found = finding(report, case.code)
+    assert found["severity"] == case.severity, report["stdout"]
+    assert (found["location"] and found["location"]["module"]) == case.module, report["stdout"]
+    assert report["exit_code"] == (case.severity == "fail")
+    assert {it["code"] for it in report["findings"] if it["severity"] == "fail"} <= {case.code}
+    sound = lint(twin, **case.flags)
+    assert sound["exit_code"] == 0, sound["stdout"]
+    assert case.code not in codes(sound)
