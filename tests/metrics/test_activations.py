@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from quantcheck._metrics.activations import error_and_gain, summarize, token_errors
+from quantcheck._metrics.activations import channel_shares, error_and_gain, summarize, token_errors
 from quantcheck._metrics.alignment import solve_rotation
 from quantcheck._metrics.probes import band_columns, probe_rows, score_answers
 
@@ -37,6 +37,12 @@ def test_tokens_that_are_not_finite_count_as_wrong():
     assert (
         summarize(token_errors(torch.full((3, 4), torch.nan), torch.ones(3, 4))).median == torch.inf
     )
+
+
+def test_each_token_has_an_equal_say_in_the_worst_channels():
+    difference = torch.tensor([[3, 4, 0], [0, 0, 1e30], [torch.nan, 9, 0], [0, 0, 0]])
+    assert channel_shares(difference).tolist() == pytest.approx([1.36 / 3, 0.64 / 3, 1 / 3])
+    assert not channel_shares(torch.zeros(2, 3)).any()
 
 
 @given(sources, st.floats(0.25, 4))

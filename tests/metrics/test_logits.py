@@ -52,3 +52,21 @@ def test_probability_on_padding_counts_against_quant():
 def test_a_token_that_both_mask_adds_nothing():
     masked = torch.tensor([[1.0, -torch.inf, 0.0]])
     assert compare_logits(masked, masked, torch.tensor([0]))["kl"].item() == 0
+
+
+@given(logit_pairs())
+def test_the_choices_are_the_likeliest_tokens_in_order(pair):
+    found = compare_logits(*pair)
+    for side, logits in zip(("reference", "quantized"), pair, strict=False):
+        chances = logits.double().softmax(-1)
+        expected = chances.topk(min(3, logits.shape[1])).values
+        for actual in (chances.gather(1, found[f"choices_{side}"]), found[f"probabilities_{side}"]):
+            torch.testing.assert_close(actual.double(), expected, rtol=1e-3, atol=1e-9)
+
+
+def test_tied_choices_come_in_the_order_that_agreement_counts():
+    tied, clear = torch.ones(1, 50), torch.eye(50)[:1]
+    found = compare_logits(tied, clear, torch.tensor([0]))
+    assert found["agrees"].all()
+    assert found["choices_reference"][0, 0] == found["choices_quantized"][0, 0]
+    assert len(set(found["choices_reference"][0].tolist())) == 3

@@ -58,7 +58,7 @@ def _name(candidate: Candidate) -> str:
 PLOTS = {
     "layers": Plot(
         "Own error by layer",
-        "What each layer adds when it is given the reference's input. Lower is better.",
+        "The error that each layer makes when it is given the reference's input. Lower is better.",
         _layers,
     ),
     "size": Plot(

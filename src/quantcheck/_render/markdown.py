@@ -29,7 +29,7 @@ def report_markdown(results: Results) -> str:
         *opening(results),
         table(Table("Figures", ("Figure", "Value", "Meaning"), statistics)),
         table(tables.behaviours(results)),
-        table(tables.parallel(results)),
+        (table if results.command == "lint" else folded)(tables.parallel(results)),
         folded(tables.kl_by_kind(results)),
         folded(tables.worst_modules(results, _MODULES), value),
         folded(tables.answers(results, _ANSWERS, _LONGEST_ANSWER), code),

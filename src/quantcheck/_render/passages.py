@@ -7,14 +7,14 @@ from dataclasses import dataclass
 
 from quantcheck._render import summary
 from quantcheck._render.tables import Table, badness
-from quantcheck._render.text import counted, number, percent, quoted, shortened
+from quantcheck._render.text import counted, number, percent, printable, quoted, shortened
 from quantcheck._schema.report import Choices, Results, Series, Tokens
 
 # Where each shade begins, in nats. They are fixed, so that two reports can be laid side by side.
 _KL_SHADES = (0.03, 0.1, 0.3, 1.0, 3.0)
 _ENTROPY_SHADES = (0.5, 1.0, 2.0, 4.0, 6.0)
 _LONGEST_EXCERPT = 400
-_WORST_TOKENS, _CONTEXT_TOKENS = 8, 8
+_WORST_TOKENS, _CONTEXT_TOKENS, _CONTEXT_LENGTH = 8, 8, 48
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,9 +99,7 @@ def _worst_tokens(scored: list[Tokens]) -> Table:
     rows = [
         (
             str(it.prompt),
-            "…" + shortened("".join(it.text[max(0, step - _CONTEXT_TOKENS) : step])[-48:], 60)
-            if step
-            else "(the start)",
+            _lead_up(it, step),
             number(it.kl[step]),
             choices_text(it.choices_reference, step),
             choices_text(it.choices_quantized, step),
@@ -110,6 +108,12 @@ def _worst_tokens(scored: list[Tokens]) -> Table:
     ]
     headers = ("Prompt", "After", "KL", "The reference expects", "The quantized model expects")
     return Table("The worst tokens", headers, rows)
+
+
+def _lead_up(tokens: Tokens, step: int) -> str:
+    before = "".join(tokens.text[max(0, step - _CONTEXT_TOKENS) : step])
+    is_cut = step > _CONTEXT_TOKENS or len(before) > _CONTEXT_LENGTH
+    return "…" * is_cut + printable(before[-_CONTEXT_LENGTH:]) if step else "(the start)"
 
 
 def _values(tokens: Tokens) -> Series:

@@ -28,7 +28,7 @@ def _layers(results: Results) -> go.Figure | None:
     )
     figure = plotting.canvas("layer", "error")
     figure.add_scatter(
-        name="own error that the format can explain",
+        name="own error allowed for its format",
         x=x,
         y=limit,
         mode="lines",
@@ -189,7 +189,7 @@ def _entropy(results: Results) -> go.Figure | None:
         return None
     longest = max(len(it.text) for it in results.tokens)
     # Few prompts get far, so later steps are pooled in ever wider bands.
-    starts = np.unique(np.geomspace(1, longest, 48).round().astype(int))
+    starts = np.unique(np.geomspace(1, longest + 1, 48, endpoint=False).astype(int))
     is_long = longest > _MOST_STEPS
     x = f"step: tokens into the answer or text{' (log scale)' if is_long else ''}"
     figure = plotting.canvas(x, "mean entropy, in nats", height=300)
@@ -216,7 +216,7 @@ def _peaks(results: Results) -> go.Figure | None:
     places: dict[int, Layer | End] = {it.layer: it for it in layers}
     last = max(places)
     ends = dict(zip((-1, last + 1, last + 2), results.ends, strict=False))
-    figure = plotting.canvas("layer", "largest activation (log scale)", height=320)
+    figure = plotting.canvas("layer", "peak (log scale)", height=320)
     x = list(places)
     if any(it.absmax_reference is not None for it in layers):
         plotting.line(figure, "reference", x, [it.absmax_reference for it in layers], GREY, width=4)
@@ -236,13 +236,13 @@ def _peaks(results: Results) -> go.Figure | None:
     broken = [at for at, it in (places | ends).items() if it.non_finite]
     plotting.crosses(figure, broken, [2 * FP16_MAX] * len(broken))
     figure.update_xaxes(tickvals=x[:: plotting.whole_ticks(len(x))["dtick"]])
-    return figure.update_yaxes(type="log", hoverformat=",.4~r", minorloglabels="none")
+    return figure.update_yaxes(type="log", hoverformat=",.4~r", dtick=1)
 
 
 _PLOTS = {
     "layers": Plot(
         "Error by layer",
-        "Own error is what a layer adds when it is given the reference's input, so a spike is "
+        "Own error is the error that a layer makes when it is given the reference's input, so a spike is "
         "where to look. Drift also holds what the layer inherits. A layer inside the band can "
         "still have a defect that only its projections show.",
         _layers,
@@ -271,8 +271,8 @@ _PLOTS = {
     ),
     "entropy": Plot(
         "Entropy by step",
-        "How unsure the model is of the next token, along the scored text. Far below the "
-        "reference it tends to loop, and far above it tends to ramble.",
+        "How unsure the model is of the next token, along the scored text. A healthy model "
+        "stays near its reference. Near 0, sampling has no choices left.",
         _entropy,
         "logits",
     ),

@@ -14,7 +14,7 @@ from quantcheck._render.text import printable
 BLUE, ORANGE, GREY, RED, BLACK = "#0072b2", "#e69f00", "#7d8590", "#cf222e", "#1f2328"
 PALETTE = (BLUE, ORANGE, "#009e73", "#cc79a7", "#56b4e9", "#d55e00", GREY, BLACK)
 HEAT = ((0, "#f7f9fb"), (0.35, "#fde3a7"), (0.65, "#f08c4b"), (1, "#a40e26"))
-NO_DATA = "This was not measured."
+NO_DATA = "The report holds no data for this figure."
 _AXIS = {"gridcolor": "#e8ebef", "zeroline": False, "automargin": True, "title": {"standoff": 8}}
 
 

@@ -9,6 +9,10 @@ from quantcheck._render import summary
 from quantcheck._render.text import counted, number, percent, printable, shortened
 from quantcheck._schema.report import End, Layer, Model, Module, Results, Slice
 
+MODULE_NOTE = (
+    "Error is on fixed inputs, and expected is what the format should cost. Gain is the factor on "
+    "the output, and a healthy one is 1."
+)
 _MOST_KINDS = 40
 
 
@@ -72,17 +76,20 @@ def file_hashes(results: Results) -> Table:
 
 
 def parallel(results: Results) -> Table:
+    sizes: dict[tuple[bool, bool, str], list[str]] = {}
+    for it in sorted(results.parallel, key=lambda it: (not it.works, it.expert_parallel)):
+        outcome = (it.expert_parallel, it.works, it.reason or "")
+        sizes.setdefault(outcome, []).append(str(it.tensor_parallel_size))
     rows = [
         (
-            str(it.tensor_parallel_size),
-            "on" if it.expert_parallel else "off",
-            "yes" if it.works else "no",
-            it.reason or "",
+            ", ".join(them) + (", with expert parallelism" if by_expert else ""),
+            "yes" if works else "no",
+            reason,
         )
-        for it in results.parallel
+        for (by_expert, works, reason), them in sizes.items()
     ]
-    headers = ("Ranks", "Expert parallel", "Can be split", "Why")
-    return Table("Tensor-parallel sizes", headers, rows, "Predicted from the files.")
+    headers = ("Ranks", "Can be split", "Why not")
+    return Table("Tensor-parallel sizes", headers, rows, "Predicted from the files, and not run.")
 
 
 def behaviours(results: Results) -> Table:
@@ -97,7 +104,7 @@ def behaviours(results: Results) -> Table:
         )
         for it in results.behaviours
     ]
-    note = "How many of those that a model began were well formed."
+    note = "Of the answers in which a model began one, how many were well formed."
     return Table("Thinking and tool calls", ("Structure", "Reference", "Quantized"), rows, note)
 
 
@@ -119,10 +126,7 @@ def worst_modules(results: Results, count: int) -> Table:
 
     named = summary.defective_modules(results)
     worst = sorted(results.modules, key=lambda it: (it.module not in named, -excess(it)))[:count]
-    note = (
-        f"{len(worst)} of {len(results.modules):,}. Error is on fixed probe inputs, and expected "
-        "is what the format should cost. A healthy gain is 1."
-    )
+    note = f"{len(worst)} of {len(results.modules):,}. {MODULE_NOTE}"
     return modules("The projections furthest from their expected error", worst, note)
 
 

@@ -117,14 +117,18 @@ class LayerView:
         layer, found = self._layer, []
         if summary.has_layer_errors(self._results):
             limit = layer.own_error_limit
-            explained = "" if limit is None else f". The format can explain {percent(limit)}"
+            explained = "" if limit is None else f". Its format is allowed {percent(limit)}"
             found.append(
-                Statistic("Own error", percent(layer.own_error), f"What it adds{explained}")
+                Statistic(
+                    "Own error", percent(layer.own_error), f"On the reference's input{explained}"
+                )
             )
             for name, error in layer.sublayers.items():
                 shown = percent(error if isinstance(error, float | int) else None)
                 found.append(Statistic(name, shown, "This part's own error"))
-            found.append(Statistic("Drift", percent(layer.drift), "What it inherits and adds"))
+            found.append(
+                Statistic("Drift", percent(layer.drift), "The error that it inherits and adds")
+            )
         if layer.absmax is not None or layer.non_finite:
             theirs = layer.absmax_reference
             against = "" if theirs is None else f". The reference's is {number(theirs)}"
@@ -144,7 +148,7 @@ class LayerView:
         ]
         worst = sorted(errors, key=lambda it: -badness(it[3]))[:_WORST_TOKENS]
         return {
-            "modules": tables.modules("Projections", inside, "A healthy gain is 1."),
+            "modules": tables.modules("Projections", inside, tables.MODULE_NOTE),
             "tokens": Table(
                 "Worst tokens",
                 ("Prompt", "Position", "Token", "Own error"),
