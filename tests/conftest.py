@@ -24,6 +24,13 @@ TINY_RECIPES = (
 )
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.parent.name == "long":
+            item.add_marker("long")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def cache(tmp_path_factory):
     """Recordings are shared by the tests, and never with the user's own."""

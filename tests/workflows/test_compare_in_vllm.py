@@ -101,7 +101,7 @@ def test_kl_and_perplexity_match_plain_float64_on_each_engines_own_logprobs(
         assert {name: ours[name] for name in theirs} == pytest.approx(theirs, rel=tolerance)
 
 
-@pytest.mark.parametrize("turn", range(3))
+@pytest.mark.parametrize("turn", [0, *(pytest.param(n, marks=pytest.mark.long) for n in (1, 2))])
 def test_a_zeroed_nan_or_tenfold_scale_fails_at_its_projection(run, small, tmp_path, turn):
     copy = Copy(small["w4a16"])
     ruined = faults.three_ruined_scales(copy, turn)
@@ -157,6 +157,7 @@ def test_float16_overflow_is_named_with_its_one_line_fix(run, overflowing):
     assert_overflow_is_diagnosed(run(quantized, reference=reference))
 
 
+@pytest.mark.long
 def test_the_same_files_are_healthy_in_bfloat16(run, overflowing):
     reference, quantized = overflowing
     report = run(quantized, "--dtype", "bfloat16", reference=reference)
@@ -164,6 +165,7 @@ def test_the_same_files_are_healthy_in_bfloat16(run, overflowing):
     assert finding(report, "fp16-headroom")["severity"] == "info"
 
 
+@pytest.mark.long
 def test_smoke_diagnoses_float16_overflow_without_the_reference(overflowing, short_flags):
     assert_overflow_is_diagnosed(quantcheck("smoke", overflowing[1], *short_flags))
 

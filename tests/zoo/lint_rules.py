@@ -15,7 +15,7 @@ from quantcheck._engines.discovery import installed_versions
 from quantcheck._engines.process import engine_environment
 from tests.zoo import lint_cases, store, tiny
 
-# Rounding alone moves a tiny model's logprobs by a tenth of this.
+# A smaller change in every logprob is taken for rounding.
 MISREAD_NATS = 0.05
 
 

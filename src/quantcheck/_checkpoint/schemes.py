@@ -110,8 +110,9 @@ def serving_dtype(checkpoint: Checkpoint, flag: str | None) -> str:
     if flag not in (None, "auto"):
         return {"half": "float16", "float": "float32"}.get(str(flag), str(flag))
     named = named_dtype(checkpoint.config)
-    if named is None and any(it.dtype == "F16" for it in checkpoint.tensors.values()):
-        return "float16"
+    if named is None:
+        stored = {tensor.dtype for tensor in checkpoint.tensors.values()}
+        named = "float16" if stored & WIDE_FLOATS == {"F16"} else None
     return "float16" if named == "float16" else "bfloat16"
 
 

@@ -234,18 +234,16 @@ def _absent_problems(survey: Survey, blueprint: Blueprint) -> Iterator[Problem]:
 
 def _missing(survey: Survey, module: str, leaf: str) -> Problem:
     is_quantized = bool(survey.format.exclusion_key or survey.format.unknown)
-    effect: Effect = "misload" if is_quantized else "likely-crash"
-    outcome = (
-        "vLLM loads a quantized checkpoint without a word about it, and leaves the tensor unset"
-        if is_quantized
-        else "vLLM refuses to load without it"
-    )
+    # vLLM's own check sees a layer's experts as one parameter, and is off for a quantized model.
+    is_silent = is_quantized or ".experts." in module
+    effect: Effect = "misload" if is_silent else "likely-crash"
+    outcome = "loads without a word, and leaves it unset" if is_silent else "refuses to load"
     fix = _EXPORT_AGAIN
     if leaf.startswith("input_"):
         fix = "Calibrate again so that every module sees data, or declare dynamic activations."
     # A tower's names are only transformers', and vLLM may have others.
     severity: Severity = "warn" if side_part(module) else "fail"
-    message = f"Its {leaf} is missing. {outcome}."
+    message = f"Its {leaf} is missing, so vLLM {outcome}."
     return Problem("missing-tensor", message, fix, (module,), severity, effect)
 
 

@@ -27,6 +27,8 @@ class Layout:
     scale: str = "weight_scale"
     # Tensors of one value: global and input scales.
     singles: tuple[str, ...] = ()
+    # Tensors that vLLM drops if they are there.
+    spares: tuple[str, ...] = ()
 
     @property
     def is_plain(self) -> bool:
@@ -99,6 +101,7 @@ def needs(layout: Layout, outputs: int, inputs: int) -> dict[str, Need]:
     if layout.zero_points:
         rows = words(outputs) if layout.packing == "int32" else outputs
         found["weight_zero_point"] = Need(_INTEGERS, (rows, groups))
+    found |= {name: Need(_SCALES, None, optional=True) for name in layout.spares}
     return found | {name: Need(_SCALES | _INTEGERS, ()) for name in layout.singles}
 
 

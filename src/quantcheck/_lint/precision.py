@@ -22,9 +22,8 @@ def precision_problems(
         return
     if reference is not None:
         base, dtype = reference.source, named_dtype(reference.config)
-    elif not by_config or any(it.dtype == "BF16" for it in checkpoint.tensors.values()):
-        is_stored_so = any(it.dtype == "BF16" for it in checkpoint.tensors.values())
-        base, dtype = "the stored model", "bfloat16" if is_stored_so else None
+    elif any(it.dtype == "BF16" for it in checkpoint.tensors.values()):
+        base, dtype = "the stored model", "bfloat16"
     else:
         try:
             base, dtype = _base_model(checkpoint)

@@ -27,6 +27,8 @@ _EQUAL_SCALES, _FAR_SCALES = 1.01, 1.1
 # Rounded weights bunch in the middle of their range, and at both ends if the sign bit is flipped.
 _EACH_TAIL, _BOTH_TAILS = 0.2, 0.7
 _FEWEST_CODES = 1024
+# Attention masks, and bounds that clip nothing.
+_MAY_BE_INFINITE = ("mask", "masked_bias", "_min", "_max")
 _GLOBAL_SCALES = ("weight_global_scale", "weight_scale_2")
 _EXPORT_AGAIN = "Quantize and export again, and check the calibration run for NaN or idle modules."
 
@@ -34,7 +36,7 @@ _EXPORT_AGAIN = "Quantize and export again, and check the calibration run for Na
 def value_problems(survey: Survey, scanned: Scanned) -> Iterator[Problem]:
     for name, found in scanned.items():
         is_finite = found.is_finite if isinstance(found, Codes) else math.isfinite(found.peak)
-        if not is_finite and survey.is_loaded(name) and not name.endswith(("mask", "masked_bias")):
+        if not is_finite and survey.is_loaded(name) and not name.endswith(_MAY_BE_INFINITE):
             module, _, leaf = name.rpartition(".")
             code = "bad-weights" if isinstance(found, Codes) else "bad-scale"
             yield Problem(code, f"Its {leaf} holds NaN or infinity.", _EXPORT_AGAIN, (module,))

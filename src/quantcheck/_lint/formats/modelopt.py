@@ -18,7 +18,7 @@ _LAYOUTS = {
     "FP8_PB_WO": Layout("fp8", 8, block=(128, 128)),
     "MXFP8": Layout("fp8", 8, group=32),
     "NVFP4": Layout("fp4", 4, group=16, singles=("weight_scale_2", "input_scale")),
-    "W4A16_NVFP4": Layout("fp4", 4, group=16, singles=("weight_scale_2",)),
+    "W4A16_NVFP4": Layout("fp4", 4, group=16, singles=("weight_scale_2",), spares=("input_scale",)),
 }
 
 
