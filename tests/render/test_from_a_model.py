@@ -11,7 +11,7 @@ from quantcheck._measure.spelling import Speller
 from quantcheck._render.plotting import NO_DATA
 from tests.render.reports import FIGURES, every_view, opened
 from tests.zoo import short
-from tests.zoo.store import ROOT
+from tests.zoo.store import ROOT, reference
 
 TEXT = short.ROWS[2]["text"]
 
@@ -56,9 +56,9 @@ def test_a_smoke_report_shows_entropy_and_never_a_kl_of_0(tiny_model, tmp_path):
     assert "There was no reference" in views["md"]
 
 
-def test_spelling_keeps_spaces_and_whole_characters(tiny_model):
+def test_spelling_keeps_spaces_and_whole_characters():
     text = "Le café 天空是蓝色的 🦆 , isn't it ?"
-    bytewise = transformers.AutoTokenizer.from_pretrained(tiny_model())
+    bytewise = transformers.AutoTokenizer.from_pretrained(reference())
     pieces = ["<unk>", "<s>", "</s>", *"▁" + "".join(sorted(set(text) - set(" 🦆")))]
     pieces += ["a"] * ("a" not in pieces) + [f"<0x{byte:02X}>" for byte in range(256)]
     vocabulary = {piece: index for index, piece in enumerate(pieces)}

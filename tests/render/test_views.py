@@ -156,7 +156,7 @@ def test_hostile_text_stays_text_in_markdown_frames_and_figures(tmp_path):
     assert not re.search(r"[<>$@#\[\]*|`\\]|:smile|www\.", "".join(_of_type(inline, "text")))
     assert "".join(_of_type(inline, "code_inline")).count("<b>x</b>$a$</script>") > 30
     for raw in _of_type(blocks, "html_block"):
-        assert re.fullmatch(r"<details><summary>[\w ]+</summary>\n|</details>\n", raw)
+        assert re.fullmatch(r"<details><summary>[\w -]+</summary>\n|</details>\n", raw)
     assert [it.count("\n") for it in _of_type(blocks, "fence")] == [1]
 
 

@@ -242,9 +242,9 @@ def _peaks(results: Results) -> go.Figure | None:
 _PLOTS = {
     "layers": Plot(
         "Error by layer",
-        "Own error is the error that a layer makes when it is given the reference's input, so a spike is "
-        "where to look. Drift also holds what the layer inherits. A layer inside the band can "
-        "still have a defect that only its projections show.",
+        "Own error is the error that a layer makes when it is given the reference's input, so a "
+        "spike is where to look. Drift also holds what the layer inherits. A layer inside the band "
+        "can still have a defect that only its projections show.",
         _layers,
         "layers",
     ),
