@@ -88,5 +88,5 @@ def test_printable_text_has_no_control_characters(text):
 
 
 def test_the_manual_lists_every_code_and_check():
-    manual = (ROOT / "docs/findings.md").read_text()
+    manual = "".join((ROOT / "docs" / page).read_text() for page in ("findings.md", "lint.md"))
     assert [name for name in (*CODES, *CHECKS) if f"| `{name}` |" not in manual] == []

@@ -110,6 +110,17 @@ def find_policy(start: Path) -> Path | None:
     return None
 
 
+def require_users_own(
+    policy: Path, models: Iterable[str | os.PathLike[str] | None], option: str
+) -> None:
+    """A policy can waive findings and trust code, so a checkpoint does not get to bring one."""
+    named = (os.path.expanduser(it) for it in models if it and "\0" not in os.fspath(it))
+    if os.path.realpath(policy.parent) in map(os.path.realpath, named):
+        raise QuantcheckError(
+            f"{policy} lies inside the checkpoint. If it is yours, name it with {option}."
+        )
+
+
 def _table(path: Path) -> dict[str, Any] | None:
     """None for a pyproject.toml that has nothing for us."""
     text, is_shared = read_text(path), path.name.lower() == _SHARED_FILE

@@ -1,4 +1,4 @@
-"""Slow runs in real vLLM, outside CI: `scripts/test tests/long`."""
+"""Slow runs in real vLLM, outside CI: `scripts/test -m long`."""
 
 import os
 import subprocess

@@ -73,8 +73,8 @@ def test_show_exits_with_0_for_a_report_that_failed(tmp_path):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("saved --html saved", "would overwrite the report saved"),
-        ("saved --html new --markdown link", "would overwrite the report saved"),
+        ("saved --html saved", "would overwrite the report in saved"),
+        ("saved --html new --markdown link", "would overwrite the report in saved"),
         ("saved --html new --markdown ./new", "would overwrite the file that --html writes"),
         ("--html other.json saved", "other.json names a report"),
         ("saved --html new --markdown missing/new", "Can't write missing/new"),

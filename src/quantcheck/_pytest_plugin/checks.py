@@ -9,7 +9,7 @@ import pytest
 
 import quantcheck
 from quantcheck import QuantcheckError, Report
-from quantcheck._policy import find_policy, load_policy
+from quantcheck._policy import find_policy, load_policy, require_users_own
 from quantcheck._pytest_plugin import publishing
 from quantcheck._pytest_plugin.once import run_once
 from quantcheck._render.text import printable
@@ -76,12 +76,7 @@ def _policy_file(item: pytest.Item, models: list[Source | None]) -> Source | Non
     found = found or find_policy(item.config.invocation_params.dir)
     if found is None:
         return os.devnull if find_policy(Path.cwd()) else None
-    folders = (os.path.realpath(os.path.expanduser(it)) for it in models if it)
-    if os.path.realpath(found.parent) in folders:
-        # A policy can waive findings and trust code, so a checkpoint does not get to bring one.
-        raise QuantcheckError(
-            f"{found} lies inside the checkpoint. If it is yours, name it with config=."
-        )
+    require_users_own(found, models, "config=")
     return found
 
 

@@ -7,9 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from quantcheck._errors import QuantcheckError
 from quantcheck._options import EngineFlags, Gate, Preset, engine_flags, preset_named
-from quantcheck._policy import Policy, load_policy
+from quantcheck._policy import Policy, load_policy, require_users_own
 from quantcheck._prompts.rows import Prompt
 from quantcheck._prompts.sources import load_prompts
 
@@ -74,8 +73,8 @@ def settle(
 ) -> Settings:
     """`given` has each option of the command that a policy can set, None or empty if left out."""
     policy = load_policy(config)
-    if config is None:
-        _require_users_own(policy, models)
+    if config is None and policy.path is not None:
+        require_users_own(policy.path, models, "--config")
     if given.get("prompts") is not None:
         # These said which of the policy's own prompts to take.
         policy = policy.model_copy(update=dict.fromkeys(_PROMPT_PARTS))
@@ -98,15 +97,6 @@ def settle(
     return Settings(
         chosen, tuple(given), gate, quant_flags, ref_flags.followed_by(given.get("ref_args", ()))
     )
-
-
-def _require_users_own(policy: Policy, models: list[str]) -> None:
-    """A policy can waive findings and trust code, so a checkpoint does not get to bring one."""
-    folders = (os.path.realpath(os.path.expanduser(it)) for it in models if "\0" not in it)
-    if policy.path is not None and os.path.realpath(policy.path.parent) in folders:
-        raise QuantcheckError(
-            f"{policy.path} lies inside the checkpoint. If it is yours, name it with --config."
-        )
 
 
 def _spelled(name: str, value: Any) -> str:
