@@ -1,10 +1,13 @@
 import gc
+import sys
 
 import pytest
 from hypothesis import settings
 
 import quantcheck
-from tests.zoo import command, short, store, tiny
+from quantcheck._cli import main
+from tests.zoo import short, store, tiny
+from tests.zoo.command import quantcheck as in_a_shell
 from tests.zoo.editing import Copy
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -57,7 +60,7 @@ def run(short_flags):
     """The command on a short run, in the engine that is installed: vLLM, where there is one."""
 
     def compare(quantized, *flags, reference=store.MODEL, env=None):
-        return command.quantcheck("compare", reference, quantized, *short_flags, *flags, env=env)
+        return in_a_shell("compare", reference, quantized, *short_flags, *flags, env=env)
 
     return compare
 
@@ -95,8 +98,29 @@ def changed(tmp_path):
 
 
 @pytest.fixture
-def compare_here(monkeypatch):
-    """`compare` with the transformers engine in this process, which spares each run its imports."""
+def command(monkeypatch, capsys):
+    """Runs a command that must start no engine, and gives its exit code and all that it printed."""
+
+    def no_engine(*_):
+        pytest.fail("an engine was started")
+
+    def run(*words):
+        monkeypatch.setattr("quantcheck._workflows.bench.run_job", no_engine)
+        monkeypatch.setattr(sys, "argv", ["quantcheck", *map(str, words)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        printed = " ".join("".join(capsys.readouterr()).split())
+        assert "Traceback" not in printed
+        assert "bug in quantcheck" not in printed
+        return ended.value.code, printed
+
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    return run
+
+
+@pytest.fixture
+def engine_here(monkeypatch):
+    """Engines run in this process, which spares each run its imports."""
     from quantcheck._measure.tasks import perform
 
     def run_job(job, logs, on_progress):
@@ -107,6 +131,11 @@ def compare_here(monkeypatch):
 
     monkeypatch.setattr("quantcheck._workflows.bench.run_job", run_job)
 
+
+@pytest.fixture
+def compare_here(engine_here):
+    """A short `compare` with the transformers engine."""
+
     def compare(reference, quantized, **keywords):
         # A random model's logits are noise, so its KL says nothing about a format.
         keywords = short.KEYWORDS | {"engine": "transformers", "max_kl": 1e6} | keywords
@@ -114,3 +143,16 @@ def compare_here(monkeypatch):
         return report.to_dict() | {"exit_code": report.exit_code, "stdout": str(report)}
 
     return compare
+
+
+@pytest.fixture
+def recorded(short_flags, tmp_path):
+    """Records a reference with the command, and gives a `compare` against that folder."""
+
+    def record(reference, *flags, env=None):
+        folder = tmp_path / "recording"
+        made = in_a_shell("record", reference, "--out", folder, *short_flags, *flags, env=env)
+        assert made["verdict"] == "pass", made["stdout"]
+        return lambda quantized, *flags: in_a_shell("compare", folder, quantized, *flags)
+
+    return record

@@ -12,9 +12,19 @@ if TYPE_CHECKING:
     from quantcheck._report import Report, load_report, side_by_side
     from quantcheck._workflows.comparing import compare
     from quantcheck._workflows.linting import lint
+    from quantcheck._workflows.recording import record
     from quantcheck._workflows.smoking import smoke
 
-__all__ = ["QuantcheckError", "Report", "compare", "lint", "load_report", "side_by_side", "smoke"]
+__all__ = [
+    "QuantcheckError",
+    "Report",
+    "compare",
+    "lint",
+    "load_report",
+    "record",
+    "side_by_side",
+    "smoke",
+]
 __version__ = "0.1.0"
 
 # Imported on first use, so that `import quantcheck` costs nothing.
@@ -24,6 +34,7 @@ _HOMES = {
     "side_by_side": "_report",
     "lint": "_workflows.linting",
     "compare": "_workflows.comparing",
+    "record": "_workflows.recording",
     "smoke": "_workflows.smoking",
 }
 

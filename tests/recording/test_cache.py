@@ -1,14 +1,24 @@
+import os
+import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
 import pytest
 
+from quantcheck._recording.cache import cached_recording, entries
+from quantcheck._recording.store import read_manifest, seal
 from tests.zoo import short
+
+RECORDING = Path(__file__).with_name("version-1") / "recording"
+MODEL = RECORDING.with_name("model")
 
 
 @pytest.fixture
-def was_cached(compare_here, tiny_model, tmp_path, monkeypatch):
+def was_cached(compare_here, tmp_path, monkeypatch):
     monkeypatch.setenv("QUANTCHECK_CACHE", str(tmp_path / "cache"))
 
-    def compare(reference=None, **keywords):
-        reference = reference or tiny_model()
+    def compare(reference=MODEL, **keywords):
         report = compare_here(reference, reference, **keywords)
         assert report["verdict"] == "pass"
         return report["run"]["reference_cached"]
@@ -16,15 +26,13 @@ def was_cached(compare_here, tiny_model, tmp_path, monkeypatch):
     return compare
 
 
-def test_the_reference_runs_again_only_when_its_result_could_differ(
-    was_cached, tiny_model, changed
-):
+def test_the_reference_runs_again_only_when_its_result_could_differ(was_cached, changed):
     assert not was_cached()
     assert was_cached()
     assert was_cached(dtype="float32")
     assert not was_cached(max_new_tokens=3)
     assert not was_cached(prompts=short.ROWS[:2])
-    assert not was_cached(changed(tiny_model(), lambda copy: copy.multiply("model.norm", 2)))
+    assert not was_cached(changed(MODEL, lambda copy: copy.multiply("model.norm", 2)))
     assert not was_cached(no_cache=True)
 
 
@@ -39,3 +47,62 @@ def test_a_damaged_recording_is_made_again(was_cached, tmp_path):
 def test_no_cache_keeps_nothing(was_cached, tmp_path):
     was_cached(no_cache=True)
     assert list(tmp_path.glob("cache/recordings/*")) == []
+
+
+def stored(folder):
+    shutil.copytree(
+        RECORDING, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("reference")
+    )
+    seal(folder, read_manifest(folder))
+
+
+def use(root, letter, record=stored):
+    with cached_recording(root, letter * 32, record) as recording:
+        return recording
+
+
+def kept(root):
+    return "".join(entry.folder.name[0] for entry in entries(root))
+
+
+def test_the_cap_removes_the_least_recently_used_and_never_one_in_use(tmp_path, monkeypatch):
+    for age, letter in enumerate("cba", start=1):
+        os.utime(use(tmp_path, letter).folder, (0, time.time() - 60 * age))
+    monkeypatch.setenv("QUANTCHECK_CACHE_GB", str(3.5 * entries(tmp_path)[0].bytes / 1e9))
+    assert use(tmp_path, "a").was_cached
+    use(tmp_path, "d")
+    assert sorted(kept(tmp_path)) == list("acd")
+    monkeypatch.setenv("QUANTCHECK_CACHE_GB", "0")
+    with cached_recording(tmp_path, "c" * 32, stored):
+        use(tmp_path, "e")
+        assert sorted(kept(tmp_path)) == list("ce")
+
+
+def test_two_runs_at_once_record_once(tmp_path):
+    def slowly(folder):
+        time.sleep(0.2)
+        stored(folder)
+
+    with ThreadPoolExecutor(2) as pool:
+        both = list(pool.map(lambda _: use(tmp_path, "a", slowly), range(2)))
+    assert sorted(it.was_cached for it in both) == [False, True]
+
+
+def test_the_command_lists_and_clears_only_what_is_ours(command, tmp_path, monkeypatch):
+    monkeypatch.setenv("QUANTCHECK_CACHE", str(tmp_path))
+    root = tmp_path / "recordings"
+    with cached_recording(root, "b" * 32, stored):
+        use(root, "a")
+        (root / f"{'c' * 32}.partial").mkdir()
+        # Left by a run that was killed.
+        (root / f"{'a' * 32}.0.use").touch()
+        (root / "holiday").mkdir()
+        code, printed = command("cache", "list")
+        assert (code, printed.count("quick 3 transformers")) == (0, 2)
+        assert "unfinished or damaged" in printed
+        assert "3 recordings" in printed
+        assert "Removed 2 recordings" in command("cache", "clear")[1]
+    assert kept(root) == "b"
+    assert (root / "holiday").exists()
+    monkeypatch.setenv("QUANTCHECK_CACHE_GB", "lots")
+    assert command("cache") == (2, "Error: QUANTCHECK_CACHE_GB must be a number, 0 or more: lots.")

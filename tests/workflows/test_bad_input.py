@@ -7,29 +7,7 @@ import sys
 
 import pytest
 
-from quantcheck._cli import main
 from tests.zoo import sparse
-
-
-@pytest.fixture
-def command(monkeypatch, capsys):
-    """Runs the command here, and gives its exit code and all that it printed."""
-
-    def no_engine(*_):
-        pytest.fail("an engine was started")
-
-    def run(*words):
-        monkeypatch.setattr(sys, "argv", ["quantcheck", *map(str, words)])
-        with pytest.raises(SystemExit) as ended:
-            main()
-        printed = " ".join("".join(capsys.readouterr()).split())
-        assert "Traceback" not in printed
-        assert "bug in quantcheck" not in printed
-        return ended.value.code, printed
-
-    monkeypatch.setattr("quantcheck._workflows.bench.run_job", no_engine)
-    monkeypatch.setattr("signal.signal", lambda *_: None)
-    return run
 
 
 @pytest.fixture

@@ -150,24 +150,22 @@ def test_little_room_in_float16_is_a_warning(compare_here, tiny_model, changed):
     assert compare_here(model, model, dtype="float16", strict=True)["exit_code"] == 1
 
 
-FAULTY_MODULES = {
-    "qwen2": "model.layers.1.self_attn.k_proj",
-    "gemma2": "model.layers.1.mlp.gate_proj",
-    "phi3": "model.layers.1.mlp.gate_up_proj",
-    "gpt2": "transformer.h.1.mlp.c_fc",
-    "qwen3_moe": "model.layers.1.mlp.experts.3.down_proj",
-    "qwen2_moe": "model.layers.1.mlp.experts.3.down_proj",
-}
-
-
 @pytest.mark.parametrize("architecture", sorted(set(tiny.ARCHITECTURES) - {"llama"}))
 def test_architectures_are_found_by_structure(compare_here, tiny_model, changed, architecture):
-    model, module = tiny_model(architecture), FAULTY_MODULES[architecture]
+    model, module = tiny_model(architecture), tiny.FAULTY_MODULES[architecture]
     healthy = compare_here(model, model)
     assert_no_defect(healthy)
     assert healthy["logits"]["kl_mean"] < 1e-6
     broken = compare_here(model, changed(model, lambda copy: copy.multiply(module, 2)))
-    assert places(broken) == [module.removesuffix(".down_proj") if "experts" in module else module]
+    assert places(broken) == [tiny.place_of(module)]
+
+
+def test_an_expert_that_no_prompt_reaches_is_probed(compare_here, changed, tmp_path):
+    model = tiny.build("qwen3_moe", tmp_path / "model", num_experts=64, num_hidden_layers=2)
+    unreached = compare_here(model, model)["layers"][1]["unreached_experts"]
+    expert = f"model.layers.1.mlp.experts.{unreached[0]}"
+    broken = compare_here(model, changed(model, lambda it: it.multiply(f"{expert}.up_proj", 1.5)))
+    assert (places(broken), broken["logits"]["kl_mean"]) == ([expert], 0)
 
 
 def test_a_waiver_covers_only_the_modules_that_it_names(compare_here, tiny_model, changed):

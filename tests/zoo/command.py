@@ -29,6 +29,16 @@ def defects(report):
     ]
 
 
+def places(report):
+    """The modules with a defect. Lint and the engine may both name one."""
+    named = (it["location"] and it["location"]["module"] for it in defects(report))
+    return list(dict.fromkeys(named))
+
+
+def skipped(report):
+    return [check for check in report["checks"] if check["status"] == "skipped"]
+
+
 def codes(report):
     return [finding["code"] for finding in report["findings"]]
 

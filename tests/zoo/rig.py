@@ -8,13 +8,12 @@ test rig, not a way to serve. It writes reports/rig.md.
 import importlib.util
 import os
 import shutil
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 from tests.zoo import faults, short, store
-from tests.zoo.command import defects, quantcheck
+from tests.zoo.command import places, quantcheck
 from tests.zoo.editing import Copy
 
 OVERLAY = store.ROOT / ".cache/rig"
@@ -25,10 +24,7 @@ def build_overlay():
     if (OVERLAY / "ready").exists():
         return
     shutil.rmtree(OVERLAY, ignore_errors=True)
-    install = [store.ROOT / ".cache/installer/bin/uv", "pip", "install", "--quiet", "--no-deps"]
-    install += ["--python", sys.executable, "--target", OVERLAY, "--link-mode", "copy"]
-    install += ["--compile-bytecode", "--require-hashes", "-r", store.ROOT / "requirements/rig.txt"]
-    subprocess.run(install, check=True)
+    store.install("rig", OVERLAY)
     package, cpu_build = OVERLAY / "vllm", Path(importlib.util.find_spec("vllm").origin).parent
     for library in list(package.rglob("*.so")):
         library.unlink()
@@ -59,10 +55,10 @@ def checks(scratch):
 
 
 def holds(name, report, modules):
-    named = [it["location"] and it["location"]["module"] for it in defects(report)]
+    named = places(report)
     collapsed = any(it["code"] == "entropy-collapse" for it in report["findings"])
     return (
-        named == modules
+        sorted(named, key=str) == sorted(modules)
         and report["exit_code"] == int(bool(modules))
         and all(check["status"] != "skipped" for check in report["checks"])
         and collapsed >= name.startswith("final norm")
@@ -81,7 +77,7 @@ def main():
             report = quantcheck("compare", store.MODEL, folder, *flags, env=env)
             results.append(holds(name, report, modules))
             kl = (report["logits"] or {}).get("kl_mean")
-            named = ", ".join(it["location"]["module"] for it in defects(report) if it["location"])
+            named = ", ".join(map(str, places(report)))
             cells = [name, "-" if kl is None else f"{kl:.4f}", report["verdict"], named or "none"]
             rows.append(f"| {' | '.join(cells)} | {'yes' if results[-1] else '**NO**'} |")
             print(rows[-1] if results[-1] else report["stdout"], flush=True)

@@ -2,6 +2,7 @@
 
 import hashlib
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -17,6 +18,15 @@ _QUANTIZE = Path(__file__).with_name("quantize.py")
 
 def reference():
     return locate(MODEL).folder
+
+
+def install(requirements, target):
+    """Pinned packages, in a folder for PYTHONPATH and not in the project's environment."""
+    command = [ROOT / ".cache/installer/bin/uv", "pip", "install", "--quiet", "--no-deps"]
+    command += ["--python", sys.executable, "--target", target, "--link-mode", "copy"]
+    command += ["--compile-bytecode", "--require-hashes"]
+    subprocess.run([*command, "-r", ROOT / f"requirements/{requirements}.txt"], check=True)
+    return target
 
 
 def quantize(source, targets, calibration=None, options=()):

@@ -180,7 +180,7 @@ class Instrument:
                 block = slice(start, start + TOKENS_AT_ONCE)
                 reference = own = own_logits(block)
                 if watch_range:
-                    self._ranges.add(sites.HEAD, own.masked_fill(own.isneginf(), 0))
+                    self._ranges.add(sites.HEAD, own, may_be_masked=True)
                 if finish is not None:
                     hidden = self._held["call"]["hidden"][block].to(device)
                     reference = self._stored_head(finish).logits(hidden)

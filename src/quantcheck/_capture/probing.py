@@ -52,7 +52,10 @@ class Prober:
         inputs = rows.to(self.host.device, self.host.dtype)
         if site == sites.HEAD:
             return self.host.head(inputs).float().cpu()
-        owner = next((p for p in self.anatomy.projections.values() if site in p.sites), None)
+        projections = self.anatomy.projections
+        # vLLM cuts a fused tensor into parts, where a recording by transformers has it whole.
+        cut = projections.get(f"{site}[0]")
+        owner = cut or next((p for p in projections.values() if site in p.sites), None)
         if owner is None or owner.linear.in_features != rows.shape[1]:
             raise UnmeasurableError(f"QUANT has no projection to match the reference's {site}")
         # Fused parts are asked one after another for the same rows.
@@ -61,7 +64,7 @@ class Prober:
         if answers is None:
             answers = owner.linear.apply(inputs.clone())
             self._recent.append((owner, inputs, answers))
-        return answers[owner.sites.index(site)].float().cpu()
+        return (torch.cat(answers, -1) if cut else answers[owner.sites.index(site)]).float().cpu()
 
     def spread_over_heads(self, rows: Tensor, width: int) -> Tensor | None:
         """A producer's answer as its reader gets it: grouped attention repeats each value head."""

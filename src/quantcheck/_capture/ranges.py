@@ -50,12 +50,13 @@ class RangeTap:
                 sweep.before(TAP, layer, partial(stream, sites.EMBEDDING, layer))
             sweep.after(TAP, layer, partial(stream, site, layer))
 
-    def add(self, site: str, values: Tensor) -> None:
-        size = values.abs()
+    def add(self, site: str, values: Tensor, *, may_be_masked: bool = False) -> None:
+        """With `may_be_masked`, -inf is a mask and no fault."""
         count: Tensor | int = 0
-        peak = size.amax()
-        # Looking at the peak is free on a CPU, and spares two more passes.
+        peak = torch.maximum(values.amax(), -values.amin())
+        # Looking at the peak is free on a CPU, and spares several more passes.
         if not (values.is_cpu and peak.isfinite()):
+            size = (values.masked_fill(values.isneginf(), 0) if may_be_masked else values).abs()
             count = size.numel() - (size < torch.inf).sum()
             peak = size.nan_to_num_(0, 0, 0).amax()
         self._peaks[site] = torch.maximum(self._peaks.get(site, peak), peak)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -9,6 +10,9 @@ from torch import Tensor, nn
 
 from quantcheck._capture.host import Host
 from quantcheck._errors import UnmeasurableError, describe
+
+# The current step's tokens, and its rows with filler. A streamed model has many steps under way.
+_STEP: ContextVar[tuple[Tensor, int]] = ContextVar("step")
 
 
 class Sweep:
@@ -21,15 +25,17 @@ class Sweep:
     def __init__(self, host: Host, lengths: list[int]) -> None:
         self.host = host
         self.size = sum(lengths)
-        self.tokens = torch.empty(0, dtype=torch.long)
         self.hidden: Tensor | None = None
         # tap: what went wrong in it
         self.problems: dict[str, str] = {}
         self._lengths = torch.tensor(lengths)
         self._starts = self._lengths.cumsum(0) - self._lengths
         self._seen = torch.zeros(self.size, dtype=torch.long)
-        self._padded = 0
         self._undo = ExitStack()
+
+    @property
+    def tokens(self) -> Tensor:
+        return _STEP.get()[0]
 
     def follow_steps(self) -> None:
         # Wrapped, not hooked: vLLM's compile decorator calls forward directly, past any hook.
@@ -58,14 +64,15 @@ class Sweep:
 
     def per_token(self, values: list[Any], width: int | None = None) -> list[Tensor]:
         """Of these values, those with a row of floats for each token, as views [T, width]."""
+        tokens, padded = _STEP.get()
         return [
-            value.reshape(-1, value.shape[-1])[: len(self.tokens)]
+            value.reshape(-1, value.shape[-1])[: len(tokens)]
             for value in values
             if isinstance(value, Tensor)
             and value.is_floating_point()
             and value.ndim in (2, 3)
             and width in (None, value.shape[-1])
-            and value.numel() == self._padded * value.shape[-1]
+            and value.numel() == padded * value.shape[-1]
         ]
 
     def close(self) -> None:
@@ -88,8 +95,7 @@ class Sweep:
         rows = self.host.rows(kwargs)
         if (rows.positions >= self._lengths[rows.requests]).any():
             raise UnmeasurableError("the engine ran a position past the end of its sequence")
-        self.tokens = self._starts[rows.requests] + rows.positions
-        self._padded = rows.padded
+        _STEP.set((self._starts[rows.requests] + rows.positions, rows.padded))
         self._seen.index_add_(0, self.tokens, torch.ones_like(self.tokens))
 
     def _keep_hidden(self, output: Any) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from quantcheck._checkpoint.headers import TensorInfo, read_header
-from quantcheck._checkpoint.locate import GGUF_ADVICE, Located
+from quantcheck._checkpoint.locate import GGUF_ADVICE, Located, is_recording
 from quantcheck._errors import DamagedFileError, QuantcheckError
 from quantcheck._files import parse_json
 
@@ -32,6 +32,8 @@ class Checkpoint(Located):
     index: dict[str, str] | None = None
     # Tensors that more than one shard holds.
     duplicates: tuple[str, ...] = ()
+    # In a recording, this file is all that is left of the tensors' values.
+    sketches: Path | None = None
 
     @property
     def text_config(self) -> dict[str, Any]:
@@ -70,6 +72,11 @@ def text_config(config: dict[str, Any]) -> dict[str, Any]:
 def read_checkpoint(located: Located) -> Checkpoint:
     """Raises DamagedFileError for a broken checkpoint, QuantcheckError if it isn't one at all."""
     folder = located.folder
+    if is_recording(folder):
+        raise QuantcheckError(
+            f"{located.source} is a recording, which has no weights to run. It can only stand in "
+            "for the reference of `compare` or `lint`."
+        )
     index = _read_index(folder / INDEX) if (folder / INDEX).exists() else None
     names = _unindexed_shards(located) if index is None else sorted(set(index.values()))
     config = read_json_object(folder / "config.json")

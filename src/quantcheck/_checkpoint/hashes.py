@@ -29,12 +29,16 @@ def sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def settings_files(folder: Path) -> set[Path]:
+    return {path for glob in _SETTINGS for path in folder.glob(glob) if path.is_file()}
+
+
 def file_hashes(
     checkpoint: Checkpoint, memo: Path | None, on_file: Callable[[int, int], None]
 ) -> dict[str, str]:
     """Hashes by file name. `memo` is a folder that spares hashing an unchanged file twice."""
     paths = {tensor.file for tensor in checkpoint.tensors.values()}
-    paths |= {path for glob in _SETTINGS for path in checkpoint.folder.glob(glob) if path.is_file()}
+    paths |= settings_files(checkpoint.folder)
     hashes = {}
     for done, path in enumerate(sorted(paths)):
         on_file(done, len(paths))

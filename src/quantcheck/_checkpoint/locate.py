@@ -10,6 +10,9 @@ from quantcheck._errors import QuantcheckError
 
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*(/\w[\w.-]*)?)(@(?P<revision>\S+))?")
 
+# What marks a folder as a recording, and not a checkpoint.
+MANIFEST, SEAL, STAND_IN = "recording.json", "recording.sha256", "reference"
+
 GGUF_ADVICE = (
     "quantcheck compares safetensors checkpoints. For GGUF, use llama.cpp's "
     "`llama-perplexity --kl-divergence`."
@@ -54,6 +57,11 @@ def locate(source: str, *, with_code: bool = False, with_weights: bool = True) -
     repo, revision = hub_id["repo"], hub_id["revision"]
     folder = download(source, repo, revision, weights=with_weights, code=with_code)
     return Located(source, folder, folder.name, None if with_weights else Remote(repo, folder.name))
+
+
+def is_recording(folder: Path) -> bool:
+    is_marked = any(os.path.exists(folder / name) for name in (MANIFEST, SEAL))
+    return is_marked and not os.path.exists(folder / "config.json")
 
 
 def _starts_as_gguf(path: Path) -> bool:

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.text import Text
 
 import quantcheck
-from quantcheck._cli import options
+from quantcheck._cli import cache, options
 from quantcheck._cli.show import show
 from quantcheck._options import context_length
 
@@ -41,7 +41,7 @@ def _root(
 def compare(
     context: typer.Context,
     reference: Annotated[
-        str, typer.Argument(metavar="REF", help="The bf16 model: a folder or Hub id.")
+        str, typer.Argument(metavar="REF", help="The bf16 model: a folder, Hub id or recording.")
     ],
     quantized: Annotated[str, typer.Argument(metavar="QUANT", help="The quantized model.")],
     preset: options.Preset = None,
@@ -68,10 +68,8 @@ def compare(
         Path | None,
         typer.Option(metavar="REPORT.json", help="Fail if KL has risen since that report."),
     ] = None,
-    ref_args: Annotated[str, typer.Option(metavar="FLAGS", help="Engine flags for REF.")] = "",
-    no_cache: Annotated[
-        bool, typer.Option("--no-cache", help="Run REF again, and keep nothing.")
-    ] = False,
+    ref_args: options.RefArgs = "",
+    no_cache: options.NoCache = False,
     strict: options.Strict = None,
     allow: options.Allow = None,
     vllm_version: options.VllmVersion = None,
@@ -160,7 +158,40 @@ def smoke(
     _finish(quantcheck.smoke(**_keywords(context)))
 
 
+@app.command()
+def record(
+    context: typer.Context,
+    reference: Annotated[
+        str, typer.Argument(metavar="REF", help="The bf16 model: a folder or Hub id.")
+    ],
+    out: Annotated[
+        str, typer.Option(metavar="DIR", help="A new folder, or a recording to replace.")
+    ],
+    preset: options.Preset = None,
+    prompts: options.Prompts = None,
+    prompts_split: options.PromptsSplit = None,
+    prompts_column: options.PromptsColumn = None,
+    chat_template_kwargs: options.ChatTemplateKwargs = None,
+    max_new_tokens: options.MaxNewTokens = None,
+    engine: options.Engine = None,
+    ref_args: options.RefArgs = "",
+    no_cache: options.NoCache = False,
+    allow: options.Allow = None,
+    config: options.Config = None,
+    json: options.Json = None,
+    tensor_parallel_size: options.TensorParallel = None,
+    pipeline_parallel_size: options.PipelineParallel = None,
+    enable_expert_parallel: options.ExpertParallel = None,
+    max_model_len: options.MaxModelLen = None,
+    gpu_memory_utilization: options.GpuMemory = None,
+    trust_remote_code: options.TrustRemoteCode = None,
+) -> None:
+    """Run the reference once. DIR then stands in for it on any machine, without its weights."""
+    _finish(quantcheck.record(**_keywords(context)))
+
+
 app.command()(show)
+app.add_typer(cache.app, name="cache")
 
 
 @app.command()

@@ -31,6 +31,8 @@ Engine = Annotated[
     str | None,
     Option(metavar="auto|vllm|transformers", help="Default: auto, vLLM where it is installed."),
 ]
+RefArgs = Annotated[str, Option(metavar="FLAGS", help="Engine flags for REF.")]
+NoCache = Annotated[bool, Option("--no-cache", help="Run REF again, and cache nothing.")]
 VllmVersion = Annotated[
     str | None,
     Option(metavar="X", help="The release that lint judges by. Default: the installed one."),

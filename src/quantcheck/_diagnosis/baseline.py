@@ -68,6 +68,8 @@ def _problem(
         return "its KL is not finite"
     if _identity(theirs) != _identity(reference):
         return f"its reference, {theirs.source}, had other weights than {reference.source} has"
+    if theirs.streamed != reference.streamed:
+        return "only one of the two references was streamed from disk, so they score other text"
     if not scored:
         return "it has no prompts[].digest to pair prompts by"
     digests = {prompt.digest for prompt in prompts}

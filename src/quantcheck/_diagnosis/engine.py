@@ -5,6 +5,7 @@ import re
 from quantcheck._diagnosis.case import Draft
 from quantcheck._engines.discovery import TESTED_VLLM
 from quantcheck._schema.measurements import Crash, EngineInfo
+from quantcheck._schema.report import Model
 
 
 def engine_notices(info: EngineInfo, *, fell_back: bool) -> list[Draft]:
@@ -29,6 +30,21 @@ def engine_notices(info: EngineInfo, *, fell_back: bool) -> list[Draft]:
         fix = "Install vLLM, or pass --engine transformers to accept this."
         drafts.append(Draft("vllm-untested", "warn", message, fix))
     return drafts
+
+
+def placement_notices(reference: Model | None) -> list[Draft]:
+    if reference is not None and reference.streamed:
+        message = (
+            "The reference does not fit in memory, so transformers read its layers from disk. It "
+            "gave no answers: the prompts' own text is scored, where KL reads higher, and QUANT's "
+            "answers are judged alone."
+        )
+        fix = "For its answers too, run `quantcheck record` on a larger machine."
+        return [Draft("reference-placed", "info", message, fix)]
+    if reference is not None and "--cpu-offload-gb" in reference.flags:
+        message = "Part of the reference was kept in main memory, with vLLM's --cpu-offload-gb."
+        return [Draft("reference-placed", "info", message, "")]
+    return []
 
 
 def crash_finding(crash: Crash, engine: str) -> Draft:

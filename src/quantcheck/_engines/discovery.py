@@ -1,6 +1,7 @@
 """Which engines and hardware this machine has, found without importing torch or vLLM."""
 
 import importlib.util
+import math
 import os
 import platform
 import subprocess
@@ -93,4 +94,9 @@ def _main_memory() -> int:
     for name in ("memory.max", "memory/memory.limit_in_bytes"):
         with suppress(OSError, ValueError):
             limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
+    if allowed := os.environ.get("QUANTCHECK_MEMORY_GB"):
+        with suppress(ValueError):
+            if 0 < float(allowed) * 1e9 < math.inf:
+                return min(*limits, int(float(allowed) * 1e9))
+        raise QuantcheckError(f"QUANTCHECK_MEMORY_GB must be a positive number: {allowed}.")
     return min(limits)

@@ -17,6 +17,7 @@ def device_name(device_type: str) -> str:
 
 def plain_settings(config: Any) -> dict[str, Any]:
     """A transformers config as JSON values, with its defaults filled in."""
-    settings = {key: it for key, it in config.to_dict().items() if key != "quantization_config"}
+    left_out = ("quantization_config", "_name_or_path")
+    settings = {key: it for key, it in config.to_dict().items() if key not in left_out}
     plain: dict[str, Any] = json.loads(json.dumps(settings, default=str))
     return plain

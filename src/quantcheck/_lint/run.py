@@ -143,7 +143,9 @@ def _value_problems(
     request: Request, survey: Survey, on_progress: Callable[[float], None]
 ) -> list[Problem]:
     # Here, so that reading headers alone does not wait for NumPy.
-    from quantcheck._lint.drift.tensors import Pairing, tensor_drift
+    from quantcheck._lint.drift.pairing import Pairing
+    from quantcheck._lint.drift.sketches import SketchedPairing
+    from quantcheck._lint.drift.tensors import tensor_drift
     from quantcheck._lint.scan import scan
     from quantcheck._lint.streaming import Reader
     from quantcheck._lint.values import value_problems
@@ -152,7 +154,10 @@ def _value_problems(
     if request.reference is None:
         return problems
     with Reader(request.quantized) as ours, Reader(request.reference) as theirs:
-        pairing = Pairing(request.reference, ours, theirs)
+        if sketches := request.reference.sketches:
+            pairing: Pairing = SketchedPairing(request.reference, ours, sketches)
+        else:
+            pairing = Pairing(request.reference, ours, theirs)
         kept = [
             it
             for it in problems

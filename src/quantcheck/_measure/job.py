@@ -14,6 +14,7 @@ from quantcheck._errors import QuantcheckError
 from quantcheck._options import EngineFlags, EngineName, Preset
 from quantcheck._prompts.rows import Prompt
 from quantcheck._schema.measurements import Crash, Measurements
+from quantcheck._schema.report import Model
 
 OnProgress = Callable[[str, float | None], None]
 Task = Literal["record", "compare", "compiled", "smoke"]
@@ -32,6 +33,9 @@ class Job(BaseModel):
     prompts: list[Prompt] = []
     # Written by `record`, and read by `compare` and `compiled`.
     recording: Path | None = None
+    # For `record`: what the recording says it is of, and whether its layers stay on disk.
+    identity: Model | None = None
+    streamed: bool = False
     # What must hold for the run that follows, checked before this engine starts.
     next_flags: EngineFlags | None = None
     next_context: int | None = None

@@ -18,7 +18,7 @@ def scored_sequences(
     greedy = {answer.prompt: answer.token_ids for answer in answers if not answer.sampled}
     sequences = []
     for index, (prompt, ids) in enumerate(zip(prompts, prompt_ids, strict=True)):
-        answered = prompt.messages is not None
+        answered = prompt.messages is not None and index in greedy
         sequences.append(
             Sequence(
                 prompt=index,

@@ -1,5 +1,7 @@
 """The reference's passes, which fill a recording."""
 
+from itertools import chain
+
 from quantcheck._errors import QuantcheckError
 from quantcheck._measure import experts, layers, logits, planning, probes
 from quantcheck._measure.generation import generate
@@ -9,7 +11,8 @@ from quantcheck._recording.tensors import TensorFiles
 
 
 def record_reference(session: Session, manifest: Manifest, files: TensorFiles) -> None:
-    manifest.answers = generate(session, manifest.prompts, manifest.prompt_ids, manifest.preset)
+    if not manifest.streamed:
+        manifest.answers = generate(session, manifest.prompts, manifest.prompt_ids, manifest.preset)
     manifest.sequences = planning.scored_sequences(
         manifest.prompts, manifest.prompt_ids, manifest.answers
     )
@@ -43,13 +46,18 @@ def record_reference(session: Session, manifest: Manifest, files: TensorFiles) -
 def _record_logits(
     session: Session, manifest: Manifest, files: TensorFiles, reached: dict[str, set[int]]
 ) -> None:
-    for number, batch in enumerate(session.through("scoring", manifest.batches)):
-        sequences = [manifest.sequences[index] for index in batch]
-        swept = logits.checked_prefill(session, sequences, ["ranges", "routing"])
+    numbers = list(range(len(manifest.batches)))
+    # A sweep of a streamed model reads all of its weights, so there is only one.
+    sweeps = [numbers] if manifest.streamed else [[number] for number in numbers]
+    for together in session.through("scoring", sweeps):
+        batches = [[manifest.sequences[index] for index in manifest.batches[n]] for n in together]
+        swept = logits.checked_prefill(session, list(chain(*batches)), ["ranges", "routing"])
         hidden = session.take(swept, ["hidden"])["hidden"]
         if not hidden.isfinite().all():
             raise QuantcheckError("The reference itself gives NaN or infinity, so it can't be one.")
-        files.write(f"hidden-{number}", {"hidden": hidden[planning.scored_rows(sequences)[0]]})
+        parts = hidden.split([sum(len(it.token_ids) for it in batch) for batch in batches])
+        for number, batch, part in zip(together, batches, parts, strict=True):
+            files.write(f"hidden-{number}", {"hidden": part[planning.scored_rows(batch)[0]]})
         for site, chosen in experts.take_routing(session, swept).items():
             reached.setdefault(site, set()).update(chosen.unique().tolist())
         if "ranges" in swept.problems:

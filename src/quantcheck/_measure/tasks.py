@@ -18,6 +18,7 @@ from quantcheck._recording.manifest import Manifest
 from quantcheck._recording.store import read_manifest, seal
 from quantcheck._recording.tensors import TensorFiles
 from quantcheck._schema.measurements import Measurements
+from quantcheck._schema.report import Model
 
 # Loading shows no progress, so it gets longer before it counts as hung: this slow a disk.
 _SLOWEST_LOAD_BYTES_PER_SECOND = 20e6
@@ -51,7 +52,12 @@ def perform(job: Job, send: Callable[..., None]) -> Measurements:
         prompt_ids = _encode(job, checkpoint, tokenizer)
         session = start(prompt_ids)
         manifest = Manifest(
-            engine=session.info, preset=job.preset, prompts=job.prompts, prompt_ids=prompt_ids
+            reference=job.identity or Model(source=job.source),
+            engine=session.info,
+            streamed=job.streamed,
+            preset=job.preset,
+            prompts=job.prompts,
+            prompt_ids=prompt_ids,
         )
         record_reference(session, manifest, files)
         seal(job.recording, manifest)
@@ -103,6 +109,10 @@ def _start_engine(job: Job, launch: Launch, tokenizer: Any) -> Engine:
         from quantcheck._engines.vllm_engine.engine import VllmEngine
 
         return VllmEngine(launch)
+    if job.streamed:
+        from quantcheck._engines.transformers_engine.streaming import StreamingEngine
+
+        return StreamingEngine(launch, tokenizer.eos_token_id)
     from quantcheck._engines.transformers_engine.engine import TransformersEngine
 
     return TransformersEngine(launch, tokenizer.eos_token_id)

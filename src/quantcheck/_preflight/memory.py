@@ -15,8 +15,8 @@ def shortage(
     checkpoint: Checkpoint, flags: EngineFlags, engine: EngineName, hardware: Hardware
 ) -> str | None:
     """A message if the weights alone exceed the memory. Anything closer is the engine's call."""
-    capacity, needed = _capacity(flags, engine, hardware), _loaded_bytes(checkpoint, flags)
-    if capacity is None or needed <= capacity:
+    room, needed = capacity(flags, engine, hardware), loaded_bytes(checkpoint, flags)
+    if room is None or needed <= room:
         return None
     if hardware.gpu_bytes and engine == "vllm":
         where, advice = (
@@ -27,7 +27,7 @@ def shortage(
         where, advice = "memory", "Use a larger machine."
     return (
         f"{checkpoint.source} can't fit: its weights take {needed / 2**30:,.1f} GiB, and there is "
-        f"{capacity / 2**30:,.1f} GiB of {where}. {advice}"
+        f"{room / 2**30:,.1f} GiB of {where}. {advice}"
     )
 
 
@@ -37,23 +37,26 @@ def fitted(
     flags: EngineFlags,
     engine: EngineName,
     hardware: Hardware,
+    *,
+    streamed: bool = False,
 ) -> list[Prompt]:
     """The prompts, with the built-in ones' length halved until the longest one's cache fits."""
-    capacity, longest = _capacity(flags, engine, hardware), max(it.cut_to or 0 for it in prompts)
-    if capacity is not None:
-        room = _CACHE_SHARE * (capacity - _loaded_bytes(checkpoint, flags))
+    whole, longest = capacity(flags, engine, hardware), max(it.cut_to or 0 for it in prompts)
+    if whole is not None:
+        # A streamed reference keeps no cache, but QUANT will, beside weights a quarter the size.
+        room = _CACHE_SHARE * (whole - loaded_bytes(checkpoint, flags) / (4 if streamed else 1))
         while longest > _SHORTEST_LONG_PROMPT and longest * checkpoint.kv_bytes_per_token > room:
             longest //= 2
     return [it.model_copy(update={"cut_to": longest}) if it.cut_to else it for it in prompts]
 
 
-def _loaded_bytes(checkpoint: Checkpoint, flags: EngineFlags) -> int:
+def loaded_bytes(checkpoint: Checkpoint, flags: EngineFlags) -> int:
     """At least. Float32 is narrowed on loading, and an engine that quantizes narrows it further."""
     most = 0.5 if flags.quantization else 2
     return int(sum(min(it.bytes, most * it.elements) for it in checkpoint.tensors.values()))
 
 
-def _capacity(flags: EngineFlags, engine: EngineName, hardware: Hardware) -> int | None:
+def capacity(flags: EngineFlags, engine: EngineName, hardware: Hardware) -> int | None:
     if hardware.main_bytes is None or any(map(flags.extra_value, _ELSEWHERE)):
         return None
     if engine == "transformers" or not hardware.gpu_bytes:

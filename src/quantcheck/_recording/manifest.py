@@ -1,8 +1,9 @@
-"""The JSON half of a recording. docs/method.md lists the tensor files beside it."""
+"""The JSON half of a recording. docs/recording.md lists the tensor files beside it."""
 
 from quantcheck._options import Preset
 from quantcheck._prompts.rows import Prompt
 from quantcheck._schema.measurements import Answer, EngineInfo, ProjectionFacts, Range, Record
+from quantcheck._schema.report import Model
 
 FORMAT_VERSION = 1
 
@@ -32,7 +33,11 @@ class Mixture(Record):
 
 class Manifest(Record):
     format_version: int = FORMAT_VERSION
+    reference: Model
     engine: EngineInfo
+    # Its layers were read from disk one at a time, so it gave no answers.
+    streamed: bool = False
+    prompts_source: str = ""
     preset: Preset
     prompts: list[Prompt]
     prompt_ids: list[list[int]]

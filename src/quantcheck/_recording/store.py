@@ -1,84 +1,94 @@
-"""Recordings on disk, and the cache that keeps them."""
+"""A recording on disk: sealed with checksums, and opened only if they hold."""
 
 import hashlib
-import json
-import os
-import shutil
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from filelock import FileLock
-from platformdirs import user_cache_path
+from pydantic import ValidationError
 
-from quantcheck._checkpoint.hashes import sha256
-from quantcheck._errors import QuantcheckError
+from quantcheck._checkpoint.hashes import settings_files, sha256
+from quantcheck._checkpoint.locate import MANIFEST, SEAL, STAND_IN
+from quantcheck._errors import DamagedFileError, QuantcheckError
+from quantcheck._files import parse_json
 from quantcheck._recording.manifest import FORMAT_VERSION, Manifest
-
-_MANIFEST = "recording.json"
 
 
 @dataclass(frozen=True, slots=True)
 class Recording:
     folder: Path
     manifest: Manifest
+    # The manifest's SHA-256, which covers every other file's.
+    digest: str
     was_cached: bool = False
 
-
-def cache_folder() -> Path:
-    chosen = os.environ.get("QUANTCHECK_CACHE")
-    return Path(chosen).expanduser().resolve() if chosen else user_cache_path("quantcheck")
-
-
-def recording_key(identity: dict[str, Any]) -> str:
-    """`identity` holds everything that changes what a recording holds."""
-    text = json.dumps(identity | {"format_version": FORMAT_VERSION}, sort_keys=True)
-    return hashlib.sha256(text.encode()).hexdigest()[:32]
+    def require_unchanged(self) -> None:
+        """Figures from half of one recording and half of another would mean nothing."""
+        try:
+            is_same = sha256(self.folder / MANIFEST) == self.digest
+        except OSError:
+            is_same = False
+        if not is_same:
+            raise QuantcheckError(f"{self.folder} was replaced during the run. Run it again.")
 
 
 def seal(folder: Path, manifest: Manifest) -> None:
-    """Finish a recording whose tensor files are written."""
-    manifest.files = {path.name: sha256(path) for path in sorted(folder.glob("*.safetensors"))}
-    (folder / _MANIFEST).write_text(manifest.model_dump_json(), encoding="utf-8")
+    """Finish a recording whose other files are written."""
+    paths = sorted([*folder.glob("*.safetensors"), *folder.glob(f"{STAND_IN}/*")])
+    manifest.files = {path.relative_to(folder).as_posix(): sha256(path) for path in paths}
+    (folder / MANIFEST).write_text(manifest.model_dump_json(), encoding="utf-8")
+    (folder / SEAL).write_text(f"{sha256(folder / MANIFEST)}  {MANIFEST}\n", encoding="utf-8")
 
 
 def read_manifest(folder: Path) -> Manifest:
-    return Manifest.model_validate_json((folder / _MANIFEST).read_bytes())
+    """Unchecked, for a recording that was opened already."""
+    return Manifest.model_validate_json((folder / MANIFEST).read_bytes())
 
 
-def intact_manifest(folder: Path) -> Manifest | None:
-    """The manifest, if the recording is whole and this release can read it."""
+def open_recording(folder: Path, *, within: str = "", was_cached: bool = False) -> Recording:
+    """Checks the files whose names start with `within`. Raises DamagedFileError."""
     try:
-        manifest = read_manifest(folder)
-        whole = all(sha256(folder / name) == digest for name, digest in manifest.files.items())
-    except (OSError, ValueError):
-        return None
-    return manifest if whole and manifest.format_version == FORMAT_VERSION else None
-
-
-def cached_recording(root: Path, key: str, record: Callable[[Path], None]) -> Recording:
-    """The recording under this key, made with `record` unless an intact one is there.
-
-    A second run with the same key waits for the first. A recording appears whole or not at all.
-    """
-    folder, partial = root / key, root / f"{key}.partial"
-    try:
-        root.mkdir(parents=True, exist_ok=True)
-        with FileLock(root / f"{key}.lock"):
-            if manifest := intact_manifest(folder):
-                return Recording(folder, manifest, was_cached=True)
-            for stale in (folder, partial):
-                shutil.rmtree(stale, ignore_errors=True)
-            try:
-                partial.mkdir()
-                record(partial)
-                partial.rename(folder)
-            finally:
-                shutil.rmtree(partial, ignore_errors=True)
-            return Recording(folder, read_manifest(folder))
+        data = _plain_file(folder, MANIFEST).read_bytes()
+        _require_readable_version(folder, data)
+        digest = hashlib.sha256(data).hexdigest()
+        if digest.encode() not in _plain_file(folder, SEAL).read_bytes():
+            raise ValueError(f"{MANIFEST} does not match {SEAL}")
+        manifest = Manifest.model_validate_json(data)
+        for name, expected in manifest.files.items():
+            if name.startswith(within) and sha256(_plain_file(folder, name)) != expected:
+                raise ValueError(f"{name} does not match its checksum")
+        for path in settings_files(folder / STAND_IN):
+            if (name := f"{STAND_IN}/{path.name}") not in manifest.files:
+                raise ValueError(f"{name} was added to it")
     except OSError as error:
+        reason = f"{error.filename}: {error.strerror}"
+    except ValidationError as error:
+        problem = error.errors()[0]
+        reason = f"{MANIFEST}: {'.'.join(map(str, problem['loc']))}: {problem['msg']}"
+    except ValueError as error:
+        reason = str(error)
+    else:
+        return Recording(folder, manifest, digest, was_cached)
+    raise DamagedFileError(
+        f"The recording {folder} can't be trusted: {reason}. Copy or record it again."
+    )
+
+
+def _require_readable_version(folder: Path, data: bytes) -> None:
+    try:
+        version = parse_json(data.decode())["format_version"]
+    except (ValueError, TypeError, KeyError):
+        raise ValueError(f"{MANIFEST} is cut short or not a manifest") from None
+    if isinstance(version, int) and version > FORMAT_VERSION:
         raise QuantcheckError(
-            f"Can't store the reference's recording in {root}: {error.strerror}. "
-            "Set QUANTCHECK_CACHE to another folder, or pass --no-cache."
-        ) from None
+            f"{folder} is a recording of format {version}, and this release reads up to "
+            f"{FORMAT_VERSION}. Upgrade quantcheck."
+        )
+
+
+def _plain_file(folder: Path, name: str) -> Path:
+    leaf = name.removeprefix(f"{STAND_IN}/")
+    if "/" in leaf or "\\" in leaf or ":" in leaf:
+        raise ValueError(f"it lists {name}, which is outside it")
+    if not (folder / name).is_file():
+        raise ValueError(f"{name} is missing")
+    return folder / name

@@ -40,7 +40,7 @@ def report_markdown(results: Results) -> str:
 
 def opening(results: Results) -> list[str]:
     run = results.run
-    against = f" against {code(run.reference.source)}" if run.reference else ""
+    against = f" {summary.relation(results)} {code(run.reference.source)}" if run.reference else ""
     blocks = [
         f"## quantcheck: {results.verdict.upper()}",
         f"{code(run.quantized.source)}{against}. {summary.meaning(results)}",

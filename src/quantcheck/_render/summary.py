@@ -14,6 +14,7 @@ _MEANINGS = {
 _SCOPES = {
     "lint": "Only the files were read: the model was not run.",
     "smoke": "There was no reference, so the loss in quality was not measured.",
+    "record": "Only the reference was run: no quantized model has been checked.",
 }
 
 
@@ -44,6 +45,11 @@ def meaning(results: Results) -> str:
     if waived:
         said.append(f"The verdict leaves out {counted(waived, 'waived item')}.")
     return " ".join(filter(None, said))
+
+
+def relation(results: Results) -> str:
+    """The word between the two names in a report's title."""
+    return "records" if results.command == "record" else "against"
 
 
 def threads(results: Results) -> list[Thread]:

@@ -38,7 +38,7 @@ def what_was_run(results: Results) -> Table:
     rows = {
         "Command": f"quantcheck {run.quantcheck} {results.command}",
         "When": f"{run.created}, in {run.seconds:,.0f} s",
-        "Quantized": _model(run.quantized),
+        "Recording" if results.command == "record" else "Quantized": _model(run.quantized),
         "Reference": _model(run.reference) if run.reference else None,
         "Format": run.format,
         "Engine": " ".join(filter(None, (run.engine, run.version))),
@@ -193,6 +193,5 @@ def _measured(value: float | None, spec: str = "%") -> str:
 
 def _model(model: Model) -> str:
     source = model.source + (f"@{model.revision}" if model.revision else "")
-    return ", ".join(
-        filter(None, (source, model.implementation, model.dtype, shlex.join(model.flags)))
-    )
+    facts = (model.implementation, model.dtype, shlex.join(model.flags), model.engine, model.device)
+    return ", ".join(filter(None, (source, *facts, "streamed from disk" * model.streamed)))

@@ -7,6 +7,7 @@ from rich.table import Table
 from rich.text import Text
 
 from quantcheck._render import chart
+from quantcheck._render.summary import relation
 from quantcheck._render.text import number, printable, shortened
 from quantcheck._schema.report import Finding, Generation, Logits, Parallel, Results
 
@@ -47,7 +48,7 @@ def _headline(results: Results) -> Text:
     line = Text.assemble((f" {results.verdict.upper()} ", f"bold reverse {colour}"), " ")
     line.append(printable(run.quantized.source), "bold")
     if run.reference:
-        line.append(f" against {printable(run.reference.source)}")
+        line.append(f" {relation(results)} {printable(run.reference.source)}")
     if place := results.first_divergent:
         layer = "" if place.layer is None else f"layer {place.layer}, "
         line.append("\nFirst divergent: ").append(printable(f"{layer}{place.module}"), "bold")

@@ -52,6 +52,8 @@ CODES = (
     "defaults-drift",
     "tensor-drift",
     "not-checked",
+    "recorded",
+    "reference-placed",
 )
 
 ENGINE_CHECKS = (

@@ -213,6 +213,10 @@ class Model(_Entry):
     flags: list[str] = []
     dtype: str | None = None
     implementation: str | None = None
+    # Of a reference: the engine, with its version, and the device that made its recording.
+    engine: str | None = None
+    device: str | None = None
+    streamed: bool = False
 
 
 class Run(_Entry):

@@ -9,7 +9,7 @@ from quantcheck._engines.discovery import Hardware, choose_engine, find_hardware
 from quantcheck._measure.job import Job, Task, run_job
 from quantcheck._options import EngineFlags, EngineName, Preset
 from quantcheck._prompts.rows import Prompt
-from quantcheck._recording.store import cache_folder
+from quantcheck._recording.cache import cache_folder
 from quantcheck._render.progress import showing_progress
 from quantcheck._schema.measurements import Measurements
 from quantcheck._schema.report import Model

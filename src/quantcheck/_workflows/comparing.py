@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Unpack
 
 from quantcheck._checkpoint.files import Checkpoint, read_checkpoint
@@ -11,7 +12,7 @@ from quantcheck._diagnosis.baseline import regression_findings, require_comparab
 from quantcheck._diagnosis.budgets import budget_findings
 from quantcheck._diagnosis.case import Draft
 from quantcheck._diagnosis.engine import compiled_crash_finding, skip_reason
-from quantcheck._errors import DamagedFileError, blaming_the_reference
+from quantcheck._errors import DamagedFileError
 from quantcheck._lint.problems import Target
 from quantcheck._lint.run import Request
 from quantcheck._measure.job import EngineFailedError, Job
@@ -20,7 +21,6 @@ from quantcheck._preflight import memory
 from quantcheck._preflight.flags import require_usable
 from quantcheck._preflight.pairing import require_related
 from quantcheck._prompts.encode import require_room
-from quantcheck._prompts.rows import Prompt
 from quantcheck._prompts.sources import PromptSource, TemplateKwargs
 from quantcheck._recording.store import Recording
 from quantcheck._report import Report, load_report
@@ -29,8 +29,9 @@ from quantcheck._schema.report import Model, Results
 from quantcheck._workflows.bench import Bench, set_up
 from quantcheck._workflows.examination import Examination
 from quantcheck._workflows.linting import CERTAIN_CRASH, lint_first, release_at_hand
+from quantcheck._workflows.live_reference import LiveReference
 from quantcheck._workflows.outcome import Outcome
-from quantcheck._workflows.recording import reference_recording
+from quantcheck._workflows.recorded_reference import RecordedReference, names_a_recording
 from quantcheck._workflows.settings import PathLike, policy_options, settle
 
 
@@ -65,6 +66,8 @@ def compare(
 ) -> Report:
     """Compare a quantized model with its reference. Each is a folder or a Hub id.
 
+    A folder that `record` wrote may stand in for the reference.
+
     The keywords are the options of `quantcheck compare`, with its engine flags spelled as
     `dtype`, `kv_cache_dtype`, `tensor_parallel_size` and so on. `engine_args` is what follows `--`
     on the command line, and `prompts` may also be a list of rows or a Dataset. One that is left
@@ -77,31 +80,36 @@ def compare(
     outcome = Outcome(
         ["compare", *models], models[1], settings, json=json, html=html, markdown=markdown
     )
-    rows, release = outcome.load_prompts(), release_at_hand(settings)
-    last = _load_baseline(settings.chosen.baseline)
+    recorded = RecordedReference(models[0]) if names_a_recording(models[0]) else None
+    if recorded:
+        recorded.require_matching(settings)
+        # A policy's ref-args were for `record`.
+        outcome.settings = replace(settings, ref_flags=settings.flags.for_reference())
+        outcome.note_prompts(recorded.prompts_source, recorded.prompts, recorded.preset)
+    rows = recorded.prompts if recorded else outcome.load_prompts()
+    release, last = release_at_hand(settings), _load_baseline(settings.chosen.baseline)
     bench = set_up(settings.chosen.engine, progress=progress, no_cache=no_cache)
     outcome.run["engine"] = bench.engine
 
     quant_place = locate(models[1], with_code=settings.flags.trust_remote_code)
-    with blaming_the_reference():
-        ref = read_checkpoint(locate(models[0], with_code=settings.ref_flags.trust_remote_code))
-    outcome.run["reference"] = Model(source=ref.source, revision=ref.revision)
+    ref = recorded or LiveReference(models[0], bench, settings, rows)
+    outcome.run["reference"] = Model(source=ref.checkpoint.source, revision=ref.checkpoint.revision)
     try:
         quant = read_checkpoint(quant_place)
-        require_related(ref, quant)
-        shortage = None
-        for checkpoint, its_flags in ((ref, settings.ref_flags), (quant, settings.flags)):
-            require_usable(its_flags, bench.engine, checkpoint)
-            shortage = shortage or memory.shortage(
-                checkpoint, its_flags, bench.engine, bench.hardware
-            )
+        require_related(ref.checkpoint, quant)
+        require_usable(settings.flags, bench.engine, quant)
+        shortage = ref.shortage or memory.shortage(
+            quant, settings.flags, bench.engine, bench.hardware
+        )
         target = Target(release, not bench.on_cpu, settings.flags)
-        request = Request(quant, ref, target, headers_only=bool(shortage), is_measured=not shortage)
+        request = Request(
+            quant, ref.checkpoint, target, headers_only=bool(shortage), is_measured=not shortage
+        )
         if lint_first(outcome, request, progress=progress) or shortage:
             return outcome.stopped(shortage or CERTAIN_CRASH)
     except DamagedFileError as error:
         return outcome.damaged(error)
-    return _run(bench, ref, quant, rows, last, outcome)
+    return _run(bench, ref, quant, last, outcome)
 
 
 def _load_baseline(path: PathLike | None) -> Results | None:
@@ -110,50 +118,38 @@ def _load_baseline(path: PathLike | None) -> Results | None:
 
 def _run(
     bench: Bench,
-    ref: Checkpoint,
+    ref: LiveReference | RecordedReference,
     quant: Checkpoint,
-    rows: list[Prompt],
     baseline: Results | None,
     outcome: Outcome,
 ) -> Report:
-    quant_flags, ref_flags, work = (
-        outcome.settings.flags,
-        outcome.settings.ref_flags,
-        outcome.settings.preset,
-    )
-    rows = memory.fitted(rows, ref, ref_flags, bench.engine, bench.hardware)
-    outcome.run["reference"] = bench.identify("reference", ref, ref_flags)
-    outcome.run["quantized"] = bench.identify("quantized", quant, quant_flags)
+    flags = outcome.settings.flags
+    identity = outcome.run["reference"] = ref.identify()
+    outcome.run["quantized"] = bench.identify("quantized", quant, flags)
     if baseline is not None:
-        require_comparable(baseline, outcome.run["reference"], rows, work)
-
-    job = bench.job("record", ref, ref_flags, work, rows)
-    job.next_flags, job.next_context = quant_flags, quant_flags.max_model_len or quant.context
+        require_comparable(baseline, identity, ref.prompts, ref.preset)
+    context = flags.max_model_len or quant.context
     try:
-        with reference_recording(bench, job, outcome.run["reference"]) as recording:
-            _require_room(recording, job)
-            job = bench.job("compare", quant, quant_flags, work, rows)
+        with ref.recording(identity, flags, context) as recording:
+            outcome.note_recording(recording)
+            job = bench.job("compare", quant, flags, ref.preset, ref.prompts)
             job.recording = recording.folder
-            examination = Examination(bench, job, quant, outcome, recording.manifest)
-            return _examine(examination, recording, baseline)
+            _require_room(recording, job, context)
+            examination = Examination(bench, job, quant, outcome, recording)
+            return _examine(examination, baseline)
     except EngineFailedError as failure:
         return outcome.stopped(skip_reason(failure.crash, "The reference"))
 
 
-def _require_room(recording: Recording, job: Job) -> None:
-    """A cached recording may have been made for a QUANT with a longer context."""
+def _require_room(recording: Recording, job: Job, context: int | None) -> None:
+    """A recording may have been made for a QUANT with a longer context."""
     for prompt, ids in zip(job.prompts, recording.manifest.prompt_ids, strict=True):
         new_tokens = job.preset.max_new_tokens if prompt.messages else 0
-        require_room(prompt, len(ids), new_tokens, job.next_context)
+        require_room(prompt, len(ids), new_tokens, context)
 
 
-def _examine(examination: Examination, recording: Recording, baseline: Results | None) -> Report:
+def _examine(examination: Examination, baseline: Results | None) -> Report:
     outcome, gate = examination.outcome, examination.outcome.settings.gate
-    loaded = recording.manifest.engine.model_dump(include={"dtype", "implementation"})
-    outcome.run["reference"] = outcome.run["reference"].model_copy(update=loaded)
-    outcome.run["reference_cached"] = recording.was_cached
-    if not recording.manifest.has_experts:
-        outcome.not_applicable["experts"] = "the model has no routed experts"
     flags = examination.job.flags
     try:
         measured = examination.measure(flags)

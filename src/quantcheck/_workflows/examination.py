@@ -6,11 +6,16 @@ from dataclasses import dataclass
 from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._diagnosis import figures, linted, reruns, verdict
 from quantcheck._diagnosis.case import Case
-from quantcheck._diagnosis.engine import crash_finding, engine_notices, skip_reason
+from quantcheck._diagnosis.engine import (
+    crash_finding,
+    engine_notices,
+    placement_notices,
+    skip_reason,
+)
 from quantcheck._diagnosis.rules import Diagnosis, diagnose
 from quantcheck._measure.job import EngineFailedError, Job
 from quantcheck._options import EngineFlags
-from quantcheck._recording.manifest import Manifest
+from quantcheck._recording.store import Recording
 from quantcheck._report import Report
 from quantcheck._schema.measurements import Crash, Measurements
 from quantcheck._workflows.bench import Bench
@@ -23,13 +28,18 @@ class Examination:
     job: Job
     checkpoint: Checkpoint
     outcome: Outcome
-    manifest: Manifest | None = None
+    recording: Recording | None = None
 
     def measure(self, flags: EngineFlags, title: str = "quantized") -> Measurements:
-        return self.bench.run(title, self.job.model_copy(update={"flags": flags}))
+        try:
+            return self.bench.run(title, self.job.model_copy(update={"flags": flags}))
+        finally:
+            if self.recording:
+                self.recording.require_unchanged()
 
     def diagnose(self, measured: Measurements, flags: EngineFlags) -> Diagnosis:
-        case = Case(measured, self.checkpoint, flags, self.job.prompts, self.manifest)
+        manifest = self.recording.manifest if self.recording else None
+        case = Case(measured, self.checkpoint, flags, self.job.prompts, manifest)
         return diagnose(case, self.outcome.settings.gate.max_kl)
 
     def test_remedies(self, diagnosis: Diagnosis) -> None:
@@ -71,6 +81,7 @@ class Examination:
             diagnosis.drafts, outcome.linted, case.naming.module, loaded=is_judged
         )
         drafts += engine_notices(info, fell_back=self.bench.fell_back)
+        drafts += placement_notices(outcome.run.get("reference"))
         return outcome.finish(
             verdict.findings(drafts, case.naming.module, outcome.settings.gate),
             first_divergent=verdict.first_divergent(drafts, case.order, case.naming.module),

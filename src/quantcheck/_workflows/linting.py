@@ -21,6 +21,7 @@ from quantcheck._report import Report
 from quantcheck._schema.names import ENGINE_CHECKS
 from quantcheck._schema.report import Model
 from quantcheck._workflows.outcome import Outcome
+from quantcheck._workflows.recorded_reference import RecordedReference, names_a_recording
 from quantcheck._workflows.settings import PathLike, Settings, policy_options, settle
 
 CERTAIN_CRASH = "lint found a certain crash. To run it anyway, waive that finding with --allow"
@@ -62,10 +63,13 @@ def lint(
     trust = settings.flags.trust_remote_code
 
     place, ref = locate(source, with_code=trust, with_weights=not headers_only), None
-    if base is not None:
+    if base is not None and names_a_recording(base):
+        ref = RecordedReference(base, with_activations=False).checkpoint
+    elif base is not None:
         with blaming_the_reference():
             # Its few unquantized tensors are read where they lie.
             ref = read_checkpoint(locate(base, with_code=trust, with_weights=False))
+    if ref is not None:
         outcome.run["reference"] = _identity(ref)
     try:
         quant = read_checkpoint(place)

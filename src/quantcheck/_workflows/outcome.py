@@ -11,8 +11,10 @@ from quantcheck._diagnosis import verdict
 from quantcheck._diagnosis.case import Draft
 from quantcheck._errors import DamagedFileError
 from quantcheck._files import require_safe_outputs
+from quantcheck._options import Preset
 from quantcheck._prompts.rows import Prompt
 from quantcheck._prompts.sources import source_name
+from quantcheck._recording.store import Recording
 from quantcheck._report import Report
 from quantcheck._schema import sites
 from quantcheck._schema.names import CHECKS, ENGINE_CHECKS
@@ -59,14 +61,26 @@ class Outcome:
         self.parallel: list[Parallel] = []
 
     def load_prompts(self) -> list[Prompt]:
-        prompts, preset = self.settings.prompts(), self.settings.preset
+        prompts = self.settings.prompts()
+        self.note_prompts(source_name(self.settings.chosen.prompts), prompts, self.settings.preset)
+        return prompts
+
+    def note_prompts(self, source: str, prompts: list[Prompt], preset: Preset) -> None:
         self.run["prompts"] = {
-            "source": source_name(self.settings.chosen.prompts),
+            "source": source,
             "count": len(prompts),
             "preset": preset.name,
             "max_new_tokens": preset.max_new_tokens,
         }
-        return prompts
+
+    def note_recording(self, recording: Recording) -> None:
+        info = recording.manifest.engine
+        loaded = info.model_dump(include={"dtype", "implementation", "device"})
+        loaded["engine"] = f"{info.name} {info.version}"
+        self.run["reference"] = self.run["reference"].model_copy(update=loaded)
+        self.run["reference_cached"] = recording.was_cached
+        if not recording.manifest.has_experts:
+            self.not_applicable["experts"] = "the model has no routed experts"
 
     def stopped(self, reason: str, *drafts: Draft) -> Report:
         """No engine measured anything. Without a failing finding, that is inconclusive."""

@@ -1,51 +1,105 @@
-"""The reference's recording: taken from the cache, or made."""
+"""record: the reference's side of a comparison, in a folder that then stands in for it."""
 
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+import os
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
+from typing import Unpack
 
-from quantcheck._engines.discovery import installed_versions
-from quantcheck._errors import QuantcheckError
-from quantcheck._measure.job import EngineFailedError, Job
-from quantcheck._recording.store import Recording, cache_folder, cached_recording, recording_key
-from quantcheck._schema.report import Model
-from quantcheck._workflows.bench import Bench
+from quantcheck._checkpoint.files import Checkpoint
+from quantcheck._checkpoint.stand_in import SKETCHES, write_stand_in
+from quantcheck._diagnosis.case import Draft
+from quantcheck._diagnosis.engine import placement_notices, skip_reason
+from quantcheck._errors import QuantcheckError, blaming_the_reference
+from quantcheck._lint.drift.sketches import write_sketches
+from quantcheck._measure.job import EngineFailedError
+from quantcheck._options import FlagKeywords
+from quantcheck._prompts.sources import PromptSource, TemplateKwargs
+from quantcheck._recording.export import export, require_replaceable
+from quantcheck._recording.manifest import Manifest
+from quantcheck._render.text import size
+from quantcheck._report import Report
+from quantcheck._schema.names import LINT_CHECKS
+from quantcheck._workflows.bench import set_up
+from quantcheck._workflows.live_reference import LiveReference
+from quantcheck._workflows.outcome import Outcome
+from quantcheck._workflows.settings import PathLike, policy_options, settle
 
-# Raise this when a change to the passes makes earlier recordings hold something else.
-_METHOD = 1
+
+def record(
+    reference: PathLike,
+    out: PathLike,
+    *,
+    preset: str | None = None,
+    prompts: PromptSource = None,
+    prompts_split: str | None = None,
+    prompts_column: str | None = None,
+    chat_template_kwargs: TemplateKwargs = None,
+    max_new_tokens: int | None = None,
+    engine: str | None = None,
+    no_cache: bool = False,
+    allow: str | Sequence[str] = (),
+    engine_args: str | Sequence[str] = (),
+    ref_args: str | Sequence[str] = (),
+    config: PathLike | None = None,
+    json: PathLike | None = None,
+    progress: bool = True,
+    **flags: Unpack[FlagKeywords],
+) -> Report:
+    """Run the reference once, and store its side in the folder `out`.
+
+    That folder then stands in for the reference in `compare` and `lint`, on any machine. The
+    keywords are as for `compare`, and here every engine flag is for the reference.
+    """
+    given, source, name = policy_options(locals()), os.fspath(reference), os.fspath(out)
+    settings = settle(config, [source], given, flags).all_for_reference(flags, engine_args)
+    folder = _output_folder(name, json)
+    words = ["record", source, "--out", name]
+    outcome = Outcome(words, name, settings, json=json, html=None, markdown=None)
+    outcome.not_applicable |= dict.fromkeys(("compiled", *LINT_CHECKS), "there is no QUANT yet")
+    rows = outcome.load_prompts()
+    bench = set_up(settings.chosen.engine, progress=progress, no_cache=no_cache)
+    outcome.run["engine"] = bench.engine
+
+    ref = LiveReference(source, bench, settings, rows)
+    if ref.shortage:
+        return outcome.stopped(ref.shortage)
+    identity = outcome.run["reference"] = ref.identify()
+    try:
+        with ref.recording(identity) as recording:
+            named = {"reference": identity, "prompts_source": outcome.run["prompts"]["source"]}
+            manifest = recording.manifest.model_copy(update=named)
+            stored = export(recording.folder, manifest, folder, partial(_stand_in, ref.checkpoint))
+    except EngineFailedError as failure:
+        return outcome.stopped(skip_reason(failure.crash, "The reference"))
+    outcome.note_recording(recording)
+    outcome.run |= manifest.engine.model_dump(include={"version", "device", "dtype", "kernels"})
+    outcome.run["engine"] = manifest.engine.name
+    outcome.skipped |= manifest.skipped
+    notices = placement_notices(outcome.run["reference"])
+    return outcome.unmeasured(_stored_notice(name, manifest, stored), *notices)
 
 
-@contextmanager
-def reference_recording(bench: Bench, job: Job, reference: Model) -> Iterator[Recording]:
-    """Raises EngineFailedError if the machine is at fault, and QuantcheckError if REF is."""
+def _output_folder(name: str, json: PathLike | None) -> Path:
+    if not name.strip() or "\0" in name:
+        raise QuantcheckError("--out needs the name of a folder.")
+    folder = Path(name).expanduser().resolve()
+    if json is not None and Path(json).expanduser().resolve().is_relative_to(folder):
+        raise QuantcheckError(f"--json can't be written into {name}, which is the recording.")
+    require_replaceable(folder)
+    return folder
 
-    def record(folder: Path) -> None:
-        try:
-            bench.run("reference", job.model_copy(update={"recording": folder}))
-        except EngineFailedError as failure:
-            crash = failure.crash
-            if crash.kind != "crash":
-                raise
-            raise QuantcheckError(
-                f"The reference {job.source} crashed while {crash.stage}: {crash.error} "
-                f"The log is {crash.log}"
-            ) from None
 
-    key = recording_key(
-        {
-            "method": _METHOD,
-            "files": reference.files,
-            "flags": job.flags.model_dump(exclude={"gpu_memory_utilization"}),
-            "preset": job.preset.model_dump(),
-            "prompts": [prompt.model_dump(exclude={"origin"}) for prompt in job.prompts],
-            "engine": job.engine,
-            "versions": installed_versions(job.engine),
-            "hardware": bench.hardware.name,
-        }
+def _stand_in(checkpoint: Checkpoint, folder: Path) -> None:
+    write_stand_in(checkpoint, folder)
+    with blaming_the_reference():
+        write_sketches(checkpoint, folder / SKETCHES)
+
+
+def _stored_notice(name: str, manifest: Manifest, stored: int) -> Draft:
+    tokens = sum(len(it.token_ids) - it.first_scored for it in manifest.sequences)
+    message = (
+        f"{name} holds {tokens:,} scored tokens in {size(stored)}. Give it to `compare` or `lint` "
+        "in place of the reference."
     )
-    if bench.uses_cache:
-        yield cached_recording(cache_folder() / "recordings", key, record)
-    else:
-        with tempfile.TemporaryDirectory(prefix="quantcheck-") as scratch:
-            yield cached_recording(Path(scratch), key, record)
+    return Draft("recorded", "info", message, "", evidence={"tokens": tokens, "bytes": stored})

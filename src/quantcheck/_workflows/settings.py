@@ -3,8 +3,8 @@
 import json
 import os
 import shlex
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from quantcheck._options import EngineFlags, Gate, Preset, engine_flags, preset_named
@@ -41,6 +41,13 @@ class Settings:
             column=chosen.prompts_column,
             chat_template_kwargs=chosen.chat_template_kwargs,
         )
+
+    def all_for_reference(self, flags: Mapping[str, Any], words: str | Sequence[str]) -> "Settings":
+        """For a run with no QUANT: the caller's engine flags apply to the reference, whole."""
+        stated = {name: value for name, value in flags.items() if value is not None}
+        both = engine_flags(**self.ref_flags.model_dump() | stated).followed_by(words)
+        names = tuple(name for name in self.names if name != "ref_args")
+        return replace(self, names=names, flags=both, ref_flags=both)
 
     def words(self) -> list[str]:
         """The options as a command line that needs no policy file."""

@@ -32,7 +32,7 @@ class TransformersEngine:
     def __init__(self, launch: Launch, stop_token: int | None) -> None:
         if not torch.cuda.is_available():
             widen_slow_products()
-        self._model = _load(launch)
+        self._model = self._load(launch)
         self._host = TransformersHost(self._model)
         self._instrument = Instrument(self._host)
         # vLLM stops on the tokenizer's end token and on the generation config's.
@@ -64,6 +64,27 @@ class TransformersEngine:
         except Exception as error:
             traceback.print_exc()
             raise UnmeasurableError(describe(error)) from error
+
+    def _load(self, launch: Launch) -> Any:
+        folder, trust = launch.checkpoint.folder, launch.flags.trust_remote_code
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust)
+        # Like vLLM, this runs only the part of an omni model that writes text.
+        config = getattr(config, "thinker_config", config)
+        loader: Any = transformers.AutoModelForCausalLM
+        if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+            loader = transformers.AutoModelForImageTextToText
+        model = loader.from_pretrained(
+            folder,
+            config=config,
+            dtype=getattr(torch, serving_dtype(launch.checkpoint, launch.flags.dtype)),
+            use_safetensors=True,
+            trust_remote_code=trust,
+            **self._placement(loader, config, launch),
+        )
+        return model.eval()
+
+    def _placement(self, loader: Any, config: Any, launch: Launch) -> dict[str, Any]:
+        return {"device_map": "auto" if torch.cuda.is_available() else None}
 
     def _complete(
         self, batch: list[int], requests: list[Request], completions: list[Completion]
@@ -124,21 +145,3 @@ def _batches(requests: list[Request]) -> list[list[int]]:
     indices = iter(range(len(requests)))
     size = 1 if all(request.max_tokens == 1 for request in requests) else _MOST_SEQUENCES
     return list(iter(lambda: list(itertools.islice(indices, size)), []))
-
-
-def _load(launch: Launch) -> Any:
-    folder, flags = launch.checkpoint.folder, launch.flags
-    config = transformers.AutoConfig.from_pretrained(
-        folder, trust_remote_code=flags.trust_remote_code
-    )
-    loader: Any = transformers.AutoModelForCausalLM
-    if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
-        loader = transformers.AutoModelForImageTextToText
-    model = loader.from_pretrained(
-        folder,
-        dtype=getattr(torch, serving_dtype(launch.checkpoint, flags.dtype)),
-        device_map="auto" if torch.cuda.is_available() else None,
-        use_safetensors=True,
-        trust_remote_code=flags.trust_remote_code,
-    )
-    return model.eval()

@@ -1,23 +1,16 @@
 """Tensors that quantizing should have left as they were."""
 
-import math
 from collections.abc import Callable, Iterator
 from functools import cache
 
-import numpy as np
-
-from quantcheck._checkpoint.files import Checkpoint
-from quantcheck._checkpoint.headers import WIDE_FLOATS, TensorInfo
 from quantcheck._checkpoint.naming import side_part
-from quantcheck._lint.blueprint import canonical
+from quantcheck._lint.drift.pairing import Pairing
 from quantcheck._lint.problems import Problem
-from quantcheck._lint.streaming import Reader, as_floats
 from quantcheck._lint.survey import Survey
 from quantcheck._schema import sites
 
 # Rounding between bfloat16 and float16 changes a tensor by under 0.4%.
 _UNCHANGED = 0.01
-_BLOCK_ELEMENTS = 2**16
 # Smoothing and rotation move factors through every other tensor of a layer.
 _NEVER_REBASED = (
     "q_norm.weight",
@@ -31,43 +24,15 @@ _ROUTED_NORM = "post_attention_layernorm.weight"
 _COPY = "Copy it from the reference, or export again."
 
 
-class Pairing:
-    """QUANT's tensors beside the reference's of the same name."""
-
-    def __init__(self, reference: Checkpoint, ours: Reader, theirs: Reader) -> None:
-        self._tensors = {canonical(name): it for name, it in reference.tensors.items()}
-        self._ours, self._theirs = ours, theirs
-
-    def change(self, name: str, tensor: TensorInfo) -> float | None:
-        """Relative, over the rows that both have. None if they can't be compared."""
-        other = self._tensors.get(canonical(name))
-        if (
-            other is None
-            or {tensor.dtype, other.dtype} - WIDE_FLOATS
-            or tensor.shape[1:] != other.shape[1:]
-        ):
-            return None
-        difference = size = 0.0
-        blocks = (
-            self._ours.blocks(tensor, _BLOCK_ELEMENTS),
-            self._theirs.blocks(other, _BLOCK_ELEMENTS),
-        )
-        with np.errstate(over="ignore", invalid="ignore"):
-            for ours, theirs in zip(*blocks, strict=False):
-                shared = min(len(ours), len(theirs))
-                before = as_floats(theirs[:shared], other.dtype)
-                error = as_floats(ours[:shared], tensor.dtype) - before
-                difference += float(error @ error)
-                size += float(before @ before)
-        return (
-            math.sqrt(difference / max(size, 1e-30)) if math.isfinite(difference + size) else None
-        )
-
-    def is_dead_in_reference(self, module: str) -> bool:
-        other = self._tensors.get(canonical(f"{module}.weight"))
-        if other is None or other.dtype not in WIDE_FLOATS:
-            return False
-        return not any(as_floats(it, other.dtype).any() for it in self._theirs.blocks(other))
+def compared_names(survey: Survey) -> set[str]:
+    """Every tensor of a reference that `tensor_drift` may ask about."""
+    routers = {f"{unit.name}.weight" for unit in survey.units if unit.kind == "router"}
+    return routers | {
+        name
+        for name in survey.checkpoint.tensors
+        if survey.part_of(name) != "the draft head"
+        and (not name.startswith(survey.layers) or name.endswith((*_NEVER_REBASED, _ROUTED_NORM)))
+    }
 
 
 def tensor_drift(survey: Survey, pairing: Pairing, *, is_measured: bool) -> Iterator[Problem]:

@@ -1,0 +1,66 @@
+"""QUANT's tensors beside the reference's of the same name."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quantcheck._checkpoint.files import Checkpoint
+from quantcheck._checkpoint.headers import WIDE_FLOATS, TensorInfo
+from quantcheck._lint.blueprint import canonical
+from quantcheck._lint.streaming import Reader, as_floats
+
+BLOCK_ELEMENTS = 2**16
+# Enough to see that most weights are alive.
+_GLANCE_ELEMENTS = 2**11
+
+Floats = NDArray[np.float32]
+
+
+class Pairing:
+    def __init__(self, reference: Checkpoint, ours: Reader, theirs: Reader) -> None:
+        self._tensors = {canonical(name): it for name, it in reference.tensors.items()}
+        self._ours, self._theirs = ours, theirs
+
+    def change(self, name: str, tensor: TensorInfo) -> float | None:
+        """Relative, over the rows that both have. None if they can't be compared."""
+        other = self._tensors.get(canonical(name))
+        if (
+            other is None
+            or {tensor.dtype, other.dtype} - WIDE_FLOATS
+            or tensor.shape[1:] != other.shape[1:]
+        ):
+            return None
+        difference = size = 0.0
+        with np.errstate(over="ignore", invalid="ignore"):
+            for after, before in self._blocks(canonical(name), tensor, other):
+                error = after - before
+                difference += float(error @ error)
+                size += float(before @ before)
+        return (
+            math.sqrt(difference / max(size, 1e-30)) if math.isfinite(difference + size) else None
+        )
+
+    def is_dead_in_reference(self, module: str) -> bool:
+        other = self._tensors.get(canonical(f"{module}.weight"))
+        return other is not None and is_dead(other, self._theirs)
+
+    def _blocks(
+        self, name: str, tensor: TensorInfo, other: TensorInfo
+    ) -> Iterator[tuple[Floats, Floats]]:
+        blocks = (float_blocks(tensor, self._ours), float_blocks(other, self._theirs))
+        for ours, theirs in zip(*blocks, strict=False):
+            yield ours[: len(theirs)], theirs[: len(ours)]
+
+
+def float_blocks(tensor: TensorInfo, reader: Reader) -> Iterator[Floats]:
+    return (as_floats(it, tensor.dtype) for it in reader.blocks(tensor, BLOCK_ELEMENTS))
+
+
+def is_dead(tensor: TensorInfo, reader: Reader) -> bool:
+    if tensor.dtype not in WIDE_FLOATS:
+        return False
+    return not any(
+        as_floats(it, tensor.dtype).any() for it in reader.blocks(tensor, _GLANCE_ELEMENTS)
+    )

@@ -1,0 +1,72 @@
+"""Count sketches of the reference's tensors, so that a recording shows drift without the weights.
+
+Each block of values is given fixed signs and folded to 512 sums. That is linear and keeps lengths,
+so two sketches differ by what their tensors do, to within a few percent of it. The signs, the
+block and the width are part of the recording's format.
+"""
+
+import hashlib
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import load_file, save_file
+
+from quantcheck._checkpoint.files import Checkpoint
+from quantcheck._checkpoint.headers import WIDE_FLOATS, TensorInfo
+from quantcheck._lint.blueprint import canonical
+from quantcheck._lint.drift.pairing import BLOCK_ELEMENTS, Floats, Pairing, float_blocks, is_dead
+from quantcheck._lint.drift.tensors import compared_names
+from quantcheck._lint.formats.base import Format
+from quantcheck._lint.streaming import Reader
+from quantcheck._lint.survey import Survey
+
+_WIDTH = 512
+# An empty tensor under this prefix marks a weight that is all zeros.
+_DEAD = "dead/"
+
+
+def write_sketches(reference: Checkpoint, path: Path) -> None:
+    sketches: dict[str, Floats] = {}
+    compared = compared_names(Survey(reference, Format(""), None))
+    with Reader(reference) as reader:
+        for name, tensor in reference.tensors.items():
+            if name in compared and tensor.dtype in WIDE_FLOATS and tensor.elements:
+                blocks = float_blocks(tensor, reader)
+                sketches[canonical(name)] = np.stack([sketch(block) for block in blocks])
+            if name.endswith(".weight") and is_dead(tensor, reader):
+                sketches[_DEAD + canonical(name)] = np.zeros(0, np.float32)
+    save_file(sketches, path)
+
+
+def sketch(block: Floats) -> Floats:
+    with np.errstate(over="ignore", invalid="ignore"):
+        signed = np.pad(block * _signs()[: len(block)], (0, -len(block) % _WIDTH))
+        return signed.reshape(-1, _WIDTH).sum(0)
+
+
+class SketchedPairing(Pairing):
+    def __init__(self, reference: Checkpoint, ours: Reader, path: Path) -> None:
+        super().__init__(reference, ours, ours)
+        self._sketches = load_file(path)
+
+    def is_dead_in_reference(self, module: str) -> bool:
+        return _DEAD + canonical(f"{module}.weight") in self._sketches
+
+    def _blocks(
+        self, name: str, tensor: TensorInfo, other: TensorInfo
+    ) -> Iterator[tuple[Floats, Floats]]:
+        blocks = zip(self._sketches.get(name, ()), float_blocks(tensor, self._ours), strict=False)
+        for number, (theirs, ours) in enumerate(blocks):
+            length = min(BLOCK_ELEMENTS, other.elements - number * BLOCK_ELEMENTS)
+            # A sketch can't be cut to a shorter block.
+            if len(ours) >= length:
+                yield sketch(ours[:length]), theirs
+
+
+@cache
+def _signs() -> Floats:
+    """From a hash, which unlike a random generator is the same in every release of NumPy."""
+    bits = np.frombuffer(hashlib.shake_128(b"quantcheck").digest(BLOCK_ELEMENTS // 8), np.uint8)
+    return np.where(np.unpackbits(bits), np.float32(-1), np.float32(1))

@@ -1,0 +1,142 @@
+"""The cache of recordings: made once, capped in size, and safe for several runs at a time.
+
+`KEY.lock` is held while a recording is made, checked or removed. A run that reads one holds a
+`KEY.*.use` lock of its own, which the system releases even if the run is killed.
+"""
+
+import hashlib
+import json
+import math
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from platformdirs import user_cache_path
+
+from quantcheck._errors import DamagedFileError, QuantcheckError
+from quantcheck._recording.manifest import FORMAT_VERSION, Manifest
+from quantcheck._recording.store import Recording, open_recording, read_manifest
+
+_DEFAULT_CAP_GB = 50
+# Nothing else is ever removed, since the folder may be one that the user keeps other things in.
+_OURS = re.compile(r"[0-9a-f]{32}(\.partial)?")
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    folder: Path
+    bytes: int
+    last_used: float
+
+    def manifest(self) -> Manifest | None:
+        """None if it is unfinished or damaged."""
+        try:
+            return read_manifest(self.folder)
+        except (OSError, ValueError):
+            return None
+
+
+def cache_folder() -> Path:
+    chosen = os.environ.get("QUANTCHECK_CACHE")
+    return Path(chosen).expanduser().resolve() if chosen else user_cache_path("quantcheck")
+
+
+def recordings_folder() -> Path:
+    return cache_folder() / "recordings"
+
+
+def cap_bytes() -> int:
+    value = os.environ.get("QUANTCHECK_CACHE_GB") or _DEFAULT_CAP_GB
+    with suppress(ValueError):
+        if 0 <= float(value) * 1e9 < math.inf:
+            return int(float(value) * 1e9)
+    raise QuantcheckError(f"QUANTCHECK_CACHE_GB must be a number, 0 or more: {value}.")
+
+
+def recording_key(identity: dict[str, Any]) -> str:
+    """`identity` holds everything that changes what a recording holds."""
+    text = json.dumps(identity | {"format_version": FORMAT_VERSION}, sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+@contextmanager
+def cached_recording(root: Path, key: str, record: Callable[[Path], None]) -> Iterator[Recording]:
+    """The recording under this key, made with `record` unless an intact one is there.
+
+    A second run with the same key waits for the first. A recording appears whole or not at all.
+    """
+    cap, in_use = cap_bytes(), root / f"{key}.{uuid.uuid4().hex}.use"
+    with ExitStack() as held:
+        try:
+            root.mkdir(parents=True, exist_ok=True)
+            with FileLock(root / f"{key}.lock"):
+                recording = _found_or_made(root / key, record)
+                held.callback(in_use.unlink, missing_ok=True)
+                held.enter_context(FileLock(in_use))
+                os.utime(recording.folder)
+        except OSError as error:
+            raise QuantcheckError(
+                f"Can't store the reference's recording in {root}: {error.strerror}. "
+                "Set QUANTCHECK_CACHE to another folder, or pass --no-cache."
+            ) from None
+        shrink(root, cap)
+        yield recording
+
+
+def entries(root: Path) -> list[Entry]:
+    """The most recently used first."""
+    found = []
+    for folder in root.glob("*"):
+        # Another run may be removing it.
+        with suppress(OSError):
+            if _OURS.fullmatch(folder.name) and folder.is_dir():
+                size = sum(path.stat().st_size for path in folder.iterdir())
+                found.append(Entry(folder, size, folder.stat().st_mtime))
+    return sorted(found, key=lambda entry: -entry.last_used)
+
+
+def shrink(root: Path, most_bytes: int | None) -> list[Entry]:
+    """Remove the least recently used, or with None all, but never one in use. Returns them."""
+    removed, found = [], entries(root)
+    total = sum(entry.bytes for entry in found)
+    for entry in reversed(found):
+        is_wanted = most_bytes is not None and total <= most_bytes and not entry.folder.suffix
+        if not is_wanted and _remove_unless_used(entry.folder):
+            total -= entry.bytes
+            removed.append(entry)
+    return removed
+
+
+def _found_or_made(folder: Path, record: Callable[[Path], None]) -> Recording:
+    with suppress(DamagedFileError):
+        return open_recording(folder, was_cached=True)
+    partial = folder.with_suffix(".partial")
+    for stale in (folder, partial):
+        shutil.rmtree(stale, ignore_errors=True)
+    try:
+        partial.mkdir()
+        record(partial)
+        partial.rename(folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+    return open_recording(folder)
+
+
+def _remove_unless_used(folder: Path) -> bool:
+    try:
+        with FileLock(folder.with_suffix(".lock"), timeout=0):
+            for reader in folder.parent.glob(f"{folder.stem}.*.use"):
+                with FileLock(reader, timeout=0):
+                    pass
+                reader.unlink(missing_ok=True)
+            shutil.rmtree(folder)
+    except (Timeout, OSError):
+        return False
+    return True

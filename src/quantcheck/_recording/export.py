@@ -1,0 +1,90 @@
+"""A recording copied to the user's own folder, which appears whole or not at all."""
+
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from quantcheck._checkpoint.locate import MANIFEST, SEAL, STAND_IN, is_recording
+from quantcheck._errors import QuantcheckError
+from quantcheck._recording.manifest import Manifest
+from quantcheck._recording.store import seal
+
+_TENSOR_FILE = re.compile(
+    r"(hidden-\d+|probes-\w+|head|streams|replayed|experts|embedding)\.safetensors"
+)
+_SWAP_ATTEMPTS = 5
+
+
+def require_replaceable(out: Path) -> None:
+    """Fail now, not after the reference has run. Only a recording is ever replaced."""
+    try:
+        if out.exists() and not out.is_dir():
+            raise QuantcheckError(f"--out {out} is a file. Name a new folder.")
+        if os.path.ismount(out) or out == Path.cwd().resolve():
+            raise QuantcheckError(f"--out {out} can't be replaced whole. Name a folder inside it.")
+        _require_only_ours(out, is_marked=is_recording(out))
+        scratch = _beside(out)
+        scratch.mkdir(parents=True)
+        scratch.rmdir()
+    except OSError as error:
+        raise QuantcheckError(f"Can't write {out}: {error.strerror}.") from None
+
+
+def export(
+    source: Path, manifest: Manifest, out: Path, write_stand_in: Callable[[Path], None]
+) -> int:
+    """Returns its size in bytes."""
+    partial = _beside(out)
+    try:
+        try:
+            (partial / STAND_IN).mkdir(parents=True)
+            for name in manifest.files:
+                shutil.copyfile(source / name, partial / name)
+            write_stand_in(partial / STAND_IN)
+            seal(partial, manifest)
+            size = sum(path.stat().st_size for path in partial.rglob("*") if path.is_file())
+            _require_only_ours(out, is_marked=True)
+            _swap(partial, out)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+    except OSError as error:
+        raise QuantcheckError(f"Can't write {out}: {error.strerror}.") from None
+    return size
+
+
+def _swap(partial: Path, out: Path) -> None:
+    """Of two runs that write one folder, the later wins."""
+    for attempts_left in reversed(range(_SWAP_ATTEMPTS)):
+        old = _beside(out)
+        with suppress(FileNotFoundError):
+            out.rename(old)
+        try:
+            partial.rename(out)
+            return
+        except BaseException as error:
+            # This fails if another run has just put its own there.
+            with suppress(OSError):
+                old.rename(out)
+            if not (attempts_left and isinstance(error, OSError)):
+                raise
+        finally:
+            shutil.rmtree(old, ignore_errors=True)
+
+
+def _require_only_ours(out: Path, *, is_marked: bool) -> None:
+    with suppress(FileNotFoundError):
+        for name in sorted(os.listdir(out)):
+            is_ours = name in (MANIFEST, SEAL, STAND_IN) or _TENSOR_FILE.fullmatch(name)
+            if not (is_marked and is_ours) and name != ".DS_Store":
+                raise QuantcheckError(
+                    f"--out {out} holds {name}, which is no part of a recording and would be "
+                    "lost. Name a new folder."
+                )
+
+
+def _beside(out: Path) -> Path:
+    return out.parent / f".quantcheck-{uuid.uuid4().hex}.partial"

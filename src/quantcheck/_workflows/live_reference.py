@@ -1,0 +1,104 @@
+"""A reference whose weights are here: placed, run, and kept in the cache."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from quantcheck._checkpoint.files import Checkpoint, read_checkpoint
+from quantcheck._checkpoint.locate import locate
+from quantcheck._engines.discovery import installed_versions
+from quantcheck._errors import QuantcheckError, blaming_the_reference
+from quantcheck._measure.job import EngineFailedError, Job
+from quantcheck._options import EngineFlags
+from quantcheck._preflight import memory
+from quantcheck._preflight.flags import require_usable
+from quantcheck._preflight.placement import Placement, place_reference
+from quantcheck._prompts.rows import Prompt
+from quantcheck._recording.cache import cached_recording, recording_key, recordings_folder
+from quantcheck._recording.store import Recording
+from quantcheck._schema.report import Model
+from quantcheck._workflows.bench import Bench
+from quantcheck._workflows.settings import Settings
+
+# Raise this when a change to the passes makes earlier recordings hold something else.
+_METHOD = 1
+
+
+class LiveReference:
+    """RecordedReference answers to the same names."""
+
+    def __init__(
+        self, source: str, bench: Bench, settings: Settings, prompts: list[Prompt]
+    ) -> None:
+        flags = settings.ref_flags
+        with blaming_the_reference():
+            located = locate(source, with_code=flags.trust_remote_code)
+            self.checkpoint: Checkpoint = read_checkpoint(located)
+        require_usable(flags, bench.engine, self.checkpoint)
+        self._bench, self.preset = bench, settings.preset
+        self._place: Placement = place_reference(
+            self.checkpoint, flags, bench.engine, bench.hardware
+        )
+        self.shortage, self.is_streamed = self._place.shortage, self._place.streamed
+        self.prompts = memory.fitted(
+            prompts,
+            self.checkpoint,
+            self._place.flags,
+            self._place.engine,
+            bench.hardware,
+            streamed=self.is_streamed,
+        )
+
+    def identify(self) -> Model:
+        found = self._bench.identify("reference", self.checkpoint, self._place.flags)
+        return found.model_copy(update={"streamed": self.is_streamed})
+
+    @contextmanager
+    def recording(
+        self,
+        identity: Model,
+        next_flags: EngineFlags | None = None,
+        next_context: int | None = None,
+    ) -> Iterator[Recording]:
+        """Raises EngineFailedError if the machine is at fault, and QuantcheckError if REF is."""
+        bench = replace(self._bench, engine=self._place.engine)
+        job = bench.job("record", self.checkpoint, self._place.flags, self.preset, self.prompts)
+        job.identity, job.streamed, job.next_context = identity, self.is_streamed, next_context
+        job.next_flags = next_flags
+        with ExitStack() as stack:
+            root = recordings_folder()
+            if not bench.uses_cache:
+                root = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="quantcheck-")))
+            key = _key(job, identity, bench)
+            yield stack.enter_context(cached_recording(root, key, lambda it: _run(bench, job, it)))
+
+
+def _key(job: Job, identity: Model, bench: Bench) -> str:
+    return recording_key(
+        {
+            "method": _METHOD,
+            "files": identity.files,
+            "flags": job.flags.model_dump(exclude={"gpu_memory_utilization"}),
+            "preset": job.preset.model_dump(),
+            "prompts": [prompt.model_dump(exclude={"origin"}) for prompt in job.prompts],
+            "engine": job.engine,
+            "streamed": job.streamed,
+            "versions": installed_versions(job.engine),
+            "hardware": bench.hardware.name,
+        }
+    )
+
+
+def _run(bench: Bench, job: Job, folder: Path) -> None:
+    try:
+        bench.run("reference", job.model_copy(update={"recording": folder}))
+    except EngineFailedError as failure:
+        crash = failure.crash
+        if crash.kind != "crash":
+            raise
+        raise QuantcheckError(
+            f"The reference {job.source} crashed while {crash.stage}: {crash.error} "
+            f"The log is {crash.log}"
+        ) from None

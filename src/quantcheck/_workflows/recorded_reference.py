@@ -1,0 +1,100 @@
+"""A folder from `quantcheck record`, standing in for the reference."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from quantcheck._checkpoint.files import Checkpoint
+from quantcheck._checkpoint.locate import STAND_IN, is_recording
+from quantcheck._checkpoint.stand_in import read_stand_in
+from quantcheck._errors import DamagedFileError, QuantcheckError
+from quantcheck._options import EngineFlags
+from quantcheck._prompts.rows import Prompt
+from quantcheck._prompts.sources import load_prompts
+from quantcheck._recording.store import Recording, open_recording
+from quantcheck._schema.report import Model
+from quantcheck._workflows.settings import Settings
+
+
+class RecordedReference:
+    shortage = None
+
+    def __init__(self, source: str, *, with_activations: bool = True) -> None:
+        """Without `with_activations`, only the files that lint reads are checked."""
+        folder, self._source = Path(source).expanduser().resolve(), source
+        try:
+            within = "" if with_activations else f"{STAND_IN}/"
+            self._recording = open_recording(folder, within=within, was_cached=True)
+            manifest = self._recording.manifest
+            if f"{STAND_IN}/config.json" not in manifest.files:
+                raise QuantcheckError(
+                    f"{source} is one of the cache's own recordings, which can't stand in for the "
+                    "reference. Make one that can with `quantcheck record`."
+                )
+            self._identity = manifest.reference
+            self.checkpoint: Checkpoint = read_stand_in(
+                folder / STAND_IN, self._identity.source, self._identity.revision
+            )
+        except DamagedFileError as error:
+            # That error would be a verdict on QUANT.
+            raise QuantcheckError(str(error)) from None
+        self.prompts, self.preset, self.is_streamed = (
+            manifest.prompts,
+            manifest.preset,
+            manifest.streamed,
+        )
+        self.prompts_source = manifest.prompts_source
+
+    def require_matching(self, settings: Settings) -> None:
+        """Options that are left out come from the recording. Those that are given must agree."""
+        chosen = settings.chosen
+        if chosen.ref_args:
+            raise QuantcheckError(f"--ref-args can't change {self._source}, which is a recording.")
+        for flag, given, recorded in (
+            ("--preset", chosen.preset, self.preset.name),
+            ("--max-new-tokens", chosen.max_new_tokens, self.preset.max_new_tokens),
+        ):
+            if given not in (None, recorded):
+                raise self._mismatch(f"with {flag} {recorded}, and this run asks for {given}")
+        parts = (chosen.prompts_split, chosen.prompts_column, chosen.chat_template_kwargs)
+        if chosen.prompts is None and not any(parts):
+            return
+        asked = load_prompts(
+            chosen.prompts,
+            self.preset,
+            split=parts[0],
+            column=parts[1],
+            chat_template_kwargs=parts[2],
+        )
+        if _contents(asked) != _contents(self.prompts):
+            raise self._mismatch(
+                f"on other prompts ({len(self.prompts):,} from {self.prompts_source}) than this "
+                "run asks for"
+            )
+
+    def identify(self) -> Model:
+        return self._identity
+
+    @contextmanager
+    def recording(
+        self,
+        identity: Model,
+        next_flags: EngineFlags | None = None,
+        next_context: int | None = None,
+    ) -> Iterator[Recording]:
+        yield self._recording
+
+    def _mismatch(self, how: str) -> QuantcheckError:
+        return QuantcheckError(
+            f"{self._source} was recorded {how}. Leave that out of the options and the policy, or "
+            "record it again."
+        )
+
+
+def names_a_recording(source: str) -> bool:
+    return bool(source.strip()) and is_recording(Path(source).expanduser())
+
+
+def _contents(prompts: list[Prompt]) -> list[dict[str, Any]]:
+    return [prompt.model_dump(exclude={"origin", "kind", "cut_to"}) for prompt in prompts]

@@ -1,0 +1,49 @@
+"""Two ranks give what one does, in real vLLM."""
+
+import os
+
+import pytest
+
+from tests.zoo.command import places, skipped
+from tests.zoo.editing import Copy
+
+TWO_RANKS = {"VLLM_CPU_OMP_THREADS_BIND": "0|1"}
+FAULTS = ["model.layers.0.self_attn.v_proj", "model.layers.3.mlp.down_proj"]
+
+
+@pytest.fixture(scope="module")
+def outcomes(run, tiny_model, tiny_quantized, tmp_path_factory):
+    """The reports for a healthy and a broken model, under some flags."""
+    copy = Copy(tiny_quantized["w4a16"])
+    for module in FAULTS:
+        copy.multiply(module, 1.5)
+    models = (tiny_quantized["w4a16"], copy.save(tmp_path_factory.mktemp("broken") / "model"))
+    return lambda *flags, env=None: [
+        run(it, *flags, reference=tiny_model(), env=env) for it in models
+    ]
+
+
+@pytest.fixture(scope="module")
+def one_rank(outcomes):
+    return outcomes()
+
+
+def assert_alike(reports, one_rank):
+    assert [places(it) for it in reports] == [[], FAULTS], reports[0]["stdout"]
+    for report, expected in zip(reports, one_rank, strict=True):
+        assert skipped(report) == []
+        assert report["verdict"] == expected["verdict"]
+        assert report["first_divergent"] == expected["first_divergent"]
+
+
+@pytest.mark.parametrize("flag", ["--tensor-parallel-size", "--pipeline-parallel-size"])
+def test_two_ranks_give_the_same_verdict_and_place(outcomes, one_rank, flag):
+    assert_alike(outcomes(flag, "2", env=os.environ | TWO_RANKS), one_rank)
+
+
+def test_expert_parallelism_finds_an_expert_on_the_second_rank(run, tiny_model, changed):
+    model, expert = tiny_model("qwen3_moe"), "model.layers.2.mlp.experts.6"
+    broken = changed(model, lambda copy: copy.multiply(f"{expert}.up_proj", 1.5))
+    flags = ["-tp", "2", "--enable-expert-parallel", "--ref-args", "-tp 1"]
+    report = run(broken, *flags, reference=model, env=os.environ | TWO_RANKS)
+    assert (places(report), skipped(report)) == ([expert], []), report["stdout"]

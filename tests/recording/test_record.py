@@ -1,0 +1,195 @@
+"""`record`, and its folder standing in for the reference."""
+
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+import quantcheck
+from quantcheck._recording.export import export
+from quantcheck._recording.store import open_recording, read_manifest, seal
+from tests.zoo import short
+from tests.zoo.command import defects
+from tests.zoo.editing import Copy
+
+# Written once by format 1, and never again: a model of 2 layers and 64 words, and its recording.
+VERSION_1 = Path(__file__).with_name("version-1")
+RECORDING, MODEL = VERSION_1 / "recording", VERSION_1 / "model"
+HERE = {"engine": "transformers", "progress": False}
+
+
+@pytest.fixture
+def record(engine_here, tmp_path):
+    def make(reference, out=tmp_path / "recording", **keywords):
+        report = quantcheck.record(reference, out, **short.KEYWORDS | HERE | keywords)
+        assert report.verdict == "pass", report
+        return out
+
+    return make
+
+
+@pytest.fixture
+def stored(tmp_path):
+    return shutil.copytree(RECORDING, tmp_path / "stored")
+
+
+def test_it_gives_the_same_report_without_the_references_weights(
+    record, compare_here, tiny_model, tiny_quantized, changed, tmp_path, monkeypatch
+):
+    reference = shutil.copytree(tiny_model(), tmp_path / "reference")
+    module = "model.layers.2.mlp.up_proj"
+    broken = changed(tiny_quantized["rotated"], lambda copy: copy.multiply(module, 1.5))
+    live = compare_here(reference, broken)
+    moved = record(reference).rename(tmp_path / "moved")
+    shutil.rmtree(reference)
+    monkeypatch.setenv("QUANTCHECK_CACHE", str(tmp_path / "another machine"))
+
+    recorded = quantcheck.compare(moved, broken, max_kl=1e6, **HERE).to_dict()
+    assert recorded["first_divergent"]["module"] == module
+    for key in set(recorded) - {"run"}:
+        assert recorded[key] == live[key], key
+    assert recorded["run"]["reference"] == live["run"]["reference"]
+    assert recorded["run"]["prompts"] == live["run"]["prompts"]
+
+
+def test_lint_sees_the_same_drift_from_a_recording(record, tiny_model, changed):
+    tower, dead = "model.visual.blocks.0.attn.qkv", "model.language_model.layers.2.mlp.up_proj"
+    reference = changed(tiny_model("qwen3_vl"), lambda copy: copy.multiply(dead, 0))
+
+    def drift(copy):
+        copy.multiply(tower, 1.05)
+        copy.multiply("model.language_model.layers.1.self_attn.q_norm", 1.1)
+        copy.tensors["model.language_model.embed_tokens.weight"][40_000:40_100] = 0
+        copy.config["text_config"]["rms_norm_eps"] = 0.1
+        copy.file("generation_config.json")["top_k"] = 3
+
+    def found(quantized, reference):
+        report = quantcheck.lint(quantized, reference=reference, progress=False)
+        return [(it.code, it.location, it.evidence.get("modules")) for it in report.findings]
+
+    recording, drifted = record(reference), changed(reference, drift)
+    assert found(reference, recording) == []
+    assert found(drifted, recording) == found(drifted, reference)
+    assert all(it in str(found(drifted, recording)) for it in (tower, "q_norm", "embed", "config"))
+
+
+def test_a_recording_of_format_1_still_stands_in(engine_here, tmp_path):
+    healthy = quantcheck.compare(RECORDING, MODEL, **HERE)
+    assert healthy.verdict == "pass", healthy
+    assert healthy.logits.kl_mean < 1e-3
+    assert quantcheck.lint(MODEL, reference=RECORDING, progress=False).findings == []
+    copy = Copy(MODEL)
+    copy.multiply("model.layers.1.mlp.down_proj", 1.5)
+    broken = quantcheck.compare(RECORDING, copy.save(tmp_path / "broken"), **HERE).to_dict()
+    assert [it["location"]["module"] for it in defects(broken)] == ["model.layers.1.mlp.down_proj"]
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.data())
+def test_any_changed_cut_or_missing_file_is_refused_by_name(stored, data):
+    files = sorted(it for it in stored.rglob("*") if it.is_file() and it.suffix != ".sha256")
+    path = data.draw(st.sampled_from(files))
+    whole = path.read_bytes()
+    at = data.draw(st.integers(0, len(whole) - 1))
+    flipped = whole[:at] + bytes([whole[at] ^ 1 << data.draw(st.integers(0, 7))]) + whole[at + 1 :]
+    damaged = data.draw(st.sampled_from([flipped, whole[:at], None]))
+    try:
+        path.unlink() if damaged is None else path.write_bytes(damaged)
+        with pytest.raises(quantcheck.QuantcheckError, match=f"{path.name}|Upgrade"):
+            quantcheck.compare(stored, MODEL, **HERE)
+    finally:
+        path.write_bytes(whole)
+
+
+def of_a_later_format(folder):
+    seal(folder, read_manifest(folder).model_copy(update={"format_version": 2}))
+
+
+@pytest.mark.parametrize(
+    ("change", "words", "said"),
+    [
+        (of_a_later_format, [], "format 2, and this release reads up to 1. Upgrade"),
+        (lambda it: (it / "recording.sha256").unlink(), [], "recording.sha256 is missing"),
+        (lambda it: (it / "reference/chat_template.jinja").touch(), [], "was added to it"),
+        (None, ["--preset", "thorough"], "recorded with --preset quick, and this run asks for"),
+        (None, ["--max-new-tokens", "5"], "recorded with --max-new-tokens 8"),
+        (None, ["--prompts", "other.txt"], "recorded on other prompts"),
+        (None, ["--ref-args", "-tp 2"], "--ref-args can't change"),
+    ],
+)
+def test_a_mismatch_is_refused(command, stored, tmp_path, monkeypatch, change, words, said):
+    monkeypatch.chdir(tmp_path)
+    Path("other.txt").write_text("Hello there\n")
+    if change:
+        change(stored)
+    code, printed = command("compare", stored, MODEL, *words)
+    assert (code, said in printed) == (2, True), printed
+
+
+def test_it_is_no_model_and_no_stand_in_for_another(command, tiny_model):
+    assert "is a recording, which has no weights" in command("compare", MODEL, RECORDING)[1]
+    assert "is a recording, which has no weights" in command("smoke", RECORDING)[1]
+    assert "unrelated models" in command("compare", RECORDING, tiny_model())[1]
+
+
+def test_one_that_is_replaced_during_a_run_gives_no_verdict(stored, engine_here, monkeypatch):
+    from quantcheck._measure import candidate
+
+    def replace(*_):
+        seal(stored, read_manifest(stored).model_copy(update={"prompts_source": "another"}))
+
+    monkeypatch.setattr(candidate, "spell", replace)
+    with pytest.raises(quantcheck.QuantcheckError, match="was replaced during the run"):
+        quantcheck.compare(stored, MODEL, **HERE)
+
+
+@pytest.mark.parametrize(
+    ("out", "more", "said"),
+    [
+        ("stored/notes.txt", [], "is a file"),
+        ("stored", [], "holds notes.txt, which is no part of a recording"),
+        (MODEL, [], "holds config.json"),
+        (".", [], "can't be replaced whole"),
+        ("stored/notes.txt/inside", [], "Can't write"),
+        ("new", ["--json", "new/report.json"], "--json can't be written into new"),
+        ("", [], "--out needs the name"),
+    ],
+)
+def test_out_never_costs_the_user_a_file(command, stored, monkeypatch, out, more, said):
+    monkeypatch.chdir(stored.parent)
+    (stored / "notes.txt").write_text("mine")
+    before = sorted(stored.parent.rglob("*"))
+    code, printed = command("record", MODEL, "--out", out, *more)
+    assert (code, said in printed) == (2, True), printed
+    assert sorted(stored.parent.rglob("*")) == before
+
+
+def test_a_failed_run_leaves_the_old_recording(record, stored, changed):
+    def poison(copy):
+        copy.tensors["model.norm.weight"][0] = torch.nan
+
+    digest = open_recording(stored).digest
+    with pytest.raises(quantcheck.QuantcheckError, match="NaN"):
+        record(changed(MODEL, poison), stored)
+    assert open_recording(stored).digest == digest
+    assert not list(stored.parent.glob(".quantcheck*"))
+    assert open_recording(record(MODEL, stored, max_new_tokens=3)).digest != digest
+
+
+def test_runs_that_write_one_folder_at_once_leave_one_whole_recording(tmp_path):
+    def write(name):
+        manifest = read_manifest(RECORDING).model_copy(update={"prompts_source": name})
+        export(
+            RECORDING, manifest, tmp_path / "out", lambda it: (it / "config.json").write_text(name)
+        )
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(write, map(json.dumps, range(20))))
+    winner = open_recording(tmp_path / "out").manifest.prompts_source
+    assert (tmp_path / "out/reference/config.json").read_text() == winner
+    assert [it.name for it in tmp_path.iterdir()] == ["out"]
