@@ -38,6 +38,7 @@ _VISION = {
     "num_position_embeddings": 64,
 }
 _DEEP_VISION = _VISION | {"deepstack_visual_indexes": [0]}
+_OMNI_VISION = _DEEP_VISION | {"image_size": 128, "apply_vit_abs_pos_embed": True}
 _AUDIO = {
     "encoder_layers": 1,
     "encoder_attention_heads": 2,
@@ -57,7 +58,7 @@ ARCHITECTURES = {
     "qwen2_moe": _GROUPED | _EXPERTS | {"shared_expert_intermediate_size": 64},
     "qwen3_5": _GROUPED | _DELTA_NET,
     "qwen3_vl": _GROUPED | _THREE_AXES,
-    "qwen3_omni_moe": _GROUPED | _EXPERTS | _THREE_AXES,
+    "qwen3_omni_moe": _GROUPED | _EXPERTS | _THREE_AXES | {"tie_word_embeddings": False},
 }
 # A multimodal wrapper's config, around its language model's.
 _WRAPPERS = {
@@ -67,7 +68,7 @@ _WRAPPERS = {
         "enable_audio_output": False,
         "thinker_config": {
             "text_config": text,
-            "vision_config": _DEEP_VISION,
+            "vision_config": _OMNI_VISION,
             "audio_config": _AUDIO,
         },
     },

@@ -30,6 +30,7 @@ _NO_KERNEL = re.compile(
 _NO_KERNEL_ON_CPU = re.compile(
     r"Failed to find a kernel|'_OpNamespace' '_\w*C' object has no attribute"
     r"|from the 'CPU' backend|KeyError: <PlatformEnum.CPU|0 active drivers|not compiled with CUDA"
+    r"|does not support ray"
 )
 _LONGEST_ERROR = 600
 _LOG_TAIL_BYTES = 2**22

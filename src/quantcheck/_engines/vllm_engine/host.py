@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cached_property, partial
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -49,15 +50,22 @@ class VllmHost:
         layer: Any = module
         widths = tuple(getattr(layer, "output_partition_sizes", [layer.output_size]))
         parts = tuple(self._fused.get(name, [name]))
-        if len(parts) != len(widths):
-            # Fused in the checkpoint too, or cut more finely than its tensors are.
+        # A tensor may hold several of vLLM's shards, a letter for each: `in_proj_qkv`, `in_proj_z`.
+        counts = [len(part.rpartition("_")[2]) for part in parts]
+        if len(parts) in (1, len(widths)) or sum(counts) != len(widths):
+            counts = [1] * len(widths)
+        if len(parts) != len(counts):
+            # Fused in the checkpoint too.
             parts = tuple(f"{name}[{i}]" for i in range(len(widths))) if widths[1:] else (name,)
+        spans = [slice(*it) for it in pairwise(accumulate(counts, initial=0))]
+
+        def apply(rows: Tensor) -> list[Tensor]:
+            shards = self._apply(layer, widths, rows)
+            return [torch.cat(shards[span], dim=-1) for span in spans]
+
+        local_widths = tuple(sum(widths[span]) for span in spans)
         return Linear(
-            layer.input_size,
-            parts,
-            widths,
-            partial(self._apply, layer, widths),
-            partial(self._whole_input, layer),
+            layer.input_size, parts, local_widths, apply, partial(self._whole_input, layer)
         )
 
     def rows(self, kwargs: Mapping[str, Any]) -> Rows:
