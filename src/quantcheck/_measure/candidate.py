@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._errors import UnmeasurableError
-from quantcheck._measure import experts, layers, logits, planning, probes
+from quantcheck._measure import experts, layers, logits, probes
 from quantcheck._measure.decode import measure_decode
 from quantcheck._measure.generation import generate
 from quantcheck._measure.session import Session
@@ -81,19 +81,7 @@ class _Passes:
         self._found.answers = generate(session, manifest.prompts, prompt_ids, manifest.preset)
 
     def score(self) -> None:
-        session, manifest, files = self._run
-        logits.send_head(session, files)
-        scores = []
-        for number, batch in enumerate(session.through("scoring", manifest.batches)):
-            sequences = [manifest.sequences[index] for index in batch]
-            swept = logits.checked_prefill(session, sequences, ["ranges"])
-            rows, targets = planning.scored_rows(sequences)
-            hidden = files.read(f"hidden-{number}")["hidden"]
-            scored = logits.score(session, manifest, hidden, targets, rows=rows, watch_range=True)
-            scores += logits.by_prompt(sequences, scored)
-            with session.attempt("range"):
-                swept.require("ranges")
-        self._found.scores, self._found.ranges = scores, session.ranges()
+        logits.measure_scores(*self._run, self._found)
 
     def probe(self) -> None:
         self._basis, self._found.basis = probes.find_basis(*self._run)

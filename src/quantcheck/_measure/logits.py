@@ -10,13 +10,31 @@ from quantcheck._measure import planning
 from quantcheck._measure.session import Session, Swept
 from quantcheck._recording.manifest import Manifest, Sequence
 from quantcheck._recording.tensors import TensorFiles
-from quantcheck._schema.measurements import TokenScores
+from quantcheck._schema.measurements import Measurements, TokenScores
 
 _BLOCK_BYTES = 2**25
 _COLUMNS_AT_ONCE = 128
 # Two computations of one bf16 logit may be two steps apart, and a step is 2^-7 of its size or less.
 _LOGIT_ROUNDING, _LEAST_TOLERANCE = 2.0**-6, 0.05
 _REBUILT_KL = 0.002
+
+
+def measure_scores(
+    session: Session, manifest: Manifest, files: TensorFiles, into: Measurements
+) -> None:
+    """QUANT's token statistics and peaks, in the reference's own batches."""
+    send_head(session, files)
+    scores = []
+    for number, batch in enumerate(session.through("scoring", manifest.batches)):
+        sequences = [manifest.sequences[index] for index in batch]
+        swept = checked_prefill(session, sequences, ["ranges"])
+        rows, targets = planning.scored_rows(sequences)
+        hidden = files.read(f"hidden-{number}")["hidden"]
+        scored = score(session, manifest, hidden, targets, rows=rows, watch_range=True)
+        scores += by_prompt(sequences, scored)
+        with session.attempt("range"):
+            swept.require("ranges")
+    into.scores, into.ranges = scores, session.ranges()
 
 
 def checked_prefill(session: Session, sequences: list[Sequence], taps: list[str]) -> Swept:

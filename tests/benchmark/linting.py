@@ -1,8 +1,6 @@
-"""Time lint, and write reports/benchmark.md. Each figure is the best of three fresh processes."""
+"""Lint on many tensors, and its scan of the values against reading them."""
 
 import os
-import platform
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -11,8 +9,10 @@ import numpy as np
 
 from quantcheck._checkpoint.files import read_checkpoint
 from quantcheck._checkpoint.locate import locate
+from tests.benchmark.timing import cost
 from tests.zoo import sparse, store
 
+TITLE = "Lint"
 REPEATS = 3
 MOE = {
     "model_type": "qwen3_moe",
@@ -52,15 +52,6 @@ for path in pathlib.Path(sys.argv[1]).glob("*.safetensors"):
         while file.readinto(block):
             pass
 """
-# A child of this process would count the memory that it was forked with.
-MEASURE = """
-import os, subprocess, sys, time
-started = time.perf_counter()
-child = subprocess.Popen(sys.argv[1:], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-_, status, usage = os.wait4(child.pid, 0)
-print(time.perf_counter() - started, usage.ru_maxrss / 1024)
-sys.exit(status != 0)
-"""
 
 
 def best(*words, before=None):
@@ -69,9 +60,7 @@ def best(*words, before=None):
     for _ in range(REPEATS):
         if before:
             before()
-        command = [sys.executable, "-c", MEASURE, sys.executable, *map(str, words)]
-        printed = subprocess.run(command, check=True, capture_output=True, text=True).stdout
-        runs.append(tuple(map(float, printed.split())))
+        runs.append(cost(sys.executable, *words))
     return min(runs)
 
 
@@ -142,34 +131,19 @@ def scan_rows(scratch):
                 yield f"| {name}, {size:.1f} GB | {where} | {cells} |"
 
 
-def main():
-    (store.ROOT / ".cache").mkdir(exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=store.ROOT / ".cache") as scratch:
-        lines = [
-            "# Benchmark",
-            "",
-            f"Written by `scripts/benchmark` on {os.cpu_count()} {platform.machine()} cores. Each "
-            f"figure is the whole command in a fresh process, the best of {REPEATS}.",
-            "",
-            "## `lint --headers-only`",
-            "",
-            "| Checkpoint | Seconds | Peak MiB | Against a tenth of the tensors |",
-            "|---|---|---|---|",
-            *header_rows(Path(scratch)),
-            "",
-            "## Lint's scan of the values",
-            "",
-            "Llama-8B's shapes with fewer layers, filled with random values. The scan's time is "
-            "`lint` less `lint --headers-only`, and reading is a loop that discards what it reads. "
-            "Packed integers are read only until they are seen to vary.",
-            "",
-            "| Checkpoint | From | Reading, s | Scan, s | Scan's speed over reading's | Peak MiB |",
-            "|---|---|---|---|---|---|",
-            *scan_rows(scratch),
-        ]
-    (store.ROOT / "reports/benchmark.md").write_text("\n".join(lines) + "\n")
-    print("\n".join(lines))
-
-
-if __name__ == "__main__":
-    main()
+def section(scratch, _):
+    return [
+        f"Each figure is the whole command in a fresh process, the best of {REPEATS}.",
+        "",
+        "| `lint --headers-only` on | Seconds | Peak MiB | Against a tenth of the tensors |",
+        "|---|---|---|---|",
+        *header_rows(scratch),
+        "",
+        "The scan of the values is timed on Llama-8B's shapes with fewer layers, filled with random "
+        "values. Its time is `lint` less `lint --headers-only`, and reading is a loop that discards "
+        "what it reads. Packed integers are read only until they are seen to vary.",
+        "",
+        "| Checkpoint | From | Reading, s | Scan, s | Scan's speed over reading's | Peak MiB |",
+        "|---|---|---|---|---|---|",
+        *scan_rows(scratch),
+    ]

@@ -1,0 +1,1 @@
+"""What `scripts/benchmark` runs. Nothing here is a test."""

@@ -1,0 +1,61 @@
+"""Measure speed and memory, and write reports/benchmark.md. It needs a quiet machine.
+
+Sections that are not asked for stay in the report as they are.
+"""
+
+import argparse
+import os
+import re
+import shutil
+import tempfile
+from pathlib import Path
+
+import torch
+
+from tests.benchmark import linting, scaling, scoring, streaming, whole_run
+from tests.zoo import store
+
+SECTIONS = {
+    it.__name__.rpartition(".")[2]: it for it in (linting, scoring, whole_run, scaling, streaming)
+}
+REPORT = store.ROOT / "reports/benchmark.md"
+_OPENING = (
+    "# Benchmark\n\nWritten by `scripts/benchmark`. Each ratio is of two figures from one run. No "
+    "figure is from a GPU.\n"
+)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="*", help=f"of {', '.join(SECTIONS)}; default: all")
+    parser.add_argument("--text", type=Path, help="WikiText-2's test split, for `scaling`")
+    parser.add_argument("--llama-cpp", type=Path, help="the folder that holds llama-perplexity")
+    args = parser.parse_args()
+    chosen = args.sections or list(SECTIONS)
+    if unknown := set(chosen) - set(SECTIONS):
+        parser.error(f"there is no section {min(unknown)}")
+    if "scaling" in chosen and not (
+        args.text and shutil.which("llama-perplexity", path=args.llama_cpp)
+    ):
+        parser.error("`scaling` needs --text, and llama-perplexity on the PATH or in --llama-cpp")
+    for name in chosen:
+        with tempfile.TemporaryDirectory(dir=store.ROOT / ".cache") as scratch:
+            os.environ["QUANTCHECK_CACHE"] = str(Path(scratch, "cache"))
+            lines = SECTIONS[name].section(Path(scratch), args)
+        machine = f"On {os.cpu_count()} cores with {torch.backends.cpu.get_cpu_capability()}."
+        text = "\n".join(
+            [f"## {SECTIONS[name].TITLE}", "", f"{machine} {lines[0]}", *lines[1:], ""]
+        )
+        print(text, flush=True)
+        _replace(SECTIONS[name].TITLE, text)
+
+
+def _replace(title, text):
+    parts = re.split(r"\n(?=## )", REPORT.read_text())[1:] if REPORT.exists() else []
+    by_title = {part.partition("\n")[0].removeprefix("## "): part for part in parts} | {title: text}
+    kept = [by_title[it.TITLE] for it in SECTIONS.values() if it.TITLE in by_title]
+    REPORT.write_text("\n".join([_OPENING, *kept]))
+
+
+if __name__ == "__main__":
+    main()
