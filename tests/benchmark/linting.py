@@ -139,9 +139,9 @@ def section(scratch, _):
         "|---|---|---|---|",
         *header_rows(scratch),
         "",
-        "The scan of the values is timed on Llama-8B's shapes with fewer layers, filled with random "
-        "values. Its time is `lint` less `lint --headers-only`, and reading is a loop that discards "
-        "what it reads. Packed integers are read only until they are seen to vary.",
+        "The scan of the values is timed on Llama-8B's shapes with fewer layers, filled with "
+        "random values. Its time is `lint` less `lint --headers-only`, and reading is a loop that "
+        "discards what it reads. Packed integers are read only until they are seen to vary.",
         "",
         "| Checkpoint | From | Reading, s | Scan, s | Scan's speed over reading's | Peak MiB |",
         "|---|---|---|---|---|---|",

@@ -46,14 +46,15 @@ def section(scratch, args):
         ),
     ]
     return [
-        f"`compare --preset quick` with an empty cache, on {FEW * LENGTH:,} and {MANY * LENGTH:,} tokens "
-        f"of {args.text.name} in rows of {LENGTH}, once each. Memory is the largest process's.",
+        f"`compare --preset quick` with an empty cache, on {FEW * LENGTH:,} and "
+        f"{MANY * LENGTH:,} tokens of {args.text.name} in rows of {LENGTH}, once each. Memory is "
+        "the largest process's.",
         "",
         *table(("Models", "Seconds", "Peak MiB"), growth),
         "",
-        f"The same {MANY * LENGTH:,} tokens in the two passes of `llama-perplexity --kl-divergence`, "
-        "which scores the second half of each row. quantcheck's time includes both start-ups and "
-        "every other check.",
+        f"The same {MANY * LENGTH:,} tokens in the two passes of "
+        "`llama-perplexity --kl-divergence`, which scores the second half of each row. "
+        "quantcheck's time includes both start-ups and every other check.",
         "",
         *table(
             (

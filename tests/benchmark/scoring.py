@@ -51,7 +51,8 @@ def section(scratch, _):
             ((name, f"{1000 * it:.2f}", f"{it / bare:.2f}") for name, it in names.items()),
         ),
         "",
-        f"Scoring is {times['logprobs'] / times['scoring']:.0f} times as fast as `prompt_logprobs=-1`.",
+        f"Scoring is {times['logprobs'] / times['scoring']:.0f} times as fast as "
+        "`prompt_logprobs=-1`.",
     ]
 
 

@@ -24,6 +24,12 @@ def test_the_workers_error_is_dug_out_from_under_the_drivers(tmp_path):
     assert crash.error == "AssertionError in load_qkv (parameter.py:200)"
 
 
+def test_a_worker_that_dies_without_a_word_is_named_with_its_signal(tmp_path):
+    log = "Worker proc VllmWorker-0 died unexpectedly (exit code: -11), shutting down executor."
+    crash = explained(tmp_path, "RuntimeError: cancelled", log)
+    assert crash.error.startswith("VllmWorker-0 died: Segmentation fault")
+
+
 def test_a_bare_assertion_is_given_its_place():
     def load_shard():
         raise AssertionError
@@ -43,6 +49,7 @@ def test_a_bare_assertion_is_given_its_place():
         ("OutOfMemoryError: CUDA out of memory. Tried to allocate 2 GiB", False, "out-of-memory"),
         ("ValueError: Failed to find a kernel that can implement the layer", True, "no-kernel"),
         ("ValueError: Failed to find a kernel that can implement the layer", False, "crash"),
+        ("ValueError: current platform cpu does not support ray.", True, "no-kernel"),
         ("KeyError: 'layers.0.mlp.weight_scale'", True, "crash"),
     ],
 )

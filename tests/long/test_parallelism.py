@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from quantcheck._engines.discovery import find_hardware
 from tests.zoo.command import places, skipped
 from tests.zoo.editing import Copy
 
@@ -41,6 +42,7 @@ def test_two_ranks_give_the_same_verdict_and_place(outcomes, one_rank, flag):
     assert_alike(outcomes(flag, "2", env=os.environ | TWO_RANKS), one_rank)
 
 
+@pytest.mark.skipif(len(find_hardware().gpu_bytes) < 2, reason="expert parallelism needs two GPUs")
 def test_expert_parallelism_finds_an_expert_on_the_second_rank(run, tiny_model, changed):
     model, expert = tiny_model("qwen3_moe"), "model.layers.2.mlp.experts.6"
     broken = changed(model, lambda copy: copy.multiply(f"{expert}.up_proj", 1.5))

@@ -53,7 +53,8 @@ class RangeTap:
     def add(self, site: str, values: Tensor, *, may_be_masked: bool = False) -> None:
         """With `may_be_masked`, -inf is a mask and no fault."""
         count: Tensor | int = 0
-        peak = torch.maximum(values.amax(), -values.amin())
+        least, most = torch.aminmax(values)
+        peak = torch.maximum(most, -least)
         # Looking at the peak is free on a CPU, and spares several more passes.
         if not (values.is_cpu and peak.isfinite()):
             size = (values.masked_fill(values.isneginf(), 0) if may_be_masked else values).abs()

@@ -13,12 +13,14 @@ _SECOND_HAND = re.compile(
     r"EngineDeadError|Engine core initialization failed|WorkerProc initialization failed"
     r"|Worker failed with error|Executor failed|RuntimeError: cancelled|died unexpectedly"
 )
+_WORKER_DIED = re.compile(r"Worker proc (\S+) died unexpectedly \(exit code: (-?\d{1,2})\)")
 _LOG_PREFIX = re.compile(
     r"^(\([^)]*pid=\d+\) )?(ERROR [\d-]+ [\d:]+ \[[^\]]+\] ?)?(\[rank\d+\]: )?"
 )
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|OutOfMemory|MemoryError|can't allocate memory|Cannot allocate memory"
-    r"|No available memory for the cache|KV cache is needed|less than desired \w+ memory",
+    r"|died: Killed|No available memory for the cache"
+    r"|KV cache is needed|less than desired \w+ memory",
     re.IGNORECASE,
 )
 _NO_KERNEL = re.compile(
@@ -80,12 +82,17 @@ def explain(ending: Ending, log: Path, *, on_cpu: bool) -> Crash:
         code = ending.exit_code
         if code == -9:
             return crash("out-of-memory", "the process was killed, as happens when memory runs out")
-        how = signal.strsignal(-code) if code and code < 0 else f"exit code {code}"
-        return crash("crash", f"the engine's process died: {how}")
+        return crash("crash", _death("the engine's process", code))
     if _SECOND_HAND.search(error):
         tail = log.read_bytes()[-_LOG_TAIL_BYTES:].decode(errors="replace")
-        error = first_logged_error(tail) or error
+        died = _WORKER_DIED.search(tail)
+        error = first_logged_error(tail) or (died and _death(died[1], int(died[2]))) or error
     if _OUT_OF_MEMORY.search(error):
         return crash("out-of-memory", error)
     lacks_kernel = _NO_KERNEL.search(error) or (on_cpu and _NO_KERNEL_ON_CPU.search(error))
     return crash("no-kernel" if lacks_kernel else "crash", error)
+
+
+def _death(who: str, code: int | None) -> str:
+    is_signal = code is not None and -code in signal.valid_signals()
+    return f"{who} died: {signal.strsignal(-(code or 0)) if is_signal else f'exit code {code}'}"

@@ -33,31 +33,49 @@ def compare_logits(reference: Tensor, quantized: Tensor, targets: Tensor) -> dic
     budget = _BLOCK_ELEMENTS["cpu" if reference.is_cpu else "accelerator"]
     rows = max(1, budget // reference.shape[1])
     whole = (reference, quantized, targets[:, None], best_p, best_q)
-    blocks = [_compare_block(*it) for it in zip(*(it.split(rows) for it in whole), strict=True)]
+    # Every block works in the same memory. Fresh pages would cost more than the arithmetic.
+    scratch = torch.empty(
+        4, rows * quantized.shape[1], dtype=torch.float32, device=reference.device
+    )
+    split = zip(*(it.split(rows) for it in whole), strict=True)
+    blocks = [_compare_block(scratch, *block) for block in split]
     found = {name: torch.cat([block[name] for block in blocks]) for name in blocks[0]}
     agrees = (best_p[:, 0] == best_q[:, 0]) & ~found["nll_quantized"].isnan()
     return found | {"agrees": agrees, "choices_reference": best_p, "choices_quantized": best_q}
 
 
 def _compare_block(
-    reference: Tensor, quantized: Tensor, targets: Tensor, best_p: Tensor, best_q: Tensor
+    scratch: Tensor,
+    reference: Tensor,
+    quantized: Tensor,
+    targets: Tensor,
+    best_p: Tensor,
+    best_q: Tensor,
 ) -> dict[str, Tensor]:
-    # A masked token is -inf, and 0 * -inf must count as 0.
-    log_p, log_q = (it.float().log_softmax(-1).clamp_(min=-1e30) for it in (reference, quantized))
-    gap = log_p - log_q[:, : log_p.shape[1]]
+    log_p, p = _distribution(reference, scratch[0], scratch[1])
+    log_q, q = _distribution(quantized, scratch[2], scratch[3])
     found = {
         "nll_reference": -log_p.gather(1, targets)[:, 0],
         "nll_quantized": -log_q.gather(1, targets)[:, 0],
-        "probabilities_reference": log_p.gather(1, best_p).exp_(),
-        "probabilities_quantized": log_q.gather(1, best_q).exp_(),
-        "logit_error": _spread(gap) / _spread(log_p).clamp_(min=1e-12),
+        "probabilities_reference": p.gather(1, best_p),
+        "probabilities_quantized": q.gather(1, best_q),
+        "entropy_quantized": -q.mul_(log_q).sum(-1),
     }
-    p = log_p.exp()
+    # From here on, QUANT's two are written over.
+    spare, gap = q[:, : p.shape[1]], log_q[:, : p.shape[1]].sub_(log_p)
     return found | {
-        "kl": gap.mul_(p).sum(-1).clamp_(min=0),
-        "entropy_reference": -log_p.mul_(p).sum(-1),
-        "entropy_quantized": -torch.exp(log_q, out=p.resize_as_(log_q)).mul_(log_q).sum(-1),
+        "kl": torch.mul(p, gap, out=spare).sum(-1).clamp_(max=0).abs_(),
+        "entropy_reference": -p.mul_(log_p).sum(-1),
+        "logit_error": _spread_(gap) / _spread_(log_p).clamp_(min=1e-12),
     }
+
+
+def _distribution(logits: Tensor, for_logs: Tensor, for_chances: Tensor) -> tuple[Tensor, Tensor]:
+    logs, chances = (it[: logits.numel()].view(logits.shape) for it in (for_logs, for_chances))
+    torch.log_softmax(chances.copy_(logits), -1, out=logs)
+    torch.softmax(logs, -1, out=chances)
+    # A masked token is -inf, and 0 * -inf must count as 0.
+    return logs.clamp_(min=-1e30), chances
 
 
 def _likeliest(logits: Tensor) -> Tensor:
@@ -77,6 +95,6 @@ def _highest(rows: Tensor, count: int) -> Tensor:
     return rows.float().sort(descending=True, stable=True).indices[:, :count]
 
 
-def _spread(rows: Tensor) -> Tensor:
-    """Logits mean the same after any shift, so only their spread counts."""
-    return (rows - rows.mean(-1, keepdim=True)).norm(dim=-1)
+def _spread_(rows: Tensor) -> Tensor:
+    """Logits mean the same after any shift, so only their spread counts. It centres the rows."""
+    return rows.sub_(rows.mean(-1, keepdim=True)).norm(dim=-1)

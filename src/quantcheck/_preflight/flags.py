@@ -1,11 +1,17 @@
 """Flags that can't work, whatever the weights hold."""
 
 from quantcheck._checkpoint.files import Checkpoint
+from quantcheck._engines.discovery import installed_vllm
 from quantcheck._errors import QuantcheckError
 from quantcheck._options import EngineFlags, EngineName
 
+# In this release's CPU build, the experts' kernel ignores their placement and reads out of bounds.
+_NO_EXPERT_PARALLELISM_ON_CPU = (0, 32)
 
-def require_usable(flags: EngineFlags, engine: EngineName, checkpoint: Checkpoint) -> None:
+
+def require_usable(
+    flags: EngineFlags, engine: EngineName, checkpoint: Checkpoint, *, on_cpu: bool
+) -> None:
     if engine == "transformers":
         understood = {"dtype": None, "max_model_len": None, "trust_remote_code": False}
         if rest := flags.model_copy(update=understood).shown():
@@ -14,6 +20,12 @@ def require_usable(flags: EngineFlags, engine: EngineName, checkpoint: Checkpoin
     if heads and ranks and heads % ranks:
         raise QuantcheckError(
             f"--tensor-parallel-size {ranks} does not divide the model's {heads} attention heads."
+        )
+    splits_experts = flags.enable_expert_parallel and (ranks or 1) > 1
+    if on_cpu and splits_experts and installed_vllm() == _NO_EXPERT_PARALLELISM_ON_CPU:
+        raise QuantcheckError(
+            "--enable-expert-parallel crashes vLLM's CPU build whatever the checkpoint. Run it on "
+            "GPUs, or ask `quantcheck lint` whether the files allow it."
         )
     stretched = checkpoint.text_config.get("rope_scaling") or flags.extra
     stretched = stretched or "factor" in str(checkpoint.text_config.get("rope_parameters"))

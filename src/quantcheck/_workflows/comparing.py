@@ -97,7 +97,7 @@ def compare(
     try:
         quant = read_checkpoint(quant_place)
         require_related(ref.checkpoint, quant)
-        require_usable(settings.flags, bench.engine, quant)
+        require_usable(settings.flags, bench.engine, quant, on_cpu=bench.on_cpu)
         shortage = ref.shortage or memory.shortage(
             quant, settings.flags, bench.engine, bench.hardware
         )

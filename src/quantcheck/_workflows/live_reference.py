@@ -36,7 +36,7 @@ class LiveReference:
         with blaming_the_reference():
             located = locate(source, with_code=flags.trust_remote_code)
             self.checkpoint: Checkpoint = read_checkpoint(located)
-        require_usable(flags, bench.engine, self.checkpoint)
+        require_usable(flags, bench.engine, self.checkpoint, on_cpu=bench.on_cpu)
         self._bench, self.preset = bench, settings.preset
         self._place: Placement = place_reference(
             self.checkpoint, flags, bench.engine, bench.hardware

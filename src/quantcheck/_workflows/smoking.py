@@ -79,7 +79,7 @@ def _checkpoint(source: str, bench: Bench, rows: list[Prompt], outcome: Outcome)
     target = Target(release_at_hand(outcome.settings), not bench.on_cpu, flags)
     try:
         checkpoint = read_checkpoint(locate(source, with_code=flags.trust_remote_code))
-        require_usable(flags, bench.engine, checkpoint)
+        require_usable(flags, bench.engine, checkpoint, on_cpu=bench.on_cpu)
         shortage = memory.shortage(checkpoint, flags, bench.engine, bench.hardware)
         request = Request(checkpoint, None, target, headers_only=bool(shortage))
         if lint_first(outcome, request, progress=bench.shows_progress) or shortage:
