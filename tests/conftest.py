@@ -1,4 +1,5 @@
 import gc
+import importlib.util
 import sys
 
 import pytest
@@ -6,7 +7,8 @@ from hypothesis import settings
 
 import quantcheck
 from quantcheck._cli import main
-from tests.zoo import short, store, tiny
+from quantcheck._engines.discovery import find_hardware
+from tests.zoo import short, store, tiny, warm
 from tests.zoo.command import quantcheck as in_a_shell
 from tests.zoo.editing import Copy
 
@@ -56,11 +58,22 @@ def short_flags(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def run(short_flags):
+def quickly():
+    """The command, with warm engines where a fork is safe and the environment is the usual one."""
+    can_fork = importlib.util.find_spec("vllm") and not find_hardware().gpu_bytes
+
+    def run(*words, env=None):
+        return in_a_shell(*words, env=env, runner=warm.run if can_fork and not env else None)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def run(quickly, short_flags):
     """The command on a short run, in the engine that is installed: vLLM, where there is one."""
 
     def compare(quantized, *flags, reference=store.MODEL, env=None):
-        return in_a_shell("compare", reference, quantized, *short_flags, *flags, env=env)
+        return quickly("compare", reference, quantized, *short_flags, *flags, env=env)
 
     return compare
 
@@ -146,13 +159,13 @@ def compare_here(engine_here):
 
 
 @pytest.fixture
-def recorded(short_flags, tmp_path):
+def recorded(quickly, short_flags, tmp_path):
     """Records a reference with the command, and gives a `compare` against that folder."""
 
-    def record(reference, *flags, env=None):
+    def record(reference, *flags):
         folder = tmp_path / "recording"
-        made = in_a_shell("record", reference, "--out", folder, *short_flags, *flags, env=env)
+        made = quickly("record", reference, "--out", folder, *short_flags, *flags)
         assert made["verdict"] == "pass", made["stdout"]
-        return lambda quantized, *flags: in_a_shell("compare", folder, quantized, *flags)
+        return lambda quantized, *flags: quickly("compare", folder, quantized, *flags)
 
     return record

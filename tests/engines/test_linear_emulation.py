@@ -20,7 +20,7 @@ def as_applied(tiny_quantized, tmp_path_factory):
     folder = tmp_path_factory.mktemp("applied")
     env = engine_environment() | {"VLLM_DISABLED_KERNELS": "CPUWNA16LinearKernel"}
     command = [sys.executable, "-m", "tests.engines.read_weights", folder]
-    env["PYTHONPATH"] = os.fspath(ROOT)
+    env |= {"PYTHONPATH": os.fspath(ROOT), "TORCH_COMPILE_DISABLE": "1"}
     subprocess.run([*command, *map(tiny_quantized.get, RECIPES)], check=True, env=env)
     return folder
 

@@ -1,4 +1,4 @@
-"""The examples in docs/prompts.md and docs/pipelines.md, on a candidate that is cut short."""
+"""The examples in the manual and the README, on a candidate that is cut short."""
 
 import re
 import shlex
@@ -12,13 +12,13 @@ from quantcheck._options import PRESETS
 from quantcheck._prompts.sources import load_prompts
 from tests.plugin.project import examples, make_models, serving
 
-PAGES = ("prompts.md", "pipelines.md")
+PAGES = ("prompts.md", "pipelines.md", "lint.md", "large-models.md", "../README.md")
 
 
 @pytest.fixture
 def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    make_models(tmp_path, "out/model-w4a16", "out/last-release")
+    make_models(tmp_path, "out/model-w4a16", "out/last-release", "org/model-awq")
     rows, *_, tools = examples("prompts.md", "jsonl")
     (tmp_path / "org/chats").mkdir()
     files = {"prompts.jsonl": rows, "tools.jsonl": tools, "org/chats/test.jsonl": tools}
@@ -44,9 +44,11 @@ def test_each_command_gives_a_verdict(project):
     assert len(commands) > 5
     with serving() as url:
         for command in commands:
+            words = shlex.split(command.replace("http://localhost:8000", url), comments=True)
+            split = words.index("--") if "--" in words else len(words)
             with pytest.raises(SystemExit) as ending:
-                app(shlex.split(command.replace("http://localhost:8000", url)), obj=[])
-            assert ending.value.code == (0 if command.startswith("smoke") else 1), command
+                app(words[:split], obj=words[split + 1 :])
+            assert ending.value.code == (0 if url in words else 1), command
     assert "damaged-file" in (project / "report.md").read_text()
 
 

@@ -11,8 +11,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import quantcheck
+from quantcheck._cli.commands import app
 from quantcheck._recording.export import export
 from quantcheck._recording.store import open_recording, read_manifest, seal
+from tests.plugin.project import examples
 from tests.zoo import short
 from tests.zoo.command import defects
 from tests.zoo.editing import Copy
@@ -76,6 +78,18 @@ def test_lint_sees_the_same_drift_from_a_recording(record, tiny_model, changed):
     assert found(reference, recording) == []
     assert found(drifted, recording) == found(drifted, reference)
     assert all(it in str(found(drifted, recording)) for it in (tower, "q_norm", "embed", "config"))
+
+
+def test_the_manuals_commands_pass(engine_here, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("org/model", "out/model-w4a16"):
+        shutil.copytree(MODEL, name)
+    policy = 'engine = "transformers"\nprompts = ["Hello there"]\nmax-new-tokens = 4\n'
+    Path("quantcheck.toml").write_text(policy + 'ref-args = "--max-model-len 64"')
+    for line in examples("recording.md", "sh")[0].splitlines():
+        with pytest.raises(SystemExit) as ending:
+            app(line.split()[1:], obj=[])
+        assert ending.value.code == 0, line
 
 
 def test_a_recording_of_format_1_still_stands_in(engine_here, tmp_path):

@@ -81,6 +81,13 @@ def test_a_checkpoints_code_is_not_run_unless_trusted(command, changed, tiny_mod
     assert "--trust-remote-code" in printed
 
 
+def test_the_memory_allowed_is_a_number(command, tiny_model, monkeypatch):
+    monkeypatch.setenv("QUANTCHECK_MEMORY_GB", "8GB")
+    assert "QUANTCHECK_MEMORY_GB must be a positive number" in command("smoke", tiny_model())[1]
+    monkeypatch.setenv("QUANTCHECK_MEMORY_GB", "0.001")
+    assert "can't fit" in command("smoke", tiny_model())[1]
+
+
 def test_a_model_that_cannot_fit_is_linted_and_inconclusive(command, tiny_model, tmp_path):
     config = json.loads((tiny_model() / "config.json").read_text()) | {"vocab_size": 2**32}
     tensors = sparse.quantized(sparse.shapes_of(config), lambda _: None)

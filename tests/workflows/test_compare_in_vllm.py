@@ -11,7 +11,7 @@ import pytest
 from quantcheck._engines.process import engine_environment
 from reference import logits as plain
 from tests.zoo import faults, short, store
-from tests.zoo.command import codes, defects, finding, quantcheck
+from tests.zoo.command import codes, defects, finding, places, quantcheck
 from tests.zoo.editing import Copy
 
 EXTENSION = "quantcheck._engines.vllm_engine.extension.WorkerExtension"
@@ -24,23 +24,18 @@ def assert_healthy(report):
     assert defects(report) == []
 
 
-def places(report):
-    return [it["location"]["module"] for it in defects(report)]
-
-
 @pytest.fixture(scope="module")
 def int4(run, small):
     return run(small["w4a16"])
 
 
-def test_the_reference_against_itself_passes_with_kl_0(run, int4):
-    report = run(store.MODEL, "--strict")
+def test_the_reference_against_its_recording_passes_with_kl_0(recorded, int4):
+    report = recorded(store.MODEL)(store.MODEL, "--strict")
     assert (report["verdict"], report["exit_code"]) == ("pass", 0)
     assert report["run"]["engine"] == "vllm"
     assert report["logits"]["kl_mean"] < 1e-6
     assert report["logits"]["top1_agreement"] == 1
     assert [layer["drift"] for layer in report["layers"]] == [0] * 30
-    assert report["run"]["reference_cached"]
     ran = [check["name"] for check in report["checks"] if check["status"] == "ran"]
     measured = ["self-check", "logits", "range", "layers", "probes", "decode", "generation"]
     assert ran == [*measured, "lint-tensors", "lint-format", "lint-values", "lint-reference"]
@@ -60,11 +55,12 @@ def test_healthy_int4_is_lossy_but_not_broken(int4):
     )
 
 
-def test_healthy_w8a8_is_not_broken_and_fits_one_screen(run, small):
+def test_healthy_w8a8_is_not_broken_and_fits_one_screen(run, small, int4):
     report = run(small["w8a8"])
     assert_healthy(report)
     assert 0 < report["logits"]["kl_mean"] < 0.25
     assert len(report["stdout"].splitlines()) <= 30
+    assert report["run"]["reference_cached"]
 
 
 def test_kl_and_perplexity_match_plain_float64_on_each_engines_own_logprobs(

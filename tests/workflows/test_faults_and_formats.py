@@ -6,11 +6,7 @@ import pytest
 import torch
 
 from tests.zoo import faults, tiny
-from tests.zoo.command import codes, defects, finding
-
-
-def places(report):
-    return [it["location"] and it["location"]["module"] for it in defects(report)]
+from tests.zoo.command import codes, defects, finding, places
 
 
 def assert_no_defect(report):

@@ -7,7 +7,7 @@ import pytest
 
 from tests.engines import faulty_kernels
 from tests.zoo import faults, store
-from tests.zoo.command import defects, finding, quantcheck
+from tests.zoo.command import defects, finding
 
 
 @pytest.fixture(scope="module")
@@ -33,9 +33,9 @@ def test_a_fault_only_at_an_odd_decode_batch_is_found_at_its_layer(with_faulty_k
     assert "at batch 3" in decode["message"]
 
 
-def test_smoke_blames_bad_cache_scales_on_the_cache(small, changed):
+def test_smoke_blames_bad_cache_scales_on_the_cache(quickly, small, changed):
     broken = changed(small["w4a16"], lambda copy: faults.tiny_cache_scales(copy, random.Random(0)))
-    report = quantcheck("smoke", broken, "--preset", "quick", "--max-new-tokens", "8")
+    report = quickly("smoke", broken, "--preset", "quick", "--max-new-tokens", "8")
     (cause,) = defects(report)
     assert (cause["code"], cause["evidence"]["verified"]) == ("kv-cache-corrupts", True)
     assert "--kv-cache-dtype bfloat16" in cause["fix"]

@@ -7,14 +7,17 @@ import tempfile
 from pathlib import Path
 
 
-def quantcheck(*words, env=None):
-    """The JSON report, with the exit code and what was printed added to it."""
+def quantcheck(*words, env=None, runner=None):
+    """The JSON report, with the exit code and what was printed. `runner` replaces the shell."""
     split = words.index("--") if "--" in words else len(words)
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch, "report.json")
         arguments = [*words[:split], "--json", path, *words[split:]]
-        command = [sys.executable, "-m", "quantcheck", *map(str, arguments)]
-        done = subprocess.run(command, capture_output=True, text=True, env=env)
+        if runner:
+            done = runner(list(map(str, arguments)))
+        else:
+            command = [sys.executable, "-m", "quantcheck", *map(str, arguments)]
+            done = subprocess.run(command, capture_output=True, text=True, env=env)
         if not path.exists():
             raise RuntimeError(f"no report, exit code {done.returncode}:\n{done.stderr}")
         return json.loads(path.read_text()) | {"exit_code": done.returncode, "stdout": done.stdout}

@@ -1,0 +1,18 @@
+"""What `warm` loads once, in the environment that an engine's own process would have."""
+
+import gc
+import os
+from importlib import import_module
+
+from quantcheck._engines.process import engine_environment
+
+os.environ.update(engine_environment() | {"TORCH_COMPILE_DISABLE": "1"})
+gc.disable()
+for name in (
+    "quantcheck._measure.tasks",
+    "quantcheck._engines.vllm_engine.engine",
+    "transformers.models.auto.tokenization_auto",
+    "vllm.v1.worker.cpu_worker",
+    "vllm.v1.worker.cpu_model_runner",
+):
+    import_module(name)
