@@ -81,6 +81,11 @@ def test_the_notebook_runs_from_top_to_bottom(tiny_model, tmp_path):
     NotebookClient(notebook, resources={"metadata": {"path": ROOT / "examples"}}).execute()
     shown = [it.get("data", {}) for cell in notebook.cells for it in cell.get("outputs", [])]
     assert sum("application/vnd.plotly.v1+json" in it for it in shown) == len(FIGURES) + 1
+    printed = "".join(
+        it.get("text", "") for cell in notebook.cells for it in cell.get("outputs", [])
+    )
+    assert "quantized: " in printed
+    assert "ipywidgets" not in printed + str(shown)
     pages = "".join(it.get("text/html", "") for it in shown)
     for said in ('<header class="pass">', '<header class="fail">', "Layer 7", "side by side"):
         assert said in pages

@@ -1,6 +1,7 @@
 """Files on the Hugging Face Hub: whole, or a few bytes of one that is too large to fetch."""
 
 import textwrap
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -53,8 +54,11 @@ class Remote:
 
 def download(source: str, repo: str, revision: str | None, *, weights: bool, code: bool) -> Path:
     """The snapshot's folder, which is named for its commit."""
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils.tqdm import tqdm
+    with warnings.catch_warnings():
+        # In a notebook with no widgets, tqdm warns and then shows its plain bar, which will do.
+        warnings.filterwarnings("ignore", "IProgress not found")
+        from huggingface_hub import snapshot_download
+        from huggingface_hub.utils.tqdm import tqdm
 
     class Delayed(tqdm):
         """No bar for a model that is already here."""

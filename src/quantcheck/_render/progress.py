@@ -1,7 +1,9 @@
-"""Progress on standard error: a bar in a terminal, a line for each stage in a log."""
+"""Progress: a bar in a terminal or a notebook, and a line for each stage in a log."""
 
+import io
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from rich.console import Console
 from rich.progress import (
@@ -13,12 +15,15 @@ from rich.progress import (
     TimeRemainingColumn,
 )
 
+_NOTEBOOK_SECONDS = 0.5
+
 
 @contextmanager
 def showing_progress(title: str, *, enabled: bool) -> Iterator[Callable[[str, float | None], None]]:
     """Gives a function that takes a stage's name, and its share done if that is known."""
     console = Console(stderr=True, quiet=not enabled, highlight=False)
-    is_live = enabled and (console.is_terminal or console.is_jupyter)
+    in_notebook = enabled and console.is_jupyter
+    is_live = enabled and console.is_terminal and not in_notebook
     bar = Progress(
         TextColumn("{task.description}", markup=False),
         BarColumn(bar_width=24),
@@ -29,7 +34,7 @@ def showing_progress(title: str, *, enabled: bool) -> Iterator[Callable[[str, fl
         transient=True,
         disable=not is_live,
     )
-    current = ""
+    current, line = "", _NotebookLine()
 
     def update(stage: str, done: float | None) -> None:
         nonlocal current
@@ -38,13 +43,36 @@ def showing_progress(title: str, *, enabled: bool) -> Iterator[Callable[[str, fl
             for task in bar.task_ids:
                 bar.remove_task(task)
             bar.add_task(f"{title}: {stage}", total=None)
-            if not is_live:
+            if not (is_live or in_notebook):
                 console.print(f"{title}: {stage}", markup=False, style="dim")
         if done is not None:
             bar.update(bar.task_ids[0], total=1.0, completed=done)
+        if in_notebook:
+            line.show(bar)
 
-    if not is_live:
-        yield update
-        return
-    with bar:
-        yield update
+    try:
+        with bar if is_live else nullcontext():
+            yield update
+    finally:
+        line.clear()
+
+
+class _NotebookLine:
+    """One line that rewrites itself. Rich's own bar needs ipywidgets, and warns without them."""
+
+    def __init__(self) -> None:
+        self._shown, self._when = "", -_NOTEBOOK_SECONDS
+
+    def show(self, bar: Progress) -> None:
+        if time.monotonic() - self._when >= _NOTEBOOK_SECONDS:
+            plain = Console(file=(text := io.StringIO()), force_jupyter=False, color_system=None)
+            plain.print(bar.get_renderable())
+            self._write(text.getvalue().strip())
+
+    def clear(self) -> None:
+        if self._shown:
+            self._write("")
+
+    def _write(self, text: str) -> None:
+        print(f"\r{text:{len(self._shown) + 1}}\r", end="", flush=True)
+        self._shown, self._when = text, time.monotonic()

@@ -48,8 +48,12 @@ def meaning(results: Results) -> str:
 
 
 def relation(results: Results) -> str:
-    """The word between the two names in a report's title."""
-    return "records" if results.command == "record" else "against"
+    """The words between the two names in a report's title."""
+    if results.command == "record":
+        return "records"
+    ours, theirs = results.run.quantized, results.run.reference
+    is_itself = theirs is not None and ours.source == theirs.source
+    return "under other flags, against" if is_itself and ours.flags else "against"
 
 
 def threads(results: Results) -> list[Thread]:
