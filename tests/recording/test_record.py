@@ -90,6 +90,10 @@ def test_the_manuals_commands_pass(engine_here, tmp_path, monkeypatch):
         with pytest.raises(SystemExit) as ending:
             app(line.split()[1:], obj=[])
         assert ending.value.code == 0, line
+    repeated = quantcheck.record("org/model", "again", max_model_len=80, **HERE).run.command
+    with pytest.raises(SystemExit) as ending:
+        app([*repeated[1:], "--json", "report.json"], obj=[])
+    assert "80" in quantcheck.load_report("report.json").run.reference.flags
 
 
 def test_a_recording_of_format_1_still_stands_in(engine_here, tmp_path):

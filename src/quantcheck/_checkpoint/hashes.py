@@ -1,7 +1,9 @@
 """SHA-256 of the files that decide what a checkpoint computes."""
 
 import hashlib
+import os
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -9,6 +11,7 @@ from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._errors import QuantcheckError
 from quantcheck._files import write_atomically
 
+_MOST_READERS = 8
 # Named, so that a report saved into the folder doesn't make it another checkpoint.
 _SETTINGS = (
     "*config.json",
@@ -39,14 +42,23 @@ def file_hashes(
     """Hashes by file name. `memo` is a folder that spares hashing an unchanged file twice."""
     paths = {tensor.file for tensor in checkpoint.tensors.values()}
     paths |= settings_files(checkpoint.folder)
-    hashes = {}
-    for done, path in enumerate(sorted(paths)):
-        on_file(done, len(paths))
+
+    def digest(path: Path) -> str:
         try:
-            digest = _remembered(path, memo) if memo else sha256(path)
+            return _remembered(path, memo) if memo else sha256(path)
         except OSError as error:
             raise QuantcheckError(f"Can't read {path}: {error.strerror}.") from None
-        hashes[path.relative_to(checkpoint.folder).as_posix()] = digest
+
+    hashes: dict[str, str] = {}
+    on_file(0, len(paths))
+    # One core hashes more slowly than a fast disk reads.
+    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_READERS))
+    try:
+        for path, found in zip(sorted(paths), pool.map(digest, sorted(paths)), strict=True):
+            hashes[path.relative_to(checkpoint.folder).as_posix()] = found
+            on_file(len(hashes), len(paths))
+    finally:
+        pool.shutdown(cancel_futures=True)
     return hashes
 
 

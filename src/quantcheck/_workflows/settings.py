@@ -46,8 +46,7 @@ class Settings:
         """For a run with no QUANT: the caller's engine flags apply to the reference, whole."""
         stated = {name: value for name, value in flags.items() if value is not None}
         both = engine_flags(**self.ref_flags.model_dump() | stated).followed_by(words)
-        names = tuple(name for name in self.names if name != "ref_args")
-        return replace(self, names=names, flags=both, ref_flags=both)
+        return replace(self, flags=EngineFlags(), ref_flags=both)
 
     def words(self) -> list[str]:
         """The options as a command line that needs no policy file."""
