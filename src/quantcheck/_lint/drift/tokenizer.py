@@ -28,7 +28,7 @@ _TOOL = {
     "parameters": {"type": "object", "properties": {}},
 }
 _TOOLS = [{"type": "function", "function": _TOOL}]
-_CALL = {"type": "function", "id": "abcdefghi", "function": {"name": "forecast", "arguments": {}}}
+_CALL = {"type": "function", "id": "abcdefghi", "function": {"name": "forecast", "arguments": "{}"}}
 _CALLING = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
 _RESULT = {"role": "tool", "content": "Dry.", "tool_call_id": "abcdefghi"}
 # Each is named by its kind.
