@@ -61,6 +61,7 @@ def test_each_layer_is_read_once_for_all_prompts(compare_here, streamed, tiny_mo
     many = [{"prompt": f"What is {number} squared?"} for number in range(50)]
     report = compare_here(tiny_model(), tiny_model(), prompts=many, max_new_tokens=1)
     assert (report["first_divergent"], report["logits"]["kl_mean"]) == (None, 0)
+    assert report["logits"]["kl_answers"] is None
     assert all(it["reference"] is None for it in report["generations"])
     # To score, to keep the streams, to probe, and for the self-check.
     assert set(reads.values()) == {4}

@@ -39,7 +39,9 @@ def logits(case: Case) -> report.Logits | None:
         return [value for score in scores for value in getattr(score, name)]
 
     kl = pooled("kl")
-    answers = [it for s in scores if case.prompts[s.prompt].messages is not None for it in s.kl]
+    sequences = case.manifest.sequences if case.manifest else []
+    answered = {sequence.prompt for sequence in sequences if sequence.is_answer}
+    answers = [it for score in scores if score.prompt in answered for it in score.kl]
     with np.errstate(invalid="ignore", over="ignore"):
         return report.Logits(
             tokens=len(kl),
