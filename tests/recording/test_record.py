@@ -84,7 +84,8 @@ def test_the_manuals_commands_pass(engine_here, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("org/model", "out/model-w4a16"):
         shutil.copytree(MODEL, name)
-    policy = 'engine = "transformers"\nprompts = ["Hello there"]\nmax-new-tokens = 4\n'
+    policy = 'engine = "transformers"\nprompts = "prompts.txt"\nmax-new-tokens = 4\n'
+    Path("prompts.txt").write_text("Hello there")
     Path("quantcheck.toml").write_text(policy + 'ref-args = "--max-model-len 64"')
     for line in examples("recording.md", "sh")[0].splitlines():
         with pytest.raises(SystemExit) as ending:
