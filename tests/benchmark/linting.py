@@ -60,7 +60,7 @@ def best(*words, before=None):
     for _ in range(REPEATS):
         if before:
             before()
-        runs.append(cost(sys.executable, *words))
+        runs.append(cost(sys.executable, *words)[:2])
     return min(runs)
 
 

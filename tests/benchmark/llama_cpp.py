@@ -3,7 +3,6 @@
 import json
 import re
 import shutil
-import subprocess
 import sys
 from typing import NamedTuple
 
@@ -15,7 +14,8 @@ from tests.zoo import store
 
 
 class Passes(NamedTuple):
-    version: str
+    # The instructions that this build uses, which decide its speed.
+    features: str
     scored: int
     seconds: float
     bytes: int
@@ -30,11 +30,10 @@ def two_passes(scratch, args, length, chunks):
     write_gguf(store.reference(), whole)
     cost(quantize, whole, narrow, "Q8_0")
     common = ("-c", length, "--chunks", chunks, "--kl-divergence-base", logits)
-    seconds = cost(perplexity, "-m", whole, "-f", args.text, *common).seconds
-    seconds += cost(perplexity, "-m", narrow, "--kl-divergence", *common).seconds
-    said = subprocess.run([perplexity, "--version"], capture_output=True, text=True).stderr
-    version = re.search(r"version: (\S+)", said)[1]
-    return Passes(version, chunks * (length // 2 - 1), seconds, logits.stat().st_size)
+    first = cost(perplexity, "-m", whole, "-f", args.text, *common)
+    seconds = first.seconds + cost(perplexity, "-m", narrow, "--kl-divergence", *common).seconds
+    features = re.findall(r"(\w+) = 1", re.search(r"CPU :.*", first.printed)[0])
+    return Passes(" ".join(features), chunks * (length // 2 - 1), seconds, logits.stat().st_size)
 
 
 def write_gguf(folder, path):

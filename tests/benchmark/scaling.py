@@ -38,7 +38,7 @@ def section(scratch, args):
     tools = [
         ("quantcheck, bf16 and W8A8", scored, ours.seconds, added, many_bytes - added * scored),
         (
-            f"llama.cpp {theirs.version}, bf16 and Q8_0",
+            f"llama.cpp (built for {theirs.features}), bf16 and Q8_0",
             theirs.scored,
             theirs.seconds,
             theirs.bytes / theirs.scored,

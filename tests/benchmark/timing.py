@@ -19,6 +19,7 @@ class Cost(NamedTuple):
     seconds: float
     # Of the largest process, counting the pages of files that it has mapped.
     mebibytes: float
+    printed: str
 
 
 def cost(*command, env=None):
@@ -26,7 +27,7 @@ def cost(*command, env=None):
     done = subprocess.run(words, capture_output=True, text=True, env=env)
     if done.returncode:
         raise RuntimeError(f"{command} failed:\n{done.stderr[-3000:]}")
-    return Cost(*map(float, done.stdout.split()))
+    return Cost(*map(float, done.stdout.split()), done.stderr)
 
 
 def command_cost(*words, env=None):
