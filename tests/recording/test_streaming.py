@@ -29,7 +29,10 @@ def streamed(monkeypatch):
     return start
 
 
-@pytest.mark.parametrize("architecture", ["gemma2", "qwen3_moe", "qwen3_5"])
+@pytest.mark.parametrize(
+    "architecture",
+    ["qwen3_moe", *(pytest.param(it, marks=pytest.mark.long) for it in ("gemma2", "qwen3_5"))],
+)
 def test_it_measures_what_a_resident_one_does(
     compare_here, streamed, tiny_model, changed, architecture
 ):

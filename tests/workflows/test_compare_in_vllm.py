@@ -116,6 +116,7 @@ def test_a_zeroed_nan_or_tenfold_scale_fails_at_its_projection(run, small, tmp_p
     assert report["logits"]["kl_mean"] is None
 
 
+@pytest.mark.long
 def test_the_final_norm_times_8_collapses_entropy(run, small, changed):
     report = run(changed(small["w4a16"], lambda copy: copy.multiply("model.norm", 8)))
     assert report["first_divergent"] == {"layer": None, "module": "model.norm"}
@@ -148,6 +149,7 @@ def assert_overflow_is_diagnosed(report):
         assert report["findings"][finding(report, code)["caused_by"]] == overflow
 
 
+@pytest.mark.long
 def test_float16_overflow_is_named_with_its_one_line_fix(run, overflowing):
     reference, quantized = overflowing
     assert_overflow_is_diagnosed(run(quantized, reference=reference))

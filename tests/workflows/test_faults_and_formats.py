@@ -135,6 +135,16 @@ def test_a_padded_vocabulary_is_healthy(compare_here, tiny_model, changed):
     assert report["logits"]["kl_mean"] < 0.01
 
 
+def test_float16_overflow_is_named_and_its_fix_verified(compare_here, tiny_model, changed):
+    module = "model.layers.2.mlp.down_proj"
+    model = changed(tiny_model(), lambda copy: copy.multiply(module, 1e5))
+    report = compare_here(model, changed(model, lambda copy: copy.set_dtype("float16")))
+    overflow = finding(report, "fp16-overflow")
+    assert (report["exit_code"], report["first_divergent"]["module"]) == (1, module)
+    assert overflow["evidence"]["verified"]
+    assert 'Set "dtype": "bfloat16" in config.json' in overflow["fix"]
+
+
 def test_little_room_in_float16_is_a_warning(compare_here, tiny_model, changed):
     def loud(copy):
         copy.tensors["model.embed_tokens.weight"][:, 0] = 40_000

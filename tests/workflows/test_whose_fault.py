@@ -33,6 +33,7 @@ def test_a_fault_only_at_an_odd_decode_batch_is_found_at_its_layer(with_faulty_k
     assert "at batch 3" in decode["message"]
 
 
+@pytest.mark.long
 def test_smoke_blames_bad_cache_scales_on_the_cache(quickly, small, changed):
     broken = changed(small["w4a16"], lambda copy: faults.tiny_cache_scales(copy, random.Random(0)))
     report = quickly("smoke", broken, "--preset", "quick", "--max-new-tokens", "8")
