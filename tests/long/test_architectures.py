@@ -18,7 +18,9 @@ def test_a_fault_is_found_at_its_module_and_the_twin_passes(run, tiny_model, cha
     assert_healthy(run(model, reference=model))
     report = run(changed(model, lambda copy: copy.multiply(module, 1.5)), reference=model)
     assert (places(report), skipped(report)) == ([module], []), report["stdout"]
-    assert defects(report)[0]["evidence"]["blame"] == "weights"
+    # A tensor that is stored fused or transposed is not worked out again from the files.
+    blame = "unknown" if architecture in ("gpt2", "phi3") else "weights"
+    assert defects(report)[0]["evidence"]["blame"] == blame
 
 
 def test_an_expert_that_no_prompt_reaches_is_probed_through_vllms_kernel(run, changed, tmp_path):
