@@ -36,7 +36,7 @@ def require_writable(path: Path) -> None:
         raise QuantcheckError(f"Can't write {path}: it is a folder.")
     if _is_stream(path):
         return
-    scratch = _scratch_beside(path)
+    scratch = scratch_beside(path)
     try:
         scratch.touch()
         scratch.unlink()
@@ -64,7 +64,7 @@ def require_safe_outputs(
 
 def write_atomically(path: Path, text: str) -> None:
     """Replace the file whole or not at all."""
-    scratch = _scratch_beside(path)
+    scratch = scratch_beside(path)
     try:
         if _is_stream(path):
             path.write_text(text, encoding="utf-8")
@@ -83,5 +83,5 @@ def _is_stream(path: Path) -> bool:
     return path.exists() and not path.is_file()
 
 
-def _scratch_beside(path: Path) -> Path:
+def scratch_beside(path: Path) -> Path:
     return path.resolve().parent / f".quantcheck-{uuid.uuid4().hex}.partial"

@@ -3,13 +3,13 @@
 import os
 import re
 import shutil
-import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 from quantcheck._checkpoint.locate import MANIFEST, SEAL, STAND_IN, is_recording
 from quantcheck._errors import QuantcheckError
+from quantcheck._files import scratch_beside
 from quantcheck._recording.manifest import Manifest
 from quantcheck._recording.store import seal
 
@@ -27,7 +27,7 @@ def require_replaceable(out: Path) -> None:
         if os.path.ismount(out) or out == Path.cwd().resolve():
             raise QuantcheckError(f"--out {out} can't be replaced whole. Name a folder inside it.")
         _require_only_ours(out, is_marked=is_recording(out))
-        scratch = _beside(out)
+        scratch = scratch_beside(out)
         scratch.mkdir(parents=True)
         scratch.rmdir()
     except OSError as error:
@@ -38,7 +38,7 @@ def export(
     source: Path, manifest: Manifest, out: Path, write_stand_in: Callable[[Path], None]
 ) -> int:
     """Returns its size in bytes."""
-    partial = _beside(out)
+    partial = scratch_beside(out)
     try:
         try:
             (partial / STAND_IN).mkdir(parents=True)
@@ -59,7 +59,7 @@ def export(
 def _swap(partial: Path, out: Path) -> None:
     """Of two runs that write one folder, the later wins."""
     for attempts_left in reversed(range(_SWAP_ATTEMPTS)):
-        old = _beside(out)
+        old = scratch_beside(out)
         with suppress(FileNotFoundError):
             out.rename(old)
         try:
@@ -84,7 +84,3 @@ def _require_only_ours(out: Path, *, is_marked: bool) -> None:
                     f"--out {out} holds {name}, which is no part of a recording and would be "
                     "lost. Name a new folder."
                 )
-
-
-def _beside(out: Path) -> Path:
-    return out.parent / f".quantcheck-{uuid.uuid4().hex}.partial"

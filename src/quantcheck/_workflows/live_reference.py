@@ -41,19 +41,19 @@ class LiveReference:
         self._place: Placement = place_reference(
             self.checkpoint, flags, bench.engine, bench.hardware
         )
-        self.shortage, self.is_streamed = self._place.shortage, self._place.streamed
+        self.shortage = self._place.shortage
         self.prompts = memory.fitted(
             prompts,
             self.checkpoint,
             self._place.flags,
             self._place.engine,
             bench.hardware,
-            streamed=self.is_streamed,
+            streamed=self._place.streamed,
         )
 
     def identify(self) -> Model:
         found = self._bench.identify("reference", self.checkpoint, self._place.flags)
-        return found.model_copy(update={"streamed": self.is_streamed})
+        return found.model_copy(update={"streamed": self._place.streamed})
 
     @contextmanager
     def recording(
@@ -65,7 +65,7 @@ class LiveReference:
         """Raises EngineFailedError if the machine is at fault, and QuantcheckError if REF is."""
         bench = replace(self._bench, engine=self._place.engine)
         job = bench.job("record", self.checkpoint, self._place.flags, self.preset, self.prompts)
-        job.identity, job.streamed, job.next_context = identity, self.is_streamed, next_context
+        job.identity, job.streamed, job.next_context = identity, self._place.streamed, next_context
         job.next_flags = next_flags
         with ExitStack() as stack:
             root = recordings_folder()

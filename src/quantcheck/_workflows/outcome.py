@@ -61,8 +61,9 @@ class Outcome:
         self.parallel: list[Parallel] = []
 
     def load_prompts(self) -> list[Prompt]:
-        prompts = self.settings.prompts()
-        self.note_prompts(source_name(self.settings.chosen.prompts), prompts, self.settings.preset)
+        preset = self.settings.preset
+        prompts = self.settings.prompts(preset)
+        self.note_prompts(source_name(self.settings.chosen.prompts), prompts, preset)
         return prompts
 
     def note_prompts(self, source: str, prompts: list[Prompt], preset: Preset) -> None:

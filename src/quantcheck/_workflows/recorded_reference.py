@@ -11,7 +11,6 @@ from quantcheck._checkpoint.stand_in import read_stand_in
 from quantcheck._errors import DamagedFileError, QuantcheckError
 from quantcheck._options import EngineFlags
 from quantcheck._prompts.rows import Prompt
-from quantcheck._prompts.sources import load_prompts
 from quantcheck._recording.store import Recording, open_recording
 from quantcheck._schema.report import Model
 from quantcheck._workflows.settings import Settings
@@ -39,11 +38,7 @@ class RecordedReference:
         except DamagedFileError as error:
             # That error would be a verdict on QUANT.
             raise QuantcheckError(str(error)) from None
-        self.prompts, self.preset, self.is_streamed = (
-            manifest.prompts,
-            manifest.preset,
-            manifest.streamed,
-        )
+        self.prompts, self.preset = manifest.prompts, manifest.preset
         self.prompts_source = manifest.prompts_source
 
     def require_matching(self, settings: Settings) -> None:
@@ -60,14 +55,7 @@ class RecordedReference:
         parts = (chosen.prompts_split, chosen.prompts_column, chosen.chat_template_kwargs)
         if chosen.prompts is None and not any(parts):
             return
-        asked = load_prompts(
-            chosen.prompts,
-            self.preset,
-            split=parts[0],
-            column=parts[1],
-            chat_template_kwargs=parts[2],
-        )
-        if _contents(asked) != _contents(self.prompts):
+        if _contents(settings.prompts(self.preset)) != _contents(self.prompts):
             raise self._mismatch(
                 f"on other prompts ({len(self.prompts):,} from {self.prompts_source}) than this "
                 "run asks for"

@@ -32,11 +32,11 @@ class Settings:
     def preset(self) -> Preset:
         return preset_named(self.chosen.preset or "standard", self.chosen.max_new_tokens)
 
-    def prompts(self) -> list[Prompt]:
+    def prompts(self, preset: Preset) -> list[Prompt]:
         chosen = self.chosen
         return load_prompts(
             chosen.prompts,
-            self.preset,
+            preset,
             split=chosen.prompts_split,
             column=chosen.prompts_column,
             chat_template_kwargs=chosen.chat_template_kwargs,
