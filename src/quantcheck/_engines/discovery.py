@@ -1,7 +1,6 @@
 """Which engines and hardware this machine has, found without importing torch or vLLM."""
 
 import importlib.util
-import math
 import os
 import platform
 import subprocess
@@ -12,6 +11,7 @@ from pathlib import Path
 
 import psutil
 
+from quantcheck._environment import number_from
 from quantcheck._errors import QuantcheckError
 from quantcheck._options import EngineName
 
@@ -94,9 +94,6 @@ def _main_memory() -> int:
     for name in ("memory.max", "memory/memory.limit_in_bytes"):
         with suppress(OSError, ValueError):
             limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
-    if allowed := os.environ.get("QUANTCHECK_MEMORY_GB"):
-        with suppress(ValueError):
-            if 0 < float(allowed) * 1e9 < math.inf:
-                return min(*limits, int(float(allowed) * 1e9))
-        raise QuantcheckError(f"QUANTCHECK_MEMORY_GB must be a positive number: {allowed}.")
+    if allowed := number_from("QUANTCHECK_MEMORY_GB"):
+        limits.append(int(allowed * 1e9))
     return min(limits)

@@ -18,7 +18,7 @@ from typing import IO, Any
 
 import psutil
 
-from quantcheck._errors import QuantcheckError
+from quantcheck._environment import number_from
 
 _DEFAULT_STALL_SECONDS = 900
 _EXIT_SECONDS = 15
@@ -46,11 +46,8 @@ class Ending:
 
 
 def stall_seconds() -> float:
-    value = os.environ.get("QUANTCHECK_STALL_SECONDS", _DEFAULT_STALL_SECONDS)
-    with suppress(ValueError):
-        if 0 < float(value) < threading.TIMEOUT_MAX / 2:
-            return float(value)
-    raise QuantcheckError(f"QUANTCHECK_STALL_SECONDS must be a positive number: {value}.")
+    chosen = number_from("QUANTCHECK_STALL_SECONDS", most=threading.TIMEOUT_MAX / 2)
+    return chosen or _DEFAULT_STALL_SECONDS
 
 
 def engine_environment(*, one_machine: bool = True) -> dict[str, str]:

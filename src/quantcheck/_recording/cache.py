@@ -6,7 +6,6 @@
 
 import hashlib
 import json
-import math
 import os
 import re
 import shutil
@@ -20,6 +19,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 from platformdirs import user_cache_path
 
+from quantcheck._environment import number_from
 from quantcheck._errors import DamagedFileError, QuantcheckError
 from quantcheck._recording.manifest import FORMAT_VERSION, Manifest
 from quantcheck._recording.store import Recording, open_recording, read_manifest
@@ -53,11 +53,8 @@ def recordings_folder() -> Path:
 
 
 def cap_bytes() -> int:
-    value = os.environ.get("QUANTCHECK_CACHE_GB") or _DEFAULT_CAP_GB
-    with suppress(ValueError):
-        if 0 <= float(value) * 1e9 < math.inf:
-            return int(float(value) * 1e9)
-    raise QuantcheckError(f"QUANTCHECK_CACHE_GB must be a number, 0 or more: {value}.")
+    chosen = number_from("QUANTCHECK_CACHE_GB", may_be_zero=True)
+    return int(1e9 * (_DEFAULT_CAP_GB if chosen is None else chosen))
 
 
 def recording_key(identity: dict[str, Any]) -> str:
