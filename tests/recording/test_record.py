@@ -200,6 +200,15 @@ def test_a_failed_run_leaves_the_old_recording(record, stored, changed):
     assert open_recording(record(MODEL, stored, max_new_tokens=3)).digest != digest
 
 
+def test_a_file_that_changes_before_it_is_copied_is_not_sealed_as_sound(stored, tmp_path):
+    manifest = open_recording(stored).manifest
+    with (stored / "head.safetensors").open("ab") as file:
+        file.write(b"0")
+    export(stored, manifest, tmp_path / "out", lambda it: None)
+    with pytest.raises(quantcheck.QuantcheckError, match=r"head\.safetensors does not match"):
+        open_recording(tmp_path / "out")
+
+
 def test_runs_that_write_one_folder_at_once_leave_one_whole_recording(tmp_path):
     def write(name):
         manifest = read_manifest(RECORDING).model_copy(update={"prompts_source": name})

@@ -19,6 +19,8 @@ from typing import Any
 from filelock import FileLock, Timeout
 from platformdirs import user_cache_path
 
+from quantcheck._checkpoint.hashes import sha256
+from quantcheck._checkpoint.locate import MANIFEST
 from quantcheck._environment import number_from
 from quantcheck._errors import DamagedFileError, QuantcheckError
 from quantcheck._recording.manifest import FORMAT_VERSION, Manifest
@@ -123,7 +125,7 @@ def _found_or_made(folder: Path, record: Callable[[Path], None]) -> Recording:
         partial.rename(folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
-    return open_recording(folder)
+    return Recording(folder, read_manifest(folder), sha256(folder / MANIFEST))
 
 
 def _remove_unless_used(folder: Path) -> bool:

@@ -42,6 +42,7 @@ def export(
     try:
         try:
             (partial / STAND_IN).mkdir(parents=True)
+            manifest.files = {k: it for k, it in manifest.files.items() if "/" not in k}
             for name in manifest.files:
                 shutil.copyfile(source / name, partial / name)
             write_stand_in(partial / STAND_IN)

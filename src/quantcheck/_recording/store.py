@@ -32,15 +32,19 @@ class Recording:
 
 
 def seal(folder: Path, manifest: Manifest) -> None:
-    """Finish a recording whose other files are written."""
+    """Finish a recording whose other files are written.
+
+    A file that the manifest lists already keeps its checksum, so a bad copy of it is refused.
+    """
     paths = sorted([*folder.glob("*.safetensors"), *folder.glob(f"{STAND_IN}/*")])
-    manifest.files = {path.relative_to(folder).as_posix(): sha256(path) for path in paths}
+    names = [path.relative_to(folder).as_posix() for path in paths]
+    manifest.files = {name: manifest.files.get(name) or sha256(folder / name) for name in names}
     (folder / MANIFEST).write_text(manifest.model_dump_json(), encoding="utf-8")
     (folder / SEAL).write_text(f"{sha256(folder / MANIFEST)}  {MANIFEST}\n", encoding="utf-8")
 
 
 def read_manifest(folder: Path) -> Manifest:
-    """Unchecked, for a recording that was opened already."""
+    """Unchecked, for a recording that was just sealed or opened."""
     return Manifest.model_validate_json((folder / MANIFEST).read_bytes())
 
 
