@@ -1,5 +1,6 @@
 """Routed experts: which ones the tokens choose, and each one's answer when the choice is forced."""
 
+from collections import defaultdict
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -28,23 +29,31 @@ def experts_per_token(config: Any) -> int:
 
 
 class RoutingTap:
-    """Leaves each token's experts [T, k] in `choices`, by the mixture's site."""
+    """Choices stay on the device until they are read, so watching costs no sync."""
 
     def __init__(self, sweep: Sweep, anatomy: Anatomy) -> None:
         self._sweep = sweep
-        self.choices: dict[str, Tensor] = {}
+        # By the mixture's site, for each step: its tokens, and their experts.
+        self._steps: dict[str, list[tuple[Tensor, Tensor]]] = defaultdict(list)
         for site, mixture in anatomy.mixtures.items():
             if mixture.router is not None:
                 sweep.after(TAP, mixture.router, partial(self._note, site))
+
+    def choices(self) -> dict[str, Tensor]:
+        """Each token's experts [T, k], by the mixture's site."""
+        found = {}
+        for site, steps in self._steps.items():
+            tokens, chosen = (torch.cat(parts).cpu() for parts in zip(*steps, strict=True))
+            found[site] = chosen.new_zeros(self._sweep.size, chosen.shape[1])
+            found[site][tokens] = chosen
+        return found
 
     def _note(self, site: str, values: list[Any]) -> None:
         config, tokens = self._sweep.host.config, self._sweep.tokens
         indices = [it for it in values if isinstance(it, Tensor) and not it.is_floating_point()]
         logits = self._sweep.per_token(values, expert_count(config))
         chosen = indices[0] if indices else logits[0].topk(experts_per_token(config)).indices
-        if site not in self.choices:
-            self.choices[site] = torch.zeros(self._sweep.size, chosen.shape[1], dtype=torch.long)
-        self.choices[site][tokens] = chosen[: len(tokens)].long().cpu()
+        self._steps[site].append((tokens, chosen[: len(tokens)].to(torch.long, copy=True)))
 
 
 def expert_answers(host: Host, mixture: Mixture, rows: Tensor) -> Tensor:

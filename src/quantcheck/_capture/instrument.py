@@ -261,7 +261,7 @@ class Instrument:
         captured = dict(self._streams.results)
         if self._routing:
             captured |= {
-                f"routing/{site}": chosen for site, chosen in self._routing.choices.items()
+                f"routing/{site}": chosen for site, chosen in self._routing.choices().items()
             }
         if self._sweep.hidden is not None:
             captured["hidden"] = self._sweep.hidden
