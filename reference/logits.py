@@ -1,13 +1,17 @@
-"""KL, perplexity and agreement, straight from their definitions, in float64."""
+"""KL, entropy, perplexity and agreement, straight from their definitions, in float64."""
 
 import numpy as np
-from scipy.special import log_softmax, rel_entr
+from scipy.special import entr, log_softmax, rel_entr, softmax
 
 
 def kl_by_token(reference: np.ndarray, quantized: np.ndarray) -> np.ndarray:
     """KL(reference || quantized) in nats, from logits or logprobs [T, V]."""
     p, q = (np.exp(log_softmax(it.astype(np.float64), axis=1)) for it in (reference, quantized))
     return rel_entr(p, q).sum(axis=1)
+
+
+def entropy(logits: np.ndarray) -> np.ndarray:
+    return entr(softmax(logits.astype(np.float64), axis=1)).sum(axis=1)
 
 
 def perplexity(logits: np.ndarray, targets: np.ndarray) -> float:

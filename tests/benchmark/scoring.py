@@ -3,6 +3,7 @@
 As a program, it is that engine: `python -m tests.benchmark.scoring RECORDING OUT.json`.
 """
 
+import gc
 import json
 import os
 import subprocess
@@ -15,45 +16,53 @@ from tests.benchmark.timing import command_cost, table
 from tests.zoo import store
 
 TITLE = "Scoring"
-REPEATS, ROWS, LENGTH = 3, 8, 512
+# The costs for each word of the vocabulary are the same in both, and weigh less in the larger.
+MODELS = (store.MODEL, "HuggingFaceTB/SmolLM2-360M-Instruct")
+REPEATS, ROWS, LENGTH = 7, 8, 512
 # vLLM builds a Python object for every word of the vocabulary at every position.
 FULL_LOGPROBS_TOKENS = 64
 
 
 def section(scratch, _):
-    prompts, recording, out = scratch / "rows.jsonl", scratch / "recording", scratch / "out.json"
+    prompts = scratch / "rows.jsonl"
     rows = ({"token_ids": list(range(n * 1000, n * 1000 + LENGTH))} for n in range(1, ROWS + 1))
     prompts.write_text("\n".join(map(json.dumps, rows)))
-    command_cost(
-        "record", store.MODEL, "--out", recording, "--preset", "quick", "--prompts", prompts
-    )
+    columns = [_column(_measure(model, prompts, scratch)) for model in MODELS]
+    return [
+        f"{ROWS} sequences of {LENGTH} tokens in bf16, with one engine for each model; the best of "
+        f"{REPEATS} turns. Scoring is the prefill with the peaks of every module, the self-check, "
+        "sending the reference's head, both models' logits, exact KL and the other token "
+        f"statistics. `prompt_logprobs=-1` had {FULL_LOGPROBS_TOKENS} tokens, once. Each cell is "
+        "ms a token, and its ratio to prefill and head.",
+        "",
+        *table(
+            ("Pass", *(model.partition("/")[2] for model in MODELS)),
+            ((name, *(column[name] for column in columns)) for name in columns[0]),
+        ),
+    ]
+
+
+def _measure(model, prompts, scratch):
+    recording, out = scratch / "recording", scratch / "out.json"
+    command_cost("record", model, "--out", recording, "--preset", "quick", "--prompts", prompts)
     env = engine_environment() | {"TORCH_COMPILE_DISABLE": "1"}
     subprocess.run(
         [sys.executable, "-m", __name__, recording, out], check=True, env=env, capture_output=True
     )
-    times = json.loads(out.read_text())
+    return json.loads(out.read_text())
+
+
+def _column(times):
     bare = times["prefill"] + times["head"]
-    names = {
+    passes = {
         "Bare vLLM's prefill": times["prefill"],
         "...and its head at every position": bare,
         "...and one more head, as exact KL needs": bare + times["head"],
-        "quantcheck's scoring": times["scoring"],
+        "**quantcheck's scoring**": times["scoring"],
         "`prompt_logprobs=-1`": times["logprobs"],
     }
-    return [
-        f"{store.MODEL} in bf16, {ROWS} sequences of {LENGTH} tokens, in one engine; the best of "
-        f"{REPEATS}. Scoring is the prefill with the peaks of every module, the self-check, both "
-        "models' logits, exact KL and the other token statistics. `prompt_logprobs=-1` had "
-        f"{FULL_LOGPROBS_TOKENS} tokens, once.",
-        "",
-        *table(
-            ("Pass", "ms a token", "Against prefill and head"),
-            ((name, f"{1000 * it:.2f}", f"{it / bare:.2f}") for name, it in names.items()),
-        ),
-        "",
-        f"Scoring is {times['logprobs'] / times['scoring']:.0f} times as fast as "
-        "`prompt_logprobs=-1`.",
-    ]
+    cells = {name: f"{1000 * it:.2f} (×{it / bare:.2f})" for name, it in passes.items()}
+    return cells | {"...against scoring": f"×{times['logprobs'] / times['scoring']:.0f}"}
 
 
 def _seconds_a_token(recording):
@@ -75,9 +84,11 @@ def _seconds_a_token(recording):
     manifest, tokens = read_manifest(recording), ROWS * LENGTH
     flags = EngineFlags(extra=("--max-logprobs", "-1"))
     engine = VllmEngine(
-        Launch(read_checkpoint(locate(store.MODEL)), flags, LENGTH + 64, 2 * tokens)
+        Launch(read_checkpoint(locate(manifest.reference.source)), flags, LENGTH + 64, 2 * tokens)
     )
     session = Session(engine, None, LENGTH + 64, lambda **_: None)
+    # As a run does, once its engine has started.
+    gc.freeze()
     (model,) = engine.core.apply_model(lambda it: it)
     hidden = torch.randn(tokens, manifest.width, dtype=torch.bfloat16)
 

@@ -22,6 +22,11 @@ def test_it_matches_the_plain_float64_definitions(pair):
     reference, quantized, targets = (it.numpy() for it in pair)
     found = {name: it.double().numpy() for name, it in compare_logits(*pair).items()}
     assert found["kl"] == pytest.approx(plain.kl_by_token(reference, quantized), rel=1e-3, abs=2e-5)
+    for side, logits in (("reference", reference), ("quantized", quantized)):
+        assert found[f"entropy_{side}"] == pytest.approx(plain.entropy(logits), rel=1e-4, abs=2e-5)
+    assert found["logit_error"] == pytest.approx(
+        (quantized - reference).std(1) / reference.std(1), rel=1e-2, abs=1e-4
+    )
     assert found["agrees"].mean() == plain.top1_agreement(reference, quantized)
     perplexity = np.exp(found["nll_quantized"].mean())
     assert perplexity == pytest.approx(plain.perplexity(quantized, targets), rel=1e-4)
@@ -62,6 +67,14 @@ def test_the_choices_are_the_likeliest_tokens_in_order(pair):
         expected = chances.topk(min(3, logits.shape[1])).values
         for actual in (chances.gather(1, found[f"choices_{side}"]), found[f"probabilities_{side}"]):
             torch.testing.assert_close(actual.double(), expected, rtol=1e-3, atol=1e-9)
+
+
+def test_masked_tokens_and_a_short_last_run_give_real_and_different_choices():
+    logits = torch.full((1, 130), -torch.inf)
+    logits[0, 129] = 0
+    found = compare_logits(logits, logits, torch.tensor([129]))
+    assert found["choices_reference"].tolist() == [[129, 0, 1]]
+    assert found["probabilities_reference"].tolist() == [[1, 0, 0]]
 
 
 def test_tied_choices_come_in_the_order_that_agreement_counts():

@@ -1,5 +1,6 @@
 """Peak magnitudes and non-finite counts, in the order that the modules run."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -53,10 +54,8 @@ class RangeTap:
     def add(self, site: str, values: Tensor, *, may_be_masked: bool = False) -> None:
         """With `may_be_masked`, -inf is a mask and no fault."""
         count: Tensor | int = 0
-        least, most = torch.aminmax(values)
-        peak = torch.maximum(most, -least)
         # Looking at the peak is free on a CPU, and spares several more passes.
-        if not (values.is_cpu and peak.isfinite()):
+        if not (values.is_cpu and math.isfinite(peak := _peak(values))):
             size = (values.masked_fill(values.isneginf(), 0) if may_be_masked else values).abs()
             count = size.numel() - (size < torch.inf).sum()
             peak = size.nan_to_num_(0, 0, 0).amax()
@@ -68,3 +67,8 @@ class RangeTap:
             Range(site=site, absmax=float(peak), non_finite=int(self._counts[site]))
             for site, peak in self._peaks.items()
         ]
+
+
+def _peak(values: Tensor) -> Tensor:
+    least, most = torch.aminmax(values)
+    return torch.maximum(most, -least)

@@ -20,6 +20,8 @@ CHOICES = 3
 # Elements that one float32 block may hold: an engine has already taken most of the device.
 _BLOCK_ELEMENTS = {"cpu": 2**19, "accelerator": 2**23}
 _RUN = 128
+# What a masked token's -inf becomes, so that 0 times it is 0.
+_MASKED = -1e30
 
 
 def compare_logits(reference: Tensor, quantized: Tensor, targets: Tensor) -> dict[str, Tensor]:
@@ -29,70 +31,86 @@ def compare_logits(reference: Tensor, quantized: Tensor, targets: Tensor) -> dic
     only the reference has are dropped, and those that only QUANT has keep their probability.
     """
     reference = reference[:, : quantized.shape[1]]
-    best_p, best_q = _likeliest(reference), _likeliest(quantized)
     budget = _BLOCK_ELEMENTS["cpu" if reference.is_cpu else "accelerator"]
     rows = max(1, budget // reference.shape[1])
-    whole = (reference, quantized, targets[:, None], best_p, best_q)
     # Every block works in the same memory. Fresh pages would cost more than the arithmetic.
     scratch = torch.empty(
         4, rows * quantized.shape[1], dtype=torch.float32, device=reference.device
     )
-    split = zip(*(it.split(rows) for it in whole), strict=True)
-    blocks = [_compare_block(scratch, *block) for block in split]
-    found = {name: torch.cat([block[name] for block in blocks]) for name in blocks[0]}
-    agrees = (best_p[:, 0] == best_q[:, 0]) & ~found["nll_quantized"].isnan()
-    return found | {"agrees": agrees, "choices_reference": best_p, "choices_quantized": best_q}
+    split = zip(reference.split(rows), quantized.split(rows), strict=True)
+    blocks = [_reduce_block(scratch, *block) for block in split]
+    sums = {name: torch.cat([block[name] for block in blocks]) for name in blocks[0]}
+    found, log_best = {}, {}
+    for side, logits in (("reference", reference), ("quantized", quantized)):
+        runs, log_best[side] = sums[f"runs_{side}"], sums[f"best_{side}"].log()
+        choices = found[f"choices_{side}"] = _likeliest(logits, runs)
+        picked = logits.gather(1, torch.cat([targets[:, None], choices], 1)).float()
+        logs = (picked - runs.amax(1, keepdim=True) + log_best[side][:, None]).clamp(min=_MASKED)
+        found[f"nll_{side}"], found[f"probabilities_{side}"] = -logs[:, 0], logs[:, 1:].exp()
+        found[f"entropy_{side}"] = -sums[f"mean_{side}"] - log_best[side]
+    is_same = found["choices_reference"][:, 0] == found["choices_quantized"][:, 0]
+    kl = log_best["reference"] - log_best["quantized"] - sums["mean_gap"]
+    return found | {
+        "kl": kl.clamp(min=0),
+        "agrees": is_same & ~found["nll_quantized"].isnan(),
+        "logit_error": sums["spread_gap"] / sums["spread_reference"].clamp(min=1e-12),
+    }
 
 
-def _compare_block(
-    scratch: Tensor,
-    reference: Tensor,
-    quantized: Tensor,
-    targets: Tensor,
-    best_p: Tensor,
-    best_q: Tensor,
-) -> dict[str, Tensor]:
-    log_p, p = _distribution(reference, scratch[0], scratch[1])
-    log_q, q = _distribution(quantized, scratch[2], scratch[3])
+def _reduce_block(scratch: Tensor, reference: Tensor, quantized: Tensor) -> dict[str, Tensor]:
+    """All that needs a pass over the vocabulary.
+
+    A log-probability is the logit less the highest, plus the log of the best probability. That
+    last term is added to the sums afterwards, so each side needs only one softmax.
+    """
+    x, p, runs_p = _distribution(reference, scratch[0], scratch[1])
+    y, q, runs_q = _distribution(quantized, scratch[2], scratch[3])
     found = {
-        "nll_reference": -log_p.gather(1, targets)[:, 0],
-        "nll_quantized": -log_q.gather(1, targets)[:, 0],
-        "probabilities_reference": p.gather(1, best_p),
-        "probabilities_quantized": q.gather(1, best_q),
-        "entropy_quantized": -q.mul_(log_q).sum(-1),
+        "runs_reference": runs_p,
+        "runs_quantized": runs_q,
+        "best_reference": p.amax(-1),
+        "best_quantized": q.amax(-1),
+        "mean_quantized": q.mul_(y).sum(-1),
     }
     # From here on, QUANT's two are written over.
-    spare, gap = q[:, : p.shape[1]], log_q[:, : p.shape[1]].sub_(log_p)
+    spare, gap = q[:, : p.shape[1]], y[:, : p.shape[1]].sub_(x)
     return found | {
-        "kl": torch.mul(p, gap, out=spare).sum(-1).clamp_(max=0).abs_(),
-        "entropy_reference": -p.mul_(log_p).sum(-1),
-        "logit_error": _spread_(gap) / _spread_(log_p).clamp_(min=1e-12),
+        "mean_gap": torch.mul(p, gap, out=spare).sum(-1),
+        "mean_reference": p.mul_(x).sum(-1),
+        "spread_gap": _spread_(gap),
+        "spread_reference": _spread_(x),
     }
 
 
-def _distribution(logits: Tensor, for_logs: Tensor, for_chances: Tensor) -> tuple[Tensor, Tensor]:
-    logs, chances = (it[: logits.numel()].view(logits.shape) for it in (for_logs, for_chances))
-    torch.log_softmax(chances.copy_(logits), -1, out=logs)
-    torch.softmax(logs, -1, out=chances)
-    # A masked token is -inf, and 0 * -inf must count as 0.
-    return logs.clamp_(min=-1e30), chances
+def _distribution(logits: Tensor, *scratch: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The logits less the highest, the probabilities, and the peak of each run of columns."""
+    wide, chances = (it[: logits.numel()].view(logits.shape) for it in scratch)
+    torch.softmax(wide.copy_(logits), -1, out=chances)
+    whole = wide.shape[1] // _RUN * _RUN
+    runs = wide[:, :whole].unflatten(1, (whole // _RUN, _RUN)).amax(-1)
+    if whole < wide.shape[1]:
+        runs = torch.cat([runs, wide[:, whole:].amax(-1, keepdim=True)], 1)
+    return wide.sub_(runs.amax(-1, keepdim=True)).clamp_(min=_MASKED), chances, runs
 
 
-def _likeliest(logits: Tensor) -> Tensor:
+def _likeliest(logits: Tensor, runs: Tensor) -> Tensor:
     """Ids [T, CHOICES]. 16-bit logits often tie, and then the lowest id comes first.
 
-    Only the runs of columns with the highest peaks are sorted, which is far quicker than `topk`.
+    Only the runs of columns with the highest peaks are searched, which is far quicker than `topk`.
     """
     width = logits.shape[1]
-    if width % _RUN:
-        logits = torch.nn.functional.pad(logits, (0, -width % _RUN), value=-torch.inf)
-    runs = _highest(logits.unflatten(1, (-1, _RUN)).amax(-1), CHOICES).sort().values
-    ids = (runs[:, :, None] * _RUN + torch.arange(_RUN, device=logits.device)).flatten(1)
-    return ids.gather(1, _highest(logits.gather(1, ids), min(CHOICES, width)))
+    starts = _highest(runs, min(CHOICES, runs.shape[1])).sort().values * _RUN
+    ids = (starts[:, :, None] + torch.arange(_RUN, device=logits.device)).flatten(1)
+    values = logits.gather(1, ids.clamp(max=width - 1)).masked_fill(ids >= width, -torch.inf)
+    return ids.gather(1, _highest(values, min(CHOICES, width)))
 
 
 def _highest(rows: Tensor, count: int) -> Tensor:
-    return rows.float().sort(descending=True, stable=True).indices[:, :count]
+    left, found = rows.float().clamp(min=_MASKED), []
+    for _ in range(count):
+        found.append(left.argmax(1, keepdim=True))
+        left.scatter_(1, found[-1], -torch.inf)
+    return torch.cat(found, 1)
 
 
 def _spread_(rows: Tensor) -> Tensor:
