@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from tests.zoo import faults, tiny
+from tests.zoo import faults, store, tiny
 from tests.zoo.command import codes, defects, finding, places
 
 
@@ -58,6 +58,23 @@ def test_each_fault_is_one_finding_at_its_place(
     report = compare_here(tiny_model(), broken)
     assert len([it for it in defects(report) if it["caused_by"] is None]) == 1, report["stdout"]
     assert report["first_divergent"]["module"] in truth
+
+
+@pytest.fixture(scope="module")
+def wide_rotated(tmp_path_factory):
+    """So wide that one group is lost in the whole matrix's rounding."""
+    folder = tmp_path_factory.mktemp("wide")
+    shape = {"hidden_size": 1024, "num_attention_heads": 16, "head_dim": 64, "num_hidden_layers": 2}
+    model = tiny.build("llama", folder / "model", initializer_range=0.02, **shape)
+    return model, store.quantize(model, {"rotated": folder / "rotated"})["rotated"]
+
+
+@pytest.mark.parametrize("path", ["self_attn.k_proj", "self_attn.o_proj", "mlp.up_proj"])
+def test_a_zeroed_group_is_found_behind_a_rotation(compare_here, wide_rotated, changed, path):
+    reference, rotated = wide_rotated
+    module = f"model.layers.1.{path}"
+    broken = changed(rotated, lambda copy: copy.scales(module)[:, 5].zero_())
+    assert places(compare_here(reference, broken)) == [module]
 
 
 def smooth_up_into_down(copy):

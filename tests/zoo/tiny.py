@@ -73,7 +73,8 @@ _WRAPPERS = {
         },
     },
 }
-
+# A random model's logits are noise, so its KL says nothing about a format.
+ANY_LOSS = ("--max-kl", "1e6")
 
 # A module to break in each. A fault in an expert is placed at the expert.
 FAULTY_MODULES = {
@@ -93,18 +94,22 @@ def place_of(module):
     return module.rpartition(".")[0] if ".experts." in module else module
 
 
-def build(architecture, folder, **settings):
+def model(architecture, **settings):
     torch.manual_seed(0)
     settings = _COMMON | ARCHITECTURES[architecture] | settings
     loader = transformers.AutoModelForCausalLM
     if architecture in _WRAPPERS:
         settings, loader = _WRAPPERS[architecture](settings), transformers.AutoModelForMultimodalLM
     config = transformers.AutoConfig.for_model(architecture, **copy.deepcopy(settings))
-    model = loader.from_config(config, dtype=torch.bfloat16)
+    made = loader.from_config(config, dtype=torch.bfloat16)
     # Norms start as all ones and biases as zeros, which would hide mistakes with either.
-    for parameter in model.parameters():
+    for parameter in made.parameters():
         if parameter.ndim == 1:
             parameter.data += 0.2 * torch.randn_like(parameter)
-    model.save_pretrained(folder)
+    return made
+
+
+def build(architecture, folder, **settings):
+    model(architecture, **settings).save_pretrained(folder)
     transformers.AutoTokenizer.from_pretrained(store.reference()).save_pretrained(folder)
     return folder

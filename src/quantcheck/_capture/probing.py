@@ -20,7 +20,15 @@ from quantcheck._capture.wiring import WiringTap
 from quantcheck._errors import UnmeasurableError
 from quantcheck._metrics.activations import error_and_gain
 from quantcheck._metrics.alignment import StreamMap
-from quantcheck._metrics.probes import NOISE, amplification, probe_rows, score_answers, white_rows
+from quantcheck._metrics.probes import (
+    NOISE,
+    amplification,
+    band_rows,
+    probe_rows,
+    quietest_band,
+    score_answers,
+    white_rows,
+)
 from quantcheck._schema import sites
 from quantcheck._schema.measurements import NormChange, PairProbe, Probe, ProjectionFacts
 
@@ -34,7 +42,7 @@ class Prober:
     def __init__(self, host: Host, anatomy: Anatomy, group: str) -> None:
         self.host, self.anatomy = host, anatomy
         self._group = group
-        self._recent: deque[tuple[Projection, Tensor, list[Tensor]]] = deque(maxlen=3)
+        self._recent: deque[tuple[Projection, Tensor, list[Tensor]]] = deque(maxlen=4)
         self.norms: dict[str, Affine] = {}
         for site, norm in anatomy.norms.items():
             # A gated norm can't be called alone. The own error of its mixer covers it.
@@ -150,6 +158,7 @@ class ProbeComparison:
     def __init__(self, prober: Prober, recorded: dict[str, Tensor], basis: StreamMap) -> None:
         self._prober, self._recorded, self._basis = prober, recorded, basis
         self._answers: dict[str, Tensor] = {}
+        self._probed: dict[str, ProjectionFacts] = {}
 
     def norm_changes(self) -> list[NormChange]:
         return [
@@ -161,6 +170,7 @@ class ProbeComparison:
     def probe(self, fact: ProjectionFacts) -> Probe:
         inputs, expected = self.rows_and_answer(fact)
         actual = self._answers[fact.site] = self._prober.answer(fact.site, inputs)
+        self._probed[fact.site] = fact
         probe = Probe(site=fact.site, score=self._score(actual, expected, fact))
         white = white_rows(inputs)
         probe.amplification, probe.real_amplification = amplification(
@@ -171,6 +181,12 @@ class ProbeComparison:
             probe.without_norm = self._score(self._prober.answer(fact.site, plain), expected, fact)
         if fact.producer:
             probe.pair = self._pair(fact, fact.producer)
+            inputs = self._fed(fact, self._answers[fact.producer])
+        is_turned = fact.norm is not None and self._basis.rotation is not None
+        if is_turned or (probe.pair and probe.pair.cancellation < 0):
+            bands = band_rows(inputs)
+            answers = self._prober.answer(fact.site, bands)
+            probe.quiet_band = quietest_band(bands, answers, expected)
         return probe
 
     def rows_and_answer(self, fact: ProjectionFacts) -> tuple[Tensor, Tensor]:
@@ -197,10 +213,13 @@ class ProbeComparison:
         error, gain = error_and_gain(actual, expected)
         return NormChange(site=site, error=error, gain=gain)
 
+    def _fed(self, fact: ProjectionFacts, produced: Tensor) -> Tensor:
+        fed: Any = self._prober.spread_over_heads(produced.float(), fact.in_features)
+        return self._recorded[f"level/{fact.site}"].mul(fed)
+
     def _pair(self, fact: ProjectionFacts, producer: str) -> PairProbe:
         def behind(produced: Tensor) -> Tensor:
-            fed: Any = self._prober.spread_over_heads(produced.float(), fact.in_features)
-            return self._prober.answer(fact.site, fed * self._recorded[f"level/{fact.site}"])
+            return self._prober.answer(fact.site, self._fed(fact, produced))
 
         expected = self._written(self._recorded[f"pair/{fact.site}"].float())
         produced, intended = self._answers[producer], self._recorded[f"answer/{producer}"].float()
@@ -212,7 +231,8 @@ class ProbeComparison:
         inherited = (passed_on - passed_on[0].nan_to_num(0))[NOISE].flatten()
         return PairProbe(
             producer=producer,
-            score=self._score(chained, expected, fact),
+            # The pair's rows, and so its bands, are the producer's.
+            score=self._score(chained, expected, self._probed[producer]),
             cancellation=float(torch.cosine_similarity(inherited, own, dim=0, eps=1e-20)),
         )
 

@@ -36,6 +36,7 @@ def attribute(case: Case) -> Attribution:
             found.faults.setdefault(site, fault)
     _judge_pairs(case, list(probes.values()), found)
     _judge_medians(case, found)
+    _judge_quiet_bands(case, list(probes.values()), found)
     return found
 
 
@@ -152,6 +153,24 @@ def _judge_medians(case: Case, found: Attribution) -> None:
             text = f"is off by {error:.0%}, where its format should cost about {cost:.1%}"
             for site in too_high:
                 found.faults.setdefault(site, Fault("error", text))
+
+
+def _judge_quiet_bands(case: Case, probes: list[Probe], found: Attribution) -> None:
+    """No change of basis erases a run of columns, in a matrix that has use for all of them."""
+    for probe in probes:
+        quiet, fact = probe.quiet_band, case.facts[probe.site]
+        related = (probe.site, fact.norm, fact.producer, sites.parent_of(probe.site))
+        if quiet is None or any(site in found.faults for site in related):
+            continue
+        if (
+            quiet.passed < thresholds.ERASED_BAND
+            and quiet.least_in_reference > thresholds.USED_BAND
+        ):
+            if fact.producer and quiet.fed < thresholds.ERASED_BAND:
+                found.faults[fact.producer] = Fault("erased", "has a run of rows that give nothing")
+            else:
+                text = f"passes nothing of inputs {quiet.band[0]} to {quiet.band[1] - 1}"
+                found.faults[probe.site] = Fault("erased", text)
 
 
 def _median_limit(case: Case, site: str) -> float:

@@ -20,6 +20,7 @@ _FIXES = {
     "config, and that REF is the model it was made from.",
     "row": "Quantize again: some rows have bad scales or zero points.",
     "group": "Quantize again: a group has bad scales or zero points.",
+    "erased": "Quantize again: the scales or weights there are zero, and the reference's are not.",
     "bias": "Export again with the reference's bias.",
     "clipped": "Calibrate its input scale again on more varied data, or use dynamic activations.",
     "norm": "Restore this norm's weights from the reference. If it was smoothed, every projection "
@@ -106,6 +107,9 @@ def _draft(case: Case, attribution: Attribution, group: list[str], fault: Fault)
 def _blame(case: Case, group: list[str], fault: Fault) -> tuple[Blame, list[str]]:
     if fault.kind in ("norm", "uncompensated", "embedding"):
         return "weights", []
+    if fault.kind == "erased":
+        # The files are probed with the reference's bands, which can't show this.
+        return "unknown", []
     for stored in (it for it in case.measured.stored if it.site in group):
         if stored.missing:
             return "weights", stored.missing

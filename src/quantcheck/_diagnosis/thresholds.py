@@ -22,6 +22,9 @@ LEAST_PART_LIMIT = 0.5
 PART_GAIN_SHIFT = 0.22
 # Rounded activations lose their faintest channels: healthy W8A8 has a row with a shift of 0.22.
 ACTIVATION_GAIN_SHIFT = 0.18
+# Bands in QUANT's own basis, against the median band. One is erased if it passes less than the
+# first, and that counts only if each of the reference's passes more than the second.
+ERASED_BAND, USED_BAND = 0.01, 0.1
 # Real rows lose their outliers to a static activation scale that is too small.
 REAL_GAIN_SHIFT = 0.25
 # A fault that hits every layer alike shows in the median, which strays less than any one layer.

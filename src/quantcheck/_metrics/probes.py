@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from quantcheck._metrics.activations import error_and_gain
-from quantcheck._schema.measurements import ProbeScore
+from quantcheck._schema.measurements import ProbeScore, QuietBand
 
 NOISE, REAL, BANDS = slice(1, 33), slice(33, 40), slice(40, None)
 _NARROWEST_BAND, _MOST_BANDS = 32, 64
@@ -50,6 +50,32 @@ def white_rows(rows: Tensor) -> Tensor:
     """A probe's zero row, then noise that is equally loud in every channel."""
     noise = torch.randn(8, rows.shape[1], generator=torch.Generator().manual_seed(0))
     return torch.cat([rows[:1], rows[0] + noise * (rows[NOISE] - rows[0]).square().mean().sqrt()])
+
+
+def band_rows(rows: Tensor) -> Tensor:
+    """A probe's zero row, then one of its noise rows cut into bands, in whatever basis it is."""
+    bands = band_columns(rows.shape[1])
+    cut = rows[0].repeat(1 + len(bands), 1)
+    for row, (start, stop) in enumerate(bands, start=1):
+        cut[row, start:stop] = rows[NOISE.start, start:stop]
+    return cut
+
+
+def quietest_band(rows: Tensor, answers: Tensor, reference: Tensor) -> QuietBand:
+    """From `band_rows` and their answers, and the reference's answers to a whole probe."""
+
+    def shares(bands: Tensor, zero: Tensor) -> Tensor:
+        sizes = (bands - zero.nan_to_num(0)).norm(dim=1)
+        return sizes / sizes.median().clamp(min=_TINY)
+
+    passed = shares(answers[1:], answers[0])
+    band = int(passed.argmin())
+    return QuietBand(
+        band=band_columns(rows.shape[1])[band],
+        passed=float(passed[band]),
+        fed=float(shares(rows[1:], rows[0])[band]),
+        least_in_reference=float(shares(reference[BANDS], reference[0]).min()),
+    )
 
 
 def amplification(

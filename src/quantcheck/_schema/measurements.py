@@ -98,6 +98,17 @@ class PairProbe(Record):
     cancellation: float
 
 
+class QuietBand(Record):
+    """The band of inputs that a projection passes least of, in QUANT's own basis."""
+
+    band: tuple[int, int]
+    # Each is against the median band: what it passes, what it is fed, and the least that the
+    # reference passes of any band in its own basis.
+    passed: float
+    fed: float
+    least_in_reference: float
+
+
 class Probe(Record):
     site: str
     # Through QUANT's own norm, which is what smoothing and rotation preserve.
@@ -105,6 +116,8 @@ class Probe(Record):
     # With the reference's norm instead. Measured only where the two norms differ.
     without_norm: ProbeScore | None = None
     pair: PairProbe | None = None
+    # Measured only where a change of basis keeps the reference's bands from lining up with QUANT's.
+    quiet_band: QuietBand | None = None
     # How much larger rounding error is, relative to the answer, on noise rows and on real rows than
     # on white noise. Rotation raises it: outlier inputs that small weights ignored are spread out.
     amplification: float = 1.0
