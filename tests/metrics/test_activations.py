@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from quantcheck._metrics.activations import channel_shares, error_and_gain, summarize, token_errors
 from quantcheck._metrics.alignment import solve_rotation
-from quantcheck._metrics.probes import band_columns, probe_rows, score_answers
+from quantcheck._metrics.probes import BANDS, band_columns, probe_rows, score_answers
 
 sources = st.integers(0, 2**31).map(lambda seed: torch.Generator().manual_seed(seed))
 
@@ -57,9 +57,23 @@ def test_a_rotation_and_a_scale_are_recovered(source, scale):
 @given(st.integers(1, 60_000))
 def test_bands_cover_every_column_once(width):
     bands = band_columns(width)
-    assert len(bands) <= 64
+    assert all(stop - start <= 128 for start, stop in bands)
+    assert band_columns(width, len(bands)) == bands
     assert [start for start, _ in bands] == [0, *(stop for _, stop in bands[:-1])]
     assert bands[-1][1] == width
+
+
+@pytest.mark.parametrize(
+    ("width", "size"),
+    # As recordings store them: in both formats, in format 2, and in format 1.
+    [(576, 32), (4096, 64), (8192, 128), (14336, 128), (53248, 128), (14336, 256), (53248, 1024)],
+)
+def test_a_recorded_probes_bands_are_known_by_their_number(width, size):
+    expected = torch.ones(BANDS.start + width // size, 4)
+    expected[0] = 0
+    actual = expected.clone()
+    actual[-1] = 0
+    assert score_answers(actual, expected, width).band == (width - size, width)
 
 
 @given(sources, st.integers(0, 39), st.integers(0, 7))

@@ -126,13 +126,13 @@ def test_any_changed_cut_or_missing_file_is_refused_by_name(stored, data):
 
 
 def of_a_later_format(folder):
-    seal(folder, read_manifest(folder).model_copy(update={"format_version": 2}))
+    seal(folder, read_manifest(folder).model_copy(update={"format_version": 3}))
 
 
 @pytest.mark.parametrize(
     ("change", "words", "said"),
     [
-        (of_a_later_format, [], "format 2, and this release reads up to 1. Upgrade"),
+        (of_a_later_format, [], "format 3, and this release reads up to 2. Upgrade"),
         (lambda it: (it / "recording.sha256").unlink(), [], "recording.sha256 is missing"),
         (lambda it: (it / "reference/chat_template.jinja").touch(), [], "was added to it"),
         (None, ["--preset", "thorough"], "recorded with --preset quick, and this run asks for"),

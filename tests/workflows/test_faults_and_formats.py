@@ -60,6 +60,17 @@ def test_each_fault_is_one_finding_at_its_place(
     assert report["first_divergent"]["module"] in truth
 
 
+def test_one_bad_group_is_found_in_a_projection_as_wide_as_a_405b_models(
+    compare_here, changed, tmp_path
+):
+    model = tiny.build("llama", tmp_path / "model", intermediate_size=53248, num_hidden_layers=1)
+    module = "model.layers.0.mlp.down_proj"
+    broken = changed(model, lambda copy: copy.scales(module)[:, 1280:1408].mul_(0.5))
+    report = compare_here(model, broken)
+    assert places(report) == [module]
+    assert "inputs 1280 to 1407" in defects(report)[0]["message"]
+
+
 @pytest.fixture(scope="module")
 def wide_rotated(tmp_path_factory):
     """So wide that one group is lost in the whole matrix's rounding."""

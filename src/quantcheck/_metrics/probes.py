@@ -4,6 +4,8 @@ A probe is one row of zeros, which gives the bias; noise rows, which excite ever
 rows that the reference really saw; and band rows, which each excite one run of columns.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -11,7 +13,8 @@ from quantcheck._metrics.activations import error_and_gain
 from quantcheck._schema.measurements import ProbeScore, QuietBand
 
 NOISE, REAL, BANDS = slice(1, 33), slice(33, 40), slice(40, None)
-_NARROWEST_BAND, _MOST_BANDS = 32, 64
+# A band wider than 128 columns, the usual group, would dilute a fault in one group.
+_NARROWEST_BAND, _WIDEST_BAND, _ENOUGH_BANDS = 32, 128, 64
 # Noise follows each channel's real size, so that static activation scales read it properly, but
 # only up to this multiple of the median: an outlier channel would otherwise hide all the others.
 _LOUDEST_CHANNEL = 3.0
@@ -38,10 +41,14 @@ def probe_rows(real: Tensor, generator: torch.Generator) -> Tensor:
     return rows
 
 
-def band_columns(width: int) -> list[tuple[int, int]]:
-    """Bands are a power of two wide, so that no quantization group straddles two of them."""
+def band_columns(width: int, count: int | None = None) -> list[tuple[int, int]]:
+    """Bands are a power of two wide, so that no quantization group straddles two of them.
+
+    `count` is how many a recorded probe has. Recordings of format 1 never have more than 64.
+    """
+    most = count or max(_ENOUGH_BANDS, math.ceil(width / _WIDEST_BAND))
     size = _NARROWEST_BAND
-    while size * _MOST_BANDS < width:
+    while size * most < width:
         size *= 2
     return [(start, min(start + size, width)) for start in range(0, width, size)]
 
@@ -122,7 +129,7 @@ def score_answers(actual: Tensor, expected: Tensor, in_features: int) -> ProbeSc
         row=int(row_errors.argmax()),
         row_error=float(row_errors.max()),
         row_gain_shift=float(row_shifts.abs().max()),
-        band=band_columns(in_features)[band],
+        band=band_columns(in_features, len(band_shifts))[band],
         band_error=float(band_errors.max()),
         band_gain=1 + float(band_shifts[band]),
         real_error=float(real_errors.median()),

@@ -5,7 +5,7 @@ from quantcheck._prompts.rows import Prompt
 from quantcheck._schema.measurements import Answer, EngineInfo, ProjectionFacts, Range, Record
 from quantcheck._schema.report import Model
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class Sequence(Record):
