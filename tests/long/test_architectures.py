@@ -2,10 +2,16 @@
 
 import pytest
 
-from tests.zoo import tiny
+from tests.zoo import store, tiny
 from tests.zoo.command import defects, places, skipped
 
 FAMILIES = ["gpt2", "gemma2", "phi3", "qwen3_5", "qwen3_vl", "qwen3_omni_moe"]
+# Recipes leave out heads, towers, routers and DeltaNet's gates. Quantized experts need AMX.
+LEFT_OUT = "re:.*(lm_head|visual|audio_tower|mlp.gate$|experts|in_proj_[ab]$)"
+
+
+def quantized_twin(model, folder, recipe="w8a8"):
+    return store.quantize(model, {recipe: folder / recipe}, options=["--ignore", LEFT_OUT])[recipe]
 
 
 def assert_healthy(report):
@@ -13,23 +19,33 @@ def assert_healthy(report):
 
 
 @pytest.mark.parametrize("architecture", FAMILIES)
-def test_a_fault_is_found_at_its_module_and_the_twin_passes(run, tiny_model, changed, architecture):
+def test_a_fault_is_found_at_its_module_and_the_twin_passes(
+    run, tiny_model, changed, tmp_path, architecture
+):
     model, module = tiny_model(architecture), tiny.FAULTY_MODULES[architecture]
-    assert_healthy(run(model, reference=model))
-    report = run(changed(model, lambda copy: copy.multiply(module, 1.5)), reference=model)
+    # llm-compressor leaves GPT-2's transposed projections alone.
+    twin = quantized_twin(model, tmp_path, "gptq-export" if architecture == "gpt2" else "w8a8")
+    # AutoRound declares float16, which is rightly warned of.
+    twin = changed(twin, lambda copy: copy.set_dtype("bfloat16"))
+    assert_healthy(run(twin, *tiny.ANY_LOSS, reference=model))
+    broken = changed(twin, lambda copy: copy.multiply(module, 1.5))
+    report = run(broken, *tiny.ANY_LOSS, reference=model)
     assert (places(report), skipped(report)) == ([module], []), report["stdout"]
-    # A tensor that is stored fused or transposed is not worked out again from the files.
-    blame = "unknown" if architecture in ("gpt2", "phi3") else "weights"
+    # A tensor that is stored fused is not worked out again from the files.
+    blame = "unknown" if architecture == "phi3" else "weights"
     assert defects(report)[0]["evidence"]["blame"] == blame
 
 
 def test_an_expert_that_no_prompt_reaches_is_probed_through_vllms_kernel(run, changed, tmp_path):
     model = tiny.build("qwen3_moe", tmp_path / "model", num_experts=64)
-    healthy = run(model, reference=model)
+    twin = quantized_twin(model, tmp_path)
+    healthy = run(twin, *tiny.ANY_LOSS, reference=model)
     assert_healthy(healthy)
     expert = f"model.layers.2.mlp.experts.{healthy['layers'][2]['unreached_experts'][0]}"
-    report = run(changed(model, lambda it: it.multiply(f"{expert}.up_proj", 1.5)), reference=model)
-    assert (places(report), report["logits"]["kl_mean"]) == ([expert], 0), report["stdout"]
+    broken = changed(twin, lambda copy: copy.multiply(f"{expert}.up_proj", 1.5))
+    report = run(broken, *tiny.ANY_LOSS, reference=model)
+    assert places(report) == [expert], report["stdout"]
+    assert report["logits"]["kl_mean"] == healthy["logits"]["kl_mean"]
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "gemma2", "qwen3_5", "qwen3_omni_moe"])

@@ -13,8 +13,8 @@ import tempfile
 from pathlib import Path
 
 import torch
+import transformers
 from safetensors.torch import save_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 DEQUANTIZED = "dequantized/weights.safetensors"
 WIDENING = Path(__file__).parents[2] / "src/quantcheck/_capture/widening.py"
@@ -124,8 +124,11 @@ def main():
         out = Path(target + ".partial")
         shutil.rmtree(out, ignore_errors=True)
         torch.manual_seed(0)
-        model = AutoModelForCausalLM.from_pretrained(args.source, dtype=torch.bfloat16)
-        tokenizer = AutoTokenizer.from_pretrained(args.source)
+        # The class that it was saved from, which keeps a multimodal wrapper.
+        architecture = transformers.AutoConfig.from_pretrained(args.source).architectures[0]
+        loader = getattr(transformers, architecture)
+        model = loader.from_pretrained(args.source, dtype=torch.bfloat16)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(args.source)
         if recipe in AUTO_ROUND:
             weights = _with_auto_round(model, tokenizer, recipe, out)
         else:
