@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.zoo.command import finding
+from tests.zoo.command import codes, finding
 
 TEMPLATE = (
     "{% if tools %}{{ tools | tojson }}{% endif %}"
@@ -53,3 +53,16 @@ def test_two_swapped_words_fail(lint, tiny_model, changed):
 
     report = lint(changed(tiny_model(), swap), reference=tiny_model())
     assert "2 of the vocabulary's tokens" in finding(report, "prompt-drift")["message"]
+
+
+def test_a_tokenizer_with_no_end_token_does_not_stop_on_the_word_none(lint, tiny_model, changed):
+    def ending_on(token):
+        def change(copy):
+            words = copy.file("tokenizer.json")["model"]["vocab"]
+            words.setdefault("None", words.get("Ġcat"))
+            copy.file("tokenizer_config.json")["eos_token"] = token
+
+        return changed(tiny_model(), change)
+
+    report = lint(ending_on("<|im_end|>"), reference=ending_on(None))
+    assert "stop-token-lost" not in codes(report)

@@ -68,7 +68,8 @@ class TokenizerFiles:
 
     @property
     def stops(self) -> set[int]:
-        found = self.vocabulary.get(str(self.settings["eos_token"]))
+        token = self.settings["eos_token"]
+        found = self.vocabulary.get(token) if isinstance(token, str) else None
         return {found} if isinstance(found, int) else set()
 
 
