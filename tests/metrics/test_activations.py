@@ -91,3 +91,22 @@ def test_a_probe_finds_the_bad_row_and_the_bad_group(source, row, group):
     assert score(bad_row).row == row
     assert score(bad_group).band == (32 * group, 32 * group + 32)
     assert score(bad_group).band_gain < 0.5
+
+
+@given(sources, st.integers(0, 299))
+def test_a_row_that_writes_a_massive_activation_is_judged_by_that_value(source, row):
+    weight, real = torch.randn(300, 256, generator=source), torch.randn(50, 256, generator=source)
+    weight[:, 0], weight[row, 0], real[0, 0] = 0, 10, 1000
+    rows = probe_rows(real, source)
+    traded = weight.clone()
+    traded[row, 1:] = 3 * torch.randn(255, generator=source)
+    lost, other = traded.clone(), traded.clone()
+    lost[row, 0] = 5
+    other[row - 1] *= 3
+
+    def score(changed):
+        return score_answers(rows @ changed.T, rows @ weight.T, 256)
+
+    assert score(traded).row_error == 0
+    assert (score(lost).row, score(lost).row_error > 1) == (row, True)
+    assert score(other).row == (row - 1) % 300

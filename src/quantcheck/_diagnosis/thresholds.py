@@ -13,8 +13,8 @@ UNQUANTIZED_PROBE_LIMIT = 0.04
 LEAST_GAIN_SHIFT = 0.06
 GAIN_SHIFT_PER_SQUARED_ERROR = 3.0
 # One row or one band of columns is a small sample, so it may stray further than the whole.
-# Healthy GPTQ has a row at 4.2 times the limit for the whole, the one that makes a massive
-# activation. Its rows' gains stay within 0.23 of 1.
+# Healthy GPTQ comes closest, in rows that write large activations: in SmolLM2-360M, one is at 3.1
+# times the limit for the whole, with a shift in gain of 0.33. The probes set the largest aside.
 ROW_MARGIN = 8.0
 PART_MARGIN = 3.5
 LEAST_PART_LIMIT = 0.5

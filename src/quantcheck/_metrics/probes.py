@@ -18,6 +18,9 @@ _NARROWEST_BAND, _WIDEST_BAND, _ENOUGH_BANDS = 32, 128, 64
 # Noise follows each channel's real size, so that static activation scales read it properly, but
 # only up to this multiple of the median: an outlier channel would otherwise hide all the others.
 _LOUDEST_CHANNEL = 3.0
+# In SmolLM2-360M, the outputs that healthy GPTQ distorts peak at 150 to 1,700 times the median
+# output's peak, and keep those peaks within 6%.
+_MASSIVE_PEAK, _MASSIVE_KEPT_WITHIN, _MOST_MASSIVE_SHARE = 50.0, 0.15, 0.01
 _BF16_STEP = 2.0**-7
 _TINY = 1e-20
 
@@ -115,6 +118,9 @@ def score_answers(actual: Tensor, expected: Tensor, in_features: int) -> ProbeSc
     difference = actual - actual_bias - signal
     # Beside a large bias, the output's own rounding can exceed the signal.
     difference = difference.sign() * (difference.abs() - 2 * _BF16_STEP * bias.abs()).clamp(min=0)
+    kept = _keeps_massive_activation(difference[REAL], signal[REAL])
+    for part in (NOISE, BANDS):
+        signal[part, kept] = difference[part, kept] = 0
 
     error, gain = error_and_gain((signal + difference)[NOISE], signal[NOISE])
     row_errors, row_shifts = _by_part(difference[NOISE].T, signal[NOISE].T)
@@ -136,6 +142,18 @@ def score_answers(actual: Tensor, expected: Tensor, in_features: int) -> ProbeSc
         real_gain=1 + float(real_shifts.median()),
         bias_error=float((actual_bias - bias).norm() / bias.norm().maximum(typical).clamp(_TINY)),
     )
+
+
+def _keeps_massive_activation(difference: Tensor, signal: Tensor) -> Tensor:
+    """The few outputs that write a massive activation on real rows, and still do.
+
+    A calibrated quantizer gives up such a row's other weights to keep that value, so noise says
+    nothing of its health.
+    """
+    peaks = signal.abs().amax(0)
+    massive = peaks > _MASSIVE_PEAK * peaks.median()
+    are_few = massive.float().mean() <= _MOST_MASSIVE_SHARE
+    return massive & are_few & (difference.norm(dim=0) < _MASSIVE_KEPT_WITHIN * signal.norm(dim=0))
 
 
 def _by_part(difference: Tensor, signal: Tensor) -> tuple[Tensor, Tensor]:
