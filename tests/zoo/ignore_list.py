@@ -1,5 +1,6 @@
 """Requantize with the printed ignore list, and with as many random layers. Writes a report."""
 
+import argparse
 import random
 import tempfile
 from pathlib import Path
@@ -20,6 +21,7 @@ def kl_ignoring(patterns):
 
 
 def main():
+    argparse.ArgumentParser(prog="scripts/ignore-list", description=__doc__).parse_args()
     report = compare(store.quantized(RECIPE)[RECIPE])
     advice = finding(report, "loss-sources")["evidence"]
     rows = [("nothing", [], report["logits"]["kl_mean"], report["verdict"])]

@@ -1,5 +1,6 @@
 """Load what lint flags, and each twin, in real vLLM. Writes reports/lint-rules.md."""
 
+import argparse
 import json
 import os
 import re
@@ -54,7 +55,12 @@ def outcome(faulty, twin):
 
 
 def main():
-    cases = [it for it in lint_cases.CASES if it.code in sys.argv[1:] or not sys.argv[1:]]
+    parser = argparse.ArgumentParser(prog="scripts/lint-rules", description=__doc__)
+    parser.add_argument("codes", nargs="*", help="try only these, and leave the report as it is")
+    codes = parser.parse_args().codes
+    if unknown := set(codes) - {it.code for it in lint_cases.CASES}:
+        parser.error(f"there is no case for {min(unknown)}")
+    cases = [it for it in lint_cases.CASES if it.code in codes or not codes]
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         bases = sources(scratch)
@@ -90,7 +96,7 @@ def main():
         *rows,
     ]
     print("\n".join(lines))
-    if not sys.argv[1:]:
+    if not codes:
         (store.ROOT / "reports/lint-rules.md").write_text("\n".join(lines) + "\n")
 
 

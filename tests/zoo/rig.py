@@ -5,6 +5,7 @@ Triton's interpreter runs its kernels at about a second a token, so answers are 
 test rig, not a way to serve. It writes reports/rig.md.
 """
 
+import argparse
 import importlib.util
 import os
 import shutil
@@ -67,6 +68,7 @@ def holds(name, report, modules):
 
 
 def main():
+    argparse.ArgumentParser(prog="scripts/rig", description=__doc__).parse_args()
     build_overlay()
     paths = os.pathsep.join([str(OVERLAY), os.environ.get("PYTHONPATH", "")])
     env = os.environ | {"PYTHONPATH": paths, "TRITON_INTERPRET": "1"}
