@@ -8,9 +8,9 @@ from hypothesis import settings
 import quantcheck
 from quantcheck._cli import main
 from quantcheck._engines.discovery import find_hardware
-from tests.zoo import short, store, tiny, warm
-from tests.zoo.command import quantcheck as in_a_shell
-from tests.zoo.editing import Copy
+from zoo import short, store, tiny, warm
+from zoo.command import quantcheck as in_a_shell
+from zoo.editing import Copy
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

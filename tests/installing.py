@@ -6,7 +6,7 @@ import sys
 import sysconfig
 from pathlib import Path
 
-from tests.zoo.store import ROOT
+from zoo.store import ROOT
 
 PIP = ROOT / ".cache/installer/bin/pip"
 

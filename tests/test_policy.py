@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from quantcheck import QuantcheckError
 from quantcheck._options import FlagKeywords
 from quantcheck._policy import Policy, load_policy
-from tests.zoo.store import ROOT
+from zoo.store import ROOT
 
 CLEAN = 'preset = "quick"\nmax-kl = 0.1\nallow = ["fp16-headroom"]\nmax-model-len = 4096\n'
 EXPECTED = {"preset": "quick", "max_kl": 0.1, "allow": ("fp16-headroom",), "max_model_len": 4096}

@@ -10,7 +10,7 @@ from rich.console import Console
 from quantcheck import QuantcheckError, load_report
 from quantcheck._render.text import printable
 from quantcheck._schema.names import CHECKS, CODES
-from tests.zoo.store import ROOT
+from zoo.store import ROOT
 
 # Written by the first release. It must open in every later one, so never edit it.
 VERSION_1 = Path(__file__).with_name("report-version-1.json")

@@ -10,7 +10,7 @@ from quantcheck._capture.streams import StreamTap
 from quantcheck._capture.sweep import Sweep
 from quantcheck._engines.transformers_engine.host import TransformersHost
 from quantcheck._metrics.logits import TOKEN_STATISTICS, compare_logits
-from tests.zoo import tiny
+from zoo import tiny
 
 TOKENS = 5
 

@@ -10,7 +10,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 from quantcheck._engines.process import engine_environment
-from tests.zoo.store import ROOT
+from zoo.store import ROOT
 
 RECIPES = ["w4a16", "w4a16-asymmetric", "w4a16-channel", "w8a16", "awq-export", "gptq-export"]
 

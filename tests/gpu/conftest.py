@@ -5,7 +5,7 @@ import tokenizers
 import torch
 import transformers
 
-from tests.zoo import tiny
+from zoo import tiny
 
 _TEMPLATE = (
     "{% for it in messages %}<s>{{ it.role }}\n{{ it.content }}</s>{% endfor %}<s>assistant\n"

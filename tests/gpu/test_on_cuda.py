@@ -13,9 +13,9 @@ from quantcheck._preflight.placement import Placement
 from quantcheck._workflows import demo
 from reference import logits as plain
 from tests.recording.test_record import MODEL, RECORDING
-from tests.zoo import short, tiny
-from tests.zoo.command import defects, finding, places
-from tests.zoo.command import quantcheck as in_a_shell
+from zoo import short, tiny
+from zoo.command import defects, finding, places
+from zoo.command import quantcheck as in_a_shell
 
 pytestmark = pytest.mark.gpu
 LLAMA_8B = {

@@ -17,8 +17,8 @@ from quantcheck._checkpoint.headers import read_header
 from quantcheck._checkpoint.locate import Located
 from quantcheck._errors import DamagedFileError
 from quantcheck._lint.streaming import FLOATS, largest_magnitude
-from tests.zoo import sparse, store
-from tests.zoo.command import codes, finding
+from zoo import sparse, store
+from zoo.command import codes, finding
 
 CONFIG = {
     "model_type": "llama",

@@ -8,8 +8,8 @@ from quantcheck._checkpoint.files import read_checkpoint
 from quantcheck._checkpoint.locate import locate
 from quantcheck._lint.llama_like import llama_like
 from quantcheck._lint.skeleton import skeleton
-from tests.zoo import sparse
-from tests.zoo.command import codes, finding
+from zoo import sparse
+from zoo.command import codes, finding
 
 SIZES = {"vocab_size": 1024, "hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 2}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "dtype": "bfloat16"}

@@ -5,8 +5,8 @@ import re
 
 import pytest
 
-from tests.zoo import sparse
-from tests.zoo.command import codes, finding
+from zoo import sparse
+from zoo.command import codes, finding
 
 
 def qwen3_5(hidden, layers, heads, kv_heads, value_heads, **more):

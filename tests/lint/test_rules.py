@@ -3,8 +3,8 @@
 import pytest
 
 from tests.conftest import TINY_RECIPES
-from tests.zoo.command import codes, finding
-from tests.zoo.lint_cases import CASES
+from zoo.command import codes, finding
+from zoo.lint_cases import CASES
 
 
 @pytest.mark.parametrize("recipe", TINY_RECIPES)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.zoo.command import codes, finding
+from zoo.command import codes, finding
 
 TEMPLATE = (
     "{% if tools %}{{ tools | tojson }}{% endif %}"

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.zoo import store, tiny
-from tests.zoo.command import defects, places, skipped
+from zoo import store, tiny
+from zoo.command import defects, places, skipped
 
 FAMILIES = ["gpt2", "gemma2", "phi3", "qwen3_5", "qwen3_vl", "qwen3_omni_moe"]
 # Recipes leave out heads, towers, routers and DeltaNet's gates. Quantized experts need AMX.

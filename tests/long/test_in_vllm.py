@@ -3,8 +3,8 @@
 import subprocess
 import sys
 
-from tests.zoo import tiny
-from tests.zoo.command import quantcheck
+from zoo import tiny
+from zoo.command import quantcheck
 
 
 def test_the_compiled_pass_agrees_with_eager_mode(run, tiny_model):

@@ -5,8 +5,8 @@ import os
 import pytest
 
 from quantcheck._engines.discovery import find_hardware
-from tests.zoo.command import places, skipped
-from tests.zoo.editing import Copy
+from zoo.command import places, skipped
+from zoo.editing import Copy
 
 TWO_RANKS = {"VLLM_CPU_OMP_THREADS_BIND": "0|1"}
 FAULTS = ["model.layers.0.self_attn.v_proj", "model.layers.3.mlp.down_proj"]

@@ -3,8 +3,8 @@
 import pytest
 
 from quantcheck._checkpoint.locate import locate
-from tests.zoo import store
-from tests.zoo.command import defects, places, skipped
+from zoo import store
+from zoo.command import defects, places, skipped
 
 GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-360M-Instruct"
 

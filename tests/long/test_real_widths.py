@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.zoo import store, tiny
-from tests.zoo.command import places, skipped
+from zoo import store, tiny
+from zoo.command import places, skipped
 
 # name: (architecture, hidden size, intermediate size, heads, key-value heads, head size)
 WIDTHS = {

@@ -5,7 +5,7 @@ import shutil
 import quantcheck
 from tests import installing
 from tests.plugin.project import examples, run_pytest
-from tests.zoo import store
+from zoo import store
 
 MODULE = "model.layers.7.mlp.down_proj"
 

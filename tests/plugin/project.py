@@ -14,7 +14,7 @@ from xml.etree import ElementTree
 import numpy as np
 from safetensors.numpy import save_file
 
-from tests.zoo.store import ROOT
+from zoo.store import ROOT
 
 
 @dataclass

@@ -7,7 +7,7 @@ import pytest
 import quantcheck
 from quantcheck._pytest_plugin.publishing import properties
 from tests.plugin.project import examples, make_models, run_pytest, serving
-from tests.zoo.store import ROOT
+from zoo.store import ROOT
 
 HOSTILE = "odd <b>]]>\x1b[31m"
 # Every real call is written down, and lasts long enough for another to overlap it.

@@ -8,7 +8,7 @@ import pytest
 
 from quantcheck._recording.cache import cached_recording, entries
 from quantcheck._recording.store import read_manifest, seal
-from tests.zoo import short
+from zoo import short
 
 RECORDING = Path(__file__).with_name("version-1") / "recording"
 MODEL = RECORDING.with_name("model")

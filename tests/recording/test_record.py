@@ -15,9 +15,9 @@ from quantcheck._cli.commands import app
 from quantcheck._recording.export import export
 from quantcheck._recording.store import open_recording, read_manifest, seal
 from tests.plugin.project import examples
-from tests.zoo import short
-from tests.zoo.command import defects
-from tests.zoo.editing import Copy
+from zoo import short
+from zoo.command import defects
+from zoo.editing import Copy
 
 # Written once by format 1, and never again: a model of 2 layers and 64 words, and its recording.
 VERSION_1 = Path(__file__).with_name("version-1")

@@ -9,8 +9,8 @@ from quantcheck._checkpoint.locate import locate
 from quantcheck._engines.discovery import Hardware
 from quantcheck._options import EngineFlags
 from quantcheck._preflight.placement import Placement, place_reference
-from tests.zoo import short, sparse, tiny
-from tests.zoo.command import codes, defects
+from zoo import short, sparse, tiny
+from zoo.command import codes, defects
 
 GB = 10**9
 TEXTS = [short.ROWS[2], {"text": "A short one."}, {"token_ids": list(range(500, 570))}]

@@ -3,7 +3,7 @@
 import json
 
 from quantcheck import load_report
-from tests.zoo.store import ROOT
+from zoo.store import ROOT
 
 EXAMPLE = ROOT / "reports/example.json"
 VERSION_1 = ROOT / "tests/report-version-1.json"

@@ -10,8 +10,8 @@ import quantcheck
 from quantcheck._measure.spelling import Speller
 from quantcheck._render.plotting import NO_DATA
 from tests.render.reports import FIGURES, every_view, opened
-from tests.zoo import short
-from tests.zoo.store import ROOT, reference
+from zoo import short
+from zoo.store import ROOT, reference
 
 TEXT = short.ROWS[2]["text"]
 

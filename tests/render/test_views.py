@@ -16,7 +16,7 @@ from quantcheck._schema.measurements import Measurements, TokenScores
 from quantcheck._schema.report import Results
 from tests.render import reports
 from tests.render.reports import EXAMPLE, FIGURES, every_view, opened
-from tests.zoo.store import ROOT
+from zoo.store import ROOT
 
 BROKEN = "model.layers.7.mlp.down_proj"
 

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.zoo import sparse
+from zoo import sparse
 
 
 @pytest.fixture

@@ -10,9 +10,9 @@ import pytest
 
 from quantcheck._engines.process import engine_environment
 from reference import logits as plain
-from tests.zoo import faults, short, store
-from tests.zoo.command import codes, defects, finding, places, quantcheck
-from tests.zoo.editing import Copy
+from zoo import faults, short, store
+from zoo.command import codes, defects, finding, places, quantcheck
+from zoo.editing import Copy
 
 EXTENSION = "quantcheck._engines.vllm_engine.extension.WorkerExtension"
 

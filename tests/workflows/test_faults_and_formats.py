@@ -5,8 +5,8 @@ import random
 import pytest
 import torch
 
-from tests.zoo import faults, store, tiny
-from tests.zoo.command import codes, defects, finding, places
+from zoo import faults, store, tiny
+from zoo.command import codes, defects, finding, places
 
 
 def assert_no_defect(report):

@@ -16,7 +16,7 @@ import pytest
 
 import quantcheck
 from quantcheck._engines.process import engine_environment
-from tests.zoo import store
+from zoo import store
 
 KEY = "sk-not-for-printing"
 

@@ -6,8 +6,8 @@ import random
 import pytest
 
 from tests.engines import faulty_kernels
-from tests.zoo import faults, store
-from tests.zoo.command import defects, finding
+from zoo import faults, store
+from zoo.command import defects, finding
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,6 @@
 """The scoring pass against bare prefill, in one engine.
 
-As a program, it is that engine: `python -m tests.benchmark.scoring RECORDING OUT.json`.
+As a program, it is that engine: `python -m benchmark.scoring RECORDING OUT.json`.
 """
 
 import gc
@@ -11,9 +11,9 @@ import sys
 import time
 from pathlib import Path
 
+from benchmark.timing import command_cost, table
 from quantcheck._engines.process import engine_environment
-from tests.benchmark.timing import command_cost, table
-from tests.zoo import store
+from zoo import store
 
 TITLE = "Scoring"
 # The costs for each word of the vocabulary are the same in both, and weigh less in the larger.

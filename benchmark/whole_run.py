@@ -5,9 +5,9 @@ import sys
 from unittest.mock import patch
 
 import quantcheck
+from benchmark.timing import command_cost, cost, table
 from quantcheck._engines.process import engine_environment, run_child
-from tests.benchmark.timing import command_cost, cost, table
-from tests.zoo import store
+from zoo import store
 
 TITLE = "A whole comparison"
 
@@ -16,7 +16,7 @@ def section(scratch, _):
     quantized = store.quantized("w8a8")["w8a8"]
     notes = _note_requests(scratch, quantized)
     env = engine_environment() | {"TORCH_COMPILE_DISABLE": "1"}
-    replay = (sys.executable, "-m", "tests.benchmark.requests_again")
+    replay = (sys.executable, "-m", "benchmark.requests_again")
     bare = sum(cost(*replay, path, env=env).seconds for path in notes)
     words = ("compare", store.MODEL, quantized, "--preset", "standard", "--config", os.devnull)
     first, cached = (command_cost(*words).seconds for _ in range(2))
@@ -47,7 +47,7 @@ def _note_requests(scratch, quantized):
     def noting(module, job, log, **keywords):
         notes.append(scratch / f"requests-{len(notes)}.jsonl")
         with patch.dict(os.environ, NOTED_REQUESTS=str(notes[-1])):
-            return run_child("tests.benchmark.requests_noted", job, log, **keywords)
+            return run_child("benchmark.requests_noted", job, log, **keywords)
 
     with patch("quantcheck._measure.job.run_child", noting):
         quantcheck.compare(store.MODEL, quantized, no_cache=True, config=os.devnull, progress=False)

@@ -13,9 +13,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.zoo import faults, short, store
-from tests.zoo.command import places, quantcheck
-from tests.zoo.editing import Copy
+from zoo import faults, short, store
+from zoo.command import places, quantcheck
+from zoo.editing import Copy
 
 OVERLAY = store.ROOT / ".cache/rig"
 VERSION = "0.35.0"

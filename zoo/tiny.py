@@ -5,7 +5,7 @@ import copy
 import torch
 import transformers
 
-from tests.zoo import store
+from zoo import store
 
 _COMMON = {
     "vocab_size": 49152,

@@ -3,7 +3,7 @@
 import math
 import re
 
-from tests.zoo.command import defects
+from zoo.command import defects
 
 _EIGHT_BITS = (None, "w8a8", "w8a16", "smoothed", "fp8")
 

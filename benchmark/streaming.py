@@ -3,10 +3,10 @@
 import json
 import os
 
-from tests.benchmark.timing import command_cost, table
-from tests.zoo import short, store, tiny
-from tests.zoo.command import places, quantcheck, skipped
-from tests.zoo.editing import Copy
+from benchmark.timing import command_cost, table
+from zoo import short, store, tiny
+from zoo.command import places, quantcheck, skipped
+from zoo.editing import Copy
 
 TITLE = "A reference larger than memory"
 SHAPE = {

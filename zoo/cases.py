@@ -1,6 +1,6 @@
 """The zoo's checkpoints."""
 
-from tests.zoo import faults
+from zoo import faults
 
 # name: (recipe, or None for the reference's own files; flags)
 HEALTHY = {

@@ -14,7 +14,7 @@ import numpy as np
 import quantcheck
 from quantcheck._engines.discovery import installed_versions
 from quantcheck._engines.process import engine_environment
-from tests.zoo import lint_cases, store, tiny
+from zoo import lint_cases, store, tiny
 
 # A smaller change in every logprob is taken for rounding.
 MISREAD_NATS = 0.05
@@ -34,7 +34,7 @@ def in_vllm(jobs, folder):
     env = engine_environment() | {"TORCH_COMPILE_DISABLE": "1", "PYTHONPATH": str(store.ROOT)}
     env["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"
     with (store.ROOT / ".cache/lint-rules.log").open("w") as log:
-        command = [sys.executable, "-m", "tests.zoo.bare_vllm", folder]
+        command = [sys.executable, "-m", "zoo.bare_vllm", folder]
         subprocess.run(command, check=True, env=env, stdout=log, stderr=log)
     return [json.loads(paths[text].with_suffix(".json").read_text()) for text in jobs]
 

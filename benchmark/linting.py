@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmark.timing import cost
 from quantcheck._checkpoint.files import read_checkpoint
 from quantcheck._checkpoint.locate import locate
-from tests.benchmark.timing import cost
-from tests.zoo import sparse, store
+from zoo import sparse, store
 
 TITLE = "Lint"
 REPEATS = 3

@@ -5,9 +5,9 @@ import random
 import tempfile
 from pathlib import Path
 
-from tests.zoo import store
-from tests.zoo.command import finding
-from tests.zoo.run import compare
+from zoo import store
+from zoo.command import finding
+from zoo.run import compare
 
 RECIPE, DRAWS = "w4a16", 3
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 
 import torch
 
-from tests.zoo import faults
-from tests.zoo.editing import Copy
+from zoo import faults
+from zoo.editing import Copy
 
 DOWN, K = "model.layers.1.mlp.down_proj", "model.layers.1.self_attn.k_proj"
 NORM = "model.layers.2.input_layernorm"

@@ -11,9 +11,9 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from tests.zoo import cases, scorecard, store
-from tests.zoo.command import quantcheck
-from tests.zoo.editing import Copy
+from zoo import cases, scorecard, store
+from zoo.command import quantcheck
+from zoo.editing import Copy
 
 RESULTS = store.ROOT / ".cache/zoo"
 RULES = ("src/quantcheck/_diagnosis", "src/quantcheck/_lint")

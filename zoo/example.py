@@ -12,8 +12,8 @@ from PIL import Image
 
 import quantcheck
 from tests.render import browser
-from tests.zoo import store
-from tests.zoo.editing import Copy
+from zoo import store
+from zoo.editing import Copy
 
 REPORT = store.ROOT / "reports/example.json"
 SCREENSHOT = store.ROOT / "docs/images/report.png"

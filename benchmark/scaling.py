@@ -5,9 +5,9 @@ import os
 
 from transformers import AutoTokenizer
 
-from tests.benchmark import llama_cpp
-from tests.benchmark.timing import command_cost, table
-from tests.zoo import store, tiny
+from benchmark import llama_cpp
+from benchmark.timing import command_cost, table
+from zoo import store, tiny
 
 TITLE = "More tokens"
 LENGTH, FEW, MANY = 512, 8, 80

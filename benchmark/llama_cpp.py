@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 from safetensors.torch import load_file
 
-from tests.benchmark.timing import cost
-from tests.zoo import store
+from benchmark.timing import cost
+from zoo import store
 
 
 class Passes(NamedTuple):

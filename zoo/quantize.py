@@ -17,7 +17,7 @@ import transformers
 from safetensors.torch import save_file
 
 DEQUANTIZED = "dequantized/weights.safetensors"
-WIDENING = Path(__file__).parents[2] / "src/quantcheck/_capture/widening.py"
+WIDENING = Path(__file__).parents[1] / "src/quantcheck/_capture/widening.py"
 # name: (export format, symmetric)
 AUTO_ROUND = {"awq-export": ("auto_awq", False), "gptq-export": ("auto_gptq", True)}
 

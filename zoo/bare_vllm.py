@@ -1,6 +1,6 @@
 """What bare vLLM does with each checkpoint: the error that it dies of, or how it behaves.
 
-    python -m tests.zoo.bare_vllm FOLDER
+    python -m zoo.bare_vllm FOLDER
 
 FOLDER holds N.job files of LLM keywords, and gets N.json for each. vLLM is imported once, and each
 model is loaded in a fork of this process.

@@ -10,7 +10,7 @@ from quantcheck._checkpoint.locate import locate
 from quantcheck._options import PRESETS
 from quantcheck._prompts.sources import load_prompts
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[1]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CALIBRATED = ("gptq", "smoothed", "nvfp4")
 _QUANTIZE = Path(__file__).with_name("quantize.py")

@@ -19,7 +19,7 @@ from quantcheck._engines.process import Ending
 from quantcheck._measure import child
 
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["tests.zoo.warm_imports"])
+_FORKS.set_forkserver_preload(["zoo.warm_imports"])
 _PATIENCE_SECONDS = 900
 
 

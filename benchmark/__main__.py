@@ -12,8 +12,8 @@ from pathlib import Path
 
 import torch
 
-from tests.benchmark import linting, scaling, scoring, streaming, whole_run
-from tests.zoo import store
+from benchmark import linting, scaling, scoring, streaming, whole_run
+from zoo import store
 
 SECTIONS = {
     it.__name__.rpartition(".")[2]: it for it in (linting, scoring, whole_run, scaling, streaming)
