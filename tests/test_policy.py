@@ -23,6 +23,38 @@ def loaded(folder, data, name="quantcheck.toml"):
     return load_policy(folder / name)
 
 
+def test_a_policy_of_format_1_is_read_whole():
+    folder = ROOT / "tests"
+    assert values(load_policy(folder / "policy-version-1.toml")) == {
+        "preset": "quick",
+        "prompts": str(folder / "data/prompts.jsonl"),
+        "prompts_split": "test[:200]",
+        "prompts_column": "question",
+        "chat_template_kwargs": {"enable_thinking": False},
+        "max_new_tokens": 64,
+        "engine": "vllm",
+        "max_kl": 0.1,
+        "max_kl_p99": 1.5,
+        "min_top1": 0.85,
+        "max_perplexity_ratio": 1.1,
+        "baseline": str(folder / "last-release.json"),
+        "strict": True,
+        "allow": ("fp16-headroom", "layer-diverges:model.layers.0.*", "compiled"),
+        "vllm_version": "0.32",
+        "engine_args": "--max-num-seqs 64",
+        "ref_args": ("-tp", "4"),
+        "dtype": "bfloat16",
+        "kv_cache_dtype": "fp8",
+        "quantization": "awq_marlin",
+        "tensor_parallel_size": 2,
+        "pipeline_parallel_size": 1,
+        "enable_expert_parallel": True,
+        "max_model_len": 32_768,
+        "gpu_memory_utilization": 0.9,
+        "trust_remote_code": False,
+    }
+
+
 @pytest.mark.parametrize(
     "data",
     [

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import tarfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -22,6 +23,8 @@ from zoo.editing import Copy
 # Written once by format 1, and never again: a model of 2 layers and 64 words, and its recording.
 VERSION_1 = Path(__file__).with_name("version-1")
 RECORDING, MODEL = VERSION_1 / "recording", VERSION_1 / "model"
+# The same for format 2: one layer, with a projection wide enough to tell the two formats apart.
+VERSION_2 = Path(__file__).with_name("version-2.tar.xz")
 HERE = {"engine": "transformers", "progress": False}
 
 
@@ -106,6 +109,20 @@ def test_a_recording_of_format_1_still_stands_in(engine_here, tmp_path):
     copy.multiply("model.layers.1.mlp.down_proj", 1.5)
     broken = quantcheck.compare(RECORDING, copy.save(tmp_path / "broken"), **HERE).to_dict()
     assert [it["location"]["module"] for it in defects(broken)] == ["model.layers.1.mlp.down_proj"]
+
+
+def test_a_recording_of_format_2_still_stands_in(engine_here, changed, tmp_path):
+    with tarfile.open(VERSION_2) as archive:
+        archive.extractall(tmp_path, filter="data")
+    recording, model = tmp_path / "recording", tmp_path / "model"
+    healthy = quantcheck.compare(recording, model, **HERE)
+    assert (healthy.verdict, read_manifest(recording).format_version) == ("pass", 2), healthy
+    assert healthy.logits.kl_mean < 1e-3
+    assert quantcheck.lint(model, reference=recording, progress=False).findings == []
+    module = "model.layers.0.mlp.down_proj"
+    broken = changed(model, lambda copy: copy.scales(module)[:, 1280:1408].mul_(0.5))
+    (found,) = defects(quantcheck.compare(recording, broken, **HERE).to_dict())
+    assert (found["location"]["module"], found["evidence"]["band"]) == (module, [1280, 1408])
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
