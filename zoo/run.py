@@ -16,7 +16,7 @@ from zoo.command import quantcheck
 from zoo.editing import Copy
 
 RESULTS = store.ROOT / ".cache/zoo"
-RULES = ("src/quantcheck/_diagnosis", "src/quantcheck/_lint")
+RULES = ("src/quantcheck/_diagnosis", "src/quantcheck/_lint", "src/quantcheck/_thresholds.py")
 
 
 def compare(folder, flags=()):

@@ -6,12 +6,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from quantcheck import QuantcheckError
-from quantcheck._diagnosis import thresholds
+from quantcheck import _thresholds as thresholds
 from quantcheck._diagnosis.baseline import regression_findings, require_comparable
 from quantcheck._metrics.statistics import signed_rank_test
 from quantcheck._options import preset_named
 from quantcheck._prompts.sources import load_prompts
-from quantcheck._schema.report import Logits, Model, Prompt, Results, Run
+from quantcheck._schema.report import Logits, Model, PromptSummary, Results, Run
 
 QUICK = preset_named("quick")
 PROMPTS = load_prompts([f"Question {n}" for n in range(80)], QUICK)
@@ -21,7 +21,7 @@ KL = [0.01 * n for n in range(1, 15)]
 
 def scored(kl):
     return [
-        Prompt(kind="chat", text="", tokens=40, kl_mean=value, digest=prompt.digest)
+        PromptSummary(kind="chat", text="", tokens=40, kl_mean=value, digest=prompt.digest)
         for prompt, value in zip(PROMPTS[: len(kl)], kl, strict=True)
     ]
 
@@ -114,7 +114,7 @@ def test_the_reference_may_move_and_some_prompts_may_change():
         ({"baseline": baseline(command="smoke")}, "from `smoke`"),
         ({"baseline": baseline(logits=None)}, "measured no KL"),
         ({"baseline": baseline([math.nan] * 14)}, "not finite"),
-        ({"baseline": baseline(prompts=[Prompt(kind="chat", text="", tokens=3)])}, "digest"),
+        ({"baseline": baseline(prompts=[PromptSummary(kind="chat", text="", tokens=3)])}, "digest"),
         ({"reference": Model(source="org/model", files={"model.safetensors": "c"})}, "weights"),
         ({"prompts": PROMPTS[:3] * 4}, "3 different prompts"),
         ({"prompts": PROMPTS[10:20]}, "has 4 of these 10 prompts, and 7 are needed"),

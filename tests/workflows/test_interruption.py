@@ -91,8 +91,8 @@ def test_an_engine_that_dies_or_hangs_is_reported(started, tmp_path, number, cod
 def test_workers_are_ended_after_the_process_that_started_them_has_died(tmp_path, monkeypatch):
     (tmp_path / "abandons.py").write_text(
         "import os, subprocess, sys\n"
-        "from quantcheck._engines.process import Channel\n"
-        "channel = Channel()\n"
+        "from quantcheck._engines.process import EventPipe\n"
+        "channel = EventPipe()\n"
         "worker = subprocess.Popen([sys.executable, '-c', 'import time; time.sleep(300)'])\n"
         "channel.send(stage=str(worker.pid))\n"
         "os._exit(3)\n"

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from quantcheck import _thresholds as thresholds
 from quantcheck._capture.anatomy import Anatomy, Projection
 from quantcheck._capture.host import Host
 from quantcheck._capture.norms import Affine, measure_norm
@@ -31,9 +32,6 @@ from quantcheck._metrics.probes import (
 )
 from quantcheck._schema import sites
 from quantcheck._schema.measurements import NormChange, PairProbe, Probe, ProjectionFacts
-
-# Below this, two norms are the same but for rounding.
-_SAME_NORM = 0.01
 
 
 class Prober:
@@ -176,7 +174,7 @@ class ProbeComparison:
         probe.amplification, probe.real_amplification = amplification(
             inputs, actual, white, self._prober.answer(fact.site, white)
         )
-        if fact.norm and not self._norm_change(fact.norm).error < _SAME_NORM:
+        if fact.norm and not self._norm_change(fact.norm).error < thresholds.SAME_NORM:
             plain = Affine(*self._recorded[f"norm/{fact.norm}"])(self._normalized(fact.norm))
             probe.without_norm = self._score(self._prober.answer(fact.site, plain), expected, fact)
         if fact.producer:

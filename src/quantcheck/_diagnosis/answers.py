@@ -1,6 +1,6 @@
 """The symptoms in one answer."""
 
-from quantcheck._diagnosis import thresholds
+from quantcheck import _thresholds as thresholds
 from quantcheck._metrics import text as measures
 from quantcheck._prompts.markers import unmarked
 from quantcheck._schema.measurements import Answer
@@ -15,9 +15,10 @@ def symptoms(answer: Answer, prompt: str, reference: Answer | None = None) -> li
         found.append("repetition")
     elif _is_salad(answer, prompt + (reference.text if reference else "")):
         found.append("word-salad")
-    # A reference that only just made the limit says nothing about stopping.
     stopped_early = (
-        reference and reference.stopped and 2 * len(reference.token_ids) <= len(answer.token_ids)
+        reference
+        and reference.stopped
+        and len(reference.token_ids) <= thresholds.EARLY_STOP * len(answer.token_ids)
     )
     if stopped_early and not answer.stopped:
         found.append("never-stops")

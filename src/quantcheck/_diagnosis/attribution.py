@@ -5,16 +5,22 @@ import statistics
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from quantcheck._diagnosis import expected, thresholds
+from quantcheck import _thresholds as thresholds
+from quantcheck._diagnosis import expected
 from quantcheck._diagnosis.case import Case
-from quantcheck._diagnosis.faults import Allowance, Fault, find_fault, gain_tolerance
+from quantcheck._diagnosis.probe_failures import (
+    Allowance,
+    ProbeFailure,
+    find_failure,
+    gain_tolerance,
+)
 from quantcheck._schema import sites
 from quantcheck._schema.measurements import NormChange, Probe, ProbeScore
 
 
 @dataclass(slots=True)
 class Attribution:
-    faults: dict[str, Fault] = field(default_factory=dict)
+    faults: dict[str, ProbeFailure] = field(default_factory=dict)
     # The score that each projection was judged by.
     scores: dict[str, ProbeScore] = field(default_factory=dict)
     # Norms and pairs that changed and kept their product.
@@ -40,13 +46,17 @@ def attribute(case: Case) -> Attribution:
     return found
 
 
-def judge(case: Case, site: str, score: ProbeScore, producer: str | None = None) -> Fault | None:
+def judge(
+    case: Case, site: str, score: ProbeScore, producer: str | None = None
+) -> ProbeFailure | None:
     both = [site] if producer is None else [site, producer]
     errors = [case.expected_probe_error(it) for it in both]
     limits = map(expected.probe_limit, (case.schemes[it] for it in both), errors)
     can_clip = producer is None and any("input" in name for name in case.naming.tensors(site))
     rounds = any(case.schemes[it].activations.bits < 16 for it in both)
-    return find_fault(score, Allowance(math.hypot(*errors), math.hypot(*limits), rounds, can_clip))
+    return find_failure(
+        score, Allowance(math.hypot(*errors), math.hypot(*limits), rounds, can_clip)
+    )
 
 
 def _judge_norm(case: Case, change: NormChange, readers: list[Probe], found: Attribution) -> None:
@@ -79,7 +89,7 @@ def _judge_norm(case: Case, change: NormChange, readers: list[Probe], found: Att
         found.rebased.add(change.site)
         norm = case.naming.module(change.site)
         for site in set(failing) & set(left_behind):
-            found.faults[site] = Fault("uncompensated", f"was not rescaled when {norm} was")
+            found.faults[site] = ProbeFailure("uncompensated", f"was not rescaled when {norm} was")
 
 
 def _all_dead_or_broken(readers: list[Probe], change: NormChange) -> bool:
@@ -88,12 +98,12 @@ def _all_dead_or_broken(readers: list[Probe], change: NormChange) -> bool:
     return looks_sound and all(not abs(reader.score.gain) > 0 for reader in readers)
 
 
-def _norm_fault(change: NormChange) -> Fault:
+def _norm_fault(change: NormChange) -> ProbeFailure:
     if not math.isfinite(change.error):
-        return Fault("non-finite", "has weights that are NaN or infinite")
+        return ProbeFailure("non-finite", "has weights that are NaN or infinite")
     if math.isclose(change.error, abs(change.gain - 1), rel_tol=0.05):
-        return Fault("norm", f"is scaled by {change.gain:.3g}, and nothing makes up for it")
-    return Fault("norm", f"is off by {change.error:.0%}, and nothing makes up for it")
+        return ProbeFailure("norm", f"is scaled by {change.gain:.3g}, and nothing makes up for it")
+    return ProbeFailure("norm", f"is off by {change.error:.0%}, and nothing makes up for it")
 
 
 def _judge_pairs(case: Case, probes: list[Probe], found: Attribution) -> None:
@@ -127,7 +137,7 @@ def _judge_pairs(case: Case, probes: list[Probe], found: Attribution) -> None:
             found.scores[suspects[0]] = pair.score
         else:
             together = f"{fault.description}, in {names}, which smoothing has tied together"
-            found.faults[sites.parent_of(site)] = Fault(fault.kind, together)
+            found.faults[sites.parent_of(site)] = ProbeFailure(fault.kind, together)
 
 
 def _keeps_size(case: Case, site: str, score: ProbeScore) -> bool:
@@ -152,7 +162,7 @@ def _judge_medians(case: Case, found: Attribution) -> None:
             cost = statistics.median(map(case.expected_probe_error, too_high))
             text = f"is off by {error:.0%}, where its format should cost about {cost:.1%}"
             for site in too_high:
-                found.faults.setdefault(site, Fault("error", text))
+                found.faults.setdefault(site, ProbeFailure("error", text))
 
 
 def _judge_quiet_bands(case: Case, probes: list[Probe], found: Attribution) -> None:
@@ -167,10 +177,12 @@ def _judge_quiet_bands(case: Case, probes: list[Probe], found: Attribution) -> N
             and quiet.least_in_reference > thresholds.USED_BAND
         ):
             if fact.producer and quiet.fed < thresholds.ERASED_BAND:
-                found.faults[fact.producer] = Fault("erased", "has a run of rows that give nothing")
+                found.faults[fact.producer] = ProbeFailure(
+                    "erased", "has a run of rows that give nothing"
+                )
             else:
                 text = f"passes nothing of inputs {quiet.band[0]} to {quiet.band[1] - 1}"
-                found.faults[probe.site] = Fault("erased", text)
+                found.faults[probe.site] = ProbeFailure("erased", text)
 
 
 def _median_limit(case: Case, site: str) -> float:

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from quantcheck._diagnosis import thresholds
+from quantcheck import _thresholds as thresholds
 from quantcheck._diagnosis.case import Draft
 from quantcheck._errors import QuantcheckError
 from quantcheck._metrics.statistics import mean, signed_rank_test
@@ -42,7 +42,7 @@ def require_comparable(
         raise QuantcheckError(f"The baseline can't be compared: {problem}. {_REMAKE}")
 
 
-def regression_findings(baseline: Results, prompts: list[report.Prompt]) -> list[Draft]:
+def regression_findings(baseline: Results, prompts: list[report.PromptSummary]) -> list[Draft]:
     if not any(prompt.tokens for prompt in prompts):
         # The skipped logits make the verdict inconclusive, unless they were waived.
         message = "No prompt was scored, so nothing was held against the baseline."
@@ -102,7 +102,7 @@ def _scored(results: Results) -> dict[str, float]:
     }
 
 
-def _pairs(baseline: Results, prompts: list[report.Prompt]) -> list[_Pair]:
+def _pairs(baseline: Results, prompts: list[report.PromptSummary]) -> list[_Pair]:
     """A prompt that is there twice is one observation."""
     earlier = _scored(baseline)
     pairs = {

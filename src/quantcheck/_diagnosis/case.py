@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
+from quantcheck import _thresholds as thresholds
 from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._checkpoint.naming import Naming
 from quantcheck._checkpoint.schemes import Declared, Scheme, declared_format, module_scheme
-from quantcheck._diagnosis import expected, thresholds
+from quantcheck._diagnosis import expected
 from quantcheck._options import EngineFlags
 from quantcheck._prompts.rows import Prompt
 from quantcheck._recording.manifest import Manifest
@@ -107,7 +108,7 @@ class Case:
 
     def expected_probe_error(self, site: str) -> float:
         scheme = self.schemes[site]
-        crest = self._static_crest(site) if scheme.activations.static else expected.PROBE_CREST
+        crest = self._static_crest(site) if scheme.activations.static else thresholds.PROBE_CREST
         probe = self._probes.get(site)
         cost = expected.expected_error(scheme, crest, probe.amplification if probe else 1.0)
         return math.hypot(cost, self.measured.basis.centring) if site == sites.HEAD else cost

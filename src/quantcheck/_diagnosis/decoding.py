@@ -2,12 +2,10 @@
 
 import numpy as np
 
-from quantcheck._diagnosis import thresholds
+from quantcheck import _thresholds as thresholds
 from quantcheck._diagnosis.case import Case, Draft
 from quantcheck._metrics.statistics import mean
 from quantcheck._schema.measurements import DecodeRun
-
-_LEAST_TOKENS = 8
 
 
 def decode_findings(case: Case) -> list[Draft]:
@@ -62,9 +60,10 @@ def _first_bad_step(run: DecodeRun, baseline: list[float]) -> int | None:
     is_high = ~(kl <= limit)
     for start in sorted({1 + steps.max() * eighth // 8 for eighth in range(8)}):
         late = steps >= start
-        # One token's KL can jump on rounding alone, so many must be high, or one not finite.
-        is_common = is_high[late].mean() >= 1 / 3 or not np.isfinite(kl[late]).all()
-        enough = start == 1 or late.sum() >= _LEAST_TOKENS
+        is_common = (
+            is_high[late].mean() >= thresholds.DECODE_HIGH_SHARE or not np.isfinite(kl[late]).all()
+        )
+        enough = start == 1 or late.sum() >= thresholds.LEAST_DECODE_TOKENS
         if enough and is_common and not kl[late].mean() <= limit[late].mean():
             return int(steps[late & is_high].min())
     return None

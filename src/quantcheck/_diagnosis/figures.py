@@ -129,10 +129,10 @@ def modules(case: Case, attribution: Attribution) -> list[report.Module]:
     ]
 
 
-def prompts(case: Case) -> list[report.Prompt]:
+def prompts(case: Case) -> list[report.PromptSummary]:
     kl = {score.prompt: score.kl for score in case.measured.scores if case.manifest}
     return [
-        report.Prompt(
+        report.PromptSummary(
             kind=it.kind,
             text=it.preview,
             tokens=len(kl.get(i, [])),

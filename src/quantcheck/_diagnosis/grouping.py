@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 
-from quantcheck._diagnosis import thresholds
+from quantcheck import _thresholds as thresholds
 from quantcheck._diagnosis.case import Case
 from quantcheck._schema import sites
 

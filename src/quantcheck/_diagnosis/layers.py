@@ -1,6 +1,6 @@
 """Defects that only a layer's own error shows: its projections are sound, and its output is not."""
 
-from quantcheck._diagnosis import thresholds
+from quantcheck import _thresholds as thresholds
 from quantcheck._diagnosis.case import Case, Draft
 from quantcheck._diagnosis.grouping import extent, group_sites
 from quantcheck._schema import sites

@@ -4,8 +4,8 @@ import json
 import math
 import re
 
+from quantcheck import _thresholds as thresholds
 from quantcheck._checkpoint.schemes import WEIGHT_NAMES
-from quantcheck._diagnosis import thresholds
 from quantcheck._diagnosis.case import Case, Draft
 from quantcheck._diagnosis.symptoms import LOSS_FIX
 from quantcheck._schema import sites

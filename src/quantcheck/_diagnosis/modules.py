@@ -4,11 +4,12 @@ import math
 import statistics
 from collections import defaultdict
 
-from quantcheck._diagnosis import expected, thresholds
+from quantcheck import _thresholds as thresholds
+from quantcheck._diagnosis import expected
 from quantcheck._diagnosis.attribution import Attribution, judge
 from quantcheck._diagnosis.case import Blame, Case, Draft
-from quantcheck._diagnosis.faults import Fault, gain_tolerance
 from quantcheck._diagnosis.grouping import extent, group_sites
+from quantcheck._diagnosis.probe_failures import ProbeFailure, gain_tolerance
 from quantcheck._schema import sites
 
 _FIXES = {
@@ -63,7 +64,9 @@ def unexplained_basis(case: Case, attribution: Attribution, kl_is_sane: bool) ->
         return None
     wrong = [site for site, fault in attribution.faults.items() if fault.kind != "non-finite"]
     wild = [
-        site for site in wrong if site in attribution.scores and attribution.scores[site].error > 1
+        site
+        for site in wrong
+        if site in attribution.scores and attribution.scores[site].error > thresholds.WILD_ERROR
     ]
     if _embedding_fault(case) and 2 * len(wild) > len(attribution.scores):
         return "QUANT keeps its residual stream in a basis that could not be aligned"
@@ -75,7 +78,9 @@ def unexplained_basis(case: Case, attribution: Attribution, kl_is_sane: bool) ->
     cancelled = {
         sites.layer_of(parent)
         for parent, errors in siblings.items()
-        if len(errors) > 1 and parent in own and own[parent].median < min(max(errors), 1.0) / 2
+        if len(errors) > 1
+        and parent in own
+        and own[parent].median < thresholds.CANCELLED_SHARE * min(max(errors), 1.0)
     }
     layers = {sites.layer_of(site) for site in attribution.scores} - {None}
     if len(cancelled) > max(1, len(layers) / 2):
@@ -83,7 +88,7 @@ def unexplained_basis(case: Case, attribution: Attribution, kl_is_sane: bool) ->
     return None
 
 
-def _draft(case: Case, attribution: Attribution, group: list[str], fault: Fault) -> Draft:
+def _draft(case: Case, attribution: Attribution, group: list[str], fault: ProbeFailure) -> Draft:
     site = group[0]
     blame, missing = _blame(case, group, fault)
     message, fix = f"It {fault.description}.{extent(group)}", _FIXES[fault.kind]
@@ -104,7 +109,7 @@ def _draft(case: Case, attribution: Attribution, group: list[str], fault: Fault)
     return Draft(code, "fail", message, fix, group, blame, evidence=evidence)
 
 
-def _blame(case: Case, group: list[str], fault: Fault) -> tuple[Blame, list[str]]:
+def _blame(case: Case, group: list[str], fault: ProbeFailure) -> tuple[Blame, list[str]]:
     if fault.kind in ("norm", "uncompensated", "embedding"):
         return "weights", []
     if fault.kind == "erased":
@@ -117,13 +122,14 @@ def _blame(case: Case, group: list[str], fault: Fault) -> tuple[Blame, list[str]
             # A median-only fault is under the limit for one projection on both sides.
             engine = next(it.score for it in case.measured.probes if it.site == stored.site)
             agrees = judge(case, stored.site, stored.score) or (
-                fault.kind == "error" and stored.score.error > 0.7 * engine.error
+                fault.kind == "error"
+                and stored.score.error > thresholds.STORED_AGREES * engine.error
             )
             return ("weights" if agrees else "engine"), []
     return "unknown", []
 
 
-def _expert_faults(case: Case, attribution: Attribution) -> dict[str, Fault]:
+def _expert_faults(case: Case, attribution: Attribution) -> dict[str, ProbeFailure]:
     scheme = case.declared.narrowest
     cost = expected.expected_error(scheme)
     limit = thresholds.EXPERT_MARGIN * expected.probe_limit(scheme, cost)
@@ -134,29 +140,30 @@ def _expert_faults(case: Case, attribution: Attribution) -> dict[str, Fault]:
         if any(sites.is_within(site, mixture) for mixture in behind_bad_norm):
             continue
         if not math.isfinite(found.median):
-            faults[site] = Fault("non-finite", "answers finite input with NaN or infinity")
+            faults[site] = ProbeFailure("non-finite", "answers finite input with NaN or infinity")
         elif found.median > limit or abs(found.gain - 1) > max(
-            thresholds.EXPERT_GAIN_SHIFT, 3 * gain_tolerance(cost) * (scheme.bits < 8)
+            thresholds.EXPERT_GAIN_SHIFT,
+            thresholds.EXPERT_PROJECTIONS * gain_tolerance(cost) * (scheme.bits < 8),
         ):
             text = (
                 f"is off by {found.median:.0%} (gain {found.gain:.2f}) when tokens are sent to it"
             )
-            faults[site] = Fault("error", text)
+            faults[site] = ProbeFailure("error", text)
     return faults
 
 
-def _embedding_fault(case: Case) -> dict[str, Fault]:
+def _embedding_fault(case: Case) -> dict[str, ProbeFailure]:
     basis, scheme = case.measured.basis, case.embedding_scheme
     limit = expected.probe_limit(scheme, expected.expected_error(scheme))
     if not math.isfinite(basis.embedding_error):
-        return {sites.EMBEDDING: Fault("non-finite", "has rows that are NaN or infinite")}
+        return {sites.EMBEDDING: ProbeFailure("non-finite", "has rows that are NaN or infinite")}
     if basis.embedding_error > limit:
         text = f"is off by {basis.embedding_error:.0%} (gain {basis.embedding_gain:.2f})"
     elif basis.worst_row_error > max(thresholds.LEAST_PART_LIMIT, thresholds.PART_MARGIN * limit):
         text = f"has bad rows: one is off by {basis.worst_row_error:.0%}"
     else:
         return {}
-    return {sites.EMBEDDING: Fault("embedding", text)}
+    return {sites.EMBEDDING: ProbeFailure("embedding", text)}
 
 
 def basis_notice(case: Case, attribution: Attribution) -> list[Draft]:

@@ -2,7 +2,7 @@
 
 import math
 
-from quantcheck._diagnosis import thresholds
+from quantcheck import _thresholds as thresholds
 from quantcheck._diagnosis.case import Case, Draft
 from quantcheck._schema import sites
 from quantcheck._schema.measurements import Range
@@ -29,7 +29,10 @@ def range_findings(case: Case, known: list[Draft]) -> list[Draft]:
         return []
     reference = case.reference_ranges.get(first.site)
     peak = reference.absmax * case.measured.basis.scale if reference else 0.0
-    if case.measured.engine.dtype == "float16" and peak > thresholds.FP16_MAX / 1.25:
+    if (
+        case.measured.engine.dtype == "float16"
+        and peak > thresholds.FP16_MAX / thresholds.PEAK_SPREAD
+    ):
         return [overflow(case, [site], f"The reference reaches {peak:,.0f} here", peak)]
     count = f"{first.non_finite:,} values are" if first.non_finite > 1 else "1 value is"
     return [

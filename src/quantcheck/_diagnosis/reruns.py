@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from quantcheck import _thresholds as thresholds
 from quantcheck._checkpoint.schemes import declares_fp8_cache
-from quantcheck._diagnosis import overflow, thresholds
+from quantcheck._diagnosis import overflow
 from quantcheck._diagnosis.case import Draft
 from quantcheck._diagnosis.rules import Diagnosis
 from quantcheck._options import EngineFlags

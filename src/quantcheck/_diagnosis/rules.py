@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from quantcheck._diagnosis import figures, loss, modules, overflow, settings, structures, symptoms
+from quantcheck._diagnosis import drift, figures, loss, modules, overflow, structures, symptoms
 from quantcheck._diagnosis.attribution import Attribution, attribute
 from quantcheck._diagnosis.case import Case, Draft
 from quantcheck._diagnosis.decoding import decode_findings
@@ -64,14 +64,14 @@ def diagnose(case: Case, max_kl: float | None) -> Diagnosis:
         defects += layer_defects(case, defects)
     defects.sort(key=lambda draft: case.order(draft.sites[0]))
 
-    drifted = settings.config_drift(case)
+    drifted = drift.config_drift(case)
     for draft in defects:
         if drifted and "own_error" in draft.evidence:
             draft.cause, draft.blame, draft.fix = drifted[0], "config", drifted[0].fix
     drafts = [*drifted, *defects, *overflow.range_findings(case, defects)]
     if overflow.first_non_finite(case) is None:
         drafts += decode_findings(case)
-    drafts += [*settings.prompt_drift(case), *symptoms.ignored_stop(case)]
+    drafts += [*drift.prompt_drift(case), *symptoms.ignored_stop(case)]
 
     answers = symptoms.generations(case.measured.answers, case.prompts, case.reference_answers)
     signs = [*symptoms.entropy_findings(case), *symptoms.text_findings(answers)]

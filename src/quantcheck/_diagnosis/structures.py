@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from quantcheck._diagnosis import thresholds
+from quantcheck import _thresholds as thresholds
 from quantcheck._diagnosis.case import Draft
 from quantcheck._diagnosis.symptoms import LOSS_FIX, NO_REFERENCE_FIX
 from quantcheck._metrics.statistics import sign_test

@@ -2,7 +2,7 @@
 
 import math
 
-from quantcheck._diagnosis import thresholds
+from quantcheck import _thresholds as thresholds
 from quantcheck._diagnosis.answers import symptoms
 from quantcheck._diagnosis.case import Case, Draft
 from quantcheck._metrics.statistics import mean, sign_test
@@ -62,8 +62,8 @@ def text_findings(answers: list[Generation]) -> list[Draft]:
         else:
             notable = count >= thresholds.NOTABLE_SHARE * len(answers) > 0
         # One looping answer out of one is no rule, but an empty one needs no statistics.
-        enough = len(fair) >= 4 or code == "empty-output"
-        fails = is_the_rule and enough and 4 * worse >= degenerate > 0
+        enough = len(fair) >= thresholds.LEAST_FAIR_ANSWERS or code == "empty-output"
+        fails = is_the_rule and enough and worse >= thresholds.SYMPTOM_SHARE * degenerate > 0
         if notable or fails:
             against = f", against {before} of the reference's" if has_reference else ""
             severity: Severity = "fail" if fails else "warn"

@@ -124,7 +124,7 @@ def _end(child: subprocess.Popen[bytes]) -> None:
     child.wait()
 
 
-class Channel:
+class EventPipe:
     """The child's end."""
 
     def __init__(self) -> None:

@@ -7,7 +7,7 @@ from quantcheck._lint.formats.compressed import CompressedTensors
 from quantcheck._lint.fusion import ALWAYS_CONFIGURED
 from quantcheck._lint.layouts import stored_codes
 from quantcheck._lint.problems import Effect, Problem, some
-from quantcheck._lint.survey import Projection, Survey, Unit
+from quantcheck._lint.survey import Member, Survey, Unit
 from quantcheck._schema.report import Severity
 
 # The model classes that build their router under the quantization config.
@@ -45,7 +45,7 @@ def agreement_problems(survey: Survey) -> Iterator[Problem]:
         yield _mixed_shards(survey, mixed)
 
 
-def _storage(member: Projection) -> str | None:
+def _storage(member: Member) -> str | None:
     """Its type and its bits for each weight, or None if its weights are missing."""
     codes = stored_codes(member.tensors)
     if codes is None:
@@ -79,7 +79,7 @@ def _mixed_shards(survey: Survey, units: list[Unit]) -> Problem:
     return Problem("fused-mismatch", message, fix, modules, effect="crash", evidence=fused)
 
 
-def _odd_ones(unit: Unit) -> list[Projection]:
+def _odd_ones(unit: Unit) -> list[Member]:
     """The members that differ from most, or all of them if that is not clear."""
     ways = [(_storage(member), member.choice.layout) for member in unit.members]
     usual, count = Counter(ways).most_common(1)[0]

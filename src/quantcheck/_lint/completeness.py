@@ -10,7 +10,7 @@ from quantcheck._lint.agreement import is_mixed
 from quantcheck._lint.blueprint import Blueprint, canonical
 from quantcheck._lint.layouts import CODE_LEAVES, Need, needs, same_shape, stored_codes
 from quantcheck._lint.problems import Effect, Problem, some
-from quantcheck._lint.survey import Projection, Survey, Unit
+from quantcheck._lint.survey import Member, Survey, Unit
 from quantcheck._schema import sites
 from quantcheck._schema.report import Severity
 
@@ -83,7 +83,7 @@ def _unit_problems(survey: Survey, unit: Unit) -> Iterator[Problem]:
 
 
 def _projection_problems(
-    survey: Survey, member: Projection, wanted: dict[str, Need]
+    survey: Survey, member: Member, wanted: dict[str, Need]
 ) -> Iterator[Problem]:
     tensors, layout = member.tensors, member.choice.layout
     if layout.codes not in tensors:
@@ -118,7 +118,7 @@ def _projection_problems(
 
 
 def _stacked_problems(
-    survey: Survey, unit: Unit, member: Projection, sizes: tuple[int, int]
+    survey: Survey, unit: Unit, member: Member, sizes: tuple[int, int]
 ) -> Iterator[Problem]:
     """Exporters stack in either orientation, so only the amounts are held to the blueprint."""
     layout, codes = member.choice.layout, stored_codes(member.tensors)

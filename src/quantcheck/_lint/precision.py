@@ -7,11 +7,10 @@ from quantcheck._checkpoint.files import Checkpoint, read_json_object
 from quantcheck._checkpoint.hub import download_config
 from quantcheck._checkpoint.schemes import named_dtype, serving_dtype
 from quantcheck._errors import QuantcheckError
+from quantcheck._files import read_text
 from quantcheck._lint.problems import Problem, Target
 
-_FRONT_MATTER = re.compile(r"\s*---\s*\n(.*?)\n---", re.DOTALL)
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_LONGEST_CARD = 2**16
 
 
 def precision_problems(
@@ -44,17 +43,14 @@ def precision_problems(
 
 def _base_model(checkpoint: Checkpoint) -> tuple[str, str | None]:
     """The card's `base_model`, and its dtype."""
-    import yaml
+    from huggingface_hub import ModelCard
 
-    path, card = checkpoint.folder / "README.md", None
-    try:
-        if path.is_file():
-            with path.open(encoding="utf-8-sig", errors="replace") as file:
-                front = _FRONT_MATTER.match(file.read(_LONGEST_CARD))
-            card = yaml.safe_load(front[1]) if front else None
-    except (OSError, ValueError, RecursionError, yaml.YAMLError):
-        raise QuantcheckError("README.md's metadata can't be read.") from None
-    base = card.get("base_model") if isinstance(card, dict) else None
+    path, base = checkpoint.folder / "README.md", None
+    if path.is_file():
+        try:
+            base = ModelCard(read_text(path), ignore_metadata_errors=True).data.get("base_model")
+        except Exception:  # Its own errors, and those of its YAML parser.
+            raise QuantcheckError("README.md's metadata can't be read.") from None
     base = base[0] if isinstance(base, list) and base else base
     if not (isinstance(base, str) and _HUB_ID.fullmatch(base := base.strip())):
         raise QuantcheckError("README.md names no base_model on the Hub.")

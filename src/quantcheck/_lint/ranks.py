@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from quantcheck import _thresholds as thresholds
 from quantcheck._lint.agreement import is_mixed
 from quantcheck._lint.fusion import SPLIT_BY_INPUTS, SPLIT_BY_OUTPUTS
 from quantcheck._lint.kernels import Obstacle, expert_obstacles, linear_obstacles
@@ -14,8 +15,6 @@ from quantcheck._schema.report import Parallel
 
 _SIZES = range(1, 17)
 _USUAL_SIZES = (2, 4, 8)
-# Above this, nobody serves the model on one GPU.
-_ONE_GPU_BYTES = 80 * 10**9
 _VOCABULARY_PADDING = 64
 _HEAD_COUNTS = {
     "num_attention_heads": "attention heads",
@@ -63,7 +62,7 @@ class Splits:
             for form, obstacle in self._obstacles(ranks, whole_experts=whole):
                 if self._matters(obstacle) and not self._is_known(obstacle, on_one.get(form)):
                     yield self._split_problem(ranks, form, obstacle)
-        elif self._survey.checkpoint.weight_bytes > _ONE_GPU_BYTES:
+        elif self._survey.checkpoint.weight_bytes > thresholds.ONE_GPU_BYTES:
             for size in _USUAL_SIZES:
                 found = list(self._obstacles(size, whole_experts=whole))
                 # What the architecture itself rules out is no news about the quantization.

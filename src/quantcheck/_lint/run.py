@@ -8,7 +8,7 @@ from quantcheck._errors import UnmeasurableError, blaming_the_reference
 from quantcheck._lint.agreement import agreement_problems
 from quantcheck._lint.blueprint import Blueprint, from_shapes
 from quantcheck._lint.completeness import completeness_problems
-from quantcheck._lint.drift import settings, tokenizer
+from quantcheck._lint.drift import configs, tokenizer
 from quantcheck._lint.formats import read_format, unreadable
 from quantcheck._lint.formats.base import Format, RejectedError
 from quantcheck._lint.llama_like import llama_like
@@ -23,7 +23,7 @@ _MOST_LAYERS = 2048
 
 
 @dataclass(frozen=True, slots=True)
-class Request:
+class LintJob:
     quantized: Checkpoint
     reference: Checkpoint | None
     target: Target
@@ -43,10 +43,10 @@ class Linted:
     site_of: Callable[[str], str] = str
 
 
-def run_lint(request: Request, on_progress: Callable[[float], None]) -> Linted:
+def run_lint(job: LintJob, on_progress: Callable[[float], None]) -> Linted:
     """Raises DamagedFileError for a file that can't be read."""
-    linted, target = Linted(), request.target
-    survey = _survey(request, _blueprint(request, linted))
+    linted, target = Linted(), job.target
+    survey = _survey(job, _blueprint(job, linted))
     if survey.format.unknown:
         linted.skipped["lint-format"] = survey.format.unknown
     splits = Splits(survey, target)
@@ -56,25 +56,25 @@ def run_lint(request: Request, on_progress: Callable[[float], None]) -> Linted:
         *agreement_problems(survey),
         *completeness_problems(survey),
         *splits.problems(),
-        *precision_problems(request.quantized, request.reference, target),
-        *_setting_problems(request, survey, linted),
+        *precision_problems(job.quantized, job.reference, target),
+        *_setting_problems(job, survey, linted),
     ]
-    if request.headers_only:
+    if job.headers_only:
         linted.not_applicable["lint-values"] = "only the headers were read"
     else:
-        problems += _value_problems(request, survey, on_progress)
+        problems += _value_problems(job, survey, on_progress)
     linted.problems = [problem.under(target) for problem in grouped(problems, survey.forward_order)]
     linted.parallel = [] if survey.format.unknown else splits.table
     linted.site_of, linted.side_parts = survey.site_of, sorted(survey.side_parts)
     return linted
 
 
-def _blueprint(request: Request, linted: Linted) -> Blueprint | None:
-    checkpoint, reference = request.quantized, request.reference
+def _blueprint(job: LintJob, linted: Linted) -> Blueprint | None:
+    checkpoint, reference = job.quantized, job.reference
     try:
         if (checkpoint.size("num_hidden_layers") or 0) > _MOST_LAYERS:
             raise ConfigRefusedError(f"no model has more than {_MOST_LAYERS:,} layers")
-        trust = request.target.flags.trust_remote_code
+        trust = job.target.flags.trust_remote_code
         return llama_like(checkpoint) or skeleton(checkpoint, trust_remote_code=trust)
     except UnmeasurableError as error:
         if isinstance(error, ConfigRefusedError):
@@ -99,48 +99,48 @@ def _blueprint(request: Request, linted: Linted) -> Blueprint | None:
     return blueprint
 
 
-def _survey(request: Request, blueprint: Blueprint | None) -> Survey:
-    format = read_format(request.quantized, request.target)
+def _survey(job: LintJob, blueprint: Blueprint | None) -> Survey:
+    format = read_format(job.quantized, job.target)
     try:
-        return Survey(request.quantized, format, blueprint)
+        return Survey(job.quantized, format, blueprint)
     except RejectedError as error:
-        return Survey(request.quantized, unreadable(format.file, error), blueprint)
+        return Survey(job.quantized, unreadable(format.file, error), blueprint)
 
 
-def _setting_problems(request: Request, survey: Survey, linted: Linted) -> Iterator[Problem]:
-    reference, quantized = request.reference, request.quantized
+def _setting_problems(job: LintJob, survey: Survey, linted: Linted) -> Iterator[Problem]:
+    reference, quantized = job.reference, job.quantized
     ours = tokenizer.read_tokenizer(quantized)
     if reference is None:
         linted.not_applicable["lint-reference"] = "there is no reference"
         yield from tokenizer.truncation_problems(ours, None)
         return
-    trust = request.target.flags.trust_remote_code
+    trust = job.target.flags.trust_remote_code
     with blaming_the_reference():
         theirs, generation = (
             tokenizer.read_tokenizer(reference),
-            settings.generation_config(reference),
+            configs.generation_config(reference),
         )
     yield from tokenizer.truncation_problems(ours, theirs)
-    yield from settings.context_drift(reference, quantized)
-    yield from settings.generation_drift(
-        generation, settings.generation_config(quantized), (theirs.stops, ours.stops)
+    yield from configs.context_drift(reference, quantized)
+    yield from configs.generation_drift(
+        generation, configs.generation_config(quantized), (theirs.stops, ours.stops)
     )
-    if not request.is_measured:
-        yield from settings.config_drift(reference, quantized, trust_remote_code=trust)
+    if not job.is_measured:
+        yield from configs.config_drift(reference, quantized, trust_remote_code=trust)
     if "the draft head" in Survey(reference, Format(""), None).side_parts - survey.side_parts:
         message = "The reference has a draft head for speculative decoding, and QUANT has lost it."
         fix = "Copy its tensors from the reference, and leave them out of the quantization."
         yield Problem("missing-tensor", message, fix, severity="warn")
     try:
         yield from tokenizer.tokenizer_drift(
-            theirs, ours, is_measured=request.is_measured, trust_remote_code=trust
+            theirs, ours, is_measured=job.is_measured, trust_remote_code=trust
         )
     except UnmeasurableError as error:
         linted.skipped["lint-reference"] = str(error)
 
 
 def _value_problems(
-    request: Request, survey: Survey, on_progress: Callable[[float], None]
+    job: LintJob, survey: Survey, on_progress: Callable[[float], None]
 ) -> list[Problem]:
     # Here, so that reading headers alone does not wait for NumPy.
     from quantcheck._lint.drift.pairing import Pairing
@@ -151,16 +151,16 @@ def _value_problems(
     from quantcheck._lint.values import value_problems
 
     problems = list(value_problems(survey, scan(survey, on_progress)))
-    if request.reference is None:
+    if job.reference is None:
         return problems
-    with Reader(request.quantized) as ours, Reader(request.reference) as theirs:
-        if sketches := request.reference.sketches:
-            pairing: Pairing = SketchedPairing(request.reference, ours, sketches)
+    with Reader(job.quantized) as ours, Reader(job.reference) as theirs:
+        if sketches := job.reference.sketches:
+            pairing: Pairing = SketchedPairing(job.reference, ours, sketches)
         else:
-            pairing = Pairing(request.reference, ours, theirs)
+            pairing = Pairing(job.reference, ours, theirs)
         kept = [
             it
             for it in problems
             if not (it.evidence.get("dead") and pairing.is_dead_in_reference(it.modules[0]))
         ]
-        return [*kept, *tensor_drift(survey, pairing, is_measured=request.is_measured)]
+        return [*kept, *tensor_drift(survey, pairing, is_measured=job.is_measured)]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from quantcheck._checkpoint.headers import TensorInfo
-from quantcheck._lint.streaming import FLOATS, Bits, Floats, Reader, largest_magnitude
+from quantcheck._lint.streaming import FLOATS, Bits, FloatBits, Reader, largest_magnitude
 from quantcheck._lint.survey import Survey
 
 _SAMPLE = 2048
@@ -60,13 +60,13 @@ def scan(survey: Survey, on_progress: Callable[[float], None]) -> Scanned:
     return scanned
 
 
-def _scale_format(name: str, tensor: TensorInfo) -> Floats | None:
+def _scale_format(name: str, tensor: TensorInfo) -> FloatBits | None:
     if "scale" not in name.rpartition(".")[2]:
         return None
     return FLOATS.get("F8_E8M0" if tensor.dtype == "U8" else tensor.dtype)
 
 
-def _scales(blocks: Iterator[Bits], floats: Floats) -> Scales:
+def _scales(blocks: Iterator[Bits], floats: FloatBits) -> Scales:
     count = zeros = peak = median = 0
     for block in blocks:
         magnitudes = block & floats.mask

@@ -26,7 +26,7 @@ _MOST_OPEN_FILES = 8
 
 
 @dataclass(frozen=True, slots=True)
-class Floats:
+class FloatBits:
     exponent: int
     mantissa: int
     # The least magnitude that is infinite or NaN.
@@ -48,19 +48,19 @@ class Floats:
 
 
 FLOATS = {
-    "F64": Floats(11, 52, 0x7FF << 52),
-    "F32": Floats(8, 23, 0xFF << 23),
-    "BF16": Floats(8, 7, 0xFF << 7),
-    "F16": Floats(5, 10, 0x1F << 10),
-    "F8_E5M2": Floats(5, 2, 0x1F << 2),
-    "F8_E4M3": Floats(4, 3, 0x7F),
-    "F8_E8M0": Floats(8, 0, 0xFF),
+    "F64": FloatBits(11, 52, 0x7FF << 52),
+    "F32": FloatBits(8, 23, 0xFF << 23),
+    "BF16": FloatBits(8, 7, 0xFF << 7),
+    "F16": FloatBits(5, 10, 0x1F << 10),
+    "F8_E5M2": FloatBits(5, 2, 0x1F << 2),
+    "F8_E4M3": FloatBits(4, 3, 0x7F),
+    "F8_E8M0": FloatBits(8, 0, 0xFF),
 }
 _UNSIGNED = {8 * size: np.dtype(f"<u{size}") for size in (1, 2, 4, 8)}
 _SIGNED = {size: np.dtype(f"<i{size}") for size in (1, 2, 4, 8)}
 
 
-def largest_magnitude(block: Bits, floats: Floats) -> int:
+def largest_magnitude(block: Bits, floats: FloatBits) -> int:
     """Unsigned, the maximum is the largest negative number if there is one. Signed, positive."""
     return max(int(block.max()) & floats.mask, int(block.view(_SIGNED[block.itemsize]).max()))
 

@@ -32,7 +32,9 @@ _RESPELLINGS = {
 
 
 @dataclass(slots=True)
-class Projection:
+class Member:
+    """A stored projection, as one part of a Unit."""
+
     name: str
     # By their last name.
     tensors: dict[str, TensorInfo]
@@ -51,7 +53,7 @@ class Unit:
 
     name: str
     kind: Kind
-    members: list[Projection] = field(default_factory=list)
+    members: list[Member] = field(default_factory=list)
     # Each tensor has a slice for every expert.
     is_stacked: bool = False
 
@@ -127,7 +129,7 @@ class Survey:
 
     def _sort(self) -> None:
         units: dict[str, Unit] = {}
-        projections: dict[str, Projection] = {}
+        projections: dict[str, Member] = {}
         modules: dict[str, dict[str, TensorInfo]] = defaultdict(dict)
         for name, tensor in self.checkpoint.tensors.items():
             if part := self.part_of(name):
@@ -145,7 +147,7 @@ class Survey:
                 modules[module][leaf] = tensor
                 continue
             if module not in projections:
-                projections[module] = Projection(module, {}, role, expert=expert)
+                projections[module] = Member(module, {}, role, expert=expert)
                 if unit not in units:
                     units[unit] = Unit(unit, "experts", is_stacked=expert is None)
                 units[unit].members.append(projections[module])
@@ -161,9 +163,7 @@ class Survey:
                 if kind == "linear" and role in FUSED_INTO
                 else module
             )
-            units.setdefault(unit, Unit(unit, kind)).members.append(
-                Projection(module, tensors, role)
-            )
+            units.setdefault(unit, Unit(unit, kind)).members.append(Member(module, tensors, role))
         self.units = sorted(units.values(), key=lambda unit: natural_order(unit.name))
 
     def _kind(self, module: str, tensors: dict[str, TensorInfo]) -> Kind | None:
@@ -185,7 +185,7 @@ class Survey:
             member.is_quantized = is_stored_quantized(member.tensors)
         is_quantized = any(member.is_quantized for member in unit.members)
         # Experts of one role are built alike, so the first speaks for the rest.
-        firsts: dict[str, Projection] = {}
+        firsts: dict[str, Member] = {}
         for member in unit.members:
             first = firsts.setdefault(member.role, member)
             if first is member:
@@ -194,7 +194,7 @@ class Survey:
             else:
                 member.choice, member.sizes = first.choice, first.sizes
 
-    def _choose(self, unit: Unit, member: Projection, is_quantized: bool) -> Choice:
+    def _choose(self, unit: Unit, member: Member, is_quantized: bool) -> Choice:
         """A config may use any spelling that vLLM maps, so one that fits the files is believed."""
         name = member.name
         if unit.kind == "experts":
@@ -210,7 +210,7 @@ class Survey:
                     return choices[-1]
         return choices[0]
 
-    def _sizes(self, unit: Unit, member: Projection) -> tuple[int, int] | None:
+    def _sizes(self, unit: Unit, member: Member) -> tuple[int, int] | None:
         if self.blueprint is None:
             return stored_sizes(member.choice.layout, member.tensors)
         if unit.kind == "experts":

@@ -6,27 +6,14 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterator
 
+from quantcheck import _thresholds as thresholds
 from quantcheck._lint.fusion import FUSED_INTO
 from quantcheck._lint.layouts import Layout
 from quantcheck._lint.problems import Problem, some
 from quantcheck._lint.scan import Codes, Scales, Scanned
-from quantcheck._lint.survey import Projection, Survey, Unit
+from quantcheck._lint.survey import Member, Survey, Unit
 
 _FP8_MAX, _FP4_MAX = 448.0, 6.0
-# A group's largest weight is typically 0.01 to 1. An inverted global scale makes it 1e6 or more.
-_LARGEST_TYPICAL_WEIGHT = 1e3
-_LARGEST_WEIGHT = 65_504.0
-# Smoothing moves a module's weights by up to about 10 times against its like in other layers.
-_ABOVE_ITS_LIKE, _BELOW_ITS_LIKE = 50.0, 1e-3
-_FEWEST_ALIKE = 4
-# Where a static scale clips activations that are of the order of 1, or rounds them all to zero.
-_INPUT_LIMITS = (1e-3, 1e6)
-_LEAST_KEY_LIMIT = 1.0
-# Global scales: closer than the first is rounding, and the second is about FP4's own error.
-_EQUAL_SCALES, _FAR_SCALES = 1.01, 1.1
-# Rounded weights bunch in the middle of their range, and at both ends if the sign bit is flipped.
-_EACH_TAIL, _BOTH_TAILS = 0.2, 0.7
-_FEWEST_CODES = 1024
 # Attention masks, and bounds that clip nothing.
 _MAY_BE_INFINITE = ("mask", "masked_bias", "_min", "_max")
 _GLOBAL_SCALES = ("weight_global_scale", "weight_scale_2")
@@ -58,7 +45,7 @@ def value_problems(survey: Survey, scanned: Scanned) -> Iterator[Problem]:
     yield from _cache_problems(scanned)
 
 
-def _weight_problems(unit: Unit, member: Projection, own: Scanned) -> Iterator[Problem]:
+def _weight_problems(unit: Unit, member: Member, own: Scanned) -> Iterator[Problem]:
     layout = member.choice.layout
     leaf = layout.codes if layout.codes in own else "weight"
     codes = own.get(leaf)
@@ -71,8 +58,12 @@ def _weight_problems(unit: Unit, member: Projection, own: Scanned) -> Iterator[P
         yield Problem(
             "bad-weights", message, _EXPORT_AGAIN, (member.name,), evidence={"dead": True}
         )
-    is_large = member.tensors[leaf].bytes >= _FEWEST_CODES
-    if is_large and min(codes.tails) > _EACH_TAIL and sum(codes.tails) > _BOTH_TAILS:
+    is_large = member.tensors[leaf].bytes >= thresholds.FEWEST_CODES
+    if (
+        is_large
+        and min(codes.tails) > thresholds.EACH_TAIL
+        and sum(codes.tails) > thresholds.BOTH_TAILS
+    ):
         message = (
             "Its codes bunch at both ends of their range instead of the middle, as signed values "
             "do when they are packed as unsigned."
@@ -81,7 +72,7 @@ def _weight_problems(unit: Unit, member: Projection, own: Scanned) -> Iterator[P
         yield Problem("bad-weights", message, fix, (member.name,))
 
 
-def _zero_point_problems(member: Projection, own: Scanned) -> Iterator[Problem]:
+def _zero_point_problems(member: Member, own: Scanned) -> Iterator[Problem]:
     layout = member.choice.layout
     zeros = own.get("qzeros") or own.get("weight_zero_point")
     if not isinstance(zeros, Codes) or not layout.is_packed_integer or 32 % layout.bits:
@@ -99,7 +90,7 @@ def _zero_point_problems(member: Projection, own: Scanned) -> Iterator[Problem]:
         yield Problem("bad-zero-points", message, _EXPORT_AGAIN, (member.name,))
 
 
-def _scale_problems(member: Projection, own: Scanned, alike: dict[str, float]) -> Iterator[Problem]:
+def _scale_problems(member: Member, own: Scanned, alike: dict[str, float]) -> Iterator[Problem]:
     layout, place = member.choice.layout, (member.name,)
     scales = own.get(layout.scale)
     if not isinstance(scales, Scales):
@@ -116,7 +107,7 @@ def _scale_problems(member: Projection, own: Scanned, alike: dict[str, float]) -
     share = (
         f"{scales.zeros:,} of its {scales.elements:,} scales are zero, which erases their weights."
     )
-    if 2 * scales.zeros > scales.elements:
+    if scales.zeros > thresholds.DEAD_SCALES * scales.elements:
         yield Problem("bad-scale", share, _EXPORT_AGAIN, place, evidence={"dead": True})
         return
     # A scale that is itself in 8 bits underflows for a healthy group of small weights.
@@ -124,7 +115,7 @@ def _scale_problems(member: Projection, own: Scanned, alike: dict[str, float]) -
         fix = "If those weights are not zero in the reference too, export again."
         yield Problem("bad-scale", share, fix, place, "warn")
     typical, peak = scales.median * factor, scales.peak * factor
-    if typical > _LARGEST_TYPICAL_WEIGHT or peak > _LARGEST_WEIGHT:
+    if typical > thresholds.LARGEST_TYPICAL_WEIGHT or peak > thresholds.FP16_MAX:
         message = f"Its scales make weights of up to {peak:.3g}."
         if layout.packing == "fp4" and layout.singles:
             message += " Its global scale may be inverted."
@@ -134,10 +125,10 @@ def _scale_problems(member: Projection, own: Scanned, alike: dict[str, float]) -
 
 
 def _outlier_problems(alike: dict[str, float]) -> Iterator[Problem]:
-    if len(alike) < _FEWEST_ALIKE or not (usual := statistics.median(alike.values())):
+    if len(alike) < thresholds.FEWEST_ALIKE or not (usual := statistics.median(alike.values())):
         return
     for name, typical in alike.items():
-        if not _BELOW_ITS_LIKE < typical / usual < _ABOVE_ITS_LIKE:
+        if not thresholds.BELOW_ITS_LIKE < typical / usual < thresholds.ABOVE_ITS_LIKE:
             message = (
                 f"Its weights are {typical / usual:.3g} times the size of its like in other layers."
             )
@@ -145,7 +136,7 @@ def _outlier_problems(alike: dict[str, float]) -> Iterator[Problem]:
             yield Problem("bad-scale", message, fix, (name,), "warn")
 
 
-def _input_problems(member: Projection, own: Scanned) -> Iterator[Problem]:
+def _input_problems(member: Member, own: Scanned) -> Iterator[Problem]:
     layout = member.choice.layout
     for leaf in ("input_scale", "input_global_scale"):
         scale = own.get(leaf)
@@ -157,7 +148,7 @@ def _input_problems(member: Projection, own: Scanned) -> Iterator[Problem]:
             continue
         span = {"fp4": _FP8_MAX * _FP4_MAX, "fp8": _FP8_MAX}.get(layout.packing, 127)
         limit = span * (scale.peak if leaf == "input_scale" else 1 / scale.peak)
-        if not _INPUT_LIMITS[0] < limit < _INPUT_LIMITS[1]:
+        if not thresholds.INPUT_LIMITS[0] < limit < thresholds.INPUT_LIMITS[1]:
             message = f"Its {leaf} is set for inputs of up to {limit:.3g}, which is not plausible."
             yield Problem("bad-scale", message, fix, (member.name,), "warn")
 
@@ -171,7 +162,7 @@ def _global_scale_problems(unit: Unit, scanned: Scanned) -> Iterator[Problem]:
                 if isinstance(scale, Scales) and 0 < scale.peak < math.inf:
                     fused[member.expert][member.name] = scale.peak
     for scales in fused.values():
-        if (ratio := max(scales.values()) / min(scales.values())) > _EQUAL_SCALES:
+        if (ratio := max(scales.values()) / min(scales.values())) > thresholds.EQUAL_SCALES:
             listed = some(f"{name.rpartition('.')[2]} {it:.4g}" for name, it in scales.items())
             usual = statistics.median_low(scales.values())
             odd = [name for name, it in scales.items() if it != usual or len(scales) == 2]
@@ -181,7 +172,7 @@ def _global_scale_problems(unit: Unit, scanned: Scanned) -> Iterator[Problem]:
                 f"({listed}), so some are scaled wrongly by {ratio:.3g}.",
                 "Quantize again with one global scale for each fused group.",
                 tuple(odd),
-                "fail" if ratio > _FAR_SCALES else "warn",
+                "fail" if ratio > thresholds.FAR_SCALES else "warn",
             )
 
 
@@ -192,7 +183,7 @@ def _cache_problems(scanned: Scanned) -> Iterator[Problem]:
             module, _, leaf = name.rpartition(".")
             if scale.zeros:
                 yield Problem("cache-scales", f"Its {leaf} is zero.", fix, (module,))
-            elif leaf == "k_scale" and scale.peak * _FP8_MAX < _LEAST_KEY_LIMIT:
+            elif leaf == "k_scale" and scale.peak * _FP8_MAX < thresholds.LEAST_KEY_LIMIT:
                 message = f"Its k_scale clips keys at {scale.peak * _FP8_MAX:.2g}, which is tiny."
                 yield Problem("cache-scales", message, fix, (module,), "warn")
 

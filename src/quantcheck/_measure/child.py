@@ -7,16 +7,16 @@ import traceback
 from pathlib import Path
 
 from quantcheck._engines.crash import root_error
-from quantcheck._engines.process import Channel
+from quantcheck._engines.process import EventPipe
 from quantcheck._errors import QuantcheckError
 from quantcheck._measure.job import RESULT, Job
 
 
 def main(job_path: Path) -> None:
-    channel = Channel()
+    events = EventPipe()
     try:
         job = Job.model_validate_json(job_path.read_bytes())
-        channel.send(stage="starting the engine")
+        events.send(stage="starting the engine")
         if job.on_cpu and job.task != "compiled":
             # Even in eager mode vLLM compiles a helper of its sampler, which on a CPU takes
             # longer than the whole run, and needs a C++ compiler.
@@ -25,15 +25,15 @@ def main(job_path: Path) -> None:
         gc.disable()
         from quantcheck._measure.tasks import perform
 
-        result = perform(job, channel.send)
+        result = perform(job, events.send)
         job_path.with_name(RESULT).write_text(result.model_dump_json(), encoding="utf-8")
-        channel.send(finished=True)
+        events.send(finished=True)
     except QuantcheckError as error:
         traceback.print_exc()
-        channel.send(refusal=str(error))
+        events.send(refusal=str(error))
     except (Exception, SystemExit) as error:
         traceback.print_exc()
-        channel.send(crash=root_error(error))
+        events.send(crash=root_error(error))
     sys.stdout.flush()
     sys.stderr.flush()
     # An engine's orderly shutdown can hang. The parent ends whatever is left.

@@ -7,7 +7,7 @@ from quantcheck._errors import UnmeasurableError
 from quantcheck._measure.session import Session, Swept
 from quantcheck._metrics.activations import error_and_gain
 from quantcheck._metrics.alignment import StreamMap
-from quantcheck._recording.manifest import Manifest, Mixture
+from quantcheck._recording.manifest import Manifest, RecordedMixture
 from quantcheck._recording.tensors import TensorFiles
 from quantcheck._schema import sites
 from quantcheck._schema.measurements import Deviation, Measurements, Routing
@@ -46,7 +46,7 @@ def record_experts(
         tensors[f"routing/{site}"] = routing[site]
         unreached = sorted(set(range(session.experts)) - reached.get(site, set()))
         manifest.mixtures.append(
-            Mixture(
+            RecordedMixture(
                 site=site, norm=reply.value["norm"], experts=session.experts, unreached=unreached
             )
         )

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from quantcheck import _thresholds as thresholds
 from quantcheck._errors import UnmeasurableError
 from quantcheck._measure import logits, planning
 from quantcheck._measure.session import Session, Swept
@@ -14,8 +15,6 @@ from quantcheck._recording.tensors import TensorFiles
 from quantcheck._schema import sites
 from quantcheck._schema.measurements import Measurements
 
-# Replaying the reference's stream into the reference itself must give no more than rounding.
-_REPLAY_NOISE = 0.08
 _TAP = "streams"
 _WORST_CHANNELS = 8
 
@@ -43,7 +42,7 @@ def check_replay(session: Session, manifest: Manifest, files: TensorFiles) -> No
     send_streams(session, files, StreamMap())
     for mode in session.through("checking the instruments", ["replay_layers"]):
         for site, errors in _sweep(session, manifest, mode, manifest.layers).items():
-            if not (noise := summarize(errors).median) < _REPLAY_NOISE:
+            if not (noise := summarize(errors).median) < thresholds.REPLAY_NOISE:
                 raise UnmeasurableError(
                     f"replaying the reference's own input changes layer {site} by {noise:.0%}"
                 )

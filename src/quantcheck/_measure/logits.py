@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from quantcheck import _thresholds as thresholds
 from quantcheck._errors import UnmeasurableError
 from quantcheck._measure import planning
 from quantcheck._measure.session import Session, Swept
@@ -14,9 +15,6 @@ from quantcheck._schema.measurements import Measurements, TokenScores
 
 _BLOCK_BYTES = 2**25
 _COLUMNS_AT_ONCE = 128
-# Two computations of one bf16 logit may be two steps apart, and a step is 2^-7 of its size or less.
-_LOGIT_ROUNDING, _LEAST_TOLERANCE = 2.0**-6, 0.05
-_REBUILT_KL = 0.002
 
 
 def measure_scores(
@@ -52,7 +50,9 @@ def checked_prefill(session: Session, sequences: list[Sequence], taps: list[str]
         for expected, actual in zip(theirs.values(), ours, strict=True):
             both_broken = not (math.isfinite(expected) or math.isfinite(actual))
             if not (
-                both_broken or abs(expected - actual) <= _LEAST_TOLERANCE + _LOGIT_ROUNDING * peak
+                both_broken
+                or abs(expected - actual)
+                <= thresholds.LEAST_LOGPROB_TOLERANCE + thresholds.LOGIT_ROUNDING * peak
             ):
                 raise UnmeasurableError(
                     f"captured states give a logprob of {actual:.3g} where the engine reports "
@@ -78,7 +78,7 @@ def record_head(session: Session, manifest: Manifest, files: TensorFiles, hidden
     send_head(session, files)
     rows = list(range(0, len(hidden), max(1, len(hidden) // 16)))
     kl = score(session, manifest, hidden[rows], [0] * len(rows), rows=rows)["kl"].mean()
-    if not kl < _REBUILT_KL:
+    if not kl < thresholds.REBUILT_KL:
         raise UnmeasurableError(f"the stored head does not rebuild the logits (KL {kl:.3g})")
 
 

@@ -6,6 +6,7 @@ import statistics
 import torch
 from torch import Tensor
 
+from quantcheck import _thresholds as thresholds
 from quantcheck._capture.instrument import Reply
 from quantcheck._errors import UnmeasurableError
 from quantcheck._measure.session import Session
@@ -18,8 +19,6 @@ from quantcheck._schema.measurements import Basis, Measurements, NormChange, Pro
 
 _LEAST_EMBEDDING_ROWS = 2048
 _MOST_PROMPT_TOKENS = 4096
-# Two tables are the same but for quantization within this error: int4 costs about half of it.
-_SAME_TABLE, _SAME_SCALE = 0.25, 0.03
 
 
 def record_probes(session: Session, manifest: Manifest, files: TensorFiles) -> None:
@@ -99,14 +98,16 @@ def probe_group(
 def _suggested_map(actual: Tensor, expected: Tensor) -> tuple[StreamMap, Tensor] | None:
     """A map other than the identity, and the reference's rows that it takes to QUANT's."""
     error, gain = error_and_gain(actual, expected)
-    if not math.isfinite(error) or (error < _SAME_TABLE and abs(gain - 1) < _SAME_SCALE):
+    if not math.isfinite(error) or (
+        error < thresholds.SAME_TABLE and abs(gain - 1) < thresholds.SAME_SCALE
+    ):
         return None
-    if gain > 0 and error_and_gain(actual, expected * gain)[0] < _SAME_TABLE:
+    if gain > 0 and error_and_gain(actual, expected * gain)[0] < thresholds.SAME_TABLE:
         return StreamMap(scale=gain), expected
     fits = [(solve_rotation(source, actual), source) for source in (centred(expected), expected)]
     errors = [error_and_gain(actual, found(source))[0] for found, source in fits]
     best = errors.index(min(errors))
-    return fits[best] if errors[best] < _SAME_TABLE and fits[best][0].scale > 0 else None
+    return fits[best] if errors[best] < thresholds.SAME_TABLE and fits[best][0].scale > 0 else None
 
 
 def _misfit(session: Session, manifest: Manifest, files: TensorFiles, basis: StreamMap) -> float:

@@ -6,14 +6,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from quantcheck import _thresholds as thresholds
 from quantcheck._capture.instrument import Reply, Tensors
 from quantcheck._engines.interface import Completion, Engine, Request
 from quantcheck._errors import UnmeasurableError
 from quantcheck._schema.measurements import Range
 
 Item = TypeVar("Item")
-# Ranks compute the same stream from the same sums, so only rounding may differ.
-_RANKS_AGREE = 0.01
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,7 +83,7 @@ class Session:
         agreed = [
             name
             for name, sums in checksums.items()
-            if math.isclose(min(sums), max(sums), rel_tol=_RANKS_AGREE, abs_tol=1e-6)
+            if math.isclose(min(sums), max(sums), rel_tol=thresholds.RANKS_AGREE, abs_tol=1e-6)
         ]
         return Swept(completions, agreed, problems)
 

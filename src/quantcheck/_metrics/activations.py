@@ -7,11 +7,9 @@ that token alone. Every figure here is taken for each token first.
 import torch
 from torch import Tensor
 
+from quantcheck import _thresholds as thresholds
 from quantcheck._schema.measurements import Deviation
 
-# A bf16 stream is rounded by about 0.2% at each step. Against an update that is a small part of
-# the stream, that alone would read as a large error, so an update counts as at least this share.
-_SMALLEST_UPDATE = 0.05
 _TINY = 1e-20
 
 
@@ -24,7 +22,7 @@ def token_errors(actual: Tensor, expected: Tensor, before: Tensor | None = None)
     difference = actual.float() - expected
     signal = expected if before is None else expected - before.float()
     whole = expected.norm(dim=-1).clamp(min=_TINY)
-    size = torch.maximum(signal.norm(dim=-1), _SMALLEST_UPDATE * whole)
+    size = torch.maximum(signal.norm(dim=-1), thresholds.SMALLEST_UPDATE * whole)
     error = difference.norm(dim=-1)
     gain = 1 + (difference / size[:, None] * (signal / size[:, None])).sum(-1)
     return torch.stack([error / size, gain, error / whole], dim=1)

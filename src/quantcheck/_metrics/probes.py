@@ -9,18 +9,13 @@ import math
 import torch
 from torch import Tensor
 
+from quantcheck import _thresholds as thresholds
 from quantcheck._metrics.activations import error_and_gain
 from quantcheck._schema.measurements import ProbeScore, QuietBand
 
 NOISE, REAL, BANDS = slice(1, 33), slice(33, 40), slice(40, None)
 # A band wider than 128 columns, the usual group, would dilute a fault in one group.
 _NARROWEST_BAND, _WIDEST_BAND, _ENOUGH_BANDS = 32, 128, 64
-# Noise follows each channel's real size, so that static activation scales read it properly, but
-# only up to this multiple of the median: an outlier channel would otherwise hide all the others.
-_LOUDEST_CHANNEL = 3.0
-# In SmolLM2-360M, the outputs that healthy GPTQ distorts peak at 150 to 1,700 times the median
-# output's peak, and keep those peaks within 6%.
-_MASSIVE_PEAK, _MASSIVE_KEPT_WITHIN, _MOST_MASSIVE_SHARE = 50.0, 0.15, 0.01
 _BF16_STEP = 2.0**-7
 _TINY = 1e-20
 
@@ -31,7 +26,7 @@ def probe_rows(real: Tensor, generator: torch.Generator) -> Tensor:
     sizes = real.norm(dim=1, keepdim=True).clamp(min=_TINY)
     channels = (real * (sizes.median() / sizes).clamp(max=1)).square().mean(0).sqrt()
     if channels.any():
-        channels = channels.clamp(max=_LOUDEST_CHANNEL * channels[channels > 0].median())
+        channels = channels.clamp(max=thresholds.LOUDEST_CHANNEL * channels[channels > 0].median())
     else:
         channels = torch.ones_like(channels)
     bands = band_columns(real.shape[1])
@@ -151,9 +146,13 @@ def _keeps_massive_activation(difference: Tensor, signal: Tensor) -> Tensor:
     nothing of its health.
     """
     peaks = signal.abs().amax(0)
-    massive = peaks > _MASSIVE_PEAK * peaks.median()
-    are_few = massive.float().mean() <= _MOST_MASSIVE_SHARE
-    return massive & are_few & (difference.norm(dim=0) < _MASSIVE_KEPT_WITHIN * signal.norm(dim=0))
+    massive = peaks > thresholds.MASSIVE_PEAK * peaks.median()
+    are_few = massive.float().mean() <= thresholds.MOST_MASSIVE_SHARE
+    return (
+        massive
+        & are_few
+        & (difference.norm(dim=0) < thresholds.MASSIVE_KEPT_WITHIN * signal.norm(dim=0))
+    )
 
 
 def _by_part(difference: Tensor, signal: Tensor) -> tuple[Tensor, Tensor]:

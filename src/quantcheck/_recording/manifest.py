@@ -24,7 +24,7 @@ class Replayed(Record):
     length: int
 
 
-class Mixture(Record):
+class RecordedMixture(Record):
     site: str
     norm: str | None
     experts: int
@@ -52,7 +52,7 @@ class Manifest(Record):
     ranges: list[Range] = []
     projections: list[ProjectionFacts] = []
     has_experts: bool = False
-    mixtures: list[Mixture] = []
+    mixtures: list[RecordedMixture] = []
     embedding_ids: list[int] = []
     # The soft cap and the scale that follow the head.
     head_finish: tuple[float | None, float] = (None, 1.0)

@@ -6,12 +6,12 @@ from dataclasses import replace
 import numpy as np
 import plotly.graph_objects as go
 
-from quantcheck._diagnosis.thresholds import FP16_MAX, PROBE_MARGIN
 from quantcheck._render import plotting, summary
 from quantcheck._render.plotting import BLACK, BLUE, GREY, HEAT, ORANGE, RED, Plot, label
 from quantcheck._render.tables import badness
 from quantcheck._render.text import number, percent, quoted, shortened
 from quantcheck._schema.report import End, Layer, Module, Results
+from quantcheck._thresholds import FP16_MAX, PROBE_MARGIN
 
 _MOST_PROJECTIONS = 24
 _LEAST_KL, _BINS_PER_DECADE = 1e-5, 5

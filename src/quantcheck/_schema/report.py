@@ -123,7 +123,7 @@ class Module(_Entry):
     gain: Figure
 
 
-class Prompt(_Entry):
+class PromptSummary(_Entry):
     kind: str
     text: str
     tokens: int = 0
@@ -257,7 +257,7 @@ class Results(_Entry):
     layers: list[Layer] = []
     ends: list[End] = []
     modules: list[Module] = []
-    prompts: list[Prompt] = []
+    prompts: list[PromptSummary] = []
     generations: list[Generation] = []
     behaviours: list[Behaviour] = []
     parallel: list[Parallel] = []

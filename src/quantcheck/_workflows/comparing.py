@@ -14,7 +14,7 @@ from quantcheck._diagnosis.case import Draft
 from quantcheck._diagnosis.engine import compiled_crash_finding, skip_reason
 from quantcheck._errors import DamagedFileError
 from quantcheck._lint.problems import Target
-from quantcheck._lint.run import Request
+from quantcheck._lint.run import LintJob
 from quantcheck._measure.job import EngineFailedError, Job
 from quantcheck._options import FlagKeywords
 from quantcheck._preflight import memory
@@ -102,10 +102,10 @@ def compare(
             quant, settings.flags, bench.engine, bench.hardware
         )
         target = Target(release, not bench.on_cpu, settings.flags)
-        request = Request(
+        linting = LintJob(
             quant, ref.checkpoint, target, headers_only=bool(shortage), is_measured=not shortage
         )
-        if lint_first(outcome, request, progress=progress) or shortage:
+        if lint_first(outcome, linting, progress=progress) or shortage:
             return outcome.stopped(shortage or CERTAIN_CRASH)
     except DamagedFileError as error:
         return outcome.damaged(error)

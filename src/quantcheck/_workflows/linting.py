@@ -13,7 +13,7 @@ from quantcheck._diagnosis.linted import lint_drafts
 from quantcheck._engines.discovery import installed_vllm
 from quantcheck._errors import DamagedFileError, blaming_the_reference
 from quantcheck._lint.problems import NEWEST, OLDEST, Release, Target, parse_release, spelled
-from quantcheck._lint.run import Request, run_lint
+from quantcheck._lint.run import LintJob, run_lint
 from quantcheck._options import FlagKeywords
 from quantcheck._preflight.pairing import require_related
 from quantcheck._render.progress import showing_progress
@@ -76,7 +76,7 @@ def lint(
         if ref is not None:
             require_related(ref, quant, may_be_cut=True)
         outcome.run["quantized"] = _identity(quant, settings.flags.shown())
-        run_into(outcome, Request(quant, ref, target, headers_only), progress=progress)
+        run_into(outcome, LintJob(quant, ref, target, headers_only), progress=progress)
     except DamagedFileError as error:
         return outcome.damaged(error)
     return outcome.unmeasured()
@@ -88,9 +88,9 @@ def release_at_hand(settings: Settings) -> Release:
     return installed_vllm() or NEWEST
 
 
-def lint_first(outcome: Outcome, request: Request, *, progress: bool) -> bool:
+def lint_first(outcome: Outcome, job: LintJob, *, progress: bool) -> bool:
     """For a run that an engine follows. Returns whether it is certain to crash."""
-    run_into(outcome, request, progress=progress)
+    run_into(outcome, job, progress=progress)
     # The engine is about to try for itself whatever lint has no rules for.
     for name, why in outcome.skipped.items():
         outcome.not_applicable[name] = why
@@ -103,18 +103,18 @@ def lint_first(outcome: Outcome, request: Request, *, progress: bool) -> bool:
     )
 
 
-def run_into(outcome: Outcome, request: Request, *, progress: bool) -> None:
+def run_into(outcome: Outcome, job: LintJob, *, progress: bool) -> None:
     """Raises DamagedFileError."""
-    with showing_progress("lint", enabled=progress and not request.headers_only) as update:
-        linted = run_lint(request, lambda done: update("reading values", done))
+    with showing_progress("lint", enabled=progress and not job.headers_only) as update:
+        linted = run_lint(job, lambda done: update("reading values", done))
     outcome.linted, outcome.parallel = lint_drafts(linted), linted.parallel
     outcome.skipped |= linted.skipped
     outcome.not_applicable |= linted.not_applicable
-    release = request.target.release
+    release = job.target.release
     outcome.run |= {
         "vllm_version": spelled(release),
         "not_exercised": linted.side_parts,
-        "format": str(declared_format(request.quantized).narrowest),
+        "format": str(declared_format(job.quantized).narrowest),
     }
     if not OLDEST <= release <= NEWEST:
         message = (

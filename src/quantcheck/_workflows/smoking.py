@@ -11,7 +11,7 @@ from quantcheck._diagnosis import served, structures
 from quantcheck._engines.server import Server, ServerFailedError, is_url
 from quantcheck._errors import DamagedFileError, QuantcheckError, UnmeasurableError
 from quantcheck._lint.problems import Target
-from quantcheck._lint.run import Request
+from quantcheck._lint.run import LintJob
 from quantcheck._measure.job import EngineFailedError
 from quantcheck._options import FlagKeywords
 from quantcheck._preflight import memory
@@ -81,8 +81,8 @@ def _checkpoint(source: str, bench: Bench, rows: list[Prompt], outcome: Outcome)
         checkpoint = read_checkpoint(locate(source, with_code=flags.trust_remote_code))
         require_usable(flags, bench.engine, checkpoint, on_cpu=bench.on_cpu)
         shortage = memory.shortage(checkpoint, flags, bench.engine, bench.hardware)
-        request = Request(checkpoint, None, target, headers_only=bool(shortage))
-        if lint_first(outcome, request, progress=bench.shows_progress) or shortage:
+        linting = LintJob(checkpoint, None, target, headers_only=bool(shortage))
+        if lint_first(outcome, linting, progress=bench.shows_progress) or shortage:
             return outcome.stopped(shortage or CERTAIN_CRASH)
     except DamagedFileError as error:
         return outcome.damaged(error)
@@ -117,7 +117,7 @@ def _server(
     except ServerFailedError as error:
         return outcome.stopped("the server failed", served.failure(str(error)))
     drafts, generations = served.findings(answers, rows)
-    previews = [report.Prompt(kind=prompt.kind, text=prompt.preview) for prompt in rows]
+    previews = [report.PromptSummary(kind=prompt.kind, text=prompt.preview) for prompt in rows]
     return outcome.unmeasured(
         *drafts,
         generations=generations,

@@ -19,7 +19,7 @@ from quantcheck._engines.interface import (
     Launch,
     Request,
 )
-from quantcheck._engines.settings import device_name, plain_settings
+from quantcheck._engines.loaded import device_name, plain_settings
 from quantcheck._engines.transformers_engine.host import TransformersHost
 from quantcheck._errors import UnmeasurableError, describe
 from quantcheck._options import SAMPLING_TEMPERATURE

@@ -12,7 +12,7 @@ from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.llm_engine import LLMEngine
 
-from quantcheck._capture import wire
+from quantcheck._capture import rpc
 from quantcheck._capture.instrument import Reply, Tensors
 from quantcheck._checkpoint.schemes import serving_dtype
 from quantcheck._engines.interface import (
@@ -21,7 +21,7 @@ from quantcheck._engines.interface import (
     Launch,
     Request,
 )
-from quantcheck._engines.settings import device_name, plain_settings
+from quantcheck._engines.loaded import device_name, plain_settings
 from quantcheck._engines.vllm_engine.flags import engine_settings
 from quantcheck._engines.vllm_engine.kv_emulation import cache_dtype_to_emulate
 from quantcheck._options import SAMPLING_TEMPERATURE
@@ -95,9 +95,9 @@ class VllmEngine:
         return completions
 
     def call(self, name: str, arguments: dict[str, Any], tensors: Tensors) -> list[Reply]:
-        packed = (name, *wire.pack(arguments, tensors))
+        packed = (name, *rpc.pack(arguments, tensors))
         replies = self.core.collective_rpc("quantcheck_call", args=packed)
-        return [wire.unpack_reply(*reply) for reply in replies]
+        return [rpc.unpack_reply(*reply) for reply in replies]
 
     def _cache_dtype(self) -> str:
         """A checkpoint's own cache scheme is applied in the workers."""

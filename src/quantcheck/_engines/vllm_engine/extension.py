@@ -5,7 +5,7 @@ from typing import Any
 
 from vllm.platforms import current_platform
 
-from quantcheck._capture import wire
+from quantcheck._capture import rpc
 from quantcheck._capture.instrument import Instrument
 from quantcheck._capture.widening import widen_slow_products
 from quantcheck._engines.vllm_engine.host import VllmHost
@@ -46,8 +46,8 @@ class WorkerExtension:
             if self._quantcheck_instrument is None:
                 host = VllmHost(self.model_runner, self._quantcheck_emulated_cache)
                 self._quantcheck_instrument = Instrument(host)
-            reply = self._quantcheck_instrument.handle(name, *wire.unpack(text, data))
-            return wire.pack_reply(reply)
+            reply = self._quantcheck_instrument.handle(name, *rpc.unpack(text, data))
+            return rpc.pack_reply(reply)
         except Exception as error:
             traceback.print_exc()
-            return wire.pack_error(error)
+            return rpc.pack_error(error)

@@ -3,14 +3,13 @@
 from collections.abc import Callable, Iterator
 from functools import cache
 
+from quantcheck import _thresholds as thresholds
 from quantcheck._checkpoint.naming import side_part
 from quantcheck._lint.drift.pairing import Pairing
 from quantcheck._lint.problems import Problem
 from quantcheck._lint.survey import Survey
 from quantcheck._schema import sites
 
-# Rounding between bfloat16 and float16 changes a tensor by under 0.4%.
-_UNCHANGED = 0.01
 # Smoothing and rotation move factors through every other tensor of a layer.
 _NEVER_REBASED = (
     "q_norm.weight",
@@ -55,7 +54,7 @@ def tensor_drift(survey: Survey, pairing: Pairing, *, is_measured: bool) -> Iter
         for it in (sites.EMBEDDING, sites.FINAL_NORM, sites.HEAD)
     )
     # A rotation or rescaling of the stream changes the embedding and the final norm together.
-    if change(norm) > _UNCHANGED and change(embedding) > _UNCHANGED:
+    if change(norm) > thresholds.TENSOR_DRIFT and change(embedding) > thresholds.TENSOR_DRIFT:
         # A tower's last projection writes into that stream too.
         names = [
             name
@@ -63,13 +62,13 @@ def tensor_drift(survey: Survey, pairing: Pairing, *, is_measured: bool) -> Iter
             if not side_part(name) or ".blocks." in name or ".layers." in name
         ]
     elif not is_measured:
-        is_smoothed = change(norm) > _UNCHANGED and not _is_unchanged(
+        is_smoothed = change(norm) > thresholds.TENSOR_DRIFT and not _is_unchanged(
             survey, head, embedding, change
         )
         names += [embedding] if is_smoothed else [embedding, norm, head]
         yield from _forgotten_routers(survey, change)
     for name in names:
-        if change(name) > _UNCHANGED:
+        if change(name) > thresholds.TENSOR_DRIFT:
             module, _, leaf = name.rpartition(".")
             message = f"Its unquantized {leaf} differs from the reference's by {change(name):.1%}."
             yield Problem("tensor-drift", message, _COPY, (module,))
@@ -81,14 +80,16 @@ def _is_unchanged(
     """Whether the head is known to be as it was. A quantized one may have been smoothed."""
     if any(unit.kind == "head" and unit.members[0].is_quantized for unit in survey.units):
         return False
-    return change(head if head in survey.checkpoint.tensors else embedding) <= _UNCHANGED
+    return (
+        change(head if head in survey.checkpoint.tensors else embedding) <= thresholds.TENSOR_DRIFT
+    )
 
 
 def _forgotten_routers(survey: Survey, change: Callable[[str], float]) -> Iterator[Problem]:
     for unit in survey.units:
         if unit.kind == "router" and not unit.members[0].is_quantized:
             norm = f"{unit.name.rsplit('.', 2)[0]}.{_ROUTED_NORM}"
-            if change(norm) > _UNCHANGED and change(f"{unit.name}.weight") == 0:
+            if change(norm) > thresholds.TENSOR_DRIFT and change(f"{unit.name}.weight") == 0:
                 message = (
                     f"The norm before this router was smoothed by {change(norm):.0%} and the "
                     "router was not changed to match, so tokens go to other experts."

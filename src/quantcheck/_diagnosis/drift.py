@@ -1,6 +1,6 @@
 """Config and tokenizer changes that alter what the model computes."""
 
-from quantcheck._checkpoint.settings import changed_settings, drift_advice, function_settings
+from quantcheck._checkpoint.function import changed_settings, drift_advice, function_settings
 from quantcheck._diagnosis.case import Case, Draft
 
 

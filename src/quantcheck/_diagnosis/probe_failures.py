@@ -3,14 +3,12 @@
 import math
 from dataclasses import dataclass
 
-from quantcheck._diagnosis import thresholds
+from quantcheck import _thresholds as thresholds
 from quantcheck._schema.measurements import ProbeScore
-
-_DEAD_GAIN = 0.02
 
 
 @dataclass(frozen=True, slots=True)
-class Fault:
+class ProbeFailure:
     kind: str
     # Completes "It ...".
     description: str
@@ -31,27 +29,27 @@ def gain_tolerance(expected: float) -> float:
     return thresholds.LEAST_GAIN_SHIFT + thresholds.GAIN_SHIFT_PER_SQUARED_ERROR * expected**2
 
 
-def find_fault(score: ProbeScore, allowance: Allowance) -> Fault | None:
+def find_failure(score: ProbeScore, allowance: Allowance) -> ProbeFailure | None:
     expected, limit = allowance.expected, allowance.limit
     if not math.isfinite(score.error + score.band_error + score.real_error + score.bias_error):
-        return Fault("non-finite", "answers finite input with NaN or infinity")
+        return ProbeFailure("non-finite", "answers finite input with NaN or infinity")
     # What is left once the gain is taken out, relative to the answer that was given.
     noise = math.sqrt(max(0.0, score.error**2 - (score.gain - 1) ** 2))
-    if abs(score.gain) < _DEAD_GAIN and noise < _DEAD_GAIN:
-        return Fault("dead", "outputs nothing")
+    if abs(score.gain) < thresholds.DEAD_GAIN and noise < thresholds.DEAD_GAIN:
+        return ProbeFailure("dead", "outputs nothing")
     is_scaled = abs(score.gain - 1) > gain_tolerance(expected)
     if is_scaled and noise <= limit * abs(score.gain) and noise < abs(score.gain - 1) * 2:
-        return Fault("gain", f"is scaled by {score.gain:.3g}")
+        return ProbeFailure("gain", f"is scaled by {score.gain:.3g}")
     if is_scaled or score.error > limit:
-        return Fault(
+        return ProbeFailure(
             "error",
             f"is off by {score.error:.0%} (gain {score.gain:.2f}), where its format should cost "
             f"about {expected:.1%}",
         )
-    return _fault_in_part(score, allowance)
+    return _failure_in_part(score, allowance)
 
 
-def _fault_in_part(score: ProbeScore, allowance: Allowance) -> Fault | None:
+def _failure_in_part(score: ProbeScore, allowance: Allowance) -> ProbeFailure | None:
     expected, limit = allowance.expected, allowance.limit
     part_limit = max(thresholds.LEAST_PART_LIMIT, thresholds.PART_MARGIN * limit)
     shift_limit = thresholds.PART_GAIN_SHIFT + expected
@@ -59,17 +57,19 @@ def _fault_in_part(score: ProbeScore, allowance: Allowance) -> Fault | None:
         shift_limit += thresholds.ACTIVATION_GAIN_SHIFT
     row_limit = max(part_limit, thresholds.ROW_MARGIN * limit)
     if score.row_error > row_limit or score.row_gain_shift > shift_limit + expected:
-        return Fault("row", f"has bad rows: output {score.row} is off by {score.row_error:.0%}")
+        return ProbeFailure(
+            "row", f"has bad rows: output {score.row} is off by {score.row_error:.0%}"
+        )
     if score.band_error > part_limit or abs(score.band_gain - 1) > shift_limit:
-        return Fault(
+        return ProbeFailure(
             "group",
             f"has a bad group: inputs {score.band[0]} to {score.band[1] - 1} come through with "
             f"gain {score.band_gain:.2f}",
         )
     if score.bias_error > limit:
-        return Fault("bias", f"has a bias that is off by {score.bias_error:.0%}")
+        return ProbeFailure("bias", f"has a bias that is off by {score.bias_error:.0%}")
     if allowance.can_clip and 1 - score.real_gain > thresholds.REAL_GAIN_SHIFT + expected:
-        return Fault(
+        return ProbeFailure(
             "clipped", f"passes only {score.real_gain:.0%} of real inputs: they are clipped"
         )
     return None

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from quantcheck._checkpoint.files import Checkpoint, read_json_object
-from quantcheck._checkpoint.settings import changed_settings, drift_advice, function_settings
+from quantcheck._checkpoint.function import changed_settings, drift_advice, function_settings
 from quantcheck._errors import UnmeasurableError
 from quantcheck._lint.problems import Problem
 from quantcheck._lint.skeleton import load_config

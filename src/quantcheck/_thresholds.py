@@ -1,7 +1,27 @@
-"""Every threshold, with its evidence. reports/scorecard.md shows how they do together.
+"""Every threshold that can change a verdict, with its evidence.
 
-"Healthy" figures are from SmolLM2-135M-Instruct under the formats of scripts/zoo.
+reports/scorecard.md shows how they do together. "Healthy" figures are from SmolLM2-135M-Instruct
+under the formats of scripts/zoo.
 """
+
+# The self-check.
+# Two computations of one bf16 logit may be two steps apart, and a step is 2^-7 of its size or less.
+LOGIT_ROUNDING, LEAST_LOGPROB_TOLERANCE = 2.0**-6, 0.05
+REBUILT_KL = 0.002
+# Replaying the reference's stream into the reference itself must give no more than rounding.
+REPLAY_NOISE = 0.08
+# Ranks compute the same stream from the same sums, so only rounding may differ.
+RANKS_AGREE = 0.01
+
+# What a format should cost.
+# Peak over RMS in a whole row of trained weights, whose tails are heavier than a Gaussian's.
+ROW_CREST = 5.0
+# The same for probe rows, whose channels are tempered.
+PROBE_CREST = 5.0
+# Rounding to 3 mantissa bits, and to FP4's eight magnitudes with a scale for each small group.
+FLOAT_ERROR = {8: 0.027, 6: 0.04, 4: 0.11}
+SIXTEEN_BIT_ERROR = 0.003
+MOST_AMPLIFICATION = 4.0
 
 # Probes. A projection is a defect when its error is this many times what its format should cost.
 # Healthy GPTQ, which trades error on noise for accuracy on real inputs, comes closest.
@@ -35,8 +55,23 @@ CANCELLING = -0.1
 # A norm that moved this far with no reader making up for it is a defect.
 NORM_CHANGE = 0.08
 # An expert is three projections and an activation, probed with few rows.
-EXPERT_MARGIN = 1.8
-EXPERT_GAIN_SHIFT = 0.15
+EXPERT_PROJECTIONS, EXPERT_MARGIN, EXPERT_GAIN_SHIFT = 3, 1.8, 0.15
+DEAD_GAIN = 0.02
+# In SmolLM2-360M, the outputs that healthy GPTQ distorts peak at 150 to 1,700 times the median
+# output's peak, and keep those peaks within 6%.
+MASSIVE_PEAK, MASSIVE_KEPT_WITHIN, MOST_MASSIVE_SHARE = 50.0, 0.15, 0.01
+# Noise follows each channel's real size, so that static activation scales read it properly, but
+# only up to this multiple of the median: an outlier channel would otherwise hide all the others.
+LOUDEST_CHANNEL = 3.0
+# Below this, two norms are the same but for rounding.
+SAME_NORM = 0.01
+# Two tables are the same but for quantization within this error: int4 costs about half of it.
+SAME_TABLE, SAME_SCALE = 0.25, 0.03
+# A basis was not aligned if the model works and most probes are wild, or if sibling projections
+# leave no more than this share of their error in their sublayer's output.
+WILD_ERROR, CANCELLED_SHARE = 1.0, 0.5
+# The files are to blame if they give this share of the engine's error.
+STORED_AGREES = 0.7
 
 # Own error, for the typical token, against what the format should cost on real inputs.
 OWN_ERROR_MARGIN = 6.0
@@ -47,6 +82,9 @@ SUBLAYER_MARGIN = 3.0
 # Error that is noise leaves the gain near 1. Healthy GPTQ goes down to 0.69 in one MLP.
 OWN_GAIN_SHIFT = 0.6
 UNQUANTIZED_OWN_ERROR_LIMIT = 0.12
+# A bf16 stream is rounded by about 0.2% at each step. Against an update that is a small part of
+# the stream, that alone would read as a large error, so an update counts as at least this share.
+SMALLEST_UPDATE = 0.05
 
 # The same fault in more places than this is reported once.
 MOST_SEPARATE_PLACES = 3
@@ -54,6 +92,8 @@ MOST_SEPARATE_PLACES = 3
 FP16_MAX = 65_504.0
 # Other prompts reach other peaks, so a run in float16 wants this factor to spare.
 FP16_HEADROOM = 2.0
+# QUANT's peak may be this much above the reference's, and overflow where that does not.
+PEAK_SPREAD = 1.25
 
 # Mean KL on the reference's own answers: (warn above, fail above).
 KL_BUDGET_8_BIT = (0.05, 0.25)
@@ -77,6 +117,8 @@ DECODE_FACTOR = 2.0
 DECODE_KL_ALLOWANCE = 0.1
 DECODE_DRIFT_FACTOR = 1.5
 DECODE_DRIFT_ALLOWANCE = 0.05
+# One token's KL can jump on rounding alone, so this share of at least so many must be high.
+DECODE_HIGH_SHARE, LEAST_DECODE_TOKENS = 1 / 3, 8
 
 # A flag is blamed for high KL only if a rerun without it leaves no more than this share.
 CURED_KL_SHARE = 0.5
@@ -99,11 +141,35 @@ SALAD_SURPRISAL_SAMPLED = 4.5
 SALAD_FOREIGN_SCRIPTS = 2
 SALAD_DEBRIS = 0.15
 LEAST_SALAD_TOKENS = 8
+# A reference that only just made the limit says nothing about stopping.
+EARLY_STOP = 0.5
 # Many answers. Lossy models loop more, so a symptom fails by itself only when it is the rule.
 SIGNIFICANCE = 0.05
 DEGENERATE_SHARE = 0.75
+# ...of this many answers or more, and this share of the degenerate ones have that symptom.
+LEAST_FAIR_ANSWERS, SYMPTOM_SHARE = 4, 0.25
 # With no reference to compare rates with.
 NOTABLE_SHARE = 0.5
+
+# Lint. A module is dead if over this share of its scales are zero.
+DEAD_SCALES = 0.5
+# A group's largest weight is typically 0.01 to 1. An inverted global scale makes it 1e6 or more.
+LARGEST_TYPICAL_WEIGHT = 1e3
+# Smoothing moves a module's weights by up to about 10 times against its like in other layers.
+ABOVE_ITS_LIKE, BELOW_ITS_LIKE = 50.0, 1e-3
+FEWEST_ALIKE = 4
+# Where a static scale clips activations that are of the order of 1, or rounds them all to zero.
+INPUT_LIMITS = (1e-3, 1e6)
+LEAST_KEY_LIMIT = 1.0
+# Global scales: closer than the first is rounding, and the second is about FP4's own error.
+EQUAL_SCALES, FAR_SCALES = 1.01, 1.1
+# Rounded weights bunch in the middle of their range, and at both ends if the sign bit is flipped.
+EACH_TAIL, BOTH_TAILS = 0.2, 0.7
+FEWEST_CODES = 1024
+# Rounding between bfloat16 and float16 changes a tensor by under 0.4%.
+TENSOR_DRIFT = 0.01
+# Above this, nobody serves the model on one GPU.
+ONE_GPU_BYTES = 80 * 10**9
 
 # The share of layers that the ignore list proposes to keep in 16 bits.
 IGNORED_SHARE = 0.1
