@@ -7,7 +7,6 @@ their product alone.
 
 import zlib
 from collections import deque
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -18,7 +17,7 @@ from quantcheck._capture.anatomy import Anatomy, Projection
 from quantcheck._capture.host import Host
 from quantcheck._capture.norms import Affine, measure_norm
 from quantcheck._capture.wiring import WiringTap
-from quantcheck._errors import UnmeasurableError
+from quantcheck._errors import UnmeasurableError, describe
 from quantcheck._metrics.activations import error_and_gain
 from quantcheck._metrics.alignment import StreamMap
 from quantcheck._metrics.probes import (
@@ -42,11 +41,13 @@ class Prober:
         self._group = group
         self._recent: deque[tuple[Projection, Tensor, list[Tensor]]] = deque(maxlen=4)
         self.norms: dict[str, Affine] = {}
-        for site, norm in anatomy.norms.items():
-            # A gated norm can't be called alone. The own error of its mixer covers it.
-            with suppress(TypeError, AttributeError):
-                if self.holds(site):
-                    self.norms[site] = measure_norm(host, norm)
+        # site: why the norm can't be called alone, as a gated one can't
+        self.uncallable: dict[str, str] = {}
+        for site in filter(self.holds, anatomy.norms):
+            try:
+                self.norms[site] = measure_norm(host, anatomy.norms[site])
+            except (TypeError, AttributeError) as error:
+                self.uncallable[site] = f"it can't be called alone ({describe(error):.120})"
 
     def holds(self, site: str) -> bool:
         if self._group == sites.HEAD:
@@ -164,6 +165,15 @@ class ProbeComparison:
             for site in self._prober.norms
             if f"norm/{site}" in self._recorded
         ]
+
+    def unprobed(self) -> dict[str, str]:
+        """Why the group's other norms and projections got no probe."""
+        prober = self._prober
+        found = [site for it in prober.anatomy.projections.values() for site in it.sites]
+        left = [it for it in found if prober.holds(it) and it not in self._probed]
+        left = [it for it in left if it.partition("[")[0] not in self._probed]
+        left += [site for site in prober.norms if f"norm/{site}" not in self._recorded]
+        return dict.fromkeys(left, "the reference's run never called it") | prober.uncallable
 
     def probe(self, fact: ProjectionFacts) -> Probe:
         inputs, expected = self.rows_and_answer(fact)

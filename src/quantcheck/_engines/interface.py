@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from quantcheck._capture.instrument import Reply, Tensors
 from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._options import EngineFlags
 from quantcheck._schema.measurements import EngineInfo
@@ -51,5 +50,5 @@ class Engine(Protocol):
         Instruments know each request by its index in this list.
         """
 
-    def call(self, name: str, arguments: dict[str, Any], tensors: Tensors) -> list[Reply]:
-        """Ask each worker's Instrument. Raises UnmeasurableError if one can't answer."""
+    def call(self, call: Callable[..., Any], arguments: dict[str, Any]) -> list[Any]:
+        """Call each worker's Instrument. Raises UnmeasurableError if one can't answer."""

@@ -1,5 +1,6 @@
 """The passes that need no reference."""
 
+from quantcheck._capture.instrument import Instrument
 from quantcheck._measure import logits, planning
 from quantcheck._measure.generation import generate
 from quantcheck._measure.session import Session
@@ -20,8 +21,8 @@ def measure_alone(
             sequences = [everything[index] for index in batch]
             logits.checked_prefill(session, sequences, ["ranges"]).require("ranges")
             rows, targets = planning.scored_rows(sequences)
-            scored = session.call("score", targets=targets, rows=rows, watch_range=True)
-            found.scores += logits.by_prompt(sequences, scored.tensors)
+            scored = session.ask(Instrument.score, targets=targets, rows=rows, watch_range=True)
+            found.scores += logits.by_prompt(sequences, scored)
         found.ranges = session.ranges()
     spell(session.tokenizer, everything, [], found)
     found.skipped = session.skipped

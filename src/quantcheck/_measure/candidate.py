@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 
+from quantcheck._capture.instrument import Tap
 from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._errors import UnmeasurableError
 from quantcheck._measure import experts, layers, logits, probes
@@ -100,7 +101,7 @@ class _Passes:
         wanted = {"layers", "decode", "experts"} - set(session.skipped)
         if not wanted:
             return
-        taps = ["routing", *(["compare"] if "layers" in wanted else [])]
+        taps: list[Tap] = ["routing", "compare"] if "layers" in wanted else ["routing"]
         swept = session.prefill(manifest.replayed_ids(), taps)
         if "layers" in wanted:
             with session.attempt("layers"):

@@ -59,7 +59,7 @@ def _decode(
     if [completion.token_ids for completion in swept.completions] != forced:
         raise UnmeasurableError("the engine did not take the forced tokens")
 
-    pairs = [[request, step] for request in range(batch) for step in range(1, steps + 1)]
+    pairs = [(request, step) for request in range(batch) for step in range(1, steps + 1)]
     tokens = [request * (prompt + steps) + prompt + step - 1 for request, step in pairs]
     rows = [sources[token] for token in tokens]
     hidden = files.read("replayed")["hidden"][rows]

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from quantcheck._capture.instrument import Instrument
 from quantcheck._errors import UnmeasurableError
 from quantcheck._measure.session import Session, Swept
 from quantcheck._metrics.activations import error_and_gain
@@ -37,18 +38,15 @@ def record_experts(
     sketch = torch.randn(session.width, _SKETCH_WIDTH, generator=torch.Generator().manual_seed(0))
     tensors = {"sketch": sketch}
     for site in session.through("probing experts", session.mixtures):
-        reply = session.call("expert_rows", site=site)
-        sent = {"rows": reply.tensors["rows"], "sketch": sketch}
-        answers = session.call("expert_answers", sent, site=site, norm=None).tensors["answers"]
+        norm, rows = session.ask(Instrument.expert_rows, site=site)
+        answers = session.ask(Instrument.expert_answers, site=site, rows=rows, sketch=sketch)
         if site not in routing or answers[0].equal(answers[-1]):
             raise UnmeasurableError("forcing the router does not choose the expert")
-        tensors |= {f"rows/{site}": sent["rows"], f"answers/{site}": answers}
+        tensors |= {f"rows/{site}": rows, f"answers/{site}": answers}
         tensors[f"routing/{site}"] = routing[site]
         unreached = sorted(set(range(session.experts)) - reached.get(site, set()))
         manifest.mixtures.append(
-            RecordedMixture(
-                site=site, norm=reply.value["norm"], experts=session.experts, unreached=unreached
-            )
+            RecordedMixture(site=site, norm=norm, experts=session.experts, unreached=unreached)
         )
     files.write("experts", tensors)
 
@@ -79,15 +77,20 @@ def probe_experts(
     # Sketching QUANT's answers with this takes them back to the reference's basis on the way.
     sketch = basis.turn(recorded["sketch"].T).T / basis.scale
     for mixture in session.through("probing experts", manifest.mixtures):
-        site, norm = mixture.site, mixture.norm
-        sent = {"rows": recorded[f"rows/{site}"], "sketch": sketch}
-        if norm is not None:
-            sent[f"norm/{norm}"] = files.read(f"probes-{sites.layer_of(site)}")[f"norm/{norm}"]
-        answers = session.call("expert_answers", sent, site=site, norm=norm).tensors.get("answers")
+        site, norm = mixture.site, None
+        if name := mixture.norm:
+            norm = name, files.read(f"probes-{sites.layer_of(site)}")[f"norm/{name}"]
+        replies = session.ask_all(
+            Instrument.expert_answers,
+            site=site,
+            rows=recorded[f"rows/{site}"],
+            sketch=sketch,
+            norm=norm,
+        )
         expected = recorded[f"answers/{site}"]
-        if answers is None or answers.shape != expected.shape:
+        if not replies or replies[0].shape != expected.shape:
             raise UnmeasurableError(f"QUANT has no experts to match the reference's {site}")
-        for expert, pair in enumerate(zip(answers, expected, strict=True)):
+        for expert, pair in enumerate(zip(replies[0], expected, strict=True)):
             error, gain = error_and_gain(*pair)
             deviation = Deviation(median=error, p90=error, gain=gain)
             into.expert_probes[f"{site}.experts.{expert}"] = deviation

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from quantcheck import _thresholds as thresholds
+from quantcheck._capture.instrument import Instrument, Tap
 from quantcheck._errors import UnmeasurableError
 from quantcheck._measure import logits, planning
 from quantcheck._measure.session import Session, Swept
@@ -40,8 +41,8 @@ def record_streams(session: Session, manifest: Manifest, files: TensorFiles, swe
 def check_replay(session: Session, manifest: Manifest, files: TensorFiles) -> None:
     """Layers that pass more than a residual stream along would be misread by a replay."""
     send_streams(session, files, StreamMap())
-    for mode in session.through("checking the instruments", ["replay_layers"]):
-        for site, errors in _sweep(session, manifest, mode, manifest.layers).items():
+    for names in session.through("checking the instruments", [manifest.layers]):
+        for site, errors in _sweep(session, manifest, "replay_layers", names).items():
             if not (noise := summarize(errors).median) < thresholds.REPLAY_NOISE:
                 raise UnmeasurableError(
                     f"replaying the reference's own input changes layer {site} by {noise:.0%}"
@@ -50,7 +51,7 @@ def check_replay(session: Session, manifest: Manifest, files: TensorFiles) -> No
 
 def send_streams(session: Session, files: TensorFiles, basis: StreamMap) -> None:
     for site, rows in files.each("streams"):
-        session.hold("streams", {site: basis(rows).to(rows.dtype)})
+        session.ask_all(Instrument.hold_stream, site=site, rows=basis(rows).to(rows.dtype))
 
 
 def measure_drift(
@@ -70,6 +71,7 @@ def measure_drift(
 
 
 def measure_own_error(session: Session, manifest: Manifest, into: Measurements) -> None:
+    passes: list[tuple[Tap, list[str]]]
     passes = [("replay_sublayers", manifest.sublayers), ("replay_layers", manifest.layers)]
     for mode, names in session.through("replaying layers", [it for it in passes if it[1]]):
         for site, errors in _sweep(session, manifest, mode, names).items():
@@ -77,9 +79,8 @@ def measure_own_error(session: Session, manifest: Manifest, into: Measurements) 
             if site in manifest.layers:
                 into.stream_error[int(site)] = float(errors[:, 2].square().mean().sqrt())
                 into.token_own_error[int(site)] = errors[:, 0].tolist()
-    for found in session.values("worst_channels", count=_WORST_CHANNELS):
-        for site, channels in found.items():
-            into.worst_channels[int(site)] = [(channel, share) for channel, share in channels]
+    for found in session.ask_all(Instrument.worst_channels, count=_WORST_CHANNELS):
+        into.worst_channels |= found
 
 
 def measure_effects(
@@ -103,7 +104,7 @@ def measure_effects(
             into.kl_effect[int(layer)] = whole - kl_without(layer)
 
 
-def _sweep(session: Session, manifest: Manifest, mode: str, names: list[str]) -> dict[str, Tensor]:
+def _sweep(session: Session, manifest: Manifest, mode: Tap, names: list[str]) -> dict[str, Tensor]:
     swept = session.prefill(manifest.replayed_ids(), [mode])
     swept.require(_TAP)
     # Another implementation of the model may not have the same sublayers.

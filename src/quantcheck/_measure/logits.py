@@ -1,11 +1,13 @@
 """Teacher-forced scoring, and the self-check that stands behind it."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from quantcheck import _thresholds as thresholds
+from quantcheck._capture.instrument import Instrument, Tap
 from quantcheck._errors import UnmeasurableError
 from quantcheck._measure import planning
 from quantcheck._measure.session import Session, Swept
@@ -35,7 +37,7 @@ def measure_scores(
     into.scores, into.ranges = scores, session.ranges()
 
 
-def checked_prefill(session: Session, sequences: list[Sequence], taps: list[str]) -> Swept:
+def checked_prefill(session: Session, sequences: list[Sequence], taps: list[Tap]) -> Swept:
     """Prefill, and require that the captured states give the logprobs that the engine reports."""
     lengths = [len(sequence.token_ids) for sequence in sequences]
     swept = session.prefill([sequence.token_ids for sequence in sequences], taps)
@@ -43,10 +45,10 @@ def checked_prefill(session: Session, sequences: list[Sequence], taps: list[str]
         raise UnmeasurableError("the ranks disagree on the last hidden states")
     reported = [completion.first_choices for completion in swept.completions]
     last_rows = [start + n - 1 for start, n in zip(planning.offsets(lengths), lengths, strict=True)]
-    rebuilt = session.call("log_probabilities", rows=last_rows, token_ids=list(map(list, reported)))
-    for theirs, ours, peak in zip(
-        reported, rebuilt.value["values"], rebuilt.value["peaks"], strict=True
-    ):
+    rebuilt = session.ask(
+        Instrument.log_probabilities, rows=last_rows, token_ids=[list(it) for it in reported]
+    )
+    for theirs, (ours, peak) in zip(reported, rebuilt, strict=True):
         for expected, actual in zip(theirs.values(), ours, strict=True):
             both_broken = not (math.isfinite(expected) or math.isfinite(actual))
             if not (
@@ -65,16 +67,16 @@ def record_head(session: Session, manifest: Manifest, files: TensorFiles, hidden
     """Store the head, and require that it rebuilds this engine's logits for the last batch."""
     width = hidden.shape[1]
     replies = [
-        session.call("head_columns", start=start, stop=min(start + _COLUMNS_AT_ONCE, width))
+        session.ask(Instrument.head_columns, start=start, stop=min(start + _COLUMNS_AT_ONCE, width))
         for start in range(0, width, _COLUMNS_AT_ONCE)
     ]
-    weight = torch.cat([reply.tensors["columns"] for reply in replies]).T
+    weight = torch.cat([columns for columns, _, _ in replies]).T
+    _, bias, manifest.head_finish = replies[0]
     blocks = weight.split(max(1, _BLOCK_BYTES // (width * weight.element_size())))
     tensors = {f"{index:05}": block for index, block in enumerate(blocks)}
-    if (bias := replies[0].tensors["bias"]).any():
+    if bias.any():
         tensors["bias"] = bias
     files.write("head", tensors)
-    manifest.head_finish = tuple(replies[0].value)
     send_head(session, files)
     rows = list(range(0, len(hidden), max(1, len(hidden) // 16)))
     kl = score(session, manifest, hidden[rows], [0] * len(rows), rows=rows)["kl"].mean()
@@ -84,17 +86,15 @@ def record_head(session: Session, manifest: Manifest, files: TensorFiles, hidden
 
 def send_head(session: Session, files: TensorFiles) -> None:
     for name, block in files.each("head"):
-        session.hold("head", {name: block})
+        session.ask_all(Instrument.hold_head, name=name, block=block)
 
 
 def score(
-    session: Session, manifest: Manifest, hidden: Tensor, targets: list[int], **which: object
+    session: Session, manifest: Manifest, hidden: Tensor, targets: list[int], **which: Any
 ) -> dict[str, Tensor]:
     """Token statistics for part of the last batch, against the reference's `hidden` states."""
-    sent = {"hidden": hidden}
-    return session.call(
-        "score", sent, targets=targets, finish=manifest.head_finish, **which
-    ).tensors
+    reference = (hidden, manifest.head_finish)
+    return session.ask(Instrument.score, targets=targets, reference=reference, **which)
 
 
 def by_prompt(sequences: list[Sequence], statistics: dict[str, Tensor]) -> list[TokenScores]:

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from quantcheck import _thresholds as thresholds
-from quantcheck._capture.instrument import Reply
+from quantcheck._capture.instrument import Instrument
+from quantcheck._capture.replies import Probed
 from quantcheck._errors import UnmeasurableError
 from quantcheck._measure.session import Session
 from quantcheck._metrics.activations import error_and_gain
@@ -15,7 +16,7 @@ from quantcheck._metrics.alignment import StreamMap, centred, solve_rotation
 from quantcheck._recording.manifest import Manifest
 from quantcheck._recording.tensors import TensorFiles
 from quantcheck._schema import sites
-from quantcheck._schema.measurements import Basis, Measurements, NormChange, Probe, ProjectionFacts
+from quantcheck._schema.measurements import Basis, Measurements
 
 _LEAST_EMBEDDING_ROWS = 2048
 _MOST_PROMPT_TOKENS = 4096
@@ -25,16 +26,18 @@ def record_probes(session: Session, manifest: Manifest, files: TensorFiles) -> N
     if not session.layers:
         raise UnmeasurableError("the model's layers could not be found")
     for group in session.through("probing", [*session.layers, sites.HEAD]):
-        reply = session.call("record_probes", group=group)
-        manifest.projections += [ProjectionFacts(**fact) for fact in reply.value]
-        files.write(f"probes-{group}", reply.tensors)
+        facts, tensors = session.ask(Instrument.record_probes, group=group)
+        manifest.projections += facts
+        files.write(f"probes-{group}", tensors)
     # Solving for a rotation takes more rows than the stream is wide.
     count = max(_LEAST_EMBEDDING_ROWS, 2 * session.width)
     vocabulary = min(len(session.tokenizer), manifest.projections[-1].out_features)
     spread = torch.linspace(0, vocabulary - 1, count).long().tolist()
     used = sorted({token for sequence in manifest.sequences for token in sequence.token_ids})
     manifest.embedding_ids = sorted({*spread, *used[:_MOST_PROMPT_TOKENS]})
-    files.write("embedding", session.call("embed", token_ids=manifest.embedding_ids).tensors)
+    files.write(
+        "embedding", {"rows": session.ask(Instrument.embed, token_ids=manifest.embedding_ids)}
+    )
 
 
 def find_basis(session: Session, manifest: Manifest, files: TensorFiles) -> tuple[StreamMap, Basis]:
@@ -43,7 +46,7 @@ def find_basis(session: Session, manifest: Manifest, files: TensorFiles) -> tupl
     Otherwise a damaged embedding would be explained away, and every sound layer blamed.
     """
     expected = files.read("embedding")["rows"].float()
-    actual = session.call("embed", token_ids=manifest.embedding_ids).tensors["rows"].float()
+    actual = session.ask(Instrument.embed, token_ids=manifest.embedding_ids).float()
     if actual.shape != expected.shape:
         raise UnmeasurableError("the two embeddings have different widths")
     chosen, source = StreamMap(), expected
@@ -51,7 +54,7 @@ def find_basis(session: Session, manifest: Manifest, files: TensorFiles) -> tupl
         plain, mapped = (_misfit(session, manifest, files, it) for it in (chosen, suggestion[0]))
         if mapped < plain:
             chosen, source = suggestion
-    _send_basis(session, chosen)
+    session.ask_all(Instrument.hold_rotation, rotation=chosen.rotation)
     error, gain = error_and_gain(actual, chosen(source))
     sizes = chosen(source).norm(dim=1)
     worst = ((actual - chosen(source)).norm(dim=1) / sizes.clamp(min=sizes.median())).max()
@@ -74,9 +77,10 @@ def measure_probes(
     for group in session.through("probing", [*manifest.layers, sites.HEAD]):
         # One layer that can't be probed doesn't keep a fault in another from being found.
         with session.attempt("probes"):
-            found = probe_group(session, manifest, files, group, into.basis.scale).value
-            into.norms += [NormChange(**change) for change in found["norms"]]
-            into.probes += [Probe(**probe) for probe in found["probes"]]
+            found = probe_group(session, manifest, files, group, into.basis.scale)
+            into.norms += found.norms
+            into.probes += found.probes
+            into.unprobed |= found.unprobed
 
 
 def probe_group(
@@ -86,13 +90,14 @@ def probe_group(
     group: str,
     scale: float,
     show: tuple[str, ...] = (),
-) -> Reply:
-    facts = [it.model_dump() for it in manifest.projections if sites.is_within(it.site, group)]
+) -> Probed:
+    facts = [it for it in manifest.projections if sites.is_within(it.site, group)]
     recorded = files.read(f"probes-{group}")
-    reply = session.call("probe", recorded, group=group, facts=facts, scale=scale, show=list(show))
-    if reply.value is None:
+    if group not in (*session.layers, sites.HEAD):
         raise UnmeasurableError(f"QUANT has no layer {group}")
-    return reply
+    return session.ask(
+        Instrument.probe, group=group, facts=facts, recorded=recorded, scale=scale, show=list(show)
+    )
 
 
 def _suggested_map(actual: Tensor, expected: Tensor) -> tuple[StreamMap, Tensor] | None:
@@ -111,13 +116,8 @@ def _suggested_map(actual: Tensor, expected: Tensor) -> tuple[StreamMap, Tensor]
 
 
 def _misfit(session: Session, manifest: Manifest, files: TensorFiles, basis: StreamMap) -> float:
-    _send_basis(session, basis)
+    session.ask_all(Instrument.hold_rotation, rotation=basis.rotation)
     groups = {manifest.layers[index] for index in (0, len(manifest.layers) // 2, -1)}
     replies = (probe_group(session, manifest, files, group, basis.scale) for group in groups)
-    errors = (probe["score"]["error"] for reply in replies for probe in reply.value["probes"])
+    errors = (probe.score.error for reply in replies for probe in reply.probes)
     return statistics.fmean(error if error < 1 else 1 for error in errors)
-
-
-def _send_basis(session: Session, basis: StreamMap) -> None:
-    rotation = torch.empty(0) if basis.rotation is None else basis.rotation
-    session.hold("basis", {"rotation": rotation})

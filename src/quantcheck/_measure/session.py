@@ -4,15 +4,18 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from quantcheck import _thresholds as thresholds
-from quantcheck._capture.instrument import Reply, Tensors
+from quantcheck._capture.instrument import Instrument, Tap
+from quantcheck._capture.replies import Tensors
 from quantcheck._engines.interface import Completion, Engine, Request
 from quantcheck._errors import UnmeasurableError
 from quantcheck._schema.measurements import Range
 
 Item = TypeVar("Item")
+_Arguments = ParamSpec("_Arguments")
+_Call = Callable[Concatenate[Instrument, _Arguments], Item | None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,12 +42,12 @@ class Session:
         self.experts = self.width = 0
         self._stage, self._window = "", (0.0, 1.0)
         with self.attempt("self-check"):
-            stages = self.values("describe")
-            self.layers = sorted({site for it in stages for site in it["layers"]}, key=int)
-            self.mixtures = list(dict.fromkeys(site for it in stages for site in it["mixtures"]))
-            self.experts, self.width = stages[0]["experts"], stages[0]["width"]
-            self.info.kernels = sorted({name for it in stages for name in it["kernels"]})
-            self.info.emulated = sorted({name for it in stages for name in it["emulated"]})
+            stages = self.ask_all(Instrument.describe)
+            self.layers = sorted({site for it in stages for site in it.layers}, key=int)
+            self.mixtures = list(dict.fromkeys(site for it in stages for site in it.mixtures))
+            self.experts, self.width = stages[0].experts, stages[0].width
+            self.info.kernels = sorted({name for it in stages for name in it.kernels})
+            self.info.emulated = sorted({name for it in stages for name in it.emulated})
 
     @contextmanager
     def attempt(self, *checks: str) -> Iterator[None]:
@@ -68,17 +71,18 @@ class Session:
         return self.engine.run(requests, self._report)
 
     def sweep(
-        self, requests: list[Request], taps: list[str], *, followed: bool = True, **options: Any
+        self, requests: list[Request], taps: list[Tap], *, followed: bool = True, **options: Any
     ) -> Swept:
         """Run requests with taps attached. Unless `followed`, no row is traced to its token."""
         lengths = [len(request.token_ids) + request.max_tokens - 1 for request in requests]
-        self.call("begin", lengths=lengths, taps=[*taps, "steps"] if followed else taps, **options)
+        taps = [*taps, "steps"] if followed else taps
+        self.ask_all(Instrument.begin, lengths=lengths, taps=taps, **options)
         completions = self.run(requests)
         problems: dict[str, str] = {}
         checksums: dict[str, list[float]] = {}
-        for value in self.values("end", followed=followed):
-            problems |= value["problems"]
-            for name, checksum in value["checksums"].items():
+        for its_problems, its_sums in self.ask_all(Instrument.end, followed=followed):
+            problems |= its_problems
+            for name, checksum in its_sums.items():
                 checksums.setdefault(name, []).append(checksum)
         agreed = [
             name
@@ -87,7 +91,7 @@ class Session:
         ]
         return Swept(completions, agreed, problems)
 
-    def prefill(self, sequences: list[list[int]], taps: list[str], **options: Any) -> Swept:
+    def prefill(self, sequences: list[list[int]], taps: list[Tap], **options: Any) -> Swept:
         return self.sweep([Request(ids) for ids in sequences], taps, **options)
 
     def take(self, swept: Swept, names: list[str], *, at_once: int = 256) -> Tensors:
@@ -95,30 +99,33 @@ class Session:
             raise UnmeasurableError(f"{lost[0]} was not captured, or the ranks disagree on it")
         taken: Tensors = {}
         for start in range(0, len(names), at_once):
-            taken |= self.call("take", names=names[start : start + at_once]).tensors
+            for held in self.ask_all(Instrument.take, names=names[start : start + at_once]):
+                taken |= held
         return taken
-
-    def hold(self, shelf: str, tensors: Tensors) -> None:
-        self.call("hold", tensors, shelf=shelf)
 
     def ranges(self) -> list[Range]:
         """In forward order, over every rank."""
         merged: dict[str, Range] = {}
-        for found in (Range(**it) for value in self.values("ranges") for it in value):
+        for found in (it for rank in self.ask_all(Instrument.ranges) for it in rank):
             kept = merged.setdefault(found.site, found)
             kept.absmax = max(kept.absmax, found.absmax)
             kept.non_finite = max(kept.non_finite, found.non_finite)
         return list(merged.values())
 
-    def call(self, name: str, tensors: Tensors | None = None, /, **arguments: Any) -> Reply:
-        """The first value that any worker gives, and the tensors from all of them."""
-        replies = self.engine.call(name, arguments, tensors or {})
-        self._send(stage=self._stage or "starting the engine")
-        value = next((reply.value for reply in replies if reply.value is not None), None)
-        return Reply(value, {key: it for reply in replies for key, it in reply.tensors.items()})
+    def ask(
+        self, call: _Call[_Arguments, Item], /, *_: _Arguments.args, **arguments: _Arguments.kwargs
+    ) -> Item:
+        """The answer of the stage that has one. Arguments go by keyword."""
+        for reply in self.ask_all(call, *_, **arguments):
+            return reply
+        raise UnmeasurableError(f"no part of the model answers to {call.__name__}")
 
-    def values(self, name: str, **arguments: Any) -> list[Any]:
-        return [reply.value for reply in self.engine.call(name, arguments, {})]
+    def ask_all(
+        self, call: _Call[_Arguments, Item], /, *_: _Arguments.args, **arguments: _Arguments.kwargs
+    ) -> list[Item]:
+        replies = self.engine.call(call, arguments)
+        self._send(stage=self._stage or "starting the engine")
+        return [reply for reply in replies if reply is not None]
 
     def _report(self, share: float) -> None:
         start, size = self._window

@@ -34,9 +34,9 @@ def check_stored(
         "reading the files", sorted({s.partition(".")[0] for s in chosen})
     ):
         show = tuple(site for site in chosen if sites.is_within(site, group))
-        shown = probe_group(session, manifest, files, group, into.basis.scale, show).tensors
+        shown = probe_group(session, manifest, files, group, into.basis.scale, show).shown
         for site in show:
-            rows, expected = shown[f"rows/{site}"], shown[f"expected/{site}"]
+            rows, expected = shown[site]
             tensors, shape = naming.tensors(site), (expected.shape[1], rows.shape[1])
             stored = read_projection(naming.module(site), tensors, shape, config)
             score = None

@@ -197,6 +197,8 @@ class Measurements(Record):
     basis: Basis = Basis()
     norms: list[NormChange] = []
     probes: list[Probe] = []
+    # site: why a norm or projection that is there could not be probed
+    unprobed: dict[str, str] = {}
     expert_probes: dict[str, Deviation] = {}
     stored: list[StoredCheck] = []
     drift: dict[str, Deviation] = {}

@@ -10,7 +10,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from quantcheck._capture.instrument import Instrument, Reply, Tensors
+from quantcheck._capture.instrument import Instrument
 from quantcheck._capture.widening import widen_slow_products
 from quantcheck._checkpoint.schemes import serving_dtype
 from quantcheck._engines.interface import (
@@ -58,9 +58,9 @@ class TransformersEngine:
                     on_step((number + share) / len(batches))
         return completions
 
-    def call(self, name: str, arguments: dict[str, Any], tensors: Tensors) -> list[Reply]:
+    def call(self, call: Callable[..., Any], arguments: dict[str, Any]) -> list[Any]:
         try:
-            return [self._instrument.handle(name, arguments, dict(tensors))]
+            return [self._instrument.handle(call, arguments)]
         except Exception as error:
             traceback.print_exc()
             raise UnmeasurableError(describe(error)) from error

@@ -13,7 +13,6 @@ from greenlet import getcurrent, greenlet
 from torch import nn
 
 from quantcheck._capture.anatomy import find_anatomy
-from quantcheck._capture.instrument import Reply, Tensors
 from quantcheck._engines.interface import Completion, Launch, Request
 from quantcheck._engines.transformers_engine.engine import TransformersEngine
 from quantcheck._engines.transformers_engine.host import TransformersHost
@@ -58,10 +57,10 @@ class StreamingEngine(TransformersEngine):
                         on_step((order.index(layer) + number / len(waiting)) / len(order))
         return completions
 
-    def call(self, name: str, arguments: dict[str, Any], tensors: Tensors) -> list[Reply]:
+    def call(self, call: Callable[..., Any], arguments: dict[str, Any]) -> list[Any]:
         number = sites.layer_of(arguments.get("group") or arguments.get("site") or sites.HEAD)
         with _resident(self._layers.get(str(number), nn.Identity())):
-            return super().call(name, arguments, tensors)
+            return super().call(call, arguments)
 
     def _placement(self, loader: Any, config: Any, launch: Launch) -> dict[str, Any]:
         with init_empty_weights():

@@ -13,7 +13,6 @@ from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.llm_engine import LLMEngine
 
 from quantcheck._capture import rpc
-from quantcheck._capture.instrument import Reply, Tensors
 from quantcheck._checkpoint.schemes import serving_dtype
 from quantcheck._engines.interface import (
     TOP_LOG_PROBABILITIES,
@@ -94,10 +93,11 @@ class VllmEngine:
             on_step(sum(done) / len(done))
         return completions
 
-    def call(self, name: str, arguments: dict[str, Any], tensors: Tensors) -> list[Reply]:
-        packed = (name, *rpc.pack(arguments, tensors))
-        replies = self.core.collective_rpc("quantcheck_call", args=packed)
-        return [rpc.unpack_reply(*reply) for reply in replies]
+    def call(self, call: Callable[..., Any], arguments: dict[str, Any]) -> list[Any]:
+        replies = self.core.collective_rpc(
+            "quantcheck_call", args=(call.__name__, rpc.pack(arguments))
+        )
+        return [rpc.unpack_reply(call, reply) for reply in replies]
 
     def _cache_dtype(self) -> str:
         """A checkpoint's own cache scheme is applied in the workers."""

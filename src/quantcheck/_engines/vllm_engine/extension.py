@@ -11,6 +11,7 @@ from quantcheck._capture.widening import widen_slow_products
 from quantcheck._engines.vllm_engine.host import VllmHost
 from quantcheck._engines.vllm_engine.kv_emulation import attention_layers, emulate_cache
 from quantcheck._engines.vllm_engine.linear_emulation import register_missing_kernels
+from quantcheck._errors import describe
 
 # vLLM imports this module in each worker just before it loads the model, and calls nothing in it
 # until afterwards, so this is the one moment to offer it kernels.
@@ -40,14 +41,13 @@ class WorkerExtension:
         dtypes = {layer.kv_cache_dtype for layer in attention_layers(self.model_runner.get_model())}
         return str(max(dtypes, default=self.vllm_config.cache_config.cache_dtype))
 
-    def quantcheck_call(self, name: str, text: str, data: bytes) -> list[Any]:
+    def quantcheck_call(self, name: str, arguments: bytes) -> bytes | str:
         # An exception here would leave the other ranks' replies unread.
         try:
             if self._quantcheck_instrument is None:
                 host = VllmHost(self.model_runner, self._quantcheck_emulated_cache)
                 self._quantcheck_instrument = Instrument(host)
-            reply = self._quantcheck_instrument.handle(name, *rpc.unpack(text, data))
-            return rpc.pack_reply(reply)
+            return rpc.answer(self._quantcheck_instrument, name, arguments)
         except Exception as error:
             traceback.print_exc()
-            return rpc.pack_error(error)
+            return describe(error)

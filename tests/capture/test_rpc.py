@@ -1,0 +1,33 @@
+import math
+from typing import get_type_hints
+
+import msgspec
+import pytest
+import torch
+
+from quantcheck._capture import rpc
+from quantcheck._capture.instrument import CALLS, Instrument
+from quantcheck._capture.replies import Probed
+from quantcheck._errors import UnmeasurableError
+from quantcheck._schema.measurements import NormChange
+
+
+def test_a_reply_comes_back_with_its_types_its_nan_and_its_views():
+    rows = torch.arange(6, dtype=torch.bfloat16).reshape(2, 3)
+    change = NormChange(site="0.norm", error=math.nan, gain=1)
+    sent = Probed([change], [], {"0.gated": "why"}, {"0.q": (rows, rows.T)})
+    reply = rpc.unpack_reply(Instrument.probe, rpc.pack(sent))
+    assert (reply.norms[0].site, reply.unprobed) == ("0.norm", {"0.gated": "why"})
+    assert math.isnan(reply.norms[0].error)
+    torch.testing.assert_close(reply.shown["0.q"], (rows, rows.T))
+
+
+def test_a_workers_error_skips_the_check():
+    with pytest.raises(UnmeasurableError, match="no such layer"):
+        rpc.unpack_reply(Instrument.probe, "no such layer")
+
+
+@pytest.mark.parametrize("name", sorted(set(CALLS) - {"handle"}))
+def test_every_call_has_types_that_can_cross(name):
+    for kind in get_type_hints(CALLS[name]).values():
+        assert msgspec.msgpack.decode(b"\xc0", type=kind | None) is None
