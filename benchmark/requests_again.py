@@ -7,7 +7,7 @@ from pathlib import Path
 
 from vllm import LLM, SamplingParams
 
-from quantcheck._options import SAMPLING_TEMPERATURE
+from quantcheck._options.presets import SAMPLING_TEMPERATURE
 
 
 def sampling(request):

@@ -76,7 +76,7 @@ def _seconds_a_token(recording):
     from quantcheck._engines.vllm_engine.engine import VllmEngine
     from quantcheck._measure.logits import measure_scores
     from quantcheck._measure.session import Session
-    from quantcheck._options import EngineFlags
+    from quantcheck._options.flags import EngineFlags
     from quantcheck._recording.store import read_manifest
     from quantcheck._recording.tensors import TensorFiles
     from quantcheck._schema.measurements import Measurements

@@ -1,10 +1,11 @@
 from contextlib import suppress
+from dataclasses import replace
 
 from hypothesis import given
 from hypothesis import strategies as st
 
 from quantcheck import QuantcheckError
-from quantcheck._options import EngineFlags
+from quantcheck._options.flags import EngineFlags
 
 PASTED = (
     "vllm serve org/model \\\n -tp 4 --max_model_len=32K --dtype half --port 80 --api-key k1 k2"
@@ -33,5 +34,5 @@ words = st.sampled_from(
 @given(st.lists(words | st.text(max_size=4), max_size=5))
 def test_any_words_are_read_or_refused(argv):
     with suppress(QuantcheckError):
-        known = EngineFlags().followed_by(argv).model_copy(update={"extra": ()})
+        known = replace(EngineFlags().followed_by(argv), extra=())
         assert EngineFlags().followed_by(known.argv()) == known

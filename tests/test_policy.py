@@ -6,8 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from quantcheck import QuantcheckError
-from quantcheck._options import FlagKeywords
-from quantcheck._policy import Policy, load_policy
+from quantcheck._options.declared import Flags
+from quantcheck._options.option import options_of
+from quantcheck._policy import KEYS, Policy, load_policy
 from zoo.store import ROOT
 
 CLEAN = 'preset = "quick"\nmax-kl = 0.1\nallow = ["fp16-headroom"]\nmax-model-len = 4096\n'
@@ -15,7 +16,7 @@ EXPECTED = {"preset": "quick", "max_kl": 0.1, "allow": ("fp16-headroom",), "max_
 
 
 def values(policy):
-    return policy.model_dump(exclude={"path"}, exclude_defaults=True)
+    return policy.values
 
 
 def loaded(folder, data, name="quantcheck.toml"):
@@ -90,7 +91,7 @@ def test_a_policy_reads_the_same_however_it_was_typed(tmp_path, data):
         ('prompts = "C:\\Users\\me.txt"', "single quotes"),
         ('preset = "fast"', "choose quick, standard, thorough"),
         ('allow = ["repetitions"]', "Did you mean repetition?"),
-        ('dtype = "bf16"', "--dtype bf16"),
+        ('dtype = "bf16"', "dtype = 'bf16': Input should be 'auto', 'half'"),
         ('engine-args = "\'"', "no closing quotation"),
         ("format-version = 2\nnew-key = 1", "Upgrade quantcheck"),
         ("format-version = 0", "write 1"),
@@ -108,7 +109,7 @@ def test_the_nearest_policy_upwards_is_used(tmp_path, monkeypatch):
     (tmp_path / "quantcheck.toml").write_text("max-kl = 1")
     (tmp_path / "package/pyproject.toml").write_text("[tool.ruff]")
     (deep / "pyproject.toml").write_text("Another tool's mistake")
-    assert load_policy(None) == Policy(path=tmp_path / "quantcheck.toml", max_kl=1)
+    assert load_policy(None) == Policy(tmp_path / "quantcheck.toml", {"max_kl": 1})
     (tmp_path / "package/pyproject.toml").write_text("[tool.quantcheck]\nstrict = true")
     assert values(load_policy(None)) == {"strict": True}
 
@@ -141,16 +142,16 @@ def test_paths_are_beside_the_file_and_a_data_sets_id_stays_an_id(tmp_path):
     (tmp_path / "data/saved").mkdir(parents=True)
     for path in ("data/absent.csv", "data/saved", "data/saved:en", "../up.txt"):
         policy = loaded(tmp_path, f'prompts = "{path}"\nbaseline = "last/report"')
-        assert policy.prompts == str(tmp_path / path)
-        assert policy.baseline == str(tmp_path / "last/report")
+        assert policy.values["prompts"] == str(tmp_path / path)
+        assert policy.values["baseline"] == str(tmp_path / "last/report")
     for name in ("org/chats-2.5", "org/chats:20231101.en@refs/pr/1"):
-        assert loaded(tmp_path, f'prompts = "{name}"').prompts == name
+        assert loaded(tmp_path, f'prompts = "{name}"').values["prompts"] == name
 
 
 def test_every_engine_flag_is_a_key_and_every_key_is_in_the_manual():
-    assert set(FlagKeywords.__annotations__) < set(Policy.model_fields)
+    assert set(options_of(Flags)) < set(KEYS)
     manual = (ROOT / "docs/pipelines.md").read_text()
-    keys = [name.replace("_", "-") for name in Policy.model_fields if name != "path"]
+    keys = [name.replace("_", "-") for name in KEYS]
     assert [key for key in keys if f"`{key}`" not in manual] == []
 
 
@@ -172,7 +173,7 @@ toml_values = st.sampled_from(
 )
 
 
-@given(st.dictionaries(st.sampled_from([*Policy.model_fields, "tool"]), toml_values, max_size=2))
+@given(st.dictionaries(st.sampled_from([*KEYS, "path", "tool"]), toml_values, max_size=2))
 def test_any_value_is_read_or_refused(tmp_path_factory, table):
     text = "".join(f"{key} = {value}\n" for key, value in table.items())
     with suppress(QuantcheckError):

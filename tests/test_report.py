@@ -9,7 +9,7 @@ from rich.console import Console
 
 from quantcheck import QuantcheckError, load_report
 from quantcheck._render.text import printable
-from quantcheck._schema.names import CHECKS, CODES
+from quantcheck._schema.codes import CHECKS, CODES
 from zoo.store import ROOT
 
 # Written by the first release. It must open in every later one, so never edit it.

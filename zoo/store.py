@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 from quantcheck._checkpoint.locate import locate
-from quantcheck._options import PRESETS
+from quantcheck._options.presets import PRESETS
 from quantcheck._prompts.sources import load_prompts
 
 ROOT = Path(__file__).parents[1]

@@ -5,16 +5,21 @@ import os
 import re
 import tomllib
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, Literal
-
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from typing import Any
 
 from quantcheck._errors import QuantcheckError
 from quantcheck._files import read_text
-from quantcheck._options import FlagKeywords, Gate, context_length, engine_flags, preset_named
+from quantcheck._options.declared import CompareOptions, Reported
+from quantcheck._options.flags import EngineFlags
+from quantcheck._options.gate import gate_of
+from quantcheck._options.option import options_of, stated
+from quantcheck._options.presets import preset_named
 
 FORMAT_VERSION = 1
+KEYS = {name: it for name, it in options_of(CompareOptions).items() if it.stored}
+_PROMPT_PARTS = ("prompts_split", "prompts_column")
 _OWN_FILE, _SHARED_FILE = "quantcheck.toml", "pyproject.toml"
 # `owner/name:subset@revision`, unless it ends as a prompts file does.
 _DATASET_ID = re.compile(
@@ -22,66 +27,24 @@ _DATASET_ID = re.compile(
 )
 
 
-def _number(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("it must be a number")
-    return value
-
-
-def _length(value: Any) -> Any:
-    return context_length(value) if isinstance(value, str) else _number(value)
-
-
-def _lower(value: Any) -> Any:
-    return value.strip().lower() if isinstance(value, str) else value
-
-
-def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
-
-
-_Text = Annotated[str, Field(pattern=r"[^\s\x00]")]
-_Word = Annotated[_Text, BeforeValidator(_lower)]
-_Engine = Annotated[Literal["auto", "vllm", "transformers"], BeforeValidator(_lower)]
-_Count = Annotated[int, Field(gt=0), BeforeValidator(_number)]
-_Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_number)]
-
-
-class Policy(BaseModel):
-    """Fields are named as the Python keywords, and are None or empty where the file is silent."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
+@dataclass(frozen=True, slots=True)
+class Policy:
     path: Path | None = None
+    # By their Python keywords.
+    values: dict[str, Any] = field(default_factory=dict)
 
-    preset: _Word | None = None
-    prompts: _Text | list[Any] | None = None
-    prompts_split: _Text | None = None
-    prompts_column: _Text | None = None
-    chat_template_kwargs: dict[str, Any] | _Text | None = None
-    max_new_tokens: _Count | None = None
-    engine: _Engine | None = None
+    def under(self, given: Reported) -> dict[str, Any]:
+        """The options of one command: the caller's, else the file's. Waivers add up."""
+        ours = {name: it for name, it in self.values.items() if name in options_of(type(given))}
+        theirs = stated(given, type(given))
+        if "prompts" in theirs:
+            # These said which of the policy's own prompts to take.
+            ours = {name: it for name, it in ours.items() if name not in _PROMPT_PARTS}
+        waivers = [given.allow] if isinstance(given.allow, str) else given.allow
+        return ours | theirs | {"allow": (*ours.get("allow", ()), *waivers)}
 
-    max_kl: _Amount | None = None
-    max_kl_p99: _Amount | None = None
-    min_top1: Annotated[_Amount, Field(le=1)] | None = None
-    max_perplexity_ratio: Annotated[_Amount, Field(gt=0)] | None = None
-    baseline: _Text | None = None
-    strict: bool | None = None
-    allow: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
-    vllm_version: _Text | None = None
-
-    engine_args: str | tuple[str, ...] = ()
-    ref_args: str | tuple[str, ...] = ()
-    dtype: _Word | None = None
-    kv_cache_dtype: _Word | None = None
-    quantization: _Word | None = None
-    tensor_parallel_size: _Count | None = None
-    pipeline_parallel_size: _Count | None = None
-    enable_expert_parallel: bool | None = None
-    max_model_len: Annotated[int | None, BeforeValidator(_length)] = None
-    gpu_memory_utilization: _Amount | None = None
-    trust_remote_code: bool | None = None
+    def flags(self) -> EngineFlags:
+        return EngineFlags().changed(self.values).followed_by(self.values.get("engine_args", ()))
 
 
 def load_policy(config: str | os.PathLike[str] | None) -> Policy:
@@ -134,7 +97,7 @@ def _table(path: Path) -> dict[str, Any] | None:
     if "quantcheck" in tools:
         if not isinstance(tools["quantcheck"], dict):
             raise QuantcheckError(f"{path}: tool.quantcheck must be a table.")
-        if stray := [key for key in document if _field(key) in Policy.model_fields]:
+        if stray := [key for key in document if _field(key) in KEYS]:
             raise QuantcheckError(f"{path}: move {stray[0]} below the [tool.quantcheck] line.")
         return tools["quantcheck"]
     # A budget under a misspelt heading would otherwise hold nothing back.
@@ -164,20 +127,18 @@ def _policy(table: dict[str, Any], path: Path) -> Policy:
             raise QuantcheckError(f"{first} and {key} are the same key. Keep one of them.")
     values = {name: table[key] for name, key in spelled.items()}
     _require_readable(values.pop("format_version", FORMAT_VERSION))
-    known = [name for name in Policy.model_fields if name != "path"]
-    if unknown := [name for name in values if name not in known]:
-        hint = _suggestion(unknown[0], [*known, "format_version"])
+    if unknown := [name for name in values if name not in KEYS]:
+        hint = _suggestion(unknown[0], [*KEYS, "format_version"])
         raise QuantcheckError(f"unknown key {spelled[unknown[0]]}. {hint}")
-    try:
-        policy = Policy(path=path, **values)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        name = str(problem["loc"][0])
-        reason = "it is empty" if problem["type"] == "string_pattern_mismatch" else problem["msg"]
-        reason = reason.removeprefix("Value error, ")
-        raise QuantcheckError(f"{spelled[name]} = {values[name]!r}: {reason}.") from None
-    _require_usable(policy)
-    return policy.model_copy(update=_paths_beside(policy, path.parent))
+    values = {
+        it: KEYS[it].checked(value, f"{spelled[it]} = {value!r}") for it, value in values.items()
+    }
+    policy = Policy(path, values | _paths_beside(values, path.parent))
+    # What the options would refuse later is refused here, where the message can name the file.
+    gate_of(values)
+    preset_named(values.get("preset", "standard"))
+    policy.flags().followed_by(values.get("ref_args", ()))
+    return policy
 
 
 def _require_readable(version: Any) -> None:
@@ -190,20 +151,10 @@ def _require_readable(version: Any) -> None:
         )
 
 
-def _require_usable(policy: Policy) -> None:
-    """What the options would refuse later, refused here, where the message can name the file."""
-    Gate(allow=policy.allow)
-    if policy.preset is not None:
-        preset_named(policy.preset)
-    flags = policy.model_dump(include=set(FlagKeywords.__annotations__), exclude_none=True)
-    for words in (policy.engine_args, policy.ref_args):
-        engine_flags(**flags).followed_by(words)
-
-
-def _paths_beside(policy: Policy, folder: Path) -> dict[str, str]:
+def _paths_beside(values: dict[str, Any], folder: Path) -> dict[str, str]:
     paths = {}
     for name in ("prompts", "baseline"):
-        if isinstance(value := getattr(policy, name), str):
+        if isinstance(value := values.get(name), str):
             dataset = _DATASET_ID.fullmatch(value) if name == "prompts" else None
             if dataset is None or os.path.exists(folder / dataset["repo"]):
                 paths[name] = str(folder / os.path.expanduser(value))

@@ -5,20 +5,25 @@ pandas, plotly and jinja2 are slow to import, so what needs them is imported on 
 
 import json
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from pydantic import ValidationError
 from rich.console import Console, ConsoleOptions, RenderResult
 
+from quantcheck._diagnosis.rejudging import rejudged
 from quantcheck._errors import QuantcheckError
-from quantcheck._files import parse_json, read_text, write_atomically
+from quantcheck._files import parse_json, read_text, require_safe_outputs, write_atomically
+from quantcheck._options.declared import JudgeOptions, PathLike, Reported
+from quantcheck._policy import Policy, load_policy
 from quantcheck._render import candidates, passages, views
 from quantcheck._render.markdown import report_markdown
 from quantcheck._render.terminal import as_text, render
 from quantcheck._schema.report import (
     FORMAT_VERSION,
     Check,
+    Coverage,
     Finding,
     Location,
     Logits,
@@ -63,6 +68,11 @@ class Report:
     @property
     def checks(self) -> list[Check]:
         return list(self._results.checks)
+
+    @property
+    def coverage(self) -> Coverage | None:
+        """How many of QUANT's tensors were measured or are unchanged. Only `compare` has it."""
+        return self._results.coverage
 
     @property
     def run(self) -> Run:
@@ -121,6 +131,19 @@ class Report:
         """One layer's findings, with frames of its `modules`, worst `tokens` and `channels`."""
         layers = {it.layer: it for it in self._results.layers}
         return views.LayerView(self._results, _pick(layers, index, "layer"))
+
+    def judged(self, **options: Any) -> "Report":
+        """This report under other budgets, waivers, `strict` or `baseline`. No engine runs.
+
+        The keywords are the options of `quantcheck judge`. One that is left out comes from the
+        policy file, and then from this report's own gate, unless `fresh=True`. Waivers add up.
+        """
+        given, policy = JudgeOptions(**options), load_policy(options.get("config"))
+        values = policy.under(given)
+        require_outputs_apart(replace(given, **values), policy)
+        return saved(
+            rejudged(self._results, given, values, load_baseline(values.get("baseline"))), given
+        )
 
     def assert_ok(self) -> None:
         """Raise AssertionError, with the report as its message, if the exit code is not 0."""
@@ -199,6 +222,7 @@ class SideBySide:
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         shown = [candidates.overview(self._candidates), candidates.worst_layers(self._candidates)]
+        shown.append(candidates.coverage(self._candidates))
         yield views.for_terminal([], shown)
 
 
@@ -229,6 +253,25 @@ def load_report(path: str | os.PathLike[str]) -> Report:
         problem = error.errors()[0]
         where = ".".join(map(str, problem["loc"]))
         raise QuantcheckError(f"{path} is a damaged report: {where}: {problem['msg']}.") from None
+
+
+def load_baseline(path: PathLike | None) -> Results | None:
+    return None if path is None else load_report(path)._results
+
+
+def require_outputs_apart(chosen: Reported, policy: Policy) -> None:
+    inputs = {f"the {name}": getattr(chosen, name, None) for name in ("prompts", "baseline")}
+    named = (inputs | {"the policy": policy.path}).items()
+    files = {Path(it): name for name, it in named if isinstance(it, str | os.PathLike)}
+    require_safe_outputs(chosen.outputs(), files)
+
+
+def saved(results: Results, chosen: Reported) -> Report:
+    report = Report(results)
+    savers = {"--json": report.save, "--html": report.save_html, "--markdown": report.save_markdown}
+    for flag, path in chosen.outputs().items():
+        savers[flag](path)
+    return report
 
 
 def _pick(known: dict[int, _Item], index: int, noun: str) -> _Item:

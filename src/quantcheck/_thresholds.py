@@ -18,6 +18,8 @@ RANKS_AGREE = 0.01
 ROW_CREST = 5.0
 # The same for probe rows, whose channels are tempered.
 PROBE_CREST = 5.0
+# A larger group has the tails of a whole row.
+WIDEST_GROUP = 256
 # Rounding to 3 mantissa bits, and to FP4's eight magnitudes with a scale for each small group.
 FLOAT_ERROR = {8: 0.027, 6: 0.04, 4: 0.11}
 SIXTEEN_BIT_ERROR = 0.003
@@ -120,6 +122,9 @@ DECODE_DRIFT_ALLOWANCE = 0.05
 # One token's KL can jump on rounding alone, so this share of at least so many must be high.
 DECODE_HIGH_SHARE, LEAST_DECODE_TOKENS = 1 / 3, 8
 
+# A symptom is put under a defect that accounts for this share of the loss. A broken budget needs
+# the share that it is broken by.
+CAUSE_SHARE = 0.5
 # A flag is blamed for high KL only if a rerun without it leaves no more than this share.
 CURED_KL_SHARE = 0.5
 
@@ -150,6 +155,10 @@ DEGENERATE_SHARE = 0.75
 LEAST_FAIR_ANSWERS, SYMPTOM_SHARE = 4, 0.25
 # With no reference to compare rates with.
 NOTABLE_SHARE = 0.5
+
+# A tensor is unchanged if it differs by no more than a cast to another 16-bit float does, or by
+# what another order of summing does to its sketch.
+DTYPE_ROUNDING, SKETCH_ROUNDING = 2.0**-8, 1e-6
 
 # Lint. A module is dead if over this share of its scales are zero.
 DEAD_SCALES = 0.5

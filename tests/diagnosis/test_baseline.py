@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from quantcheck import QuantcheckError
 from quantcheck import _thresholds as thresholds
-from quantcheck._diagnosis.baseline import regression_findings, require_comparable
+from quantcheck._diagnosis.baseline import regression_problems, require_comparable
 from quantcheck._metrics.statistics import signed_rank_test
-from quantcheck._options import preset_named
+from quantcheck._options.presets import preset_named
 from quantcheck._prompts.sources import load_prompts
 from quantcheck._schema.report import Logits, Model, PromptSummary, Results, Run
 
@@ -42,7 +42,7 @@ def baseline(kl=KL, **changes):
 
 
 def severities(before, after):
-    return [draft.severity for draft in regression_findings(baseline(before), scored(after))]
+    return [draft.severity for draft in regression_problems(baseline(before), scored(after))]
 
 
 @pytest.mark.parametrize(
@@ -77,7 +77,7 @@ def test_the_fewest_prompts_allowed_are_the_fewest_that_can_be_significant():
 def test_order_and_repeats_change_nothing(pairs, data):
     before, after = zip(*pairs, strict=True)
     shuffled = data.draw(st.permutations(scored(after) * 2))
-    drafts = regression_findings(baseline(before), shuffled)
+    drafts = regression_problems(baseline(before), shuffled)
     assert [draft.severity for draft in drafts] == severities(before, after)
 
 

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from quantcheck._diagnosis.decoding import decode_findings
+from quantcheck._diagnosis.decoding import decode_problems
 from quantcheck._schema.measurements import DecodeRun
 
 STEPS = list(range(1, 97)) * 3
@@ -11,7 +11,7 @@ PREFILL = np.random.default_rng(0).exponential(0.3, len(STEPS))
 
 
 def findings(*runs):
-    return decode_findings(SimpleNamespace(measured=SimpleNamespace(decode=runs)))
+    return decode_problems(SimpleNamespace(measured=SimpleNamespace(decode=runs), compiled=[]))
 
 
 def eager(kl):

@@ -1,7 +1,7 @@
 import pytest
 
 from quantcheck._diagnosis.answers import symptoms
-from quantcheck._diagnosis.structures import behaviours, structure_findings
+from quantcheck._diagnosis.structures import behaviours, structure_problems
 from quantcheck._prompts.rows import parse_row
 from quantcheck._schema.measurements import Answer
 from quantcheck._schema.report import Generation, Text
@@ -25,7 +25,7 @@ def judged(pairs, row="A question"):
     ]
     prompts = [parse_row(row, "")] * len(pairs)
     rates = [tuple(it.model_dump().values())[1:] for it in behaviours(generations, prompts)]
-    return rates, [(it.code, it.severity) for it in structure_findings(generations, prompts)]
+    return rates, [(it.code, it.severity) for it in structure_problems(generations, prompts)]
 
 
 @pytest.mark.parametrize(

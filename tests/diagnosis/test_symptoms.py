@@ -1,7 +1,7 @@
 import pytest
 
 from quantcheck._diagnosis.answers import symptoms
-from quantcheck._diagnosis.symptoms import generations, text_findings
+from quantcheck._diagnosis.symptoms import generations, text_problems
 from quantcheck._prompts.rows import parse_row
 from quantcheck._schema.measurements import Answer
 
@@ -39,7 +39,7 @@ def test_a_reference_that_mostly_loops_is_not_beaten_by_luck():
         return [answer(FINE if index in fine else LOOP, index) for index in range(24)]
 
     prompts = [parse_row("A question", "")] * 24
-    assert text_findings(generations(answers(range(4, 9)), prompts, answers(range(5)))) == []
+    assert text_problems(generations(answers(range(4, 9)), prompts, answers(range(5)))) == []
 
 
 def test_only_a_reference_that_stopped_early_says_anything_about_stopping():
@@ -57,5 +57,5 @@ def test_loops_are_judged_against_the_references_rate(reference_loops, quantized
         return [answer(LOOP if index < loops else FINE, index) for index in range(24)]
 
     prompts = [parse_row("A question", "")] * 24
-    found = text_findings(generations(answers(quantized_loops), prompts, answers(reference_loops)))
+    found = text_problems(generations(answers(quantized_loops), prompts, answers(reference_loops)))
     assert [draft.severity for draft in found] == expected

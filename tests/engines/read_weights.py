@@ -15,7 +15,7 @@ from quantcheck._checkpoint.locate import locate
 from quantcheck._engines.interface import Launch
 from quantcheck._engines.vllm_engine.engine import VllmEngine
 from quantcheck._engines.vllm_engine.host import VllmHost
-from quantcheck._options import EngineFlags
+from quantcheck._options.flags import EngineFlags
 
 
 def weights_in(worker):

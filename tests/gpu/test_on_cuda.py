@@ -8,7 +8,7 @@ from quantcheck._checkpoint.files import read_checkpoint
 from quantcheck._checkpoint.locate import locate
 from quantcheck._metrics.activations import token_errors
 from quantcheck._metrics.logits import compare_logits
-from quantcheck._options import EngineFlags
+from quantcheck._options.flags import EngineFlags
 from quantcheck._preflight.placement import Placement
 from quantcheck._workflows import demo
 from reference import logits as plain

@@ -8,7 +8,7 @@ import pytest
 
 import quantcheck
 from quantcheck._cli.commands import app
-from quantcheck._options import PRESETS
+from quantcheck._options.presets import PRESETS
 from quantcheck._prompts.sources import load_prompts
 from tests.plugin.project import examples, make_models, serving
 

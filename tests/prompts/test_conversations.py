@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerFast
 from quantcheck import QuantcheckError
 from quantcheck._diagnosis import served, structures
 from quantcheck._engines.server import Server
-from quantcheck._options import PRESETS
+from quantcheck._options.presets import PRESETS
 from quantcheck._prompts.encode import encode_to_fit
 from quantcheck._prompts.markers import answer_text
 from quantcheck._prompts.rows import parse_row

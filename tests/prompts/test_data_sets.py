@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from quantcheck import QuantcheckError
-from quantcheck._options import PRESETS
+from quantcheck._options.presets import PRESETS
 from quantcheck._prompts.sources import load_prompts, source_name
 
 

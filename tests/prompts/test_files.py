@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from quantcheck import QuantcheckError
-from quantcheck._options import PRESETS
+from quantcheck._options.presets import PRESETS
 from quantcheck._prompts.sources import MOST_UNASKED_ROWS, load_prompts
 
 ASKED = ["Name three rivers, briefly; thanks", 'Say "café" in 東京', "Why?"]

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from quantcheck import QuantcheckError
-from quantcheck._options import PRESETS
+from quantcheck._options.presets import PRESETS
 from quantcheck._prompts.long_document import long_document
 from quantcheck._prompts.rows import FORMS, Prompt, parse_row
 from quantcheck._prompts.sources import load_prompts

@@ -7,7 +7,7 @@ import pytest
 from quantcheck._checkpoint.files import read_checkpoint
 from quantcheck._checkpoint.locate import locate
 from quantcheck._engines.discovery import Hardware
-from quantcheck._options import EngineFlags
+from quantcheck._options.flags import EngineFlags
 from quantcheck._preflight.placement import Placement, place_reference
 from zoo import short, sparse, tiny
 from zoo.command import codes, defects

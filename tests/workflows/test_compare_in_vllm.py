@@ -22,6 +22,9 @@ def assert_healthy(report):
     assert report["exit_code"] == 0
     assert report["first_divergent"] is None
     assert defects(report) == []
+    coverage = report["coverage"]
+    assert coverage["measured"] + coverage["unchanged"] == coverage["tensors"] > 270
+    assert coverage["uncovered"] == []
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +41,8 @@ def test_the_reference_against_its_recording_passes_with_kl_0(recorded, int4):
     assert [layer["drift"] for layer in report["layers"]] == [0] * 30
     ran = [check["name"] for check in report["checks"] if check["status"] == "ran"]
     measured = ["self-check", "logits", "range", "layers", "probes", "decode", "generation"]
-    assert ran == [*measured, "lint-tensors", "lint-format", "lint-values", "lint-reference"]
+    linted = ["lint-tensors", "lint-format", "lint-values", "lint-reference"]
+    assert ran == [*measured, *linted, "coverage"]
 
 
 def test_healthy_int4_is_lossy_but_not_broken(int4):

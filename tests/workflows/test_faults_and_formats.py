@@ -120,7 +120,9 @@ def test_a_change_of_basis_that_is_not_understood_is_inconclusive(
     moved = changed(tiny_model(), move_a_factor_from_k_to_q)
     report = compare_here(tiny_model(), moved)
     assert (report["verdict"], report["exit_code"], defects(report)) == ("inconclusive", 2, [])
-    assert compare_here(tiny_model(), moved, allow=["probes", "layers"])["exit_code"] == 0
+    assert (
+        compare_here(tiny_model(), moved, allow=["probes", "layers", "coverage"])["exit_code"] == 0
+    )
 
 
 def test_a_scaled_embedding_is_blamed_and_not_taken_for_a_basis(compare_here, tiny_model, changed):

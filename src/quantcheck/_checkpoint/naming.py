@@ -9,6 +9,7 @@ from quantcheck._checkpoint.headers import TensorInfo
 from quantcheck._schema import sites
 
 _INDEXED = re.compile(r"(.+?)\.(\d{1,6})\.")
+CACHE_SCALE = re.compile(r"(^|\.)([qkv]|kv|prob)_(scale|zero_point)$|_cache\.scale$")
 # Parts of a checkpoint that a text prompt never runs through, by a word that starts their path.
 _SIDE_PARTS = {
     "the speech output": re.compile(r"talker|code2wav|token2wav"),
@@ -52,6 +53,11 @@ class Naming:
         while name not in self._modules and name.count(".") > self._layers.count(".") + 1:
             name = name.rpartition(".")[0]
         return name
+
+    def exact(self, site: str) -> str | None:
+        """The site's module, if the checkpoint has that very one."""
+        name = self._ends.get(site) or f"{self._layers}.{site}".partition("[")[0]
+        return name if name in self._modules else None
 
     def tensors(self, site: str) -> dict[str, TensorInfo]:
         """The tensors stored directly under a site's module, by their last name."""

@@ -1,13 +1,13 @@
 """A projection as its files define it, independent of any engine's loader and kernels."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
 from safetensors import safe_open
 from torch import Tensor
 
+from quantcheck._checkpoint.formats.base import Format
 from quantcheck._checkpoint.headers import TensorInfo
 from quantcheck._checkpoint.packing import unpack_int32
 
@@ -33,16 +33,18 @@ class StoredProjection:
 
 
 def read_projection(
-    module: str, infos: dict[str, TensorInfo], shape: tuple[int, int], config: dict[str, Any]
+    module: str, infos: dict[str, TensorInfo], shape: tuple[int, int], format: Format
 ) -> StoredProjection | None:
-    """`shape` is (outputs, inputs), `config` the quantization config. None if not understood."""
+    """`shape` is (outputs, inputs). None if it is not understood."""
+    if format.transforms_at_run_time:
+        return None
     tensors = {}
     for leaf, info in infos.items():
         with safe_open(info.file, framework="pt") as file:
             tensors[leaf] = file.get_tensor(f"{module}.{leaf}")
     try:
         packed = "qweight" in tensors
-        weight = _qweight(tensors, shape, config) if packed else _scaled(tensors, shape)
+        weight = _qweight(tensors, shape, format) if packed else _scaled(tensors, shape)
     except (KeyError, RuntimeError, IndexError, ZeroDivisionError, ValueError):
         return None
     if tuple(weight.shape) != shape:
@@ -62,7 +64,7 @@ def read_projection(
     )
 
 
-def _qweight(tensors: dict[str, Tensor], shape: tuple[int, int], config: dict[str, Any]) -> Tensor:
+def _qweight(tensors: dict[str, Tensor], shape: tuple[int, int], format: Format) -> Tensor:
     """GPTQ packs codes along the inputs, and AWQ along the outputs in its own order."""
     outputs, inputs = shape
     packed, scales = tensors["qweight"], tensors["scales"].float()
@@ -75,8 +77,7 @@ def _qweight(tensors: dict[str, Tensor], shape: tuple[int, int], config: dict[st
         )
     else:
         codes = unpack_int32(packed, bits, dim=0)
-        if "v2" not in str(config.get("checkpoint_format")):
-            zeros = (zeros + 1) % 2**bits
+        zeros = (zeros + format.zero_point_offset) % 2**bits
     groups = tensors.get("g_idx", torch.arange(inputs) // (inputs // len(scales))).long()
     return ((codes - zeros[groups]) * scales[groups]).T
 

@@ -8,9 +8,18 @@ from rich.console import Console
 from rich.text import Text
 
 import quantcheck
-from quantcheck._cli import cache, options
+from quantcheck._cli import cache
 from quantcheck._cli.show import show
-from quantcheck._options import context_length
+from quantcheck._cli.signature import given, with_options
+from quantcheck._errors import QuantcheckError
+from quantcheck._files import require_safe_outputs
+from quantcheck._options.declared import (
+    CompareOptions,
+    JudgeOptions,
+    LintOptions,
+    RecordOptions,
+    SmokeOptions,
+)
 
 app = typer.Typer(
     help="Check a quantized language model before you release it.",
@@ -38,156 +47,45 @@ def _root(
 
 
 @app.command()
-def compare(
-    context: typer.Context,
-    reference: Annotated[
-        str, typer.Argument(metavar="REF", help="The bf16 model: a folder, Hub id or recording.")
-    ],
-    quantized: Annotated[str, typer.Argument(metavar="QUANT", help="The quantized model.")],
-    preset: options.Preset = None,
-    prompts: options.Prompts = None,
-    prompts_split: options.PromptsSplit = None,
-    prompts_column: options.PromptsColumn = None,
-    chat_template_kwargs: options.ChatTemplateKwargs = None,
-    max_new_tokens: options.MaxNewTokens = None,
-    engine: options.Engine = None,
-    max_kl: Annotated[
-        float | None, typer.Option(metavar="X", help="Fail above this mean KL.")
-    ] = None,
-    max_kl_p99: Annotated[
-        float | None, typer.Option(metavar="X", help="Fail above this 99th percentile of KL.")
-    ] = None,
-    min_top1: Annotated[
-        float | None, typer.Option(metavar="X", help="Fail below this share of top-1 agreement.")
-    ] = None,
-    max_perplexity_ratio: Annotated[
-        float | None,
-        typer.Option(metavar="X", help="Fail above this multiple of REF's perplexity."),
-    ] = None,
-    baseline: Annotated[
-        Path | None,
-        typer.Option(metavar="REPORT.json", help="Fail if KL has risen since that report."),
-    ] = None,
-    ref_args: options.RefArgs = "",
-    no_cache: options.NoCache = False,
-    strict: options.Strict = None,
-    allow: options.Allow = None,
-    vllm_version: options.VllmVersion = None,
-    config: options.Config = None,
-    json: options.Json = None,
-    html: options.Html = None,
-    markdown: options.Markdown = None,
-    dtype: options.Dtype = None,
-    kv_cache_dtype: options.KvCacheDtype = None,
-    quantization: options.Quantization = None,
-    tensor_parallel_size: options.TensorParallel = None,
-    pipeline_parallel_size: options.PipelineParallel = None,
-    enable_expert_parallel: options.ExpertParallel = None,
-    max_model_len: options.MaxModelLen = None,
-    gpu_memory_utilization: options.GpuMemory = None,
-    trust_remote_code: options.TrustRemoteCode = None,
-) -> None:
+@with_options(CompareOptions)
+def compare(context: typer.Context, **keywords: Any) -> None:
     """Run both models on the same prompts: is QUANT broken, where, why, and what to change."""
-    _finish(quantcheck.compare(**_keywords(context)))
+    _finish(quantcheck.compare(**given(keywords), engine_args=context.obj or ()))
 
 
 @app.command()
-def lint(
-    context: typer.Context,
-    quantized: Annotated[str, typer.Argument(metavar="QUANT", help="A folder or a Hub id.")],
-    reference: Annotated[
-        str | None, typer.Option(metavar="REF", help="Also look for drift from this model.")
-    ] = None,
-    headers_only: Annotated[
-        bool, typer.Option("--headers-only", help="Read no values, and download no weights.")
-    ] = False,
-    strict: options.Strict = None,
-    allow: options.Allow = None,
-    vllm_version: options.VllmVersion = None,
-    config: options.Config = None,
-    json: options.Json = None,
-    html: options.Html = None,
-    markdown: options.Markdown = None,
-    dtype: options.Dtype = None,
-    kv_cache_dtype: options.KvCacheDtype = None,
-    quantization: options.Quantization = None,
-    tensor_parallel_size: options.TensorParallel = None,
-    pipeline_parallel_size: options.PipelineParallel = None,
-    enable_expert_parallel: options.ExpertParallel = None,
-    max_model_len: options.MaxModelLen = None,
-    gpu_memory_utilization: options.GpuMemory = None,
-    trust_remote_code: options.TrustRemoteCode = None,
-) -> None:
+@with_options(LintOptions)
+def lint(context: typer.Context, **keywords: Any) -> None:
     """Read the files, with no engine or GPU: will it load in vLLM, and what to change."""
-    _finish(quantcheck.lint(**_keywords(context)))
+    _finish(quantcheck.lint(**given(keywords), engine_args=context.obj or ()))
 
 
 @app.command()
-def smoke(
-    context: typer.Context,
-    quantized: Annotated[
-        str, typer.Argument(metavar="QUANT|URL", help="A folder, a Hub id, or a running server.")
-    ],
-    preset: options.Preset = None,
-    prompts: options.Prompts = None,
-    prompts_split: options.PromptsSplit = None,
-    prompts_column: options.PromptsColumn = None,
-    chat_template_kwargs: options.ChatTemplateKwargs = None,
-    max_new_tokens: options.MaxNewTokens = None,
-    engine: options.Engine = None,
-    model: Annotated[str | None, typer.Option(help="Which of a server's models to ask.")] = None,
-    timeout: Annotated[float, typer.Option(help="Seconds to wait for a server's answer.")] = 300.0,
-    strict: options.Strict = None,
-    allow: options.Allow = None,
-    vllm_version: options.VllmVersion = None,
-    config: options.Config = None,
-    json: options.Json = None,
-    html: options.Html = None,
-    markdown: options.Markdown = None,
-    dtype: options.Dtype = None,
-    kv_cache_dtype: options.KvCacheDtype = None,
-    quantization: options.Quantization = None,
-    tensor_parallel_size: options.TensorParallel = None,
-    pipeline_parallel_size: options.PipelineParallel = None,
-    enable_expert_parallel: options.ExpertParallel = None,
-    max_model_len: options.MaxModelLen = None,
-    gpu_memory_utilization: options.GpuMemory = None,
-    trust_remote_code: options.TrustRemoteCode = None,
-) -> None:
+@with_options(SmokeOptions)
+def smoke(context: typer.Context, **keywords: Any) -> None:
     """With no reference: look for degenerate output and the first module that is not finite."""
-    _finish(quantcheck.smoke(**_keywords(context)))
+    _finish(quantcheck.smoke(**given(keywords), engine_args=context.obj or ()))
 
 
 @app.command()
-def record(
-    context: typer.Context,
-    reference: Annotated[
-        str, typer.Argument(metavar="REF", help="The bf16 model: a folder or Hub id.")
-    ],
-    out: Annotated[
-        str, typer.Option(metavar="DIR", help="A new folder, or a recording to replace.")
-    ],
-    preset: options.Preset = None,
-    prompts: options.Prompts = None,
-    prompts_split: options.PromptsSplit = None,
-    prompts_column: options.PromptsColumn = None,
-    chat_template_kwargs: options.ChatTemplateKwargs = None,
-    max_new_tokens: options.MaxNewTokens = None,
-    engine: options.Engine = None,
-    ref_args: options.RefArgs = "",
-    no_cache: options.NoCache = False,
-    allow: options.Allow = None,
-    config: options.Config = None,
-    json: options.Json = None,
-    tensor_parallel_size: options.TensorParallel = None,
-    pipeline_parallel_size: options.PipelineParallel = None,
-    enable_expert_parallel: options.ExpertParallel = None,
-    max_model_len: options.MaxModelLen = None,
-    gpu_memory_utilization: options.GpuMemory = None,
-    trust_remote_code: options.TrustRemoteCode = None,
-) -> None:
+@with_options(RecordOptions)
+def record(context: typer.Context, **keywords: Any) -> None:
     """Run the reference once. DIR then stands in for it on any machine, without its weights."""
-    _finish(quantcheck.record(**_keywords(context)))
+    _finish(quantcheck.record(**given(keywords), engine_args=context.obj or ()))
+
+
+@app.command()
+@with_options(JudgeOptions)
+def judge(
+    context: typer.Context,
+    report: Annotated[Path, typer.Argument(metavar="REPORT.json", help="A saved report.")],
+    **keywords: Any,
+) -> None:
+    """Give a saved report's verdict under other budgets or waivers, with no engine."""
+    if context.obj:
+        raise QuantcheckError("judge runs no engine, so nothing can follow `--`.")
+    require_safe_outputs(JudgeOptions(**given(keywords)).outputs(), {report: "the report"})
+    _finish(quantcheck.load_report(report).judged(**given(keywords)))
 
 
 app.command()(show)
@@ -195,28 +93,18 @@ app.add_typer(cache.app, name="cache")
 
 
 @app.command()
-def demo(engine: options.Engine = None) -> None:
+def demo(engine: Annotated[str, typer.Option(metavar="auto|vllm|transformers")] = "auto") -> None:
     """Quantize a small real model, break a copy, and check both."""
     from quantcheck._workflows.demo import demo as steps
 
     console, exit_codes = Console(), []
-    for step in steps(engine or "auto"):
+    for step in steps(engine):
         console.print(Text(step, "bold") if isinstance(step, str) else step)
         console.print()
         if not isinstance(step, str):
             exit_codes.append(step.exit_code)
     # It worked if the healthy copy got through and the broken one failed.
     raise typer.Exit(0 if exit_codes == [0, 1] else 2)
-
-
-def _keywords(context: typer.Context) -> dict[str, Any]:
-    keywords = dict(context.params)
-    length = keywords["max_model_len"]
-    return keywords | {
-        "allow": keywords["allow"] or (),
-        "max_model_len": context_length(length) if length else None,
-        "engine_args": context.obj or (),
-    }
 
 
 def _finish(report: "quantcheck.Report") -> None:

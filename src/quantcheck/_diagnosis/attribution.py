@@ -35,7 +35,7 @@ def attribute(case: Case) -> Attribution:
         _judge_norm(case, change, readers, found)
     blamed_norms = set(found.faults)
     for site, score in found.scores.items():
-        fault = judge(case, site, score)
+        fault = failure_of(case, site, score)
         # In a smoothed checkpoint, no probe gets past a bad norm.
         is_echo = case.facts[site].norm in blamed_norms and score is probes[site].score
         if fault and not is_echo:
@@ -46,14 +46,14 @@ def attribute(case: Case) -> Attribution:
     return found
 
 
-def judge(
+def failure_of(
     case: Case, site: str, score: ProbeScore, producer: str | None = None
 ) -> ProbeFailure | None:
     both = [site] if producer is None else [site, producer]
     errors = [case.expected_probe_error(it) for it in both]
-    limits = map(expected.probe_limit, (case.schemes[it] for it in both), errors)
+    limits = map(expected.probe_limit, (case.scheme(it) for it in both), errors)
     can_clip = producer is None and any("input" in name for name in case.naming.tensors(site))
-    rounds = any(case.schemes[it].activations.bits < 16 for it in both)
+    rounds = any(case.scheme(it).activations.bits < 16 for it in both)
     return find_failure(
         score, Allowance(math.hypot(*errors), math.hypot(*limits), rounds, can_clip)
     )
@@ -71,12 +71,12 @@ def _judge_norm(case: Case, change: NormChange, readers: list[Probe], found: Att
     plain = {it.site: it.without_norm for it in readers if it.without_norm is not None}
     if not plain:
         return
-    failing = [it.site for it in readers if judge(case, it.site, it.score)]
+    failing = [it.site for it in readers if failure_of(case, it.site, it.score)]
     # These readers still expect the reference's norm.
     left_behind = [
         site
         for site, score in plain.items()
-        if not judge(case, site, score) and not found.scores[site].error <= score.error
+        if not failure_of(case, site, score) and not found.scores[site].error <= score.error
     ]
     moved = not change.error <= thresholds.NORM_CHANGE
     if 2 * len(left_behind) > len(readers):
@@ -110,7 +110,7 @@ def _judge_pairs(case: Case, probes: list[Probe], found: Attribution) -> None:
     pairs = [(probe.site, probe.pair) for probe in probes if probe.pair]
     broken = []
     for site, pair in pairs:
-        fault = judge(case, site, pair.score, pair.producer)
+        fault = failure_of(case, site, pair.score, pair.producer)
         if fault is None and pair.cancellation < thresholds.CANCELLING:
             for member in (site, pair.producer):
                 found.faults.pop(member, None)
@@ -149,7 +149,7 @@ def _judge_medians(case: Case, found: Attribution) -> None:
     """A fault that is in every layer can stay under the limit for one layer in most of them."""
     by_path = defaultdict(list)
     for site in found.scores:
-        if site not in found.rebased and case.schemes[site].bits < 16:
+        if site not in found.rebased and case.scheme(site).bits < 16:
             by_path[sites.path_of(site)].append(site)
     for members in by_path.values():
         if len(members) <= thresholds.MOST_SEPARATE_PLACES:

@@ -4,12 +4,11 @@ import math
 from dataclasses import dataclass
 
 from quantcheck import _thresholds as thresholds
-from quantcheck._diagnosis.case import Draft
+from quantcheck._diagnosis.paired import weights_of
 from quantcheck._errors import QuantcheckError
 from quantcheck._metrics.statistics import mean, signed_rank_test
-from quantcheck._options import Preset
-from quantcheck._prompts.rows import Prompt
 from quantcheck._schema import report
+from quantcheck._schema.problems import Problem
 from quantcheck._schema.report import Results, Severity
 
 _CODE = "kl-regression"
@@ -35,29 +34,36 @@ class _Pair:
 
 
 def require_comparable(
-    baseline: Results, reference: report.Model, prompts: list[Prompt], preset: Preset
+    baseline: Results, reference: report.Model, digests: set[str], answer_length: int | None
 ) -> None:
-    """Refuse a baseline against which no regression could show."""
-    if problem := _problem(baseline, reference, prompts, preset):
-        raise QuantcheckError(f"The baseline can't be compared: {problem}. {_REMAKE}")
+    """Refuse a baseline against which no regression could show.
+
+    `digests` are the prompts', and `answer_length` is None if none of them is answered.
+    """
+    if obstacle := _obstacle(baseline, reference, digests, answer_length):
+        raise QuantcheckError(f"The baseline can't be compared: {obstacle}. {_REMAKE}")
 
 
-def regression_findings(baseline: Results, prompts: list[report.PromptSummary]) -> list[Draft]:
+def regression_problems(baseline: Results, prompts: list[report.PromptSummary]) -> list[Problem]:
     if not any(prompt.tokens for prompt in prompts):
         # The skipped logits make the verdict inconclusive, unless they were waived.
         message = "No prompt was scored, so nothing was held against the baseline."
-        return [_draft("warn", message, "See why the logits were skipped.")]
+        return [_regression("warn", message, "See why the logits were skipped.")]
     if any(prompt.tokens and prompt.kl_mean is None for prompt in prompts):
-        return [_draft("fail", "KL is not finite, and the baseline's was.", "Find the first NaN.")]
+        return [
+            _regression(
+                "fail", "KL is not finite, and the baseline's was.", "Find the first NaN.", 1.0
+            )
+        ]
     pairs = _pairs(baseline, prompts)
     if len(pairs) < thresholds.LEAST_PAIRED_PROMPTS:
         message = f"Only {len(pairs)} prompts pair with the baseline's: too few to compare."
-        return [_draft("fail", message, _REMAKE)]
+        return [_regression("fail", message, _REMAKE)]
     return _judged(pairs)
 
 
-def _problem(
-    baseline: Results, reference: report.Model, prompts: list[Prompt], preset: Preset
+def _obstacle(
+    baseline: Results, reference: report.Model, digests: set[str], answer_length: int | None
 ) -> str | None:
     theirs, scored = baseline.run.reference, _scored(baseline)
     if baseline.command != "compare":
@@ -66,13 +72,12 @@ def _problem(
         return f"its run measured no KL (its verdict is {baseline.verdict})"
     if baseline.logits.kl_mean is None:
         return "its KL is not finite"
-    if _identity(theirs) != _identity(reference):
+    if weights_of(theirs) != weights_of(reference):
         return f"its reference, {theirs.source}, had other weights than {reference.source} has"
     if theirs.streamed != reference.streamed:
         return "only one of the two references was streamed from disk, so they score other text"
     if not scored:
         return "it has no prompts[].digest to pair prompts by"
-    digests = {prompt.digest for prompt in prompts}
     least = thresholds.LEAST_PAIRED_PROMPTS
     if len(digests) < least:
         return f"{len(digests)} different prompts can't show a significant rise, and {least} can"
@@ -83,15 +88,9 @@ def _problem(
             "--chat-template-kwargs are part of a prompt)"
         )
     length = baseline.run.prompts.get("max_new_tokens")
-    if length != preset.max_new_tokens and any(prompt.messages for prompt in prompts):
-        return f"its answers had up to {length} tokens, and these have {preset.max_new_tokens}"
+    if answer_length not in (None, length):
+        return f"its answers had up to {length} tokens, and these have {answer_length}"
     return None
-
-
-def _identity(model: report.Model) -> object:
-    """The weights, wherever they are kept."""
-    weights = {digest for name, digest in model.files.items() if name.endswith(".safetensors")}
-    return weights or (model.source, model.revision)
 
 
 def _scored(results: Results) -> dict[str, float]:
@@ -113,7 +112,7 @@ def _pairs(baseline: Results, prompts: list[report.PromptSummary]) -> list[_Pair
     return list(pairs.values())
 
 
-def _judged(pairs: list[_Pair]) -> list[Draft]:
+def _judged(pairs: list[_Pair]) -> list[Problem]:
     tokens = sum(pair.tokens for pair in pairs)
     before = sum(pair.before * pair.tokens for pair in pairs) / tokens
     after = sum(pair.after * pair.tokens for pair in pairs) / tokens
@@ -132,15 +131,19 @@ def _judged(pairs: list[_Pair]) -> list[Draft]:
     )
     evidence = {"kl": after, "baseline": before, "typical_ratio": typical, "p_value": chance}
     evidence |= {"pairs": len(pairs), "rose": rose}
+    excess = 1 - thresholds.MATERIAL_KL_RATIO / max(after / (before or 1e-9), typical)
     if chance < thresholds.REGRESSION_SIGNIFICANCE:
         message += f", typically {typical:.3g}-fold (p = {chance:.2g})."
-        return [_draft("fail", message, _FIX, worst_prompts=worst, **evidence)]
+        return [_regression("fail", message, _FIX, excess, worst_prompts=worst, **evidence)]
     if is_material and after > thresholds.UNEVEN_KL_RATIO * before:
         message += f", too unevenly to be significant (p = {chance:.2g})."
         fix = f"Look at prompts[{worst[0]}], which rose most, and add more like it."
-        return [_draft("warn", message, fix, worst_prompts=worst, **evidence)]
+        return [_regression("warn", message, fix, excess, worst_prompts=worst, **evidence)]
     return []
 
 
-def _draft(severity: Severity, message: str, fix: str, **evidence: object) -> Draft:
-    return Draft(_CODE, severity, message, fix, evidence=evidence | {"users_budget": True})
+def _regression(
+    severity: Severity, message: str, fix: str, excess: float = math.inf, **facts: object
+) -> Problem:
+    evidence = facts | {"users_budget": True}
+    return Problem(_CODE, message, fix, severity=severity, evidence=evidence, excess=excess)

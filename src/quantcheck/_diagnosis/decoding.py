@@ -3,13 +3,14 @@
 import numpy as np
 
 from quantcheck import _thresholds as thresholds
-from quantcheck._diagnosis.case import Case, Draft
+from quantcheck._diagnosis.case import Case
 from quantcheck._metrics.statistics import mean
 from quantcheck._schema.measurements import DecodeRun
+from quantcheck._schema.problems import Problem
 
 
-def decode_findings(case: Case) -> list[Draft]:
-    runs = case.measured.decode
+def decode_problems(case: Case) -> list[Problem]:
+    runs = [*case.measured.decode, *case.compiled]
     eager = {run.batch: run for run in runs if not run.compiled}
     diverging = []
     for run in runs:
@@ -32,13 +33,12 @@ def decode_findings(case: Case) -> list[Draft]:
         fix = "The weights are sound. Try another kernel, attention backend or KV cache dtype."
     size = f"KL {kl:.3g}" if np.isfinite(kl) else "NaN"
     return [
-        Draft(
+        Problem(
             "decode-diverges",
-            "fail",
             f"{what} gives {size}{onset} at batch {batches}, against {before:.3g} {against}.",
             fix,
-            _first_bad_layer(run, late),
-            "engine",
+            sites=_first_bad_layer(run, late),
+            spoils_answers=True,
             evidence={"kl": kl, "baseline": before, "from_step": start, "compiled": run.compiled},
         )
     ]
@@ -69,10 +69,10 @@ def _first_bad_step(run: DecodeRun, baseline: list[float]) -> int | None:
     return None
 
 
-def _first_bad_layer(run: DecodeRun, late: "np.typing.NDArray[np.bool_]") -> list[str]:
+def _first_bad_layer(run: DecodeRun, late: "np.typing.NDArray[np.bool_]") -> tuple[str, ...]:
     for layer, drift in sorted(run.drift.items()):
         before = np.array(run.drift_prefill[layer])[late].mean()
         limit = thresholds.DECODE_DRIFT_FACTOR * before + thresholds.DECODE_DRIFT_ALLOWANCE
         if not np.array(drift)[late].mean() <= limit:
-            return [str(layer)]
-    return []
+            return (str(layer),)
+    return ()

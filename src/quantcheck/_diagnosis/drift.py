@@ -1,10 +1,11 @@
 """Config and tokenizer changes that alter what the model computes."""
 
 from quantcheck._checkpoint.function import changed_settings, drift_advice, function_settings
-from quantcheck._diagnosis.case import Case, Draft
+from quantcheck._diagnosis.case import Case
+from quantcheck._schema.problems import Problem
 
 
-def config_drift(case: Case) -> list[Draft]:
+def config_drift(case: Case) -> list[Problem]:
     if case.manifest is None:
         return []
     engines = (case.manifest.engine, case.measured.engine)
@@ -13,21 +14,20 @@ def config_drift(case: Case) -> list[Draft]:
         return []
     message, fix = drift_advice(changed)
     evidence = {"settings": changed}
-    return [Draft("config-drift", "fail", message, fix, blame="config", evidence=evidence)]
+    return [Problem("config-drift", message, fix, evidence=evidence)]
 
 
-def prompt_drift(case: Case) -> list[Draft]:
+def prompt_drift(case: Case) -> list[Problem]:
     changed = case.measured.reencoded_prompts
     if not changed:
         return []
     return [
-        Draft(
+        Problem(
             "prompt-drift",
-            "fail",
             f"QUANT's tokenizer or chat template encodes {len(changed)} of {len(case.prompts)} "
             "prompts differently from the reference's.",
             "Copy the tokenizer files and the chat template from the reference.",
-            blame="config",
+            spoils_answers=True,
             evidence={"prompts": changed},
         )
     ]

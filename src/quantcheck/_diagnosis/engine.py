@@ -1,70 +1,119 @@
 """Findings about the engine that ran the model."""
 
 import re
+from dataclasses import replace
 
-from quantcheck._diagnosis.case import Draft
+from quantcheck._diagnosis.evidence import Evidence
 from quantcheck._engines.discovery import TESTED_VLLM
-from quantcheck._schema.measurements import Crash, EngineInfo
+from quantcheck._options.flags import EngineFlags
+from quantcheck._schema.measurements import (
+    RAN,
+    CheckResult,
+    Checks,
+    Crash,
+    EngineInfo,
+    Measurements,
+    skipped,
+)
+from quantcheck._schema.problems import Problem
 from quantcheck._schema.report import Model
 
+VERIFIED = " A rerun that way confirmed it."
+FELL_BACK = Problem(
+    "vllm-untested",
+    "vLLM is not installed, so transformers ran: vLLM's loader and kernels are untested.",
+    "Install vLLM, or pass --engine transformers to accept this.",
+    severity="warn",
+)
 
-def engine_notices(info: EngineInfo, *, fell_back: bool) -> list[Draft]:
+
+def engine_notices(info: EngineInfo) -> list[Problem]:
     notices = list(info.notices)
     release = tuple(map(int, re.findall(r"\d+", info.version)[:2]))
     if info.name == "vllm" and not TESTED_VLLM[0] <= release <= TESTED_VLLM[1]:
         known = " to ".join(".".join(map(str, it)) for it in TESTED_VLLM)
         notices.append(f"quantcheck was written for vLLM {known}, and this is {info.version}.")
-    drafts = [Draft("engine-notice", "info", notice, "") for notice in notices]
+    problems = [Problem("engine-notice", notice, "", severity="info") for notice in notices]
     if info.emulated:
         message = (
             f"This processor has no kernel for {' or '.join(info.emulated)}, so plain torch stood "
             "in behind vLLM's real loader."
         )
-        drafts.append(
-            Draft("emulated-kernel", "info", message, "Run on a GPU to test its kernels.")
-        )
-    if fell_back:
-        message = (
-            "vLLM is not installed, so transformers ran: vLLM's loader and kernels are untested."
-        )
-        fix = "Install vLLM, or pass --engine transformers to accept this."
-        drafts.append(Draft("vllm-untested", "warn", message, fix))
-    return drafts
+        fix = "Run on a GPU to test its kernels."
+        problems.append(Problem("emulated-kernel", message, fix, severity="info"))
+    return problems
 
 
-def placement_notices(reference: Model | None) -> list[Draft]:
-    if reference is not None and reference.streamed:
+def placement_notices(reference: Model | None) -> list[Problem]:
+    if reference is not None and reference.engine and reference.streamed:
         message = (
             "The reference does not fit in memory, so transformers read its layers from disk. It "
             "gave no answers: the prompts' own text is scored, where KL reads higher, and QUANT's "
             "answers are judged alone."
         )
         fix = "For its answers too, run `quantcheck record` on a larger machine."
-        return [Draft("reference-placed", "info", message, fix)]
-    if reference is not None and "--cpu-offload-gb" in reference.flags:
+        return [Problem("reference-placed", message, fix, severity="info")]
+    if reference is not None and reference.engine and "--cpu-offload-gb" in reference.flags:
         message = "Part of the reference was kept in main memory, with vLLM's --cpu-offload-gb."
-        return [Draft("reference-placed", "info", message, "")]
+        return [Problem("reference-placed", message, "", severity="info")]
     return []
 
 
-def crash_finding(crash: Crash, engine: str) -> Draft:
-    name = "vLLM" if engine == "vllm" else engine
-    return Draft(
+def crash_problems(evidence: Evidence, crash: Crash) -> list[Problem]:
+    """The crash stays a finding of its own, so that waiving lint's does not hide it."""
+    if crash.kind != "crash":
+        return []
+    problem = _crashed(crash, evidence.run.engine)
+    if any(isinstance(run, Measurements) for _, run in evidence.reruns):
+        fix, facts = f"Serve without {extras(evidence.flags)}.{VERIFIED}", {"verified": True}
+        return [replace(problem, fix=fix, blame="flags", evidence=problem.evidence | facts)]
+    failures = [it for it in evidence.linted.problems if it.blamed] if evidence.linted else []
+    suspects = [it for it in failures if it.effect != "misload"] or [
+        it for it in failures if it.sites
+    ]
+    if not suspects:
+        return [problem]
+    cause = suspects[0]
+    place = f" at {cause.modules[0]}" if cause.modules else ""
+    message = f"{problem.message} Lint explains it as {cause.code}{place}: {cause.message}"
+    known = problem.evidence | {"lint": [it.code for it in suspects]}
+    return [
+        replace(problem, message=message, fix=f"{cause.fix} The log is {crash.log}", evidence=known)
+    ]
+
+
+def compiled_pass(evidence: Evidence) -> tuple[list[Problem], Checks]:
+    """Its steps are judged with the eager ones."""
+    run = evidence.compiled
+    if isinstance(run, CheckResult):
+        return [], {"compiled": run}
+    if not isinstance(run, Crash):
+        result = run.checks.get("compiled") if run else None
+        return [], {"compiled": result} if run and result and (result != RAN or run.decode) else {}
+    if run.kind != "crash":
+        return [], {"compiled": skipped(skip_reason(run, "QUANT, compiled,"))}
+    problem = _crashed(run, "vllm")
+    message = f"With compilation on, {problem.message}"
+    fix = f"Serve with --enforce-eager, under which it ran. The log is {run.log}"
+    return [replace(problem, message=message, fix=fix, blame="engine")], {"compiled": RAN}
+
+
+def extras(flags: EngineFlags) -> str:
+    """The flags that a rerun can do without."""
+    return " ".join(EngineFlags(quantization=flags.quantization, extra=flags.extra).shown())
+
+
+def without_extras(flags: EngineFlags) -> EngineFlags:
+    return replace(flags, quantization=None, extra=())
+
+
+def _crashed(crash: Crash, engine: str) -> Problem:
+    return Problem(
         "engine-crash",
-        "fail",
-        f"{name} crashed while {crash.stage}: {crash.error}",
+        f"{'vLLM' if engine == 'vllm' else engine} crashed while {crash.stage}: {crash.error}",
         f"Check that the quantization config describes the stored tensors. The log is {crash.log}",
-        blame="unknown",
         evidence=crash.model_dump(exclude={"kind"}),
     )
-
-
-def compiled_crash_finding(crash: Crash) -> Draft:
-    draft = crash_finding(crash, "vllm")
-    draft.message = f"With compilation on, {draft.message}"
-    draft.fix = f"Serve with --enforce-eager, under which it ran. The log is {crash.log}"
-    draft.blame = "engine"
-    return draft
 
 
 def skip_reason(crash: Crash, model: str) -> str:

@@ -8,11 +8,13 @@ from quantcheck._checkpoint.schemes import Numbers, Scheme
 
 def rounding_error(numbers: Numbers, crest: float) -> float:
     """`crest` is peak over RMS among values that share a scale, where those are a row or more."""
+    if not numbers.bits:
+        return math.inf
     if numbers.bits >= 16:
         return thresholds.SIXTEEN_BIT_ERROR
     if numbers.kind == "float":
         return thresholds.FLOAT_ERROR.get(numbers.bits, thresholds.FLOAT_ERROR[4])
-    if numbers.group:
+    if numbers.group and numbers.group <= thresholds.WIDEST_GROUP:
         # The expected peak of that many Gaussian values.
         crest = math.sqrt(2 * math.log(max(numbers.group, 2)))
     step = 2 * crest / (2.0**numbers.bits - 1)

@@ -103,7 +103,7 @@ def ends(case: Case, attribution: Attribution) -> list[report.End]:
         drift[sites.HEAD] = float(np.median([it for s in measured.scores for it in s.logit_error]))
     if sites.HEAD in attribution.scores:
         own[sites.HEAD] = attribution.scores[sites.HEAD].error
-        own[sites.EMBEDDING] = measured.basis.embedding_error
+        own[sites.EMBEDDING] = case.basis.embedding_error
     return [
         report.End(
             module=case.naming.module(site),
@@ -120,7 +120,7 @@ def modules(case: Case, attribution: Attribution) -> list[report.Module]:
         report.Module(
             layer=sites.layer_of(site),
             module=case.naming.module(site),
-            scheme=str(case.schemes[site]),
+            scheme=str(case.scheme(site)),
             error=score.error,
             expected_error=case.expected_probe_error(site),
             gain=score.gain,

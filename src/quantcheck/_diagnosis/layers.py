@@ -1,14 +1,19 @@
 """Defects that only a layer's own error shows: its projections are sound, and its output is not."""
 
+from dataclasses import replace
+
 from quantcheck import _thresholds as thresholds
-from quantcheck._diagnosis.case import Case, Draft
+from quantcheck._diagnosis.case import Case
 from quantcheck._diagnosis.grouping import extent, group_sites
 from quantcheck._schema import sites
+from quantcheck._schema.measurements import RAN
+from quantcheck._schema.problems import Problem
 
 
-def layer_defects(case: Case, known: list[Draft]) -> list[Draft]:
+def layer_defects(case: Case, known: list[Problem], drifted: list[Problem]) -> list[Problem]:
+    """A setting that has `drifted` acts between the projections, so it takes the blame."""
     own = case.measured.own_error
-    explained = {sites.layer_of(site) for draft in known for site in draft.sites}
+    explained = {sites.layer_of(site) for problem in known for site in problem.sites}
     high = [
         site
         for site, found in own.items()
@@ -20,7 +25,8 @@ def layer_defects(case: Case, known: list[Draft]) -> list[Draft]:
         and not _overflows(case, site)
     ]
     finest = list(dict.fromkeys(_narrowed(case, site, high) for site in high))
-    return [_draft(case, group) for group in group_sites(case, finest, lambda _: True)]
+    defects = [_defect(case, group) for group in group_sites(case, finest, lambda _: True)]
+    return [replace(it, blame="config", fix=drifted[0].fix) if drifted else it for it in defects]
 
 
 def _narrowed(case: Case, site: str, high: list[str]) -> str:
@@ -35,7 +41,7 @@ def _overflows(case: Case, site: str) -> bool:
     """The reference's stream doesn't fit float16 by here, so replaying it says nothing."""
     if case.measured.engine.dtype != "float16":
         return False
-    limit = thresholds.FP16_MAX / case.measured.basis.scale
+    limit = thresholds.FP16_MAX / case.basis.scale
     earlier = (
         it
         for it in case.reference_ranges.values()
@@ -44,20 +50,19 @@ def _overflows(case: Case, site: str) -> bool:
     return any(found.absmax > limit for found in earlier)
 
 
-def _draft(case: Case, group: list[str]) -> Draft:
+def _defect(case: Case, group: list[str]) -> Problem:
     site = group[0]
     error, limit = case.measured.own_error[site].median, case.own_error_limit(site)
     gain = case.measured.own_error[site].gain
     size = f"off by {error:.0%} (gain {gain:.2f})" if error < 1e3 else "not finite or wildly off"
-    probed = "" if "probes" in case.measured.skipped else " Its projections and norms are sound."
-    return Draft(
+    probed = " Its projections and norms are sound." * (case.measured.checks.get("probes") == RAN)
+    return Problem(
         "layer-diverges",
-        "fail",
         f"Given the reference's input, its output is {size}, which its format does not "
         f"explain.{probed}{extent(group)}",
         "Look at what lies between its projections: rotary settings, the activation function, "
         "norm epsilon and the KV cache.",
-        group,
-        "unknown",
+        sites=tuple(group),
+        blame="unknown",
         evidence={"own_error": error, "limit": limit},
     )

@@ -6,11 +6,13 @@ from collections import defaultdict
 
 from quantcheck import _thresholds as thresholds
 from quantcheck._diagnosis import expected
-from quantcheck._diagnosis.attribution import Attribution, judge
-from quantcheck._diagnosis.case import Blame, Case, Draft
+from quantcheck._diagnosis.attribution import Attribution, failure_of
+from quantcheck._diagnosis.case import Case
 from quantcheck._diagnosis.grouping import extent, group_sites
 from quantcheck._diagnosis.probe_failures import ProbeFailure, gain_tolerance
 from quantcheck._schema import sites
+from quantcheck._schema.codes import Blame
+from quantcheck._schema.problems import Problem
 
 _FIXES = {
     "non-finite": "Quantize again: its stored scales or weights are not finite. If it recurs, "
@@ -36,7 +38,7 @@ _ENGINE_FIX = (
 )
 
 
-def module_defects(case: Case, attribution: Attribution) -> list[Draft]:
+def module_defects(case: Case, attribution: Attribution) -> list[Problem]:
     faults = attribution.faults | _expert_faults(case, attribution) | _embedding_fault(case)
 
     if sites.EMBEDDING in faults and not case.naming.tensors(sites.HEAD):
@@ -53,7 +55,7 @@ def module_defects(case: Case, attribution: Attribution) -> list[Draft]:
         return kind if kind in ("non-finite", "dead", "norm", "uncompensated") else "error"
 
     return [
-        _draft(case, attribution, g, faults[g[0]])
+        _defect(case, attribution, g, faults[g[0]])
         for g in group_sites(case, list(faults), likeness)
     ]
 
@@ -88,7 +90,7 @@ def unexplained_basis(case: Case, attribution: Attribution, kl_is_sane: bool) ->
     return None
 
 
-def _draft(case: Case, attribution: Attribution, group: list[str], fault: ProbeFailure) -> Draft:
+def _defect(case: Case, attribution: Attribution, group: list[str], fault: ProbeFailure) -> Problem:
     site = group[0]
     blame, missing = _blame(case, group, fault)
     message, fix = f"It {fault.description}.{extent(group)}", _FIXES[fault.kind]
@@ -103,10 +105,10 @@ def _draft(case: Case, attribution: Attribution, group: list[str], fault: ProbeF
     evidence: dict[str, object] = {"fault": fault.kind}
     if site in attribution.scores:
         evidence["expected_error"] = case.expected_probe_error(site)
-        evidence["scheme"] = str(case.schemes[site])
+        evidence["scheme"] = str(case.scheme(site))
         evidence |= attribution.scores[site].model_dump()
     code = "non-finite" if fault.kind == "non-finite" else "layer-diverges"
-    return Draft(code, "fail", message, fix, group, blame, evidence=evidence)
+    return Problem(code, message, fix, evidence=evidence, sites=tuple(group), blame=blame)
 
 
 def _blame(case: Case, group: list[str], fault: ProbeFailure) -> tuple[Blame, list[str]]:
@@ -121,7 +123,7 @@ def _blame(case: Case, group: list[str], fault: ProbeFailure) -> tuple[Blame, li
         if stored.score is not None:
             # A median-only fault is under the limit for one projection on both sides.
             engine = next(it.score for it in case.measured.probes if it.site == stored.site)
-            agrees = judge(case, stored.site, stored.score) or (
+            agrees = failure_of(case, stored.site, stored.score) or (
                 fault.kind == "error"
                 and stored.score.error > thresholds.STORED_AGREES * engine.error
             )
@@ -130,15 +132,15 @@ def _blame(case: Case, group: list[str], fault: ProbeFailure) -> tuple[Blame, li
 
 
 def _expert_faults(case: Case, attribution: Attribution) -> dict[str, ProbeFailure]:
-    scheme = case.declared.narrowest
-    cost = expected.expected_error(scheme)
-    limit = thresholds.EXPERT_MARGIN * expected.probe_limit(scheme, cost)
     mixtures = case.manifest.mixtures if case.manifest else []
     behind_bad_norm = [it.site for it in mixtures if it.norm in attribution.faults]
     faults = {}
     for site, found in case.measured.expert_probes.items():
         if any(sites.is_within(site, mixture) for mixture in behind_bad_norm):
             continue
+        scheme = case.scheme(site)
+        cost = expected.expected_error(scheme)
+        limit = thresholds.EXPERT_MARGIN * expected.probe_limit(scheme, cost)
         if not math.isfinite(found.median):
             faults[site] = ProbeFailure("non-finite", "answers finite input with NaN or infinity")
         elif found.median > limit or abs(found.gain - 1) > max(
@@ -153,7 +155,7 @@ def _expert_faults(case: Case, attribution: Attribution) -> dict[str, ProbeFailu
 
 
 def _embedding_fault(case: Case) -> dict[str, ProbeFailure]:
-    basis, scheme = case.measured.basis, case.embedding_scheme
+    basis, scheme = case.basis, case.scheme(sites.EMBEDDING)
     limit = expected.probe_limit(scheme, expected.expected_error(scheme))
     if not math.isfinite(basis.embedding_error):
         return {sites.EMBEDDING: ProbeFailure("non-finite", "has rows that are NaN or infinite")}
@@ -166,12 +168,12 @@ def _embedding_fault(case: Case) -> dict[str, ProbeFailure]:
     return {sites.EMBEDDING: ProbeFailure("embedding", text)}
 
 
-def basis_notice(case: Case, attribution: Attribution) -> list[Draft]:
+def basis_notice(case: Case, attribution: Attribution) -> list[Problem]:
     moved = [site for site in attribution.rebased if sites.layer_of(site) is not None]
     plain = {it.site: it.score.error for it in case.measured.probes}
     norms = {it.site: it.error for it in case.measured.norms}
     changes = [(norms | plain)[site] for site in moved]
-    kind: str = case.measured.basis.kind
+    kind: str = case.basis.kind
     if kind == "same":
         # Tuned rounding also makes errors cancel a little, with no change of basis.
         if not changes or statistics.median(changes) < 2 * max(
@@ -180,4 +182,4 @@ def basis_notice(case: Case, attribution: Attribution) -> list[Draft]:
             return []
         kind = "smoothed"
     message = f"QUANT is {kind}. That is healthy, and it was aligned with the reference first."
-    return [Draft("basis-changed", "info", message, "", evidence={"basis": kind})]
+    return [Problem("basis-changed", message, "", severity="info", evidence={"basis": kind})]

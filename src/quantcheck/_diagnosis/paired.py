@@ -23,7 +23,7 @@ def paired_kl(first: Results, second: Results) -> PairedKl:
     """Prompts differ far more than candidates do, so only the same prompts can be compared."""
     if first.logits is None or second.logits is None:
         return PairedKl(obstacle="no KL was measured")
-    if _weights(first.run.reference) != _weights(second.run.reference):
+    if weights_of(first.run.reference) != weights_of(second.run.reference):
         return PairedKl(obstacle="another reference")
     before, after = _scored(first), _scored(second)
     shared = [key for key in before if key in after]
@@ -55,7 +55,8 @@ def _scored(results: Results) -> dict[tuple[str, int], float]:
     }
 
 
-def _weights(model: Model | None) -> object:
+def weights_of(model: Model | None) -> object:
+    """What tells a model's weights from others, wherever they are kept."""
     if model is None:
         return None
     hashes = {digest for name, digest in model.files.items() if name.endswith(".safetensors")}

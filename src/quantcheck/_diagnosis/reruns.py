@@ -1,131 +1,136 @@
 """Where a flag or the dtype is suspected, what to run instead, and what that run proves."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import replace
 
 from quantcheck import _thresholds as thresholds
-from quantcheck._checkpoint.schemes import declares_fp8_cache
 from quantcheck._diagnosis import overflow
-from quantcheck._diagnosis.case import Draft
-from quantcheck._diagnosis.rules import Diagnosis
-from quantcheck._options import EngineFlags
+from quantcheck._diagnosis.case import Case
+from quantcheck._diagnosis.causes import cause_of
+from quantcheck._diagnosis.engine import VERIFIED, extras, without_extras
+from quantcheck._diagnosis.evidence import Evidence, Remedy
+from quantcheck._diagnosis.rules import Diagnosis, diagnose
+from quantcheck._options.flags import EngineFlags
+from quantcheck._options.gate import Gate
+from quantcheck._schema.codes import CODES
+from quantcheck._schema.measurements import RAN, Crash, Measurements
+from quantcheck._schema.problems import Problem
 
-_VERIFIED = " A rerun that way confirmed it."
-# No flag can mend these.
-_SETTLED = ("weights", "config", "dtype", "kv-cache", "flags")
+# A flag may be behind these, and can't mend the rest.
+_OPEN_BLAME = (None, "unknown", "engine")
 
 
-@dataclass(frozen=True, slots=True)
-class Remedy:
-    suspect: Literal["dtype", "kv-cache", "flags"]
-    flags: EngineFlags
-
-
-def next_remedy(diagnosis: Diagnosis, tried: list[Remedy]) -> Remedy | None:
-    case, flags = diagnosis.case, diagnosis.case.flags
-    open_questions = _unexplained(diagnosis.drafts)
-    remedies = []
-    overflows = any(draft.code == "fp16-overflow" for draft in diagnosis.drafts)
-    if case.measured.engine.dtype == "float16" and (overflows or open_questions):
-        remedies.append(Remedy("dtype", flags.model_copy(update={"dtype": "bfloat16"})))
-    if open_questions and case.has_quantized_cache:
-        # A checkpoint with cache scales gets an FP8 cache unless told otherwise.
-        wide = case.measured.engine.dtype if declares_fp8_cache(case.checkpoint) else None
-        remedies.append(Remedy("kv-cache", flags.model_copy(update={"kv_cache_dtype": wide})))
-    if open_questions and (plain := without_extras(flags)):
-        remedies.append(Remedy("flags", plain))
+def next_remedy(evidence: Evidence, gate: Gate) -> Remedy | None:
+    flags, remedies = evidence.flags, []
+    is_open = isinstance(evidence.measured, Crash) and evidence.measured.kind == "crash"
+    if diagnosis := concluded(evidence):
+        case, problems = diagnosis.case, diagnosis.problems
+        # A budget that the user set is no mystery, and takes the default one's place.
+        is_open = any(gate.max_kl is None or not _is_budget(it) for it in _unexplained(problems))
+        overflows = any(it.code == "fp16-overflow" for it in problems)
+        if case.measured.engine.dtype == "float16" and (overflows or is_open):
+            remedies.append(Remedy("dtype", replace(flags, dtype="bfloat16")))
+        if is_open and case.has_quantized_cache:
+            # A checkpoint with cache scales gets an FP8 cache unless told otherwise.
+            wide = case.measured.engine.dtype if case.inventory.has_fp8_cache else None
+            remedies.append(Remedy("kv-cache", replace(flags, kv_cache_dtype=wide)))
+    if is_open and extras(flags):
+        remedies.append(Remedy("flags", without_extras(flags)))
+    tried = [remedy for remedy, _ in evidence.reruns]
     return next((remedy for remedy in remedies if remedy not in tried), None)
 
 
-def without_extras(flags: EngineFlags) -> EngineFlags | None:
-    if not (flags.quantization or flags.extra):
+def concluded(evidence: Evidence) -> Diagnosis | None:
+    """QUANT's diagnosis, with what its reruns prove. None if nothing was measured."""
+    measured, linted, compiled = evidence.measured, evidence.linted, evidence.compiled
+    if not isinstance(measured, Measurements) or linted is None:
         return None
-    return flags.model_copy(update={"quantization": None, "extra": ()})
+    if evidence.command == "compare" and evidence.manifest is None:
+        return None
+
+    def diagnosed(run: Measurements, flags: EngineFlags) -> Diagnosis:
+        steps = compiled.decode if run is measured and isinstance(compiled, Measurements) else []
+        return diagnose(
+            Case(run, linted.inventory, flags, evidence.prompts, evidence.manifest, steps)
+        )
+
+    diagnosis = diagnosed(measured, evidence.flags)
+    # A rerun that crashed, or measured less, verifies nothing.
+    for remedy, run in evidence.reruns:
+        if isinstance(run, Measurements):
+            rerun = diagnosed(run, remedy.flags)
+            if all(
+                rerun.checks.get(name) == RAN for name, it in diagnosis.checks.items() if it == RAN
+            ):
+                diagnosis = replace(diagnosis, problems=_proved(diagnosis, remedy, rerun))
+    return diagnosis
 
 
-def apply_rerun(diagnosis: Diagnosis, remedy: Remedy, rerun: Diagnosis) -> None:
-    """Rewrite the diagnosis with what the rerun showed."""
-    if set(rerun.skipped) - set(diagnosis.skipped):
-        return
-    if remedy.suspect == "dtype" and not overflow.is_finite(diagnosis.case):
-        if overflow.is_finite(rerun.case):
-            _confirm_overflow(diagnosis, rerun)
-        return
-    cured = _unexplained(diagnosis.drafts)
-    if not cured or _unexplained(rerun.drafts) or _only_crossed_a_line(diagnosis, rerun, cured):
-        return
-    cause = _cause(diagnosis, remedy)
-    cause.evidence["verified"] = True
-    cause.sites = next((draft.sites for draft in cured if draft.blame and draft.sites), [])
-    if rerun.logits and rerun.logits.kl_mean is not None:
-        cause.message += f" Without it, mean KL is {rerun.logits.kl_mean:.3g}."
-    for draft in diagnosis.drafts:
-        if (
-            draft in cured
-            or draft.cause in cured
-            or (draft.severity == "warn" and _is_gone(draft, rerun))
-        ):
-            draft.cause, draft.blame, draft.fix = cause, None, cause.fix
-    diagnosis.drafts[:] = [cause, *(it for it in diagnosis.drafts if it.code != "loss-sources")]
+def _proved(before: Diagnosis, remedy: Remedy, after: Diagnosis) -> list[Problem]:
+    remaining = {it.key for it in after.problems}
+    gone = [it for it in before.problems if it.key not in remaining and it.blamed in _OPEN_BLAME]
+    cures = tuple(it.key for it in gone if it.severity != "info")
+    if remedy.suspect == "dtype" and not overflow.is_finite(before.case):
+        return (
+            _overflowed(before, after, cures) if overflow.is_finite(after.case) else before.problems
+        )
+    cured, left = _unexplained(before.problems), _unexplained(after.problems)
+    if not all(map(_is_budget, cured)):
+        left = [it for it in left if not _is_budget(it)]
+    kl, kl_after = (it.logits.kl_mean if it.logits else None for it in (before, after))
+    share = 1 - kl_after / kl if kl and kl_after is not None else 1.0
+    # A model at the edge of its budget falls to either side of it on rounding alone.
+    is_chance = not any(it.blamed for it in cured) and 1 - share > thresholds.CURED_KL_SHARE
+    if not cured or left or is_chance:
+        return before.problems
+    cause = _cause(before.case, remedy)
+    without = "" if kl_after is None else f" Without it, mean KL is {kl_after:.3g}."
+    cause = replace(
+        cause,
+        message=cause.message + without,
+        fix=cause.fix + VERIFIED,
+        evidence={"verified": True},
+        sites=next((it.sites for it in cured if it.blamed and it.sites), ()),
+        loss_share=max(0.0, share),
+        cures=cures,
+    )
+    return [cause, *before.problems]
 
 
-def blame_flags(crash: Draft, flags: EngineFlags) -> None:
-    """For a crash that a run without the extra flags did not have."""
-    crash.blame, crash.fix = "flags", f"Serve without {_extras(flags)}.{_VERIFIED}"
-    crash.evidence["verified"] = True
-
-
-def _unexplained(drafts: list[Draft]) -> list[Draft]:
-    """Failures that are not down to the files. A budget that the user set is no mystery."""
-    return [
-        draft
-        for draft in drafts
-        if draft.severity == "fail"
-        and draft.cause is None
-        and draft.blame not in _SETTLED
-        and not draft.evidence.get("users_budget")
-    ]
-
-
-def _only_crossed_a_line(before: Diagnosis, after: Diagnosis, cured: list[Draft]) -> bool:
-    """A model at the edge of its budget falls to either side of it on rounding alone."""
-    if any(draft.blame for draft in cured) or not (before.logits and after.logits):
-        return False
-    kl, kl_after = before.logits.kl_mean, after.logits.kl_mean
-    return kl is not None and kl_after is not None and kl_after > thresholds.CURED_KL_SHARE * kl
-
-
-def _is_gone(draft: Draft, rerun: Diagnosis) -> bool:
-    return all(other.code != draft.code for other in rerun.drafts)
-
-
-def _confirm_overflow(diagnosis: Diagnosis, rerun: Diagnosis) -> None:
-    case, drafts = diagnosis.case, diagnosis.drafts
-    roots = (it for it in drafts if it.code in ("fp16-overflow", "non-finite") and it.cause is None)
-    old = next((draft for draft in roots if draft.blame != "weights"), None)
-    if old is None:
-        return
-    new = old
+def _overflowed(before: Diagnosis, after: Diagnosis, cures: tuple[str, ...]) -> list[Problem]:
+    """NaN in float16, and none in bfloat16."""
+    problems = before.problems
+    seen = (
+        it
+        for it in problems
+        if it.code in ("fp16-overflow", "non-finite") and it.blamed != "weights"
+    )
+    new = old = next((it for it in seen if cause_of(it, problems) is None), None)
+    if old is None or new is None:
+        return problems
     if old.code == "non-finite":
-        first = overflow.first_non_finite(case)
-        found = rerun.case.ranges.get(first.site) if first else None
+        first = overflow.first_non_finite(before.case)
+        found = after.case.ranges.get(first.site) if first else None
         reach = f"In bfloat16 this reaches {found.absmax:,.0f}" if found else "It overflows"
-        new = overflow.overflow(case, old.sites[:1], reach, found.absmax if found else None)
-    new.fix += _VERIFIED
-    new.evidence["verified"] = True
-    drafts[drafts.index(old)] = new
-    for draft in drafts:
-        if draft.cause is old:
-            draft.cause, draft.fix = new, new.fix
-        elif draft.blame in ("unknown", "engine") and _is_gone(draft, rerun):
-            draft.cause, draft.blame, draft.fix = new, None, new.fix
+        new = overflow.overflow(before.case, old.sites[:1], reach, found.absmax if found else None)
+    evidence = new.evidence | {"verified": True}
+    new = replace(new, fix=new.fix + VERIFIED, evidence=evidence, cures=cures)
     # The NaN hid whatever else is wrong.
-    known = {draft.code for draft in drafts}
-    drafts += [it for it in rerun.drafts if it.blame and not it.cause and it.code not in known]
+    known = {it.code for it in problems}
+    hidden = [it for it in after.problems if it.blamed and it.code not in known]
+    return [*(new if it is old else it for it in problems), *hidden]
 
 
-def _cause(diagnosis: Diagnosis, remedy: Remedy) -> Draft:
-    case = diagnosis.case
+def _unexplained(problems: list[Problem]) -> list[Problem]:
+    """Failures that are not down to the files, or to each other."""
+    failures = (it for it in problems if it.severity == "fail" and it.blamed in _OPEN_BLAME)
+    return [it for it in failures if cause_of(it, problems) is None]
+
+
+def _is_budget(problem: Problem) -> bool:
+    return CODES[problem.code].shows_in == "budget"
+
+
+def _cause(case: Case, remedy: Remedy) -> Problem:
     if remedy.suspect == "kv-cache":
         if remedy.flags.kv_cache_dtype:
             fix = (
@@ -136,18 +141,9 @@ def _cause(diagnosis: Diagnosis, remedy: Remedy) -> Draft:
             fix = f"Serve without --kv-cache-dtype {case.flags.kv_cache_dtype}."
         cache = case.measured.engine.kv_cache_dtype
         message = f"The weights are sound: the {cache} KV cache ruins the output."
-        return Draft("kv-cache-corrupts", "fail", message, fix + _VERIFIED, blame="kv-cache")
+        return Problem("kv-cache-corrupts", message, fix, blame="kv-cache")
     if remedy.suspect == "dtype":
         message = "The weights are sound: running in float16 ruins the output."
-        return Draft(
-            "flag-corrupts", "fail", message, overflow.use_bfloat16(case) + _VERIFIED, blame="dtype"
-        )
-    extras = _extras(case.flags)
-    message = f"The weights are sound: {extras} ruins the output."
-    return Draft(
-        "flag-corrupts", "fail", message, f"Serve without {extras}.{_VERIFIED}", blame="flags"
-    )
-
-
-def _extras(flags: EngineFlags) -> str:
-    return " ".join(EngineFlags(quantization=flags.quantization, extra=flags.extra).shown())
+        return Problem("flag-corrupts", message, overflow.use_bfloat16(case), blame="dtype")
+    message = f"The weights are sound: {extras(case.flags)} ruins the output."
+    return Problem("flag-corrupts", message, f"Serve without {extras(case.flags)}.", blame="flags")

@@ -4,11 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from quantcheck import _thresholds as thresholds
-from quantcheck._diagnosis.case import Draft
-from quantcheck._diagnosis.symptoms import LOSS_FIX, NO_REFERENCE_FIX
+from quantcheck._diagnosis.budgets import LOSS_FIX
+from quantcheck._diagnosis.symptoms import NO_REFERENCE_FIX
 from quantcheck._metrics.statistics import sign_test
 from quantcheck._prompts.replies import State, thinking_state, tool_call_state
 from quantcheck._prompts.rows import Prompt
+from quantcheck._schema.problems import Problem
 from quantcheck._schema.report import Behaviour, Generation, Text
 
 
@@ -55,8 +56,8 @@ def behaviours(generations: list[Generation], prompts: list[Prompt]) -> list[Beh
     return rows
 
 
-def structure_findings(generations: list[Generation], prompts: list[Prompt]) -> list[Draft]:
-    drafts = []
+def structure_problems(generations: list[Generation], prompts: list[Prompt]) -> list[Problem]:
+    problems = []
     for structure in (_THINKING, _CALLS):
         pairs = _pairs(structure, generations, prompts)
         row = _behaviour(structure, pairs)
@@ -71,8 +72,10 @@ def structure_findings(generations: list[Generation], prompts: list[Prompt]) -> 
             evidence["reference"] = row.reference_begun - row.reference_sound
             message += f", against {evidence['reference']} of the reference's {row.reference_begun}"
         if notable:
-            drafts.append(Draft(structure.code, "warn", f"{message}.", fix, evidence=evidence))
-    return drafts
+            problems.append(
+                Problem(structure.code, f"{message}.", fix, (), "warn", evidence=evidence)
+            )
+    return problems
 
 
 def _pairs(

@@ -4,10 +4,12 @@ import math
 
 from quantcheck import _thresholds as thresholds
 from quantcheck._diagnosis.answers import symptoms
-from quantcheck._diagnosis.case import Case, Draft
+from quantcheck._diagnosis.budgets import LOSS_FIX
+from quantcheck._diagnosis.case import Case
 from quantcheck._metrics.statistics import mean, sign_test
 from quantcheck._prompts.rows import Prompt
 from quantcheck._schema.measurements import Answer
+from quantcheck._schema.problems import Problem
 from quantcheck._schema.report import Generation, Severity, Text
 
 _WORDS = {
@@ -16,7 +18,6 @@ _WORDS = {
     "word-salad": "are word salad",
     "never-stops": "run to the token limit",
 }
-LOSS_FIX = "Use more bits or a smaller group, calibrate, or keep the costliest layers in 16 bits."
 NO_REFERENCE_FIX = "Run `quantcheck compare` against the reference to find the layer."
 
 
@@ -39,7 +40,7 @@ def generations(
     return found
 
 
-def text_findings(answers: list[Generation]) -> list[Draft]:
+def text_problems(answers: list[Generation]) -> list[Problem]:
     def is_new(code: str, it: Generation) -> bool:
         return code in it.quantized.symptoms and code not in _reference_symptoms(it)
 
@@ -52,7 +53,7 @@ def text_findings(answers: list[Generation]) -> list[Draft]:
         # A reference that is often degenerate itself leaves a few fair answers by luck.
         mended = sum(bool(_reference_symptoms(it)) and not it.quantized.symptoms for it in answers)
         is_the_rule &= sign_test(degenerate, mended) < thresholds.SIGNIFICANCE
-    drafts = []
+    problems = []
     for code, words in _WORDS.items():
         worse = sum(is_new(code, it) for it in answers)
         before = sum(code in _reference_symptoms(it) for it in answers)
@@ -67,19 +68,19 @@ def text_findings(answers: list[Generation]) -> list[Draft]:
         if notable or fails:
             against = f", against {before} of the reference's" if has_reference else ""
             severity: Severity = "fail" if fails else "warn"
-            drafts.append(
-                Draft(
+            problems.append(
+                Problem(
                     code,
-                    severity,
                     f"{count} of {len(answers)} answers {words}{against}.",
                     LOSS_FIX if has_reference else NO_REFERENCE_FIX,
+                    severity=severity,
                     evidence={"answers": len(answers), "quantized": count, "reference": before},
                 )
             )
-    return drafts
+    return problems
 
 
-def ignored_stop(case: Case) -> list[Draft]:
+def ignored_stop(case: Case) -> list[Problem]:
     """The model ends its turn, and the engine doesn't know that token for a stop."""
     stops = {answer.token_ids[-1] for answer in case.reference_answers if answer.stopped}
     passed = [found for it in case.measured.answers if (found := stops & set(it.token_ids[:-1]))]
@@ -87,19 +88,19 @@ def ignored_stop(case: Case) -> list[Draft]:
         return []
     tokens = sorted(set().union(*passed))
     return [
-        Draft(
+        Problem(
             "never-stops",
-            "fail",
             f"{len(passed)} of {len(case.measured.answers)} answers run on past token {tokens}, "
             "where the reference stops.",
             f"Add {tokens} to eos_token_id in generation_config.json.",
             blame="config",
+            spoils_answers=True,
             evidence={"token_ids": tokens},
         )
     ]
 
 
-def entropy_findings(case: Case) -> list[Draft]:
+def entropy_problems(case: Case) -> list[Problem]:
     if case.manifest is None:
         return _on_raw_text(case)
     scores = case.measured.scores
@@ -113,7 +114,7 @@ def entropy_findings(case: Case) -> list[Draft]:
     return []
 
 
-def _on_raw_text(case: Case) -> list[Draft]:
+def _on_raw_text(case: Case) -> list[Problem]:
     """With no reference, only the built-in prose has a known difficulty."""
     prose = [
         score
@@ -128,14 +129,13 @@ def _on_raw_text(case: Case) -> list[Draft]:
         perplexity = math.exp(min(surprisal, 50))
         message = f"Its perplexity on plain English prose is {perplexity:,.0f}: it can't read."
         evidence = {"perplexity": perplexity}
-        return [Draft("word-salad", "fail", message, NO_REFERENCE_FIX, evidence=evidence)]
+        return [Problem("word-salad", message, NO_REFERENCE_FIX, evidence=evidence)]
     return []
 
 
-def _collapse(context: str, entropy: float, **evidence: float) -> Draft:
-    return Draft(
+def _collapse(context: str, entropy: float, **evidence: float) -> Problem:
+    return Problem(
         "entropy-collapse",
-        "fail",
         f"Next-token entropy is {entropy:.2f} nats, {context}: sampling has no choices left.",
         "Check the scale of the final norm, the head and any logit scale in the config.",
         evidence={"quantized": entropy, **evidence},

@@ -13,7 +13,7 @@ import psutil
 
 from quantcheck._environment import number_from
 from quantcheck._errors import QuantcheckError
-from quantcheck._options import EngineName
+from quantcheck._options.flags import EngineName
 
 TESTED_VLLM = ((0, 32), (0, 35))
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from quantcheck._checkpoint.files import Checkpoint
-from quantcheck._options import EngineFlags
+from quantcheck._options.flags import EngineFlags
 from quantcheck._schema.measurements import EngineInfo
 
 TOP_LOG_PROBABILITIES = 5

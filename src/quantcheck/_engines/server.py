@@ -11,7 +11,7 @@ import httpx
 
 from quantcheck._errors import QuantcheckError, UnmeasurableError
 from quantcheck._files import parse_json
-from quantcheck._options import SAMPLING_TEMPERATURE, Preset
+from quantcheck._options.presets import SAMPLING_TEMPERATURE, Preset
 from quantcheck._prompts import markers
 from quantcheck._prompts.messages import message_text
 from quantcheck._prompts.rows import Prompt

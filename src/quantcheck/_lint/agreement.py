@@ -3,11 +3,12 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from quantcheck._lint.formats.compressed import CompressedTensors
-from quantcheck._lint.fusion import ALWAYS_CONFIGURED
-from quantcheck._lint.layouts import stored_codes
-from quantcheck._lint.problems import Effect, Problem, some
+from quantcheck._checkpoint.formats.compressed import CompressedTensors
+from quantcheck._checkpoint.formats.layouts import stored_codes
+from quantcheck._checkpoint.fusion import ALWAYS_CONFIGURED
+from quantcheck._lint.problems import some
 from quantcheck._lint.survey import Member, Survey, Unit
+from quantcheck._schema.problems import Effect, Problem
 from quantcheck._schema.report import Severity
 
 # The model classes that build their router under the quantization config.

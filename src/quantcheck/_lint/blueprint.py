@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from functools import lru_cache
 
-from quantcheck._lint.fusion import EXPERT_ROLES
+from quantcheck._checkpoint.fusion import EXPERT_ROLES
 
 Shape = tuple[int, ...]
 # A routed expert's tensor: the layer's experts, the expert, the projection, the tensor.

@@ -4,22 +4,28 @@ import re
 from collections.abc import Iterator
 
 from quantcheck._checkpoint.files import INDEX
+from quantcheck._checkpoint.formats.layouts import (
+    CODE_LEAVES,
+    Need,
+    needs,
+    same_shape,
+    stored_codes,
+)
 from quantcheck._checkpoint.headers import WIDE_FLOATS, TensorInfo
-from quantcheck._checkpoint.naming import side_part
+from quantcheck._checkpoint.naming import CACHE_SCALE, side_part
 from quantcheck._lint.agreement import is_mixed
 from quantcheck._lint.blueprint import Blueprint, canonical
-from quantcheck._lint.layouts import CODE_LEAVES, Need, needs, same_shape, stored_codes
-from quantcheck._lint.problems import Effect, Problem, some
+from quantcheck._lint.problems import some
 from quantcheck._lint.survey import Member, Survey, Unit
 from quantcheck._schema import sites
+from quantcheck._schema.problems import Effect, Problem
 from quantcheck._schema.report import Severity
 
 _EXPORT_AGAIN = "Export the checkpoint again."
-_CACHE_SCALE = re.compile(r"(^|\.)([qkv]|kv|prob)_(scale|zero_point)$|_cache\.scale$")
 # vLLM passes over these wherever it has no place for them.
 _PASSED_OVER = re.compile(
     r"(^|\.)(bias|masked_bias|g_idx)$|rotary(_pos)?_emb\.(inv_freq|cos_cached|sin_cached)$|"
-    + _CACHE_SCALE.pattern
+    + CACHE_SCALE.pattern
 )
 # Mistral's names for an FP8 module's scales, which vLLM maps to its own.
 _ALIASES = {"weight_scale": "weight_scale_inv", "input_scale": "activation_scale"}
@@ -34,7 +40,7 @@ def completeness_problems(survey: Survey) -> Iterator[Problem]:
         yield from _stray_problems(survey, survey.blueprint)
         yield from _absent_problems(survey, survey.blueprint)
     if survey.format.has_cache_scales and not any(
-        map(_CACHE_SCALE.search, survey.checkpoint.tensors)
+        map(CACHE_SCALE.search, survey.checkpoint.tensors)
     ):
         message = "The config asks for an FP8 KV cache and stores no scales for it, so 1.0 is used."
         fix = "Export k_scale and v_scale, or remove the cache scheme from the config."

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from quantcheck._lint.layouts import Layout
-from quantcheck._lint.problems import EVERYWHERE, Effect, Scope
+from quantcheck._checkpoint.formats.layouts import Layout
+from quantcheck._schema.problems import EVERYWHERE, Effect, Scope
 
 _MARLIN_GROUPS = (None, 32, 64, 128)
 # From 0.24 Marlin pads to its tiles, and `--quantization awq` no longer forces the plain kernel.

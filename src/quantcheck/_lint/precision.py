@@ -3,12 +3,13 @@
 import re
 from collections.abc import Iterator
 
+from quantcheck._checkpoint.dtypes import named_dtype, serving_dtype
 from quantcheck._checkpoint.files import Checkpoint, read_json_object
 from quantcheck._checkpoint.hub import download_config
-from quantcheck._checkpoint.schemes import named_dtype, serving_dtype
 from quantcheck._errors import QuantcheckError
 from quantcheck._files import read_text
-from quantcheck._lint.problems import Problem, Target
+from quantcheck._lint.problems import Target
+from quantcheck._schema.problems import Problem
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 

@@ -1,20 +1,23 @@
-"""What a rule reports, and the vLLM releases and hardware that it holds for."""
+"""Lint's problems, held to where the checkpoint is to be served, and grouped by cause."""
 
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from dataclasses import dataclass, replace
+from typing import Any
 
 from quantcheck._errors import QuantcheckError
-from quantcheck._options import EngineFlags
-from quantcheck._schema.report import Severity
+from quantcheck._options.flags import EngineFlags
+from quantcheck._schema.problems import (
+    EVERYWHERE,
+    NEWEST,
+    OLDEST,
+    Problem,
+    Release,
+    Scope,
+    release_name,
+)
 
-Release = tuple[int, int]
-# The source of every minor release in this range was read for the rules' own ranges.
-OLDEST, NEWEST = (0, 11), (0, 35)
-# `likely-crash` hangs on a model's own loader, so a run in the engine can refute it.
-Effect = Literal["crash", "likely-crash", "misload"]
 _MOST_NAMED = 7
 
 
@@ -26,56 +29,23 @@ class Target:
     on_gpu: bool
     flags: EngineFlags
 
-
-@dataclass(frozen=True, slots=True)
-class Scope:
-    since: Release = OLDEST
-    until: Release = NEWEST
-    gpu_only: bool = False
-    # It bites only under `--quantization` with this value.
-    forced: str | None = None
-
-    def holds(self, target: Target) -> bool:
+    def is_in(self, scope: Scope) -> bool:
         return (
-            self.since <= min(max(target.release, OLDEST), NEWEST) <= self.until
-            and (target.on_gpu or not self.gpu_only)
-            and self.forced in (None, target.flags.quantization)
+            scope.since <= min(max(self.release, OLDEST), NEWEST) <= scope.until
+            and (self.on_gpu or not scope.gpu_only)
+            and scope.forced in (None, self.flags.quantization)
         )
 
-    def __str__(self) -> str:
-        if self.until == NEWEST:
-            releases = f"{spelled(self.since)} and later"
-        else:
-            releases = " to ".join(dict.fromkeys(map(spelled, (self.since, self.until))))
-        forced = f" with --quantization {self.forced}" if self.forced else ""
-        return f"vLLM {releases}{' on a GPU' if self.gpu_only else ''}{forced}"
-
-
-EVERYWHERE = Scope()
-
-
-@dataclass(frozen=True, slots=True)
-class Problem:
-    code: str
-    message: str
-    fix: str
-    # As the checkpoint spells them.
-    modules: tuple[str, ...] = ()
-    severity: Severity = "fail"
-    effect: Effect = "misload"
-    scope: Scope = EVERYWHERE
-    evidence: dict[str, Any] = field(default_factory=dict)
-
-    def under(self, target: Target) -> "Problem":
+    def meeting(self, problem: Problem) -> Problem:
         """It fails where it holds, and warns where it holds only for others."""
-        if self.scope == EVERYWHERE:
-            return self
-        holds = self.scope.holds(target)
+        scope, holds = problem.scope, self.is_in(problem.scope)
+        if scope == EVERYWHERE:
+            return problem
         return replace(
-            self,
-            message=f"{self.message} This {'holds' if holds else 'bites only'} on {self.scope}.",
-            severity=self.severity if holds else "warn",
-            evidence=self.evidence | {"holds_for": str(self.scope)},
+            problem,
+            message=f"{problem.message} This {'holds' if holds else 'bites only'} on {scope}.",
+            severity=problem.severity if holds else "warn",
+            evidence=problem.evidence | {"holds_for": str(scope)},
         )
 
 
@@ -108,12 +78,10 @@ def some(names: Iterable[object]) -> str:
 def parse_release(text: str) -> Release:
     match = re.match(r"\s*v?(\d{1,4})\.(\d{1,4})(?!\d)", text)
     if match is None:
-        raise QuantcheckError(f"--vllm-version {text}: give a release, such as {spelled(NEWEST)}.")
+        raise QuantcheckError(
+            f"--vllm-version {text}: give a release, such as {release_name(NEWEST)}."
+        )
     return int(match[1]), int(match[2])
-
-
-def spelled(release: Release) -> str:
-    return "{}.{}".format(*release)
 
 
 def _extent(modules: list[str]) -> str:

@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from quantcheck import _thresholds as thresholds
+from quantcheck._checkpoint.formats.layouts import Layout
+from quantcheck._checkpoint.fusion import SPLIT_BY_INPUTS, SPLIT_BY_OUTPUTS
 from quantcheck._lint.agreement import is_mixed
-from quantcheck._lint.fusion import SPLIT_BY_INPUTS, SPLIT_BY_OUTPUTS
 from quantcheck._lint.kernels import Obstacle, expert_obstacles, linear_obstacles
-from quantcheck._lint.layouts import Layout
-from quantcheck._lint.problems import Problem, Target
+from quantcheck._lint.problems import Target
 from quantcheck._lint.survey import Survey, Unit
+from quantcheck._schema.problems import Problem
 from quantcheck._schema.report import Parallel
 
 _SIZES = range(1, 17)
@@ -53,7 +54,7 @@ class Splits:
 
     def problems(self) -> Iterator[Problem]:
         flags = self._target.flags
-        ranks, whole = flags.tensor_parallel_size, flags.enable_expert_parallel
+        ranks, whole = flags.tensor_parallel_size, bool(flags.enable_expert_parallel)
         on_one = dict(self._obstacles(1, whole_experts=False))
         for form, obstacle in on_one.items():
             if form and self._matters(obstacle):
@@ -74,10 +75,10 @@ class Splits:
                         return
 
     def _matters(self, obstacle: Obstacle) -> bool:
-        return not obstacle.is_possible_only or obstacle.scope.holds(self._target)
+        return not obstacle.is_possible_only or self._target.is_in(obstacle.scope)
 
     def _blocks(self, obstacle: Obstacle) -> bool:
-        return not obstacle.is_possible_only and obstacle.scope.holds(self._target)
+        return not obstacle.is_possible_only and self._target.is_in(obstacle.scope)
 
     def _is_known(self, obstacle: Obstacle, on_one: Obstacle | None) -> bool:
         """What stops one rank has been reported already."""
@@ -155,8 +156,10 @@ class Splits:
         if not self._blocks(obstacle):
             # The table is for the release at hand, and the advice is for those where this bites.
             there = replace(self._target, release=obstacle.scope.until, on_gpu=True)
-            flags = there.flags.model_copy(update={"quantization": obstacle.scope.forced})
-            if obstacle.scope.holds(there := replace(there, flags=flags)) and there != self._target:
+            flags = replace(there.flags, quantization=obstacle.scope.forced)
+            if (there := replace(there, flags=flags)).is_in(
+                obstacle.scope
+            ) and there != self._target:
                 return Splits(self._survey, there)._split_problem(ranks, form, obstacle)
         fix = f"Use --tensor-parallel-size {usable}." if usable else "Use pipeline parallelism."
         if working(True) not in ("", usable):

@@ -5,12 +5,17 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from quantcheck._checkpoint.files import Checkpoint
+from quantcheck._checkpoint.formats.base import Choice, Format, Kind, Query
+from quantcheck._checkpoint.formats.layouts import (
+    PLAIN,
+    is_stored_quantized,
+    stored_codes,
+    stored_sizes,
+)
+from quantcheck._checkpoint.fusion import EXPERT_ROLES, FUSED_INTO, ROUTERS, SHARD_ORDER
 from quantcheck._checkpoint.headers import TensorInfo
 from quantcheck._checkpoint.naming import Naming, layers_prefix, side_part
 from quantcheck._lint.blueprint import ONE_EXPERT, STACKED, Blueprint, canonical
-from quantcheck._lint.formats.base import Choice, Format, Kind, Query
-from quantcheck._lint.fusion import EXPERT_ROLES, FUSED_INTO, ROUTERS, SHARD_ORDER
-from quantcheck._lint.layouts import PLAIN, is_stored_quantized, stored_codes, stored_sizes
 from quantcheck._lint.problems import natural_order
 from quantcheck._schema import sites
 

@@ -4,23 +4,26 @@ import math
 import re
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from quantcheck import _thresholds as thresholds
-from quantcheck._lint.fusion import FUSED_INTO
-from quantcheck._lint.layouts import Layout
-from quantcheck._lint.problems import Problem, some
+from quantcheck._checkpoint.formats.layouts import Layout
+from quantcheck._checkpoint.fusion import FUSED_INTO
+from quantcheck._lint.problems import some
 from quantcheck._lint.scan import Codes, Scales, Scanned
 from quantcheck._lint.survey import Member, Survey, Unit
+from quantcheck._schema.problems import Problem
 
 _FP8_MAX, _FP4_MAX = 448.0, 6.0
 # Attention masks, and bounds that clip nothing.
 _MAY_BE_INFINITE = ("mask", "masked_bias", "_min", "_max")
+_Test = Callable[[str], bool]
 _GLOBAL_SCALES = ("weight_global_scale", "weight_scale_2")
 _EXPORT_AGAIN = "Quantize and export again, and check the calibration run for NaN or idle modules."
 
 
-def value_problems(survey: Survey, scanned: Scanned) -> Iterator[Problem]:
+def value_problems(survey: Survey, scanned: Scanned, may_be_dead: _Test) -> Iterator[Problem]:
+    """`may_be_dead` says whether a module is all zeros in the reference too."""
     for name, found in scanned.items():
         is_finite = found.is_finite if isinstance(found, Codes) else math.isfinite(found.peak)
         if not is_finite and survey.is_loaded(name) and not name.endswith(_MAY_BE_INFINITE):
@@ -34,25 +37,28 @@ def value_problems(survey: Survey, scanned: Scanned) -> Iterator[Problem]:
             own = {
                 leaf: it for leaf in member.tensors if (it := scanned.get(f"{member.name}.{leaf}"))
             }
-            yield from _weight_problems(unit, member, own)
+            yield from _weight_problems(unit, member, own, may_be_dead)
             if member.is_quantized and not member.choice.layout.is_plain:
                 yield from _zero_point_problems(member, own)
                 yield from _input_problems(member, own)
-                yield from _scale_problems(member, own, sizes[f"{kind}.{member.role}"])
+                yield from _scale_problems(member, own, sizes[f"{kind}.{member.role}"], may_be_dead)
         yield from _global_scale_problems(unit, scanned)
     for alike in sizes.values():
         yield from _outlier_problems(alike)
     yield from _cache_problems(scanned)
 
 
-def _weight_problems(unit: Unit, member: Member, own: Scanned) -> Iterator[Problem]:
+def _weight_problems(
+    unit: Unit, member: Member, own: Scanned, may_be_dead: _Test
+) -> Iterator[Problem]:
     layout = member.choice.layout
     leaf = layout.codes if layout.codes in own else "weight"
     codes = own.get(leaf)
     if not isinstance(codes, Codes) or member.tensors[leaf].elements < 2:
         return
     # Some towers start a projection at zero on purpose.
-    if codes.constant is not None and codes.is_finite and unit.kind != "tower":
+    is_dead = codes.constant is not None and codes.is_finite and unit.kind != "tower"
+    if is_dead and not may_be_dead(member.name):
         what = "zero" if codes.constant == 0 else "the same"
         message = f"Every value in its {leaf} is {what}: the module is dead."
         yield Problem(
@@ -90,7 +96,9 @@ def _zero_point_problems(member: Member, own: Scanned) -> Iterator[Problem]:
         yield Problem("bad-zero-points", message, _EXPORT_AGAIN, (member.name,))
 
 
-def _scale_problems(member: Member, own: Scanned, alike: dict[str, float]) -> Iterator[Problem]:
+def _scale_problems(
+    member: Member, own: Scanned, alike: dict[str, float], may_be_dead: _Test
+) -> Iterator[Problem]:
     layout, place = member.choice.layout, (member.name,)
     scales = own.get(layout.scale)
     if not isinstance(scales, Scales):
@@ -108,7 +116,8 @@ def _scale_problems(member: Member, own: Scanned, alike: dict[str, float]) -> It
         f"{scales.zeros:,} of its {scales.elements:,} scales are zero, which erases their weights."
     )
     if scales.zeros > thresholds.DEAD_SCALES * scales.elements:
-        yield Problem("bad-scale", share, _EXPORT_AGAIN, place, evidence={"dead": True})
+        if not may_be_dead(member.name):
+            yield Problem("bad-scale", share, _EXPORT_AGAIN, place, evidence={"dead": True})
         return
     # A scale that is itself in 8 bits underflows for a healthy group of small weights.
     if scales.zeros and member.tensors[layout.scale].bits > 8:

@@ -5,7 +5,7 @@ from quantcheck._measure import logits, planning
 from quantcheck._measure.generation import generate
 from quantcheck._measure.session import Session
 from quantcheck._measure.spelling import spell
-from quantcheck._options import Preset
+from quantcheck._options.presets import Preset
 from quantcheck._prompts.rows import Prompt
 from quantcheck._schema.measurements import Measurements
 
@@ -24,6 +24,7 @@ def measure_alone(
             scored = session.ask(Instrument.score, targets=targets, rows=rows, watch_range=True)
             found.scores += logits.by_prompt(sequences, scored)
         found.ranges = session.ranges()
+        session.ran("self-check", "range")
     spell(session.tokenizer, everything, [], found)
-    found.skipped = session.skipped
+    found.checks = session.checks
     return found

@@ -1,7 +1,6 @@
 """QUANT's passes, against a recording."""
 
 from collections.abc import Callable
-from contextlib import suppress
 
 from quantcheck._capture.instrument import Tap
 from quantcheck._checkpoint.files import Checkpoint
@@ -16,7 +15,7 @@ from quantcheck._metrics.alignment import StreamMap
 from quantcheck._prompts.encode import encode
 from quantcheck._recording.manifest import Manifest
 from quantcheck._recording.tensors import TensorFiles
-from quantcheck._schema.measurements import Measurements
+from quantcheck._schema.measurements import RAN, Measurements
 
 
 def measure_candidate(
@@ -24,14 +23,14 @@ def measure_candidate(
 ) -> Measurements:
     found = Measurements(engine=session.info)
     passes = _Passes(session, manifest, files, found)
-    session.skipped |= manifest.skipped
+    session.checks |= {name: it for name, it in manifest.checks().items() if it != RAN}
     # First and unhooked, so that a crash is plainly the model's.
     passes.generate()
     passes.unless_skipped(passes.score, "logits", "self-check", "range", "decode")
     passes.unless_skipped(passes.probe, "probes", "layers", "experts")
     # This only says whose fault a defect is, so a verdict doesn't depend on it.
-    with suppress(UnmeasurableError):
-        check_stored(session, manifest, files, checkpoint, found)
+    with session.attempt():
+        check_stored(session, manifest, files, checkpoint, passes.basis.scale, found)
     passes.unless_skipped(passes.send_streams, "layers")
     with session.attempt("layers", "decode", "experts"):
         passes.prefill_replayed()
@@ -39,7 +38,7 @@ def measure_candidate(
     passes.unless_skipped(passes.replay, "layers")
     passes.unless_skipped(passes.decode, "decode")
     spell(session.tokenizer, manifest.sequences, manifest.replayed_ids(), found)
-    found.skipped = session.skipped
+    found.checks = session.checks
     return found
 
 
@@ -48,7 +47,7 @@ def measure_compiled(session: Session, manifest: Manifest, files: TensorFiles) -
     with session.attempt("compiled"):
         logits.send_head(session, files)
         found.decode = measure_decode(session, manifest, files, None)
-    found.skipped = session.skipped
+    found.checks = session.checks
     return found
 
 
@@ -58,7 +57,7 @@ class _Passes:
     ) -> None:
         self._session, self._manifest, self._files, self._found = session, manifest, files, found
         self._run = (session, manifest, files)
-        self._basis = StreamMap()
+        self.basis = StreamMap()
         self._prefilled = layers.Prefilled()
 
     def unless_skipped(self, step: Callable[[], None], check: str, *dependents: str) -> None:
@@ -85,15 +84,15 @@ class _Passes:
         logits.measure_scores(*self._run, self._found)
 
     def probe(self) -> None:
-        self._basis, self._found.basis = probes.find_basis(*self._run)
-        probes.measure_probes(*self._run, self._found)
+        self.basis, self._found.basis = probes.find_basis(*self._run)
+        probes.measure_probes(*self._run, self.basis.scale, self._found)
 
     def probe_experts(self) -> None:
         if self._manifest.mixtures:
-            experts.probe_experts(*self._run, self._basis, self._found)
+            experts.probe_experts(*self._run, self.basis, self._found)
 
     def send_streams(self) -> None:
-        layers.send_streams(self._session, self._files, self._basis)
+        layers.send_streams(self._session, self._files, self.basis)
 
     def prefill_replayed(self) -> None:
         """One pass gives drift, routing, and the prefill that decoding is held against."""

@@ -7,7 +7,7 @@ from quantcheck._measure.layers import Prefilled
 from quantcheck._measure.session import Session
 from quantcheck._recording.manifest import Manifest
 from quantcheck._recording.tensors import TensorFiles
-from quantcheck._schema.measurements import DecodeRun
+from quantcheck._schema.measurements import RAN, DecodeRun, not_applicable
 
 # Short enough that no engine splits the prefill, so that each call for logits is a step.
 _LONGEST_PROMPT = 48
@@ -26,7 +26,10 @@ def measure_decode(
         _decode(session, manifest, files, prefilled, batch, steps)
         for batch, steps in session.through("decoding", plans)
     )
-    return [run for run in runs if run is not None]
+    done, check = [run for run in runs if run is not None], "decode" if prefilled else "compiled"
+    result = RAN if done else not_applicable("no sequence is long enough to decode")
+    session.checks.setdefault(check, result)
+    return done
 
 
 def _decode(

@@ -94,3 +94,4 @@ def probe_experts(
             error, gain = error_and_gain(*pair)
             deviation = Deviation(median=error, p90=error, gain=gain)
             into.expert_probes[f"{site}.experts.{expert}"] = deviation
+    session.ran("experts")

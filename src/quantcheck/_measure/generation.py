@@ -3,7 +3,7 @@
 from quantcheck._engines.interface import Request
 from quantcheck._measure.session import Session
 from quantcheck._metrics.statistics import mean
-from quantcheck._options import Preset
+from quantcheck._options.presets import Preset
 from quantcheck._prompts.markers import answer_text
 from quantcheck._prompts.rows import Prompt
 from quantcheck._schema.measurements import Answer
@@ -31,6 +31,7 @@ def generate(
         for index, sampled in plan
     ]
     (completions,) = map(session.run, session.through("generating", [requests]))
+    session.ran("generation")
     return [
         Answer(
             prompt=index,

@@ -11,7 +11,8 @@ from pydantic import BaseModel
 from quantcheck._engines.crash import explain
 from quantcheck._engines.process import run_child
 from quantcheck._errors import QuantcheckError
-from quantcheck._options import EngineFlags, EngineName, Preset
+from quantcheck._options.flags import EngineFlags, EngineName
+from quantcheck._options.presets import Preset
 from quantcheck._prompts.rows import Prompt
 from quantcheck._schema.measurements import Crash, Measurements
 from quantcheck._schema.report import Model

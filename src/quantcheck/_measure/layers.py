@@ -63,7 +63,7 @@ def measure_drift(
     into.drift |= {site: summarize(values) for site, values in errors.items()}
     into.token_drift = {int(site): errors[site][:, 0].tolist() for site in manifest.layers}
     # Past a norm whose weights were moved into the head, the two can't be laid side by side.
-    if into.basis.kind == "same":
+    if into.basis and into.basis.kind == "same":
         hidden = session.take(swept, ["hidden"])["hidden"]
         expected = files.read("replayed")["hidden"]
         into.drift[sites.FINAL_NORM] = summarize(token_errors(hidden, expected))
@@ -81,6 +81,7 @@ def measure_own_error(session: Session, manifest: Manifest, into: Measurements) 
                 into.token_own_error[int(site)] = errors[:, 0].tolist()
     for found in session.ask_all(Instrument.worst_channels, count=_WORST_CHANNELS):
         into.worst_channels |= found
+    session.ran("layers")
 
 
 def measure_effects(

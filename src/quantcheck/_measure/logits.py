@@ -35,6 +35,7 @@ def measure_scores(
         with session.attempt("range"):
             swept.require("ranges")
     into.scores, into.ranges = scores, session.ranges()
+    session.ran("self-check", "logits", "range")
 
 
 def checked_prefill(session: Session, sequences: list[Sequence], taps: list[Tap]) -> Swept:

@@ -72,15 +72,16 @@ def find_basis(session: Session, manifest: Manifest, files: TensorFiles) -> tupl
 
 
 def measure_probes(
-    session: Session, manifest: Manifest, files: TensorFiles, into: Measurements
+    session: Session, manifest: Manifest, files: TensorFiles, scale: float, into: Measurements
 ) -> None:
     for group in session.through("probing", [*manifest.layers, sites.HEAD]):
         # One layer that can't be probed doesn't keep a fault in another from being found.
         with session.attempt("probes"):
-            found = probe_group(session, manifest, files, group, into.basis.scale)
+            found = probe_group(session, manifest, files, group, scale)
             into.norms += found.norms
             into.probes += found.probes
             into.unprobed |= found.unprobed
+    session.ran("probes")
 
 
 def probe_group(

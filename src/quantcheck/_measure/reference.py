@@ -60,7 +60,7 @@ def _record_logits(
             files.write(f"hidden-{number}", {"hidden": part[planning.scored_rows(batch)[0]]})
         for site, chosen in experts.take_routing(session, swept).items():
             reached.setdefault(site, set()).update(chosen.unique().tolist())
-        if "ranges" in swept.problems:
-            session.skipped["range"] = swept.problems["ranges"]
+        with session.attempt("range"):
+            swept.require("ranges")
     manifest.ranges = session.ranges()
     logits.record_head(session, manifest, files, hidden)

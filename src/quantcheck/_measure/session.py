@@ -11,7 +11,7 @@ from quantcheck._capture.instrument import Instrument, Tap
 from quantcheck._capture.replies import Tensors
 from quantcheck._engines.interface import Completion, Engine, Request
 from quantcheck._errors import UnmeasurableError
-from quantcheck._schema.measurements import Range
+from quantcheck._schema.measurements import RAN, Checks, Range, skipped
 
 Item = TypeVar("Item")
 _Arguments = ParamSpec("_Arguments")
@@ -36,7 +36,7 @@ class Session:
     ) -> None:
         self.engine, self.tokenizer, self.context, self._send = engine, tokenizer, context, send
         self.info = engine.info()
-        self.skipped: dict[str, str] = {}
+        self.checks: Checks = {}
         self.layers: list[str] = []
         self.mixtures: list[str] = []
         self.experts = self.width = 0
@@ -56,7 +56,16 @@ class Session:
             yield
         except UnmeasurableError as error:
             for check in checks:
-                self.skipped.setdefault(check, str(error))
+                if self.checks.get(check, RAN) == RAN:
+                    self.checks[check] = skipped(str(error))
+
+    def ran(self, *checks: str) -> None:
+        """For a pass that has done its work. It does not undo a part that was skipped."""
+        self.checks = dict.fromkeys(checks, RAN) | self.checks
+
+    @property
+    def skipped(self) -> dict[str, str]:
+        return {name: it.reason or "" for name, it in self.checks.items() if it.status == "skipped"}
 
     def through(self, stage: str, items: Sequence[Item]) -> Iterator[Item]:
         """The items, with each counted as an equal part of a stage's progress."""

@@ -7,8 +7,9 @@ import math
 from collections import Counter
 
 from quantcheck._checkpoint.files import Checkpoint
+from quantcheck._checkpoint.formats import read_format
+from quantcheck._checkpoint.formats.layouts import CODE_LEAVES
 from quantcheck._checkpoint.naming import Naming
-from quantcheck._checkpoint.schemes import WEIGHT_NAMES, quantization_config
 from quantcheck._checkpoint.stored import read_projection
 from quantcheck._measure.probes import probe_group
 from quantcheck._measure.session import Session
@@ -26,22 +27,21 @@ def check_stored(
     manifest: Manifest,
     files: TensorFiles,
     checkpoint: Checkpoint,
+    scale: float,
     into: Measurements,
 ) -> None:
-    naming, config = Naming(checkpoint), quantization_config(checkpoint)
+    naming, format = Naming(checkpoint), read_format(checkpoint)
     chosen = _least_healthy(into.probes)
     for group in session.through(
         "reading the files", sorted({s.partition(".")[0] for s in chosen})
     ):
         show = tuple(site for site in chosen if sites.is_within(site, group))
-        shown = probe_group(session, manifest, files, group, into.basis.scale, show).shown
+        shown = probe_group(session, manifest, files, group, scale, show).shown
         for site in show:
             rows, expected = shown[site]
             tensors, shape = naming.tensors(site), (expected.shape[1], rows.shape[1])
-            stored = read_projection(naming.module(site), tensors, shape, config)
-            score = None
-            if stored is not None and not _transformed_at_run_time(config):
-                score = score_answers(stored(rows), expected, rows.shape[1])
+            stored = read_projection(naming.module(site), tensors, shape, format)
+            score = score_answers(stored(rows), expected, rows.shape[1]) if stored else None
             missing = _missing(naming, site, into.probes)
             into.stored.append(StoredCheck(site=site, score=score, missing=missing))
 
@@ -68,7 +68,7 @@ def _least_healthy(probes: list[Probe]) -> list[str]:
 def _missing(naming: Naming, site: str, probes: list[Probe]) -> list[str]:
     """Tensors that this projection lacks, and most of those stored the same way have."""
     own = naming.tensors(site)
-    kind = next(((name, own[name].dtype) for name in WEIGHT_NAMES if name in own), None)
+    kind = next(((name, own[name].dtype) for name in CODE_LEAVES if name in own), None)
     same_path = (it.site for it in probes if sites.path_of(it.site) == sites.path_of(site))
     peers = [
         tensors
@@ -79,9 +79,3 @@ def _missing(naming: Naming, site: str, probes: list[Probe]) -> list[str]:
     return sorted(
         name for name, count in counts.items() if 2 * count >= len(peers) and name not in own
     )
-
-
-def _transformed_at_run_time(config: dict[str, object]) -> bool:
-    """An online Hadamard transform sits between a projection's input and its stored weight."""
-    transforms = str(config.get("transform_config"))
-    return any(f"'location': '{place}'" in transforms for place in ("input", "output"))

@@ -32,7 +32,7 @@ def perform(job: Job, send: Callable[..., None]) -> Measurements:
     _require_working_engine(job)
     tokenizer = load_tokenizer(
         job.flags.extra_value("--tokenizer") or str(job.folder),
-        trust_remote_code=job.flags.trust_remote_code,
+        trust_remote_code=job.flags.trusts_code,
     )
 
     def start(prompt_ids: list[list[int]]) -> Session:

@@ -1,9 +1,11 @@
 """Flags that can't work, whatever the weights hold."""
 
+from dataclasses import replace
+
 from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._engines.discovery import installed_vllm
 from quantcheck._errors import QuantcheckError
-from quantcheck._options import EngineFlags, EngineName
+from quantcheck._options.flags import EngineFlags, EngineName
 
 # In this release's CPU build, the experts' kernel ignores their placement and reads out of bounds.
 _NO_EXPERT_PARALLELISM_ON_CPU = (0, 32)
@@ -12,10 +14,9 @@ _NO_EXPERT_PARALLELISM_ON_CPU = (0, 32)
 def require_usable(
     flags: EngineFlags, engine: EngineName, checkpoint: Checkpoint, *, on_cpu: bool
 ) -> None:
-    if engine == "transformers":
-        understood = {"dtype": None, "max_model_len": None, "trust_remote_code": False}
-        if rest := flags.model_copy(update=understood).shown():
-            raise QuantcheckError(f"{' '.join(rest)} needs vLLM, and the engine is transformers.")
+    rest = replace(flags, dtype=None, max_model_len=None, trust_remote_code=None).shown()
+    if engine == "transformers" and rest:
+        raise QuantcheckError(f"{' '.join(rest)} needs vLLM, and the engine is transformers.")
     heads, ranks = checkpoint.size("num_attention_heads"), flags.tensor_parallel_size
     if heads and ranks and heads % ranks:
         raise QuantcheckError(
@@ -34,7 +35,7 @@ def require_usable(
             f"--max-model-len {flags.max_model_len} is more than the {checkpoint.context:,} "
             f"tokens that {checkpoint.source} can take."
         )
-    if not flags.trust_remote_code and _needs_its_own_code(checkpoint):
+    if not flags.trusts_code and _needs_its_own_code(checkpoint):
         raise QuantcheckError(
             f"{checkpoint.source} brings its own code. If you trust it, pass --trust-remote-code."
         )

@@ -2,7 +2,7 @@
 
 from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._engines.discovery import Hardware
-from quantcheck._options import EngineFlags, EngineName
+from quantcheck._options.flags import EngineFlags, EngineName
 from quantcheck._prompts.rows import Prompt
 
 # Of what the weights leave free, the share that one sequence's cache may take.

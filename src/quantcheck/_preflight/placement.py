@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._checkpoint.naming import layers_prefix, side_part
 from quantcheck._engines.discovery import Hardware
-from quantcheck._options import EngineFlags, EngineName
+from quantcheck._options.flags import EngineFlags, EngineName
 from quantcheck._preflight import memory
 
 # Weights may take this share of a memory. The rest is for the cache, the activations and us.
@@ -42,7 +42,7 @@ def place_reference(
         return Placement(
             engine, flags, shortage=memory.shortage(checkpoint, flags, engine, hardware)
         )
-    kept = flags.model_dump(include={"dtype", "max_model_len", "trust_remote_code"})
+    kept = {name: getattr(flags, name) for name in ("dtype", "max_model_len", "trust_remote_code")}
     return Placement("transformers", EngineFlags(**kept), streamed=True)
 
 

@@ -12,15 +12,13 @@ from typing import Any
 
 from quantcheck._errors import QuantcheckError
 from quantcheck._files import parse_json
-from quantcheck._options import PRESETS, Preset
+from quantcheck._options.declared import PromptSource, TemplateKwargs
+from quantcheck._options.presets import PRESETS, Preset
 from quantcheck._prompts import arrow
 from quantcheck._prompts.delimited import delimited_rows
 from quantcheck._prompts.long_document import long_document
 from quantcheck._prompts.rows import Prompt, Row, parse_row
 from quantcheck._prompts.text_files import json_rows, text_rows
-
-PromptSource = str | os.PathLike[str] | Iterable[Any] | None
-TemplateKwargs = str | Mapping[str, Any] | None
 
 # Fourteen times the largest preset. More is run only when a slice asks for it.
 MOST_UNASKED_ROWS = 1000

@@ -52,14 +52,17 @@ class QuantCheck:
         if config := options.get("config") or _policy_file(self._item, named):
             options["config"] = config
         policy = load_policy(config)
-        number, baseline = len(self._reports) + 1, options.get("baseline") or policy.baseline
+        number, baseline = (
+            len(self._reports) + 1,
+            options.get("baseline") or policy.values.get("baseline"),
+        )
         files = publishing.report_files(self._item, number, baseline)
         check = getattr(quantcheck, command)
         options.setdefault("progress", self._item.config.getoption("capture") == "no")
         if command == "lint" or os.fspath(models[-1]).lower().startswith(("http://", "https://")):
             report: Report = check(*models, **options)
         else:
-            options["engine"] = _engine(options.get("engine") or policy.engine)
+            options["engine"] = _engine(options.get("engine") or policy.values.get("engine"))
             report = run_once(check, models, options, policy, self._shared)
         self._reports.append(report)
         self._item.user_properties += publishing.properties(report, number)

@@ -57,9 +57,9 @@ def _key(
         return None
     unseen = (*publishing.FORMATS, "progress")
     asked = {name: value for name, value in options.items() if name not in unseen}
-    named = [it for name in _NAMING_FILES for it in (options.get(name), getattr(policy, name))]
+    named = [it for name in _NAMING_FILES for it in (options.get(name), policy.values.get(name))]
     identity = {
-        "check": [command, models, asked, policy.model_dump()],
+        "check": [command, models, asked, policy.path, policy.values],
         "files": [_state(path) for value in (*models, *named) for path in _paths(value)],
         "environment": {k: v for k, v in os.environ.items() if k.startswith(_ENVIRONMENT)},
     }

@@ -1,8 +1,18 @@
 """The JSON half of a recording. docs/recording.md lists the tensor files beside it."""
 
-from quantcheck._options import Preset
+from quantcheck._options.presets import Preset
 from quantcheck._prompts.rows import Prompt
-from quantcheck._schema.measurements import Answer, EngineInfo, ProjectionFacts, Range, Record
+from quantcheck._schema.measurements import (
+    RAN,
+    Answer,
+    Checks,
+    EngineInfo,
+    ProjectionFacts,
+    Range,
+    Record,
+    not_applicable,
+    skipped,
+)
 from quantcheck._schema.report import Model
 
 FORMAT_VERSION = 2
@@ -63,3 +73,19 @@ class Manifest(Record):
 
     def replayed_ids(self) -> list[list[int]]:
         return [self.sequences[it.sequence].token_ids[: it.length] for it in self.replayed]
+
+    def checks(self) -> Checks:
+        """What it can serve. Its own part of a check ran if it holds what that needs."""
+        held = {
+            **dict.fromkeys(("self-check", "logits"), self.batches),
+            **dict.fromkeys(("layers", "decode"), self.replayed),
+            "range": self.ranges,
+            "probes": self.projections,
+            "experts": self.mixtures,
+            "generation": self.answers or self.streamed,
+        }
+        found = {name: RAN for name, data in held.items() if data}
+        found |= {name: skipped(reason) for name, reason in self.skipped.items()}
+        if not self.has_experts:
+            found["experts"] = not_applicable("the model has no routed experts")
+        return found

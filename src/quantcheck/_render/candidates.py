@@ -54,7 +54,15 @@ def overview(candidates: list[Candidate]) -> Table:
         "Lower KL is closer to the reference. Paired KL is the change from the first candidate on "
         "the prompts that both scored, with its 95% interval: one that spans 0 shows no difference."
     )
+    if len({summary.gate(it.results) for it in candidates}) > 1:
+        gates = (f"{it.name} has {summary.gate(it.results) or 'the default'}" for it in candidates)
+        note = f"Their gates differ, so the verdicts can't be compared: {'; '.join(gates)}. {note}"
     return Table("Size and loss", headers, [row(it) for it in candidates], note)
+
+
+def coverage(candidates: list[Candidate]) -> Table:
+    rows = [(it.name, said) for it in candidates if (said := summary.coverage(it.results))]
+    return Table("Coverage", ("Candidate", "Tensors"), rows)
 
 
 def worst_layers(candidates: list[Candidate]) -> Table:

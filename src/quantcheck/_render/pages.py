@@ -10,7 +10,7 @@ import jinja2
 from markupsafe import Markup
 
 from quantcheck._render import passages, summary, tables, text
-from quantcheck._render.candidates import Candidate, overview, worst_layers
+from quantcheck._render.candidates import Candidate, coverage, overview, worst_layers
 from quantcheck._schema.report import Results
 
 
@@ -78,7 +78,11 @@ def _environment() -> jinja2.Environment:
         "tables": tables,
         "text": text,
     }
-    environment.globals |= {"overview": overview, "worst_layers": worst_layers}
+    environment.globals |= {
+        "overview": overview,
+        "coverage": coverage,
+        "worst_layers": worst_layers,
+    }
     environment.filters["figure_json"] = _figure_json
     return environment
 

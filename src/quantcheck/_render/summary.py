@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+from quantcheck._diagnosis.findings import modules_named
+from quantcheck._diagnosis.gating import stored_gate
+from quantcheck._options.option import spelled
 from quantcheck._render.text import counted, number, percent, size
 from quantcheck._schema.report import Finding, Generation, Results
 
@@ -12,9 +15,16 @@ _MEANINGS = {
     "fail": "Do not release it as it is.",
 }
 _SCOPES = {
-    "lint": "Only the files were read: the model was not run.",
-    "smoke": "There was no reference, so the loss in quality was not measured.",
-    "record": "Only the reference was run: no quantized model has been checked.",
+    "lint": ("model not run", "Only the files were read: the model was not run."),
+    "smoke": (
+        "loss not measured",
+        "There was no reference, so the loss in quality was not measured.",
+    ),
+    "server": (
+        "text only",
+        "Only its text was seen: neither its weights nor its loss were measured.",
+    ),
+    "record": ("no QUANT yet", "Only the reference was run: no quantized model has been checked."),
 }
 
 
@@ -41,10 +51,34 @@ class Statistic:
 def meaning(results: Results) -> str:
     """The verdict in a sentence or two, with whatever narrows it."""
     waived = sum(it.allowed for it in results.findings) + sum(it.allowed for it in results.checks)
-    said = [_MEANINGS[results.verdict], _SCOPES.get(results.command, "")]
+    said = [_MEANINGS[results.verdict], _SCOPES.get(_kind(results), ("", ""))[1]]
+    if covered := coverage(results):
+        said.append(f"Tensors: {covered}.")
     if waived:
         said.append(f"The verdict leaves out {counted(waived, 'waived item')}.")
     return " ".join(filter(None, said))
+
+
+def unseen(results: Results) -> str:
+    """What a command that makes no claim to coverage can't see, in a few words."""
+    return _SCOPES.get(_kind(results), ("", ""))[0]
+
+
+def coverage(results: Results) -> str:
+    if (it := results.coverage) is None:
+        return ""
+    left = sum(part.tensors for part in it.uncovered)
+    rest = f"{it.unchanged:,} unchanged, {left:,} uncovered"
+    return f"{it.measured:,} of {it.tensors:,} measured, {rest}"
+
+
+def gate(results: Results) -> str:
+    """As a command line."""
+    return " ".join(spelled(stored_gate(results.run)))
+
+
+def _kind(results: Results) -> str:
+    return "server" if results.run.engine == "server" else results.command
 
 
 def relation(results: Results) -> str:
@@ -74,12 +108,6 @@ def threads(results: Results) -> list[Thread]:
         if roots[index] != index:
             found[roots[index]].symptoms.append(finding)
     return list(found.values())
-
-
-def modules_named(finding: Finding) -> set[str]:
-    others = finding.evidence.get("modules")
-    named = set(map(str, others)) if isinstance(others, list) else set()
-    return named | {finding.location.module} if finding.location else named
 
 
 def defective_modules(results: Results) -> set[str]:

@@ -33,8 +33,6 @@ def command(results: Results) -> str:
 def what_was_run(results: Results) -> Table:
     run = results.run
     prompts = ", ".join(f"{key.replace('_', ' ')}: {value}" for key, value in run.prompts.items())
-    gate = [f"--max-kl {run.max_kl:g}"] if run.max_kl is not None else []
-    gate += ["--strict"] * run.strict + [f"--allow {it}" for it in run.allow]
     rows = {
         "Command": f"quantcheck {run.quantcheck} {results.command}",
         "When": f"{run.created}, in {run.seconds:,.0f} s",
@@ -49,7 +47,7 @@ def what_was_run(results: Results) -> Table:
         "Emulated": ", ".join(run.emulated),
         "Basis": run.basis if run.basis != "same" else None,
         "Prompts": prompts,
-        "Gate": " ".join(gate),
+        "Gate": summary.gate(results),
         "Checks that ran": ", ".join(it.name for it in results.checks if it.status == "ran")
         or "none",
     }
@@ -57,7 +55,7 @@ def what_was_run(results: Results) -> Table:
 
 
 def not_exercised(results: Results) -> Table:
-    rows = [(part, "not run", "no check reaches it") for part in results.run.not_exercised]
+    rows = [(part, "not run", "no prompt reaches it") for part in results.run.not_exercised]
     names: dict[tuple[str, str], list[str]] = {}
     for check in sorted(results.checks, key=lambda it: it.status != "skipped"):
         if check.status != "ran":

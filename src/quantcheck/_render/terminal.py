@@ -7,7 +7,7 @@ from rich.table import Table
 from rich.text import Text
 
 from quantcheck._render import chart
-from quantcheck._render.summary import relation
+from quantcheck._render.summary import coverage, relation, unseen
 from quantcheck._render.text import number, printable, shortened
 from quantcheck._schema.report import Finding, Generation, Logits, Parallel, Results
 
@@ -49,6 +49,8 @@ def _headline(results: Results) -> Text:
     line.append(printable(run.quantized.source), "bold")
     if run.reference:
         line.append(f" {relation(results)} {printable(run.reference.source)}")
+    if limit := unseen(results):
+        line.append(f" ({limit})", "dim")
     if place := results.first_divergent:
         layer = "" if place.layer is None else f"layer {place.layer}, "
         line.append("\nFirst divergent: ").append(printable(f"{layer}{place.module}"), "bold")
@@ -110,6 +112,8 @@ def _figures(results: Results, width: int) -> RenderableType | None:
             worst_first = sorted(kinds, key=lambda part: -(part.kl_mean or 0))
             parts = ", ".join(f"{part.name} {number(part.kl_mean, '.2g')}" for part in worst_first)
             table.add_row(Text("by kind", "bold"), Text(shortened(parts, max(20, width - 12))))
+    if covered := coverage(results):
+        table.add_row(Text("tensors", "bold"), Text(covered))
     if results.parallel and results.command == "lint":
         table.add_row(Text("-tp", "bold"), Text(_ranks_line(results.parallel)))
     layers = results.layers

@@ -7,6 +7,7 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table as RichTable
 from rich.text import Text
 
+from quantcheck._diagnosis.findings import modules_named
 from quantcheck._render import summary, tables
 from quantcheck._render.passages import Passages
 from quantcheck._render.summary import Statistic, Thread
@@ -108,7 +109,7 @@ class LayerView:
 
         def is_here(thread: Thread) -> bool:
             place = thread.finding.location
-            named = here & summary.modules_named(thread.finding)
+            named = here & modules_named(thread.finding)
             return bool(named) or (place is not None and place.layer == self._layer.layer)
 
         return list(filter(is_here, summary.threads(self._results)))

@@ -4,9 +4,30 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
+from quantcheck._schema.report import Status
+
 
 class Record(BaseModel):
     model_config = ConfigDict(ser_json_inf_nan="constants")
+
+
+class CheckResult(Record):
+    """From the pass that did the work. A check that has none was skipped."""
+
+    status: Status
+    reason: str | None = None
+
+
+RAN = CheckResult(status="ran")
+Checks = dict[str, CheckResult]
+
+
+def skipped(reason: str) -> CheckResult:
+    return CheckResult(status="skipped", reason=reason)
+
+
+def not_applicable(reason: str) -> CheckResult:
+    return CheckResult(status="not-applicable", reason=reason)
 
 
 class EngineInfo(Record):
@@ -194,7 +215,7 @@ class Measurements(Record):
     scores: list[TokenScores] = []
     spellings: dict[int, str] = {}
     ranges: list[Range] = []
-    basis: Basis = Basis()
+    basis: Basis | None = None
     norms: list[NormChange] = []
     probes: list[Probe] = []
     # site: why a norm or projection that is there could not be probed
@@ -214,8 +235,7 @@ class Measurements(Record):
     kl_effect: dict[int, float] = {}
     decode: list[DecodeRun] = []
     routing: list[Routing] = []
-    # check name: why it could not be measured
-    skipped: dict[str, str] = {}
+    checks: Checks = {}
 
 
 class Crash(Record):

@@ -49,6 +49,8 @@ class Finding(_Entry):
     evidence: Facts = {}
     caused_by: int | None = None
     allowed: bool = False
+    # Of a defect: the share of the model's loss that it can account for, where that is known.
+    loss_share: Figure = None
 
 
 class Check(_Entry):
@@ -56,6 +58,21 @@ class Check(_Entry):
     status: Status
     reason: str | None = None
     allowed: bool = False
+
+
+class Uncovered(_Entry):
+    modules: list[str]
+    tensors: int
+    reason: str
+
+
+class Coverage(_Entry):
+    """Each of QUANT's tensors, counted once."""
+
+    tensors: int
+    measured: int
+    unchanged: int
+    uncovered: list[Uncovered] = []
 
 
 class Slice(_Entry):
@@ -238,6 +255,8 @@ class Run(_Entry):
     strict: bool = False
     max_kl: float | None = None
     allow: list[str] = []
+    # Those three and every other option of the gate that was set, by their Python keywords.
+    gate: Facts | None = None
     seconds: float = 0.0
     # The words of a command that repeats the run.
     command: list[str] = []
@@ -262,6 +281,7 @@ class Results(_Entry):
     behaviours: list[Behaviour] = []
     parallel: list[Parallel] = []
     checks: list[Check] = []
+    coverage: Coverage | None = None
     run: Run
     tokens: list[Tokens] = []
     replays: list[Replay] = []

@@ -7,7 +7,8 @@ from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._checkpoint.hashes import file_hashes
 from quantcheck._engines.discovery import Hardware, choose_engine, find_hardware
 from quantcheck._measure.job import Job, Task, run_job
-from quantcheck._options import EngineFlags, EngineName, Preset
+from quantcheck._options.flags import EngineFlags, EngineName
+from quantcheck._options.presets import Preset
 from quantcheck._prompts.rows import Prompt
 from quantcheck._recording.cache import cache_folder
 from quantcheck._render.progress import showing_progress

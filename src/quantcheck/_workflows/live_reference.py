@@ -11,16 +11,18 @@ from quantcheck._checkpoint.locate import locate
 from quantcheck._engines.discovery import installed_versions
 from quantcheck._errors import QuantcheckError, blaming_the_reference
 from quantcheck._measure.job import EngineFailedError, Job
-from quantcheck._options import EngineFlags
+from quantcheck._options.declared import Workload
+from quantcheck._options.flags import EngineFlags
 from quantcheck._preflight import memory
 from quantcheck._preflight.flags import require_usable
 from quantcheck._preflight.placement import Placement, place_reference
 from quantcheck._prompts.rows import Prompt
+from quantcheck._prompts.sources import source_name
 from quantcheck._recording.cache import cached_recording, recording_key, recordings_folder
 from quantcheck._recording.store import Recording
 from quantcheck._schema.report import Model
 from quantcheck._workflows.bench import Bench
-from quantcheck._workflows.settings import Settings
+from quantcheck._workflows.settings import preset_of
 
 # Raise this when a change to the passes makes earlier recordings hold something else.
 _METHOD = 1
@@ -30,14 +32,14 @@ class LiveReference:
     """RecordedReference answers to the same names."""
 
     def __init__(
-        self, source: str, bench: Bench, settings: Settings, prompts: list[Prompt]
+        self, source: str, bench: Bench, flags: EngineFlags, chosen: Workload, prompts: list[Prompt]
     ) -> None:
-        flags = settings.ref_flags
         with blaming_the_reference():
-            located = locate(source, with_code=flags.trust_remote_code)
+            located = locate(source, with_code=flags.trusts_code)
             self.checkpoint: Checkpoint = read_checkpoint(located)
         require_usable(flags, bench.engine, self.checkpoint, on_cpu=bench.on_cpu)
-        self._bench, self.preset = bench, settings.preset
+        self._bench, self.preset = bench, preset_of(chosen)
+        self.prompts_source = source_name(chosen.prompts)
         self._place: Placement = place_reference(
             self.checkpoint, flags, bench.engine, bench.hardware
         )
@@ -80,7 +82,7 @@ def _key(job: Job, identity: Model, bench: Bench) -> str:
         {
             "method": _METHOD,
             "files": identity.files,
-            "flags": job.flags.model_dump(exclude={"gpu_memory_utilization"}),
+            "flags": replace(job.flags, gpu_memory_utilization=None).argv(),
             "preset": job.preset.model_dump(),
             "prompts": [prompt.model_dump(exclude={"origin"}) for prompt in job.prompts],
             "engine": job.engine,

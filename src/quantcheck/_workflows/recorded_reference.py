@@ -9,11 +9,12 @@ from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._checkpoint.locate import STAND_IN, is_recording
 from quantcheck._checkpoint.stand_in import read_stand_in
 from quantcheck._errors import DamagedFileError, QuantcheckError
-from quantcheck._options import EngineFlags
+from quantcheck._options.declared import CompareOptions
+from quantcheck._options.flags import EngineFlags
 from quantcheck._prompts.rows import Prompt
 from quantcheck._recording.store import Recording, open_recording
 from quantcheck._schema.report import Model
-from quantcheck._workflows.settings import Settings
+from quantcheck._workflows.settings import prompts_of
 
 
 class RecordedReference:
@@ -41,9 +42,8 @@ class RecordedReference:
         self.prompts, self.preset = manifest.prompts, manifest.preset
         self.prompts_source = manifest.prompts_source
 
-    def require_matching(self, settings: Settings) -> None:
+    def require_matching(self, chosen: CompareOptions) -> None:
         """Options that are left out come from the recording. Those that are given must agree."""
-        chosen = settings.chosen
         if chosen.ref_args:
             raise QuantcheckError(f"--ref-args can't change {self._source}, which is a recording.")
         for flag, given, recorded in (
@@ -55,7 +55,7 @@ class RecordedReference:
         parts = (chosen.prompts_split, chosen.prompts_column, chosen.chat_template_kwargs)
         if chosen.prompts is None and not any(parts):
             return
-        if _contents(settings.prompts(self.preset)) != _contents(self.prompts):
+        if _contents(prompts_of(chosen, self.preset)) != _contents(self.prompts):
             raise self._mismatch(
                 f"on other prompts ({len(self.prompts):,} from {self.prompts_source}) than this "
                 "run asks for"

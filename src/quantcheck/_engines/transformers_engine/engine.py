@@ -12,7 +12,7 @@ from torch import Tensor
 
 from quantcheck._capture.instrument import Instrument
 from quantcheck._capture.widening import widen_slow_products
-from quantcheck._checkpoint.schemes import serving_dtype
+from quantcheck._checkpoint.dtypes import serving_dtype
 from quantcheck._engines.interface import (
     TOP_LOG_PROBABILITIES,
     Completion,
@@ -22,7 +22,7 @@ from quantcheck._engines.interface import (
 from quantcheck._engines.loaded import device_name, plain_settings
 from quantcheck._engines.transformers_engine.host import TransformersHost
 from quantcheck._errors import UnmeasurableError, describe
-from quantcheck._options import SAMPLING_TEMPERATURE
+from quantcheck._options.presets import SAMPLING_TEMPERATURE
 from quantcheck._schema.measurements import EngineInfo
 
 _MOST_SEQUENCES = 16
@@ -66,7 +66,7 @@ class TransformersEngine:
             raise UnmeasurableError(describe(error)) from error
 
     def _load(self, launch: Launch) -> Any:
-        folder, trust = launch.checkpoint.folder, launch.flags.trust_remote_code
+        folder, trust = launch.checkpoint.folder, launch.flags.trusts_code
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust)
         # Like vLLM, this runs only the part of an omni model that writes text.
         config = getattr(config, "thinker_config", config)

@@ -64,7 +64,7 @@ class StreamingEngine(TransformersEngine):
 
     def _placement(self, loader: Any, config: Any, launch: Launch) -> dict[str, Any]:
         with init_empty_weights():
-            empty = loader.from_config(config, trust_remote_code=launch.flags.trust_remote_code)
+            empty = loader.from_config(config, trust_remote_code=launch.flags.trusts_code)
         layers = set(find_anatomy(TransformersHost(empty)).layers.values())
         if not layers:
             raise QuantcheckError(

@@ -13,7 +13,7 @@ from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.llm_engine import LLMEngine
 
 from quantcheck._capture import rpc
-from quantcheck._checkpoint.schemes import serving_dtype
+from quantcheck._checkpoint.dtypes import serving_dtype
 from quantcheck._engines.interface import (
     TOP_LOG_PROBABILITIES,
     Completion,
@@ -23,7 +23,7 @@ from quantcheck._engines.interface import (
 from quantcheck._engines.loaded import device_name, plain_settings
 from quantcheck._engines.vllm_engine.flags import engine_settings
 from quantcheck._engines.vllm_engine.kv_emulation import cache_dtype_to_emulate
-from quantcheck._options import SAMPLING_TEMPERATURE
+from quantcheck._options.presets import SAMPLING_TEMPERATURE
 from quantcheck._schema.measurements import EngineInfo
 
 _EXTENSION = "quantcheck._engines.vllm_engine.extension.WorkerExtension"

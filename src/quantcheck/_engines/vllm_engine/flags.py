@@ -12,7 +12,9 @@ from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from quantcheck._errors import QuantcheckError, describe
-from quantcheck._options import EngineFlags
+from quantcheck._options.declared import Flags
+from quantcheck._options.flags import EngineFlags
+from quantcheck._options.option import stated
 
 # The serve command's parser moves from release to release.
 _SERVE_PARSERS = (
@@ -31,7 +33,7 @@ def engine_settings(flags: EngineFlags) -> tuple[dict[str, Any], list[str]]:
             f"--quantization {flags.quantization}: vLLM knows {', '.join(QUANTIZATION_METHODS)}."
         )
     if not flags.extra and flags.kv_cache_dtype is None:
-        return flags.model_dump(exclude_defaults=True), []
+        return stated(flags, Flags), []
     parser = _serve_parser()
     given, defaults = vars(_parse(parser, flags.argv())), vars(_parse(parser, []))
     changed = {

@@ -9,7 +9,7 @@ from vllm.model_executor.layers.attention import Attention
 from vllm.platforms import current_platform
 
 from quantcheck._checkpoint.files import Checkpoint
-from quantcheck._checkpoint.schemes import declares_fp8_cache
+from quantcheck._checkpoint.formats import read_format
 
 _FORMATS = {
     "fp8": torch.float8_e4m3fn,
@@ -22,7 +22,7 @@ def cache_dtype_to_emulate(checkpoint: Checkpoint, settings: dict[str, Any]) -> 
     if not current_platform.is_cpu() or torch.cpu._is_avx512_supported():
         return None
     wanted = settings.get("kv_cache_dtype", "auto")
-    if wanted == "auto" and declares_fp8_cache(checkpoint):
+    if wanted == "auto" and read_format(checkpoint).has_fp8_cache:
         return "fp8"
     return wanted if wanted in _FORMATS else None
 

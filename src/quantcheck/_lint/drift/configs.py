@@ -8,8 +8,8 @@ from typing import Any
 from quantcheck._checkpoint.files import Checkpoint, read_json_object
 from quantcheck._checkpoint.function import changed_settings, drift_advice, function_settings
 from quantcheck._errors import UnmeasurableError
-from quantcheck._lint.problems import Problem
 from quantcheck._lint.skeleton import load_config
+from quantcheck._schema.problems import Problem
 
 # What vLLM takes from generation_config.json as a request's defaults, and uses without it.
 _SAMPLING = {

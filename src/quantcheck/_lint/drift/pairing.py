@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
+from quantcheck import _thresholds as thresholds
 from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._checkpoint.headers import WIDE_FLOATS, TensorInfo
 from quantcheck._lint.blueprint import canonical
@@ -40,6 +41,25 @@ class Pairing:
                 size += float(before @ before)
         return (
             math.sqrt(difference / max(size, 1e-30)) if math.isfinite(difference + size) else None
+        )
+
+    def is_unchanged(self, name: str, tensor: TensorInfo) -> bool:
+        """Equal to the reference's, or that one rounded to another 16-bit float."""
+        other = self._tensors.get(canonical(name))
+        if other is None or other.shape != tensor.shape:
+            return False
+        if other.dtype == tensor.dtype:
+            return not tensor.elements or self._has_same_bits(canonical(name), tensor, other)
+        change = self.change(name, tensor)
+        return change is not None and change <= thresholds.DTYPE_ROUNDING
+
+    def _has_same_bits(self, name: str, tensor: TensorInfo, other: TensorInfo) -> bool:
+        return all(
+            map(
+                np.array_equal,
+                self._ours.blocks(tensor, BLOCK_ELEMENTS),
+                self._theirs.blocks(other, BLOCK_ELEMENTS),
+            )
         )
 
     def is_dead_in_reference(self, module: str) -> bool:

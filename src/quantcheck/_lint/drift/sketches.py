@@ -6,32 +6,40 @@ block and the width are part of the recording's format.
 """
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
+from quantcheck import _thresholds as thresholds
 from quantcheck._checkpoint.files import Checkpoint
+from quantcheck._checkpoint.formats.base import Format
 from quantcheck._checkpoint.headers import WIDE_FLOATS, TensorInfo
 from quantcheck._lint.blueprint import canonical
 from quantcheck._lint.drift.pairing import BLOCK_ELEMENTS, Floats, Pairing, float_blocks, is_dead
 from quantcheck._lint.drift.tensors import compared_names
-from quantcheck._lint.formats.base import Format
 from quantcheck._lint.streaming import Reader
 from quantcheck._lint.survey import Survey
 
 _WIDTH = 512
 # An empty tensor under this prefix marks a weight that is all zeros.
 _DEAD = "dead/"
+# Under this prefix is the SHA-256 of a tensor's bytes.
+_DIGEST = "digest/"
 
 
-def write_sketches(reference: Checkpoint, path: Path) -> None:
-    sketches: dict[str, Floats] = {}
-    compared = compared_names(Survey(reference, Format(""), None))
+def write_sketches(reference: Checkpoint, unprobed: Iterable[str], path: Path) -> None:
+    """`unprobed` names the tensors for which the recording has nothing else."""
+    sketches: dict[str, Any] = {}
+    compared = compared_names(Survey(reference, Format(""), None)) | set(unprobed)
     with Reader(reference) as reader:
         for name, tensor in reference.tensors.items():
+            if name in compared:
+                sketches[_DIGEST + canonical(name)] = _digest(tensor, reader)
             if name in compared and tensor.dtype in WIDE_FLOATS and tensor.elements:
                 blocks = float_blocks(tensor, reader)
                 sketches[canonical(name)] = np.stack([sketch(block) for block in blocks])
@@ -51,6 +59,16 @@ class SketchedPairing(Pairing):
         super().__init__(reference, ours, ours)
         self._sketches = load_file(path)
 
+    def change(self, name: str, tensor: TensorInfo) -> float | None:
+        return super().change(name, tensor) if canonical(name) in self._sketches else None
+
+    def _has_same_bits(self, name: str, tensor: TensorInfo, other: TensorInfo) -> bool:
+        if _DIGEST + name in self._sketches:
+            return np.array_equal(self._sketches[_DIGEST + name], _digest(tensor, self._ours))
+        # A recording need not have digests.
+        change = self.change(name, tensor)
+        return change is not None and change <= thresholds.SKETCH_ROUNDING
+
     def is_dead_in_reference(self, module: str) -> bool:
         return _DEAD + canonical(f"{module}.weight") in self._sketches
 
@@ -63,6 +81,21 @@ class SketchedPairing(Pairing):
             # A sketch can't be cut to a shorter block.
             if len(ours) >= length:
                 yield sketch(ours[:length]), theirs
+
+
+@contextmanager
+def paired(quantized: Checkpoint, reference: Checkpoint) -> Iterator[Pairing]:
+    """With the reference's weights, or with what a recording keeps of them."""
+    with Reader(quantized) as ours, Reader(reference) as theirs:
+        path = reference.sketches
+        yield SketchedPairing(reference, ours, path) if path else Pairing(reference, ours, theirs)
+
+
+def _digest(tensor: TensorInfo, reader: Reader) -> Any:
+    digest = hashlib.sha256()
+    for block in reader.blocks(tensor):
+        digest.update(block.data)
+    return np.frombuffer(digest.digest(), np.uint8)
 
 
 @cache

@@ -6,9 +6,9 @@ from functools import cache
 from quantcheck import _thresholds as thresholds
 from quantcheck._checkpoint.naming import side_part
 from quantcheck._lint.drift.pairing import Pairing
-from quantcheck._lint.problems import Problem
 from quantcheck._lint.survey import Survey
 from quantcheck._schema import sites
+from quantcheck._schema.problems import Problem
 
 # Smoothing and rotation move factors through every other tensor of a layer.
 _NEVER_REBASED = (

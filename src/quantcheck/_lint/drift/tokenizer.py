@@ -7,12 +7,13 @@ from typing import Any
 from quantcheck._checkpoint.files import Checkpoint, read_json_object
 from quantcheck._errors import DamagedFileError, UnmeasurableError, describe
 from quantcheck._files import read_text
-from quantcheck._lint.problems import Problem, some
+from quantcheck._lint.problems import some
 from quantcheck._lint.skeleton import quietly
-from quantcheck._options import PRESETS
+from quantcheck._options.presets import PRESETS
 from quantcheck._prompts.encode import encode, load_tokenizer
 from quantcheck._prompts.rows import Prompt
 from quantcheck._prompts.sources import load_prompts
+from quantcheck._schema.problems import Problem
 
 _COPY = "Copy the tokenizer files and the chat template from the reference."
 _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken.model", "tekken.json")

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, field_validator
 
 from quantcheck._checkpoint.files import Checkpoint
-from quantcheck._lint.formats.base import (
+from quantcheck._checkpoint.formats.base import (
     Bits,
     Choice,
     Format,
@@ -16,9 +16,10 @@ from quantcheck._lint.formats.base import (
     Size,
     UnknownSchemeError,
 )
-from quantcheck._lint.formats.patterns import Patterns
-from quantcheck._lint.layouts import PLAIN, Layout
-from quantcheck._lint.problems import Scope, Target
+from quantcheck._checkpoint.formats.layouts import PLAIN, Layout
+from quantcheck._checkpoint.formats.patterns import Patterns
+from quantcheck._checkpoint.schemes import Numbers
+from quantcheck._schema.problems import Release, Scope
 
 # A target may also be part of the name of the class that vLLM builds.
 _CLASSES = {
@@ -65,12 +66,15 @@ class CompressedTensors(Format):
     methods = ("compressed-tensors", "compressed_tensors")
     exclusion_key = "ignore"
 
-    def read(self, config: dict[str, Any], checkpoint: Checkpoint, target: Target) -> None:
+    def read(self, config: dict[str, Any], checkpoint: Checkpoint, release: Release) -> None:
         parsed = _Config.model_validate(config)
         self.exclusions = parsed.ignore or []
+        self.has_fp8_cache = parsed.kv_cache_scheme is not None
         self.has_cache_scales = bool(parsed.kv_cache_scheme and not parsed.kv_cache_scheme.dynamic)
         # Rotations that run beside a projection are stored under it, with names of their own.
         self.transforms = tuple((parsed.transform_config or {}).get("config_groups") or ())
+        places = (f"'location': '{place}'" for place in ("input", "output"))
+        self.transforms_at_run_time = any(it in str(parsed.transform_config) for it in places)
         self._targets: dict[str, Layout] = {}
         for name, group in (parsed.config_groups or {}).items():
             if len(group.targets) == 1 and group.targets[0].endswith("Attention"):
@@ -135,9 +139,20 @@ def _layout(group: _Group, weights: _Numbers, default_format: str | None) -> Lay
     size = weights.group_size if (weights.group_size or 0) > 0 else None
     strategy = weights.strategy or ("tensor" if weights.group_size is None else "group")
     inputs, bits = group.input_activations, weights.num_bits
+    activations = Numbers()
+    if inputs:
+        width = inputs.group_size if (inputs.group_size or 0) > 0 else None
+        activations = Numbers(inputs.type, min(inputs.num_bits, 16), width, not inputs.dynamic)
     if weights.type == "float" and bits == 4:
         singles = ("weight_global_scale", "input_global_scale")[: 2 if inputs else 1]
-        return Layout("fp4", 4, size, codes="weight_packed", singles=singles * (size == 16))
+        return Layout(
+            "fp4",
+            4,
+            size,
+            codes="weight_packed",
+            singles=singles * (size == 16),
+            activations=activations,
+        )
     singles = ()
     if inputs and not inputs.dynamic:
         singles = ("input_scale", "input_zero_point")[: 1 if inputs.symmetric else 2]
@@ -147,6 +162,7 @@ def _layout(group: _Group, weights: _Numbers, default_format: str | None) -> Lay
         "per_tensor": strategy == "tensor",
         "zero_points": not weights.symmetric,
         "singles": singles,
+        "activations": activations,
     }
     if weights.type == "float":
         return Layout("fp8", 8, **shared)

@@ -6,18 +6,19 @@ from typing import Any
 from pydantic import AliasChoices, BaseModel, Field
 
 from quantcheck._checkpoint.files import Checkpoint, read_json_object
-from quantcheck._lint.formats.base import Choice, Format, Query, UnknownSchemeError
-from quantcheck._lint.formats.fp8 import ExactList
-from quantcheck._lint.layouts import PLAIN, Layout
-from quantcheck._lint.problems import Target
+from quantcheck._checkpoint.formats.base import Choice, Format, Query, UnknownSchemeError
+from quantcheck._checkpoint.formats.fp8 import ExactList
+from quantcheck._checkpoint.formats.layouts import PLAIN, Layout
+from quantcheck._checkpoint.schemes import FP4, FP8
+from quantcheck._schema.problems import Release
 
 _MIXED = "MIXED_PRECISION"
 _LAYOUTS = {
-    "FP8": Layout("fp8", 8, per_tensor=True, singles=("input_scale",)),
-    "FP8_PER_CHANNEL_PER_TOKEN": Layout("fp8", 8),
-    "FP8_PB_WO": Layout("fp8", 8, block=(128, 128)),
-    "MXFP8": Layout("fp8", 8, group=32),
-    "NVFP4": Layout("fp4", 4, group=16, singles=("weight_scale_2", "input_scale")),
+    "FP8": Layout("fp8", 8, per_tensor=True, singles=("input_scale",), activations=FP8),
+    "FP8_PER_CHANNEL_PER_TOKEN": Layout("fp8", 8, activations=FP8),
+    "FP8_PB_WO": Layout("fp8", 8, block=(128, 128), activations=FP8),
+    "MXFP8": Layout("fp8", 8, group=32, activations=FP8),
+    "NVFP4": Layout("fp4", 4, group=16, singles=("weight_scale_2", "input_scale"), activations=FP4),
     "W4A16_NVFP4": Layout("fp4", 4, group=16, singles=("weight_scale_2",), spares=("input_scale",)),
 }
 
@@ -39,7 +40,7 @@ class _Config(BaseModel):
 class ModelOpt(Format):
     methods = ("modelopt", "modelopt_fp4", "modelopt_mxfp8", "modelopt_mixed")
 
-    def read(self, config: dict[str, Any], checkpoint: Checkpoint, target: Target) -> None:
+    def read(self, config: dict[str, Any], checkpoint: Checkpoint, release: Release) -> None:
         parsed = _Config.model_validate(config.get("quantization", config))
         self._algorithm, own_file = parsed.quant_algo.upper(), "hf_quant_config.json"
         is_elsewhere = self._algorithm == _MIXED and not parsed.quantized_layers
@@ -52,7 +53,8 @@ class ModelOpt(Format):
         self.exclusion_key = "ignore" if "ignore" in config else "exclude_modules"
         self.exclusions = parsed.exclude_modules
         self._excluded = ExactList(self.exclusions)
-        self.has_cache_scales = bool(parsed.kv_cache_quant_algo or parsed.kv_cache_scheme)
+        self.has_fp8_cache = bool(parsed.kv_cache_quant_algo or parsed.kv_cache_scheme)
+        self.has_cache_scales = self.has_fp8_cache
 
     def choose(self, query: Query) -> Choice:
         entry = self._excluded.entry_for(query) or next(

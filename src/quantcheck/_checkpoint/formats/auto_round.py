@@ -1,11 +1,12 @@
 """AutoRound's own format."""
 
+from dataclasses import replace
 from typing import Any
 
 from pydantic import BaseModel
 
 from quantcheck._checkpoint.files import Checkpoint
-from quantcheck._lint.formats.base import (
+from quantcheck._checkpoint.formats.base import (
     Bits,
     Choice,
     Format,
@@ -13,9 +14,10 @@ from quantcheck._lint.formats.base import (
     Query,
     UnknownSchemeError,
 )
-from quantcheck._lint.formats.patterns import Patterns, is_pattern
-from quantcheck._lint.layouts import PLAIN, packed_words
-from quantcheck._lint.problems import Scope, Target
+from quantcheck._checkpoint.formats.layouts import PLAIN, packed_words
+from quantcheck._checkpoint.formats.patterns import Patterns, is_pattern
+from quantcheck._checkpoint.schemes import Numbers
+from quantcheck._schema.problems import Release, Scope
 
 _REGEX_CHARACTERS = frozenset(r"*+?^$()[]{}|\\")
 
@@ -24,12 +26,14 @@ class _Override(BaseModel):
     bits: Bits | None = None
     group_size: GroupSize | None = None
     sym: bool | None = None
+    act_bits: Bits | None = None
 
 
 class _Config(BaseModel):
     bits: Bits
     group_size: GroupSize
     sym: bool
+    act_bits: Bits | None = None
     packing_format: str = "auto_round:auto_gptq"
     block_name_to_quantize: str | list[str] | None = None
     extra_config: dict[str, _Override] | None = None
@@ -39,7 +43,7 @@ class AutoRound(Format):
     methods = ("auto-round", "inc")
     exclusion_key = "extra_config"
 
-    def read(self, config: dict[str, Any], checkpoint: Checkpoint, target: Target) -> None:
+    def read(self, config: dict[str, Any], checkpoint: Checkpoint, release: Release) -> None:
         if config.get("data_type", "int") != "int":
             raise UnknownSchemeError(f"AutoRound's data type {config['data_type']!s:.60}")
         self._config = parsed = _Config.model_validate(config)
@@ -65,9 +69,10 @@ class AutoRound(Format):
         it = self._config.model_copy(update=changes)
         if it.bits >= 16:
             return Choice(PLAIN, entry)
-        if self._is_awq:
-            return Choice(packed_words("awq", it.bits, it.group_size, not it.sym))
-        return Choice(packed_words("gptq", it.bits, it.group_size, not it.sym))
+        layout = packed_words("awq" if self._is_awq else "gptq", it.bits, it.group_size, not it.sym)
+        if (it.act_bits or 16) < 16:
+            layout = replace(layout, activations=Numbers("int", it.act_bits or 16))
+        return Choice(layout)
 
     def entries_for(self, names: list[str], endings: list[str] | None) -> Any:
         return {name: {"bits": 16} for name in names}

@@ -11,7 +11,7 @@ from typing import Any
 
 import regex
 
-from quantcheck._lint.formats.base import RejectedError
+from quantcheck._checkpoint.formats.base import RejectedError
 
 # For all slow matches together. A sound pattern takes microseconds on a module's name.
 _BUDGET_SECONDS = 1.0

@@ -1,10 +1,11 @@
 """The tensors that a quantized projection is stored as."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Literal
 
 from quantcheck._checkpoint.headers import WIDE_FLOATS, TensorInfo
+from quantcheck._checkpoint.schemes import Numbers, Scheme
 
 CODE_LEAVES = ("qweight", "weight_packed", "weight")
 _FP8 = frozenset({"F8_E4M3", "F8_E5M2", "F8_E4M3FNUZ"})
@@ -29,6 +30,14 @@ class Layout:
     singles: tuple[str, ...] = ()
     # Tensors that vLLM drops if they are there.
     spares: tuple[str, ...] = ()
+    # No stored tensor need show these, so they don't tell two layouts apart.
+    activations: Numbers = field(default=Numbers(), compare=False)
+
+    @property
+    def scheme(self) -> Scheme:
+        is_float = self.is_plain or self.packing.startswith("fp")
+        weights = Numbers("float" if is_float else "int", self.bits, self.group)
+        return Scheme(weights, self.activations)
 
     @property
     def is_plain(self) -> bool:

@@ -7,11 +7,11 @@ from typing import Any
 from pydantic import BaseModel
 
 from quantcheck._checkpoint.files import Checkpoint
-from quantcheck._lint.formats.base import Bits, Choice, Format, GroupSize, Query
-from quantcheck._lint.formats.patterns import Patterns
-from quantcheck._lint.fusion import FUSED_INTO
-from quantcheck._lint.layouts import PLAIN, packed_words
-from quantcheck._lint.problems import Problem, Scope, Target
+from quantcheck._checkpoint.formats.base import Bits, Choice, Format, GroupSize, Query
+from quantcheck._checkpoint.formats.layouts import PLAIN, packed_words
+from quantcheck._checkpoint.formats.patterns import Patterns
+from quantcheck._checkpoint.fusion import FUSED_INTO
+from quantcheck._schema.problems import Problem, Release, Scope
 
 _LIST = "modules_in_block_to_quantize"
 # Marlin became the only GPTQ path.
@@ -42,9 +42,10 @@ class Gptq(Format):
     methods = ("gptq", "gptq_marlin", "auto_gptq")
     exclusion_key = "dynamic"
 
-    def read(self, config: dict[str, Any], checkpoint: Checkpoint, target: Target) -> None:
+    def read(self, config: dict[str, Any], checkpoint: Checkpoint, release: Release) -> None:
         self._config = parsed = _Config.model_validate(config)
-        self._lists_experts = target.release >= _EXPERTS_HONOUR_THE_LIST
+        self.zero_point_offset = int("v2" not in str(config.get("checkpoint_format")))
+        self._lists_experts = release >= _EXPERTS_HONOUR_THE_LIST
         listed = parsed.modules_in_block_to_quantize or []
         self._listed = [it for part in listed for it in ([part] if isinstance(part, str) else part)]
         self._patterns = Patterns(map(_pattern, parsed.dynamic or ()))

@@ -1,23 +1,27 @@
 """Each format's config, read as vLLM reads it."""
 
+from typing import Any
+
 from pydantic import ValidationError
 
-from quantcheck._checkpoint.files import Checkpoint
-from quantcheck._checkpoint.schemes import find_quantization_config
-from quantcheck._lint.formats.auto_round import AutoRound
-from quantcheck._lint.formats.awq import Awq
-from quantcheck._lint.formats.base import Format, RejectedError, Unknown, UnknownSchemeError
-from quantcheck._lint.formats.compressed import CompressedTensors
-from quantcheck._lint.formats.fp8 import Fp8
-from quantcheck._lint.formats.gptq import Gptq
-from quantcheck._lint.formats.modelopt import ModelOpt
-from quantcheck._lint.problems import Problem, Target
+from quantcheck._checkpoint.files import Checkpoint, read_json_object
+from quantcheck._checkpoint.formats.auto_round import AutoRound
+from quantcheck._checkpoint.formats.awq import Awq
+from quantcheck._checkpoint.formats.base import Format, RejectedError, Unknown, UnknownSchemeError
+from quantcheck._checkpoint.formats.compressed import CompressedTensors
+from quantcheck._checkpoint.formats.fp8 import Fp8
+from quantcheck._checkpoint.formats.gptq import Gptq
+from quantcheck._checkpoint.formats.modelopt import ModelOpt
+from quantcheck._schema.problems import NEWEST, Problem, Release
 
 _FORMATS: tuple[type[Format], ...] = (CompressedTensors, Awq, Gptq, AutoRound, Fp8, ModelOpt)
 
 
-def read_format(checkpoint: Checkpoint, target: Target) -> Format:
-    file, config = find_quantization_config(checkpoint)
+def read_format(
+    checkpoint: Checkpoint, release: Release = NEWEST, forced: str | None = None
+) -> Format:
+    """`forced` is the value of `--quantization`."""
+    file, config = _find_config(checkpoint)
     if not config:
         return Format(file)
     method = str(config.get("quant_method") or "").lower()
@@ -26,19 +30,21 @@ def read_format(checkpoint: Checkpoint, target: Target) -> Format:
         method = "modelopt" if file == "hf_quant_config.json" else by_file
     reader = _reader(method)
     if reader is None:
-        return Unknown(file, f"lint does not know the format {method or 'with no quant_method'}")
+        return Unknown(
+            file, f"quantcheck does not know the format {method or 'with no quant_method'}"
+        )
     try:
         found = reader(file)
-        found.read(config, checkpoint, target)
+        found.read(config, checkpoint, release)
     except UnknownSchemeError as error:
-        return Unknown(file, f"lint does not know {error}")
+        return Unknown(file, f"quantcheck does not know {error}")
     except ValidationError as error:
         first = error.errors()[0]
         where = ".".join(map(str, first["loc"]))
         return unreadable(file, RejectedError(f"{where}: {first['msg'].lower()}"))
     except RejectedError as error:
         return unreadable(file, error)
-    found.problems += _flag_problems(found, target)
+    found.problems += _flag_problems(found, forced)
     return found
 
 
@@ -50,12 +56,25 @@ def unreadable(file: str, error: RejectedError) -> Format:
     return found
 
 
+def _find_config(checkpoint: Checkpoint) -> tuple[str, dict[str, Any]]:
+    """The file that vLLM takes it from, and the config."""
+    for config in (checkpoint.config, checkpoint.text_config):
+        for key in ("quantization_config", "compression_config"):
+            if isinstance(config.get(key), dict):
+                return "config.json", dict(config[key])
+    for name in ("hf_quant_config.json", "quantize_config.json", "quant_config.json"):
+        if (checkpoint.folder / name).is_file():
+            config = read_json_object(checkpoint.folder / name)
+            nested = config.get("quantization")
+            return name, nested if isinstance(nested, dict) and nested else config
+    return "config.json", {}
+
+
 def _reader(method: str) -> type[Format] | None:
     return next((it for it in _FORMATS if method in it.methods), None)
 
 
-def _flag_problems(found: Format, target: Target) -> list[Problem]:
-    flag = target.flags.quantization
+def _flag_problems(found: Format, flag: str | None) -> list[Problem]:
     if flag is None and found.file not in ("config.json", "hf_quant_config.json"):
         message = f"The quantization config is only in {found.file}, which vLLM does not look for."
         fix = (

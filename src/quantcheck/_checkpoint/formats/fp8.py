@@ -5,9 +5,10 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from quantcheck._checkpoint.files import Checkpoint
-from quantcheck._lint.formats.base import Choice, Format, Query, Size, UnknownSchemeError
-from quantcheck._lint.layouts import PLAIN, Layout
-from quantcheck._lint.problems import Target
+from quantcheck._checkpoint.formats.base import Choice, Format, Query, Size, UnknownSchemeError
+from quantcheck._checkpoint.formats.layouts import PLAIN, Layout
+from quantcheck._checkpoint.schemes import FP8
+from quantcheck._schema.problems import Release
 
 
 class _Config(BaseModel):
@@ -34,7 +35,7 @@ class ExactList:
 class Fp8(Format):
     methods = ("fp8",)
 
-    def read(self, config: dict[str, Any], checkpoint: Checkpoint, target: Target) -> None:
+    def read(self, config: dict[str, Any], checkpoint: Checkpoint, release: Release) -> None:
         if stored_as := config.get("store_dtype") or checkpoint.config.get("expert_dtype"):
             raise UnknownSchemeError(f"FP8 checkpoints with experts in {stored_as!s:.60}")
         parsed = _Config.model_validate(config)
@@ -43,9 +44,10 @@ class Fp8(Format):
         self._excluded = ExactList(self.exclusions)
         is_static, block = parsed.activation_scheme == "static", parsed.weight_block_size
         if block:
-            self._layout = Layout("fp8", 8, block=block, scale="weight_scale_inv")
+            self._layout = Layout("fp8", 8, block=block, scale="weight_scale_inv", activations=FP8)
         else:
-            self._layout = Layout("fp8", 8, per_tensor=True, singles=("input_scale",) * is_static)
+            singles = ("input_scale",) * is_static
+            self._layout = Layout("fp8", 8, per_tensor=True, singles=singles, activations=FP8)
         if block and is_static:
             self.reject("block FP8 with static activations", 'Set "activation_scheme": "dynamic".')
 

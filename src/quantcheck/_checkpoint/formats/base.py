@@ -6,8 +6,8 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 from pydantic import Field
 
 from quantcheck._checkpoint.files import Checkpoint
-from quantcheck._lint.layouts import PLAIN, Layout
-from quantcheck._lint.problems import EVERYWHERE, Problem, Scope, Target
+from quantcheck._checkpoint.formats.layouts import PLAIN, Layout
+from quantcheck._schema.problems import EVERYWHERE, Problem, Release, Scope
 
 Kind = Literal["linear", "experts", "router", "head", "embedding", "tower"]
 Bits = Annotated[int, Field(ge=1, le=32)]
@@ -53,10 +53,14 @@ class Format:
         self.file = file
         self.problems: list[Problem] = []
         self.exclusions: list[str] = []
-        self.has_cache_scales = False
+        self.has_fp8_cache = self.has_cache_scales = False
+        # The names of rotations that are stored beside projections, and whether any runs there.
         self.transforms: tuple[str, ...] = ()
+        self.transforms_at_run_time = False
+        # GPTQ's packing stores each zero point less this.
+        self.zero_point_offset = 1
 
-    def read(self, config: dict[str, Any], checkpoint: Checkpoint, target: Target) -> None:
+    def read(self, config: dict[str, Any], checkpoint: Checkpoint, release: Release) -> None:
         """Raises pydantic's ValidationError, RejectedError or UnknownSchemeError."""
 
     def choose(self, query: Query) -> Choice:

@@ -5,9 +5,16 @@ from typing import Any
 from pydantic import AliasChoices, BaseModel, Field
 
 from quantcheck._checkpoint.files import Checkpoint
-from quantcheck._lint.formats.base import Bits, Choice, Format, GroupSize, Query, RejectedError
-from quantcheck._lint.layouts import PLAIN, packed_words
-from quantcheck._lint.problems import Target
+from quantcheck._checkpoint.formats.base import (
+    Bits,
+    Choice,
+    Format,
+    GroupSize,
+    Query,
+    RejectedError,
+)
+from quantcheck._checkpoint.formats.layouts import PLAIN, packed_words
+from quantcheck._schema.problems import Release
 
 
 class _Config(BaseModel):
@@ -23,7 +30,7 @@ class Awq(Format):
     methods = ("awq", "awq_marlin", "auto_awq")
     exclusion_key = "modules_to_not_convert"
 
-    def read(self, config: dict[str, Any], checkpoint: Checkpoint, target: Target) -> None:
+    def read(self, config: dict[str, Any], checkpoint: Checkpoint, release: Release) -> None:
         self._config = parsed = _Config.model_validate(config)
         if "gemv" in (parsed.version or "").lower():
             raise RejectedError(f'it reads only "version": "gemm", and this is {parsed.version}')

@@ -1,0 +1,25 @@
+"""The dtype that a checkpoint names, and the one that it is served in."""
+
+from typing import Any
+
+from quantcheck._checkpoint.files import Checkpoint, text_config
+from quantcheck._checkpoint.headers import WIDE_FLOATS
+
+
+def serving_dtype(checkpoint: Checkpoint, flag: str | None) -> str:
+    """As vLLM chooses: the flag, else the config's dtype, with float32 narrowed to bfloat16."""
+    if flag not in (None, "auto"):
+        return {"half": "float16", "float": "float32"}.get(str(flag), str(flag))
+    named = named_dtype(checkpoint.config)
+    if named is None:
+        stored = {tensor.dtype for tensor in checkpoint.tensors.values()}
+        named = "float16" if stored & WIDE_FLOATS == {"F16"} else None
+    return "float16" if named == "float16" else "bfloat16"
+
+
+def named_dtype(config: dict[str, Any]) -> str | None:
+    configs = (config, config.get("thinker_config"), text_config(config))
+    named = (
+        it.get(key) for it in configs if isinstance(it, dict) for key in ("dtype", "torch_dtype")
+    )
+    return next((str(name).removeprefix("torch.") for name in named if name), None)

@@ -1,0 +1,92 @@
+"""Each of QUANT's tensors is measured, unchanged or uncovered."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+
+from quantcheck._checkpoint.naming import CACHE_SCALE, Naming, side_part
+from quantcheck._checkpoint.schemes import UNKNOWN
+from quantcheck._diagnosis.rules import Diagnosis
+from quantcheck._schema import sites
+from quantcheck._schema.measurements import RAN, CheckResult, skipped
+from quantcheck._schema.report import Coverage, Uncovered
+
+_MOST_NAMED = 3
+
+
+def unmeasured(diagnosis: Diagnosis) -> list[str]:
+    """The tensors whose module was not held to the reference's."""
+    case, measured = diagnosis.case, diagnosis.case.measured
+    held: list[str] = []
+    if diagnosis.is_aligned and measured.basis:
+        probed = [sites.EMBEDDING, *(it.site for it in measured.probes), *measured.expert_probes]
+        # Parts that are stored as one tensor count only together.
+        absent = {site.partition("[")[0] for site in case.facts.keys() - set(probed)}
+        probed = [site for site in probed if site.partition("[")[0] not in absent]
+        held = [site for site in probed if case.scheme(site) != UNKNOWN]
+        held += [it.site for it in measured.norms]
+    # A cache's scales have no like in the reference, and show in their layer's own error.
+    replayed = set(map(case.naming.exact, measured.own_error if diagnosis.is_aligned else ()))
+    return [
+        name
+        for name in outside(case.inventory.tensors, case.naming, held)
+        if not (CACHE_SCALE.search(name) and replayed.intersection(_modules_above(name)))
+    ]
+
+
+def outside(tensors: Iterable[str], naming: Naming, held: Iterable[str]) -> list[str]:
+    """The tensors that are in none of these sites."""
+
+    def module(site: str) -> str | None:
+        # Experts that are stored stacked have no modules of their own.
+        is_expert = sites.parent_of(site).endswith(".experts")
+        return naming.exact(site) or (naming.exact(sites.parent_of(site)) if is_expert else None)
+
+    modules = set(map(module, held))
+    return [name for name in tensors if modules.isdisjoint(_modules_above(name))]
+
+
+def coverage(diagnosis: Diagnosis, unchanged: Collection[str]) -> Coverage:
+    left, same = unmeasured(diagnosis), set(unchanged)
+    case = diagnosis.case
+    unprobed = {case.naming.exact(site): why for site, why in case.measured.unprobed.items()}
+    by_reason = defaultdict(list)
+    for name in (it for it in left if it not in same):
+        module = name.rpartition(".")[0] or name
+        by_reason[unprobed.get(module) or _reason(diagnosis, name)].append(module)
+    return Coverage(
+        tensors=len(case.inventory.tensors),
+        measured=len(case.inventory.tensors) - len(left),
+        unchanged=len(same.intersection(left)),
+        uncovered=[
+            Uncovered(modules=sorted(set(modules)), tensors=len(modules), reason=reason)
+            for reason, modules in by_reason.items()
+        ],
+    )
+
+
+def result(found: Coverage) -> CheckResult:
+    def said(it: Uncovered) -> str:
+        rest = len(it.modules) - _MOST_NAMED
+        more = f" and {rest:,} more" if rest > 0 else ""
+        return f"{', '.join(it.modules[:_MOST_NAMED])}{more} ({it.reason})"
+
+    if not found.uncovered:
+        return RAN
+    places = "; ".join(map(said, found.uncovered[:_MOST_NAMED]))
+    return skipped(f"neither measured nor known to equal the reference's: {places}")
+
+
+def _reason(diagnosis: Diagnosis, name: str) -> str:
+    if part := side_part(name):
+        return f"no prompt runs {part}"
+    case = diagnosis.case
+    schemes = case.inventory.schemes
+    if case.at_load == UNKNOWN or any(schemes.get(it) == UNKNOWN for it in _modules_above(name)):
+        return "its format is unknown, so nothing says what error is healthy"
+    check = "experts" if ".experts." in name else "probes"
+    return "no probe reaches it" if diagnosis.checks.get(check) == RAN else f"`{check}` did not run"
+
+
+def _modules_above(name: str) -> Iterator[str]:
+    while name := name.rpartition(".")[0]:
+        yield name

@@ -1,0 +1,45 @@
+"""All that a verdict may rest on. What is not here was not measured."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from pydantic import ConfigDict
+
+from quantcheck._lint.run import Linted
+from quantcheck._options.flags import EngineFlags
+from quantcheck._prompts.rows import Prompt
+from quantcheck._recording.manifest import Manifest
+from quantcheck._schema.measurements import Answer, CheckResult, Crash, Measurements
+from quantcheck._schema.problems import Problem
+from quantcheck._schema.report import Results, Run
+
+
+@dataclass(frozen=True, slots=True)
+class Remedy:
+    suspect: Literal["dtype", "kv-cache", "flags"]
+    flags: EngineFlags
+
+
+@dataclass(frozen=True, slots=True)
+class Evidence:
+    __pydantic_config__ = ConfigDict(ser_json_inf_nan="constants")
+
+    command: str
+    # What was asked for, and of which models. The judge adds what the evidence shows of the run.
+    run: Run
+    flags: EngineFlags = field(default_factory=EngineFlags)
+    prompts: list[Prompt] = field(default_factory=list)
+    baseline: Results | None = None
+    linted: Linted | None = None
+    manifest: Manifest | None = None
+    measured: Measurements | Crash | None = None
+    # A CheckResult says why it was not run.
+    compiled: Measurements | Crash | CheckResult | None = None
+    reruns: tuple[tuple[Remedy, Measurements | Crash], ...] = ()
+    # Of the tensors that were not measured, those that are equal to the reference's.
+    unchanged: tuple[str, ...] = ()
+    # From a server.
+    answers: list[Answer] = field(default_factory=list)
+    # What the steps met themselves, such as a damaged file, and why they went no further.
+    problems: tuple[Problem, ...] = ()
+    halted: str | None = None

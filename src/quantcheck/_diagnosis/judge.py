@@ -1,0 +1,62 @@
+"""The judge. It reads no file and starts nothing, so the same evidence gives the same report."""
+
+from typing import Any
+
+from quantcheck._diagnosis import checks, engine, findings, linted
+from quantcheck._diagnosis.evidence import Evidence
+from quantcheck._diagnosis.gating import under_gate
+from quantcheck._diagnosis.reading import Reading
+from quantcheck._options.gate import Gate
+from quantcheck._schema.measurements import Crash
+from quantcheck._schema.problems import release_name
+from quantcheck._schema.report import Results, Run
+
+
+def judge(evidence: Evidence, gate: Gate) -> Results:
+    """Detect, link causes, then hold to the budgets, waive, and give the verdict."""
+    reading = _read(evidence)
+    run = _described(evidence).model_copy(update=reading.run)
+    problems = [
+        *evidence.problems,
+        *linted.beside(reading.problems, evidence),
+        *engine.placement_notices(run.reference),
+    ]
+    found = findings.linked(problems)
+    results = Results(
+        command=evidence.command,
+        verdict="inconclusive",
+        findings=found,
+        first_divergent=findings.first_divergent(problems, found, reading.order),
+        checks=checks.every_check(evidence, reading.checks),
+        parallel=evidence.linted.parallel if evidence.linted else [],
+        run=run,
+        **reading.tables,
+    )
+    return under_gate(results, gate, evidence.baseline)
+
+
+def _read(evidence: Evidence) -> Reading:
+    if isinstance(evidence.measured, Crash):
+        return Reading(engine.crash_problems(evidence, evidence.measured))
+    if not (evidence.measured or evidence.answers):
+        return Reading()
+    # Here, so that lint does not wait for NumPy and SciPy.
+    from quantcheck._diagnosis import measured, served
+
+    return measured.read(evidence) if evidence.measured else served.read(evidence)
+
+
+def _described(evidence: Evidence) -> Run:
+    known: dict[str, Any] = {}
+    if found := evidence.linted:
+        known["vllm_version"], known["not_exercised"] = (
+            release_name(found.release),
+            found.side_parts,
+        )
+        known["format"] = str(found.inventory.scheme or "unquantized")
+    if evidence.manifest and evidence.run.reference:
+        info = evidence.manifest.engine
+        loaded = info.model_dump(include={"dtype", "implementation", "device"})
+        loaded["engine"] = f"{info.name} {info.version}"
+        known["reference"] = evidence.run.reference.model_copy(update=loaded)
+    return evidence.run.model_copy(update=known)

@@ -1,0 +1,38 @@
+"""QUANT's run in an engine, with its reruns and its compiled pass, as the report's parts."""
+
+from dataclasses import replace
+
+from quantcheck._diagnosis import coverage, engine, figures, loss, reruns, structures
+from quantcheck._diagnosis.evidence import Evidence
+from quantcheck._diagnosis.reading import Reading
+from quantcheck._schema.codes import CODES
+
+
+def read(evidence: Evidence) -> Reading:
+    diagnosis = reruns.concluded(evidence)
+    if diagnosis is None:
+        return Reading()
+    case, info = diagnosis.case, diagnosis.case.measured.engine
+    # The gate has the last word on budgets.
+    problems = [it for it in diagnosis.problems if CODES[it.code].shows_in != "budget"]
+    if diagnosis.is_aligned and not any(it.blamed for it in problems):
+        problems += loss.loss_sources(case)
+    crashes, compiled = engine.compiled_pass(evidence)
+    problems += [*crashes, *engine.engine_notices(info)]
+    checks, tables = diagnosis.checks | compiled, figures.tables(case, diagnosis.attribution)
+    tables |= {"logits": diagnosis.logits, "generations": diagnosis.generations}
+    tables["behaviours"] = structures.behaviours(diagnosis.generations, case.prompts)
+    if case.manifest:
+        tables["coverage"] = coverage.coverage(diagnosis, evidence.unchanged)
+        checks["coverage"] = coverage.result(tables["coverage"])
+    run = info.model_dump(
+        include={"version", "device", "dtype", "kv_cache_dtype", "kernels", "emulated"}
+    )
+    loaded = info.model_dump(include={"dtype", "implementation"})
+    run["quantized"] = evidence.run.quantized.model_copy(update=loaded)
+    run["format"], run["basis"] = str(case.narrowest), case.basis.kind if case.manifest else None
+    named = [
+        replace(it, modules=tuple(dict.fromkeys(map(case.naming.module, it.sites))))
+        for it in problems
+    ]
+    return Reading(named, checks, tables, run, case.order)

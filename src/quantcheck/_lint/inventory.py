@@ -1,0 +1,46 @@
+"""What the judge needs to know of QUANT's files, as the format's own reader sees them."""
+
+from dataclasses import dataclass
+
+from quantcheck._checkpoint.formats.layouts import CODE_LEAVES
+from quantcheck._checkpoint.headers import WIDE_FLOATS, TensorInfo
+from quantcheck._checkpoint.schemes import UNKNOWN, Scheme, narrowest
+from quantcheck._lint.survey import Survey
+
+
+@dataclass(frozen=True, slots=True)
+class Inventory:
+    tensors: dict[str, TensorInfo]
+    # The config's sizes that Naming goes by.
+    sizes: dict[str, int | None]
+    # By module, for those that are stored quantized. A layer's experts are one module.
+    schemes: dict[str, Scheme]
+    # The language model's narrowest. None if the files declare no quantization.
+    scheme: Scheme | None
+    has_fp8_cache: bool
+
+
+def take_inventory(survey: Survey) -> Inventory:
+    checkpoint, format = survey.checkpoint, survey.format
+    schemes: dict[str, Scheme] = {}
+    for unit in survey.units:
+        layouts = {
+            unit.name if unit.kind == "experts" else it.name: it.choice.layout
+            for it in unit.members
+            # With a scale beside them, 16-bit weights are rounded ones that were saved unpacked.
+            if it.is_quantized or "weight_scale" in it.tensors
+        }
+        schemes |= {name: UNKNOWN if it.is_plain else it.scheme for name, it in layouts.items()}
+    for name, tensor in survey.others.items():
+        module, _, leaf = name.rpartition(".")
+        if tensor.dtype not in WIDE_FLOATS and (format.unknown or leaf in CODE_LEAVES):
+            schemes[module] = UNKNOWN
+    spoken = [scheme for name, scheme in schemes.items() if not survey.part_of(name)]
+    known = [scheme for scheme in spoken if scheme != UNKNOWN]
+    return Inventory(
+        checkpoint.tensors,
+        {key: checkpoint.size(key) for key in ("num_hidden_layers", "vocab_size")},
+        schemes,
+        narrowest(known or spoken) if schemes or format.exclusion_key or format.unknown else None,
+        format.has_fp8_cache,
+    )

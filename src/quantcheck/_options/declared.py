@@ -1,0 +1,211 @@
+"""Every option, once. Flags, keywords, policy keys and the repeat command all come from here.
+
+One that is None was left out, and the policy may then set it.
+"""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from quantcheck._options import values
+from quantcheck._options.option import Option
+
+PathLike = str | os.PathLike[str]
+PromptSource = PathLike | Iterable[Any] | None
+TemplateKwargs = str | Mapping[str, Any] | None
+Pasted = str | Sequence[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    preset: Annotated[
+        str | None,
+        Option(
+            "How much to run. Default: standard.", "quick|standard|thorough", stored=values.Word
+        ),
+    ] = None
+    prompts: Annotated[
+        PromptSource,
+        Option(
+            "A .txt, .jsonl, .json, .csv or .parquet file, or a data set.",
+            "SOURCE",
+            stored=values.Text | list[Any],
+        ),
+    ] = None
+    prompts_split: Annotated[
+        str | None, Option("A split, rows or both, as in test[:200].", "SPLIT", stored=values.Text)
+    ] = None
+    prompts_column: Annotated[
+        str | None, Option("The column that holds them.", "NAME", stored=values.Text)
+    ] = None
+    chat_template_kwargs: Annotated[
+        TemplateKwargs,
+        Option(
+            """Such as '{"enable_thinking": false}'.""", "JSON", stored=dict[str, Any] | values.Text
+        ),
+    ] = None
+    max_new_tokens: Annotated[
+        int | None, Option("The length of each answer.", "N", int, values.Count)
+    ] = None
+    engine: Annotated[
+        str | None,
+        Option(
+            "Default: auto, vLLM where it is installed.",
+            "auto|vllm|transformers",
+            str,
+            values.Engine,
+        ),
+    ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Budgets:
+    max_kl: Annotated[
+        float | None, Option("Fail above this mean KL.", "X", float, values.Amount)
+    ] = None
+    max_kl_p99: Annotated[
+        float | None, Option("Fail above this 99th percentile of KL.", "X", float, values.Amount)
+    ] = None
+    min_top1: Annotated[
+        float | None, Option("Fail below this share of top-1 agreement.", "X", float, values.Share)
+    ] = None
+    max_perplexity_ratio: Annotated[
+        float | None,
+        Option("Fail above this multiple of REF's perplexity.", "X", float, values.Amount),
+    ] = None
+    baseline: Annotated[
+        PathLike | None,
+        Option("Fail if KL has risen since that report.", "REPORT.json", Path, values.Text),
+    ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reported:
+    """For whatever ends in a report."""
+
+    strict: Annotated[bool | None, Option("Exit with 1 on a warning too.", None, bool, bool)] = None
+    allow: Annotated[
+        str | Sequence[str],
+        Option(
+            "Waive a finding or a skipped check. Repeatable.",
+            "CODE[:MODULE_GLOB]",
+            list[str],
+            values.Words,
+        ),
+    ] = ()
+    config: Annotated[
+        PathLike | None, Option("The policy file. Default: the nearest one.", "PATH", Path)
+    ] = None
+    json: Annotated[PathLike | None, Option("Write the JSON report.", "PATH", Path)] = None
+    html: Annotated[PathLike | None, Option("Write one page that works offline.", "PATH", Path)] = (
+        None
+    )
+    markdown: Annotated[
+        PathLike | None, Option("Write it for a pull request or model card.", "PATH", Path)
+    ] = None
+
+    def outputs(self) -> dict[str, PathLike]:
+        named = {"--json": self.json, "--html": self.html, "--markdown": self.markdown}
+        return {flag: path for flag, path in named.items() if path is not None}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Flags:
+    """As `vllm serve` spells them."""
+
+    dtype: Annotated[
+        str | None, Option("Default: what vLLM would choose.", stored=values.Dtype)
+    ] = None
+    kv_cache_dtype: Annotated[str | None, Option("Such as fp8.", stored=values.Word)] = None
+    quantization: Annotated[
+        str | None, Option("Force a method.", stored=values.Word, short="-q")
+    ] = None
+    tensor_parallel_size: Annotated[
+        int | None, Option("Ranks per layer.", "N", int, values.Count, "-tp")
+    ] = None
+    pipeline_parallel_size: Annotated[
+        int | None, Option("Stages.", "N", int, values.Count, "-pp")
+    ] = None
+    enable_expert_parallel: Annotated[
+        bool | None, Option("Keep each expert on one rank.", None, bool, bool, "-ep")
+    ] = None
+    max_model_len: Annotated[
+        int | None, Option("Default: what the prompts need.", "N", str, values.Length)
+    ] = None
+    gpu_memory_utilization: Annotated[
+        float | None, Option("Default: 0.85.", "X", float, values.PositiveShare)
+    ] = None
+    trust_remote_code: Annotated[
+        bool | None, Option("Run the code that a checkpoint brings.", None, bool, bool)
+    ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class OnModels(Flags, Reported):
+    engine_args: Annotated[
+        Pasted, Option("What follows `--`.", typed=None, stored=str | tuple[str, ...])
+    ] = ()
+    progress: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class Linting:
+    vllm_version: Annotated[
+        str | None,
+        Option(
+            "The release that lint judges by. Default: the installed one.", "X", str, values.Text
+        ),
+    ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class OnReference:
+    ref_args: Annotated[
+        Pasted, Option("Engine flags for REF.", "FLAGS", stored=str | tuple[str, ...])
+    ] = ()
+    no_cache: Annotated[bool, Option("Run REF again, and cache nothing.", typed=bool)] = False
+
+
+def _model(metavar: str, help: str) -> Option:
+    return Option(help, metavar, is_argument=True)
+
+
+@dataclass(frozen=True)
+class CompareOptions(OnModels, Linting, OnReference, Budgets, Workload):
+    reference: Annotated[PathLike, _model("REF", "The bf16 model: a folder, Hub id or recording.")]
+    quantized: Annotated[PathLike, _model("QUANT", "The quantized model.")]
+
+
+@dataclass(frozen=True)
+class LintOptions(OnModels, Linting):
+    quantized: Annotated[PathLike, _model("QUANT", "A folder or a Hub id.")]
+    _: KW_ONLY
+    reference: Annotated[PathLike | None, Option("Also look for drift from this model.", "REF")] = (
+        None
+    )
+    headers_only: Annotated[
+        bool, Option("Read no values, and download no weights.", typed=bool)
+    ] = False
+
+
+@dataclass(frozen=True)
+class SmokeOptions(OnModels, Linting, Workload):
+    quantized: Annotated[PathLike, _model("QUANT|URL", "A folder, a Hub id, or a running server.")]
+    _: KW_ONLY
+    model: Annotated[str | None, Option("Which of a server's models to ask.")] = None
+    timeout: Annotated[float, Option("Seconds to wait for a server's answer.", typed=float)] = 300.0
+
+
+@dataclass(frozen=True)
+class RecordOptions(OnModels, OnReference, Workload):
+    reference: Annotated[PathLike, _model("REF", "The bf16 model: a folder or Hub id.")]
+    out: Annotated[PathLike, Option("A new folder, or a recording to replace.", "DIR")]
+
+
+@dataclass(frozen=True, kw_only=True)
+class JudgeOptions(Reported, Budgets):
+    fresh: Annotated[
+        bool, Option("Forget the budgets and waivers that the report has.", typed=bool)
+    ] = False

@@ -1,0 +1,40 @@
+"""The user's say in the verdict."""
+
+import difflib
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+from quantcheck._errors import QuantcheckError
+from quantcheck._options.declared import Budgets
+from quantcheck._options.option import checked, stated
+from quantcheck._schema.codes import CHECKS, CODES
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gate(Budgets):
+    strict: bool = False
+    allow: tuple[str, ...] = ()
+
+    def waives(self, name: str, modules: Collection[str]) -> bool:
+        """A finding or a check that covers several modules is waived only if all of them are."""
+        globs = [glob for it, _, glob in (it.partition(":") for it in self.allow) if it == name]
+        matched = (any(fnmatchcase(module, glob) for glob in globs) for module in modules)
+        return name in self.allow or (bool(modules) and all(matched))
+
+    def values(self) -> dict[str, Any]:
+        """What was asked for, as a report keeps it."""
+        rest = {"strict": self.strict, "allow": list(self.allow)}
+        return stated(self, Budgets) | {name: value for name, value in rest.items() if value}
+
+
+def gate_of(values: Mapping[str, Any]) -> Gate:
+    """Of these options, the gate's. A bad one is an error that names its flag."""
+    allow = tuple(dict.fromkeys(values.get("allow", ())))
+    for name in (waiver.partition(":")[0] for waiver in allow):
+        if name not in (*CODES, *CHECKS):
+            close = difflib.get_close_matches(name, (*CODES, *CHECKS), n=1)
+            hint = f" Did you mean {close[0]}?" if close else ""
+            raise QuantcheckError(f"--allow {name}: no finding or check has that name.{hint}")
+    return Gate(strict=bool(values.get("strict")), allow=allow, **checked(values, Budgets))

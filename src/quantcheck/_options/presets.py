@@ -1,0 +1,63 @@
+"""How much work a run does."""
+
+from pydantic import BaseModel, ConfigDict
+
+from quantcheck._errors import QuantcheckError
+
+SAMPLING_TEMPERATURE = 0.7
+
+
+class Preset(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    name: str
+    max_new_tokens: int
+    sampled_answers: int
+    longest_prompt: int
+    replay_tokens: int
+    decode_steps: int
+    measures_layer_effects: bool = False
+
+
+PRESETS = {
+    preset.name: preset
+    for preset in (
+        Preset(
+            name="quick",
+            max_new_tokens=40,
+            sampled_answers=3,
+            longest_prompt=256,
+            replay_tokens=320,
+            decode_steps=24,
+        ),
+        Preset(
+            name="standard",
+            max_new_tokens=128,
+            sampled_answers=8,
+            longest_prompt=2048,
+            replay_tokens=1024,
+            decode_steps=96,
+        ),
+        Preset(
+            name="thorough",
+            max_new_tokens=256,
+            sampled_answers=16,
+            longest_prompt=32_000,
+            replay_tokens=2048,
+            decode_steps=256,
+            measures_layer_effects=True,
+        ),
+    )
+}
+
+
+def preset_named(name: str, max_new_tokens: int | None = None) -> Preset:
+    if name not in PRESETS:
+        raise QuantcheckError(f"Unknown preset {name!r}: choose {', '.join(PRESETS)}.")
+    preset = PRESETS[name]
+    if max_new_tokens is None:
+        return preset
+    if max_new_tokens < 1:
+        raise QuantcheckError(f"--max-new-tokens must be 1 or more: {max_new_tokens}.")
+    steps = min(preset.decode_steps, max_new_tokens)
+    return preset.model_copy(update={"max_new_tokens": max_new_tokens, "decode_steps": steps})

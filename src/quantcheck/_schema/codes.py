@@ -1,0 +1,86 @@
+"""Every finding code and check name. Released names never change; the manual lists them."""
+
+from typing import Literal, NamedTuple
+
+Blame = Literal["weights", "engine", "config", "dtype", "kv-cache", "flags", "unknown"]
+
+
+class Code(NamedTuple):
+    kind: Literal["defect", "symptom", "note"]
+    # Whose fault a defect is, unless its rule knows better. One that only warns has no blame.
+    blame: Blame | None = None
+    # What a symptom shows in: free answers, the scores of the reference's text, or a budget.
+    shows_in: Literal["answers", "scores", "budget"] | None = None
+    # What a run calls the fault that lint gives this code.
+    seen_as: tuple[str, ...] = ()
+
+
+CODES = {
+    "layer-diverges": Code("defect", "unknown"),
+    "non-finite": Code("defect", "unknown"),
+    "fp16-overflow": Code("defect", "dtype"),
+    "decode-diverges": Code("defect", "engine"),
+    "engine-crash": Code("defect", "unknown"),
+    "damaged-file": Code("defect"),
+    "kv-cache-corrupts": Code("defect", "kv-cache"),
+    "flag-corrupts": Code("defect", "flags"),
+    "config-drift": Code("defect", "config"),
+    "prompt-drift": Code("defect", "config"),
+    "config-rejected": Code("defect", "config"),
+    "scheme-mismatch": Code("defect", "config"),
+    "fused-mismatch": Code("defect", "weights"),
+    "mixed-experts": Code("defect", "weights"),
+    "module-list": Code("defect", "config"),
+    "quantized-router": Code("defect", "weights"),
+    "missing-tensor": Code("defect", "weights"),
+    "unexpected-tensor": Code("defect", "weights"),
+    "wrong-tensor": Code("defect", "weights"),
+    "index-mismatch": Code("defect", "weights"),
+    "kernel-shape": Code("defect", "engine"),
+    "tensor-parallel": Code("defect", "flags"),
+    "bad-scale": Code("defect", "weights"),
+    "bad-zero-points": Code("defect", "weights"),
+    "bad-weights": Code("defect", "weights"),
+    "unequal-global-scales": Code("defect", "weights"),
+    "cache-scales": Code("defect", "weights", seen_as=("kv-cache-corrupts",)),
+    "stop-token-lost": Code("defect", "config", seen_as=("never-stops",)),
+    "tokenizer-truncates": Code("defect", "config"),
+    "tensor-drift": Code("defect", "weights"),
+    "repetition": Code("symptom", shows_in="answers"),
+    "word-salad": Code("symptom", shows_in="answers"),
+    "empty-output": Code("symptom", shows_in="answers"),
+    "never-stops": Code("symptom", shows_in="answers"),
+    "unclosed-thinking": Code("symptom", shows_in="answers"),
+    "broken-tool-calls": Code("symptom", shows_in="answers"),
+    "entropy-collapse": Code("symptom", shows_in="scores"),
+    "kl-over-budget": Code("symptom", shows_in="budget"),
+    "kl-p99-over-budget": Code("symptom", shows_in="budget"),
+    "top1-under-budget": Code("symptom", shows_in="budget"),
+    "perplexity-over-budget": Code("symptom", shows_in="budget"),
+    "kl-regression": Code("symptom", shows_in="budget"),
+    "dtype-narrowed": Code("note", seen_as=("fp16-overflow", "fp16-headroom")),
+    "fp16-headroom": Code("note"),
+    "defaults-drift": Code("note"),
+    "vllm-untested": Code("note"),
+    "loss-sources": Code("note"),
+    "basis-changed": Code("note"),
+    "emulated-kernel": Code("note"),
+    "engine-notice": Code("note"),
+    "not-checked": Code("note"),
+    "recorded": Code("note"),
+    "reference-placed": Code("note"),
+}
+
+ENGINE_CHECKS = (
+    "self-check",
+    "logits",
+    "range",
+    "layers",
+    "probes",
+    "experts",
+    "decode",
+    "compiled",
+    "generation",
+)
+LINT_CHECKS = ("lint-tensors", "lint-format", "lint-values", "lint-reference")
+CHECKS = (*ENGINE_CHECKS, *LINT_CHECKS, "coverage")
