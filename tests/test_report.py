@@ -90,3 +90,12 @@ def test_printable_text_has_no_control_characters(text):
 def test_the_manual_lists_every_code_and_check():
     manual = "".join((ROOT / "docs" / page).read_text() for page in ("findings.md", "lint.md"))
     assert [name for name in (*CODES, *CHECKS) if f"| `{name}` |" not in manual] == []
+
+
+def test_the_manual_has_each_code_among_its_own_kind():
+    sections = (ROOT / "docs/findings.md").read_text().split("\n## ")
+    titles = {"Defects": "defect", "Symptoms and loss": "symptom", "Warnings and notes": "note"}
+    for title, kind in titles.items():
+        (text,) = (it for it in sections if it.startswith(title))
+        listed = re.findall(r"^\| `([\w-]+)` \|", text.partition("| `evidence.blame`")[0], re.M)
+        assert {CODES[code].kind for code in listed} == {kind}

@@ -8,10 +8,11 @@ import json
 import random
 import shutil
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
-from zoo import cases, scorecard, store
+from zoo import cases, frozen, scorecard, store
 from zoo.command import quantcheck
 from zoo.editing import Copy
 
@@ -20,7 +21,14 @@ RULES = ("src/quantcheck/_diagnosis", "src/quantcheck/_lint", "src/quantcheck/_t
 
 
 def compare(folder, flags=()):
-    return quantcheck("compare", store.MODEL, folder, "--preset", "quick", *flags)
+    with tempfile.NamedTemporaryFile() as noted:
+
+        def runner(words):
+            command = [sys.executable, "-m", "zoo.frozen", noted.name, *words]
+            return subprocess.run(command, capture_output=True, text=True)
+
+        words = ["compare", store.MODEL, folder, "--preset", "quick", *flags]
+        return quantcheck(*words, runner=runner) | {"evidence": json.load(noted)}
 
 
 def healthy(name, calibration, command="compare"):
@@ -60,6 +68,7 @@ def main():
     parser.add_argument("seeds", nargs="+", type=int, help="each draws new places for the faults")
     parser.add_argument("--calibration", type=Path, help="a text file, for GPTQ and the like")
     parser.add_argument("--fresh", action="store_true", help="forget the results kept so far")
+    parser.add_argument("--freeze", action="store_true", help="save the first seed for the tests")
     args = parser.parse_args()
     calibration = args.calibration and args.calibration.resolve()
     if args.fresh:
@@ -70,6 +79,10 @@ def main():
         seed: [kept(f"{seed}-{n}", broken, seed, n, calibration) for n in range(len(cases.BROKEN))]
         for seed in args.seeds
     }
+    if args.freeze:
+        named = {it["name"]: it["report"] for it in sound}
+        named |= {f"{it['name']}, in {it['recipe']}": it["report"] for it in by_seed[args.seeds[0]]}
+        frozen.freeze({name: (report["evidence"], report) for name, report in named.items()})
     for number, result in enumerate(sound):
         alone = kept(f"smoke-{number}", healthy, result["name"], calibration, "smoke")
         result["smoke"] = alone["report"]["verdict"]

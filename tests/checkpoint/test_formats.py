@@ -1,5 +1,8 @@
 """Reading what the real quantizers write."""
 
+import os
+from pathlib import Path
+
 import pytest
 import torch
 from hypothesis import given
@@ -7,13 +10,21 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from quantcheck._checkpoint.files import Checkpoint, read_checkpoint
+from quantcheck._checkpoint.formats import read_format
 from quantcheck._checkpoint.headers import TensorInfo
 from quantcheck._checkpoint.locate import Located, locate
 from quantcheck._checkpoint.naming import Naming
-from quantcheck._checkpoint.schemes import declared_format, module_scheme, quantization_config
 from quantcheck._checkpoint.stored import read_projection
 from quantcheck._errors import DamagedFileError
+from quantcheck._lint.inventory import take_inventory
+from quantcheck._lint.survey import Survey
 
+LAYER = "model.layers.0"
+GPTQ = {"quant_method": "gptq", "group_size": 128, "desc_act": False, "sym": True}
+MIXED = {
+    f"{LAYER}.self_attn.o_proj": {"quant_algo": "FP8"},
+    f"{LAYER}.mlp.experts": {"quant_algo": "NVFP4"},
+}
 SCHEMES = {
     "w4a16": "int4/32 weights",
     "w4a16-asymmetric": "int4/32 weights",
@@ -27,14 +38,17 @@ SCHEMES = {
 }
 
 
+def inventory(checkpoint):
+    return take_inventory(Survey(checkpoint, read_format(checkpoint), None))
+
+
 @pytest.mark.parametrize("recipe", SCHEMES)
 def test_each_format_is_recognised_and_dequantized_as_its_quantizer_does(tiny_quantized, recipe):
     checkpoint = read_checkpoint(locate(str(tiny_quantized[recipe])))
-    naming, declared, site = Naming(checkpoint), declared_format(checkpoint), "1.mlp.down_proj"
-    assert str(module_scheme(declared, naming.tensors(site), 128 * 256)) == SCHEMES[recipe]
-    assert str(module_scheme(declared, naming.tensors("head"), 128 * 49152)) == "unquantized"
-    module, config = naming.module(site), quantization_config(checkpoint)
-    stored = read_projection(module, naming.tensors(site), (128, 256), config)
+    module, schemes = "model.layers.1.mlp.down_proj", inventory(checkpoint).schemes
+    assert (str(schemes[module]), "lm_head" in schemes) == (SCHEMES[recipe], False)
+    tensors = Naming(checkpoint).tensors("1.mlp.down_proj")
+    stored = read_projection(module, tensors, (128, 256), read_format(checkpoint))
     meant = load_file(checkpoint.folder / "dequantized/weights.safetensors")[module]
     torch.testing.assert_close(stored.weight, meant.float(), rtol=0.016, atol=1e-6)
 
@@ -60,11 +74,49 @@ configs = st.recursive(
 )
 
 
-@given(config=configs)
-def test_any_quantization_config_gives_a_width(tmp_path_factory, config):
-    folder = tmp_path_factory.getbasetemp()
-    declared = declared_format(Checkpoint("", folder, config={"quantization_config": config}))
-    assert 1 <= declared.narrowest.bits <= 16
+@given(config=configs, method=st.sampled_from(["compressed-tensors", "gptq", "awq", "novel"]))
+def test_a_config_that_cannot_be_read_gives_no_scheme(config, method):
+    settings = (config if isinstance(config, dict) else {}) | {"quant_method": method}
+    assert schemes_under(settings, "qweight", "I32") == ["unknown", "unknown"]
+
+
+def schemes_under(settings, leaf, dtype):
+    """Of an attention projection, and of the layer's experts."""
+    names = [f"{LAYER}.self_attn.o_proj.{leaf}", f"{LAYER}.mlp.experts.0.down_proj.{leaf}"]
+    tensors = dict.fromkeys(names, TensorInfo(Path(), dtype, (128, 128)))
+    config = {"quantization_config": settings}
+    schemes = inventory(Checkpoint("", Path(os.devnull), config=config, tensors=tensors)).schemes
+    return [str(schemes[f"{LAYER}.{it}"]) for it in ("self_attn.o_proj", "mlp.experts")]
+
+
+@pytest.mark.parametrize(
+    ("settings", "stored", "expected"),
+    [
+        (
+            GPTQ | {"bits": 8, "dynamic": {r"+:.*\.experts.*": {"bits": 4}}},
+            ("qweight", "I32"),
+            ["int8/128 weights", "int4/128 weights"],
+        ),
+        (
+            {"quant_method": "modelopt", "quantization": {"quant_algo": "FP8"}},
+            ("weight", "F8_E4M3"),
+            [SCHEMES["fp8"]] * 2,
+        ),
+        (
+            {
+                "quant_method": "modelopt",
+                "quant_algo": "MIXED_PRECISION",
+                "quantized_layers": MIXED,
+            },
+            ("weight", "U8"),
+            [SCHEMES["fp8"], SCHEMES["nvfp4"]],
+        ),
+        ({"quant_method": "modelopt", "quant_algo": "INT3_NEW"}, ("weight", "U8"), ["unknown"] * 2),
+        ({"quant_method": "hqq", "bits": 4}, ("weight", "U8"), ["unknown"] * 2),
+    ],
+)
+def test_each_module_has_the_scheme_that_its_formats_reader_gives(settings, stored, expected):
+    assert schemes_under(settings, *stored) == expected
 
 
 @given(length=st.integers(0, 2**64 - 1) | st.integers(0, 40), header=st.binary(max_size=40))

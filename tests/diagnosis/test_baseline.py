@@ -42,7 +42,7 @@ def baseline(kl=KL, **changes):
 
 
 def severities(before, after):
-    return [draft.severity for draft in regression_problems(baseline(before), scored(after))]
+    return [problem.severity for problem in regression_problems(baseline(before), scored(after))]
 
 
 @pytest.mark.parametrize(
@@ -77,8 +77,8 @@ def test_the_fewest_prompts_allowed_are_the_fewest_that_can_be_significant():
 def test_order_and_repeats_change_nothing(pairs, data):
     before, after = zip(*pairs, strict=True)
     shuffled = data.draw(st.permutations(scored(after) * 2))
-    drafts = regression_problems(baseline(before), shuffled)
-    assert [draft.severity for draft in drafts] == severities(before, after)
+    problems = regression_problems(baseline(before), shuffled)
+    assert [problem.severity for problem in problems] == severities(before, after)
 
 
 def simulated(count, rise, runs):
@@ -105,7 +105,7 @@ def test_a_real_regression_is_caught(count, rise):
 
 def test_the_reference_may_move_and_some_prompts_may_change():
     moved = Model(source="/models/copy", files={"model.safetensors": "aa"})
-    assert require_comparable(baseline(), moved, PROMPTS[4:20], QUICK) is None
+    assert require_comparable(baseline(), moved, {it.digest for it in PROMPTS[4:20]}, 40) is None
 
 
 @pytest.mark.parametrize(
@@ -119,10 +119,12 @@ def test_the_reference_may_move_and_some_prompts_may_change():
         ({"prompts": PROMPTS[:3] * 4}, "3 different prompts"),
         ({"prompts": PROMPTS[10:20]}, "has 4 of these 10 prompts, and 7 are needed"),
         ({"prompts": PROMPTS[:40]}, "has 14 of these 40 prompts, and 20 are needed"),
-        ({"preset": preset_named("quick", 8)}, "up to 40 tokens, and these have 8"),
+        ({"answer_length": 8}, "up to 40 tokens, and these have 8"),
     ],
 )
 def test_a_baseline_that_could_show_nothing_is_refused(changes, message):
     given = {"baseline": baseline(), "reference": REFERENCE, "prompts": PROMPTS[:14]}
+    given |= {"answer_length": QUICK.max_new_tokens} | changes
+    given["digests"] = {it.digest for it in given.pop("prompts")}
     with pytest.raises(QuantcheckError, match=message):
-        require_comparable(**given | {"preset": QUICK} | changes)
+        require_comparable(**given)

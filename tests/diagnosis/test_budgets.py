@@ -4,13 +4,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from quantcheck._diagnosis.budgets import budget_findings
-from quantcheck._diagnosis.case import Draft
-from quantcheck._diagnosis.rules import Diagnosis
+from quantcheck._diagnosis.budgets import budget_problems
+from quantcheck._options.gate import Gate
 from quantcheck._schema.report import Logits
 
 LIMITS = {"max_kl_p99": 0.5, "min_top1": 0.9, "max_perplexity_ratio": 1.25}
 CODES = ["kl-p99-over-budget", "top1-under-budget", "perplexity-over-budget"]
+
+
+def broken(found, **limits):
+    return budget_problems(found, Gate(max_kl=1, **limits), 8)[found.kl_mean is None :]
 
 
 def logits(p99=0.5, top1=0.9, perplexity=10.0, kl=0.1):
@@ -35,23 +38,15 @@ def logits(p99=0.5, top1=0.9, perplexity=10.0, kl=0.1):
     ],
 )
 def test_a_figure_past_its_budget_or_not_finite_fails(figures, codes):
-    drafts = budget_findings(logits(**figures), **LIMITS)
-    assert [draft.code for draft in drafts] == codes
-    assert all(it.severity == "fail" and it.evidence["users_budget"] for it in drafts)
-    assert budget_findings(logits(**figures), **dict.fromkeys(LIMITS)) == []
+    problems = broken(logits(**figures), **LIMITS)
+    assert [problem.code for problem in problems] == codes
+    assert all(it.severity == "fail" and it.evidence["users_budget"] for it in problems)
+    assert broken(logits(**figures), **dict.fromkeys(LIMITS)) == []
 
 
 @given(st.floats(0.501, 50), st.floats(0, 0.899), st.floats(10.01, 1e30))
 def test_the_printed_value_passes_and_is_close(p99, top1, perplexity):
     found = logits(p99, top1, perplexity)
-    printed = [float(it.fix.split()[-1].rstrip(".")) for it in budget_findings(found, **LIMITS)]
-    assert budget_findings(found, **dict(zip(LIMITS, printed, strict=True))) == []
+    printed = [float(it.fix.split()[-1].rstrip(".")) for it in broken(found, **LIMITS)]
+    assert broken(found, **dict(zip(LIMITS, printed, strict=True))) == []
     assert printed == pytest.approx([p99, top1, perplexity / 8], rel=0.1)
-
-
-def test_a_broken_budget_hangs_under_the_defect_that_could_break_it():
-    tokenizer = Draft("prompt-drift", "fail", "", "Copy it.", blame="config")
-    layer = Draft("layer-diverges", "fail", "", "Export again.", ["3"], blame="weights")
-    diagnosis = Diagnosis(None, [tokenizer, layer], {}, None, None, [], [])
-    diagnosis.add_symptoms(budget_findings(logits(top1=0.2), **LIMITS))
-    assert [draft.cause for draft in diagnosis.drafts] == [None, None, layer]

@@ -58,4 +58,4 @@ def test_loops_are_judged_against_the_references_rate(reference_loops, quantized
 
     prompts = [parse_row("A question", "")] * 24
     found = text_problems(generations(answers(quantized_loops), prompts, answers(reference_loops)))
-    assert [draft.severity for draft in found] == expected
+    assert [problem.severity for problem in found] == expected

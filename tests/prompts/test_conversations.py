@@ -9,7 +9,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from quantcheck import QuantcheckError
-from quantcheck._diagnosis import served, structures
+from quantcheck._diagnosis import served
+from quantcheck._diagnosis.evidence import Evidence
 from quantcheck._engines.server import Server
 from quantcheck._options.presets import PRESETS
 from quantcheck._prompts.encode import encode_to_fit
@@ -153,7 +154,7 @@ def test_a_server_is_sent_tools_and_template_arguments_and_its_calls_are_read():
     assert bodies[0]["chat_template_kwargs"] == {"enable_thinking": True}
     *_, asking, result = bodies[0]["messages"]
     assert result["tool_call_id"] == asking["tool_calls"][0]["id"]
-    drafts, generations = served.findings(answers, prompts)
-    rates = structures.behaviours(generations, prompts)
+    read = served.read(Evidence("smoke", None, prompts=prompts, answers=answers))
+    problems, rates = read.problems, read.tables["behaviours"]
     assert [(it.quantized_sound, it.quantized_begun) for it in rates] == [(2, 2), (1, 2)]
-    assert [(it.code, it.severity) for it in drafts] == [("broken-tool-calls", "warn")]
+    assert [(it.code, it.severity) for it in problems] == [("broken-tool-calls", "warn")]

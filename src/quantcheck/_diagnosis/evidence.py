@@ -3,8 +3,6 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from pydantic import ConfigDict
-
 from quantcheck._lint.run import Linted
 from quantcheck._options.flags import EngineFlags
 from quantcheck._prompts.rows import Prompt
@@ -22,8 +20,6 @@ class Remedy:
 
 @dataclass(frozen=True, slots=True)
 class Evidence:
-    __pydantic_config__ = ConfigDict(ser_json_inf_nan="constants")
-
     command: str
     # What was asked for, and of which models. The judge adds what the evidence shows of the run.
     run: Run

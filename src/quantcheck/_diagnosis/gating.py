@@ -45,8 +45,9 @@ def stored_gate(run: Run) -> dict[str, Any]:
     if run.gate is not None:
         return run.gate
     values: dict[str, Any] = {"max_kl": run.max_kl}
-    for name, word in _split(run.command)[0].items():
-        values[name] = word
+    words = _split(run.command)[0]
+    for name in filter(words.__contains__, options_of(Budgets)):
+        values[name] = word = words[name]
         with suppress(ValueError):
             values[name] = word if name == "baseline" else float(word)
     values |= {"strict": run.strict or None, "allow": run.allow or None}

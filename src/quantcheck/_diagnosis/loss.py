@@ -46,7 +46,7 @@ def _bytes_to_restore(case: Case, layer: str) -> int:
     added = 0
     for module, tensors in case.naming.modules_within(layer).items():
         if (codes := stored_codes(tensors)) and codes[1].dtype not in WIDE_FLOATS:
-            width = case.inventory.schemes.get(module, case.narrowest).weights.bits
+            width = case.inventory.schemes.get(module, case.narrowest).weights.bits or 16
             stored = sum(it.bytes for name, it in tensors.items() if name != "bias")
             added += codes[1].bytes * 16 // width - stored
     return added

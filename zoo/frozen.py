@@ -1,0 +1,90 @@
+"""The zoo's evidence as JSON, so that rules can be tested on it with no engine.
+
+As a program, it is the command, and also saves what it judged: `python -m zoo.frozen OUT WORD...`.
+"""
+
+import json
+import lzma
+import sys
+from functools import cache
+from pathlib import Path
+from unittest.mock import patch
+
+from pydantic import TypeAdapter
+
+from quantcheck._cli import main
+from quantcheck._diagnosis.evidence import Evidence
+from quantcheck._diagnosis.judge import judge
+from zoo.store import ROOT
+
+EVIDENCE = ROOT / "tests/diagnosis/zoo-evidence.json.xz"
+VERDICTS = ROOT / "tests/diagnosis/zoo-verdicts.json"
+ADAPTER = TypeAdapter(Evidence)
+# Most of the bytes, and only for show.
+_UNJUDGED = {
+    *("choices_reference", "choices_quantized", "probabilities_reference"),
+    *("probabilities_quantized", "spellings", "token_drift", "token_own_error", "replayed_text"),
+    *("worst_channels", "embedding_ids", "files"),
+}
+
+
+def as_json(evidence):
+    """With NaN and infinity as Python writes them."""
+    return json.dumps(ADAPTER.dump_python(evidence), default=str)
+
+
+def thinned(evidence):
+    """To three digits, and with no folder's name."""
+
+    def thin(value):
+        if isinstance(value, dict):
+            if "nll_reference" in value:
+                value = value | {"text": []}
+            if "schemes" in value:
+                headers = {name: ["", *it[1:3]] for name, it in value["tensors"].items()}
+                value = value | {"tensors": headers}
+            return {key: thin(it) for key, it in value.items() if key not in _UNJUDGED}
+        if isinstance(value, list):
+            return list(map(thin, value))
+        if isinstance(value, str) and value.startswith("/"):
+            return Path(value).name
+        return float(f"{value:.3g}") if isinstance(value, float) else value
+
+    data = thin(json.loads(as_json(evidence)))
+    for problem in data["problems"]:
+        problem["message"] = problem["message"].rpartition("/")[2]
+    return data
+
+
+def outcome(report):
+    codes = sorted(f"{it['severity']} {it['code']}" for it in report["findings"])
+    return [report["verdict"], (report["first_divergent"] or {}).get("module"), codes]
+
+
+def freeze(cases):
+    """From `{name: (thinned evidence, report)}`."""
+    text = json.dumps({name: it[0] for name, it in cases.items()}, separators=(",", ":"))
+    EVIDENCE.write_bytes(lzma.compress(text.encode(), preset=9 | lzma.PRESET_EXTREME))
+    rows = (f" {json.dumps(name)}: {json.dumps(outcome(it[1]))}" for name, it in cases.items())
+    VERDICTS.write_text("{\n" + ",\n".join(rows) + "\n}\n")
+
+
+@cache
+def _texts():
+    return json.loads(lzma.decompress(EVIDENCE.read_bytes()))
+
+
+def thawed(name):
+    """A fresh copy of one case's evidence."""
+    return ADAPTER.validate_json(json.dumps(_texts()[name]))
+
+
+if __name__ == "__main__":
+    out = Path(sys.argv.pop(1))
+
+    def noting(evidence, gate):
+        out.write_text(json.dumps(thinned(evidence)))
+        return judge(evidence, gate)
+
+    with patch("quantcheck._workflows.settings.judge", noting):
+        main()
