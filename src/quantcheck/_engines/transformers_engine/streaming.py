@@ -13,6 +13,7 @@ from greenlet import getcurrent, greenlet
 from torch import nn
 
 from quantcheck._capture.anatomy import find_anatomy
+from quantcheck._capture.instrument import Instrument
 from quantcheck._engines.interface import Completion, Launch, Request
 from quantcheck._engines.transformers_engine.engine import TransformersEngine
 from quantcheck._engines.transformers_engine.host import TransformersHost
@@ -58,7 +59,8 @@ class StreamingEngine(TransformersEngine):
         return completions
 
     def call(self, call: Callable[..., Any], arguments: dict[str, Any]) -> list[Any]:
-        number = sites.layer_of(arguments.get("group") or arguments.get("site") or sites.HEAD)
+        site = arguments.get("group") or arguments.get("site")
+        number = sites.layer_of(site) if site and call is not Instrument.hold_stream else None
         with _resident(self._layers.get(str(number), nn.Identity())):
             return super().call(call, arguments)
 
