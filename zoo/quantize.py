@@ -29,10 +29,19 @@ def _integer(ignore, bits, group_size=32, symmetric=True):
     return {"config_groups": {"group_0": group}, "ignore": ignore}
 
 
+def _transform(method, rotations, kind, block=None):
+    """As in the recipe spin:R1,R2:hadamard:64."""
+    from llmcompressor.modifiers.transform import QuIPModifier, SpinQuantModifier
+
+    modifier = SpinQuantModifier if method == "spin" else QuIPModifier
+    size = block and int(block)
+    return modifier(rotations=rotations.split(","), transform_type=kind, transform_block_size=size)
+
+
 def _modifiers(recipe, ignore):
     from llmcompressor.modifiers.gptq import GPTQModifier
     from llmcompressor.modifiers.quantization import QuantizationModifier
-    from llmcompressor.modifiers.transform import SmoothQuantModifier, SpinQuantModifier
+    from llmcompressor.modifiers.transform import SmoothQuantModifier
 
     def preset(name):
         return QuantizationModifier(targets="Linear", scheme=name, ignore=ignore)
@@ -40,9 +49,8 @@ def _modifiers(recipe, ignore):
     def rounded(*args, **kwargs):
         return QuantizationModifier(**_integer(ignore, *args, **kwargs))
 
-    def rotation():
-        return SpinQuantModifier(rotations=["R1", "R2"], transform_type="random-hadamard")
-
+    if recipe.startswith(("spin:", "quip:")):
+        return [_transform(*recipe.split(":")), rounded(4)]
     return {
         "w8a8": lambda: [preset("W8A8")],
         "fp8": lambda: [preset("FP8_DYNAMIC")],
@@ -53,7 +61,7 @@ def _modifiers(recipe, ignore):
         "w4a16-channel": lambda: [rounded(4, group_size=None)],
         "gptq": lambda: [GPTQModifier(**_integer(ignore, 4))],
         "smoothed": lambda: [SmoothQuantModifier(smoothing_strength=0.8), preset("W8A8")],
-        "rotated": lambda: [rotation(), rounded(4)],
+        "rotated": lambda: [_transform("spin", "R1,R2", "random-hadamard"), rounded(4)],
     }[recipe]()
 
 

@@ -69,6 +69,8 @@ LOUDEST_CHANNEL = 3.0
 SAME_NORM = 0.01
 # Two tables are the same but for quantization within this error: int4 costs about half of it.
 SAME_TABLE, SAME_SCALE = 0.25, 0.03
+# Embeddings with less than this share of their mean variance along a direction don't place it.
+OPEN_DIRECTION = 1e-4
 # A basis was not aligned if the model works and most probes are wild, or if sibling projections
 # leave no more than this share of their error in their sublayer's output.
 WILD_ERROR, CANCELLED_SHARE = 1.0, 0.5
@@ -140,6 +142,8 @@ SALAD_PERPLEXITY = 500.0
 LOOP_SHARE = 0.5
 LEAST_LOOP_CHARACTERS = 12
 LOOP_COMPRESSION = 3.5
+# One token this often is a stuck answer, or less often if the answer holds nothing else.
+LEAST_STUCK_REPEATS, LEAST_WHOLE_REPEATS = 16, 4
 # Mean -log p of a model's own tokens. Fluent greedy text stays near 1.
 SALAD_SURPRISAL_GREEDY = 2.6
 SALAD_SURPRISAL_SAMPLED = 4.5
@@ -151,8 +155,12 @@ EARLY_STOP = 0.5
 # Many answers. Lossy models loop more, so a symptom fails by itself only when it is the rule.
 SIGNIFICANCE = 0.05
 DEGENERATE_SHARE = 0.75
-# ...of this many answers or more, and this share of the degenerate ones have that symptom.
-LEAST_FAIR_ANSWERS, SYMPTOM_SHARE = 4, 0.25
+# ...and this share of the degenerate answers have that symptom.
+SYMPTOM_SHARE = 0.25
+# A lossy model may well be wordier on one prompt, so not stopping takes this many answers.
+LEAST_FAIR_ANSWERS = 4
+# One stuck answer warns. Two or more fail, if they are this share of the answers.
+STUCK_SHARE = 0.1
 # With no reference to compare rates with.
 NOTABLE_SHARE = 0.5
 

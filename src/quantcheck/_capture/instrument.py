@@ -209,6 +209,11 @@ class Instrument:
         probes = [comparison.probe(fact) for fact in facts]
         return Probed(comparison.norm_changes(), probes, comparison.unprobed(), shown)
 
+    def written(
+        self, group: str, facts: list[ProjectionFacts], recorded: Tensors
+    ) -> list[tuple[Tensor, Tensor]] | None:
+        return self._comparison(group, recorded, 1.0).written(facts) if self._has(group) else None
+
     def expert_rows(self, site: str) -> tuple[str | None, Tensor] | None:
         """On the reference: the norm that a mixture reads, and rows to probe it with."""
         if site not in self._anatomy.mixtures:

@@ -204,6 +204,19 @@ class ProbeComparison:
             return self._recorded[f"rows/{fact.site}"].float(), self._written(answer)
         return self.through_norm(fact.norm), answer
 
+    def written(self, facts: list[ProjectionFacts]) -> list[tuple[Tensor, Tensor]]:
+        """For each projection that writes to the stream: the reference's answers, and QUANT's."""
+        found, by_site = [], {fact.site: fact for fact in facts}
+        for fact in facts:
+            if fact.norm is None and fact.out_features == self._prober.anatomy.width:
+                rows, kind = self.rows_and_answer(fact)[0], "answer"
+                if fact.producer:
+                    given = self.rows_and_answer(by_site[fact.producer])[0]
+                    rows, kind = self._fed(fact, self._prober.answer(fact.producer, given)), "pair"
+                expected = self._recorded[f"{kind}/{fact.site}"].float()
+                found.append((expected[NOISE], self._prober.answer(fact.site, rows)[NOISE]))
+        return found
+
     def through_norm(self, norm: str) -> Tensor:
         if norm not in self._prober.norms:
             raise UnmeasurableError(f"QUANT has no norm to match the reference's {norm}")

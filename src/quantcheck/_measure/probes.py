@@ -2,6 +2,8 @@
 
 import math
 import statistics
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,7 +14,7 @@ from quantcheck._capture.replies import Probed
 from quantcheck._errors import UnmeasurableError
 from quantcheck._measure.session import Session
 from quantcheck._metrics.activations import error_and_gain
-from quantcheck._metrics.alignment import StreamMap, centred, solve_rotation
+from quantcheck._metrics.alignment import Fit, StreamMap, centred, solve_rotation
 from quantcheck._recording.manifest import Manifest
 from quantcheck._recording.tensors import TensorFiles
 from quantcheck._schema import sites
@@ -20,6 +22,8 @@ from quantcheck._schema.measurements import Basis, Measurements
 
 _LEAST_EMBEDDING_ROWS = 2048
 _MOST_PROMPT_TOKENS = 4096
+# Enough that one broken layer is outvoted.
+_LEAST_LAYERS = 5
 
 
 def record_probes(session: Session, manifest: Manifest, files: TensorFiles) -> None:
@@ -50,7 +54,9 @@ def find_basis(session: Session, manifest: Manifest, files: TensorFiles) -> tupl
     if actual.shape != expected.shape:
         raise UnmeasurableError("the two embeddings have different widths")
     chosen, source = StreamMap(), expected
-    if suggestion := _suggested_map(actual, expected):
+    if suggestion := _suggested_map(
+        actual, expected, partial(_completed, session, manifest, files)
+    ):
         plain, mapped = (_misfit(session, manifest, files, it) for it in (chosen, suggestion[0]))
         if mapped < plain:
             chosen, source = suggestion
@@ -101,7 +107,9 @@ def probe_group(
     )
 
 
-def _suggested_map(actual: Tensor, expected: Tensor) -> tuple[StreamMap, Tensor] | None:
+def _suggested_map(
+    actual: Tensor, expected: Tensor, complete: Callable[[Fit], StreamMap]
+) -> tuple[StreamMap, Tensor] | None:
     """A map other than the identity, and the reference's rows that it takes to QUANT's."""
     error, gain = error_and_gain(actual, expected)
     if not math.isfinite(error) or (
@@ -111,9 +119,25 @@ def _suggested_map(actual: Tensor, expected: Tensor) -> tuple[StreamMap, Tensor]
     if gain > 0 and error_and_gain(actual, expected * gain)[0] < thresholds.SAME_TABLE:
         return StreamMap(scale=gain), expected
     fits = [(solve_rotation(source, actual), source) for source in (centred(expected), expected)]
-    errors = [error_and_gain(actual, found(source))[0] for found, source in fits]
-    best = errors.index(min(errors))
-    return fits[best] if errors[best] < thresholds.SAME_TABLE and fits[best][0].scale > 0 else None
+    errors = [error_and_gain(actual, fit.map(source))[0] for fit, source in fits]
+    fit, source = fits[errors.index(min(errors))]
+    is_close = min(errors) < thresholds.SAME_TABLE and fit.map.scale > 0
+    return (complete(fit), source) if is_close else None
+
+
+def _completed(session: Session, manifest: Manifest, files: TensorFiles, fit: Fit) -> StreamMap:
+    """What the embeddings leave open is solved from what the projections write to the stream."""
+    if not (count := fit.open_from.shape[1]):
+        return fit.map
+    session.ask_all(Instrument.hold_rotation, rotation=fit.map.rotation)
+    rows = []
+    for group in manifest.layers[:: max(1, len(manifest.layers) // (_LEAST_LAYERS + count // 8))]:
+        facts = [it for it in manifest.projections if sites.is_within(it.site, group)]
+        recorded = files.read(f"probes-{group}")
+        rows += session.ask(Instrument.written, group=group, facts=facts, recorded=recorded)
+    if not rows:
+        raise UnmeasurableError("QUANT is rotated, and no projection shows all of how")
+    return fit.completed(*map(torch.cat, zip(*rows, strict=True)))
 
 
 def _misfit(session: Session, manifest: Manifest, files: TensorFiles, basis: StreamMap) -> float:

@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
+
+from quantcheck import _thresholds as thresholds
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,8 +30,29 @@ def centred(rows: Tensor) -> Tensor:
     return rows - rows.mean(-1, keepdim=True)
 
 
-def solve_rotation(source: Tensor, target: Tensor) -> StreamMap:
+@dataclass(frozen=True, slots=True)
+class Fit:
+    """A map, and the directions [H, K] on each side that the rows it was fitted to leave open.
+
+    Centred embeddings have nothing along the all-ones direction, so its sign is always open.
+    """
+
+    map: StreamMap
+    open_from: Tensor
+    open_to: Tensor
+
+    def completed(self, source: Tensor, target: Tensor) -> StreamMap:
+        """With those directions solved from other rows [N, H], each counted equally."""
+        assert self.map.rotation is not None
+        source, target = (normalize(it.double().nan_to_num(0, 0, 0)) for it in (source, target))
+        left, _, right = torch.linalg.svd((source @ self.open_from).T @ (target @ self.open_to))
+        change = self.open_from @ (left @ right - torch.eye(len(left))) @ self.open_to.T
+        return StreamMap(self.map.rotation + change.float(), self.map.scale)
+
+
+def solve_rotation(source: Tensor, target: Tensor) -> Fit:
     """Orthogonal Procrustes with a scale: the map that takes rows [N, H] closest to `target`."""
     left, singular, right = torch.linalg.svd(source.double().T @ target.double())
     scale = singular.sum() / source.double().square().sum()
-    return StreamMap((left @ right).float(), float(scale))
+    is_open = singular < thresholds.OPEN_DIRECTION * singular.mean()
+    return Fit(StreamMap((left @ right).float(), float(scale)), left[:, is_open], right[is_open].T)

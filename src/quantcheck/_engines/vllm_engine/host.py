@@ -16,7 +16,7 @@ from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from quantcheck._capture import widening
 from quantcheck._capture.host import Linear, LogitsFilter, Rows
 from quantcheck._capture.sweep import wrapping
-from quantcheck._engines.vllm_engine.linear_emulation import STAND_INS
+from quantcheck._engines.vllm_engine.linear_emulation import STAND_INS, stands_in_for_hadamard
 from quantcheck._errors import UnmeasurableError
 
 
@@ -129,6 +129,8 @@ class VllmHost:
         names = {name for name in inner if name.endswith("Kernel")}
         names |= {name for name in (type(owner).__name__ for owner in owners) if "Method" in name}
         emulated = [STAND_INS[name] for name in sorted(names) if name in STAND_INS]
+        if stands_in_for_hadamard(self.text_model):
+            emulated.append("Hadamard rotations")
         if self._emulated_cache:
             emulated.append(f"the {self._emulated_cache} KV cache")
         if self.device.type == "cpu" and widening.widens(self.dtype):

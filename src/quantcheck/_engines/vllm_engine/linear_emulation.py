@@ -10,10 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from vllm import _custom_ops
 from vllm.model_executor.kernels.linear import (
     EmulationNvFp4LinearKernel,
     MPLinearKernel,
     register_linear_kernel,
+)
+from vllm.model_executor.layers.quantization.compressed_tensors.transform.module import (
+    HadamardTransform,
 )
 from vllm.model_executor.layers.quantization.utils import nvfp4_emulation_utils as nvfp4
 from vllm.platforms import PlatformEnum
@@ -81,7 +85,27 @@ class TorchNvFp4Kernel(EmulationNvFp4LinearKernel):  # type: ignore[misc]
         return functional.linear(rounded.reshape(x.shape), layer.dequantized, bias)
 
 
+def hadamard_transform(x: Tensor, inplace: bool = True) -> Tensor:
+    """Sylvester's, along the last axis, for rotations that run beside a projection."""
+    rows, half = x.float(), x.shape[-1] // 2
+    while half:
+        first, second = rows.unflatten(-1, (-1, 2, half)).unbind(-2)
+        rows, half = torch.stack([first + second, first - second], -2).flatten(-3), half // 2
+    turned = (rows / x.shape[-1] ** 0.5).to(x.dtype)
+    return x.copy_(turned) if inplace else turned
+
+
+def stands_in_for_hadamard(model: nn.Module) -> bool:
+    parts = (it for module in model.modules() for it in getattr(module, "transforms", {}).values())
+    is_ours = getattr(_custom_ops, "hadacore_transform", None) is hadamard_transform
+    return is_ours and any(it.scheme.type == "hadamard" for it in parts)
+
+
 def register_missing_kernels() -> None:
+    if not hasattr(torch.ops._C, "hadacore_transform"):
+        _custom_ops.hadacore_transform = hadamard_transform
+    # The CPU's matrix product asks each layer for this, and only linear layers are given one.
+    HadamardTransform.cpu_linear = staticmethod(functional.linear)
     if not hasattr(torch.ops._C, "cpu_gemm_wna16"):
         # With AVX2 alone vLLM would still choose this kernel, and die on the first prompt.
         disabled = [*os.environ.get("VLLM_DISABLED_KERNELS", "").split(","), "CPUWNA16LinearKernel"]
