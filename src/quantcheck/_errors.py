@@ -1,7 +1,10 @@
 """The exceptions that cross module boundaries."""
 
+import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+_EXHAUSTED = (errno.ENOSPC, errno.EDQUOT, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
 
 
 class QuantcheckError(Exception):
@@ -23,6 +26,19 @@ def blaming_the_reference() -> Iterator[None]:
         yield
     except DamagedFileError as error:
         raise QuantcheckError(f"The reference is damaged. {error}") from None
+
+
+@contextmanager
+def blaming_the_machine() -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise QuantcheckError("This machine ran out of memory.") from None
+    except OSError as error:
+        if error.errno not in _EXHAUSTED:
+            raise
+        place = f" ({error.filename})" if error.filename else ""
+        raise QuantcheckError(f"{error.strerror}{place}. Free some, and run it again.") from None
 
 
 def describe(error: BaseException) -> str:

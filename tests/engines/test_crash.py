@@ -55,3 +55,53 @@ def test_a_bare_assertion_is_given_its_place():
 )
 def test_only_the_checkpoints_own_fault_is_a_crash(tmp_path, error, on_cpu, kind):
     assert explained(tmp_path, error, on_cpu=on_cpu).kind == kind
+
+
+@pytest.mark.parametrize(
+    ("error", "kind", "advice"),
+    [
+        ("OSError: [Errno 28] No space left on device: '/psm_4f2a'", "machine", "--shm-size"),
+        ("SafetensorError: No space left on device (os error 28)", "machine", "disk space"),
+        ("DistBackendError: NCCL error in: ProcessGroupNCCL.cpp:1970", "machine", "NCCL_DEBUG"),
+        ("RuntimeError: Ninja build failed. Ninja output: nvcc fatal", "machine", "compiler"),
+        ("RuntimeError: Failed to find C compiler.", "machine", "compiler"),
+        ("RuntimeError: The NVIDIA driver on your system is too old", "machine", "nvidia-smi"),
+        ("ImportError: _C.abi3.so: undefined symbol: _ZN3c10", "machine", "Install"),
+        ("RuntimeError: CUDA error: CUBLAS_STATUS_ALLOC_FAILED", "out-of-memory", "more GPUs"),
+        (
+            "ValueError: max_num_seqs (63) exceeds available Mamba cache blocks",
+            "out-of-memory",
+            "seqs",
+        ),
+        ("DistBackendError: NCCL error: an illegal memory access", "crash", "out of bounds"),
+        (
+            "ValueError: Model architectures ['X'] are not supported for now",
+            "crash",
+            "architectures",
+        ),
+        ("OSError: Can't load image processor for '/m'", "crash", "processor's files"),
+        ("ValueError: Couldn't instantiate the backend tokenizer", "crash", "tokenizer files"),
+        ("KeyError: 'layers.0.mlp.weight_scale'", "crash", "quantization config"),
+    ],
+)
+def test_the_advice_fits_the_root_error(tmp_path, error, kind, advice):
+    crash = explained(tmp_path, error, on_cpu=False)
+    assert (crash.kind, advice in crash.advice) == (kind, True)
+
+
+def test_an_error_that_is_not_known_does_not_blame_the_quantization(tmp_path):
+    assert explained(tmp_path, "IndexError: list index out of range").advice is None
+
+
+@pytest.mark.parametrize(
+    ("code", "log", "kind"),
+    [
+        (-7, "", "machine"),
+        (-9, "", "out-of-memory"),
+        (-6, "terminate called after throwing an instance of 'std::bad_alloc'", "out-of-memory"),
+        (-11, "INFO 01-02 [shm.py:1] Using /dev/shm", "crash"),
+    ],
+)
+def test_a_death_with_no_word_goes_by_its_signal_and_the_log(tmp_path, code, log, kind):
+    (tmp_path / "log").write_text(log)
+    assert explain(Ending({}, "loading", code), tmp_path / "log", on_cpu=True).kind == kind

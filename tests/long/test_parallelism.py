@@ -39,7 +39,9 @@ def assert_alike(reports, one_rank):
 
 @pytest.mark.parametrize("flag", ["--tensor-parallel-size", "--pipeline-parallel-size"])
 def test_two_ranks_give_the_same_verdict_and_place(outcomes, one_rank, flag):
+    before = set(os.listdir("/dev/shm"))
     assert_alike(outcomes(flag, "2", env=os.environ | TWO_RANKS), one_rank)
+    assert set(os.listdir("/dev/shm")) <= before
 
 
 @pytest.mark.skipif(len(find_hardware().gpu_bytes) < 2, reason="expert parallelism needs two GPUs")

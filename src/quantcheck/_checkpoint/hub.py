@@ -1,5 +1,6 @@
 """Files on the Hugging Face Hub: whole, or a few bytes of one that is too large to fetch."""
 
+import errno
 import textwrap
 import warnings
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "README.m
 # Other exports of the same weights, which some repositories keep beside the ones that vLLM loads.
 _OTHER_EXPORTS = ["original/*", "onnx/*", "metal/*", "consolidated*"]
 _TIMEOUT_SECONDS = 30
+_LOG_IN = "log in with `hf auth login`, or set HF_TOKEN."
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +49,8 @@ class Remote:
             raise QuantcheckError(f"Can't read {name} of {self.repo} ({_brief(error)}).") from None
         if status == 404:
             raise FileNotFoundError(name)
+        if status in (401, 403):
+            raise _gated(self.repo)
         if status == 416:
             return b"", 0
         raise QuantcheckError(f"Can't read part of {name} of {self.repo}: HTTP status {status}.")
@@ -58,6 +62,7 @@ def download(source: str, repo: str, revision: str | None, *, weights: bool, cod
         # In a notebook with no widgets, tqdm warns and then shows its plain bar, which will do.
         warnings.filterwarnings("ignore", "IProgress not found")
         from huggingface_hub import snapshot_download
+        from huggingface_hub.errors import GatedRepoError
         from huggingface_hub.utils.tqdm import tqdm
 
     class Delayed(tqdm):
@@ -76,9 +81,14 @@ def download(source: str, repo: str, revision: str | None, *, weights: bool, cod
             tqdm_class=Delayed,
         )
     except Exception as error:  # The client raises its own errors, its HTTP library's and OSError.
+        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        if isinstance(error, GatedRepoError) or isinstance(error.__cause__, GatedRepoError):
+            raise _gated(repo) from None
+        status = getattr(getattr(error, "response", None), "status_code", None)
         raise QuantcheckError(
             f"There is no folder {source}, and the Hugging Face Hub gave no such model "
-            f"({_brief(error)})."
+            f"({_brief(error)}).{f' If it is private: {_LOG_IN}' if status == 401 else ''}"
         ) from None
     return Path(folder)
 
@@ -90,6 +100,10 @@ def download_config(repo: str) -> Path:
         return Path(hf_hub_download(repo, "config.json", etag_timeout=5))
     except Exception as error:
         raise QuantcheckError(f"Can't fetch the config of {repo} ({_brief(error)}).") from None
+
+
+def _gated(repo: str) -> QuantcheckError:
+    return QuantcheckError(f"{repo} is gated. Accept its terms on the Hub, and then: {_LOG_IN}")
 
 
 def _brief(error: Exception) -> str:

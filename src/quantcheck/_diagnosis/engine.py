@@ -19,6 +19,7 @@ from quantcheck._schema.problems import Problem
 from quantcheck._schema.report import Model
 
 VERIFIED = " A rerun that way confirmed it."
+_UNKNOWN_CRASH = "Read the traceback, and report it to vLLM if the reference runs."
 FELL_BACK = Problem(
     "vllm-untested",
     "vLLM is not installed, so transformers ran: vLLM's loader and kernels are untested.",
@@ -64,7 +65,7 @@ def crash_problems(evidence: Evidence, crash: Crash) -> list[Problem]:
     if crash.kind != "crash":
         return []
     problem = _crashed(crash, evidence.run.engine)
-    if any(isinstance(run, Measurements) for _, run in evidence.reruns):
+    if any(_is_whole(run) for _, run in evidence.reruns):
         fix, facts = f"Serve without {extras(evidence.flags)}.{VERIFIED}", {"verified": True}
         return [replace(problem, fix=fix, blame="flags", evidence=problem.evidence | facts)]
     failures = [it for it in evidence.linted.problems if it.blamed] if evidence.linted else []
@@ -107,12 +108,19 @@ def without_extras(flags: EngineFlags) -> EngineFlags:
     return replace(flags, quantization=None, extra=())
 
 
+def _is_whole(run: Measurements | Crash) -> bool:
+    """A pass that was skipped may be the one that crashed."""
+    return isinstance(run, Measurements) and all(
+        it.status != "skipped" for it in run.checks.values()
+    )
+
+
 def _crashed(crash: Crash, engine: str) -> Problem:
     return Problem(
         "engine-crash",
         f"{'vLLM' if engine == 'vllm' else engine} crashed while {crash.stage}: {crash.error}",
-        f"Check that the quantization config describes the stored tensors. The log is {crash.log}",
-        evidence=crash.model_dump(exclude={"kind"}),
+        f"{crash.advice or _UNKNOWN_CRASH} The log is {crash.log}",
+        evidence=crash.model_dump(exclude={"kind", "advice"}),
     )
 
 
@@ -122,5 +130,7 @@ def skip_reason(crash: Crash, model: str) -> str:
         "out-of-memory": "ran out of memory",
         "no-kernel": "has no kernel or emulation on this hardware",
         "hang": "hung",
+        "machine": "was stopped by this machine",
     }[crash.kind]
-    return f"{model} {what} while {crash.stage} ({crash.error}). The log is {crash.log}"
+    remedy = f" {crash.advice}" if crash.advice else ""
+    return f"{model} {what} while {crash.stage} ({crash.error}).{remedy} The log is {crash.log}"

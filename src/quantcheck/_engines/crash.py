@@ -1,10 +1,13 @@
 """The root error behind an engine's death, and whose problem it is."""
 
+import os
 import re
 import signal
+from contextlib import suppress
 from pathlib import Path
 
 from quantcheck._engines.process import Ending
+from quantcheck._engines.root_errors import HANG, Cause, cause_of
 from quantcheck._errors import describe
 from quantcheck._schema.measurements import Crash
 
@@ -12,30 +15,15 @@ from quantcheck._schema.measurements import Crash
 _SECOND_HAND = re.compile(
     r"EngineDeadError|Engine core initialization failed|WorkerProc initialization failed"
     r"|Worker failed with error|Executor failed|RuntimeError: cancelled|died unexpectedly"
+    r"|Connection (closed|reset) by peer|remote process exited"
 )
 _WORKER_DIED = re.compile(r"Worker proc (\S+) died unexpectedly \(exit code: (-?\d{1,2})\)")
 _LOG_PREFIX = re.compile(
     r"^(\([^)]*pid=\d+\) )?(ERROR [\d-]+ [\d:]+ \[[^\]]+\] ?)?(\[rank\d+\]: )?"
 )
-_OUT_OF_MEMORY = re.compile(
-    r"out of memory|OutOfMemory|MemoryError|can't allocate memory|Cannot allocate memory"
-    r"|died: Killed|No available memory for the cache"
-    r"|KV cache is needed|less than desired \w+ memory",
-    re.IGNORECASE,
-)
-_NO_KERNEL = re.compile(
-    r"is not supported for the current GPU|Minimum capability|Min capability"
-    r"|quantization is currently not supported in|Forced \w+ kernel \w+ is not supported"
-    r"|No \w+ MoE backend supports|requires .{0,40}(AVX|AMX)"
-)
-# On a GPU this is the checkpoint's shapes; on a CPU, a format that only GPUs run.
-_NO_KERNEL_ON_CPU = re.compile(
-    r"Failed to find a kernel|'_OpNamespace' '_\w*C' object has no attribute"
-    r"|from the 'CPU' backend|KeyError: <PlatformEnum.CPU|0 active drivers|not compiled with CUDA"
-    r"|does not support ray"
-)
 _LONGEST_ERROR = 600
-_LOG_TAIL_BYTES = 2**22
+_LOG_TAIL_BYTES, _LAST_LINES = 2**22, 5
+_NOT_ITS_FAULT = ("machine", "out-of-memory")
 
 
 def root_error(error: BaseException) -> str:
@@ -71,26 +59,39 @@ def first_logged_error(log: str) -> str | None:
 
 
 def explain(ending: Ending, log: Path, *, on_cpu: bool) -> Crash:
-    def crash(kind: str, error: str) -> Crash:
-        fields = {"kind": kind, "stage": ending.stage, "error": error[:_LONGEST_ERROR]}
-        return Crash.model_validate(fields | {"log": str(log)})
+    def crash(error: str, cause: Cause) -> Crash:
+        said = error[:_LONGEST_ERROR]
+        return Crash(
+            kind=cause.kind, stage=ending.stage, error=said, log=str(log), advice=cause.advice
+        )
 
     if ending.stalled_for is not None:
-        return crash("hang", f"no progress for {ending.stalled_for:.0f} seconds")
+        return crash(f"no progress for {ending.stalled_for:.0f} seconds", HANG)
     error = ending.last_event.get("crash")
-    if error is None:
-        code = ending.exit_code
-        if code == -9:
-            return crash("out-of-memory", "the process was killed, as happens when memory runs out")
-        return crash("crash", _death("the engine's process", code))
-    if _SECOND_HAND.search(error):
-        tail = log.read_bytes()[-_LOG_TAIL_BYTES:].decode(errors="replace")
+    if error is None or _SECOND_HAND.search(error):
+        tail = _tail(log)
         died = _WORKER_DIED.search(tail)
-        error = first_logged_error(tail) or (died and _death(died[1], int(died[2]))) or error
-    if _OUT_OF_MEMORY.search(error):
-        return crash("out-of-memory", error)
-    lacks_kernel = _NO_KERNEL.search(error) or (on_cpu and _NO_KERNEL_ON_CPU.search(error))
-    return crash("no-kernel" if lacks_kernel else "crash", error)
+        if error is None:
+            # A library that aborts the process has its last words in the log.
+            error = _death("the engine's process", ending.exit_code)
+            last = (it.strip() for it in reversed(tail.splitlines()[-_LAST_LINES:]))
+            told = next((it for it in last if _is_the_machines(it, on_cpu)), None)
+            error += f", after {told}" if told else ""
+        else:
+            error = first_logged_error(tail) or (died and _death(died[1], int(died[2]))) or error
+    return crash(error, cause_of(error, on_cpu))
+
+
+def _is_the_machines(line: str, on_cpu: bool) -> bool:
+    is_routine = re.search(r"\b(INFO|WARN(ING)?|DEBUG)\b", line)
+    return not is_routine and cause_of(line, on_cpu).kind in _NOT_ITS_FAULT
+
+
+def _tail(log: Path) -> str:
+    with suppress(OSError), log.open("rb") as file:
+        file.seek(max(0, file.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES))
+        return file.read().decode(errors="replace")
+    return ""
 
 
 def _death(who: str, code: int | None) -> str:

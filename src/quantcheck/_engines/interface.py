@@ -20,6 +20,8 @@ class Launch:
     cache_tokens: int
     # With compilation and CUDA graphs, as a server runs. No module can be hooked then.
     compiled: bool = False
+    # For a rerun: the flags of the run that it is to explain.
+    failed_flags: EngineFlags | None = None
 
 
 @dataclass(frozen=True, slots=True)

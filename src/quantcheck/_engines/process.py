@@ -18,6 +18,7 @@ from typing import IO, Any
 
 import psutil
 
+from quantcheck._engines.shared_memory import SharedMemory
 from quantcheck._environment import number_from
 
 _DEFAULT_STALL_SECONDS = 900
@@ -67,6 +68,7 @@ def run_child(
     """Run `python -m module job`, and leave none of its processes behind, however it ends."""
     stall = stall_seconds()
     environment = engine_environment(one_machine=one_machine) | {"TMPDIR": str(job.parent)}
+    shared = SharedMemory()
     with (
         log.open("wb") as log_file,
         subprocess.Popen(
@@ -79,9 +81,12 @@ def run_child(
         ) as child,
     ):
         try:
+            shared.watch(child.pid)
             return _follow(child, stall, on_progress)
         finally:
+            shared.look(child.pid)
             _end(child)
+            shared.remove()
 
 
 def _follow(
@@ -140,7 +145,10 @@ class EventPipe:
     @staticmethod
     def _die_with_parent(lifeline: int) -> None:
         """The pipe closes when the parent goes, even if it was killed outright."""
+        shared = SharedMemory()
         os.read(lifeline, 1)
+        shared.look(os.getpid())
+        shared.remove()
         if hasattr(os, "killpg"):
             os.killpg(os.getpid(), signal.SIGKILL)
         os._exit(1)

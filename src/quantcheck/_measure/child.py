@@ -4,6 +4,7 @@ import gc
 import os
 import sys
 import traceback
+from contextlib import suppress
 from pathlib import Path
 
 from quantcheck._engines.crash import root_error
@@ -28,14 +29,17 @@ def main(job_path: Path) -> None:
         result = perform(job, events.send)
         job_path.with_name(RESULT).write_text(result.model_dump_json(), encoding="utf-8")
         events.send(finished=True)
-    except QuantcheckError as error:
-        traceback.print_exc()
-        events.send(refusal=str(error))
     except (Exception, SystemExit) as error:
-        traceback.print_exc()
-        events.send(crash=root_error(error))
-    sys.stdout.flush()
-    sys.stderr.flush()
+        # The log's disk may be what is full.
+        with suppress(OSError):
+            traceback.print_exc()
+        if isinstance(error, QuantcheckError):
+            events.send(refusal=str(error))
+        else:
+            events.send(crash=root_error(error))
+    with suppress(OSError):
+        sys.stdout.flush()
+        sys.stderr.flush()
     # An engine's orderly shutdown can hang. The parent ends whatever is left.
     os._exit(0)
 

@@ -16,6 +16,7 @@ from quantcheck._options.presets import Preset
 from quantcheck._prompts.rows import Prompt
 from quantcheck._schema.measurements import Crash, Measurements
 from quantcheck._schema.report import Model
+from quantcheck._scratch import scratch_folder
 
 OnProgress = Callable[[str, float | None], None]
 Task = Literal["record", "compare", "compiled", "smoke"]
@@ -37,6 +38,8 @@ class Job(BaseModel):
     # For `record`: what the recording says it is of, and whether its layers stay on disk.
     identity: Model | None = None
     streamed: bool = False
+    # For a rerun: the flags of the run that it is to explain.
+    failed_flags: EngineFlags | None = None
     # What must hold for the run that follows, checked before this engine starts.
     next_flags: EngineFlags | None = None
     next_context: int | None = None
@@ -52,7 +55,7 @@ def run_job(job: Job, logs: Path, on_progress: OnProgress) -> Measurements:
     """Raises QuantcheckError for bad input, and EngineFailedError if the engine gave no result."""
     log = _new_log(logs, job.task)
     one_machine = job.flags.extra_value("--distributed-executor-backend") != "ray"
-    with tempfile.TemporaryDirectory(prefix="qc-", ignore_cleanup_errors=True) as scratch:
+    with scratch_folder() as scratch:
         path = Path(scratch, "job.json")
         path.write_text(job.model_dump_json(), encoding="utf-8")
         ending = run_child(

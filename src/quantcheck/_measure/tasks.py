@@ -101,7 +101,8 @@ def _launch(job: Job, checkpoint: Checkpoint, prompt_ids: list[list[int]]) -> La
     context = job.flags.max_model_len or min(needed, checkpoint.context or needed)
     # A cache hands out whole blocks, of up to 128 tokens.
     cache_tokens = min(sum(length + 128 for length in lengths) * 3 // 2, _MOST_CACHED_TOKENS)
-    return Launch(checkpoint, job.flags, context, cache_tokens, compiled=job.task == "compiled")
+    compiled = job.task == "compiled"
+    return Launch(checkpoint, job.flags, context, cache_tokens, compiled, job.failed_flags)
 
 
 def _start_engine(job: Job, launch: Launch, tokenizer: Any) -> Engine:

@@ -135,7 +135,8 @@ class Flags:
         int | None, Option("Default: what the prompts need.", "N", str, values.Length)
     ] = None
     gpu_memory_utilization: Annotated[
-        float | None, Option("Default: 0.85.", "X", float, values.PositiveShare)
+        float | None,
+        Option("Default: 0.85, and 0.92 if that is too little.", "X", float, values.PositiveShare),
     ] = None
     trust_remote_code: Annotated[
         bool | None, Option("Run the code that a checkpoint brings.", None, bool, bool)

@@ -10,7 +10,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
-from quantcheck._errors import QuantcheckError
+from quantcheck._errors import QuantcheckError, blaming_the_machine
 
 _Keywords = ParamSpec("_Keywords")
 _Given = TypeVar("_Given")
@@ -82,7 +82,8 @@ def takes(
     def decorate(run: Callable[[_Given], _Result]) -> Callable[_Keywords, _Result]:
         @wraps(run)
         def public(*args: _Keywords.args, **keywords: _Keywords.kwargs) -> _Result:
-            return run(group(*args, **keywords))
+            with blaming_the_machine():
+                return run(group(*args, **keywords))
 
         declared = inspect.signature(group).parameters.values()
         plain = [

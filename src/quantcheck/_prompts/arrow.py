@@ -1,7 +1,6 @@
 """Rows from Parquet files and from `datasets`. Both are read only as far as they are needed."""
 
 import re
-import tempfile
 import textwrap
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -10,6 +9,7 @@ from typing import Any
 
 from quantcheck._errors import QuantcheckError, describe
 from quantcheck._prompts.rows import Row
+from quantcheck._scratch import scratch_folder
 
 DATASET_ID = re.compile(
     r"(?P<repo>\w[\w.-]*(/\w[\w.-]*)?)(:(?P<subset>[^@\s]+))?(@(?P<revision>\S+))?"
@@ -68,9 +68,9 @@ def _streamed(
     # Release 3 would offer to run a data set's script. Later ones have no scripts.
     no_code = {"trust_remote_code": False} if datasets.__version__.startswith("3.") else {}
     # Streaming keeps nothing, but a builder takes a lock in its cache.
-    with tempfile.TemporaryDirectory(prefix="quantcheck-") as scratch:
+    with scratch_folder() as scratch:
         builder = datasets.load_dataset_builder(
-            path, subset, revision=revision, cache_dir=scratch, **no_code
+            path, subset, revision=revision, cache_dir=str(scratch), **no_code
         )
         if builder.name not in _PLAIN_BUILDERS:
             raise QuantcheckError(

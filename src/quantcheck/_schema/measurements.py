@@ -56,6 +56,21 @@ class Answer(Record):
     surprisal: float
 
 
+class Served(Record):
+    """What came of the requests to a server."""
+
+    asked: int = 0
+    answers: list[Answer] = []
+    # For each request that the server took and failed on.
+    errors: list[str] = []
+    # Why the rest got no answer.
+    silence: str | None = None
+    # These requests were answered only when sent again without asking for logprobs.
+    not_finite: int = 0
+    refused_logprobs: list[str] = []
+    passing_errors: list[str] = []
+
+
 class Range(Record):
     """The largest finite magnitude at a site, and how many values were not finite."""
 
@@ -241,7 +256,9 @@ class Measurements(Record):
 class Crash(Record):
     """Why an engine run ended without a result."""
 
-    kind: Literal["crash", "out-of-memory", "no-kernel", "hang"]
+    kind: Literal["crash", "out-of-memory", "no-kernel", "hang", "machine"]
     stage: str
     error: str
     log: str
+    # What the root error calls for, where that is known.
+    advice: str | None = None

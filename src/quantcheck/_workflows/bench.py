@@ -1,12 +1,12 @@
 """The engine and hardware of one run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._checkpoint.hashes import file_hashes
 from quantcheck._engines.discovery import Hardware, choose_engine, find_hardware
-from quantcheck._measure.job import Job, Task, run_job
+from quantcheck._measure.job import EngineFailedError, Job, Task, run_job
 from quantcheck._options.flags import EngineFlags, EngineName
 from quantcheck._options.presets import Preset
 from quantcheck._prompts.rows import Prompt
@@ -14,6 +14,9 @@ from quantcheck._recording.cache import cache_folder
 from quantcheck._render.progress import showing_progress
 from quantcheck._schema.measurements import Measurements
 from quantcheck._schema.report import Model
+
+# `vllm serve`'s default. A first try takes less, to leave room for blocks of logits.
+_SERVERS_GPU_SHARE = 0.92
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,8 +52,15 @@ class Bench:
         )
 
     def run(self, title: str, job: Job) -> Measurements:
-        with showing_progress(title, enabled=self.shows_progress) as update:
-            return run_job(job, cache_folder() / "logs", update)
+        try:
+            with showing_progress(title, enabled=self.shows_progress) as update:
+                return run_job(job, cache_folder() / "logs", update)
+        except EngineFailedError as failure:
+            has_more = job.engine == "vllm" and not (job.on_cpu or job.flags.gpu_memory_utilization)
+            if failure.crash.kind != "out-of-memory" or not has_more:
+                raise
+        flags = replace(job.flags, gpu_memory_utilization=_SERVERS_GPU_SHARE)
+        return self.run(f"{title}, with more memory", job.model_copy(update={"flags": flags}))
 
     def identify(self, title: str, checkpoint: Checkpoint, flags: EngineFlags) -> Model:
         memo: Path | None = cache_folder() / "hashes" if self.uses_cache else None

@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -16,6 +15,7 @@ from safetensors.torch import load_file, save_file
 from quantcheck._checkpoint.files import Checkpoint, read_checkpoint
 from quantcheck._checkpoint.locate import locate
 from quantcheck._report import Report
+from quantcheck._scratch import scratch_folder
 from quantcheck._workflows.comparing import compare
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -27,7 +27,7 @@ def demo(engine: str) -> Iterator[str | Report]:
     yield f"Quantizing {MODEL} (270 MB, downloaded once) to int8, and breaking a copy."
     reference = read_checkpoint(locate(MODEL))
     tensors, config = _quantized(reference)
-    with tempfile.TemporaryDirectory(prefix="quantcheck-demo-") as scratch:
+    with scratch_folder() as scratch:
         yield "1. The healthy copy."
         healthy = _save(reference, tensors, config, Path(scratch, "healthy"))
         yield compare(MODEL, healthy, preset="quick", engine=engine, config=os.devnull)

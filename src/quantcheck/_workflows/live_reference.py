@@ -1,6 +1,5 @@
 """A reference whose weights are here: placed, run, and kept in the cache."""
 
-import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -21,6 +20,7 @@ from quantcheck._prompts.sources import source_name
 from quantcheck._recording.cache import cached_recording, recording_key, recordings_folder
 from quantcheck._recording.store import Recording
 from quantcheck._schema.report import Model
+from quantcheck._scratch import scratch_folder
 from quantcheck._workflows.bench import Bench
 from quantcheck._workflows.settings import preset_of
 
@@ -72,7 +72,7 @@ class LiveReference:
         with ExitStack() as stack:
             root = recordings_folder()
             if not bench.uses_cache:
-                root = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="quantcheck-")))
+                root = stack.enter_context(scratch_folder()) / "recordings"
             key = _key(job, identity, bench)
             yield stack.enter_context(cached_recording(root, key, lambda it: _run(bench, job, it)))
 

@@ -23,6 +23,7 @@ from quantcheck._engines.interface import (
 from quantcheck._engines.loaded import device_name, plain_settings
 from quantcheck._engines.vllm_engine.flags import engine_settings
 from quantcheck._engines.vllm_engine.kv_emulation import cache_dtype_to_emulate
+from quantcheck._options.flags import EngineFlags
 from quantcheck._options.presets import SAMPLING_TEMPERATURE
 from quantcheck._schema.measurements import EngineInfo
 
@@ -41,6 +42,7 @@ _REQUIRED: dict[str, Any] = {
 # Below vLLM's default, to leave room for blocks of logits.
 _GPU_SHARE = 0.85
 _MOST_SEQUENCES = 63
+_SHORTCUTS = {"limit_mm_per_prompt", "max_num_seqs"}
 
 
 class VllmEngine:
@@ -123,6 +125,9 @@ def _defaults(launch: Launch) -> dict[str, Any]:
         defaults["kv_cache_memory_bytes"] = max(needed, 2**27)
     else:
         defaults["gpu_memory_utilization"] = _GPU_SHARE
+    # Without a flag, a server gets vLLM's default. Ours would leave out what the flag ran.
+    for name in _SHORTCUTS & engine_settings(launch.failed_flags or EngineFlags())[0].keys():
+        defaults.pop(name, None)
     return defaults
 
 
