@@ -24,11 +24,12 @@ def loaded(folder, data, name="quantcheck.toml"):
     return load_policy(folder / name)
 
 
-def test_a_policy_of_format_1_is_read_whole():
+def test_a_policy_of_format_1_is_read_whole(monkeypatch):
+    monkeypatch.chdir(ROOT)
     folder = ROOT / "tests"
     assert values(load_policy(folder / "policy-version-1.toml")) == {
         "preset": "quick",
-        "prompts": str(folder / "data/prompts.jsonl"),
+        "prompts": "tests/data/prompts.jsonl",
         "prompts_split": "test[:200]",
         "prompts_column": "question",
         "chat_template_kwargs": {"enable_thinking": False},
@@ -38,7 +39,7 @@ def test_a_policy_of_format_1_is_read_whole():
         "max_kl_p99": 1.5,
         "min_top1": 0.85,
         "max_perplexity_ratio": 1.1,
-        "baseline": str(folder / "last-release.json"),
+        "baseline": "tests/last-release.json",
         "strict": True,
         "allow": ("fp16-headroom", "layer-diverges:model.layers.0.*", "compiled"),
         "vllm_version": "0.32",
@@ -138,12 +139,13 @@ def test_a_file_that_is_named_must_hold_a_policy(tmp_path):
         load_policy(tmp_path / "absent.toml")
 
 
-def test_paths_are_beside_the_file_and_a_data_sets_id_stays_an_id(tmp_path):
+def test_paths_are_beside_the_file_and_a_data_sets_id_stays_an_id(tmp_path, monkeypatch):
     (tmp_path / "data/saved").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path / "data")
     for path in ("data/absent.csv", "data/saved", "data/saved:en", "../up.txt"):
         policy = loaded(tmp_path, f'prompts = "{path}"\nbaseline = "last/report"')
-        assert policy.values["prompts"] == str(tmp_path / path)
-        assert policy.values["baseline"] == str(tmp_path / "last/report")
+        assert policy.values["prompts"] == f"../{path}"
+        assert policy.values["baseline"] == "../last/report"
     for name in ("org/chats-2.5", "org/chats:20231101.en@refs/pr/1"):
         assert loaded(tmp_path, f'prompts = "{name}"').values["prompts"] == name
 

@@ -1,25 +1,64 @@
 """Reading and writing the files that users keep."""
 
+import io
+import itertools
 import json
 import os
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from quantcheck._errors import QuantcheckError
 
+MB = 10**6
+DEEPEST = 64
+_PIECE = 2**16
+# At one level. YAML's aliases can make billions of a few lines.
+_MOST_ITEMS = 10**7
 
-def read_text(path: Path) -> str:
+
+def read_text(path: Path, largest: int) -> str:
     """A text file as editors save it: UTF-8, UTF-16 or UTF-32, with or without a BOM."""
+    parts, size = [], 0
+    for _, part in read_pieces(path):
+        parts.append(part)
+        if (size := size + len(part)) > largest:
+            raise QuantcheckError(f"{path} is over the limit of {largest // MB:,} MB.")
+    return "".join(parts)
+
+
+def read_pieces(path: Path) -> Iterator[tuple[int, str]]:
+    """Its lines with their numbers and ends. A long line comes in several pieces."""
+    number = 1
     try:
-        data = path.read_bytes()
-        return data.decode(json.detect_encoding(data))
+        with path.open("rb") as raw:
+            encoding = json.detect_encoding(raw.peek(4)[:4])
+            text = io.TextIOWrapper(raw, encoding, errors="surrogateescape")
+            while piece := text.readline(_PIECE):
+                # Bytes that did not decode can't be encoded.
+                piece.encode()
+                yield number, piece
+                number += piece.endswith("\n")
     except OSError as error:
         raise QuantcheckError(f"Can't read {path}: {error.strerror}.") from None
-    except UnicodeDecodeError as error:
-        line = data[: error.start].count(b"\n") + 1
-        raise QuantcheckError(f"{path}, line {line}: not UTF-8. Save the file as UTF-8.") from None
+    except UnicodeError:
+        raise QuantcheckError(
+            f"{path}, line {number}: not UTF-8. Save the file as UTF-8."
+        ) from None
+
+
+def require_shallow(value: Any, origin: str) -> None:
+    level = [value]
+    for _ in range(DEEPEST + 1):
+        nested = (it for it in level if isinstance(it, dict | list))
+        items = (item for it in nested for item in (it.values() if isinstance(it, dict) else it))
+        level = list(itertools.islice(items, _MOST_ITEMS + 1))
+        if not level:
+            return
+        if len(level) > _MOST_ITEMS:
+            raise QuantcheckError(f"{origin}: it holds over {_MOST_ITEMS:,} items.")
+    raise QuantcheckError(f"{origin}: it is nested too deeply. The limit is {DEEPEST} levels.")
 
 
 def parse_json(text: str) -> Any:
@@ -32,9 +71,9 @@ def parse_json(text: str) -> Any:
 
 def require_writable(path: Path) -> None:
     """Fail now, not after the engines have run, if `write_atomically` would."""
-    if path.is_dir():
+    if os.path.isdir(path):
         raise QuantcheckError(f"Can't write {path}: it is a folder.")
-    if _is_stream(path):
+    if is_stream(path):
         return
     scratch = scratch_beside(path)
     try:
@@ -44,44 +83,26 @@ def require_writable(path: Path) -> None:
         raise QuantcheckError(f"Can't write {path}: {error.strerror}.") from None
 
 
-def require_safe_outputs(
-    outputs: Mapping[str, str | os.PathLike[str] | None], inputs: Mapping[Path, str]
-) -> None:
-    """`outputs` is by flag, and `inputs` says what each file is. Nothing is written yet."""
-    taken = {path.expanduser(): f"{what} in {path}" for path, what in inputs.items()}
-    for flag, given in outputs.items():
-        if given is None:
-            continue
-        path = Path(given).expanduser()
-        require_writable(path)
-        for other, what in taken.items():
-            both_exist = os.path.exists(path) and os.path.exists(other)
-            is_same = path.samefile(other) if both_exist else path.resolve() == other.resolve()
-            if is_same and not _is_stream(path):
-                raise QuantcheckError(f"{flag} would overwrite {what}.")
-        taken[path] = f"the file that {flag} writes"
-
-
 def write_atomically(path: Path, text: str) -> None:
     """Replace the file whole or not at all."""
     scratch = scratch_beside(path)
     try:
-        if _is_stream(path):
+        if is_stream(path):
             path.write_text(text, encoding="utf-8")
             return
         try:
             scratch.write_text(text, encoding="utf-8")
-            os.replace(scratch, path.resolve())
+            os.replace(scratch, os.path.realpath(path))
         finally:
             scratch.unlink(missing_ok=True)
     except OSError as error:
         raise QuantcheckError(f"Can't write {path}: {error.strerror}.") from None
 
 
-def _is_stream(path: Path) -> bool:
+def is_stream(path: Path) -> bool:
     """A device or pipe, such as /dev/stdout, which must be written to and never replaced."""
-    return path.exists() and not path.is_file()
+    return os.path.exists(path) and not os.path.isfile(path)
 
 
 def scratch_beside(path: Path) -> Path:
-    return path.resolve().parent / f".quantcheck-{uuid.uuid4().hex}.partial"
+    return Path(os.path.realpath(path)).parent / f".quantcheck-{uuid.uuid4().hex}.partial"

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from quantcheck._errors import QuantcheckError
-from quantcheck._files import read_text
+from quantcheck._files import DEEPEST, MB, read_text, require_shallow
 from quantcheck._options.declared import CompareOptions, Reported
 from quantcheck._options.flags import EngineFlags
 from quantcheck._options.gate import gate_of
@@ -21,6 +21,9 @@ FORMAT_VERSION = 1
 KEYS = {name: it for name, it in options_of(CompareOptions).items() if it.stored}
 _PROMPT_PARTS = ("prompts_split", "prompts_column")
 _OWN_FILE, _SHARED_FILE = "quantcheck.toml", "pyproject.toml"
+# tomllib's memory grows with the square of a dotted key's length.
+_KEY_PART = r"""[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
+_DEEP_KEY = re.compile(rf"(?:^|[\[{{,])(?:{_KEY_PART}\.){{{DEEPEST}}}", re.MULTILINE)
 # `owner/name:subset@revision`, unless it ends as a prompts file does.
 _DATASET_ID = re.compile(
     r"(?!.*\.(txt|jsonl?|[ct]sv|parquet)$)(?P<repo>\w[\w.-]*/\w[\w.-]*)([:@]\S+)?", re.IGNORECASE
@@ -86,13 +89,16 @@ def require_users_own(
 
 def _table(path: Path) -> dict[str, Any] | None:
     """None for a pyproject.toml that has nothing for us."""
-    text, is_shared = read_text(path), path.name.lower() == _SHARED_FILE
+    text, is_shared = read_text(path, MB), path.name.lower() == _SHARED_FILE
     try:
-        document = tomllib.loads(re.sub(r"\r\n?", "\n", text))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        if _DEEP_KEY.search(text):
+            raise RecursionError
+        document = tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
         if is_shared and "quantcheck" not in text.lower():
             return None
-        raise QuantcheckError(f"{path} is not TOML: {error}.{_toml_advice(text)}") from None
+        reason = f"it is nested over {DEEPEST} deep" if type(error) is RecursionError else error
+        raise QuantcheckError(f"{path} is not TOML: {reason}.{_toml_advice(text)}") from None
     tools = document["tool"] if isinstance(document.get("tool"), dict) else {}
     if "quantcheck" in tools:
         if not isinstance(tools["quantcheck"], dict):
@@ -122,6 +128,8 @@ def _toml_advice(text: str) -> str:
 
 def _policy(table: dict[str, Any], path: Path) -> Policy:
     spelled: dict[str, str] = {}
+    for key, value in table.items():
+        require_shallow(value, key)
     for key in table:
         if (first := spelled.setdefault(_field(key), key)) != key:
             raise QuantcheckError(f"{first} and {key} are the same key. Keep one of them.")
@@ -152,13 +160,15 @@ def _require_readable(version: Any) -> None:
 
 
 def _paths_beside(values: dict[str, Any], folder: Path) -> dict[str, str]:
+    """From the working folder. Reports and recordings repeat them, and are shared."""
     paths = {}
     for name in ("prompts", "baseline"):
-        if isinstance(value := values.get(name), str):
+        value = values.get(name)
+        if isinstance(value, str) and not (value.startswith("~") or os.path.isabs(value)):
             dataset = _DATASET_ID.fullmatch(value) if name == "prompts" else None
             if dataset is None or os.path.exists(folder / dataset["repo"]):
-                paths[name] = str(folder / os.path.expanduser(value))
-    return paths
+                paths[name] = os.path.join(os.path.relpath(os.path.realpath(folder)), value)
+    return {name: path.removeprefix(f".{os.sep}") for name, path in paths.items()}
 
 
 def _field(key: str) -> str:

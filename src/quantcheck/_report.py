@@ -14,8 +14,9 @@ from rich.console import Console, ConsoleOptions, RenderResult
 
 from quantcheck._diagnosis.rejudging import rejudged
 from quantcheck._errors import QuantcheckError
-from quantcheck._files import parse_json, read_text, require_safe_outputs, write_atomically
+from quantcheck._files import MB, parse_json, read_text
 from quantcheck._options.declared import JudgeOptions, PathLike, Reported
+from quantcheck._outputs import require_safe_outputs, write_output
 from quantcheck._policy import Policy, load_policy
 from quantcheck._render import candidates, passages, views
 from quantcheck._render.markdown import report_markdown
@@ -40,6 +41,7 @@ _Item = TypeVar("_Item")
 # Keys with a figure for every token. Indented, they would be mostly spaces.
 _BULKY = ("tokens", "replays")
 _PASSAGES = 12
+_LARGEST_REPORT = 500 * MB
 
 
 class Report:
@@ -140,7 +142,7 @@ class Report:
         """
         given, policy = JudgeOptions(**options), load_policy(options.get("config"))
         values = policy.under(given)
-        require_outputs_apart(replace(given, **values), policy)
+        require_safe_outputs(given.outputs(), inputs_of(replace(given, **values), policy))
         return saved(
             rejudged(self._results, given, values, load_baseline(values.get("baseline"))), given
         )
@@ -157,17 +159,17 @@ class Report:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the JSON report, which `load_report` opens."""
-        write_atomically(Path(path).expanduser(), _json_text(self.to_dict()))
+        write_output(path, _json_text(self.to_dict()))
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """Write one page that works offline."""
         from quantcheck._render.pages import report_page
 
-        write_atomically(Path(path).expanduser(), report_page(self._results))
+        write_output(path, report_page(self._results))
 
     def save_markdown(self, path: str | os.PathLike[str]) -> None:
         """Write a summary for a pull request or a model card."""
-        write_atomically(Path(path).expanduser(), report_markdown(self._results))
+        write_output(path, report_markdown(self._results))
 
     def __str__(self) -> str:
         return as_text(self._results)
@@ -208,11 +210,11 @@ class SideBySide:
         """Write one page that works offline."""
         from quantcheck._render.pages import candidates_page
 
-        write_atomically(Path(path).expanduser(), candidates_page(self._candidates))
+        write_output(path, candidates_page(self._candidates))
 
     def save_markdown(self, path: str | os.PathLike[str]) -> None:
         """Write a summary for a pull request or a model card."""
-        write_atomically(Path(path).expanduser(), candidates.candidates_markdown(self._candidates))
+        write_output(path, candidates.candidates_markdown(self._candidates))
 
     def __repr__(self) -> str:
         return views.as_text(self)
@@ -237,7 +239,7 @@ def side_by_side(*reports: Report | str | os.PathLike[str]) -> SideBySide:
 def load_report(path: str | os.PathLike[str]) -> Report:
     """Open a JSON report, written by this release or an earlier one."""
     try:
-        data = parse_json(read_text(Path(path).expanduser()))
+        data = parse_json(read_text(Path(path).expanduser(), _LARGEST_REPORT))
     except ValueError as error:
         raise QuantcheckError(f"{path} is not JSON: {error}.") from None
     version = data.get("format_version") if isinstance(data, dict) else None
@@ -259,11 +261,9 @@ def load_baseline(path: PathLike | None) -> Results | None:
     return None if path is None else load_report(path)._results
 
 
-def require_outputs_apart(chosen: Reported, policy: Policy) -> None:
-    inputs = {f"the {name}": getattr(chosen, name, None) for name in ("prompts", "baseline")}
-    named = (inputs | {"the policy": policy.path}).items()
-    files = {Path(it): name for name, it in named if isinstance(it, str | os.PathLike)}
-    require_safe_outputs(chosen.outputs(), files)
+def inputs_of(chosen: Reported, policy: Policy) -> list[tuple[str, object]]:
+    named = [(f"the {name}", getattr(chosen, name, None)) for name in ("prompts", "baseline")]
+    return [*named, ("the policy", policy.path)]
 
 
 def saved(results: Results, chosen: Reported) -> Report:

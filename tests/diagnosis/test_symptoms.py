@@ -21,7 +21,10 @@ def answer(text, prompt=0, tokens=40, stopped=False, surprisal=0.8):
     [
         (answer(FINE), []),
         (answer("| a | b |\n|---|---|\n| 1 | 2 |\n| 3 | 4 |\n| 5 | 6 |"), []),
-        (answer("Ha ha ha ha ha ha ", stopped=True), []),
+        (answer("Ha ha ha, that is a good one.", stopped=True), []),
+        (answer(LOOP, stopped=True), ["repetition"]),
+        (answer("!!!!"), ["repetition"]),
+        (answer("\u200b\ufeff"), ["empty-output"]),
         (answer("In Russian that is «спасибо»."), []),
         (answer(" \n"), ["empty-output"]),
         (answer("!" * 40), ["repetition"]),

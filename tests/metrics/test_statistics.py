@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from quantcheck._metrics.statistics import mean, mean_interval, sign_test
-from quantcheck._metrics.text import debris_share, loop_share, scripts
+from quantcheck._metrics.text import debris_share, longest_loop, scripts
 
 
 @given(st.lists(st.lists(st.floats(0, 50), min_size=1, max_size=9), min_size=2, max_size=9))
@@ -34,14 +34,15 @@ def test_the_sign_test_is_the_binomial_one(worse, better):
 
 
 @given(st.text(max_size=30), st.text(min_size=1, max_size=20), st.integers(3, 9))
-def test_a_loop_is_measured_whatever_leads_into_it(start, piece, times):
+def test_a_loop_is_measured_wherever_it_lies(start, piece, times):
     text = start + piece * times
-    assert len(piece) * times / len(text) <= loop_share(text) <= 1
+    assert len(piece) * times <= longest_loop(text + start).length <= len(text + start)
 
 
 @given(st.text())
 def test_any_text_can_be_measured(text):
-    assert 0 <= loop_share(text) <= 1
+    piece, length = longest_loop(text)
+    assert (piece * len(text))[:length] in text
     assert 0 <= debris_share(text) <= 1
     assert len(scripts(text)) <= len(text)
 

@@ -10,7 +10,6 @@ from transformers import PreTrainedTokenizerFast
 
 from quantcheck import QuantcheckError
 from quantcheck._diagnosis import served
-from quantcheck._diagnosis.evidence import Evidence
 from quantcheck._engines.server import Server
 from quantcheck._options.presets import PRESETS
 from quantcheck._prompts.encode import encode_to_fit
@@ -148,13 +147,13 @@ def test_a_server_is_sent_tools_and_template_arguments_and_its_calls_are_read():
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         client = Server(f"http://127.0.0.1:{server.server_port}", timeout=20)
-        answers = client.answers("model", prompts, QUICK, lambda _: None)
+        client.ask("model", prompts, QUICK, lambda _: None)
         server.shutdown()
     assert bodies[0]["tools"] == OPENAI["tools"]
     assert bodies[0]["chat_template_kwargs"] == {"enable_thinking": True}
     *_, asking, result = bodies[0]["messages"]
     assert result["tool_call_id"] == asking["tool_calls"][0]["id"]
-    read = served.read(Evidence("smoke", None, prompts=prompts, answers=answers))
+    read = served.read(client.seen, prompts)
     problems, rates = read.problems, read.tables["behaviours"]
     assert [(it.quantized_sound, it.quantized_begun) for it in rates] == [(2, 2), (1, 2)]
     assert [(it.code, it.severity) for it in problems] == [("broken-tool-calls", "warn")]

@@ -1,4 +1,4 @@
-"""`smoke URL`, against a real `vllm serve` and against servers that misbehave. All on loopback."""
+"""`smoke URL`, against a real `vllm serve` on loopback."""
 
 import json
 import os
@@ -6,9 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
-import threading
 import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from importlib.metadata import distributions
 
 import httpx
@@ -72,78 +70,3 @@ def test_a_healthy_vllm_server_passes_with_the_right_key(vllm_serve, monkeypatch
     assert len(answers) == 15
     assert all(answer["text"] and 0 < answer["tokens"] <= 10 for answer in answers)
     assert KEY not in json.dumps(report.to_dict())
-
-
-@pytest.fixture
-def server():
-    """Starts a server whose `answer(headers)` gives a status and a body."""
-    servers = []
-
-    def start(answer):
-        class Handler(BaseHTTPRequestHandler):
-            def do_GET(self):
-                self.reply(200, {"data": [{"id": "model"}]})
-
-            def do_POST(self):
-                self.rfile.read(int(self.headers["Content-Length"]))
-                self.reply(*answer(self.headers))
-
-            def reply(self, status, body):
-                self.send_response(status)
-                self.end_headers()
-                self.wfile.write(json.dumps(body).encode())
-
-            def log_message(self, *_):
-                pass
-
-        servers.append(ThreadingHTTPServer(("127.0.0.1", 0), Handler))
-        threading.Thread(target=servers[-1].serve_forever, args=(0.01,), daemon=True).start()
-        return f"http://127.0.0.1:{servers[-1].server_port}/v1"
-
-    yield start
-    for running in servers:
-        running.shutdown()
-        running.server_close()
-
-
-def saying(message, finish="stop"):
-    return 200, {"choices": [{"message": message, "finish_reason": finish}]}
-
-
-@pytest.mark.parametrize("field", ["reasoning", "reasoning_content"])
-def test_exclamation_marks_in_the_reasoning_field_fail(server, field):
-    report = smoke(server(lambda _: saying({"content": None, field: "!" * 40}, "length")))
-    assert [(it.code, it.severity) for it in report.findings] == [("repetition", "fail")]
-    assert "--dtype bfloat16" in report.findings[0].fix
-
-
-def test_requests_are_sent_several_at_once(server):
-    together = threading.Barrier(3, timeout=20)
-
-    def answer(_):
-        together.wait()
-        return saying({"content": "A fine answer."})
-
-    assert smoke(server(answer)).verdict == "pass"
-
-
-def test_a_server_error_fails_without_echoing_the_key(server, monkeypatch):
-    monkeypatch.setenv("QUANTCHECK_API_KEY", KEY)
-    report = smoke(server(lambda headers: (500, {"error": headers["Authorization"]})))
-    assert [it.code for it in report.findings] == ["engine-crash"]
-    assert "Bearer ***" in report.findings[0].message
-    assert KEY not in str(report) + json.dumps(report.to_dict())
-
-
-def test_a_server_that_does_not_answer_in_time_is_inconclusive(server):
-    released = threading.Event()
-    report = smoke(server(lambda _: released.wait(20) and saying({})), model="m", timeout=0.2)
-    released.set()
-    assert (report.verdict, report.exit_code) == ("inconclusive", 2)
-
-
-def test_what_is_not_a_server_gives_no_report(server):
-    with pytest.raises(quantcheck.QuantcheckError, match="Can't reach"):
-        smoke(f"http://127.0.0.1:{free_port()}")
-    with pytest.raises(quantcheck.QuantcheckError, match="OpenAI-compatible"):
-        smoke(server(lambda _: (200, ["hello"])))

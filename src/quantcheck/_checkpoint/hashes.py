@@ -13,7 +13,7 @@ from quantcheck._files import write_atomically
 
 _MOST_READERS = 8
 # Named, so that a report saved into the folder doesn't make it another checkpoint.
-_SETTINGS = (
+SETTINGS = (
     "*config.json",
     "*.index.json",
     "token*",
@@ -33,7 +33,7 @@ def sha256(path: Path) -> str:
 
 
 def settings_files(folder: Path) -> set[Path]:
-    return {path for glob in _SETTINGS for path in folder.glob(glob) if path.is_file()}
+    return {path for glob in SETTINGS for path in folder.glob(glob) if path.is_file()}
 
 
 def file_hashes(

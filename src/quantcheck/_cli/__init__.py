@@ -4,13 +4,15 @@ import os
 import signal
 import sys
 import traceback
-from typing import Any, NoReturn
+from contextlib import redirect_stderr, redirect_stdout
+from typing import Any, NoReturn, TextIO, cast
 
 from rich.console import Console
 from rich.text import Text
 
 from quantcheck._cli.commands import app
-from quantcheck._errors import QuantcheckError, describe
+from quantcheck._cli.streams import Forgiving
+from quantcheck._errors import QuantcheckError, blaming_the_machine, describe
 from quantcheck._render.text import printable
 
 _NO_REPORT = 2
@@ -23,10 +25,23 @@ def main() -> None:
             signal.signal(getattr(signal, name), _exit_tidily)
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="replace")
-    words = sys.argv[1:]
+    with open(os.devnull, "w") as nowhere:
+        output, errors = Forgiving(sys.stdout or nowhere), Forgiving(sys.stderr or nowhere)
+        with redirect_stdout(cast(TextIO, output)), redirect_stderr(cast(TextIO, errors)):
+            try:
+                _run(sys.argv[1:])
+            except SystemExit as ending:
+                output.flush()
+                if output.error and not ending.code:
+                    _refuse(f"Can't write to standard output: {output.error.strerror}.")
+                raise
+
+
+def _run(words: list[str]) -> None:
     split = words.index("--") if "--" in words else len(words)
     try:
-        app(words[:split], prog_name="quantcheck", obj=words[split + 1 :])
+        with blaming_the_machine():
+            app(words[:split], prog_name="quantcheck", obj=words[split + 1 :])
     except QuantcheckError as error:
         _refuse(str(error))
     except Exception as error:

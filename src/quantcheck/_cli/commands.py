@@ -12,7 +12,6 @@ from quantcheck._cli import cache
 from quantcheck._cli.show import show
 from quantcheck._cli.signature import given, with_options
 from quantcheck._errors import QuantcheckError
-from quantcheck._files import require_safe_outputs
 from quantcheck._options.declared import (
     CompareOptions,
     JudgeOptions,
@@ -20,6 +19,7 @@ from quantcheck._options.declared import (
     RecordOptions,
     SmokeOptions,
 )
+from quantcheck._outputs import require_safe_outputs
 
 app = typer.Typer(
     help="Check a quantized language model before you release it.",
@@ -84,7 +84,7 @@ def judge(
     """Give a saved report's verdict under other budgets or waivers, with no engine."""
     if context.obj:
         raise QuantcheckError("judge runs no engine, so nothing can follow `--`.")
-    require_safe_outputs(JudgeOptions(**given(keywords)).outputs(), {report: "the report"})
+    require_safe_outputs(JudgeOptions(**given(keywords)).outputs(), [("the report", report)])
     _finish(quantcheck.load_report(report).judged(**given(keywords)))
 
 

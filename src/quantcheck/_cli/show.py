@@ -7,7 +7,7 @@ import typer
 from rich.console import Console
 
 from quantcheck._errors import QuantcheckError
-from quantcheck._files import require_safe_outputs
+from quantcheck._outputs import require_safe_outputs
 
 
 def show(
@@ -26,7 +26,7 @@ def show(
 
     shown = load_report(reports[0]) if len(reports) == 1 else side_by_side(*reports)
     outputs = {"--html": html, "--markdown": markdown}
-    require_safe_outputs(outputs, dict.fromkeys(reports, "the report"))
+    require_safe_outputs(outputs, [("the report", it) for it in reports])
     for flag, path in outputs.items():
         # `show --html *.json` would take the first report for the page.
         if path is not None and path.suffix.lower() == ".json":

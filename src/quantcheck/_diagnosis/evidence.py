@@ -7,7 +7,7 @@ from quantcheck._lint.run import Linted
 from quantcheck._options.flags import EngineFlags
 from quantcheck._prompts.rows import Prompt
 from quantcheck._recording.manifest import Manifest
-from quantcheck._schema.measurements import Answer, CheckResult, Crash, Measurements
+from quantcheck._schema.measurements import CheckResult, Crash, Measurements, Served
 from quantcheck._schema.problems import Problem
 from quantcheck._schema.report import Results, Run
 
@@ -34,8 +34,7 @@ class Evidence:
     reruns: tuple[tuple[Remedy, Measurements | Crash], ...] = ()
     # Of the tensors that were not measured, those that are equal to the reference's.
     unchanged: tuple[str, ...] = ()
-    # From a server.
-    answers: list[Answer] = field(default_factory=list)
+    served: Served | None = None
     # What the steps met themselves, such as a damaged file, and why they went no further.
     problems: tuple[Problem, ...] = ()
     halted: str | None = None

@@ -38,12 +38,16 @@ def judge(evidence: Evidence, gate: Gate) -> Results:
 def _read(evidence: Evidence) -> Reading:
     if isinstance(evidence.measured, Crash):
         return Reading(engine.crash_problems(evidence, evidence.measured))
-    if not (evidence.measured or evidence.answers):
+    if not (evidence.measured or evidence.served):
         return Reading()
     # Here, so that lint does not wait for NumPy and SciPy.
     from quantcheck._diagnosis import measured, served
 
-    return measured.read(evidence) if evidence.measured else served.read(evidence)
+    return (
+        served.read(evidence.served, evidence.prompts)
+        if evidence.served
+        else measured.read(evidence)
+    )
 
 
 def _described(evidence: Evidence) -> Run:

@@ -3,7 +3,7 @@
 import math
 
 from quantcheck import _thresholds as thresholds
-from quantcheck._diagnosis.answers import symptoms
+from quantcheck._diagnosis.answers import is_stuck, symptoms
 from quantcheck._diagnosis.budgets import LOSS_FIX
 from quantcheck._diagnosis.case import Case
 from quantcheck._metrics.statistics import mean, sign_test
@@ -53,7 +53,7 @@ def text_problems(answers: list[Generation]) -> list[Problem]:
         # A reference that is often degenerate itself leaves a few fair answers by luck.
         mended = sum(bool(_reference_symptoms(it)) and not it.quantized.symptoms for it in answers)
         is_the_rule &= sign_test(degenerate, mended) < thresholds.SIGNIFICANCE
-    problems = []
+    problems, stuck = [], sum(is_stuck(it.quantized.text) for it in fair)
     for code, words in _WORDS.items():
         worse = sum(is_new(code, it) for it in answers)
         before = sum(code in _reference_symptoms(it) for it in answers)
@@ -62,9 +62,11 @@ def text_problems(answers: list[Generation]) -> list[Problem]:
             notable = sign_test(worse, before - (count - worse)) < thresholds.SIGNIFICANCE
         else:
             notable = count >= thresholds.NOTABLE_SHARE * len(answers) > 0
-        # One looping answer out of one is no rule, but an empty one needs no statistics.
-        enough = len(fair) >= thresholds.LEAST_FAIR_ANSWERS or code == "empty-output"
+        enough = len(fair) >= thresholds.LEAST_FAIR_ANSWERS or code != "never-stops"
         fails = is_the_rule and enough and worse >= thresholds.SYMPTOM_SHARE * degenerate > 0
+        if code == "repetition" and stuck:
+            notable, words = True, f"{words} ({stuck} on a single token)"
+            fails |= stuck >= max(2, thresholds.STUCK_SHARE * len(answers))
         if notable or fails:
             against = f", against {before} of the reference's" if has_reference else ""
             severity: Severity = "fail" if fails else "warn"
@@ -116,11 +118,7 @@ def entropy_problems(case: Case) -> list[Problem]:
 
 def _on_raw_text(case: Case) -> list[Problem]:
     """With no reference, only the built-in prose has a known difficulty."""
-    prose = [
-        score
-        for score in case.measured.scores
-        if case.prompts[score.prompt].kind == "prose" and case.prompts[score.prompt].cut_to
-    ]
+    prose = [it for it in case.measured.scores if case.prompts[it.prompt].is_known_prose]
     entropy = mean([it for score in prose for it in score.entropy_quantized])
     surprisal = mean([it for score in prose for it in score.nll_quantized])
     if entropy < thresholds.COLLAPSED_ENTROPY:

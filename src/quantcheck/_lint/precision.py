@@ -7,7 +7,7 @@ from quantcheck._checkpoint.dtypes import named_dtype, serving_dtype
 from quantcheck._checkpoint.files import Checkpoint, read_json_object
 from quantcheck._checkpoint.hub import download_config
 from quantcheck._errors import QuantcheckError
-from quantcheck._files import read_text
+from quantcheck._files import MB, read_text
 from quantcheck._lint.problems import Target
 from quantcheck._schema.problems import Problem
 
@@ -49,7 +49,9 @@ def _base_model(checkpoint: Checkpoint) -> tuple[str, str | None]:
     path, base = checkpoint.folder / "README.md", None
     if path.is_file():
         try:
-            base = ModelCard(read_text(path), ignore_metadata_errors=True).data.get("base_model")
+            base = ModelCard(read_text(path, 16 * MB), ignore_metadata_errors=True).data.get(
+                "base_model"
+            )
         except Exception:  # Its own errors, and those of its YAML parser.
             raise QuantcheckError("README.md's metadata can't be read.") from None
     base = base[0] if isinstance(base, list) and base else base

@@ -19,6 +19,7 @@ def generate(
     asked = asked or {
         index: ids[: min(_CONTINUED_TOKENS, len(ids) - 1)]
         for index, ids in enumerate(prompt_ids[:_CONTINUED_TEXTS])
+        if not prompts[index].is_known_prose
     }
     plan = [(index, False) for index in asked]
     plan += [(index, True) for index in list(asked)[: preset.sampled_answers]]

@@ -1,25 +1,41 @@
 """Signs of degenerate text."""
 
-import itertools
 import unicodedata
 import zlib
 from collections import Counter
+from typing import NamedTuple
+
+import numpy as np
+import regex
 
 # Han, kana and Hangul are written together.
 _EAST_ASIAN = ("CJK", "HIRAGANA", "KATAKANA", "HANGUL", "HALFWIDTH", "IDEOGRAPHIC")
+_INVISIBLE = regex.compile(r"[\s\p{Cc}\p{Cf}\p{Default_Ignorable_Code_Point}\u2800]")
 
 
-def loop_share(text: str, *, least_repeats: int = 3, longest_period: int = 400) -> float:
-    """The share of the text taken by one piece that repeats up to its end."""
-    longest = 0
+class Loop(NamedTuple):
+    piece: str
+    # In characters, with every repeat.
+    length: int
+
+
+def longest_loop(text: str, *, least_repeats: int = 3, longest_period: int = 400) -> Loop:
+    """The longest stretch in which one piece repeats, wherever in the text it lies."""
+    codes, best = np.fromiter(map(ord, text), np.int32), Loop("", 0)
     for period in range(1, min(longest_period, len(text) // least_repeats) + 1):
-        pairs = zip(reversed(text), reversed(text[:-period]), strict=False)
-        run = period + sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
-        if run >= least_repeats * period:
-            longest = max(longest, run)
-        if longest == len(text):
+        breaks = np.flatnonzero(np.r_[True, codes[period:] != codes[:-period], True])
+        widest = int(np.diff(breaks).argmax())
+        start, length = int(breaks[widest]), int(np.diff(breaks)[widest]) - 1 + period
+        if length >= least_repeats * period and length > best.length:
+            best = Loop(text[start : start + period], length)
+        if best.length == len(text):
             break
-    return longest / len(text) if text else 0.0
+    return best
+
+
+def visible(text: str) -> str:
+    """Without spaces, control codes and whatever else leaves no mark."""
+    return _INVISIBLE.sub("", text)
 
 
 def compression_ratio(text: str) -> float:

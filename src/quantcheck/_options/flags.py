@@ -1,13 +1,13 @@
 """An engine's flags, from keywords and from a pasted `vllm serve` command."""
 
 import argparse
-import shlex
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NoReturn
 
 from quantcheck._errors import QuantcheckError
 from quantcheck._options.declared import Flags, Pasted
 from quantcheck._options.option import checked, flag, options_of, spelled, stated
+from quantcheck._options.pasted import flag_name, spelled_out
 
 EngineName = Literal["vllm", "transformers"]
 _SECRET_FLAGS = ("--api-key", "--hf-token")
@@ -45,25 +45,21 @@ class EngineFlags(Flags):
 
     def followed_by(self, argv: Pasted) -> "EngineFlags":
         """These flags with a pasted command line on top."""
-        try:
-            argv = shlex.split(argv.replace("\\\n", " ")) if isinstance(argv, str) else list(argv)
-        except ValueError as error:
-            raise QuantcheckError(f"Bad engine flags: {str(error).lower()}.") from None
-        if argv[:2] == ["vllm", "serve"]:
-            argv = argv[2:]
-        if argv and not argv[0].startswith("-"):
-            # The served model's name. QUANT takes its place.
-            argv = argv[1:]
-        known, rest = _known_flags().parse_known_args([_hyphenated(word) for word in argv])
+        known, rest = _known_flags().parse_known_args(spelled_out(argv))
         return replace(self.changed(vars(known)), extra=(*self.extra, *rest))
 
     def extra_value(self, wanted: str) -> str | None:
         """The value that `extra` gives a flag, in either `--flag x` or `--flag=x` form."""
+        return self.extra_values(wanted).get("")
+
+    def extra_values(self, wanted: str) -> dict[str, str | None]:
+        """By dotted key, with "" for the whole flag. Of two, the later wins."""
+        found = {}
         for word, following in zip(self.extra, (*self.extra[1:], None), strict=False):
             name, equals, value = word.partition("=")
-            if name == wanted:
-                return value if equals else following
-        return None
+            if flag_name(word) == wanted:
+                found[name[len(wanted) + 1 :]] = value if equals else following
+        return found
 
     @property
     def ranks(self) -> int:
@@ -82,14 +78,6 @@ class _Parser(argparse.ArgumentParser):
 def _known_flags() -> argparse.ArgumentParser:
     parser = _Parser(add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS)
     for name, option in options_of(Flags).items():
-        action = "store_true" if option.typed is bool else "store"
+        action: Any = argparse.BooleanOptionalAction if option.typed is bool else "store"
         parser.add_argument(*filter(None, (flag(name), option.short)), action=action)
     return parser
-
-
-def _hyphenated(word: str) -> str:
-    """vLLM takes --max_model_len for --max-model-len. Dotted keys and values stay as they are."""
-    if not word.startswith("--"):
-        return word
-    name = word.partition("=")[0].partition(".")[0]
-    return name.replace("_", "-") + word[len(name) :]

@@ -7,15 +7,16 @@ from contextlib import suppress
 from pathlib import Path
 
 from quantcheck._errors import QuantcheckError
+from quantcheck._files import MB
 from quantcheck._prompts.messages import plain_key
 from quantcheck._prompts.rows import COLUMNS, Row, no_such_column
-from quantcheck._prompts.text_files import read_lines
+from quantcheck._prompts.text_files import LARGEST_ROW, read_lines
 
 _SEPARATORS = (",", ";", "\t", "|")
 # A file with one column has no separator, and commas in its rows need no quotes.
 _NO_SEPARATOR = "\x1f"
 _MOST_TITLE_ROWS = 20
-_LONGEST_CELL = 2**31 - 1
+_MOST_HEAD_LINES = 100
 
 # The line that it starts on, and its cells up to the last that holds anything.
 _Record = tuple[int, list[str]]
@@ -23,11 +24,14 @@ _Record = tuple[int, list[str]]
 
 def delimited_rows(path: Path, column: str | None) -> Iterator[Row]:
     lines = read_lines(path)
-    if not "".join(lines).strip():
+    head = list(itertools.islice(lines, _MOST_HEAD_LINES))
+    if not any(line.strip() for _, line in head):
         return
-    csv.field_size_limit(_LONGEST_CELL)
-    separator, header_line = _find_header(path, lines, column)
-    records = _records(path, lines, separator, header_line)
+    csv.field_size_limit(LARGEST_ROW)
+    separator, start = _find_header(path, [line for _, line in head], column)
+    header_line = head[start - 1][0]
+    rest = (line for _, line in itertools.chain(head[start - 1 :], lines))
+    records = _records(path, rest, separator, header_line)
     _, names = next(records)
     keys = [plain_key(name) for name in names]
     if twice := [key for key in _wanted(column) if keys.count(key) > 1]:
@@ -78,8 +82,10 @@ def _is_blank(line: str) -> bool:
     return not line.strip(' "' + "".join(_SEPARATORS))
 
 
-def _records(path: Path, lines: list[str], separator: str, first_line: int) -> Iterator[_Record]:
-    ended = (line + "\n" for line in lines[first_line - 1 :])
+def _records(
+    path: Path, lines: Iterator[str], separator: str, first_line: int
+) -> Iterator[_Record]:
+    ended = (line + "\n" for line in lines)
     reader = csv.reader(ended, delimiter=separator, skipinitialspace=True, strict=True)
     line = first_line
     try:
@@ -92,6 +98,7 @@ def _records(path: Path, lines: list[str], separator: str, first_line: int) -> I
             line = first_line + reader.line_num
     except csv.Error:
         raise QuantcheckError(
-            f"{path}, line {line}: a cell opens with a quote and does not end with one. "
+            f"{path}, line {line}: a cell opens with a quote and does not end with one, within "
+            f"{LARGEST_ROW // MB} MB. "
             'Put the whole cell in quotes, and write each quote inside it as "".'
         ) from None

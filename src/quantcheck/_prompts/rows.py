@@ -10,6 +10,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError
 
 from quantcheck._errors import QuantcheckError
+from quantcheck._files import require_shallow
 from quantcheck._prompts.messages import (
     message_text,
     parse_messages,
@@ -55,6 +56,10 @@ class Prompt(BaseModel):
         return hashlib.sha256(json.dumps(asked, sort_keys=True).encode()).hexdigest()[:16]
 
     @property
+    def is_known_prose(self) -> bool:
+        return self.kind == "prose" and self.cut_to is not None
+
+    @property
     def preview(self) -> str:
         if self.messages is not None:
             return message_text(self.messages[-1])[:500]
@@ -65,6 +70,7 @@ def parse_row(
     row: Any, origin: str, column: str | None = None, template_kwargs: dict[str, Any] | None = None
 ) -> Prompt:
     """A row of any source. Keys that aren't ours are ignored."""
+    require_shallow(row, origin)
     if isinstance(row, str | list):
         row = {column or ("prompt" if isinstance(row, str) else _form_of(row)): row}
     if not isinstance(row, dict):

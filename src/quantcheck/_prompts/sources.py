@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from quantcheck._errors import QuantcheckError
-from quantcheck._files import parse_json
+from quantcheck._files import MB, parse_json, require_shallow
 from quantcheck._options.declared import PromptSource, TemplateKwargs
 from quantcheck._options.presets import PRESETS, Preset
 from quantcheck._prompts import arrow
@@ -22,6 +22,7 @@ from quantcheck._prompts.text_files import json_rows, text_rows
 
 # Fourteen times the largest preset. More is run only when a slice asks for it.
 MOST_UNASKED_ROWS = 1000
+_MOST_TEXT = 64 * MB
 _READERS = {
     ".txt": text_rows,
     ".json": json_rows,
@@ -54,13 +55,29 @@ def load_prompts(
             f"--prompts-split {split}: give a split, row numbers or both, as in test[:200]."
         )
     name = source_name(source) if isinstance(source, str | os.PathLike) else "The list of prompts"
-    rows = _taken(_rows(source, asked["name"], column), asked, name)
-    prompts = [parse_row(row, origin, column, template_kwargs) for origin, row in rows]
+    prompts, size = [], 0
+    for origin, row in _taken(_rows(source, asked["name"], column), asked, name):
+        prompts.append(parse_row(row, origin, column, template_kwargs))
+        if (size := size + len(prompts[-1].model_dump_json())) > _MOST_TEXT:
+            raise QuantcheckError(
+                f"{name}: the prompts to run come to over {_MOST_TEXT // MB} MB, which is the "
+                "limit. Take fewer with --prompts-split."
+            )
+    if not prompts:
+        part = f"has no rows in {asked[0]}" if asked["slice"] else "is empty: it holds no prompts"
+        raise QuantcheckError(f"{name} {part}.")
     if template_kwargs and not any(prompt.messages for prompt in prompts):
         raise QuantcheckError(
             "--chat-template-kwargs would change nothing: no prompt goes through the chat template."
         )
     return prompts
+
+
+def with_prose(prompts: list[Prompt], preset: Preset) -> list[Prompt]:
+    """With no reference, entropy and perplexity are judged on text of a known difficulty."""
+    if any(prompt.is_known_prose for prompt in prompts):
+        return prompts
+    return [*prompts, *(it for it in _built_in(preset, {}) if it.is_known_prose)]
 
 
 def source_name(source: PromptSource) -> str:
@@ -122,21 +139,17 @@ def _require_no_split(name: str, split: str | None) -> None:
         )
 
 
-def _taken(rows: Iterator[Row], asked: re.Match[str], name: str) -> list[Row]:
+def _taken(rows: Iterator[Row], asked: re.Match[str], name: str) -> Iterator[Row]:
     if asked["slice"]:
         stop = int(asked["stop"]) if asked["stop"] else None
-        taken = list(itertools.islice(rows, int(asked["start"] or 0), stop))
-    else:
-        taken = list(itertools.islice(rows, MOST_UNASKED_ROWS + 1))
-        if len(taken) > MOST_UNASKED_ROWS:
-            raise QuantcheckError(
-                f"{name} has more than {MOST_UNASKED_ROWS:,} rows, which could take days. Say how "
-                f"many to run: --prompts-split '{asked[0]}[:200]', or '{asked[0]}[:]' for all."
-            )
-    if not taken:
-        part = f"has no rows in {asked[0]}" if asked["slice"] else "is empty: it holds no prompts"
-        raise QuantcheckError(f"{name} {part}.")
-    return taken
+        yield from itertools.islice(rows, int(asked["start"] or 0), stop)
+        return
+    yield from itertools.islice(rows, MOST_UNASKED_ROWS)
+    if next(rows, None):
+        raise QuantcheckError(
+            f"{name} has more than {MOST_UNASKED_ROWS:,} rows, which could take days. Say how "
+            f"many to run: --prompts-split '{asked[0]}[:200]', or '{asked[0]}[:]' for all."
+        )
 
 
 def _template_kwargs(given: TemplateKwargs) -> dict[str, Any]:
@@ -144,12 +157,13 @@ def _template_kwargs(given: TemplateKwargs) -> dict[str, Any]:
     try:
         text = given if isinstance(given, str) else json.dumps(dict(given or {}), allow_nan=False)
         kwargs = parse_json(text)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RecursionError) as error:
         raise QuantcheckError(
             f"--chat-template-kwargs is not JSON ({error}). Write it as {example}."
         ) from None
     if not isinstance(kwargs, dict):
         raise QuantcheckError(f"--chat-template-kwargs must be an object, such as {example}.")
+    require_shallow(kwargs, "--chat-template-kwargs")
     return kwargs
 
 

@@ -1,42 +1,43 @@
 """Rows from plain text, JSON and JSON Lines."""
 
+import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from quantcheck._errors import QuantcheckError
-from quantcheck._files import parse_json, read_text
+from quantcheck._files import MB, parse_json, read_pieces
 from quantcheck._prompts.messages import plain_key
 from quantcheck._prompts.rows import COLUMNS, Row
 
+# The most in one line or row. A JSON document of over twice that is streamed.
+LARGEST_ROW = 16 * MB
 _JSON_ROW = re.compile(rf'\s*\{{.*"({"|".join(COLUMNS)})"\s*:')
+# A list of rows, bare or as an object's first value.
+_LIST_START = re.compile(r'\s*(?:\{\s*"([^".\\]*)"\s*:\s*)?\[')
+# A line takes this much memory beyond its text.
+_LINE_COST = 16
+_Lines = Iterator[tuple[int, str]]
 
 
-def read_lines(path: Path, *, unfenced: bool = True) -> list[str]:
-    """A code fence around the whole file is blanked, so that lines keep their numbers."""
-    # Not splitlines(): a JSON string may hold U+2028 and other separators as they are.
-    lines = read_text(path).replace("\r\n", "\n").replace("\r", "\n").split("\n")
-    # Files joined with cat keep each part's BOM, and DOS tools end a file with Ctrl-Z.
-    lines = [line.strip("\ufeff\x1a") for line in lines]
-    filled = [number for number, line in enumerate(lines) if line.strip()]
-    if unfenced and filled and all(lines[filled[end]].startswith("```") for end in (0, -1)):
-        lines[filled[0]] = lines[filled[-1]] = ""
-    return lines
+def read_lines(path: Path) -> _Lines:
+    """Each with its number. A code fence around the whole file is left out."""
+    return _unfenced(_whole(read_pieces(path), path))
 
 
 def text_rows(path: Path, column: str | None) -> Iterator[Row]:
-    lines = read_lines(path, unfenced=False)
-    if _JSON_ROW.match(next(filter(str.strip, lines), "")):
+    start, pieces = _peeked(read_pieces(path))
+    if _JSON_ROW.match(start):
         # Notepad saves prompts.jsonl as prompts.jsonl.txt.
-        yield from json_rows(path, column)
+        yield from _json_rows(pieces, path, column)
         return
     if column is not None and plain_key(column) not in ("prompt", "text"):
         raise QuantcheckError(
             f"{path} has no column {column}. Each line is a prompt, or with "
             "--prompts-column text a text that is scored as it stands."
         )
-    for number, line in enumerate(lines, start=1):
+    for number, line in _whole(pieces, path):
         if "\0" in line:
             raise QuantcheckError(f"{path}, line {number}: a NUL character. Is this a text file?")
         if line.strip():
@@ -45,20 +46,110 @@ def text_rows(path: Path, column: str | None) -> Iterator[Row]:
 
 def json_rows(path: Path, column: str | None) -> Iterator[Row]:
     """One document or a row on each line, whatever the file is called."""
-    lines = ["" if line.lstrip().startswith("//") else line for line in read_lines(path)]
-    filled = [(number, line.strip()) for number, line in enumerate(lines, start=1) if line.strip()]
-    if not filled:
-        return
-    if len(filled) > 1 and not _opens_a_document(filled[0][1], filled[1][1]):
-        for number, line in filled:
+    return _json_rows(read_pieces(path), path, column)
+
+
+def _json_rows(pieces: _Lines, path: Path, column: str | None) -> Iterator[Row]:
+    head, size = [], 0
+    for piece in pieces:
+        head.append(piece)
+        if (size := size + len(piece[1]) + _LINE_COST) > 2 * LARGEST_ROW:
+            break
+    # Enough to tell which of the two it is.
+    start = list(itertools.islice(_filled(_unfenced(_joined(iter(head)))), 2))
+    pieces = itertools.chain(head, pieces)
+    if len(start) > 1 and not _opens_a_document(start[0][1], start[1][1]):
+        for number, line in _filled(_unfenced(_whole(pieces, path))):
             yield f"{path}, line {number}", _parsed(line, path, number)
         return
-    document = _parsed("\n".join(lines), path, 1)
-    rows = _rows_in(document, column)
-    if rows is None:
-        yield f"{path}, line {filled[0][0]}", document
+    if not start:
+        return
+    rows: Iterable[Any] | None
+    if size > 2 * LARGEST_ROW:
+        rows = _streamed(
+            (text for _, text in pieces),
+            _LIST_START.match("".join(it[1][:999] for it in start)),
+            path,
+        )
+    else:
+        lines = dict(_filled(_unfenced(_joined(pieces))))
+        text = "\n".join(lines.get(number, "") for number in range(1, max(lines) + 1))
+        document = _parsed(text, path, 1)
+        if (rows := _rows_in(document, column)) is None:
+            yield f"{path}, line {start[0][0]}", document
     for number, row in enumerate(rows or (), start=1):
         yield f"{path}, row {number}", row
+
+
+def _streamed(pieces: Iterator[str], opening: re.Match[str] | None, path: Path) -> Iterator[Any]:
+    import ijson
+
+    rows, size = ijson.sendable_list(), 0
+    prefix = "item" if not opening or opening[1] is None else f"{opening[1]}.item"
+    parser = ijson.items_coro(rows, prefix, use_float=True)
+    try:
+        for piece in pieces:
+            parser.send(piece.encode())
+            size = 0 if rows else size + len(piece)
+            if size > LARGEST_ROW:
+                raise _too_large(str(path))
+            yield from rows
+            rows.clear()
+        parser.close()
+    except (ijson.JSONError, ValueError) as error:
+        raise QuantcheckError(f"{path} is not JSON ({str(error).splitlines()[0]}).") from None
+
+
+def _peeked(pieces: _Lines) -> tuple[str, _Lines]:
+    """The first piece that holds anything, and the pieces from that one on."""
+    for number, text in pieces:
+        if text.strip():
+            return text, itertools.chain([(number, text)], pieces)
+    return "", pieces
+
+
+def _joined(pieces: _Lines) -> _Lines:
+    for number, parts in itertools.groupby(pieces, key=lambda it: it[0]):
+        # Files joined with cat keep each part's BOM, and DOS tools end a file with Ctrl-Z.
+        yield number, "".join(text for _, text in parts).removesuffix("\n").strip("\ufeff\x1a")
+
+
+def _whole(pieces: _Lines, path: Path) -> _Lines:
+    def bounded() -> _Lines:
+        size = 0
+        for number, text in pieces:
+            if (size := size + len(text)) > LARGEST_ROW:
+                raise _too_large(f"{path}, line {number}")
+            yield number, text
+            size = 0 if text.endswith("\n") else size
+
+    return _joined(bounded())
+
+
+def _unfenced(lines: _Lines) -> _Lines:
+    """Only a file that opens with a fence has a closing one, which nothing follows."""
+    first, lines = _peeked(lines)
+    is_fenced = first.startswith("```")
+    held: list[tuple[int, str]] = []
+    for number, line in itertools.islice(lines, is_fenced, None):
+        if line.strip():
+            yield from held
+            held.clear()
+        if is_fenced and (line.startswith("```") or held):
+            held.append((number, line))
+        else:
+            yield number, line
+
+
+def _filled(lines: _Lines) -> _Lines:
+    stripped = ((number, line.strip()) for number, line in lines)
+    return (it for it in stripped if it[1] and not it[1].startswith("//"))
+
+
+def _too_large(origin: str) -> QuantcheckError:
+    return QuantcheckError(
+        f"{origin}: a row is over the limit of {LARGEST_ROW // MB} MB. Put one row on each line."
+    )
 
 
 def _opens_a_document(first: str, second: str) -> bool:

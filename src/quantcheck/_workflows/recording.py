@@ -34,10 +34,11 @@ def record(given: RecordOptions) -> Report:
     keywords are as for `compare`, and here every engine flag is for the reference.
     """
     source, name = os.fspath(given.reference), os.fspath(given.out)
+    folder = _output_folder(name, given)
     settings = settle(given, [source])
     flags = settings.ref_flags.changed(stated(given, Flags)).followed_by(given.engine_args)
     settings, chosen = replace(settings, flags=EngineFlags(), ref_flags=flags), settings.chosen
-    folder, rows = _output_folder(name, given), prompts_of(chosen, preset_of(chosen))
+    rows = prompts_of(chosen, preset_of(chosen))
     bench = set_up(chosen.engine, progress=chosen.progress, no_cache=chosen.no_cache)
     ref = LiveReference(source, bench, flags, chosen, rows)
     evidence = settings.opening(["record", source, "--out", name], name, bench.engine)

@@ -14,14 +14,17 @@ from quantcheck._options.declared import Flags, Linting, OnModels, OnReference, 
 from quantcheck._options.flags import EngineFlags
 from quantcheck._options.gate import Gate, gate_of
 from quantcheck._options.option import spelled, stated
+from quantcheck._options.pasted import words_of
 from quantcheck._options.presets import Preset, preset_named
+from quantcheck._outputs import require_safe_outputs
 from quantcheck._policy import Policy, load_policy, require_users_own
 from quantcheck._prompts.rows import Prompt
 from quantcheck._prompts.sources import load_prompts
-from quantcheck._report import Report, require_outputs_apart, saved
+from quantcheck._report import Report, inputs_of, saved
 from quantcheck._schema.report import Model, Run
 
 _Options = TypeVar("_Options", bound=OnModels)
+_PASTED = ("engine_args", "ref_args")
 
 
 @dataclass(frozen=True)
@@ -70,13 +73,17 @@ def settle(given: _Options, models: list[str], *, has_engine: bool = True) -> Se
         require_users_own(policy.path, models, "--config")
     values = policy.under(given)
     chosen = replace(given, **values)
-    require_outputs_apart(chosen, policy)
     below = policy if has_engine else Policy()
     flags = below.flags().changed(stated(given, Flags)).followed_by(given.engine_args)
     ref_flags = flags.for_reference().followed_by(below.values.get("ref_args", ()))
-    return Settings(
-        chosen, gate_of(values), flags, ref_flags.followed_by(values.get("ref_args", ()))
-    )
+    ref_flags = ref_flags.followed_by(values.get("ref_args", ()))
+    inputs = [*inputs_of(chosen, policy), *(("the model", it) for it in models)]
+    for pasted in (*map(below.values.get, _PASTED), *map(values.get, _PASTED)):
+        inputs += [
+            ("an engine flag's file", it.rpartition("=")[2]) for it in words_of(pasted or ())
+        ]
+    require_safe_outputs(chosen.outputs(), inputs)
+    return Settings(chosen, gate_of(values), flags, ref_flags)
 
 
 def noting(evidence: Evidence, **facts: Any) -> Evidence:

@@ -6,15 +6,14 @@ from dataclasses import replace
 
 from quantcheck._checkpoint.files import read_checkpoint
 from quantcheck._checkpoint.locate import locate
-from quantcheck._diagnosis import served
 from quantcheck._diagnosis.evidence import Evidence
-from quantcheck._engines.server import Server, ServerFailedError, is_url
-from quantcheck._errors import DamagedFileError, QuantcheckError, UnmeasurableError
+from quantcheck._engines.server import Server, is_url
+from quantcheck._errors import DamagedFileError, QuantcheckError
 from quantcheck._options.declared import SmokeOptions
 from quantcheck._options.option import takes
 from quantcheck._preflight import memory
 from quantcheck._prompts.rows import Prompt
-from quantcheck._prompts.sources import source_name
+from quantcheck._prompts.sources import source_name, with_prose
 from quantcheck._render.progress import showing_progress
 from quantcheck._report import Report
 from quantcheck._schema.report import Model
@@ -53,7 +52,7 @@ def _checkpoint(source: str, settings: Settings[SmokeOptions], rows: list[Prompt
         return damaged(evidence, error)
     if evidence.halted:
         return evidence
-    rows = memory.fitted(rows, checkpoint, flags, bench.engine, bench.hardware)
+    rows = memory.fitted(with_prose(rows, preset), checkpoint, flags, bench.engine, bench.hardware)
     evidence = noting(
         replace(evidence, prompts=rows), quantized=bench.identify("quantized", checkpoint, flags)
     )
@@ -72,13 +71,8 @@ def _server(url: str, settings: Settings[SmokeOptions], rows: list[Prompt]) -> E
     words = ["smoke", server.url, *(["--model", model] if model else [])]
     evidence = settings.opening(words, server.url, "server")
     evidence = asking(evidence, source_name(chosen.prompts), rows, preset)
-    try:
-        model = model or server.first_model()
+    if model := model or server.first_model():
         evidence = noting(evidence, quantized=Model(source=server.url, revision=model))
         with showing_progress("server", enabled=chosen.progress) as update:
-            answers = server.answers(model, rows, preset, lambda done: update("generating", done))
-    except UnmeasurableError as error:
-        return replace(evidence, halted=str(error))
-    except ServerFailedError as error:
-        return replace(evidence, halted="the server failed", problems=(served.failure(str(error)),))
-    return replace(evidence, answers=answers)
+            server.ask(model, rows, preset, lambda done: update("generating", done))
+    return replace(evidence, served=server.seen)

@@ -1,0 +1,48 @@
+"""Where a command may write."""
+
+import os
+from collections.abc import Iterable, Mapping
+from os.path import realpath
+from pathlib import Path
+
+from quantcheck._checkpoint.guard import model_files, require_no_model_file
+from quantcheck._errors import QuantcheckError
+from quantcheck._files import is_stream, require_writable, write_atomically
+from quantcheck._options.declared import PathLike
+
+
+def require_safe_outputs(
+    outputs: Mapping[str, PathLike | None], inputs: Iterable[tuple[str, object]]
+) -> None:
+    """`outputs` is by flag. An input is what to call it and its value, which need not be a path."""
+    wanted = {flag: Path(it).expanduser() for flag, it in outputs.items() if it is not None}
+    taken = {
+        path: f"{what} in {path}" for what, it in inputs if wanted for path in _files(what, it)
+    }
+    for flag, path in wanted.items():
+        require_writable(path)
+        for other, what in taken.items():
+            both_exist = os.path.exists(path) and os.path.exists(other)
+            is_same = path.samefile(other) if both_exist else realpath(path) == realpath(other)
+            if is_same and not is_stream(path):
+                raise QuantcheckError(f"{flag} would overwrite {what}.")
+        require_no_model_file(path, flag)
+        taken[path] = f"the file that {flag} writes"
+
+
+def write_output(path: PathLike, text: str) -> None:
+    require_no_model_file(Path(path).expanduser(), "A report")
+    write_atomically(Path(path).expanduser(), text)
+
+
+def _files(what: str, given: object) -> list[Path]:
+    if not isinstance(given, str | os.PathLike) or "\0" in os.fspath(given):
+        return []
+    path = Path(os.path.expanduser(given))
+    if what == "the prompts" and not os.path.exists(path) and ":" in path.name:
+        path = Path(str(path).rpartition(":")[0])
+    if not os.path.isdir(path):
+        return [path]
+    if what == "the prompts":
+        return list(path.rglob("*"))
+    return model_files(path)
