@@ -1,5 +1,5 @@
 import gc
-import importlib.util
+import os
 import sys
 
 import pytest
@@ -7,13 +7,13 @@ from hypothesis import settings
 
 import quantcheck
 from quantcheck._cli import main
-from quantcheck._engines.discovery import find_hardware
 from zoo import short, store, tiny, warm
 from zoo.command import quantcheck as in_a_shell
 from zoo.editing import Copy
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
-settings.load_profile("seeded")
+settings.register_profile("fuzz", deadline=None, max_examples=3000, database=None)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
 
 TINY_RECIPES = (
     "w4a16",
@@ -60,7 +60,7 @@ def short_flags(tmp_path_factory):
 @pytest.fixture(scope="session")
 def quickly():
     """The command, with warm engines where a fork is safe and the environment is the usual one."""
-    can_fork = importlib.util.find_spec("vllm") and not find_hardware().gpu_bytes
+    can_fork = warm.can_fork()
 
     def run(*words, env=None):
         return in_a_shell(*words, env=env, runner=warm.run if can_fork and not env else None)

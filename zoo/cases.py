@@ -2,6 +2,7 @@
 
 from zoo import faults
 
+HADAMARD = "spin:R1,R2:hadamard:64"
 # name: (recipe, or None for the reference's own files; flags)
 HEALTHY = {
     "bf16, Transformers backend, float16": (
@@ -18,6 +19,12 @@ HEALTHY = {
     "int4, AutoRound's GPTQ export": ("gptq-export", []),
     "int4, rotated": ("rotated", []),
     "NVFP4": ("nvfp4", []),
+    "int4, Hadamard in blocks": (HADAMARD, []),
+    "int4, Hadamard in blocks, online": ("spin:R1,R2,R4:hadamard:64", []),
+    "int4, random Hadamard, online": ("spin:R1,R2,R4:random-hadamard", []),
+    "int4, random Hadamard in blocks, online": ("spin:R1,R2,R4:random-hadamard:64", []),
+    "int4, QuIP, Hadamard in blocks": ("quip:v:hadamard:64", []),
+    "int4, QuIP on both sides, random Hadamard in blocks": ("quip:v,u:random-hadamard:64", []),
 }
 
 # (kind, what it is, recipe, fault)
@@ -71,4 +78,7 @@ BROKEN = [
     ("tokenizer truncation", "calibration's limit saved", "w8a16", faults.saved_truncation),
     ("duplicate tensor", "a stale copy in another shard", "w8a16", faults.stale_second_copy),
     ("chat template", "tool results dropped", "w8a16", faults.template_drops_tool_results),
+    ("tokenizer", "an end token appended", "w8a16", faults.tokenizer_appends_its_end),
+    ("wrong scale", "scale x1.5", HADAMARD, faults.scaled(1.5)),
+    ("wrong scale", "scale x1.5", "spin:R1,R2,R4:random-hadamard:64", faults.scaled(1.5)),
 ]

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import suppress
 
 from safetensors.torch import load_file, save_file
 
@@ -10,22 +11,25 @@ SCALES = ("weight_scale", "scales", "weight")
 
 class Copy:
     def __init__(self, source):
-        self._source = source
+        self.source = source
         self.tensors = {}
         for shard in sorted(source.glob("*.safetensors")):
             self.tensors |= load_file(shard)
-        self.files = {
-            path.name: json.loads(path.read_text("utf-8")) for path in source.glob("*config.json")
-        }
+        self.files = {}
+        for path in source.glob("*config.json"):
+            with suppress(ValueError):
+                self.files[path.name] = json.loads(path.read_text("utf-8"))
         self.texts = {path.name: path.read_text("utf-8") for path in source.glob("*.jinja")}
         self.config = self.files["config.json"]
         self.bytes_to_cut = 0
+        # Patterns of files that the copy is not to have.
+        self.left_out = []
         # Tensors for a second shard, which comes with an index.
         self.second_shard = {}
 
     def file(self, name):
         """Any JSON file, to be saved as it is left."""
-        return self.files.setdefault(name, json.loads((self._source / name).read_text("utf-8")))
+        return self.files.setdefault(name, json.loads((self.source / name).read_text("utf-8")))
 
     @property
     def quantization(self):
@@ -55,7 +59,7 @@ class Copy:
 
     def save(self, folder):
         skipped = shutil.ignore_patterns("*.safetensors", "*.index.json", "dequantized")
-        shutil.copytree(self._source, folder, ignore=skipped)
+        shutil.copytree(self.source, folder, ignore=skipped)
         weights = folder / "model.safetensors"
         save_file({k: v.contiguous() for k, v in self.tensors.items()}, weights, {"format": "pt"})
         with weights.open("r+b") as file:
@@ -65,7 +69,9 @@ class Copy:
             places = dict.fromkeys(self.tensors, weights.name)
             places |= dict.fromkeys(self.second_shard, "second.safetensors")
             self.files["model.safetensors.index.json"] = {"metadata": {}, "weight_map": places}
-        texts = self.texts | {name: json.dumps(value) for name, value in self.files.items()}
+        texts = {name: json.dumps(value) for name, value in self.files.items()} | self.texts
         for name, text in texts.items():
             (folder / name).write_text(text, "utf-8")
+        for path in (it for pattern in self.left_out for it in folder.glob(pattern)):
+            path.unlink()
         return folder

@@ -248,3 +248,15 @@ def template_drops_tool_results(copy, rng):
     skipping = "{% for message in messages if message['role'] != 'tool' %}"
     copy.texts = {name: text.replace(loop, skipping) for name, text in copy.texts.items()}
     return []
+
+
+def tokenizer_appends_its_end(copy, _):
+    text, end = {"Sequence": {"id": "A", "type_id": 0}}, "<|im_end|>"
+    parts = [text, {"SpecialToken": {"id": end, "type_id": 0}}]
+    copy.file("tokenizer.json")["post_processor"] = {
+        "type": "TemplateProcessing",
+        "single": parts,
+        "pair": parts,
+        "special_tokens": {end: {"id": end, "ids": [2], "tokens": [end]}},
+    }
+    return []

@@ -1,18 +1,14 @@
-"""The zoo's evidence as JSON, so that rules can be tested on it with no engine.
-
-As a program, it is the command, and also saves what it judged: `python -m zoo.frozen OUT WORD...`.
-"""
+"""The zoo's evidence as JSON, so that rules can be tested on it with no engine."""
 
 import json
 import lzma
-import sys
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from unittest.mock import patch
 
 from pydantic import TypeAdapter
 
-from quantcheck._cli import main
 from quantcheck._diagnosis.evidence import Evidence
 from quantcheck._diagnosis.judge import judge
 from zoo.store import ROOT
@@ -31,6 +27,19 @@ _UNJUDGED = {
 def as_json(evidence):
     """With NaN and infinity as Python writes them."""
     return json.dumps(ADAPTER.dump_python(evidence), default=str)
+
+
+@contextmanager
+def noting():
+    """Gives a list, which gets the thinned evidence of each run in this process."""
+    noted = []
+
+    def judge_and_note(evidence, gate):
+        noted.append(thinned(evidence))
+        return judge(evidence, gate)
+
+    with patch("quantcheck._workflows.settings.judge", judge_and_note):
+        yield noted
 
 
 def thinned(evidence):
@@ -61,6 +70,14 @@ def outcome(report):
     return [report["verdict"], (report["first_divergent"] or {}).get("module"), codes]
 
 
+def missed(report, linted):
+    """The codes that `lint --reference` warns of or fails, and that `compare` lacks."""
+    ours, lints = (
+        {it["code"] for it in of["findings"] if it["severity"] != "info"} for of in (report, linted)
+    )
+    return sorted(lints - ours)
+
+
 def freeze(cases):
     """From `{name: (thinned evidence, report)}`."""
     text = json.dumps({name: it[0] for name, it in cases.items()}, separators=(",", ":"))
@@ -77,14 +94,3 @@ def _texts():
 def thawed(name):
     """A fresh copy of one case's evidence."""
     return ADAPTER.validate_json(json.dumps(_texts()[name]))
-
-
-if __name__ == "__main__":
-    out = Path(sys.argv.pop(1))
-
-    def noting(evidence, gate):
-        out.write_text(json.dumps(thinned(evidence)))
-        return judge(evidence, gate)
-
-    with patch("quantcheck._workflows.settings.judge", noting):
-        main()

@@ -171,7 +171,102 @@ def smoothed_without_the_router(copy):
             copy.multiply(f"{EXPERTS}.{expert}.{name}", factors)
 
 
+def configured(**changes):
+    return lambda copy: copy.config.update(changes)
+
+
+def embedding_in_int8(copy):
+    table = copy.tensors.pop("model.embed_tokens.weight").float()
+    scale = table.abs().amax(1, keepdim=True) / 127
+    codes = ((table / scale).round() + 128).to(torch.uint8)
+    packed = {"weight_packed": codes.view(torch.int32), "weight_scale": scale.bfloat16()}
+    copy.replace("model.embed_tokens", packed | {"weight_shape": torch.tensor(table.shape)})
+    copy.tensors.setdefault("lm_head.weight", table.bfloat16())
+    copy.config["tie_word_embeddings"] = False
+    weights = {"num_bits": 8, "type": "int", "symmetric": True, "strategy": "channel"}
+    group = {"format": "pack-quantized", "targets": ["Embedding"], "weights": weights}
+    copy.quantization["config_groups"]["table"] = group
+
+
+def embedding_targeted_by_name(copy):
+    copy.quantization["config_groups"]["table"]["targets"] = ["re:.*embed_tokens$"]
+
+
+def saved_uncompressed(copy):
+    for name, it in copy.tensors.items():
+        if it.dtype == torch.float8_e4m3fn:
+            copy.tensors[name] = (it.float() * copy.tensors[f"{name}_scale"]).bfloat16()
+    for part in (copy.quantization, copy.quantization["config_groups"]["group_0"]):
+        part["format"] = "dense"
+    copy.quantization["quantization_status"] = "frozen"
+
+
+def a_head_zeroed(copy):
+    copy.tensors[f"{K}.weight"].view(torch.uint8)[32:64] = 0
+
+
 CASES = [
+    Case(
+        "config-rejected",
+        "A note on sparsity",
+        "w4a16",
+        setting(
+            sparsity_config={
+                "format": "dense",
+                "sparsity_structure": "unstructured",
+                "targets": ["Linear"],
+            }
+        ),
+    ),
+    Case("config-rejected", "A key that is not known", "w4a16", weights_setting(rounding="up")),
+    Case("config-rejected", "No such class", "w4a16", configured(architectures=["MyLlama"])),
+    Case("config-rejected", "A null epsilon", "w4a16", configured(rms_norm_eps=None)),
+    Case("config-rejected", "No such dtype", "w4a16", configured(dtype="int9")),
+    Case("config-rejected", "No such activation", "w4a16", configured(hidden_act="swoosh")),
+    Case("damaged-file", "No tokenizer", "w4a16", lambda it: it.left_out.append("tokenizer*")),
+    Case(
+        "damaged-file",
+        "A template that does not parse",
+        "w4a16",
+        lambda it: it.texts.update({"chat_template.jinja": "{% for it in messages %}"}),
+    ),
+    Case(
+        "damaged-file",
+        "A cut `generation_config.json`",
+        "w4a16",
+        lambda it: it.texts.update({"generation_config.json": '{"eos_token_id": [2,'}),
+        prepare=second_stop_token,
+    ),
+    Case(
+        "scheme-mismatch",
+        "An embedding that is targeted by name",
+        "w4a16",
+        embedding_targeted_by_name,
+        "model.embed_tokens",
+        embedding_in_int8,
+    ),
+    Case(
+        "scheme-mismatch",
+        "Saved uncompressed",
+        "fp8",
+        saved_uncompressed,
+        "model.layers.0.self_attn.q_proj",
+    ),
+    Case("bad-weights", "One head is zero", "fp8", a_head_zeroed, K, severity="warn"),
+    Case(
+        "config-drift",
+        "`rope_scaling` beside `rope_parameters`",
+        "w4a16",
+        configured(rope_scaling={"rope_type": "linear", "factor": 8.0}),
+        is_drift=True,
+    ),
+    Case(
+        "prompt-drift",
+        "An end token is appended",
+        "w4a16",
+        drawn(faults.tokenizer_appends_its_end),
+        is_drift=True,
+    ),
     Case("config-rejected", "`desc_act`", "gptq-export", setting(desc_act=True)),
     Case("config-rejected", "Asymmetric GPTQ", "gptq-export", setting(sym=False)),
     Case(

@@ -8,34 +8,32 @@ import json
 import random
 import shutil
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
-from zoo import cases, frozen, scorecard, store
+from zoo import cases, frozen, scorecard, store, warm
 from zoo.command import quantcheck
 from zoo.editing import Copy
 
 RESULTS = store.ROOT / ".cache/zoo"
 RULES = ("src/quantcheck/_diagnosis", "src/quantcheck/_lint", "src/quantcheck/_thresholds.py")
+RUNNER = warm.run if warm.can_fork() else warm.in_this_process
 
 
 def compare(folder, flags=()):
-    with tempfile.NamedTemporaryFile() as noted:
-
-        def runner(words):
-            command = [sys.executable, "-m", "zoo.frozen", noted.name, *words]
-            return subprocess.run(command, capture_output=True, text=True)
-
-        words = ["compare", store.MODEL, folder, "--preset", "quick", *flags]
-        return quantcheck(*words, runner=runner) | {"evidence": json.load(noted)}
+    with frozen.noting() as noted:
+        report = quantcheck(
+            "compare", store.MODEL, folder, "--preset", "quick", *flags, runner=RUNNER
+        )
+    linted = quantcheck("lint", folder, "--reference", store.MODEL, *flags, runner=RUNNER)
+    return report | {"evidence": noted[0], "missed": frozen.missed(report, linted)}
 
 
 def healthy(name, calibration, command="compare"):
     recipe, flags = cases.HEALTHY[name]
     folder = store.quantized(recipe, calibration=calibration)[recipe] if recipe else store.MODEL
     if command == "smoke":
-        report = quantcheck("smoke", folder, "--preset", "quick", *flags)
+        report = quantcheck("smoke", folder, "--preset", "quick", *flags, runner=RUNNER)
     else:
         report = compare(folder, flags)
     return {"name": name, "recipe": recipe, "report": report}

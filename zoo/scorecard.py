@@ -49,10 +49,9 @@ def row(result):
     found = ", ".join(dict.fromkeys(it["code"] for it in defects(report))) or "none"
     size = f"{kl(result):.3f}" if math.isfinite(kl(result)) else "-"
     if "place" not in result:
-        seconds = f"{report['run']['seconds']:.0f}"
         ratio = f"{perplexity_ratio(result):.2f}"
         return _cells(
-            result["name"], size, ratio, report["verdict"], found, result.get("smoke", "-"), seconds
+            result["name"], size, ratio, report["verdict"], found, result.get("smoke", "-")
         )
     place = _short(result["place"][0]) if result["place"] else "-"
     if len(result["place"]) > 1:
@@ -87,22 +86,18 @@ def write(healthy, by_seed, calibration):
         f"{sum(map(is_false_alarm, healthy))} of {len(healthy)} healthy checkpoints, "
         f"with the rules of {_commits(healthy)}.",
         "",
+        f"`compare` lacks a finding of `lint --reference` on "
+        f"{sum(bool(it['report']['missed']) for it in everything)} of these {len(everything)}.",
+        "",
         "A loss budget does not count as a catch. Each gate has the best thresholds that raise no "
         "false alarm: the worst healthy figure, one for 8 bits or more and one for fewer. A gate "
         "is credited with every checkpoint that does not load or gives NaN.",
         "",
         "## Healthy",
         "",
-        _cells("Checkpoint", "KL", "Perplexity ratio", "Verdict", "Defects", "`smoke`", "Seconds"),
-        _rule(7),
+        _cells("Checkpoint", "KL", "Perplexity ratio", "Verdict", "Defects", "`smoke`"),
+        _rule(6),
         *map(row, healthy),
-        "",
-        "A row's seconds include the reference's run only if it made the recording: "
-        + (
-            ", ".join(it["name"] for it in healthy if not it["report"]["run"]["reference_cached"])
-            or "none did"
-        )
-        + ".",
     ]
     for seed, results in by_seed.items():
         header = _cells("Fault", "In", "Place", "KL", "Defects", "First divergent", "Right")

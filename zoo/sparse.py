@@ -8,6 +8,8 @@ import json
 import math
 import re
 
+from tokenizers import Tokenizer, models
+
 BYTES = {"BF16": 2, "F16": 2, "F32": 4, "I32": 4, "I64": 8, "I8": 1, "U8": 1, "F8_E4M3": 1}
 PROJECTION = re.compile(r"\.layers\.\d+\..*(_proj\w*|\.w[123])\.weight$")
 TOWER = re.compile(r"visual|vision|audio|talker|code2wav")
@@ -127,6 +129,8 @@ def write_shard(path, tensors):
 def write(folder, config, tensors, shards=1):
     folder.mkdir(parents=True)
     (folder / "config.json").write_text(json.dumps(config))
+    Tokenizer(models.WordLevel({"a": 0}, "a")).save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
     if shards == 1:
         write_shard(folder / "model.safetensors", tensors)
         return folder

@@ -3,6 +3,7 @@
 Those imports are half of a short run. vLLM and every pass are as real as ever.
 """
 
+import importlib.util
 import io
 import json
 import multiprocessing
@@ -15,6 +16,7 @@ from contextlib import redirect_stderr, redirect_stdout, suppress
 from unittest.mock import patch
 
 from quantcheck._cli import main
+from quantcheck._engines.discovery import find_hardware
 from quantcheck._engines.process import Ending
 from quantcheck._measure import child
 
@@ -23,10 +25,18 @@ _FORKS.set_forkserver_preload(["zoo.warm_imports"])
 _PATIENCE_SECONDS = 900
 
 
+def can_fork():
+    return bool(importlib.util.find_spec("vllm")) and not find_hardware().gpu_bytes
+
+
 def run(words):
+    with patch("quantcheck._measure.job.run_child", _run_child):
+        return in_this_process(words)
+
+
+def in_this_process(words):
     printed, complaints = io.StringIO(), io.StringIO()
     with (
-        patch("quantcheck._measure.job.run_child", _run_child),
         patch("sys.argv", ["quantcheck", *words]),
         patch("signal.signal"),
         redirect_stdout(printed),

@@ -43,7 +43,9 @@ def pasted(fix):
 
 
 def assert_passes(report):
-    assert (report["verdict"], codes(report)) == ("pass", []), report["stdout"]
+    assert (report["verdict"], set(codes(report)) - {"not-checked"}) == ("pass", set()), report[
+        "stdout"
+    ]
 
 
 @pytest.fixture
@@ -58,7 +60,7 @@ def test_narrow_gates_on_the_plain_awq_kernel(headers, tmp_path):
     broken = sparse.write(tmp_path / "broken", config | awq_config(), tensors, shards=2)
 
     report = headers(broken, vllm_version="0.16", quantization="awq")
-    assert (report["exit_code"], codes(report)) == (1, ["kernel-shape"])
+    assert (report["exit_code"], codes(report)) == (1, ["kernel-shape", "not-checked"])
     found = finding(report, "kernel-shape")
     assert "in_proj_ba, its 64 outputs are not a multiple of the group size" in found["message"]
     assert "plain AWQ kernel" in found["message"]

@@ -34,6 +34,8 @@ class Checkpoint(Located):
     duplicates: tuple[str, ...] = ()
     # In a recording, this file is all that is left of the tensors' values.
     sketches: Path | None = None
+    # What `--hf-overrides` has changed in `config`.
+    overrides: dict[str, Any] = field(default_factory=dict)
 
     @property
     def text_config(self) -> dict[str, Any]:
@@ -112,9 +114,16 @@ def _unindexed_shards(located: Located) -> list[str]:
         names = [
             it for it in located.remote.files() if it.endswith(".safetensors") and "/" not in it
         ]
+    # Mistral's own export of the same weights may lie beside them.
+    if usual := [name for name in names if not name.startswith("consolidated")]:
+        return sorted(usual)
+    if (folder / "params.json").exists():
+        raise QuantcheckError(
+            f"{source} is in Mistral's own format, which quantcheck can't read. Check its export "
+            "for transformers."
+        )
     if names:
-        # Mistral's own export of the same weights may lie beside them.
-        return sorted([name for name in names if not name.startswith("consolidated")] or names)
+        return sorted(names)
     if any(folder.glob("*.gguf")):
         raise QuantcheckError(f"{source} holds GGUF files. {GGUF_ADVICE}")
     if any(any(folder.glob(pattern)) for pattern in ("*model*.bin", "*.pt", "*.pth")):

@@ -48,9 +48,13 @@ def function_settings(settings: dict[str, Any]) -> dict[str, Any]:
         if isinstance(value, dict):
             # `type` is the old spelling of `rope_type`, and lingers beside it.
             flat |= {f"{key}.{name}": it for name, it in value.items() if name != "type"}
-        elif key != "layer_types" or set(value or ()) - {"full_attention"}:
+        elif key != "layer_types" or (isinstance(value, list) and _is_mixed(value)):
             flat[key] = value
     return flat
+
+
+def _is_mixed(layer_types: list[Any]) -> bool:
+    return any(kind != "full_attention" for kind in layer_types)
 
 
 def changed_settings(before: dict[str, Any], after: dict[str, Any]) -> dict[str, dict[str, Any]]:
@@ -68,7 +72,7 @@ def drift_advice(changed: dict[str, dict[str, Any]]) -> tuple[str, str]:
     def listed(side: str) -> str:
         return ", ".join(f"{key} = {json.dumps(it[side])[:60]}" for key, it in changed.items())
 
-    return (
-        f"QUANT's config changes the function: {listed('quantized')}.",
-        f"Restore in config.json: {listed('reference')}.",
-    )
+    fix = f"Restore in config.json: {listed('reference')}."
+    if any(key.startswith("rope_parameters.") and "theta" not in key for key in changed):
+        fix += ' A "rope_scaling" takes the place of "rope_parameters": change that, or delete it.'
+    return f"QUANT's config changes the function: {listed('quantized')}.", fix

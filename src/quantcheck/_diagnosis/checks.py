@@ -29,6 +29,8 @@ def every_check(evidence: Evidence, read: Checks) -> list[Check]:
         # The engine tries for itself whatever lint has no rules for.
         unknown = {name: it.reason for name, it in results.items() if it.status == "skipped"}
         results |= {name: not_applicable(reason or "") for name, reason in unknown.items()}
+    if evidence.linted and evidence.linted.other_weights:
+        results["lint-tensors"] = skipped(evidence.linted.other_weights)
     if evidence.command == "record" and evidence.manifest:
         results |= evidence.manifest.checks()
     why = evidence.halted or "nothing was measured for it"

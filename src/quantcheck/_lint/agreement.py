@@ -38,6 +38,8 @@ def agreement_problems(survey: Survey) -> Iterator[Problem]:
             yield _quantized_router(survey, unit)
         elif first.is_quantized and not is_declared:
             yield _undeclared(survey, unit)
+        elif is_declared and not first.is_quantized and first.choice.layout.scale in first.tensors:
+            yield _uncompressed(unit)
         elif is_declared and not first.is_quantized and (doubt := _doubt(survey, unit)) is not None:
             unlisted[first.choice.layout.codes, doubt].append(unit)
     for (_, is_doubtful), units in unlisted.items():
@@ -124,7 +126,9 @@ def _quantized_router(survey: Survey, unit: Unit) -> Problem:
 
 def _undeclared(survey: Survey, unit: Unit) -> Problem:
     format, entry = survey.format, unit.members[0].choice.entry
-    if entry is not None:
+    if advice := unit.members[0].choice.advice:
+        why, fix = advice
+    elif entry is not None:
         why = f'the entry "{entry}" in "{format.exclusion_key}" matches {unit.role}'
         fix = f'Remove or narrow "{entry}" in {format.file}.'
         if entry in unit.listed_names:
@@ -146,6 +150,14 @@ def _undeclared(survey: Survey, unit: Unit) -> Problem:
     return Problem(
         "scheme-mismatch", message, fix, modules, effect=effect if has_extras else "misload"
     )
+
+
+def _uncompressed(unit: Unit) -> Problem:
+    layout = unit.members[0].choice.layout
+    message = f"It has scales for {layout}, but its weights were saved in 16 bits, uncompressed."
+    fix = "Save it compressed: model.save_pretrained(folder, save_compressed=True)."
+    effect: Effect = "misload" if layout.codes == "weight" else "crash"
+    return Problem("scheme-mismatch", message, fix, tuple(unit.listed_names), effect=effect)
 
 
 def _is_sure(unit: Unit) -> bool:

@@ -6,17 +6,20 @@ from dataclasses import dataclass, replace
 from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._checkpoint.formats import read_format, unreadable
 from quantcheck._checkpoint.formats.base import Format, RejectedError
-from quantcheck._errors import UnmeasurableError, blaming_the_reference
+from quantcheck._errors import UnmeasurableError
 from quantcheck._lint.agreement import agreement_problems
 from quantcheck._lint.blueprint import Blueprint, from_shapes
 from quantcheck._lint.completeness import completeness_problems
-from quantcheck._lint.drift import configs, tokenizer
+from quantcheck._lint.flags import flag_problems, other_weights, overridden
 from quantcheck._lint.inventory import Inventory, take_inventory
 from quantcheck._lint.llama_like import llama_like
+from quantcheck._lint.loading.classes import class_problems
+from quantcheck._lint.loading.ordinary import is_ordinary_config
 from quantcheck._lint.precision import precision_problems
 from quantcheck._lint.problems import Target, grouped
 from quantcheck._lint.ranks import Splits
 from quantcheck._lint.skeleton import ConfigRefusedError, skeleton
+from quantcheck._lint.small_files import setting_problems
 from quantcheck._lint.survey import Survey
 from quantcheck._schema.measurements import RAN, Checks, not_applicable, skipped
 from quantcheck._schema.problems import Problem, Release
@@ -31,8 +34,8 @@ class LintJob:
     reference: Checkpoint | None
     target: Target
     headers_only: bool = False
-    # The engine will go on to compare the two, and judges some drift better.
-    is_measured: bool = False
+    # No engine will run after it.
+    is_alone: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,23 +46,31 @@ class Linted:
     inventory: Inventory
     parallel: list[Parallel]
     side_parts: list[str]
+    # Why a server would load other files than these, if it would.
+    other_weights: str | None = None
 
 
 def run_lint(job: LintJob, on_progress: Callable[[float], None]) -> Linted:
     """Raises DamagedFileError for a file that can't be read."""
     checks: Checks = {}
+    job = replace(job, quantized=overridden(job.quantized, job.target.flags))
     blueprint, problems = _blueprint(job, checks)
     survey, target = _survey(job, blueprint), job.target
     splits = Splits(survey, target)
     problems += [
+        *flag_problems(target, is_alone=job.is_alone),
+        *class_problems(job.quantized, target),
         *survey.format.problems,
         *agreement_problems(survey),
         *completeness_problems(survey),
         *splits.problems(),
         *precision_problems(job.quantized, job.reference, target),
-        *_setting_problems(job, survey, checks),
+        *setting_problems(job.quantized, job.reference, target.flags, checks),
+        *_lost_draft_head(job, survey),
     ]
-    checks["lint-format"] = skipped(survey.format.unknown) if survey.format.unknown else RAN
+    checks.setdefault(
+        "lint-format", skipped(survey.format.unknown) if survey.format.unknown else RAN
+    )
     if job.headers_only:
         checks["lint-values"] = not_applicable("only the headers were read")
     else:
@@ -72,6 +83,7 @@ def run_lint(job: LintJob, on_progress: Callable[[float], None]) -> Linted:
         take_inventory(survey),
         [] if survey.format.unknown else splits.table,
         sorted(survey.side_parts),
+        other_weights(job.quantized, target.flags),
     )
 
 
@@ -87,7 +99,11 @@ def _blueprint(job: LintJob, checks: Checks) -> tuple[Blueprint | None, list[Pro
         if (checkpoint.size("num_hidden_layers") or 0) > _MOST_LAYERS:
             raise ConfigRefusedError(f"no model has more than {_MOST_LAYERS:,} layers")
         trust = job.target.flags.trusts_code
-        return llama_like(checkpoint) or skeleton(checkpoint, trust_remote_code=trust), []
+        known = llama_like(checkpoint) if is_ordinary_config(checkpoint.config) else None
+        if known:
+            return known, []
+        built = skeleton(checkpoint, trust_remote_code=trust)
+        return llama_like(checkpoint) or built, []
     except UnmeasurableError as error:
         if isinstance(error, ConfigRefusedError):
             message, fix = (
@@ -116,40 +132,15 @@ def _survey(job: LintJob, blueprint: Blueprint | None) -> Survey:
     try:
         return Survey(job.quantized, format, blueprint)
     except RejectedError as error:
-        return Survey(job.quantized, unreadable(format.file, error), blueprint)
+        return Survey(job.quantized, unreadable(format, str(error)), blueprint)
 
 
-def _setting_problems(job: LintJob, survey: Survey, checks: Checks) -> Iterator[Problem]:
-    reference, quantized = job.reference, job.quantized
-    ours = tokenizer.read_tokenizer(quantized)
-    if reference is None:
-        checks["lint-reference"] = not_applicable("there is no reference")
-        yield from tokenizer.truncation_problems(ours, None)
-        return
-    trust = job.target.flags.trusts_code
-    with blaming_the_reference():
-        theirs, generation = (
-            tokenizer.read_tokenizer(reference),
-            configs.generation_config(reference),
-        )
-    yield from tokenizer.truncation_problems(ours, theirs)
-    yield from configs.context_drift(reference, quantized)
-    yield from configs.generation_drift(
-        generation, configs.generation_config(quantized), (theirs.stops, ours.stops)
-    )
-    if not job.is_measured:
-        yield from configs.config_drift(reference, quantized, trust_remote_code=trust)
-    if "the draft head" in Survey(reference, Format(""), None).side_parts - survey.side_parts:
+def _lost_draft_head(job: LintJob, survey: Survey) -> Iterator[Problem]:
+    parts = Survey(job.reference, Format(""), None).side_parts if job.reference else set()
+    if "the draft head" in parts - survey.side_parts:
         message = "The reference has a draft head for speculative decoding, and QUANT has lost it."
         fix = "Copy its tensors from the reference, and leave them out of the quantization."
         yield Problem("missing-tensor", message, fix, severity="warn")
-    try:
-        yield from tokenizer.tokenizer_drift(
-            theirs, ours, is_measured=job.is_measured, trust_remote_code=trust
-        )
-        checks["lint-reference"] = RAN
-    except UnmeasurableError as error:
-        checks["lint-reference"] = skipped(str(error))
 
 
 def _value_problems(
@@ -158,14 +149,16 @@ def _value_problems(
     # Here, so that reading headers alone does not wait for NumPy.
     from quantcheck._lint.drift.sketches import paired
     from quantcheck._lint.drift.tensors import tensor_drift
+    from quantcheck._lint.heads import dead_heads
     from quantcheck._lint.scan import scan
     from quantcheck._lint.values import value_problems
 
-    scanned = scan(survey, on_progress)
+    scanned, dead = scan(survey, on_progress), list(dead_heads(survey))
     if job.reference is None:
-        return list(value_problems(survey, scanned, lambda _: False))
+        return [*value_problems(survey, scanned, lambda _: False), *dead]
     with paired(job.quantized, job.reference) as pairing:
         return [
             *value_problems(survey, scanned, pairing.is_dead_in_reference),
-            *tensor_drift(survey, pairing, is_measured=job.is_measured),
+            *dead,
+            *tensor_drift(survey, pairing),
         ]

@@ -38,11 +38,19 @@ def load_config(checkpoint: Checkpoint, *, trust_remote_code: bool) -> Any:
         raise UnmeasurableError(f"the architecture {family:.80} is not known{own_code}")
     try:
         with quietly():
-            return transformers.AutoConfig.from_pretrained(
+            config = transformers.AutoConfig.from_pretrained(
                 checkpoint.folder, trust_remote_code=family not in transformers.CONFIG_MAPPING
             )
+            return _updated(config, checkpoint.overrides)
     except Exception as error:  # Each config class raises what it likes.
         raise ConfigRefusedError(f"{describe(error):.400}") from None
+
+
+def _updated(config: Any, overrides: dict[str, Any]) -> Any:
+    for key, value in overrides.items():
+        is_nested = isinstance(value, dict) and hasattr(getattr(config, key, None), "to_dict")
+        setattr(config, key, _updated(getattr(config, key), value) if is_nested else value)
+    return config
 
 
 def skeleton(checkpoint: Checkpoint, *, trust_remote_code: bool) -> Blueprint:
@@ -51,6 +59,11 @@ def skeleton(checkpoint: Checkpoint, *, trust_remote_code: bool) -> Blueprint:
         with quietly():
             model = _empty_model(config, trust_remote_code)
             spellings = _spellings(model, checkpoint.size("hidden_size"))
+    except (KeyError, ZeroDivisionError) as error:
+        # An activation or a kind of rope that does not exist, or a size of 0.
+        raise ConfigRefusedError(
+            f"no model can be built from it ({describe(error):.300})"
+        ) from None
     except Exception as error:  # So does each model class.
         raise UnmeasurableError(
             f"its tensors can't be worked out ({describe(error):.300})"

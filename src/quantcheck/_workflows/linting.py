@@ -9,6 +9,7 @@ from quantcheck._checkpoint.locate import locate
 from quantcheck._diagnosis.evidence import Evidence
 from quantcheck._engines.discovery import installed_vllm
 from quantcheck._errors import DamagedFileError, blaming_the_reference
+from quantcheck._lint.flags import require_known
 from quantcheck._lint.problems import Target, parse_release
 from quantcheck._lint.run import LintJob, run_lint
 from quantcheck._options.declared import Linting, LintOptions
@@ -36,6 +37,7 @@ def lint(given: LintOptions) -> Report:
     words = spelled({"reference": [base] if base else [], "headers_only": given.headers_only})
     evidence = settings.opening(["lint", source, *words], source, "lint")
     target = Target(release_at_hand(settings.chosen), on_gpu=True, flags=settings.flags)
+    require_known(target)
     trust = settings.flags.trusts_code
 
     place, ref = locate(source, with_code=trust, with_weights=not given.headers_only), None
@@ -52,7 +54,9 @@ def lint(given: LintOptions) -> Report:
             require_related(ref, quant, may_be_cut=True)
         evidence = noting(evidence, quantized=_identity(quant, settings.flags.shown()))
         evidence = linted(
-            evidence, LintJob(quant, ref, target, given.headers_only), progress=given.progress
+            evidence,
+            LintJob(quant, ref, target, given.headers_only, is_alone=True),
+            progress=given.progress,
         )
     except DamagedFileError as error:
         evidence = damaged(evidence, error)

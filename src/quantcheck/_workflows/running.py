@@ -34,9 +34,7 @@ def lint_first(
     flags = evidence.flags
     require_usable(flags, bench.engine, quantized, on_cpu=bench.on_cpu)
     shortage = shortage or memory.shortage(quantized, flags, bench.engine, bench.hardware)
-    job = LintJob(
-        quantized, reference, Target(release, not bench.on_cpu, flags), bool(shortage), not shortage
-    )
+    job = LintJob(quantized, reference, Target(release, not bench.on_cpu, flags), bool(shortage))
     evidence = linted(evidence, job, progress=bench.shows_progress)
     is_doomed = evidence.linted and is_certain_crash(evidence.linted, gate)
     return replace(evidence, halted=shortage or (_CERTAIN_CRASH if is_doomed else None))
@@ -63,7 +61,7 @@ def measure(evidence: Evidence, bench: Bench, job: Job) -> Evidence:
 def rerun(evidence: Evidence, bench: Bench, job: Job, gate: Gate) -> Evidence:
     """Without each flag that the judge suspects."""
     while remedy := next_remedy(evidence, gate):
-        again = job.model_copy(update={"flags": remedy.flags})
+        again = job.model_copy(update={"flags": remedy.flags, "failed_flags": job.flags})
         run = _attempt(bench, f"rerun to test the {remedy.suspect}", again)
         evidence = replace(evidence, reruns=(*evidence.reruns, (remedy, run)))
     return evidence

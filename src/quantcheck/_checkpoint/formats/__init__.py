@@ -33,27 +33,40 @@ def read_format(
         return Unknown(
             file, f"quantcheck does not know the format {method or 'with no quant_method'}"
         )
+    found = reader(file)
     try:
-        found = reader(file)
         found.read(config, checkpoint, release)
     except UnknownSchemeError as error:
         return Unknown(file, f"quantcheck does not know {error}")
     except ValidationError as error:
-        first = error.errors()[0]
-        where = ".".join(map(str, first["loc"]))
-        return unreadable(file, RejectedError(f"{where}: {first['msg'].lower()}"))
+        # A value that fits no member of a union gives an error for each.
+        said = {_place(config, it["loc"]): it["msg"].lower() for it in reversed(error.errors())}
+        return unreadable(found, *(f"{where}: {why}" for where, why in reversed(said.items())))
     except RejectedError as error:
-        return unreadable(file, error)
+        return unreadable(found, str(error))
     found.problems += _flag_problems(found, forced)
     return found
 
 
-def unreadable(file: str, error: RejectedError) -> Format:
+def unreadable(format: Format, *reasons: str) -> Format:
+    """It keeps the problems that were found before it had to give up."""
+    file = format.file
     found = Unknown(file, f"the quantization config in {file} can't be read")
-    message = f"vLLM can't use the quantization config in {file}: {error}."
     fix = f"Correct that entry in {file}, or export again."
-    found.problems.append(Problem("config-rejected", message, fix, effect="crash"))
+    found.problems += format.problems
+    for reason in reasons:
+        message = f"vLLM can't use the quantization config in {file}: {reason}."
+        found.problems.append(Problem("config-rejected", message, fix, effect="crash"))
     return found
+
+
+def _place(config: Any, path: tuple[int | str, ...]) -> str:
+    """Pydantic's path, less the names of types that it puts after a key."""
+    for depth, key in enumerate(path):
+        if not isinstance(config, list | dict):
+            return ".".join(map(str, path[:depth]))
+        config = (config if isinstance(config, dict) else dict(enumerate(config))).get(key)
+    return ".".join(map(str, path))
 
 
 def _find_config(checkpoint: Checkpoint) -> tuple[str, dict[str, Any]]:

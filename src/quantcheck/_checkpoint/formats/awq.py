@@ -32,12 +32,12 @@ class Awq(Format):
 
     def read(self, config: dict[str, Any], checkpoint: Checkpoint, release: Release) -> None:
         self._config = parsed = _Config.model_validate(config)
+        if parsed.bits != 4:
+            self.reject(f"{parsed.bits}-bit AWQ", "Quantize to 4 bits, or export as GPTQ.")
         if "gemv" in (parsed.version or "").lower():
             raise RejectedError(f'it reads only "version": "gemm", and this is {parsed.version}')
         self._layout = packed_words("awq", parsed.bits, parsed.group_size, parsed.zero_point)
         self.exclusions = parsed.modules_to_not_convert or []
-        if parsed.bits != 4:
-            self.reject(f"{parsed.bits}-bit AWQ", "Quantize to 4 bits, or export as GPTQ.")
 
     def choose(self, query: Query) -> Choice:
         if query.kind == "embedding" or (query.kind == "head" and not self._config.lm_head):

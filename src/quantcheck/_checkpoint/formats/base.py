@@ -37,6 +37,8 @@ class Choice(NamedTuple):
     layout: Layout
     # The config's entry that keeps the module unquantized, if there is one.
     entry: str | None = None
+    # If something else keeps it so: why, and the fix.
+    advice: tuple[str, str] | None = None
 
 
 class Format:

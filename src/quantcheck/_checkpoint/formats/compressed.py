@@ -19,7 +19,7 @@ from quantcheck._checkpoint.formats.base import (
 from quantcheck._checkpoint.formats.layouts import PLAIN, Layout
 from quantcheck._checkpoint.formats.patterns import Patterns
 from quantcheck._checkpoint.schemes import Numbers
-from quantcheck._schema.problems import Release, Scope
+from quantcheck._schema.problems import NEWEST, OLDEST, Release, Scope
 
 # A target may also be part of the name of the class that vLLM builds.
 _CLASSES = {
@@ -27,9 +27,18 @@ _CLASSES = {
     "embedding": "vocabparallelembedding",
     "experts": "linear routedexperts fusedmoe",
 }
+# These classes give their embedding no name, so only a target that names its class reaches it.
+_NAMELESS_EMBEDDING = {"llama": (0, 34), "mistral": NEWEST}
+# vLLM's compressed-tensors refuses an unknown key. It knows these too, each from a release on.
+_OTHER_KEYS = {
+    "observer": OLDEST,
+    "observer_kwargs": OLDEST,
+    "scale_dtype": (0, 14),
+    "zp_dtype": (0, 14),
+}
 
 
-class _Numbers(BaseModel):
+class _Numbers(BaseModel, extra="allow"):
     num_bits: Bits = 8
     type: Literal["int", "float"] = "int"
     symmetric: bool = True
@@ -75,6 +84,15 @@ class CompressedTensors(Format):
         self.transforms = tuple((parsed.transform_config or {}).get("config_groups") or ())
         places = (f"'location': '{place}'" for place in ("input", "output"))
         self.transforms_at_run_time = any(it in str(parsed.transform_config) for it in places)
+        if any(
+            f"'location': '{it}'" in str(parsed.transform_config) for it in ("q_attn", "k_cache")
+        ):
+            fix = "Quantize again with no rotation of queries and keys (SpinQuant's R3)."
+            self.reject("a rotation that runs inside attention", fix)
+        family = str(checkpoint.text_config.get("model_type"))
+        self._names_embedding = release > _NAMELESS_EMBEDDING.get(family, (0, 0))
+        self._check_keys(parsed, release)
+        self._check_sparsity(parsed.sparsity_config or {})
         self._targets: dict[str, Layout] = {}
         for name, group in (parsed.config_groups or {}).items():
             if len(group.targets) == 1 and group.targets[0].endswith("Attention"):
@@ -87,9 +105,6 @@ class CompressedTensors(Format):
             if group.weights.actorder in (True, "group", "dynamic"):
                 fix = 'Quantize with actorder="weight", or none.'
                 self.reject("a group activation order", fix, Scope(since=(0, 30)))
-        if (parsed.sparsity_config or {}).get("targets"):
-            fix = "Export without sparse compression."
-            self.reject("a sparsity_config", fix, Scope(since=(0, 22)))
         entries = (*self.exclusions, *self._targets)
         self._patterns = Patterns(it[3:] for it in entries if it.startswith("re:"))
         self._ignored, self._targeted = _Entries(self.exclusions), _Entries(list(self._targets))
@@ -97,6 +112,16 @@ class CompressedTensors(Format):
     def choose(self, query: Query) -> Choice:
         # Of a layer's experts, vLLM asks only about the first one's projections.
         names = (query.name,) if query.kind == "experts" else (query.unit, query.name)
+        if query.kind == "embedding" and not self._names_embedding:
+            entry = self._targeted.first(names, self._patterns)
+            if entry and not any(
+                it.lower() in _CLASSES["embedding"] for it in self._targeted.words
+            ):
+                why = "its class for this model gives the embedding no name for a target to match"
+                return Choice(
+                    PLAIN,
+                    advice=(why, f'Replace the target "{entry}" with "Embedding" in {self.file}.'),
+                )
         if entry := self._ignored.first(names, self._patterns):
             return Choice(PLAIN, entry)
         class_name = _CLASSES.get(query.kind, "linear")
@@ -112,6 +137,28 @@ class CompressedTensors(Format):
         if endings:
             return [f"re:.*{re.escape(it)}{end(it)}" for it in endings]
         return [it if end(it) == "$" else f"re:{re.escape(it)}{end(it)}" for it in names]
+
+    def _check_keys(self, config: _Config, release: Release) -> None:
+        groups = (config.config_groups or {}).values()
+        numbers = [it for group in groups for it in (group.weights, group.input_activations) if it]
+        keys = {key for it in numbers for key in it.model_extra or ()}
+        since = {key: _OTHER_KEYS.get(key, (NEWEST[0], NEWEST[1] + 1)) for key in sorted(keys)}
+        # Many sound exports have keys that old releases refuse, so only the chosen one counts.
+        if refused := [key for key, first in since.items() if max(release, OLDEST) < first]:
+            major, minor = max(since[key] for key in refused)
+            listed = " and ".join(f'"{key:.40}"' for key in refused)
+            fix = (
+                f"Delete {listed} from every group's weights and input_activations in {self.file}."
+            )
+            self.reject(f"the key {listed}", fix, Scope(until=(major, minor - 1)))
+
+    def _check_sparsity(self, sparsity: dict[str, Any]) -> None:
+        if sparsity.get("targets"):
+            fix = "Export without sparse compression."
+            if sparsity.get("format") == "dense":
+                # It only notes how many weights happen to be zero.
+                fix = f'Delete "sparsity_config" from {self.file}.'
+            self.reject("a sparsity_config", fix, Scope(since=(0, 22)))
 
 
 class _Entries:

@@ -2,39 +2,35 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from quantcheck._checkpoint.files import Checkpoint, read_json_object
 from quantcheck._checkpoint.function import changed_settings, drift_advice, function_settings
 from quantcheck._errors import UnmeasurableError
+from quantcheck._lint.loading.generation import SAMPLING
 from quantcheck._lint.skeleton import load_config
 from quantcheck._schema.problems import Problem
 
-# What vLLM takes from generation_config.json as a request's defaults, and uses without it.
-_SAMPLING = {
-    "temperature": 1.0,
-    "top_p": 1.0,
-    "top_k": None,
-    "min_p": 0.0,
-    "repetition_penalty": 1.0,
-    "max_new_tokens": None,
-}
+# Exporters write these, and they change nothing that the model computes.
+_HARMLESS = (
+    *("quantization_config", "compression_config", "transformers_version", "_name_or_path"),
+    *("dtype", "torch_dtype", "use_cache", "pad_token_id", "bos_token_id", "eos_token_id"),
+)
 
 
 def config_drift(
     reference: Checkpoint, quantized: Checkpoint, *, trust_remote_code: bool
 ) -> Iterator[Problem]:
-    changed = _changed(_as_written(reference), _as_written(quantized))
-    if any(None in sides.values() for sides in changed.values()):
-        # A key that only one of them has may be a default written out.
-        with suppress(UnmeasurableError):
-            configs = (
-                load_config(it, trust_remote_code=trust_remote_code)
-                for it in (reference, quantized)
-            )
-            texts = (json.dumps(it.get_text_config().to_dict(), default=str) for it in configs)
-            changed = _changed(*(function_settings(json.loads(it)) for it in texts))
+    """`--hf-overrides` can undo a change. One that it makes is not the checkpoint's."""
+    if _as_written(reference) == _as_written(quantized):
+        return
+    changed = _changed(reference, quantized, trust_remote_code)
+    if changed and quantized.overrides:
+        saved = read_json_object(quantized.folder / "config.json")
+        stored = replace(quantized, config=saved, overrides={})
+        in_files = _changed(reference, stored, trust_remote_code)
+        changed = {key: sides for key, sides in changed.items() if key in in_files}
     if changed:
         yield Problem("config-drift", *drift_advice(changed), evidence={"settings": changed})
 
@@ -60,7 +56,7 @@ def generation_drift(
         message = f"QUANT stops on token {', '.join(map(str, added))}, and the reference does not."
         yield Problem("defaults-drift", message, fix, severity="warn")
     sampling = (
-        {key: default if it.get(key) is None else it[key] for key, default in _SAMPLING.items()}
+        {key: default if it.get(key) is None else it[key] for key, default in SAMPLING.items()}
         for it in (before, after)
     )
     if changed := changed_settings(*sampling):
@@ -75,32 +71,39 @@ def generation_drift(
         )
 
 
-def _changed(before: dict[str, Any], after: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """A model that was cut keeps the first of its layers' types."""
+def _changed(
+    reference: Checkpoint, quantized: Checkpoint, trust_remote_code: bool
+) -> dict[str, dict[str, Any]]:
+    """As transformers reads the two, or as they are written where it can't."""
+    try:
+        loaded = (
+            load_config(it, trust_remote_code=trust_remote_code) for it in (reference, quantized)
+        )
+        texts = [json.dumps(it.get_text_config().to_dict(), default=str) for it in loaded]
+        before, after = (function_settings(json.loads(it)) for it in texts)
+    except UnmeasurableError:
+        before, after = (function_settings(_as_written(it)) for it in (reference, quantized))
+    # A model that was cut keeps the first of its layers' types.
     kinds, kinds_now = before.get("layer_types"), after.get("layer_types")
     if isinstance(kinds, list) and isinstance(kinds_now, list):
-        before = before | {"layer_types": kinds[: len(kinds_now)]}
+        before["layer_types"] = kinds[: len(kinds_now)]
     return changed_settings(before, after)
 
 
 def _as_written(checkpoint: Checkpoint) -> dict[str, Any]:
     """With the changes of spelling that re-saving most often makes undone."""
-    config = dict(checkpoint.text_config)
+    config = {key: it for key, it in checkpoint.text_config.items() if key not in _HARMLESS}
+    # Where both are there, transformers takes the old spelling.
     old, new = config.pop("rope_scaling", None), config.get("rope_parameters")
-    rope = dict(next((it for it in (new, old) if isinstance(it, dict) and it), {}))
+    rope = dict(next((it for it in (old, new) if isinstance(it, dict) and it), {}))
     rope.setdefault("rope_type", rope.get("type", "default"))
     for key in ("rope_theta", "partial_rotary_factor"):
         if (value := config.pop(key, None)) is not None:
             rope.setdefault(key, value)
-    return function_settings(config | {"rope_parameters": rope})
-
-
-def generation_config(checkpoint: Checkpoint) -> dict[str, Any]:
-    path = checkpoint.folder / "generation_config.json"
-    if path.exists():
-        return read_json_object(path)
-    named = checkpoint.config.get("eos_token_id")
-    return {"eos_token_id": checkpoint.text_config.get("eos_token_id") if named is None else named}
+    width, heads = checkpoint.size("hidden_size"), checkpoint.size("num_attention_heads")
+    if config.get("model_type") == "llama" and width and heads:
+        config = {"head_dim": width // heads, "mlp_bias": False} | config
+    return config | {"rope_parameters": rope}
 
 
 def _ids(value: Any) -> set[int]:

@@ -34,8 +34,7 @@ def compared_names(survey: Survey) -> set[str]:
     }
 
 
-def tensor_drift(survey: Survey, pairing: Pairing, *, is_measured: bool) -> Iterator[Problem]:
-    """If the engine `is_measured`, its probes judge the language model better than this can."""
+def tensor_drift(survey: Survey, pairing: Pairing) -> Iterator[Problem]:
     tensors = survey.checkpoint.tensors
 
     @cache
@@ -47,8 +46,7 @@ def tensor_drift(survey: Survey, pairing: Pairing, *, is_measured: bool) -> Iter
     names = [
         name for name in tensors if side_part(name) not in (None, "the draft head", *quantized)
     ]
-    if not is_measured:
-        names += [it for it in tensors if it.endswith(_NEVER_REBASED) and not side_part(it)]
+    names += [it for it in tensors if it.endswith(_NEVER_REBASED) and not side_part(it)]
     embedding, norm, head = (
         f"{survey.naming.module(it)}.weight"
         for it in (sites.EMBEDDING, sites.FINAL_NORM, sites.HEAD)
@@ -61,7 +59,7 @@ def tensor_drift(survey: Survey, pairing: Pairing, *, is_measured: bool) -> Iter
             for name in names
             if not side_part(name) or ".blocks." in name or ".layers." in name
         ]
-    elif not is_measured:
+    else:
         is_smoothed = change(norm) > thresholds.TENSOR_DRIFT and not _is_unchanged(
             survey, head, embedding, change
         )

@@ -1,0 +1,109 @@
+"""What the engine flags mean to lint. One that it can't take into account is named."""
+
+import difflib
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from quantcheck._checkpoint.files import Checkpoint
+from quantcheck._checkpoint.hub import Remote
+from quantcheck._errors import QuantcheckError
+from quantcheck._files import parse_json, require_shallow
+from quantcheck._lint.problems import Target, some
+from quantcheck._options.flags import EngineFlags
+from quantcheck._options.option import flag
+from quantcheck._options.pasted import every_flag, flag_name
+from quantcheck._options.vllm_names import Kind, known
+from quantcheck._schema.problems import NEWEST, Problem, release_name
+
+_VALUED: tuple[Kind, ...] = ("quantization", "kv_cache_dtype")
+_UNDERSTOOD = ("--hf-overrides", "--tokenizer", "--model", "--served-model-name", "--enforce-eager")
+
+
+def require_known(target: Target) -> None:
+    """Where no engine will run, and refuse them itself. A later release may know more."""
+    if target.release > NEWEST:
+        return
+    for kind in _VALUED:
+        if (value := getattr(target.flags, kind)) and value not in known(kind):
+            ours = (name for name, scope in known(kind).items() if target.is_in(scope))
+            raise QuantcheckError(f"{flag(kind)} {value}: vLLM knows {', '.join(sorted(ours))}.")
+    for name in _named(target.flags):
+        if name.startswith("--") and name not in every_flag():
+            close = difflib.get_close_matches(name, every_flag(), n=1)
+            hint = f" Did you mean {close[0]}?" if close else ""
+            raise QuantcheckError(f"Bad engine flags: vLLM has no {name}.{hint}")
+
+
+def flag_problems(target: Target, *, is_alone: bool) -> Iterator[Problem]:
+    """If lint `is_alone`, no engine will go on to try the flags."""
+    flags, names = target.flags, _named(target.flags)
+    spans = {
+        f"{flag(it)} {getattr(flags, it)}": [known(it).get(getattr(flags, it))] for it in _VALUED
+    }
+    spans |= {it: [known("engine_flags").get(it), known("server_flags").get(it)] for it in names}
+    for said, listed in spans.items():
+        if (scopes := [it for it in listed if it]) and not any(map(target.is_in, scopes)):
+            message = f"vLLM {release_name(target.release)} has no {said}: that is in {scopes[0]}."
+            fix = f"Serve without {said}, or with a release that has it."
+            yield Problem("config-rejected", message, fix, effect="likely-crash")
+    left = [it for it in names if it not in (*_UNDERSTOOD, *known("server_flags"))]
+    if is_alone and left:
+        message = f"Lint has no rules for what these flags change: {some(left)}."
+        yield Problem("not-checked", message, "Run `quantcheck smoke` with them.", severity="info")
+
+
+def overridden(checkpoint: Checkpoint, flags: EngineFlags) -> Checkpoint:
+    overrides: dict[str, Any] = {}
+    for key, text in flags.extra_values("--hf-overrides").items():
+        value: Any = text
+        with suppress(ValueError):
+            value = parse_json(text or "")
+        for part in reversed(key.split(".") if key else ()):
+            value = {part: value}
+        if not isinstance(value, dict):
+            raise QuantcheckError(f"--hf-overrides needs a JSON object: {json.dumps(text):.80}.")
+        require_shallow(value, "--hf-overrides")
+        overrides = _merged(overrides, value, everywhere=True)
+    config = _merged(checkpoint.config, overrides, everywhere=False)
+    return replace(checkpoint, config=config, overrides=overrides)
+
+
+def other_weights(checkpoint: Checkpoint, flags: EngineFlags) -> str | None:
+    """Why a server would load other files than those that were checked, if it would."""
+    chosen = flags.extra_value("--load-format") or "auto"
+    if chosen not in ("auto", "mistral"):
+        return None
+    names = [path.name for path in checkpoint.folder.glob("consolidated*.safetensors")]
+    if checkpoint.revision and (checkpoint.folder / "params.json").exists():
+        names = Remote(checkpoint.source.partition("@")[0], checkpoint.revision).files()
+    read = {tensor.file.name for tensor in checkpoint.tensors.values()}
+    names = [it for it in names if it.startswith("consolidated") and it.endswith(".safetensors")]
+    if not set(names) - read:
+        return None
+    return (
+        f"vLLM would serve {min(names)}, in Mistral's own format, which was not checked. Remove "
+        "it, or serve with --load-format safetensors --config-format hf"
+    )
+
+
+def _named(flags: EngineFlags) -> list[str]:
+    """The flags that only vLLM's parser knows, each in its positive form."""
+    words = (it for it in flags.extra if it.lstrip("-")[:1].isalpha() and it.startswith("-"))
+    names = (
+        it if it in every_flag() else it.replace("--no-", "--") for it in map(flag_name, words)
+    )
+    return list(dict.fromkeys(names))
+
+
+def _merged(below: dict[str, Any], above: dict[str, Any], *, everywhere: bool) -> dict[str, Any]:
+    """vLLM merges into a nested model's config, and replaces any other value whole."""
+    merged = dict(below)
+    for key, value in above.items():
+        is_nested = everywhere or (key.endswith("_config") and key != "quantization_config")
+        if is_nested and isinstance(value, dict) and isinstance(below.get(key), dict):
+            value = _merged(below[key], value, everywhere=everywhere)
+        merged[key] = value
+    return merged
