@@ -53,10 +53,8 @@ def _read(evidence: Evidence) -> Reading:
 def _described(evidence: Evidence) -> Run:
     known: dict[str, Any] = {}
     if found := evidence.linted:
-        known["vllm_version"], known["not_exercised"] = (
-            release_name(found.release),
-            found.side_parts,
-        )
+        known["vllm_version"] = release_name(found.release)
+        known["not_exercised"] = found.side_parts
         known["format"] = str(found.inventory.scheme or "unquantized")
     if evidence.manifest and evidence.run.reference:
         info = evidence.manifest.engine

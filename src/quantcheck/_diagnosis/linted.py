@@ -46,9 +46,7 @@ def _notes(evidence: Evidence, linted: Linted) -> list[str]:
         if it.status == "skipped" and evidence.command != "lint"
     ]
     if not OLDEST <= linted.release <= NEWEST:
-        known, asked = (
-            " to ".join(map(release_name, (OLDEST, NEWEST))),
-            release_name(linted.release),
-        )
+        known = " to ".join(map(release_name, (OLDEST, NEWEST)))
+        asked = release_name(linted.release)
         notes.append(f"Lint knows vLLM {known}, and judged {asked} as the nearest of those.")
     return notes

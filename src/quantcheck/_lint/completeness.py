@@ -48,10 +48,8 @@ def completeness_problems(survey: Survey) -> Iterator[Problem]:
 
 
 def _index_problems(survey: Survey) -> Iterator[Problem]:
-    checkpoint, fix = (
-        survey.checkpoint,
-        f"Write the shards and {INDEX} again, into an empty folder.",
-    )
+    checkpoint = survey.checkpoint
+    fix = f"Write the shards and {INDEX} again, into an empty folder."
     if twice := checkpoint.duplicates:
         message = f"More than one shard holds {some(twice)}, and the last one read wins."
         yield Problem("index-mismatch", message, fix, tuple(map(_module, twice)))

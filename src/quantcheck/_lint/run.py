@@ -106,10 +106,8 @@ def _blueprint(job: LintJob, checks: Checks) -> tuple[Blueprint | None, list[Pro
         return llama_like(checkpoint) or built, []
     except UnmeasurableError as error:
         if isinstance(error, ConfigRefusedError):
-            message, fix = (
-                f"config.json is refused: {error}",
-                "Correct that setting in config.json.",
-            )
+            message = f"config.json is refused: {error}"
+            fix = "Correct that setting in config.json."
             problems.append(Problem("config-rejected", message, fix, effect="likely-crash"))
         if reference is None or any(
             "scale" in it.rpartition(".")[2] and "weight" in it for it in reference.tensors

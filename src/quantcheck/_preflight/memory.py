@@ -19,10 +19,8 @@ def shortage(
     if room is None or needed <= room:
         return None
     if hardware.gpu_bytes and engine == "vllm":
-        where, advice = (
-            "GPU memory",
-            "Raise --tensor-parallel-size, or pass --cpu-offload-gb to vLLM.",
-        )
+        where = "GPU memory"
+        advice = "Raise --tensor-parallel-size, or pass --cpu-offload-gb to vLLM."
     else:
         where, advice = "memory", "Use a larger machine."
     return (

@@ -27,10 +27,8 @@ def place_reference(
     checkpoint: Checkpoint, flags: EngineFlags, engine: EngineName, hardware: Hardware
 ) -> Placement:
     """On the device if it fits, else partly in main memory, else on disk."""
-    capacity, needed = (
-        memory.capacity(flags, engine, hardware),
-        memory.loaded_bytes(checkpoint, flags),
-    )
+    capacity = memory.capacity(flags, engine, hardware)
+    needed = memory.loaded_bytes(checkpoint, flags)
     if capacity is None or hardware.main_bytes is None or needed <= _WEIGHT_SHARE * capacity:
         return Placement(engine, flags)
     spill = needed - _WEIGHT_SHARE * capacity

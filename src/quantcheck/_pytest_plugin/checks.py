@@ -52,10 +52,8 @@ class QuantCheck:
         if config := options.get("config") or _policy_file(self._item, named):
             options["config"] = config
         policy = load_policy(config)
-        number, baseline = (
-            len(self._reports) + 1,
-            options.get("baseline") or policy.values.get("baseline"),
-        )
+        number = len(self._reports) + 1
+        baseline = options.get("baseline") or policy.values.get("baseline")
         files = publishing.report_files(self._item, number, baseline)
         check = getattr(quantcheck, command)
         options.setdefault("progress", self._item.config.getoption("capture") == "no")

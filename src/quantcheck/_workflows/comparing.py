@@ -89,10 +89,8 @@ def _run(
     try:
         with ref.recording(identity, flags, context) as recording:
             evidence = noting(evidence, reference_cached=recording.was_cached)
-            evidence, job.recording = (
-                replace(evidence, manifest=recording.manifest),
-                recording.folder,
-            )
+            evidence = replace(evidence, manifest=recording.manifest)
+            job.recording = recording.folder
             _require_room(recording.manifest, context)
             try:
                 evidence = rerun(measure(evidence, bench, job), bench, job, gate)

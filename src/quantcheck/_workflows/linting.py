@@ -29,10 +29,8 @@ def lint(given: LintOptions) -> Report:
 
     The keywords are the options of `quantcheck lint`, spelled as for `compare`.
     """
-    source, base = (
-        os.fspath(given.quantized),
-        None if given.reference is None else os.fspath(given.reference),
-    )
+    source = os.fspath(given.quantized)
+    base = None if given.reference is None else os.fspath(given.reference)
     settings = settle(given, [source, *filter(None, [base])])
     words = spelled({"reference": [base] if base else [], "headers_only": given.headers_only})
     evidence = settings.opening(["lint", source, *words], source, "lint")

@@ -41,10 +41,8 @@ def _checkpoint(source: str, settings: Settings[SmokeOptions], rows: list[Prompt
         raise QuantcheckError("--model chooses among a server's models, and needs a URL.")
     bench, preset = set_up(chosen.engine, progress=chosen.progress), preset_of(chosen)
     evidence = settings.opening(["smoke", source], source, bench.engine)
-    evidence, release = (
-        asking(evidence, source_name(chosen.prompts), rows, preset),
-        release_at_hand(chosen),
-    )
+    evidence = asking(evidence, source_name(chosen.prompts), rows, preset)
+    release = release_at_hand(chosen)
     try:
         checkpoint = read_checkpoint(locate(source, with_code=flags.trusts_code))
         evidence = lint_first(evidence, bench, gate, release, checkpoint)
