@@ -82,6 +82,6 @@ def _from_file(path: Path) -> Iterator[str]:
                 yield name if value else f"--no-{key}"
         elif isinstance(value, list):
             yield from (f"--{key}", *map(str, value)) if value else ()
-        else:
+        elif value is not None:
             yield f"--{key}"
             yield json.dumps(value, default=str) if isinstance(value, dict) else str(value)
