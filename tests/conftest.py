@@ -27,6 +27,10 @@ TINY_RECIPES = (
     "smoothed",
     "rotated",
 )
+EXPERT_RECIPES = (
+    *("w8a8", "w4a16", "w4a16-asymmetric", "w4a16-channel", "awq-export", "gptq-export"),
+    *("fp8", "fp8-block", "nvfp4a16", "mxfp4"),
+)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -96,6 +100,17 @@ def tiny_quantized(tiny_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("tiny-quantized")
     targets = {recipe: folder / recipe for recipe in TINY_RECIPES}
     return store.quantize(tiny_model(), targets, options=["--dequantized"])
+
+
+@pytest.fixture(scope="session")
+def tiny_experts(tmp_path_factory):
+    """A tiny MoE that FP8's blocks divide, and its copies with quantized experts, by recipe."""
+    folder = tmp_path_factory.mktemp("tiny-experts")
+    sizes = {"moe_intermediate_size": 128, "head_dim": 64, "num_hidden_layers": 2, "num_experts": 4}
+    reference = tiny.build("qwen3_moe", folder / "reference", **sizes)
+    targets = {recipe: folder / recipe for recipe in (*EXPERT_RECIPES, "smoothed")}
+    options = ["--dequantized", "--ignore", "re:.*mlp.gate$"]
+    return reference, store.quantize(reference, targets, options=options)
 
 
 @pytest.fixture

@@ -26,9 +26,7 @@ def test_a_pasted_serve_command_is_split_into_ours_and_vllms():
 
 def test_the_reference_inherits_placement_and_nothing_numeric():
     flags = EngineFlags(kv_cache_dtype="fp8", quantization="awq").followed_by(PASTED)
-    assert flags.for_reference() == EngineFlags(
-        dtype="bfloat16", tensor_parallel_size=4, max_model_len=32_768
-    )
+    assert flags.for_reference() == EngineFlags(tensor_parallel_size=4, max_model_len=32_768)
 
 
 words = st.sampled_from(

@@ -54,7 +54,10 @@ def _modifiers(recipe, ignore):
     return {
         "w8a8": lambda: [preset("W8A8")],
         "fp8": lambda: [preset("FP8_DYNAMIC")],
+        "fp8-block": lambda: [preset("FP8_BLOCK")],
         "nvfp4": lambda: [preset("NVFP4")],
+        "nvfp4a16": lambda: [preset("NVFP4A16")],
+        "mxfp4": lambda: [preset("MXFP4A16")],
         "w8a16": lambda: [rounded(8, group_size=None)],
         "w4a16": lambda: [rounded(4)],
         "w4a16-asymmetric": lambda: [rounded(4, symmetric=False)],
@@ -116,6 +119,29 @@ def _with_auto_round(model, tokenizer, recipe, out):
     return weights
 
 
+def _as_gpt_oss_is_published(model, tokenizer, out):
+    """transformers' own MXFP4 needs a GPU, so the experts are rounded and packed here."""
+    from compressed_tensors.compressors.nvfp4.helpers import pack_fp4_to_uint8
+    from compressed_tensors.quantization.quant_args import FP4_E2M1_DATA
+
+    tensors, weights = dict(model.state_dict()), {}
+    for name in [
+        it for it in tensors if it.endswith(("experts.gate_up_proj", "experts.down_proj"))
+    ]:
+        blocks = tensors.pop(name).float().transpose(1, 2).unflatten(2, (-1, 32))
+        exponents = (blocks.abs().amax(-1, keepdim=True) / 6).log2().ceil()
+        codes = FP4_E2M1_DATA.cast_to_fp4(blocks / 2**exponents)
+        packed = pack_fp4_to_uint8(codes.reshape(-1, 32)).reshape(*blocks.shape[:3], 16)
+        tensors[f"{name}_blocks"] = packed
+        tensors[f"{name}_scales"] = (exponents[..., 0] + 127).to(torch.uint8)
+        weights[name] = (codes * 2**exponents).flatten(2).transpose(1, 2)
+    model.config.quantization_config = {"quant_method": "mxfp4"}
+    for part in (model.config, model.generation_config, tokenizer):
+        part.save_pretrained(out)
+    save_file({k: v.contiguous() for k, v in tensors.items()}, out / "model.safetensors")
+    return weights
+
+
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("source")
@@ -139,6 +165,8 @@ def main():
         tokenizer = transformers.AutoTokenizer.from_pretrained(args.source)
         if recipe in AUTO_ROUND:
             weights = _with_auto_round(model, tokenizer, recipe, out)
+        elif recipe == "native-mxfp4":
+            weights = _as_gpt_oss_is_published(model, tokenizer, out)
         else:
             text = args.calibration.read_text(encoding="utf-8")[:100_000]
             weights = _with_llm_compressor(

@@ -48,13 +48,16 @@ def broken(seed, number, calibration):
     return {"kind": kind, "name": name, "recipe": recipe, "place": place, "report": report}
 
 
+def rules_commit():
+    """The commit that last changed a rule or a threshold."""
+    log = ["git", "log", "-1", "--format=%h", "--", *RULES]
+    return subprocess.run(log, cwd=store.ROOT, capture_output=True, text=True).stdout.strip()
+
+
 def kept(name, make, *arguments):
     path = RESULTS / f"{name}.json"
     if not path.exists():
-        # The commit that last changed a rule or a threshold.
-        log = ["git", "log", "-1", "--format=%h", "--", *RULES]
-        commit = subprocess.run(log, cwd=store.ROOT, capture_output=True, text=True).stdout.strip()
-        result = make(*arguments) | {"commit": commit}
+        result = {"commit": rules_commit()} | make(*arguments)
         path.with_suffix(".partial").write_text(json.dumps(result))
         path.with_suffix(".partial").rename(path)
         print(name, scorecard.row(result), flush=True)

@@ -50,15 +50,15 @@ def row(result):
     size = f"{kl(result):.3f}" if math.isfinite(kl(result)) else "-"
     if "place" not in result:
         ratio = f"{perplexity_ratio(result):.2f}"
-        return _cells(
+        return cells(
             result["name"], size, ratio, report["verdict"], found, result.get("smoke", "-")
         )
     place = _short(result["place"][0]) if result["place"] else "-"
     if len(result["place"]) > 1:
         place = "every projection"
     right = is_caught(result) and (not result["place"] or has_right_module(result))
-    cells = (result["name"], result["recipe"], place, size, found, _short(named(result) or "-"))
-    return _cells(*cells, "yes" if right else "**MISS**")
+    first = (result["name"], result["recipe"], place, size, found, _short(named(result) or "-"))
+    return cells(*first, "yes" if right else "**MISS**")
 
 
 def write(healthy, by_seed, calibration):
@@ -75,16 +75,16 @@ def write(healthy, by_seed, calibration):
         f"{', '.join(emulated) or 'nothing'}. Calibration text: {calibration}. Each seed draws new "
         "places for the faults; the kinds of fault were written beside the rules.",
         "",
-        _cells("", *(f"seed {seed}" for seed in by_seed)),
-        _rule(1 + len(by_seed)),
+        cells("", *(f"seed {seed}" for seed in by_seed)),
+        rule(1 + len(by_seed)),
     ]
     columns = [_summary(results, healthy) for results in by_seed.values()]
-    lines += [_cells(name, *(column[name] for column in columns)) for name in columns[0]]
+    lines += [cells(name, *(column[name] for column in columns)) for name in columns[0]]
     lines += [
         "",
         f"False alarms (a defect, a `first_divergent`, `fail` or `inconclusive`): "
         f"{sum(map(is_false_alarm, healthy))} of {len(healthy)} healthy checkpoints, "
-        f"with the rules of {_commits(healthy)}.",
+        f"with the rules of {commits(healthy)}.",
         "",
         f"`compare` lacks a finding of `lint --reference` on "
         f"{sum(bool(it['report']['missed']) for it in everything)} of these {len(everything)}.",
@@ -95,13 +95,13 @@ def write(healthy, by_seed, calibration):
         "",
         "## Healthy",
         "",
-        _cells("Checkpoint", "KL", "Perplexity ratio", "Verdict", "Defects", "`smoke`"),
-        _rule(6),
+        cells("Checkpoint", "KL", "Perplexity ratio", "Verdict", "Defects", "`smoke`"),
+        rule(6),
         *map(row, healthy),
     ]
     for seed, results in by_seed.items():
-        header = _cells("Fault", "In", "Place", "KL", "Defects", "First divergent", "Right")
-        lines += ["", f"## Broken, seed {seed}", "", header, _rule(7), *map(row, results)]
+        header = cells("Fault", "In", "Place", "KL", "Defects", "First divergent", "Right")
+        lines += ["", f"## Broken, seed {seed}", "", header, rule(7), *map(row, results)]
     return "\n".join(lines) + "\n"
 
 
@@ -127,11 +127,11 @@ def _summary(results, healthy):
         "...and names the module": share(has_right_module, placed),
         "A KL gate fails it": gate(kl),
         "A perplexity gate fails it": gate(perplexity_ratio),
-        "Rules of commit": _commits(results),
+        "Rules of commit": commits(results),
     }
 
 
-def _commits(results):
+def commits(results):
     return ", ".join(dict.fromkeys(f"`{result['commit']}`" for result in results))
 
 
@@ -139,9 +139,9 @@ def _short(module):
     return module.removeprefix("model.").removeprefix("layers.")
 
 
-def _cells(*cells):
+def cells(*cells):
     return "| " + " | ".join(map(str, cells)) + " |"
 
 
-def _rule(columns):
+def rule(columns):
     return "|" + "---|" * columns

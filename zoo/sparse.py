@@ -73,6 +73,20 @@ def modelopt_nvfp4(n, k):
     return {"weight": ("U8", [n, k // 2]), "weight_scale": ("F8_E4M3", [n, k // 16])} | singles
 
 
+def quark_mxfp4(n, k):
+    return {"weight": ("U8", [n, k // 2]), "weight_scale": ("U8", [n, k // 32])}
+
+
+def quark_uint4(n, k):
+    names = {"qweight": "weight", "qzeros": "weight_zero_point", "scales": "weight_scale"}
+    return {names[leaf]: it for leaf, it in awq(32)(n, k).items()}
+
+
+def torchao_int8(n, k):
+    scales = {"_weight_scale": ("F32", [n, 1]), "_weight_zero_point": ("I8", [n, 1])}
+    return {"_weight_qdata": ("I8", [n, k])} | scales
+
+
 def shapes_of(config):
     """{name: shape}, as transformers would save the architecture."""
     import torch

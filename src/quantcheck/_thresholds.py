@@ -12,6 +12,8 @@ REBUILT_KL = 0.002
 REPLAY_NOISE = 0.08
 # Ranks compute the same stream from the same sums, so only rounding may differ.
 RANKS_AGREE = 0.01
+# A layer's checksum moves by less than this between two runs on one input, in any order of summing.
+SAME_RUN = 1e-3
 
 # What a format should cost.
 # Peak over RMS in a whole row of trained weights, whose tails are heavier than a Gaussian's.
@@ -58,6 +60,10 @@ CANCELLING = -0.1
 NORM_CHANGE = 0.08
 # An expert is three projections and an activation, probed with few rows.
 EXPERT_PROJECTIONS, EXPERT_MARGIN, EXPERT_GAIN_SHIFT = 3, 1.8, 0.15
+# The reference's files are read rightly if they give its experts' answers to within this cosine.
+READING_FITS = 0.8
+# An expert that answers soundly can't have a projection that is this far off.
+MISREAD_ERROR = 0.7
 DEAD_GAIN = 0.02
 # In SmolLM2-360M, the outputs that healthy GPTQ distorts peak at 150 to 1,700 times the median
 # output's peak, and keep those peaks within 6%.
@@ -67,6 +73,10 @@ MASSIVE_PEAK, MASSIVE_KEPT_WITHIN, MOST_MASSIVE_SHARE = 50.0, 0.15, 0.01
 LOUDEST_CHANNEL = 3.0
 # Below this, two norms are the same but for rounding.
 SAME_NORM = 0.01
+# Rows come from a norm if, with it undone, their RMS is this close to 1. FP8 moves it by about 1%.
+NORMALIZED_WITHIN = 0.03
+# A bias is judged against its own size, or against this share of the answers if that is more.
+LEAST_BIAS = 0.25
 # Two tables are the same but for quantization within this error: int4 costs about half of it.
 SAME_TABLE, SAME_SCALE = 0.25, 0.03
 # Embeddings with less than this share of their mean variance along a direction don't place it.

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from quantcheck._diagnosis.judge import judge
 from quantcheck._options.gate import Gate
 from quantcheck._schema.measurements import RAN, Measurements
-from tests.diagnosis.saved import INT4, INT8, cause, judged
+from tests.diagnosis.saved import INT4, INT8, cause, judged, multiply_kl
 from zoo import cases, frozen
 from zoo.command import finding, skipped
 from zoo.frozen import thawed
@@ -132,3 +132,12 @@ def test_a_changed_template_cannot_account_for_kl_on_the_references_tokens():
     assert [
         cause(report, finding(report, it)) for it in ("kl-over-budget", "top1-under-budget")
     ] == [None, None]
+
+
+def test_no_default_budget_rests_on_what_the_references_own_rounding_costs():
+    evidence = thawed(INT8)
+    multiply_kl(evidence.measured, 15)
+    assert judged(evidence)["verdict"] == "fail"
+    evidence.manifest.kl_floor = 0.6
+    assert judged(evidence)["verdict"] == "pass"
+    assert judged(evidence, max_kl=0.3)["verdict"] == "fail"

@@ -22,16 +22,24 @@ def weights_in(worker):
     host = VllmHost(worker.model_runner, None)
     weights = {}
     for projection in find_anatomy(host).projections.values():
+        if not hasattr(projection.module, "dequantized"):
+            continue
         identity = torch.eye(projection.linear.in_features, dtype=host.dtype)
         for site, answer in zip(projection.sites, projection.linear.apply(identity), strict=True):
             weights[f"model.layers.{site}"] = answer.T.contiguous()
-    return weights, host.kernels()[0]
+    for name, module in host.text_model.named_modules():
+        kernel = getattr(getattr(module, "quant_method", None), "experts_cls", None)
+        for expert, ((both, *_), (down, *_)) in enumerate(getattr(kernel, "_products", ())):
+            prefix = f"{name.partition('.experts')[0]}.experts.{expert}"
+            for role, weight in zip(("gate", "up", "down"), (*both.chunk(2), down), strict=True):
+                weights[f"{prefix}.{role}_proj"] = weight.clone()
+    return weights, host.kernels()[1]
 
 
 if __name__ == "__main__":
     # All are kept: one that is collected takes the process's distributed state with it.
     engines = []
-    for folder in sys.argv[2:]:
+    for number, folder in enumerate(sys.argv[2:]):
         engines.append(VllmEngine(Launch(read_checkpoint(locate(folder)), EngineFlags(), 64, 64)))
         ((weights, kernels),) = engines[-1].core.collective_rpc(weights_in)
-        save_file(weights, Path(sys.argv[1], Path(folder).name), {"kernels": " ".join(kernels)})
+        save_file(weights, Path(sys.argv[1], str(number)), {"kernels": " ".join(kernels)})

@@ -48,7 +48,7 @@ def test_each_architecture_passes_and_its_fault_is_placed(
     assert_healthy(healthy)
     assert healthy["logits"]["kl_mean"] < 1e-6
     broken = compare_here(model, changed(model, lambda copy: copy.multiply(module, 1.5)))
-    assert places(broken) == [tiny.place_of(module)], broken["stdout"]
+    assert places(broken) == [module], broken["stdout"]
 
 
 def test_int8_passes_at_llama_8bs_width_and_two_bad_rows_are_found(
@@ -77,7 +77,7 @@ def test_a_streamed_reference_finds_the_same_expert(compare_here, build, changed
     assert_healthy(compare_here(model, model))
     report = compare_here(model, changed(model, lambda copy: copy.multiply(module, 2)))
     assert report["run"]["reference"]["streamed"]
-    assert places(report) == [tiny.place_of(module)], report["stdout"]
+    assert places(report) == [module], report["stdout"]
 
 
 def test_a_recording_from_a_cpu_serves_a_gpu(engine_here):

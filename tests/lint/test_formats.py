@@ -43,6 +43,13 @@ def without_attention(scheme):
     return lambda module: "self_attn" not in module and scheme
 
 
+def quark(weight, inputs=None):
+    scheme = {"weight": weight, "input_tensors": inputs}
+    settings = {"quant_method": "quark", "exclude": ["lm_head"], "export": {"kv_cache_group": []}}
+    return settings | {"global_quant_config": scheme}
+
+
+QUARK_FP8 = {"dtype": "fp8_e4m3", "qscheme": "per_tensor", "is_dynamic": False}
 # name: (the quantization config, or ModelOpt's own file; each module's scheme)
 FORMATS = {
     "fp8 per tensor": (
@@ -89,6 +96,9 @@ FORMATS = {
             else "experts" in it and sparse.modelopt_nvfp4
         ),
     ),
+    "quark fp8": (quark(QUARK_FP8, QUARK_FP8), lambda _: sparse.fp8_static),
+    "quark mxfp4": (quark({"dtype": "fp4", "group_size": 32}), lambda _: sparse.quark_mxfp4),
+    "quark uint4": (quark({"dtype": "uint4", "group_size": 32}), lambda _: sparse.quark_uint4),
     "gptq dynamic": (
         GPTQ | {"dynamic": {r"+:.*\.0\.mlp\.down": {"bits": 8, "group_size": 64}}},
         wider_down,
@@ -138,7 +148,7 @@ def test_each_format_passes_whole_and_fails_without_a_scale(lint, shapes, tmp_pa
 
 
 @pytest.mark.parametrize(
-    "name", ["fp8 blocks", "mxfp4", "modelopt fp8", "gptq skipping", "auto-round"]
+    "name", ["fp8 blocks", "mxfp4", "modelopt fp8", "quark fp8", "gptq skipping", "auto-round"]
 )
 def test_pasting_the_fix_for_unlisted_modules_mends_them(lint, shapes, tmp_path, name):
     settings, scheme_of = FORMATS[name]
@@ -160,6 +170,56 @@ def test_pasting_the_fix_for_unlisted_modules_mends_them(lint, shapes, tmp_path,
         write(tmp_path / "mended", settings, tensors), headers_only=True, vllm_version="0.32"
     )
     assert mended["verdict"] == "pass", mended["stdout"]
+
+
+def test_torchao_is_for_dense_projections(lint, shapes, tmp_path):
+    kind = {
+        "_type": "Int8WeightOnlyConfig",
+        "_data": {"granularity": {"_type": "PerRow", "_data": {}}},
+    }
+    settings = {"quant_method": "torchao", "quant_type": {"default": kind}}
+
+    def linted(name, is_quantized, **more):
+        tensors = sparse.quantized(shapes, lambda it: is_quantized(it) and sparse.torchao_int8)
+        return lint(write(tmp_path / name, settings | more, tensors), headers_only=True)
+
+    assert linted("dense", lambda it: "experts" not in it)["verdict"] == "pass"
+    assert codes(linted("all", lambda _: True)) == ["scheme-mismatch"]
+    (unlisted,) = linted("unlisted", lambda it: "self_attn" in it)["findings"]
+    entries = json.loads(unlisted["fix"].partition(": ")[2])
+    mended = linted("mended", lambda it: "self_attn" in it, modules_to_not_convert=entries)
+    assert mended["verdict"] == "pass", mended["stdout"]
+    kind["_type"] = "Int4WeightOnlyConfig"
+    assert linted("other", lambda it: "experts" not in it)["verdict"] == "inconclusive"
+
+
+def test_gpt_oss_is_read_as_it_is_published(lint, tmp_path):
+    config = config_for("gpt_oss", "GptOss", num_local_experts=4, max_position_embeddings=131072)
+    tensors, settings = {}, {"quant_method": "mxfp4"}
+    for name, shape in sparse.shapes_of(config).items():
+        if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+            blocks = [shape[0], shape[2], shape[1] // 32]
+            tensors |= {f"{name}_blocks": ("U8", [*blocks, 16]), f"{name}_scales": ("U8", blocks)}
+        else:
+            tensors[name] = ("BF16", shape)
+    report = lint(write(tmp_path / "whole", settings, tensors, config), headers_only=True)
+    assert (report["verdict"], report["run"]["format"]) == ("pass", "fp4/32 weights")
+    del tensors[f"{LAYER}.mlp.experts.down_proj_scales"]
+    report = lint(write(tmp_path / "broken", settings, tensors, config), headers_only=True)
+    assert codes(report) == ["missing-tensor"]
+    assert report["first_divergent"]["module"] == f"{LAYER}.mlp.experts.down_proj"
+
+
+@pytest.mark.parametrize(("family", "found"), [("kimi_k25", []), ("novel", ["scheme-mismatch"])])
+def test_a_tower_that_vllm_never_quantizes_need_not_be_listed(
+    lint, shapes, tmp_path, family, found
+):
+    config = {"model_type": family, "text_config": MOE}
+    whole = shapes | {"vision_tower.encoder.blocks.0.wqkv.weight": [384, 128]}
+    settings, scheme_of = FORMATS["mxfp4"]
+    model = write(tmp_path / "model", settings, sparse.quantized(whole, scheme_of), config)
+    report = lint(model, headers_only=True)
+    assert [it for it in codes(report) if it == "scheme-mismatch"] == found
 
 
 def test_an_unknown_format_or_architecture_is_never_a_pass(lint, shapes, tmp_path):

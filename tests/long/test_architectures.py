@@ -31,9 +31,7 @@ def test_a_fault_is_found_at_its_module_and_the_twin_passes(
     broken = changed(twin, lambda copy: copy.multiply(module, 1.5))
     report = run(broken, *tiny.ANY_LOSS, reference=model)
     assert (places(report), skipped(report)) == ([module], []), report["stdout"]
-    # A tensor that is stored fused is not worked out again from the files.
-    blame = "unknown" if architecture == "phi3" else "weights"
-    assert defects(report)[0]["evidence"]["blame"] == blame
+    assert defects(report)[0]["evidence"]["blame"] == "weights"
 
 
 def test_an_expert_that_no_prompt_reaches_is_probed_through_vllms_kernel(run, changed, tmp_path):
@@ -44,7 +42,7 @@ def test_an_expert_that_no_prompt_reaches_is_probed_through_vllms_kernel(run, ch
     expert = f"model.layers.2.mlp.experts.{healthy['layers'][2]['unreached_experts'][0]}"
     broken = changed(twin, lambda copy: copy.multiply(f"{expert}.up_proj", 1.5))
     report = run(broken, *tiny.ANY_LOSS, reference=model)
-    assert places(report) == [expert], report["stdout"]
+    assert places(report) == [f"{expert}.up_proj"], report["stdout"]
     assert report["logits"]["kl_mean"] == healthy["logits"]["kl_mean"]
 
 

@@ -3,8 +3,10 @@
 import os
 
 import pytest
+import torch
 
 from quantcheck._engines.discovery import find_hardware
+from tests.engines import fused_kernels, plugins
 from zoo.command import places, skipped
 from zoo.editing import Copy
 
@@ -50,4 +52,25 @@ def test_expert_parallelism_finds_an_expert_on_the_second_rank(run, tiny_model, 
     broken = changed(model, lambda copy: copy.multiply(f"{expert}.up_proj", 1.5))
     flags = ["-tp", "2", "--enable-expert-parallel", "--ref-args", "-tp 1"]
     report = run(broken, *flags, reference=model, env=os.environ | TWO_RANKS)
-    assert (places(report), skipped(report)) == ([expert], []), report["stdout"]
+    assert (places(report), skipped(report)) == ([f"{expert}.up_proj"], []), report["stdout"]
+
+
+@pytest.mark.parametrize("recorded_on", ["1", "2"])
+def test_fused_kernels_on_two_ranks_hide_no_fault_and_raise_no_alarm(
+    run, tiny_model, changed, tmp_path, recorded_on
+):
+    faults = ["model.layers.1.mlp.experts.6.up_proj", "model.layers.3.self_attn.k_proj"]
+
+    def smooth_and_spoil(copy):
+        factors = 2 ** torch.randn(128, generator=torch.Generator().manual_seed(0))
+        copy.multiply("model.layers.2.input_layernorm", factors)
+        for name in "qkv":
+            copy.multiply(f"model.layers.2.self_attn.{name}_proj", 1 / factors)
+        for module in faults:
+            copy.multiply(module, 1.5)
+
+    model = tiny_model("qwen3_moe")
+    env = plugins.environment(fused_kernels, tmp_path) | TWO_RANKS
+    flags = ["-tp", "2", "--ref-args", f"-tp {recorded_on}", "--no-cache"]
+    report = run(changed(model, smooth_and_spoil), *flags, reference=model, env=env)
+    assert (places(report), skipped(report)) == (faults, []), report["stdout"]

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from quantcheck._metrics.activations import channel_shares, error_and_gain, summarize, token_errors
 from quantcheck._metrics.alignment import solve_rotation
 from quantcheck._metrics.probes import BANDS, band_columns, probe_rows, score_answers
+from quantcheck._metrics.profiles import Profile, profile, score_profile
 
 sources = st.integers(0, 2**31).map(lambda seed: torch.Generator().manual_seed(seed))
 
@@ -123,3 +124,15 @@ def test_what_the_rows_leave_open_is_solved_from_others(seed, lost):
     assert fit.open_from.shape == (32, lost)
     noisy = others @ rotation + 0.1 * torch.randn(160, 32, generator=source)
     torch.testing.assert_close(fit.completed(others, noisy).rotation, rotation, atol=0.05, rtol=0)
+
+
+@given(st.integers(0, 10**6), st.sampled_from([0.0, 0.5, 2.0]), st.integers(0, 3), st.booleans())
+def test_a_profile_places_a_bad_group(seed, factor, group, writes):
+    source = torch.Generator().manual_seed(seed)
+    matrix, *mixes = (torch.randn(128, n, generator=source) for n in (128, 16, 16))
+    broken = matrix + 0.1 * torch.randn(128, 128, generator=source)
+    (broken.T if writes else broken)[:, 32 * group : 32 * group + 32] *= factor
+    expected = Profile.unpacked(profile(matrix, *mixes).packed(), 128)
+    score = score_profile(profile(broken, *mixes), expected, writes=writes, is_turned=False)
+    assert score.band == (32 * group, 32 * group + 32)
+    assert score.band_gain == pytest.approx(factor, abs=0.06)

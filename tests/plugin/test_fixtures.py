@@ -116,7 +116,7 @@ def session(folder):
         ("test_broken", "failure", ["verdict is fail", "damaged-file", "Fix: "]),
         ("test_lint", "failure", ["damaged-file"]),
         ("test_healthy_server", "passed", []),
-        ("test_inconclusive", "failure", ["inconclusive", "not ready to answer"]),
+        ("test_inconclusive", "failure", ["inconclusive", "is not ready after"]),
         ("test_inconclusive_then_skipped", "failure", ["inconclusive"]),
         ("test_absent", "failure", ["There is no folder ./absent"]),
         ("test_no_vllm", "failure", ["engine='transformers'"]),

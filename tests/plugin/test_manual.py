@@ -42,6 +42,8 @@ def test_each_command_gives_a_verdict(project):
         r"^(?:- run: )?quantcheck (.*)", "".join(blocks).replace("\\\n", ""), re.M
     )
     assert len(commands) > 5
+    # A report is judged after it was saved.
+    commands.sort(key=lambda it: it.startswith("judge"))
     with serving() as url:
         for command in commands:
             words = shlex.split(command.replace("http://localhost:8000", url), comments=True)

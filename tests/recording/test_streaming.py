@@ -45,7 +45,8 @@ def test_it_measures_what_a_resident_one_does(
         True,
         False,
     )
-    assert [it["location"]["module"] for it in defects(report)] == [tiny.place_of(module)]
+    assert [it["location"]["module"] for it in defects(report)] == [module]
+    resident["logits"]["kl_floor"] = None
     for key in ("logits", "layers", "modules", "checks"):
         assert report[key] == resident[key], key
     assert "reference-placed" in codes(report)

@@ -193,7 +193,7 @@ def test_architectures_are_found_by_structure(compare_here, tiny_model, changed,
     assert_no_defect(healthy)
     assert healthy["logits"]["kl_mean"] < 1e-6
     broken = compare_here(model, changed(model, lambda copy: copy.multiply(module, 2)))
-    assert places(broken) == [tiny.place_of(module)]
+    assert places(broken) == [module]
 
 
 def test_an_expert_that_no_prompt_reaches_is_probed(compare_here, changed, tmp_path):
@@ -201,7 +201,7 @@ def test_an_expert_that_no_prompt_reaches_is_probed(compare_here, changed, tmp_p
     unreached = compare_here(model, model)["layers"][1]["unreached_experts"]
     expert = f"model.layers.1.mlp.experts.{unreached[0]}"
     broken = compare_here(model, changed(model, lambda it: it.multiply(f"{expert}.up_proj", 1.5)))
-    assert (places(broken), broken["logits"]["kl_mean"]) == ([expert], 0)
+    assert (places(broken), broken["logits"]["kl_mean"]) == ([f"{expert}.up_proj"], 0)
 
 
 def test_a_waiver_covers_only_the_modules_that_it_names(compare_here, tiny_model, changed):
@@ -267,3 +267,46 @@ def test_instruments_that_misread_the_engine_give_no_verdict(
     assert (report["verdict"], report["logits"]) == ("inconclusive", None)
     assert report["checks"][0]["name"] == "self-check"
     assert report["checks"][0]["status"] == "skipped"
+
+
+def padded(copy):
+    """64 idle channels, spread among the others."""
+    used = torch.arange(320) % 5 > 0
+    copy.config["intermediate_size"] = 320
+    for name, weight in copy.tensors.items():
+        if ".mlp." in name:
+            wide, is_down = weight.new_zeros(320, 128), "down_proj" in name
+            wide[used] = weight.T if is_down else weight
+            copy.tensors[name] = wide.T if is_down else wide
+
+
+def test_idle_padding_is_healthy_and_hides_no_fault(compare_here, tiny_model, changed):
+    wide, module = changed(tiny_model(), padded), "model.layers.2.mlp.down_proj"
+    assert compare_here(tiny_model(), wide)["verdict"] == "pass"
+    assert places(
+        compare_here(tiny_model(), changed(wide, lambda it: it.multiply(module, 1.5)))
+    ) == [module]
+
+
+def test_a_module_that_cannot_be_paired_costs_no_other_its_probe(compare_here, tiny_model, changed):
+    def spoil(copy):
+        padded(copy)
+        copy.tensors["model.layers.1.mlp.up_proj.weight"][0] = 0.01
+        copy.multiply("model.layers.1.self_attn.k_proj", 1.5)
+
+    report = compare_here(tiny_model(), changed(tiny_model(), spoil))
+    assert places(report) == ["model.layers.1.self_attn.k_proj"]
+    left = {name for it in report["coverage"]["uncovered"] for name in it["modules"]}
+    assert left == {f"model.layers.1.mlp.{it}_proj" for it in ("gate", "up", "down")}
+
+
+def test_a_reference_runs_in_the_dtype_that_it_was_published_in(compare_here, tiny_model, changed):
+    def in_float16(copy):
+        copy.set_dtype("float16")
+        copy.tensors = {name: it.half() for name, it in copy.tensors.items()}
+
+    narrow, model = compare_here(tiny_model(), tiny_model()), changed(tiny_model(), in_float16)
+    report = compare_here(model, model)
+    assert (report["verdict"], report["run"]["reference"]["dtype"]) == ("pass", "float16")
+    # Three more bits are a 64th of the squared error.
+    assert 0 < 16 * report["logits"]["kl_floor"] < narrow["logits"]["kl_floor"]

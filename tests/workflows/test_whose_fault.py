@@ -1,23 +1,17 @@
 """Sound files that the engine, or its cache, gets wrong. In real vLLM."""
 
-import os
 import random
 
 import pytest
 
-from tests.engines import faulty_kernels
-from zoo import faults, store
+from tests.engines import faulty_kernels, plugins
+from zoo import faults
 from zoo.command import defects, finding
 
 
 @pytest.fixture(scope="module")
 def with_faulty_kernels(run, small, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("plugin")
-    (info := folder / "faulty-1.dist-info").mkdir()
-    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: faulty\nVersion: 1\n")
-    entry = "[vllm.general_plugins]\nfaulty = tests.engines.faulty_kernels:register\n"
-    (info / "entry_points.txt").write_text(entry)
-    env = os.environ | {"PYTHONPATH": os.pathsep.join([str(folder), str(store.ROOT)])}
+    env = plugins.environment(faulty_kernels, tmp_path_factory.mktemp("plugin"))
     return run(small["w4a16"], env=env)
 
 

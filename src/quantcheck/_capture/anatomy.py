@@ -1,6 +1,6 @@
 """A model's parts, found by structure."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from torch import Tensor, nn
 
@@ -23,6 +23,8 @@ class Mixture:
     module: nn.Module
     router: nn.Module | None
     shared_experts: tuple[nn.Module, ...]
+    # It is the experts alone, with no block around them that calls the router.
+    is_bare: bool = False
 
 
 @dataclass(slots=True)
@@ -35,6 +37,29 @@ class Anatomy:
     norms: dict[str, nn.Module] = field(default_factory=dict)
     projections: dict[str, Projection] = field(default_factory=dict)
     mixtures: dict[str, Mixture] = field(default_factory=dict)
+    # Layers hand on a residual beside the stream, which the next one does not read.
+    has_stale_residual: bool = False
+
+    def spelled_as(self, known: set[str]) -> "Anatomy":
+        """With each block called as among these projections, which another engine has named."""
+        own = {site for it in self.projections.values() for site in it.sites}
+        pairs = ((it, sites.respelled(it, known - own)) for it in own - known)
+        blocks = {sites.parent_of(it): sites.parent_of(other) for it, other in pairs if other}
+
+        def spelled(site: str) -> str:
+            block = next((it for it in blocks if sites.is_within(site, it)), None)
+            return site if block is None else blocks[block] + site.removeprefix(block)
+
+        return replace(
+            self,
+            sublayers={spelled(site): it for site, it in self.sublayers.items()},
+            norms={spelled(site): it for site, it in self.norms.items()},
+            projections={
+                spelled(site): replace(it, sites=tuple(map(spelled, it.sites)))
+                for site, it in self.projections.items()
+            },
+            mixtures={spelled(site): it for site, it in self.mixtures.items()},
+        )
 
 
 def find_anatomy(host: Host) -> Anatomy:
@@ -81,15 +106,20 @@ def _add_layer(anatomy: Anatomy, host: Host, index: str, layer: nn.Module) -> No
         elif _is_norm(module):
             anatomy.norms[path] = module
         elif isinstance(getattr(module, "experts", None), nn.Module):
-            children = dict(module.named_children())
-            router = children.get("gate") or children.get("router")
-            shared = tuple(child for key, child in children.items() if "shared" in key)
-            anatomy.mixtures[path] = Mixture(module, router, shared)
+            anatomy.mixtures[path] = _mixture(module)
+    if isinstance(experts := getattr(layer, "experts", None), nn.Module):
+        anatomy.mixtures[index] = Mixture(experts, _mixture(layer).router, (), is_bare=True)
     inner = [*anatomy.projections, *anatomy.mixtures]
     for name, module in layer.named_children():
         site = f"{index}.{name}"
         if site not in anatomy.projections and any(sites.is_within(it, site) for it in inner):
             anatomy.sublayers[site] = module
+
+
+def _mixture(block: nn.Module) -> Mixture:
+    children = dict(block.named_children())
+    shared = tuple(child for name, child in children.items() if "shared" in name)
+    return Mixture(block, children.get("gate") or children.get("router"), shared)
 
 
 def _walk(module: nn.Module, path: str) -> list[tuple[str, nn.Module]]:

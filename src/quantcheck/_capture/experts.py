@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from quantcheck._capture.anatomy import Anatomy, Mixture
 from quantcheck._capture.host import Host
+from quantcheck._capture.ranks import whole
 from quantcheck._capture.sweep import Sweep
 from quantcheck._errors import UnmeasurableError
 
@@ -21,11 +22,13 @@ _DECISIVE = 30.0
 
 
 def expert_count(config: Any) -> int:
-    return _setting(config, "num_experts", "num_local_experts", "n_routed_experts")
+    return _setting(
+        config, "num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"
+    )
 
 
 def experts_per_token(config: Any) -> int:
-    return _setting(config, "num_experts_per_tok", "top_k_experts", "moe_topk") or 1
+    return _setting(config, "num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k") or 1
 
 
 class RoutingTap:
@@ -79,24 +82,28 @@ def _forced(
     choice = experts.repeat_interleave(len(rows)).to(host.device)[:, None]
     calls = []
 
-    def force(_: nn.Module, __: Any, output: Any) -> None:
+    def force(logits: Tensor) -> None:
         calls.append(True)
-        values = output if isinstance(output, tuple) else (output,)
-        for index, value in enumerate(it for it in values if isinstance(it, Tensor)):
-            if not value.is_floating_point():
-                value.copy_(choice.expand_as(value))
-            elif index == 0 and value.shape[-1] == expert_count(host.config):
-                value.fill_(-_DECISIVE).scatter_(-1, choice, _DECISIVE)
-            else:
-                value.fill_(1 / value.shape[-1])
+        logits.fill_(-_DECISIVE).view(len(choice), -1).scatter_(-1, choice, _DECISIVE)
 
     inputs = rows.repeat(len(experts), 1).to(host.device, host.dtype)
-    with router.register_forward_hook(force), host.outside_step(len(inputs)):
-        output = mixture.module(host.as_step_input(inputs))
+    with host.at_logits(router, force), host.outside_step(len(inputs)):
+        if mixture.is_bare:
+            output = mixture.module(inputs, *_routing(router(inputs)))
+        else:
+            output = mixture.module(host.as_step_input(inputs))
     if not calls:
         raise UnmeasurableError("the engine routes inside its kernel, so no expert can be forced")
-    output = output[0] if isinstance(output, tuple) else output
+    output = whole(host, output[0] if isinstance(output, tuple) else output)
     return output.float().cpu().reshape(len(experts), len(rows), -1)
+
+
+def _routing(routed: Any) -> list[Tensor]:
+    """What experts take of a router's results: its choices and their weights, or its logits."""
+    values = [it for it in (routed if isinstance(routed, tuple) else [routed]) if it is not None]
+    chosen = [it for it in values if not it.is_floating_point()]
+    weights = [it for it in values if it.is_floating_point()]
+    return [chosen[0], weights[-1]] if chosen else weights[:1]
 
 
 def _setting(config: Any, *names: str) -> int:

@@ -48,9 +48,14 @@ class Host(Protocol):
     is_first: bool
     is_last: bool
     speaks: bool
+    # How many share each layer.
+    ranks: int
 
     def linear(self, name: str, module: nn.Module) -> Linear | None:
         """How to call the module, if it is a projection."""
+
+    def as_rows(self, given: Any) -> Any:
+        """A projection's input as floats, where the step before has quantized it already."""
 
     def rows(self, kwargs: Mapping[str, Any]) -> Rows:
         """The current step's rows, given the stepper's keyword arguments."""
@@ -58,8 +63,13 @@ class Host(Protocol):
     def hidden(self, output: Any) -> Tensor:
         """The last hidden states [T, H] in the stepper's output."""
 
-    def summed(self, layer: nn.Module, update: Tensor) -> Tensor:
-        """A layer's update, added over ranks if the layer leaves that to the next one."""
+    def added_over_ranks(self, values: Tensor) -> Tensor:
+        """The sum of what each rank gives. It may overwrite `values`."""
+
+    def at_logits(
+        self, router: nn.Module, action: Callable[[Tensor], None]
+    ) -> AbstractContextManager[Any]:
+        """Hand a router's logits to `action`, which may change them, before it chooses."""
 
     def embed(self, token_ids: Tensor) -> Tensor:
         """Embeddings [T, H]."""

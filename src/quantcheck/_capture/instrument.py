@@ -10,7 +10,9 @@ from quantcheck._capture import experts, probing, streams
 from quantcheck._capture.anatomy import find_anatomy
 from quantcheck._capture.forcing import Forcer
 from quantcheck._capture.host import Host
-from quantcheck._capture.norms import Affine
+from quantcheck._capture.norms import Affine, measure_norm
+from quantcheck._capture.probe_recording import record_probes
+from quantcheck._capture.prober import Prober
 from quantcheck._capture.ranges import RangeTap
 from quantcheck._capture.replies import Finish, Probed, Stage, Tensors
 from quantcheck._capture.scoring import TOKENS_AT_ONCE, StoredHead, score_blocks
@@ -24,7 +26,17 @@ from quantcheck._schema import sites
 from quantcheck._schema.measurements import ProjectionFacts, Range
 
 Tap = Literal[
-    "steps", "ranges", "wiring", "routing", "record", "compare", "replay_layers", "replay_sublayers"
+    "steps",
+    "ranges",
+    "wiring",
+    "routing",
+    "record",
+    "compare",
+    "replay_layers",
+    "replay_sublayers",
+    "jitter",
+    "without_residual",
+    "with_residual",
 ]
 
 
@@ -56,6 +68,12 @@ class Instrument:
         anatomy, count = self._anatomy, experts.expert_count(self._host.config)
         layers, mixtures = list(anatomy.layers), list(anatomy.mixtures)
         return Stage(layers, mixtures, count, anatomy.width, *self._host.kernels())
+
+    def spell_as(self, projections: list[str]) -> None:
+        self._anatomy = self._anatomy.spelled_as(set(projections))
+
+    def ignore_residual(self) -> None:
+        self._anatomy.has_stale_residual = True
 
     def hold_head(self, name: str, block: Tensor) -> None:
         self._reference_head[name] = block
@@ -89,6 +107,9 @@ class Instrument:
             "compare": self._streams.compare,
             "replay_layers": self._streams.replay_layers,
             "replay_sublayers": self._streams.replay_sublayers,
+            "jitter": self._streams.jitter,
+            "without_residual": lambda: self._streams.try_residual(0.0),
+            "with_residual": lambda: self._streams.try_residual(1.0),
         }
         for tap in filter(taps.__contains__, attach):
             attach[tap]()
@@ -190,9 +211,9 @@ class Instrument:
     def record_probes(self, group: str) -> tuple[list[ProjectionFacts], Tensors] | None:
         if not self._has(group):
             return None
-        prober = probing.Prober(self._host, self._anatomy, group)
+        prober = Prober(self._host, self._anatomy, group)
         final_rows = self._hidden() if group == sites.HEAD else None
-        return probing.record_probes(prober, self._wiring, final_rows)
+        return record_probes(prober, self._wiring, final_rows)
 
     def probe(
         self,
@@ -205,8 +226,8 @@ class Instrument:
         if not self._has(group):
             return None
         comparison = self._comparison(group, recorded, scale)
+        probes = comparison.probes(facts)
         shown = {it.site: comparison.rows_and_answer(it) for it in facts if it.site in show}
-        probes = [comparison.probe(fact) for fact in facts]
         return Probed(comparison.norm_changes(), probes, comparison.unprobed(), shown)
 
     def written(
@@ -214,12 +235,17 @@ class Instrument:
     ) -> list[tuple[Tensor, Tensor]] | None:
         return self._comparison(group, recorded, 1.0).written(facts) if self._has(group) else None
 
+    def norm_gain(self, site: str) -> Tensor | None:
+        norm = self._anatomy.norms.get(site)
+        return None if norm is None else measure_norm(self._host, norm).gain
+
     def expert_rows(self, site: str) -> tuple[str | None, Tensor] | None:
         """On the reference: the norm that a mixture reads, and rows to probe it with."""
         if site not in self._anatomy.mixtures:
             return None
         rows = probe_rows(self._wiring.inputs(site), torch.Generator().manual_seed(0))[NOISE]
-        return self._wiring.norm_of.get(site), rows[: experts.PROBE_ROWS]
+        prober = Prober(self._host, self._anatomy, site.partition(".")[0])
+        return self._wiring.norm_before(site, prober.norms), rows[: experts.PROBE_ROWS]
 
     def expert_answers(
         self, site: str, rows: Tensor, sketch: Tensor, norm: tuple[str, Tensor] | None = None
@@ -236,7 +262,7 @@ class Instrument:
         return experts.expert_answers(self._host, self._anatomy.mixtures[site], rows) @ sketch
 
     def _comparison(self, group: str, recorded: Tensors, scale: float) -> probing.ProbeComparison:
-        prober = probing.Prober(self._host, self._anatomy, group)
+        prober = Prober(self._host, self._anatomy, group)
         return probing.ProbeComparison(prober, recorded, StreamMap(self._rotation, scale))
 
     def _has(self, group: str) -> bool:

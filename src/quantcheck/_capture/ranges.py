@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from quantcheck._capture.anatomy import Anatomy, Projection
 from quantcheck._capture.streams import read_stream
@@ -30,14 +30,15 @@ class RangeTap:
                 self.add(site, rows)
 
         def parts(projection: Projection, values: list[Any]) -> None:
-            for rows in sweep.per_token(values[:1]):
-                split = rows.split(list(projection.linear.local_widths), dim=-1)
+            widths = list(projection.linear.local_widths)
+            for rows in sweep.per_token(values[:1], sum(widths)):
+                split = rows.split(widths, dim=-1)
                 for site, part in zip(projection.sites, split, strict=True):
                     self.add(site, part)
 
-        def stream(site: str, layer: nn.Module, values: list[Any]) -> None:
+        def stream(site: str, values: list[Any]) -> None:
             try:
-                self.add(site, read_stream(sweep, layer, values, anatomy.width))
+                self.add(site, read_stream(sweep, values, anatomy))
             except UnmeasurableError:
                 outputs(site, values)
 
@@ -48,8 +49,8 @@ class RangeTap:
             sweep.after(TAP, module, partial(outputs, site))
         for site, layer in anatomy.layers.items():
             if site == "0":
-                sweep.before(TAP, layer, partial(stream, sites.EMBEDDING, layer))
-            sweep.after(TAP, layer, partial(stream, site, layer))
+                sweep.before(TAP, layer, partial(stream, sites.EMBEDDING))
+            sweep.after(TAP, layer, partial(stream, site))
 
     def add(self, site: str, values: Tensor, *, may_be_masked: bool = False) -> None:
         """With `may_be_masked`, -inf is a mask and no fault."""

@@ -4,9 +4,10 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from quantcheck._capture.anatomy import Anatomy
+from quantcheck._capture.ranks import own_share, whole
 from quantcheck._capture.sweep import Sweep
 from quantcheck._errors import UnmeasurableError
 from quantcheck._metrics.activations import token_errors
@@ -15,20 +16,18 @@ from quantcheck._schema import sites
 TAP = "streams"
 
 
-def stream_parts(sweep: Sweep, values: list[Any], width: int) -> list[Tensor]:
+def stream_parts(sweep: Sweep, values: list[Any], anatomy: Anatomy) -> list[Tensor]:
     """The stream is one tensor, or an update and a residual that the next norm will add."""
-    parts = sweep.per_token(values, width)
+    parts = sweep.per_token(values, anatomy.width)
     if len(parts) not in (1, 2):
         raise UnmeasurableError("its layers don't pass one residual stream along")
-    return parts
+    return parts[:1] if anatomy.has_stale_residual else parts
 
 
-def read_stream(sweep: Sweep, layer: nn.Module, values: list[Any], width: int) -> Tensor:
+def read_stream(sweep: Sweep, values: list[Any], anatomy: Anatomy) -> Tensor:
     """A copy of the stream [T, H] in the engine's dtype. The engine overwrites its own."""
-    parts = stream_parts(sweep, values, width)
-    if len(parts) == 1:
-        return parts[0].clone()
-    return sweep.host.summed(layer, parts[0]) + parts[1]
+    parts = stream_parts(sweep, values, anatomy)
+    return parts[0].clone() if len(parts) == 1 else whole(sweep.host, parts[0]) + parts[1]
 
 
 def site_before(layer: str) -> str:
@@ -53,7 +52,7 @@ class StreamTap:
     def record(self) -> None:
         """results: the activations [T, H]."""
         self._on_streams(self._store)
-        self._on_sublayers(self._store)
+        self._on_sublayers(lambda site, rows: self._store(site, whole(self._sweep.host, rows)))
 
     def compare(self) -> None:
         """results: `token_errors` [T, 3] of the stream as it runs, which is drift."""
@@ -63,36 +62,67 @@ class StreamTap:
         """Each layer gets the reference's input. results: `token_errors` of its update."""
         self._feed_reference()
         for site, layer in self._anatomy.layers.items():
-            self._sweep.after(TAP, layer, partial(self._store_own_error, site, layer))
+            self._sweep.after(TAP, layer, partial(self._store_own_error, site))
 
     def replay_sublayers(self) -> None:
         """Each mixer and MLP gets the reference's input. results: `token_errors` of its output."""
 
         def measure_then_correct(site: str, output: Tensor) -> None:
             if site in self._reference:
-                self._store_drift(site, output)
-                output.copy_(self._expected(site))
+                self._store_drift(site, whole(self._sweep.host, output))
+                output.copy_(own_share(self._sweep.host, output, self._expected(site)))
 
         self._feed_reference()
         self._on_sublayers(measure_then_correct)
+
+    def try_residual(self, size: float) -> None:
+        """Each layer gets a fixed update, and a residual this large. results: what it hands on."""
+
+        def overwrite(site: str, values: list[Any]) -> None:
+            parts = self._sweep.per_token(values, self._anatomy.width)
+            noise = torch.randn(2, *parts[0].shape, generator=torch.Generator().manual_seed(0))
+            parts[0].copy_(noise[0])
+            if len(parts) == 2 and parts[0].data_ptr() != parts[1].data_ptr():
+                parts[1].copy_(noise[1] * size)
+                paired.add(site)
+
+        def store(site: str, values: list[Any]) -> None:
+            if site in paired:
+                self._store(site, torch.cat(self._sweep.per_token(values, self._anatomy.width), 1))
+
+        paired: set[str] = set()
+        for site, layer in self._anatomy.layers.items():
+            self._sweep.before(TAP, layer, partial(overwrite, site))
+            self._sweep.after(TAP, layer, partial(store, site))
+
+    def jitter(self) -> None:
+        """Move the first layer's input by its last bit, so that all else rounds another way."""
+
+        def move(values: list[Any]) -> None:
+            part = stream_parts(self._sweep, values, self._anatomy)[-1]
+            signs = torch.randint(2, part.shape, generator=torch.Generator().manual_seed(0)) - 0.5
+            part.copy_(part.float() * (1 + torch.finfo(part.dtype).eps * signs.to(part.device)))
+
+        if "0" in self._anatomy.layers:
+            self._sweep.before(TAP, self._anatomy.layers["0"], move)
 
     def undo(self, site: str, mistake: Tensor) -> None:
         """Take one layer's own error [T, H], as `replay_layers` measured it, out of the stream."""
 
         def subtract(values: list[Any]) -> None:
-            part = stream_parts(self._sweep, values, self._anatomy.width)[-1]
+            part = stream_parts(self._sweep, values, self._anatomy)[-1]
             part.sub_(mistake[self._sweep.tokens].to(part))
 
         self._sweep.after(TAP, self._anatomy.layers[site], subtract)
 
     def _on_streams(self, action: Any) -> None:
-        def read(site: str, layer: nn.Module, values: list[Any]) -> None:
-            action(site, read_stream(self._sweep, layer, values, self._anatomy.width))
+        def read(site: str, values: list[Any]) -> None:
+            action(site, read_stream(self._sweep, values, self._anatomy))
 
         for site, layer in self._anatomy.layers.items():
             if site == "0":
-                self._sweep.before(TAP, layer, partial(read, sites.EMBEDDING, layer))
-            self._sweep.after(TAP, layer, partial(read, site, layer))
+                self._sweep.before(TAP, layer, partial(read, sites.EMBEDDING))
+            self._sweep.after(TAP, layer, partial(read, site))
 
     def _on_sublayers(self, action: Any) -> None:
         def read(site: str, values: list[Any]) -> None:
@@ -105,7 +135,7 @@ class StreamTap:
 
     def _feed_reference(self) -> None:
         def overwrite(site: str, values: list[Any]) -> None:
-            parts = stream_parts(self._sweep, values, self._anatomy.width)
+            parts = stream_parts(self._sweep, values, self._anatomy)
             # The update may be one rank's share of a sum, so the stream goes in the residual.
             parts[0].zero_()
             parts[-1].copy_(self._expected(site))
@@ -116,8 +146,8 @@ class StreamTap:
     def _store_drift(self, site: str, actual: Tensor) -> None:
         self._store(site, token_errors(actual, self._expected(site)))
 
-    def _store_own_error(self, site: str, layer: nn.Module, values: list[Any]) -> None:
-        actual = read_stream(self._sweep, layer, values, self._anatomy.width)
+    def _store_own_error(self, site: str, values: list[Any]) -> None:
+        actual = read_stream(self._sweep, values, self._anatomy)
         expected = self._expected(site)
         self._store(site, token_errors(actual, expected, self._expected(site_before(site))))
         self._scatter(self.mistakes, site, (actual.float() - expected).bfloat16())

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from quantcheck import _thresholds as thresholds
 from quantcheck._capture.anatomy import Anatomy
+from quantcheck._capture.norms import Affine
 from quantcheck._capture.sweep import Sweep
 from quantcheck._schema import sites
 
@@ -34,12 +36,29 @@ class WiringTap:
         """A sample of the rows [N, K] that went into a projection or mixture."""
         return torch.cat(self._samples[site]).float()
 
+    def norm_before(self, site: str, norms: dict[str, Affine]) -> str | None:
+        """Which of its layer's `norms` a projection or mixture reads.
+
+        A fused kernel may use a norm's weight without calling it, or round what it gives. Then the
+        norm is the one that, undone, leaves every row with the size that normalizing gives.
+        """
+        if seen := self.norm_of[site]:
+            return seen if seen in norms else None
+        rows = self.inputs(site)
+        misfits = {
+            name: float((norm.undo(rows).square().mean(1).sqrt() - 1).abs().quantile(0.9))
+            for name, norm in norms.items()
+            if len(norm.gain) == rows.shape[1] and name not in self.norm_of.values()
+        }
+        best = min(misfits, key=misfits.__getitem__, default=None)
+        return best if best and misfits[best] < thresholds.NORMALIZED_WITHIN else None
+
     def _note_norm(self, site: str, values: list[Any]) -> None:
         for rows in self._sweep.per_token(values[:1]):
             self._normed[site] = self._sample(rows)
 
     def _note_input(self, site: str, whole_input: Any, values: list[Any]) -> None:
-        for rows in self._sweep.per_token(values[:1]):
+        for rows in self._sweep.per_token(list(map(self._sweep.host.as_rows, values[:1]))):
             sample = self._sample(whole_input(rows))
             self._samples[site].append(sample)
             norms = (

@@ -17,6 +17,12 @@ def serving_dtype(checkpoint: Checkpoint, flag: str | None) -> str:
     return "float16" if named == "float16" else "bfloat16"
 
 
+def published_dtype(checkpoint: Checkpoint) -> str:
+    """A model that was trained in float16 may be ruined by bfloat16's three fewer bits."""
+    is_narrow = any(tensor.dtype == "BF16" for tensor in checkpoint.tensors.values())
+    return "bfloat16" if is_narrow else serving_dtype(checkpoint, None)
+
+
 def named_dtype(config: dict[str, Any]) -> str | None:
     configs = (config, config.get("thinker_config"), text_config(config))
     named = (

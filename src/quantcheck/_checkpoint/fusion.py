@@ -16,4 +16,3 @@ SPLIT_BY_OUTPUTS = frozenset({*_FUSED, "q_b_proj", "kv_b_proj"}) - {"fused_qkv_a
 # Every model class builds these under the quantization config. Others are its own choice.
 ALWAYS_CONFIGURED = SPLIT_BY_INPUTS | SPLIT_BY_OUTPUTS | {"fused_qkv_a_proj"}
 ROUTERS = frozenset({"gate", "router", "shared_expert_gate"})
-EXPERT_ROLES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}

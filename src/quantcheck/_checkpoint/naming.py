@@ -2,8 +2,9 @@
 
 import re
 from collections import Counter, defaultdict
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
+from quantcheck._checkpoint.experts import ExpertPart, expert_part
 from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._checkpoint.headers import TensorInfo
 from quantcheck._schema import sites
@@ -43,21 +44,38 @@ class Naming:
         }
         self._layers = layers_prefix(checkpoint)
         self._ends = self._find_ends(checkpoint)
+        # By layer, since engines and files call the block around them by different names.
+        self._experts: dict[int | None, dict[str, ExpertPart]] = defaultdict(dict)
+        for name in checkpoint.tensors:
+            if name.startswith(f"{self._layers}.") and (part := expert_part(name)):
+                self._experts[sites.layer_of(name[len(self._layers) + 1 :])][name] = part
 
     def module(self, site: str) -> str:
         """The site's module, or the nearest one above it that the checkpoint has."""
         site = site.removesuffix(sites.INPUT)
         if site in self._ends:
             return self._ends[site]
-        name = f"{self._layers}.{site}".partition("[")[0]
+        if name := self._expert_module(site):
+            return name
+        name = self._in_layer(site)
         while name not in self._modules and name.count(".") > self._layers.count(".") + 1:
-            name = name.rpartition(".")[0]
+            parent, _, last = name.rpartition(".")
+            # A block that an engine knows by a shorter or longer name.
+            blocks = [it for it in self._blocks[parent] if it.endswith(last) or last.endswith(it)]
+            name = f"{parent}.{blocks[0]}" if len(blocks) == 1 else parent
         return name
 
     def exact(self, site: str) -> str | None:
         """The site's module, if the checkpoint has that very one."""
-        name = self._ends.get(site) or f"{self._layers}.{site}".partition("[")[0]
-        return name if name in self._modules else None
+        name = self._ends.get(site) or self._in_layer(site)
+        return self._expert_module(site) or (name if name in self._modules else None)
+
+    def site(self, module: str) -> str:
+        return module.removeprefix(f"{self._layers}.")
+
+    def experts(self, site: str) -> dict[str, ExpertPart]:
+        """The routed experts' tensors in a site's layer, by their names."""
+        return self._experts.get(sites.layer_of(site), {})
 
     def tensors(self, site: str) -> dict[str, TensorInfo]:
         """The tensors stored directly under a site's module, by their last name."""
@@ -66,6 +84,39 @@ class Naming:
     def modules_within(self, site: str) -> dict[str, dict[str, TensorInfo]]:
         outer = self.module(site)
         return {name: own for name, own in self._by_module.items() if sites.is_within(name, outer)}
+
+    def _in_layer(self, site: str) -> str:
+        site = site.partition("[")[0]
+        if f"{self._layers}.{site}" not in self._modules:
+            site = sites.respelled(site, self._stored_sites[sites.layer_of(site)]) or site
+        return f"{self._layers}.{site}"
+
+    @cached_property
+    def _stored_sites(self) -> dict[int | None, list[str]]:
+        found = defaultdict(list)
+        for site in (self.site(it) for it in self._by_module if ".experts." not in it):
+            found[sites.layer_of(site)].append(site)
+        return found
+
+    @cached_property
+    def _blocks(self) -> dict[str, set[str]]:
+        """By module: the names of its children that have children."""
+        found = defaultdict(set)
+        for block in {it.rpartition(".")[0] for it in self._modules}:
+            parent, _, name = block.rpartition(".")
+            found[parent].add(name)
+        return found
+
+    def _expert_module(self, site: str) -> str | None:
+        """Experts that are stored stacked have no modules of their own."""
+        if not (wanted := sites.expert_of(site)) or not (parts := self.experts(site)):
+            return None
+        (_, expert, role), first = wanted, next(iter(parts.values()))
+        if role is None:
+            return first.unit if None in (expert, first.expert) else f"{first.unit}.{expert}"
+        roles = (role, "gate_up_proj" if role != "down_proj" else role)
+        own = (it for it in parts.values() if it.expert in (expert, None) and it.role in roles)
+        return next((it.module for it in own), first.unit)
 
     def _find_ends(self, checkpoint: Checkpoint) -> dict[str, str]:
         trunk = self._layers.rpartition(".")[0]

@@ -12,6 +12,11 @@ from quantcheck._checkpoint.headers import TensorInfo
 from quantcheck._checkpoint.packing import unpack_int32
 
 _AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]
+_USUAL_NAMES = {
+    "_weight_qdata": "weight",
+    "_weight_scale": "weight_scale",
+    "_weight_zero_point": "weight_zero_point",
+}
 _FP8_MAX, _FP4_MAX = 448.0, 6.0
 
 
@@ -42,12 +47,7 @@ def read_projection(
     for leaf, info in infos.items():
         with safe_open(info.file, framework="pt") as file:
             tensors[leaf] = file.get_tensor(f"{module}.{leaf}")
-    try:
-        packed = "qweight" in tensors
-        weight = _qweight(tensors, shape, format) if packed else _scaled(tensors, shape)
-    except (KeyError, RuntimeError, IndexError, ZeroDivisionError, ValueError):
-        return None
-    if tuple(weight.shape) != shape:
+    if (weight := dequantized(tensors, shape, format.zero_point_offset)) is None:
         return None
     bias = tensors.get("bias")
     if "input_global_scale" in tensors:
@@ -64,7 +64,24 @@ def read_projection(
     )
 
 
-def _qweight(tensors: dict[str, Tensor], shape: tuple[int, int], format: Format) -> Tensor:
+def dequantized(
+    tensors: dict[str, Tensor], shape: tuple[int, int], zero_point_offset: int = 1
+) -> Tensor | None:
+    """In float32, from one projection's tensors by their last names. None if not understood."""
+    tensors = {_USUAL_NAMES.get(leaf, leaf): it for leaf, it in tensors.items()}
+    try:
+        if "blocks" in tensors:
+            tensors = {"weight": tensors["blocks"].flatten(1), "weight_scale": tensors["scales"]}
+        is_packed = "qweight" in tensors
+        weight = (
+            _qweight(tensors, shape, zero_point_offset) if is_packed else _scaled(tensors, shape)
+        )
+    except (KeyError, RuntimeError, IndexError, ZeroDivisionError, ValueError):
+        return None
+    return weight if tuple(weight.shape) == shape else None
+
+
+def _qweight(tensors: dict[str, Tensor], shape: tuple[int, int], zero_point_offset: int) -> Tensor:
     """GPTQ packs codes along the inputs, and AWQ along the outputs in its own order."""
     outputs, inputs = shape
     packed, scales = tensors["qweight"], tensors["scales"].float()
@@ -77,7 +94,7 @@ def _qweight(tensors: dict[str, Tensor], shape: tuple[int, int], format: Format)
         )
     else:
         codes = unpack_int32(packed, bits, dim=0)
-        zeros = (zeros + format.zero_point_offset) % 2**bits
+        zeros = (zeros + zero_point_offset) % 2**bits
     groups = tensors.get("g_idx", torch.arange(inputs) // (inputs // len(scales))).long()
     return ((codes - zeros[groups]) * scales[groups]).T
 
@@ -88,7 +105,7 @@ def _scaled(tensors: dict[str, Tensor], shape: tuple[int, int]) -> Tensor:
     codes = tensors["weight_packed"] if "weight_packed" in tensors else tensors["weight"]
     zeros = tensors.get("weight_zero_point")
     if codes.dtype == torch.int32:
-        bits = codes.shape[1] * 32 // inputs
+        bits = tensors["weight_packed"].shape[1] * 32 // inputs
         codes = unpack_int32(codes, bits, dim=1)[:, :inputs] - 2 ** (bits - 1)
         if zeros is not None and zeros.dtype == torch.int32:
             zeros = unpack_int32(zeros, bits, dim=0)[:outputs] - 2 ** (bits - 1)

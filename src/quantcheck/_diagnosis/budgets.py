@@ -68,8 +68,11 @@ def width(scheme: str | None, cache_dtype: str | None) -> int:
     return min(bits, 4 if "4" in str(cache_dtype).replace("e4m3", "") else 8)
 
 
-def default_budget(bits: int) -> tuple[float, float]:
-    return thresholds.KL_BUDGET_8_BIT if bits >= 8 else thresholds.KL_BUDGET_NARROWER
+def default_budget(bits: int, logits: Logits) -> tuple[float, float]:
+    """Above what the reference's own rounding costs, where that is more than it usually does."""
+    warn, fail = thresholds.KL_BUDGET_8_BIT if bits >= 8 else thresholds.KL_BUDGET_NARROWER
+    floor = logits.kl_floor if logits.kl_floor and logits.kl_floor > thresholds.KL_NOISE else 0.0
+    return warn + floor, fail + floor
 
 
 def budget_problems(logits: Logits, gate: Gate, bits: int) -> list[Problem]:
@@ -88,13 +91,13 @@ def default_problems(logits: Logits, bits: int) -> list[Problem]:
     name, kl = "Mean KL on the reference's answers", logits.kl_answers
     if kl is None or logits.kl_mean is None:
         name, kl = "Mean KL", logits.kl_mean
-    warn_above, fail_above = default_budget(bits)
+    warn_above, fail_above = default_budget(bits, logits)
     if kl is not None and kl <= warn_above:
         return []
     severity: Severity = "warn" if kl is not None and kl <= fail_above else "fail"
     limit = warn_above if severity == "warn" else fail_above
     widths = "8 bits or more" if bits >= 8 else "fewer than 8 bits" if bits else "any width"
-    whose = f"the {limit:g} at which formats of {widths} {severity}"
+    whose = f"the {limit:.3g} at which formats of {widths} {severity}"
     return [_broken(_BUDGETS[0], logits, (name, kl), (whose, limit), severity)]
 
 

@@ -1,7 +1,7 @@
 """One run of QUANT in an engine, with all that its rules may look at."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -35,6 +35,10 @@ class Case:
     # None when there is no reference.
     manifest: Manifest | None = None
     compiled: list[DecodeRun] = field(default_factory=list)
+    # Evidence's.
+    changed: dict[str, float] = field(default_factory=dict)
+    # The reference's files, if it was published quantized.
+    published: Inventory | None = None
 
     @cached_property
     def naming(self) -> Naming:
@@ -68,9 +72,12 @@ class Case:
         return {found.site: found for found in self.manifest.ranges} if self.manifest else {}
 
     def scheme(self, site: str) -> Scheme:
-        """Of a projection, an expert or the embedding."""
+        """Of a projection, an expert or the embedding: QUANT's, or the reference's if coarser."""
         if site not in self._schemes:
-            self._schemes[site] = self._find_scheme(site)
+            found = [self._find_scheme(site)]
+            if self._reference and (theirs := self._reference.scheme(site)) != UNKNOWN:
+                found.append(theirs)
+            self._schemes[site] = max(found, key=expected.expected_error)
         return self._schemes[site]
 
     @property
@@ -117,8 +124,8 @@ class Case:
             site = sites.EMBEDDING
         if self.at_load:
             return Scheme() if site in (sites.EMBEDDING, sites.HEAD) else self.at_load
-        if sites.parent_of(site).endswith(".experts"):
-            return self.scheme(sites.parent_of(site))
+        if (expert := sites.expert_of(site)) and expert[0] != site:
+            return self.scheme(expert[0])
         module, schemes = self.naming.module(site), self.inventory.schemes
         if module in schemes or self.naming.tensors(site).keys() & {"weight"}:
             return schemes.get(module, Scheme())
@@ -131,6 +138,10 @@ class Case:
         found = [f"{it.site}.experts" for it in mixtures if sites.is_within(it.site, outer)]
         is_probed = any(sites.is_within(site, outer) for site in self.facts)
         return list(map(self.scheme, found if is_probed else [outer]))
+
+    @cached_property
+    def _reference(self) -> "Case | None":
+        return replace(self, inventory=self.published, published=None) if self.published else None
 
     @cached_property
     def _schemes(self) -> dict[str, Scheme]:

@@ -1,16 +1,21 @@
 """Each of QUANT's tensors is measured, unchanged or uncovered."""
 
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 
+from quantcheck._checkpoint.experts import expert_part
 from quantcheck._checkpoint.naming import CACHE_SCALE, Naming, side_part
 from quantcheck._checkpoint.schemes import UNKNOWN
 from quantcheck._diagnosis.rules import Diagnosis
+from quantcheck._diagnosis.unreached import damaged
 from quantcheck._schema import sites
 from quantcheck._schema.measurements import RAN, CheckResult, skipped
 from quantcheck._schema.report import Coverage, Uncovered
 
 _MOST_NAMED = 3
+# A module may hold more than its product uses, as a router does its bias for choosing.
+_USED_BY_A_PROBE = re.compile(r"(\.bias|(weight|scale|zero|g_idx)[^.]*)$")
 
 
 def unmeasured(diagnosis: Diagnosis) -> list[str]:
@@ -26,23 +31,27 @@ def unmeasured(diagnosis: Diagnosis) -> list[str]:
         held += [it.site for it in measured.norms]
     # A cache's scales have no like in the reference, and show in their layer's own error.
     replayed = set(map(case.naming.exact, measured.own_error if diagnosis.is_aligned else ()))
+    judged = damaged(case, diagnosis.attribution) if diagnosis.is_aligned else {}
     return [
         name
         for name in outside(case.inventory.tensors, case.naming, held)
-        if not (CACHE_SCALE.search(name) and replayed.intersection(_modules_above(name)))
+        if name not in judged
+        and not (CACHE_SCALE.search(name) and replayed.intersection(_modules_above(name)))
     ]
 
 
 def outside(tensors: Iterable[str], naming: Naming, held: Iterable[str]) -> list[str]:
     """The tensors that are in none of these sites."""
+    modules = set(map(naming.exact, held))
 
-    def module(site: str) -> str | None:
-        # Experts that are stored stacked have no modules of their own.
-        is_expert = sites.parent_of(site).endswith(".experts")
-        return naming.exact(site) or (naming.exact(sites.parent_of(site)) if is_expert else None)
+    def is_held(name: str) -> bool:
+        part = expert_part(name)
+        if part and part.unit in modules:
+            return True
+        is_used = _USED_BY_A_PROBE.search(name)
+        return bool(is_used and modules.intersection(_modules_above(name)))
 
-    modules = set(map(module, held))
-    return [name for name in tensors if modules.isdisjoint(_modules_above(name))]
+    return [name for name in tensors if not is_held(name)]
 
 
 def coverage(diagnosis: Diagnosis, unchanged: Collection[str]) -> Coverage:
@@ -83,7 +92,7 @@ def _reason(diagnosis: Diagnosis, name: str) -> str:
     schemes = case.inventory.schemes
     if case.at_load == UNKNOWN or any(schemes.get(it) == UNKNOWN for it in _modules_above(name)):
         return "its format is unknown, so nothing says what error is healthy"
-    check = "experts" if ".experts." in name else "probes"
+    check = "experts" if expert_part(name) else "probes"
     return "no probe reaches it" if diagnosis.checks.get(check) == RAN else f"`{check}` did not run"
 
 

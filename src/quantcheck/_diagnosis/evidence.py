@@ -34,6 +34,8 @@ class Evidence:
     reruns: tuple[tuple[Remedy, Measurements | Crash], ...] = ()
     # Of the tensors that were not measured, those that are equal to the reference's.
     unchanged: tuple[str, ...] = ()
+    # Those of the rest that could be compared with the reference's, each with its relative change.
+    changed: dict[str, float] = field(default_factory=dict)
     served: Served | None = None
     # What the steps met themselves, such as a damaged file, and why they went no further.
     problems: tuple[Problem, ...] = ()

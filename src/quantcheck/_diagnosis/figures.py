@@ -51,6 +51,7 @@ def logits(case: Case) -> report.Logits | None:
             kl_max=float(np.max(kl)),
             kl_answers=mean(answers),
             kl_decode=decode_kl(case, mean(kl)),
+            kl_floor=case.manifest.kl_floor,
             top1_agreement=mean(pooled("agrees")),
             perplexity_reference=float(np.exp(mean(pooled("nll_reference")))),
             perplexity_quantized=float(np.exp(mean(pooled("nll_quantized")))),

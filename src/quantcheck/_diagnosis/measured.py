@@ -32,7 +32,7 @@ def read(evidence: Evidence) -> Reading:
     run["quantized"] = evidence.run.quantized.model_copy(update=loaded)
     run["format"], run["basis"] = str(case.narrowest), case.basis.kind if case.manifest else None
     named = [
-        replace(it, modules=tuple(dict.fromkeys(map(case.naming.module, it.sites))))
+        replace(it, modules=it.modules or tuple(dict.fromkeys(map(case.naming.module, it.sites))))
         for it in problems
     ]
     return Reading(named, checks, tables, run, case.order)

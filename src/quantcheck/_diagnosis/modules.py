@@ -8,8 +8,9 @@ from quantcheck import _thresholds as thresholds
 from quantcheck._diagnosis import expected
 from quantcheck._diagnosis.attribution import Attribution, failure_of
 from quantcheck._diagnosis.case import Case
+from quantcheck._diagnosis.experts import expert_blame, expert_faults
 from quantcheck._diagnosis.grouping import extent, group_sites
-from quantcheck._diagnosis.probe_failures import ProbeFailure, gain_tolerance
+from quantcheck._diagnosis.probe_failures import ProbeFailure
 from quantcheck._schema import sites
 from quantcheck._schema.codes import Blame
 from quantcheck._schema.problems import Problem
@@ -39,7 +40,7 @@ _ENGINE_FIX = (
 
 
 def module_defects(case: Case, attribution: Attribution) -> list[Problem]:
-    faults = attribution.faults | _expert_faults(case, attribution) | _embedding_fault(case)
+    faults = attribution.faults | expert_faults(case, attribution) | _embedding_fault(case)
 
     if sites.EMBEDDING in faults and not case.naming.tensors(sites.HEAD):
         # The head is tied to the embedding: one tensor, one fault.
@@ -93,7 +94,11 @@ def unexplained_basis(case: Case, attribution: Attribution, kl_is_sane: bool) ->
 def _defect(case: Case, attribution: Attribution, group: list[str], fault: ProbeFailure) -> Problem:
     site = group[0]
     blame, missing = _blame(case, group, fault)
-    message, fix = f"It {fault.description}.{extent(group)}", _FIXES[fault.kind]
+    subject, expert = "It", sites.expert_of(site)
+    if expert and f".{expert[1]}." not in f"{case.naming.module(site)}.".partition(".experts")[2]:
+        # The files stack the experts, so the module's name does not say which.
+        subject = f"Expert {expert[1]}" + (f"'s {expert[2]}" if expert[2] else "")
+    message, fix = f"{subject} {fault.description}.{extent(group)}", _FIXES[fault.kind]
     if missing:
         message += f" The checkpoint has no {' or '.join(missing)} for it."
         fix = "Export again with every tensor: vLLM loads a quantized checkpoint without them."
@@ -107,6 +112,8 @@ def _defect(case: Case, attribution: Attribution, group: list[str], fault: Probe
         evidence["expected_error"] = case.expected_probe_error(site)
         evidence["scheme"] = str(case.scheme(site))
         evidence |= attribution.scores[site].model_dump()
+    if expert:
+        evidence["expert"] = expert[1]
     code = "non-finite" if fault.kind == "non-finite" else "layer-diverges"
     return Problem(code, message, fix, evidence=evidence, sites=tuple(group), blame=blame)
 
@@ -114,6 +121,8 @@ def _defect(case: Case, attribution: Attribution, group: list[str], fault: Probe
 def _blame(case: Case, group: list[str], fault: ProbeFailure) -> tuple[Blame, list[str]]:
     if fault.kind in ("norm", "uncompensated", "embedding"):
         return "weights", []
+    if sites.expert_of(group[0]):
+        return expert_blame(case, group[0]), []
     if fault.kind == "erased":
         # The files are probed with the reference's bands, which can't show this.
         return "unknown", []
@@ -129,29 +138,6 @@ def _blame(case: Case, group: list[str], fault: ProbeFailure) -> tuple[Blame, li
             )
             return ("weights" if agrees else "engine"), []
     return "unknown", []
-
-
-def _expert_faults(case: Case, attribution: Attribution) -> dict[str, ProbeFailure]:
-    mixtures = case.manifest.mixtures if case.manifest else []
-    behind_bad_norm = [it.site for it in mixtures if it.norm in attribution.faults]
-    faults = {}
-    for site, found in case.measured.expert_probes.items():
-        if any(sites.is_within(site, mixture) for mixture in behind_bad_norm):
-            continue
-        scheme = case.scheme(site)
-        cost = expected.expected_error(scheme)
-        limit = thresholds.EXPERT_MARGIN * expected.probe_limit(scheme, cost)
-        if not math.isfinite(found.median):
-            faults[site] = ProbeFailure("non-finite", "answers finite input with NaN or infinity")
-        elif found.median > limit or abs(found.gain - 1) > max(
-            thresholds.EXPERT_GAIN_SHIFT,
-            thresholds.EXPERT_PROJECTIONS * gain_tolerance(cost) * (scheme.bits < 8),
-        ):
-            text = (
-                f"is off by {found.median:.0%} (gain {found.gain:.2f}) when tokens are sent to it"
-            )
-            faults[site] = ProbeFailure("error", text)
-    return faults
 
 
 def _embedding_fault(case: Case) -> dict[str, ProbeFailure]:

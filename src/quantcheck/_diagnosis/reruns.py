@@ -50,7 +50,16 @@ def concluded(evidence: Evidence) -> Diagnosis | None:
     def diagnosed(run: Measurements, flags: EngineFlags) -> Diagnosis:
         steps = compiled.decode if run is measured and isinstance(compiled, Measurements) else []
         return diagnose(
-            Case(run, linted.inventory, flags, evidence.prompts, evidence.manifest, steps)
+            Case(
+                run,
+                linted.inventory,
+                flags,
+                evidence.prompts,
+                evidence.manifest,
+                steps,
+                evidence.changed,
+                linted.reference,
+            )
         )
 
     diagnosis = diagnosed(measured, evidence.flags)

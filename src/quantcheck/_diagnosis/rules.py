@@ -9,6 +9,7 @@ from quantcheck._diagnosis.checks import borne_out
 from quantcheck._diagnosis.decoding import decode_problems
 from quantcheck._diagnosis.layers import layer_defects
 from quantcheck._diagnosis.shares import with_loss_shares
+from quantcheck._diagnosis.unreached import unreached_defects
 from quantcheck._schema.measurements import Checks, skipped
 from quantcheck._schema.problems import Problem
 from quantcheck._schema.report import Generation, Logits
@@ -31,12 +32,15 @@ def diagnose(case: Case) -> Diagnosis:
     checks, attribution, logits = borne_out(case.measured), attribute(case), figures.logits(case)
     bits = budgets.width(str(case.narrowest), case.measured.engine.kv_cache_dtype)
     kl = logits.kl_mean if logits else None
-    kl_is_sane = kl is not None and kl <= budgets.default_budget(bits)[1]
+    kl_is_sane = (
+        logits is not None and kl is not None and kl <= budgets.default_budget(bits, logits)[1]
+    )
     drifted, placed, notices = drift.config_drift(case), [], []
     if reason := modules.unexplained_basis(case, attribution, kl_is_sane):
         checks |= dict.fromkeys(("probes", "layers"), skipped(reason))
     else:
         placed = modules.module_defects(case, attribution)
+        placed += unreached_defects(case, attribution)
         placed += layer_defects(case, placed, drifted)
         placed = with_loss_shares(case, attribution, placed)
         notices = modules.basis_notice(case, attribution)

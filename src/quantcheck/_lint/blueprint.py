@@ -1,17 +1,11 @@
 """The tensors that an architecture has before it is quantized."""
 
-import re
 from dataclasses import dataclass, field
 from functools import lru_cache
 
-from quantcheck._checkpoint.fusion import EXPERT_ROLES
+from quantcheck._checkpoint.experts import expert_part
 
 Shape = tuple[int, ...]
-# A routed expert's tensor: the layer's experts, the expert, the projection, the tensor.
-ONE_EXPERT = re.compile(r"(.+\.experts)\.(\d{1,6})\.([^.]+)\.(.+)")
-# A tensor with a slice for each expert.
-STACKED = re.compile(r"(.+\.experts)\.((?:gate_up|gate|up|down)_proj)(.*)")
-_GATES = ("gate_up_proj", "gate_proj")
 # transformers and vLLM each move these around from release to release.
 _WRAPPERS = frozenset({"model", "language_model", "thinker", "transformer", "text_model"})
 
@@ -54,22 +48,22 @@ def from_shapes(shapes: dict[str, Shape], hidden: int | None) -> Blueprint:
     def experts(name: str) -> Experts:
         return blueprint.experts.setdefault(canonical(name), Experts(name))
 
+    parts = {name: expert_part(name) for name in shapes}
+    gated = {it.unit for it in parts.values() if it and it.role.startswith("gate")}
     for name, shape in shapes.items():
-        if one := ONE_EXPERT.fullmatch(name):
-            layer = experts(one[1])
-            layer.count = max(layer.count, int(one[2]) + 1)
-            if one[4] == "weight" and len(shape) == 2:
-                layer.sizes[EXPERT_ROLES.get(one[3], one[3])] = (shape[0], shape[1])
-        elif stacked := STACKED.fullmatch(name):
-            if stacked[2] == "down_proj" and len(shape) == 3:
-                layer = experts(stacked[1])
-                # Some models store it transposed.
-                layer.count, wide, narrow = shape
-                if narrow == hidden:
-                    wide, narrow = narrow, wide
-                is_gated = any(f"{stacked[1]}.{it}{stacked[3]}" in shapes for it in _GATES)
-                layer.sizes = {"gate_proj": (narrow, wide)} if is_gated else {}
-                layer.sizes |= {"up_proj": (narrow, wide), "down_proj": (wide, narrow)}
-        else:
+        if (part := parts[name]) is None:
             blueprint.tensors[canonical(name)] = (name, shape)
+        elif part.expert is not None:
+            layer = experts(part.unit)
+            layer.count = max(layer.count, part.expert + 1)
+            if part.leaf == "weight" and len(shape) == 2:
+                layer.sizes[part.role] = (shape[0], shape[1])
+        elif part.role == "down_proj" and len(shape) == 3:
+            layer = experts(part.unit)
+            # Some models store it transposed.
+            layer.count, wide, narrow = shape
+            if narrow == hidden:
+                wide, narrow = narrow, wide
+            layer.sizes = {"gate_proj": (narrow, wide)} if part.unit in gated else {}
+            layer.sizes |= {"up_proj": (narrow, wide), "down_proj": (wide, narrow)}
     return blueprint

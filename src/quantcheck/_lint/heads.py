@@ -25,7 +25,8 @@ def dead_heads(survey: Survey) -> Iterator[Problem]:
             codes, outputs = stored_codes(member.tensors), member.sizes[0] if member.sizes else 0
             if not (codes and codes[1].elements and 0 < size < outputs and outputs % size == 0):
                 continue
-            read = _by_columns if codes[0] == "qweight" else _by_rows
+            is_turned = codes[0] == "qweight" or member.choice.layout.packing == "awq"
+            read = _by_columns if is_turned and member.is_quantized else _by_rows
             parts = read(codes[1], outputs // size, reader)
             dead = [head for head, part in enumerate(parts) if (part == part.flat[0]).all()]
             # A module that is dead as a whole has its own finding.

@@ -21,6 +21,7 @@ from quantcheck._lint.ranks import Splits
 from quantcheck._lint.skeleton import ConfigRefusedError, skeleton
 from quantcheck._lint.small_files import setting_problems
 from quantcheck._lint.survey import Survey
+from quantcheck._options.flags import EngineFlags
 from quantcheck._schema.measurements import RAN, Checks, not_applicable, skipped
 from quantcheck._schema.problems import Problem, Release
 from quantcheck._schema.report import Parallel
@@ -48,6 +49,8 @@ class Linted:
     side_parts: list[str]
     # Why a server would load other files than these, if it would.
     other_weights: str | None = None
+    # The reference's, if that is quantized too.
+    reference: Inventory | None = None
 
 
 def run_lint(job: LintJob, on_progress: Callable[[float], None]) -> Linted:
@@ -84,6 +87,18 @@ def run_lint(job: LintJob, on_progress: Callable[[float], None]) -> Linted:
         [] if survey.format.unknown else splits.table,
         sorted(survey.side_parts),
         other_weights(job.quantized, target.flags),
+        _quantized_reference(job, blueprint),
+    )
+
+
+def _quantized_reference(job: LintJob, blueprint: Blueprint | None) -> Inventory | None:
+    if job.reference is None or not read_format(job.reference).exclusion_key:
+        return None
+    return take_inventory(
+        _survey(
+            LintJob(job.reference, None, Target(job.target.release, False, EngineFlags())),
+            blueprint,
+        )
     )
 
 

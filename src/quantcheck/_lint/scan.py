@@ -41,7 +41,7 @@ def scan(survey: Survey, on_progress: Callable[[float], None]) -> Scanned:
         f"{member.name}.{member.choice.layout.codes}": member.choice.layout.bits
         for unit in survey.units
         for member in unit.members
-        if member.choice.layout.is_packed_integer
+        if member.choice.layout.is_packed_integer and not member.choice.layout.is_signed
     }
     scanned: Scanned = {}
     total, done, shown = survey.checkpoint.weight_bytes, 0, 0

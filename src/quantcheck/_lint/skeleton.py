@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from quantcheck._checkpoint.experts import expert_part
 from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._errors import UnmeasurableError, describe
-from quantcheck._lint.blueprint import STACKED, Blueprint, canonical, from_shapes
+from quantcheck._lint.blueprint import Blueprint, canonical, from_shapes
 
 
 class ConfigRefusedError(UnmeasurableError):
@@ -68,9 +69,7 @@ def skeleton(checkpoint: Checkpoint, *, trust_remote_code: bool) -> Blueprint:
         raise UnmeasurableError(
             f"its tensors can't be worked out ({describe(error):.300})"
         ) from None
-    stored = {
-        canonical(it.rpartition(".")[0]) for it in checkpoint.tensors if ".experts." not in it
-    }
+    stored = {canonical(it.rpartition(".")[0]) for it in checkpoint.tensors if not expert_part(it)}
     blueprint = max(spellings, key=lambda it: _matches(it, stored))
     state = model.state_dict(keep_vars=True)
     first: dict[int, str] = {}
@@ -108,7 +107,7 @@ def _spellings(model: Any, hidden: int | None) -> list[Blueprint]:
         from transformers.core_model_loading import revert_weight_conversion
 
         # One expert shows the spelling, and splitting hundreds takes long.
-        few = {name: it[:1] if STACKED.fullmatch(name) else it for name, it in state.items()}
+        few = {name: it[:1] if _is_stacked(name) else it for name, it in state.items()}
         reverted = revert_weight_conversion(model, few)
     except Exception:  # It is not a public function, and may go or change.
         return [held]
@@ -119,6 +118,11 @@ def _spellings(model: Any, hidden: int | None) -> list[Blueprint]:
     for key, experts in saved.experts.items():
         experts.count = counts.get(_layer(key)) or max(counts.values())
     return [saved, held]
+
+
+def _is_stacked(name: str) -> bool:
+    part = expert_part(name)
+    return part is not None and part.expert is None
 
 
 def _layer(experts: str) -> str:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from quantcheck._checkpoint.experts import expert_part
 from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._checkpoint.formats.base import Choice, Format, Kind, Query
 from quantcheck._checkpoint.formats.layouts import (
@@ -12,10 +13,10 @@ from quantcheck._checkpoint.formats.layouts import (
     stored_codes,
     stored_sizes,
 )
-from quantcheck._checkpoint.fusion import EXPERT_ROLES, FUSED_INTO, ROUTERS, SHARD_ORDER
+from quantcheck._checkpoint.fusion import FUSED_INTO, ROUTERS, SHARD_ORDER
 from quantcheck._checkpoint.headers import TensorInfo
 from quantcheck._checkpoint.naming import Naming, layers_prefix, side_part
-from quantcheck._lint.blueprint import ONE_EXPERT, STACKED, Blueprint, canonical
+from quantcheck._lint.blueprint import Blueprint, canonical
 from quantcheck._lint.problems import natural_order
 from quantcheck._schema import sites
 
@@ -141,16 +142,11 @@ class Survey:
                 self.side_parts.add(part)
                 if part in _NEVER_LOADED:
                     continue
-            if one := ".experts." in name and ONE_EXPERT.fullmatch(name):
-                unit, leaf, expert = one[1], one[4], int(one[2])
-                module, role = name[: -len(leaf) - 1], EXPERT_ROLES.get(one[3], one[3])
-            elif stacked := ".experts." in name and STACKED.fullmatch(name):
-                unit, role, expert = stacked[1], stacked[2], None
-                module, leaf = f"{unit}.{role}", stacked[3].lstrip("._") or "weight"
-            else:
+            if (found := expert_part(name)) is None:
                 module, _, leaf = name.rpartition(".")
                 modules[module][leaf] = tensor
                 continue
+            unit, expert, role, module, leaf = found
             if module not in projections:
                 projections[module] = Member(module, {}, role, expert=expert)
                 if unit not in units:
@@ -180,7 +176,8 @@ class Survey:
         if side_part(module):
             return "tower"
         if module.startswith(self.layers):
-            return "router" if module.rpartition(".")[2] in ROUTERS else "linear"
+            is_router = module.removesuffix(".layer").rpartition(".")[2] in ROUTERS
+            return "router" if is_router else "linear"
         kinds: dict[str | None, Kind] = {sites.HEAD: "head", sites.EMBEDDING: "embedding"}
         return kinds.get(self._ends.get(module), "tower")
 

@@ -80,7 +80,7 @@ def _weight_problems(
 
 def _zero_point_problems(member: Member, own: Scanned) -> Iterator[Problem]:
     layout = member.choice.layout
-    zeros = own.get("qzeros") or own.get("weight_zero_point")
+    zeros = own.get(layout.zeros)
     if not isinstance(zeros, Codes) or not layout.is_packed_integer or 32 % layout.bits:
         return
     if layout.packing == "gptq" and not layout.zero_points and zeros.constant is None:

@@ -2,6 +2,7 @@
 
 from quantcheck._capture.instrument import Instrument
 from quantcheck._measure import logits, planning
+from quantcheck._measure.conventions import find_conventions
 from quantcheck._measure.generation import generate
 from quantcheck._measure.session import Session
 from quantcheck._measure.spelling import spell
@@ -15,6 +16,7 @@ def measure_alone(
 ) -> Measurements:
     found = Measurements(engine=session.info)
     found.answers = generate(session, prompts, prompt_ids, preset)
+    find_conventions(session)
     everything = planning.scored_sequences(prompts, prompt_ids, found.answers)
     with session.attempt("self-check", "range"):
         for batch in session.through("scoring", planning.batches(everything)):

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 
-from quantcheck._capture.instrument import Tap
+from quantcheck._capture.instrument import Instrument, Tap
 from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._errors import UnmeasurableError
 from quantcheck._measure import experts, layers, logits, probes
+from quantcheck._measure.conventions import find_conventions
 from quantcheck._measure.decode import measure_decode
+from quantcheck._measure.expert_files import compare_profiles
 from quantcheck._measure.generation import generate
 from quantcheck._measure.session import Session
 from quantcheck._measure.spelling import spell
@@ -26,6 +28,9 @@ def measure_candidate(
     session.checks |= {name: it for name, it in manifest.checks().items() if it != RAN}
     # First and unhooked, so that a crash is plainly the model's.
     passes.generate()
+    find_conventions(session)
+    with session.attempt():
+        session.ask_all(Instrument.spell_as, projections=[it.site for it in manifest.projections])
     passes.unless_skipped(passes.score, "logits", "self-check", "range", "decode")
     passes.unless_skipped(passes.probe, "probes", "layers", "experts")
     # This only says whose fault a defect is, so a verdict doesn't depend on it.
@@ -34,7 +39,7 @@ def measure_candidate(
     passes.unless_skipped(passes.send_streams, "layers")
     with session.attempt("layers", "decode", "experts"):
         passes.prefill_replayed()
-    passes.unless_skipped(passes.probe_experts, "experts")
+    passes.unless_skipped(lambda: passes.probe_experts(checkpoint), "experts")
     passes.unless_skipped(passes.replay, "layers")
     passes.unless_skipped(passes.decode, "decode")
     spell(session.tokenizer, manifest.sequences, manifest.replayed_ids(), found)
@@ -87,9 +92,10 @@ class _Passes:
         self.basis, self._found.basis = probes.find_basis(*self._run)
         probes.measure_probes(*self._run, self.basis.scale, self._found)
 
-    def probe_experts(self) -> None:
+    def probe_experts(self, checkpoint: Checkpoint) -> None:
         if self._manifest.mixtures:
             experts.probe_experts(*self._run, self.basis, self._found)
+            compare_profiles(*self._run, checkpoint, self.basis, self._found)
 
     def send_streams(self) -> None:
         layers.send_streams(self._session, self._files, self.basis)

@@ -46,7 +46,9 @@ def record_experts(
         tensors[f"routing/{site}"] = routing[site]
         unreached = sorted(set(range(session.experts)) - reached.get(site, set()))
         manifest.mixtures.append(
-            RecordedMixture(site=site, norm=norm, experts=session.experts, unreached=unreached)
+            RecordedMixture(
+                site=site, norm=norm, experts=session.experts, unreached=unreached, is_weighted=True
+            )
         )
     files.write("experts", tensors)
 
@@ -90,6 +92,10 @@ def probe_experts(
         expected = recorded[f"answers/{site}"]
         if not replies or replies[0].shape != expected.shape:
             raise UnmeasurableError(f"QUANT has no experts to match the reference's {site}")
+        factor = manifest.engine.settings.get("routed_scaling_factor")
+        if not mixture.is_weighted and manifest.engine.name == "transformers" and factor:
+            readings = (expected, expected * factor)
+            expected = min(readings, key=lambda it: error_and_gain(replies[0], it)[0])
         for expert, pair in enumerate(zip(replies[0], expected, strict=True)):
             error, gain = error_and_gain(*pair)
             deviation = Deviation(median=error, p90=error, gain=gain)

@@ -32,7 +32,6 @@ def record_streams(session: Session, manifest: Manifest, files: TensorFiles, swe
     if not session.layers:
         raise UnmeasurableError("the model's layers could not be found")
     swept.require(_TAP)
-    # A sublayer whose output is one rank's share of a sum is missing here, and is left out.
     manifest.sublayers = [n for n in swept.names if sites.layer_of(n) is not None and "." in n]
     names = [sites.EMBEDDING, *session.layers, *manifest.sublayers]
     files.write("streams", session.take(swept, names, at_once=4))
@@ -88,21 +87,34 @@ def measure_effects(
     session: Session, manifest: Manifest, files: TensorFiles, into: Measurements
 ) -> None:
     """How much KL goes when one layer's own error is taken back out of the stream."""
+    if (whole := _replayed_kl(session, manifest, files, [])) is not None:
+        for layer in session.through("weighing each layer", manifest.layers):
+            without = _replayed_kl(session, manifest, files, [], layer)
+            into.kl_effect[int(layer)] = whole - (without or 0.0)
+
+
+def measure_floor(session: Session, manifest: Manifest, files: TensorFiles) -> None:
+    """The reference against itself, rounded another way, as another kernel would round it."""
+    manifest.kl_floor = _replayed_kl(session, manifest, files, ["jitter"])
+
+
+def _replayed_kl(
+    session: Session,
+    manifest: Manifest,
+    files: TensorFiles,
+    taps: list[Tap],
+    undo_layer: str | None = None,
+) -> float | None:
     cut = [
         manifest.sequences[it.sequence].model_copy(update={"token_ids": ids})
         for it, ids in zip(manifest.replayed, manifest.replayed_ids(), strict=True)
     ]
     rows, targets = planning.scored_rows(cut)
+    if not rows:
+        return None
     hidden = files.read("replayed")["hidden"][rows]
-
-    def kl_without(layer: str | None) -> float:
-        session.prefill(manifest.replayed_ids(), [], undo_layer=layer).require(_TAP)
-        return float(logits.score(session, manifest, hidden, targets, rows=rows)["kl"].mean())
-
-    if rows:
-        whole = kl_without(None)
-        for layer in session.through("weighing each layer", manifest.layers):
-            into.kl_effect[int(layer)] = whole - kl_without(layer)
+    session.prefill(manifest.replayed_ids(), taps, undo_layer=undo_layer).require(_TAP)
+    return float(logits.score(session, manifest, hidden, targets, rows=rows)["kl"].mean())
 
 
 def _sweep(session: Session, manifest: Manifest, mode: Tap, names: list[str]) -> dict[str, Tensor]:

@@ -145,4 +145,4 @@ def _misfit(session: Session, manifest: Manifest, files: TensorFiles, basis: Str
     groups = {manifest.layers[index] for index in (0, len(manifest.layers) // 2, -1)}
     replies = (probe_group(session, manifest, files, group, basis.scale) for group in groups)
     errors = (probe.score.error for reply in replies for probe in reply.probes)
-    return statistics.fmean(error if error < 1 else 1 for error in errors)
+    return statistics.fmean([error if error < 1 else 1 for error in errors] or [1])

@@ -2,17 +2,23 @@
 
 from itertools import chain
 
+from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._errors import QuantcheckError
 from quantcheck._measure import experts, layers, logits, planning, probes
+from quantcheck._measure.conventions import find_conventions
+from quantcheck._measure.expert_files import record_profiles
 from quantcheck._measure.generation import generate
 from quantcheck._measure.session import Session
 from quantcheck._recording.manifest import Manifest
 from quantcheck._recording.tensors import TensorFiles
 
 
-def record_reference(session: Session, manifest: Manifest, files: TensorFiles) -> None:
+def record_reference(
+    session: Session, manifest: Manifest, files: TensorFiles, checkpoint: Checkpoint
+) -> None:
     if not manifest.streamed:
         manifest.answers = generate(session, manifest.prompts, manifest.prompt_ids, manifest.preset)
+        find_conventions(session)
     manifest.sequences = planning.scored_sequences(
         manifest.prompts, manifest.prompt_ids, manifest.answers
     )
@@ -37,9 +43,15 @@ def record_reference(session: Session, manifest: Manifest, files: TensorFiles) -
             probes.record_probes(session, manifest, files)
             with session.attempt("experts"):
                 experts.record_experts(session, manifest, files, swept, reached)
+                if manifest.mixtures:
+                    record_profiles(session, manifest, files, checkpoint)
     if "layers" not in session.skipped:
         with session.attempt("layers", "self-check"):
             layers.check_replay(session, manifest, files)
+    # One more sweep of a streamed model would read all of its weights again.
+    if not (manifest.streamed or session.skipped.keys() & {"logits", "layers"}):
+        with session.attempt():
+            layers.measure_floor(session, manifest, files)
     manifest.skipped = session.skipped
 
 
@@ -54,7 +66,10 @@ def _record_logits(
         swept = logits.checked_prefill(session, list(chain(*batches)), ["ranges", "routing"])
         hidden = session.take(swept, ["hidden"])["hidden"]
         if not hidden.isfinite().all():
-            raise QuantcheckError("The reference itself gives NaN or infinity, so it can't be one.")
+            raise QuantcheckError(
+                f"The reference itself gives NaN or infinity in {session.info.dtype}, so it can't "
+                "be one. To run it in another dtype, pass --ref-args '--dtype bfloat16'."
+            )
         parts = hidden.split([sum(len(it.token_ids) for it in batch) for batch in batches])
         for number, batch, part in zip(together, batches, parts, strict=True):
             files.write(f"hidden-{number}", {"hidden": part[planning.scored_rows(batch)[0]]})

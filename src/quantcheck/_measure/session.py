@@ -24,6 +24,8 @@ class Swept:
     # The names of the tensors that can be taken. Those on which ranks disagree are left out.
     names: list[str]
     problems: dict[str, str]
+    # Of each tensor, from each rank. Values that are not finite count as zero.
+    checksums: dict[str, list[float]]
 
     def require(self, tap: str) -> None:
         if tap in self.problems:
@@ -98,7 +100,7 @@ class Session:
             for name, sums in checksums.items()
             if math.isclose(min(sums), max(sums), rel_tol=thresholds.RANKS_AGREE, abs_tol=1e-6)
         ]
-        return Swept(completions, agreed, problems)
+        return Swept(completions, agreed, problems, checksums)
 
     def prefill(self, sequences: list[list[int]], taps: list[Tap], **options: Any) -> Swept:
         return self.sweep([Request(ids) for ids in sequences], taps, **options)

@@ -39,11 +39,25 @@ def check_stored(
         shown = probe_group(session, manifest, files, group, scale, show).shown
         for site in show:
             rows, expected = shown[site]
-            tensors, shape = naming.tensors(site), (expected.shape[1], rows.shape[1])
-            stored = read_projection(naming.module(site), tensors, shape, format)
-            score = score_answers(stored(rows), expected, rows.shape[1]) if stored else None
+            start, outputs = _place_in_tensor(manifest, site)
+            tensors, shape = naming.tensors(site), (outputs, rows.shape[1])
+            score = None
+            if stored := read_projection(naming.module(site), tensors, shape, format):
+                answers = stored(rows)[:, start : start + expected.shape[1]]
+                score = score_answers(answers, expected, rows.shape[1])
             missing = _missing(naming, site, into.probes)
             into.stored.append(StoredCheck(site=site, score=score, missing=missing))
+
+
+def _place_in_tensor(manifest: Manifest, site: str) -> tuple[int, int]:
+    """Its first output, and how many there are with the parts that it is stored fused with."""
+    whole = site.partition("[")[0]
+    parts = {
+        it.site: it.out_features
+        for it in manifest.projections
+        if it.site.partition("[")[0] == whole
+    }
+    return sum(list(parts.values())[: list(parts).index(site)]), sum(parts.values())
 
 
 def _least_healthy(probes: list[Probe]) -> list[str]:

@@ -59,7 +59,7 @@ def perform(job: Job, send: Callable[..., None]) -> Measurements:
             prompts=job.prompts,
             prompt_ids=prompt_ids,
         )
-        record_reference(session, manifest, files)
+        record_reference(session, manifest, files, checkpoint)
         seal(job.recording, manifest)
         return Measurements(engine=session.info)
     manifest = read_manifest(job.recording)

@@ -123,7 +123,7 @@ def score_answers(actual: Tensor, expected: Tensor, in_features: int) -> ProbeSc
     real_size = signal[REAL].norm(dim=1).clamp(min=_TINY)[:, None]
     real_errors, real_shifts = _by_part(difference[REAL] / real_size, signal[REAL] / real_size)
     band = int(band_shifts.abs().argmax())
-    typical = signal[NOISE].norm(dim=1).median()
+    typical = thresholds.LEAST_BIAS * signal[NOISE].norm(dim=1).median()
     return ProbeScore(
         error=error,
         gain=gain,

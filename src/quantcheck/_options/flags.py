@@ -35,8 +35,8 @@ class EngineFlags(Flags):
         return words
 
     def for_reference(self) -> "EngineFlags":
-        """bf16 in the same place: placement is inherited, and nothing that changes numbers."""
-        return replace(self, dtype="bfloat16", kv_cache_dtype=None, quantization=None, extra=())
+        """In the same place: placement is inherited, and nothing that changes numbers."""
+        return replace(self, dtype=None, kv_cache_dtype=None, quantization=None, extra=())
 
     def changed(self, values: dict[str, Any]) -> "EngineFlags":
         """With these on top. One that is turned off is as if left out."""

@@ -39,6 +39,8 @@ class RecordedMixture(Record):
     norm: str | None
     experts: int
     unreached: list[int]
+    # If not, a recording by transformers may lack the router's scaling factor in its answers.
+    is_weighted: bool = False
 
 
 class Manifest(Record):
@@ -66,6 +68,8 @@ class Manifest(Record):
     embedding_ids: list[int] = []
     # The soft cap and the scale that follow the head.
     head_finish: tuple[float | None, float] = (None, 1.0)
+    # What its own rounding costs in KL, where that was measured.
+    kl_floor: float | None = None
     # check name: why the reference could not be measured for it
     skipped: dict[str, str] = {}
     # file name: SHA-256

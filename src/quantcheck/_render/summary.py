@@ -133,6 +133,8 @@ def statistics(results: Results) -> list[Statistic]:
     if logits := results.logits:
         low, high = logits.kl_interval
         interval = "" if low is None or high is None else f"; 95% interval {low:.3g} to {high:.3g}"
+        if logits.kl_floor is not None:
+            interval += f"; rounding alone gives {logits.kl_floor:.2g}"
         perplexities = (logits.perplexity_reference, logits.perplexity_quantized)
         found += [
             Statistic(

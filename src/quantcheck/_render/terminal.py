@@ -157,11 +157,12 @@ def _ranks_line(parallel: list[Parallel]) -> str:
 def _kl_line(logits: Logits) -> str:
     low, high = logits.kl_interval
     interval = "" if low is None or high is None else f" (95%: {low:.3g} to {high:.3g})"
+    floor = "" if logits.kl_floor is None else f"floor {logits.kl_floor:.2g}, "
     if logits.kl_mean is None:
         return f"not finite, over {logits.tokens:,} tokens"
     return (
         f"{number(logits.kl_mean)}{interval}, p99 {number(logits.kl_p99)}, "
-        f"max {number(logits.kl_max)}, {logits.tokens:,} tokens"
+        f"max {number(logits.kl_max)}, {floor}{logits.tokens:,} tokens"
     )
 
 

@@ -236,6 +236,8 @@ class Measurements(Record):
     # site: why a norm or projection that is there could not be probed
     unprobed: dict[str, str] = {}
     expert_probes: dict[str, Deviation] = {}
+    # Their projections, from the files. A pair that smoothing has tied goes by its expert's site.
+    expert_files: dict[str, ProbeScore] = {}
     stored: list[StoredCheck] = []
     drift: dict[str, Deviation] = {}
     own_error: dict[str, Deviation] = {}

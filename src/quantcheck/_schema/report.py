@@ -94,6 +94,7 @@ class Logits(_Entry):
     kl_max: Figure = None
     kl_answers: Figure = None
     kl_decode: Figure = None
+    kl_floor: Figure = None
     entropy_reference: Figure = None
     entropy_quantized: Figure = None
     by_kind: list[Slice] = []

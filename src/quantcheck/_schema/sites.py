@@ -4,11 +4,15 @@ A site is `embedding`, `final_norm`, `head`, a layer's index (`3`), or the index
 the layer (`3.self_attn.q_proj`). Reports translate sites into the checkpoint's own spelling.
 """
 
+import re
+from collections.abc import Iterable
+
 EMBEDDING = "embedding"
 FINAL_NORM = "final_norm"
 HEAD = "head"
 # Appended to a projection's site for what flows into it.
 INPUT = ":input"
+_EXPERT = re.compile(r"(\d+\.(?:.+\.)?experts)(?:\.(\d{1,6})(?:\.(\w+))?)?")
 
 
 def layer_of(site: str) -> int | None:
@@ -41,3 +45,21 @@ def forward_order(site: str) -> tuple[float, float]:
     """For where no run has shown the order: within a layer, attention comes before the MLP."""
     is_late = any(word in site for word in ("mlp", "moe", "feed_forward", "post_attention"))
     return depth_of(site), 2 * is_late + site.endswith(("o_proj", "out_proj", "down_proj"))
+
+
+def expert_of(site: str) -> tuple[str, int | None, str | None] | None:
+    """For a layer's experts, one of them, or its projection: those three, as far as it goes."""
+    match = _EXPERT.fullmatch(site)
+    return (match[1], int(match[2]) if match[2] else None, match[3]) if match else None
+
+
+def respelled(site: str, known: Iterable[str]) -> str | None:
+    """The one known site that differs from this only in the name of a block around it."""
+    parts = site.split(".")
+
+    def is_alike(other: list[str]) -> bool:
+        same_ends = (len(other), other[0], other[-1]) == (len(parts), parts[0], parts[-1])
+        return same_ends and sum(map(str.__ne__, other, parts)) == 1
+
+    alike = [it for it in known if is_alike(it.split("."))]
+    return alike[0] if len(alike) == 1 else None

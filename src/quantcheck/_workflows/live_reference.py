@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+from quantcheck._checkpoint.dtypes import published_dtype
 from quantcheck._checkpoint.files import Checkpoint, read_checkpoint
 from quantcheck._checkpoint.locate import locate
 from quantcheck._engines.discovery import installed_versions
@@ -25,7 +26,7 @@ from quantcheck._workflows.bench import Bench
 from quantcheck._workflows.settings import preset_of
 
 # Raise this when a change to the passes makes earlier recordings hold something else.
-_METHOD = 1
+_METHOD = 2
 
 
 class LiveReference:
@@ -37,6 +38,7 @@ class LiveReference:
         with blaming_the_reference():
             located = locate(source, with_code=flags.trusts_code)
             self.checkpoint: Checkpoint = read_checkpoint(located)
+        flags = replace(flags, dtype=flags.dtype or published_dtype(self.checkpoint))
         require_usable(flags, bench.engine, self.checkpoint, on_cpu=bench.on_cpu)
         self._bench, self.preset = bench, preset_of(chosen)
         self.prompts_source = source_name(chosen.prompts)

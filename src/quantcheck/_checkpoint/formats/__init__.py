@@ -12,9 +12,22 @@ from quantcheck._checkpoint.formats.compressed import CompressedTensors
 from quantcheck._checkpoint.formats.fp8 import Fp8
 from quantcheck._checkpoint.formats.gptq import Gptq
 from quantcheck._checkpoint.formats.modelopt import ModelOpt
+from quantcheck._checkpoint.formats.mxfp4 import Mxfp4
+from quantcheck._checkpoint.formats.quark import Quark
+from quantcheck._checkpoint.formats.torchao import TorchAo
 from quantcheck._schema.problems import NEWEST, Problem, Release
 
-_FORMATS: tuple[type[Format], ...] = (CompressedTensors, Awq, Gptq, AutoRound, Fp8, ModelOpt)
+_FORMATS: tuple[type[Format], ...] = (
+    CompressedTensors,
+    Awq,
+    Gptq,
+    AutoRound,
+    Fp8,
+    ModelOpt,
+    Mxfp4,
+    Quark,
+    TorchAo,
+)
 
 
 def read_format(

@@ -29,6 +29,8 @@ _CLASSES = {
 }
 # These classes give their embedding no name, so only a target that names its class reaches it.
 _NAMELESS_EMBEDDING = {"llama": (0, 34), "mistral": NEWEST}
+# Under this format, these classes build their tower and its projector with no quantization.
+_PLAIN_TOWERS = ("kimi_k25", "kimi_k3")
 # vLLM's compressed-tensors refuses an unknown key. It knows these too, each from a release on.
 _OTHER_KEYS = {
     "observer": OLDEST,
@@ -91,6 +93,7 @@ class CompressedTensors(Format):
             self.reject("a rotation that runs inside attention", fix)
         family = str(checkpoint.text_config.get("model_type"))
         self._names_embedding = release > _NAMELESS_EMBEDDING.get(family, (0, 0))
+        self._has_plain_tower = checkpoint.config.get("model_type") in _PLAIN_TOWERS
         self._check_keys(parsed, release)
         self._check_sparsity(parsed.sparsity_config or {})
         self._targets: dict[str, Layout] = {}
@@ -112,6 +115,9 @@ class CompressedTensors(Format):
     def choose(self, query: Query) -> Choice:
         # Of a layer's experts, vLLM asks only about the first one's projections.
         names = (query.name,) if query.kind == "experts" else (query.unit, query.name)
+        if query.kind == "tower" and self._has_plain_tower:
+            why = "its class for this model never quantizes the tower"
+            return Choice(PLAIN, advice=(why, "Quantize again with the tower left out."))
         if query.kind == "embedding" and not self._names_embedding:
             entry = self._targeted.first(names, self._patterns)
             if entry and not any(

@@ -7,7 +7,7 @@ from typing import Literal
 from quantcheck._checkpoint.headers import WIDE_FLOATS, TensorInfo
 from quantcheck._checkpoint.schemes import Numbers, Scheme
 
-CODE_LEAVES = ("qweight", "weight_packed", "weight")
+CODE_LEAVES = ("qweight", "weight_packed", "weight", "_weight_qdata", "blocks")
 _FP8 = frozenset({"F8_E4M3", "F8_E5M2", "F8_E4M3FNUZ"})
 _SCALES = WIDE_FLOATS | _FP8 | {"F8_E8M0"}
 _INT32 = frozenset({"I32"})
@@ -26,6 +26,9 @@ class Layout:
     zero_points: bool = False
     codes: str = "weight"
     scale: str = "weight_scale"
+    zeros: str = "weight_zero_point"
+    # Packed integers are in two's complement, and not offset.
+    is_signed: bool = False
     # Tensors of one value: global and input scales.
     singles: tuple[str, ...] = ()
     # Tensors that vLLM drops if they are there.
@@ -69,7 +72,9 @@ class Need:
 
 def packed_words(packing: Literal["awq", "gptq"], bits: int, group: int, zeros: bool) -> Layout:
     size = group if group > 0 else None
-    return Layout(packing, bits, size, zero_points=zeros, codes="qweight", scale="scales")
+    return Layout(
+        packing, bits, size, zero_points=zeros, codes="qweight", scale="scales", zeros="qzeros"
+    )
 
 
 @lru_cache(maxsize=4096)
@@ -84,9 +89,9 @@ def needs(layout: Layout, outputs: int, inputs: int) -> dict[str, Need]:
         is_awq = layout.packing == "awq"
         codes = (inputs, words(outputs)) if is_awq else (words(inputs), outputs)
         return {
-            "qweight": Need(_INT32, codes),
-            "scales": Need(WIDE_FLOATS, (groups, outputs)),
-            "qzeros": Need(_INT32, (groups, words(outputs)), optional=not layout.zero_points),
+            layout.codes: Need(_INT32, codes),
+            layout.scale: Need(WIDE_FLOATS, (groups, outputs)),
+            layout.zeros: Need(_INT32, (groups, words(outputs)), optional=not layout.zero_points),
             "g_idx": Need(_INTEGERS, (inputs,), optional=True),
         }
     scales = (outputs, groups)
@@ -109,8 +114,8 @@ def needs(layout: Layout, outputs: int, inputs: int) -> dict[str, Need]:
         found["weight_g_idx"] = Need(_INTEGERS, None, optional=True)
     if layout.zero_points:
         rows = words(outputs) if layout.packing == "int32" else outputs
-        found["weight_zero_point"] = Need(_INTEGERS, (rows, groups))
-    found |= {name: Need(_SCALES, None, optional=True) for name in layout.spares}
+        found[layout.zeros] = Need(_INTEGERS, (rows, groups))
+    found |= {name: Need(_SCALES | _INTEGERS, None, optional=True) for name in layout.spares}
     return found | {name: Need(_SCALES | _INTEGERS, ()) for name in layout.singles}
 
 
@@ -124,7 +129,9 @@ def stored_codes(tensors: dict[str, TensorInfo]) -> tuple[str, TensorInfo] | Non
 def is_stored_quantized(tensors: dict[str, TensorInfo]) -> bool:
     if codes := stored_codes(tensors):
         return codes[1].dtype not in WIDE_FLOATS
-    return any(leaf.startswith(("weight_scale", "scales", "qzeros")) for leaf in tensors)
+    return any(
+        leaf.startswith(("weight_scale", "_weight_scale", "scales", "qzeros")) for leaf in tensors
+    )
 
 
 def stored_sizes(layout: Layout, tensors: dict[str, TensorInfo]) -> tuple[int, int] | None:

@@ -1,19 +1,24 @@
 """A transformers model, as the instruments see it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from transformers.pytorch_utils import Conv1D
 
 from quantcheck._capture import widening
 from quantcheck._capture.host import Linear, LogitsFilter, Rows
+from quantcheck._capture.sweep import wrapping
+from quantcheck._checkpoint.fusion import ROUTERS
 
 
 class TransformersHost:
     is_first = is_last = speaks = True
+    ranks = 1
 
     def __init__(self, model: Any) -> None:
         self._model = model
@@ -28,6 +33,9 @@ class TransformersHost:
         self.logits_filter: LogitsFilter | None = None
 
     def linear(self, name: str, module: Any) -> Linear | None:
+        if name in ROUTERS and getattr(module, "weight", torch.empty(0)).ndim == 2:
+            experts, inputs = module.weight.shape
+            return Linear(inputs, (name,), (experts,), partial(self._logits, module), lambda x: x)
         if isinstance(module, Conv1D):
             inputs, outputs = module.nx, module.nf
         elif isinstance(getattr(module, "in_features", None), int):
@@ -38,6 +46,9 @@ class TransformersHost:
             inputs, (name,), (outputs,), lambda rows: [module(rows[None])[0]], lambda x: x
         )
 
+    def as_rows(self, given: Any) -> Any:
+        return given
+
     def rows(self, kwargs: Mapping[str, Any]) -> Rows:
         owners = torch.tensor(self.requests).repeat_interleave(self.positions.shape[1])
         return Rows(owners, self.positions.flatten(), len(owners))
@@ -46,8 +57,17 @@ class TransformersHost:
         hidden: Tensor = output[0]
         return hidden.flatten(0, 1)
 
-    def summed(self, layer: nn.Module, update: Tensor) -> Tensor:
-        return update
+    def added_over_ranks(self, values: Tensor) -> Tensor:
+        return values
+
+    def at_logits(
+        self, router: nn.Module, action: Callable[[Tensor], None]
+    ) -> AbstractContextManager[Any]:
+        def forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            with _AtProducts(action):
+                return original(*args, **kwargs)
+
+        return wrapping(router, "forward", forward)
 
     def embed(self, token_ids: Tensor) -> Tensor:
         rows: Tensor = self._model.get_input_embeddings()(token_ids)
@@ -89,3 +109,23 @@ class TransformersHost:
     def kernels(self) -> tuple[list[str], list[str]]:
         widened = self.device.type == "cpu" and widening.widens(self.dtype)
         return ["transformers", *([widening.NAME] if widened else [])], []
+
+    def _logits(self, router: nn.Module, rows: Tensor) -> list[Tensor]:
+        seen: list[Tensor] = []
+        with self.at_logits(router, lambda logits: seen.append(logits.clone())):
+            output = router(rows)
+        # A quantized one may have a kernel of its own.
+        return seen[:1] or [output]
+
+
+class _AtProducts(TorchFunctionMode):
+    """A router here is a bare weight, and chooses before it returns."""
+
+    def __init__(self, action: Callable[[Tensor], None]) -> None:
+        self._action = action
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func is nn.functional.linear:
+            self._action(result)
+        return result

@@ -8,15 +8,15 @@ from vllm.platforms import current_platform
 from quantcheck._capture import rpc
 from quantcheck._capture.instrument import Instrument
 from quantcheck._capture.widening import widen_slow_products
+from quantcheck._engines.vllm_engine import stand_ins
 from quantcheck._engines.vllm_engine.host import VllmHost
 from quantcheck._engines.vllm_engine.kv_emulation import attention_layers, emulate_cache
-from quantcheck._engines.vllm_engine.linear_emulation import register_missing_kernels
 from quantcheck._errors import describe
 
 # vLLM imports this module in each worker just before it loads the model, and calls nothing in it
 # until afterwards, so this is the one moment to offer it kernels.
 if current_platform.is_cpu():
-    register_missing_kernels()
+    stand_ins.register()
     widen_slow_products()
 
 

@@ -16,7 +16,7 @@ from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from quantcheck._capture import widening
 from quantcheck._capture.host import Linear, LogitsFilter, Rows
 from quantcheck._capture.sweep import wrapping
-from quantcheck._engines.vllm_engine.linear_emulation import STAND_INS, stands_in_for_hadamard
+from quantcheck._engines.vllm_engine import stand_ins
 from quantcheck._errors import UnmeasurableError
 
 
@@ -35,6 +35,7 @@ class VllmHost:
         self.is_first: bool = get_pp_group().is_first_rank
         self.is_last: bool = get_pp_group().is_last_rank
         self.speaks: bool = self._group.rank_in_group == 0
+        self.ranks: int = self._group.world_size
         self._fused: dict[str, list[str]] = {}
         for module in self._model.modules():
             self._fused |= getattr(module, "packed_modules_mapping", None) or {}
@@ -68,6 +69,13 @@ class VllmHost:
             layer.input_size, parts, local_widths, apply, partial(self._whole_input, layer)
         )
 
+    def as_rows(self, given: Any) -> Any:
+        codes, scale = getattr(given, "data", None), getattr(given, "scale", None)
+        if scale is None or codes is None or tuple(codes.shape) != tuple(given.orig_shape):
+            return given
+        is_by_row = scale.numel() in (1, len(codes))
+        return (codes.float() * scale.reshape(-1, 1)).to(self.dtype) if is_by_row else given
+
     def rows(self, kwargs: Mapping[str, Any]) -> Rows:
         requests = self._requests()
         if self._batch is not None:
@@ -85,10 +93,17 @@ class VllmHost:
         hidden: Tensor = output[0] if isinstance(output, tuple) else output
         return hidden
 
-    def summed(self, layer: nn.Module, update: Tensor) -> Tensor:
-        if getattr(layer, "mlp_output_is_partial", False):
-            return self._group.all_reduce(update.clone())
-        return update
+    def added_over_ranks(self, values: Tensor) -> Tensor:
+        return self._group.all_reduce(values.contiguous())
+
+    def at_logits(
+        self, router: nn.Module, action: Callable[[Tensor], None]
+    ) -> AbstractContextManager[Any]:
+        def hook(_: nn.Module, __: Any, output: Any) -> None:
+            action(output[0] if isinstance(output, tuple) else output)
+
+        projections = (it for it in router.modules() if isinstance(it, LinearBase))
+        return next(projections, router).register_forward_hook(hook)
 
     def embed(self, token_ids: Tensor) -> Tensor:
         return self.text_model.embed_input_ids(token_ids)  # type: ignore[operator]
@@ -125,15 +140,18 @@ class VllmHost:
         methods = (getattr(module, "quant_method", None) for module in self.text_model.modules())
         schemes = (getattr(module, "scheme", None) for module in self.text_model.modules())
         owners = [owner for owner in (*methods, *schemes) if owner is not None]
-        inner = (type(value).__name__ for owner in owners for value in vars(owner).values())
-        names = {name for name in inner if name.endswith("Kernel")}
-        names |= {name for name in (type(owner).__name__ for owner in owners) if "Method" in name}
-        emulated = [STAND_INS[name] for name in sorted(names) if name in STAND_INS]
-        if stands_in_for_hadamard(self.text_model):
-            emulated.append("Hadamard rotations")
+        # An online rotation wraps the method that it goes with.
+        owners += [it for owner in owners if (it := getattr(owner, "quant_method", None))]
+        inner = {type(value).__name__ for owner in owners for value in vars(owner).values()}
+        outer = {type(owner).__name__ for owner in owners}
+        names = {it for it in inner if it.endswith("Kernel")} | {
+            it for it in outer if "Method" in it
+        }
+        on_cpu = self.device.type == "cpu"
+        emulated = stand_ins.in_use(self.text_model, inner | outer) if on_cpu else []
         if self._emulated_cache:
             emulated.append(f"the {self._emulated_cache} KV cache")
-        if self.device.type == "cpu" and widening.widens(self.dtype):
+        if on_cpu and widening.widens(self.dtype):
             names.add(widening.NAME)
         return sorted(names), emulated
 

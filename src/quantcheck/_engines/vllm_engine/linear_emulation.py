@@ -11,11 +11,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from vllm import _custom_ops
+from vllm.model_executor.kernels import linear as kernels
 from vllm.model_executor.kernels.linear import (
     EmulationNvFp4LinearKernel,
     MPLinearKernel,
     register_linear_kernel,
 )
+from vllm.model_executor.kernels.linear.mxfp4.base import MxFp4LinearKernel
+from vllm.model_executor.kernels.linear.scaled_mm.BlockScaledMMLinearKernel import (
+    Fp8BlockScaledMMLinearKernel,
+)
+from vllm.model_executor.layers.quantization.compressed_tensors import compressed_tensors_embedding
 from vllm.model_executor.layers.quantization.compressed_tensors.transform.module import (
     HadamardTransform,
 )
@@ -23,8 +29,9 @@ from vllm.model_executor.layers.quantization.utils import nvfp4_emulation_utils 
 from vllm.platforms import PlatformEnum
 
 from quantcheck._checkpoint.packing import unpack_int32
+from quantcheck._checkpoint.stored import dequantized
+from quantcheck._engines.vllm_engine.rounding import rounded
 
-STAND_INS = {"TorchIntegerKernel": "integer weights", "TorchNvFp4Kernel": "NVFP4"}
 _NVFP4_GROUP = 16
 
 
@@ -81,8 +88,52 @@ class TorchNvFp4Kernel(EmulationNvFp4LinearKernel):  # type: ignore[misc]
                 swizzle=False,
             )
         rows = x.reshape(-1, x.shape[-1])
-        rounded = nvfp4.ref_nvfp4_quant_dequant(rows, layer.input_global_scale_inv, _NVFP4_GROUP)
-        return functional.linear(rounded.reshape(x.shape), layer.dequantized, bias)
+        if hasattr(layer, "input_global_scale_inv"):
+            rows = nvfp4.ref_nvfp4_quant_dequant(rows, layer.input_global_scale_inv, _NVFP4_GROUP)
+        return functional.linear(rows.reshape(x.shape), layer.dequantized, bias)
+
+
+class _Dequantizing:
+    """For formats whose loaded parameters are laid out as the files are."""
+
+    config: Any
+
+    @classmethod
+    def is_supported(cls, compute_capability: int | None = None) -> tuple[bool, str | None]:
+        return True, None
+
+    @classmethod
+    def can_implement(cls, config: Any) -> tuple[bool, str | None]:
+        return True, None
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        tensors = {name: it.data for name, it in layer.named_parameters(recurse=False)}
+        shape = (len(layer.weight), layer.input_size_per_partition)
+        if (weight := dequantized(tensors, shape)) is None:
+            raise ValueError("Failed to find a kernel for these tensors")
+        layer.register_buffer("dequantized", weight.to(layer.params_dtype), False)
+
+
+class TorchMxFp4Kernel(_Dequantizing, MxFp4LinearKernel):  # type: ignore[misc]
+    """Weight-only, as on every GPU before Blackwell."""
+
+    def apply_weights(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        return functional.linear(x, layer.dequantized, bias)
+
+
+class TorchBlockFp8Kernel(_Dequantizing, Fp8BlockScaledMMLinearKernel):  # type: ignore[misc]
+    def apply_weights(self, layer: Any, x: Tensor, bias: Tensor | None = None, **_: Any) -> Tensor:
+        rows = rounded(x.reshape(-1, x.shape[-1]), self.config.activation_quant_key)
+        return functional.linear(rows.reshape(x.shape), layer.dequantized, bias)
+
+    def apply_block_scaled_mm(self, **_: Tensor) -> Tensor:
+        raise NotImplementedError("apply_weights does not come here")
+
+
+def embedding_rows(ids: Tensor, packed: Tensor, scales: Tensor, width: int, bits: int) -> Tensor:
+    codes = unpack_int32(packed[ids], bits, dim=1)[:, :width] - 2 ** (bits - 1)
+    groups = codes.unflatten(1, (scales.shape[1], -1)) * scales[ids].float()[..., None]
+    return groups.flatten(1).to(scales.dtype)
 
 
 def hadamard_transform(x: Tensor, inplace: bool = True) -> Tensor:
@@ -93,12 +144,6 @@ def hadamard_transform(x: Tensor, inplace: bool = True) -> Tensor:
         rows, half = torch.stack([first + second, first - second], -2).flatten(-3), half // 2
     turned = (rows / x.shape[-1] ** 0.5).to(x.dtype)
     return x.copy_(turned) if inplace else turned
-
-
-def stands_in_for_hadamard(model: nn.Module) -> bool:
-    parts = (it for module in model.modules() for it in getattr(module, "transforms", {}).values())
-    is_ours = getattr(_custom_ops, "hadacore_transform", None) is hadamard_transform
-    return is_ours and any(it.scheme.type == "hadamard" for it in parts)
 
 
 def register_missing_kernels() -> None:
@@ -112,3 +157,8 @@ def register_missing_kernels() -> None:
         os.environ["VLLM_DISABLED_KERNELS"] = ",".join(filter(None, disabled))
     register_linear_kernel(TorchIntegerKernel, PlatformEnum.CPU, "mp")
     register_linear_kernel(TorchNvFp4Kernel, PlatformEnum.CPU, "nvfp4")
+    register_linear_kernel(TorchMxFp4Kernel, PlatformEnum.CPU, "mxfp4")
+    # The registry has no way in for these three.
+    kernels._POSSIBLE_FP8_BLOCK_KERNELS.setdefault(PlatformEnum.CPU, []).append(TorchBlockFp8Kernel)
+    kernels.MarlinNvFp4LinearKernel = TorchNvFp4Kernel
+    compressed_tensors_embedding._dequant_gather_triton = embedding_rows

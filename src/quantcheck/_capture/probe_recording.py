@@ -1,0 +1,99 @@
+"""The reference's side of the probes: the rows, and its answers to them."""
+
+import zlib
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from quantcheck._capture.prober import Prober
+from quantcheck._capture.wiring import WiringTap
+from quantcheck._errors import UnmeasurableError
+from quantcheck._metrics.probes import (
+    NOISE,
+    probe_rows,
+)
+from quantcheck._schema import sites
+from quantcheck._schema.measurements import ProjectionFacts
+
+_MADE_UP_ROWS = 32
+
+
+def record_probes(
+    prober: Prober, wiring: WiringTap, final_rows: Tensor | None
+) -> tuple[list[ProjectionFacts], dict[str, Tensor]]:
+    """The reference's side. `final_rows` are last hidden states, given for the head's group."""
+    tensors = {f"norm/{site}": norm.stacked() for site, norm in prober.norms.items()}
+    facts: list[ProjectionFacts] = []
+    for names, norm, real in _probed(prober, wiring, final_rows):
+        norm = norm if norm in prober.norms else None
+        rows = tensors.get(f"rows/{norm}")
+        if rows is None:
+            seed = torch.Generator().manual_seed(zlib.crc32((norm or names[0]).encode()))
+            rows = probe_rows(prober.norms[norm].undo(real) if norm else real, seed).bfloat16()
+        inputs = prober.norms[norm](rows) if norm else rows.float()
+        try:
+            answers = {site: prober.answer(site, inputs) for site in names}
+        except UnmeasurableError:
+            # QUANT's side names it as unprobed.
+            continue
+        crest = real.abs().amax(1) / real.square().mean(1).sqrt().clamp(min=1e-20)
+        for site, answer in answers.items():
+            tensors[f"rows/{norm or site}"] = rows.clone()
+            tensors[f"answer/{site}"] = answer.to(prober.host.dtype)
+            fact = ProjectionFacts(
+                site=site,
+                in_features=rows.shape[1],
+                out_features=answer.shape[1],
+                norm=norm,
+                producer=None,
+                input_crest=float(crest.median()),
+                probe_rms=float(inputs[NOISE].square().mean().sqrt()),
+            )
+            facts.append(fact if norm else _with_producer(prober, fact, facts, tensors))
+    return facts, tensors
+
+
+def _probed(
+    prober: Prober, wiring: WiringTap, final_rows: Tensor | None
+) -> Iterator[tuple[tuple[str, ...], str | None, Tensor]]:
+    """Each projection's sites, the norm that it reads, and a sample of its inputs."""
+    if final_rows is not None:
+        yield (sites.HEAD,), sites.FINAL_NORM, final_rows.float()
+        return
+    own = {site: it for site, it in prober.anatomy.projections.items() if prober.holds(site)}
+    read = {it: wiring.norm_before(it, prober.norms) for it in wiring.norm_of if prober.holds(it)}
+    # A kernel may use a projection's weight and never call it, as latent attention's does.
+    for site, projection in ((site, it) for site, it in own.items() if site not in read):
+        width = projection.linear.in_features
+        rows = torch.randn(_MADE_UP_ROWS, width, generator=torch.Generator().manual_seed(0))
+        unread = [
+            name
+            for name, norm in prober.norms.items()
+            if sites.parent_of(name) == sites.parent_of(site)
+            and len(norm.gain) == width
+            and name not in read.values()
+        ]
+        norm = unread[0] if len(unread) == 1 else None
+        yield projection.sites, norm, prober.norms[norm](rows) if norm else rows
+    yield from ((own[it].sites, norm, wiring.inputs(it)) for it, norm in read.items() if it in own)
+
+
+def _with_producer(
+    prober: Prober,
+    fact: ProjectionFacts,
+    earlier: list[ProjectionFacts],
+    tensors: dict[str, Tensor],
+) -> ProjectionFacts:
+    """Pair a projection with the last sibling before it whose answer fits its input."""
+    for sibling in reversed(earlier):
+        if sibling.norm is None or sites.parent_of(sibling.site) != sites.parent_of(fact.site):
+            continue
+        fed = prober.spread_over_heads(tensors[f"answer/{sibling.site}"].float(), fact.in_features)
+        if fed is not None:
+            # At the size of real inputs, which a static activation scale expects.
+            level = fact.probe_rms / fed[NOISE].square().mean().sqrt().clamp(min=1e-20)
+            tensors[f"level/{fact.site}"] = level.reshape(1)
+            tensors[f"pair/{fact.site}"] = prober.answer(fact.site, fed * level).bfloat16()
+            return fact.model_copy(update={"producer": sibling.site})
+    return fact

@@ -1,0 +1,98 @@
+"""torchao, as transformers saves it in safetensors."""
+
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+from quantcheck._checkpoint.files import Checkpoint
+from quantcheck._checkpoint.formats.base import Choice, Format, Query, UnknownSchemeError
+from quantcheck._checkpoint.formats.layouts import PLAIN, Layout
+from quantcheck._checkpoint.formats.patterns import Patterns
+from quantcheck._checkpoint.fusion import FUSED_INTO
+from quantcheck._checkpoint.schemes import FP8, Numbers
+from quantcheck._schema.problems import Release
+
+# By the name of its config class: the weights' packing, and the activations.
+_KINDS: dict[str, tuple[Any, Numbers]] = {
+    "Float8WeightOnlyConfig": ("fp8", Numbers()),
+    "Float8DynamicActivationFloat8WeightConfig": ("fp8", FP8),
+    "Int8WeightOnlyConfig": ("int8", Numbers()),
+    "Int8DynamicActivationInt8WeightConfig": ("int8", Numbers("int", 8)),
+}
+_DEFAULT = "_default"
+
+
+class _Object(BaseModel):
+    """How torchao writes any of its classes."""
+
+    name: str = Field(alias="_type")
+    data: dict[str, Any] = Field(alias="_data")
+
+
+class _Types(BaseModel, extra="forbid"):
+    default: _Object
+
+
+class _Config(BaseModel):
+    quant_type: _Types
+    modules_to_not_convert: list[str] | None = None
+
+
+class _ByModule(BaseModel):
+    module_fqn_to_config: dict[str, _Object | None] | None = None
+    fqn_to_config: dict[str, _Object | None] | None = None
+
+
+class TorchAo(Format):
+    methods = ("torchao",)
+    exclusion_key = "modules_to_not_convert"
+
+    def read(self, config: dict[str, Any], checkpoint: Checkpoint, release: Release) -> None:
+        parsed = _Config.model_validate(config)
+        self.exclusions, whole = parsed.modules_to_not_convert or [], parsed.quant_type.default
+        listed: dict[str, _Object | None] = {_DEFAULT: whole}
+        if whole.name.endswith("FqnToConfig"):
+            by_module = _ByModule.model_validate(whole.data)
+            listed = by_module.module_fqn_to_config or by_module.fqn_to_config or {}
+        self._layouts = {name: _layout(it) if it else PLAIN for name, it in listed.items()}
+        # A pattern must match the whole name.
+        self._regexes = {f"(?:{it[3:]})$": it for it in listed if it.startswith("re:")}
+        self._patterns = Patterns(self._regexes)
+
+    def choose(self, query: Query) -> Choice:
+        if query.kind in ("head", "embedding", "experts"):
+            why = "its torchao method is for dense projections alone"
+            return Choice(PLAIN, advice=(why, f"Quantize again with {query.unit} left out."))
+        if entry := next((it for it in self.exclusions if f".{it}." in f".{query.unit}."), None):
+            return Choice(PLAIN, entry)
+        matching = (
+            key for it, key in self._regexes.items() if self._patterns.match(it, query.unit)
+        )
+        key = query.unit if query.unit in self._layouts else next(matching, _DEFAULT)
+        return Choice(self._layouts.get(key, PLAIN))
+
+    def entries_for(self, names: list[str], endings: list[str] | None) -> Any:
+        """vLLM looks for the fused module's name, and transformers for each part's."""
+        parts = [name.rpartition(".") for name in endings or names]
+        fused = (head + dot + FUSED_INTO.get(last, last) for head, dot, last in parts)
+        return list(dict.fromkeys([*(endings or names), *fused]))
+
+
+def _layout(config: _Object) -> Layout:
+    given = config.data.get("granularity")
+    # Of two, the first is the activations'.
+    given = given[-1] if isinstance(given, list) and given else given
+    granularity = _Object.model_validate(given).name if given else "PerTensor"
+    is_plain = granularity in ("PerRow", "PerTensor") and not config.data.get("group_size")
+    if config.name not in _KINDS or not is_plain:
+        raise UnknownSchemeError(f"torchao's {config.name:.60}, {granularity:.60}")
+    packing, activations = _KINDS[config.name]
+    return Layout(
+        packing,
+        8,
+        per_tensor=granularity == "PerTensor" and (bool(given) or activations == FP8),
+        codes="_weight_qdata",
+        scale="_weight_scale",
+        spares=("_weight_zero_point",),
+        activations=activations,
+    )

@@ -1,0 +1,185 @@
+"""A plain-torch stand-in for the quantized experts' kernels, which on a CPU need AMX.
+
+vLLM's own method still makes the parameters, and its own loader fills them. Only the repacking for
+a kernel, and the kernel, are replaced.
+"""
+
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import partial, partialmethod
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from vllm.model_executor.layers.fused_moe.oracle.int_wna16 import WNA16MoEBackend
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+
+from quantcheck._capture.sweep import wrapping
+from quantcheck._checkpoint.stored import dequantized
+from quantcheck._engines.vllm_engine.rounding import rounded
+
+_PACKAGE = "vllm.model_executor.layers.quantization."
+# Those whose parameters are laid out as the files are.
+_METHODS = ("compressed_tensors.", "auto_gptq", "auto_awq", "moe_wna16", "fp8", "modelopt", "mxfp4")
+_CHOOSERS = [f"select_{it}_moe_backend" for it in ("int8", "fp8", "wna16", "nvfp4", "mxfp4")]
+
+
+def _clamped_swiglu(rows: Tensor) -> Tensor:
+    """gpt-oss's, in which gate and up take turns."""
+    gate, up = rows[..., ::2].clamp(max=7), rows[..., 1::2].clamp(-7, 7)
+    return gate * torch.sigmoid(1.702 * gate) * (up + 1)
+
+
+def _gated(activation: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
+    gate, up = rows.chunk(2, -1)
+    return activation(gate) * up
+
+
+_PLAIN: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "relu2": lambda rows: rows.relu().square(),
+}
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    **{name: partial(_gated, it) for name, it in _PLAIN.items()},
+    **{f"{name}_no_mul": it for name, it in _PLAIN.items()},
+    "swigluoai": _clamped_swiglu,
+}
+
+
+class TorchExperts:
+    """It takes the place of the kernel's class."""
+
+    def __init__(self, activation_key: Any = None) -> None:
+        self._activation_key = activation_key
+        # For each expert, its first product and its second: weight, bias, and the input's scale.
+        self._products: list[list[tuple[Tensor, Tensor | None, Tensor | None]]] = []
+
+    @staticmethod
+    def is_monolithic() -> bool:
+        return False
+
+    def load(self, layer: Any) -> None:
+        method, config = layer.quant_method, layer.moe_config
+        if layer.activation.value not in _ACTIVATIONS:
+            raise NotImplementedError(f"No CPU MoE backend supports {layer.activation.value}")
+        inner, width = config.intermediate_size_per_partition, config.hidden_dim
+        shards = 2 if layer.activation.is_gated else 1
+        for expert in range(layer.local_num_experts):
+            first = _product(layer, method, "w13_", expert, shards, (inner, width))
+            self._products.append(
+                [first, _product(layer, method, "w2_", expert, 1, (width, inner))]
+            )
+
+    def apply(
+        self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **_: Any
+    ) -> Tensor:
+        activation = _ACTIVATIONS[layer.activation.value]
+        chosen = topk_ids if layer.expert_map is None else layer.expert_map[topk_ids]
+        total = torch.zeros_like(x, dtype=torch.float32)
+        for expert in chosen[chosen >= 0].unique().tolist():
+            tokens, ranks = (chosen == expert).nonzero(as_tuple=True)
+            rows, shares = x[tokens], topk_weights[tokens, ranks, None].float()
+            if layer.apply_router_weight_on_input:
+                rows, shares = (rows * shares).to(x.dtype), torch.ones_like(shares)
+            first, second = self._products[expert]
+            rows = activation(self._linear(rows, *first))
+            total.index_add_(0, tokens, self._linear(rows, *second) * shares)
+        return total.to(x.dtype)
+
+    def _linear(
+        self, rows: Tensor, weight: Tensor, bias: Tensor | None, scale: Tensor | None
+    ) -> Tensor:
+        return functional.linear(rounded(rows, self._activation_key, scale), weight, bias)
+
+
+def register_missing_experts() -> None:
+    RoutedExperts._get_quant_method = partialmethod(
+        _with_a_stand_in, RoutedExperts._get_quant_method
+    )
+
+
+def _with_a_stand_in(layer: Any, choose: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    method = None
+    with suppress(NotImplementedError):
+        method = choose(layer, *args, **kwargs)
+    if method is None or getattr(method, "experts_cls", True) is None:
+        with ExitStack() as patches:
+            modules = (it for name, it in list(sys.modules.items()) if _is_known(name))
+            for module, name in ((it, name) for it in modules for name in _CHOOSERS):
+                if name in vars(module):
+                    patches.enter_context(wrapping(module, name, _no_backend))
+            method = choose(layer, *args, **kwargs)
+    kernel = getattr(method, "experts_cls", None)
+    if kernel is None or not _is_known(type(method).__module__):
+        return method
+    if not isinstance(kernel, TorchExperts):
+        if kernel._supports_current_device():
+            return method
+        # Some methods name a GPU's kernel without asking.
+        kernel = method.experts_cls = TorchExperts()
+    method.process_weights_after_loading, method.apply = kernel.load, kernel.apply
+    method.get_fused_moe_quant_config = lambda _: None
+    return method
+
+
+def _is_known(module: str) -> bool:
+    return module.startswith(tuple(_PACKAGE + it for it in _METHODS))
+
+
+def _no_backend(_: Any, *__: Any, **asked: Any) -> tuple[Any, TorchExperts]:
+    # Of the integer kernels, only Marlin takes a scale for each whole row.
+    by_row = getattr(asked.get("quant_config"), "strategy", None) == "channel"
+    return WNA16MoEBackend.MARLIN if by_row else None, TorchExperts(asked.get("activation_key"))
+
+
+def _product(
+    layer: Any, method: Any, prefix: str, expert: int, shards: int, shape: tuple[int, int]
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    named = {
+        name.removeprefix(prefix): it
+        for name, it in layer.named_parameters(recurse=False)
+        if name.startswith(prefix) and it.numel() and not name.endswith("_shape")
+    }
+    bias = named.pop("bias")[expert] if "bias" in named else None
+    # The kernels take one input scale for all of a layer's experts.
+    scale = named.pop("input_scale").max() if "input_scale" in named else None
+    if "input_global_scale" in named:
+        scale = 1 / named.pop("input_global_scale").min()
+    parts: list[dict[str, Tensor]] = [{} for _ in range(shards)]
+    for leaf, parameter in named.items():
+        own = parameter.data[expert]
+        if leaf in ("weight_global_scale", "weight_scale_2"):
+            # They take gate's for up too.
+            own = own.reshape(-1)[:1].repeat(shards)
+        across = int(own.ndim == 2 and getattr(parameter, "is_transposed", False))
+        for part, piece in zip(parts, torch.atleast_1d(own).chunk(shards, across), strict=True):
+            part[leaf] = piece
+    weights = [dequantized(_as_in_files(it, method), shape, 0) for it in parts]
+    if any(it is None for it in weights):
+        raise NotImplementedError(f"No CPU MoE backend supports {type(method).__name__}")
+    whole = torch.cat([it for it in weights if it is not None])
+    return whole.to(layer.moe_config.in_dtype), bias, scale
+
+
+def _as_in_files(tensors: dict[str, Tensor], method: Any) -> dict[str, Tensor]:
+    codes = tensors.get("qweight")
+    if codes is None:
+        return tensors
+    if codes.dtype == torch.uint8:
+        # vLLM's fallback for GPTQ and AWQ has packed them as compressed-tensors does.
+        found = {
+            "weight_packed": codes.contiguous().view(torch.int32),
+            "weight_scale": tensors["scales"],
+        }
+        if "qzeros" in tensors:
+            found["weight_zero_point"] = tensors["qzeros"].T.contiguous().view(torch.int32).T
+        return found
+    if getattr(method.quant_config, "is_sym", False):
+        # vLLM ignores the zero points that a symmetric GPTQ stores.
+        centres = 0x88888888 if method.quant_config.weight_bits == 4 else 0x80808080
+        return tensors | {"qzeros": torch.full_like(tensors["qzeros"], centres - 2**32)}
+    return tensors

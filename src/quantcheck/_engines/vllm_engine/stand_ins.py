@@ -1,0 +1,32 @@
+"""Which of a loaded model's kernels are plain torch. Only a CPU imports those."""
+
+from torch import nn
+
+_BY_CLASS = {
+    "TorchIntegerKernel": "integer weights",
+    "TorchNvFp4Kernel": "NVFP4",
+    "TorchMxFp4Kernel": "MXFP4",
+    "TorchBlockFp8Kernel": "block FP8",
+    "TorchExperts": "quantized experts",
+    "CompressedTensorsEmbeddingWNA16Int": "a packed embedding",
+}
+
+
+def register() -> None:
+    from quantcheck._engines.vllm_engine.expert_emulation import register_missing_experts
+    from quantcheck._engines.vllm_engine.linear_emulation import register_missing_kernels
+
+    register_missing_kernels()
+    register_missing_experts()
+
+
+def in_use(model: nn.Module, classes: set[str]) -> list[str]:
+    """`classes` names the model's quantization methods, and what they hold."""
+    found = [said for name, said in _BY_CLASS.items() if name in classes]
+    turns = (
+        it
+        for module in model.modules()
+        if type(module).__name__ == "HadamardTransform"
+        for it in vars(module)["transforms"].values()
+    )
+    return found + ["Hadamard rotations"] * any(it.scheme.type == "hadamard" for it in turns)

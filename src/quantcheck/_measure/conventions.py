@@ -1,0 +1,23 @@
+"""How a model's layers hand their stream on, found by trial on the model itself."""
+
+import math
+
+from quantcheck import _thresholds as thresholds
+from quantcheck._capture.instrument import Instrument
+from quantcheck._measure.session import Session
+
+_TOKENS = [0, 0]
+
+
+def find_conventions(session: Session) -> None:
+    """Layers that pass two tensors along mean their sum, unless the second changes nothing."""
+    with session.attempt():
+        plain = session.prefill([_TOKENS], ["without_residual"]).checksums
+        # A layer that gives only NaN has no say.
+        paired = [site for site in session.layers if any(plain.get(site, []))]
+        if paired:
+            other = session.prefill([_TOKENS], ["with_residual"]).checksums
+            sums = ((sum(plain[site]), sum(other.get(site, []))) for site in paired)
+            same = sum(math.isclose(*it, rel_tol=thresholds.SAME_RUN) for it in sums)
+            if 2 * same > len(paired):
+                session.ask_all(Instrument.ignore_residual)

@@ -1,0 +1,60 @@
+"""Every call to the instruments, with the model on a pretend device."""
+
+import pytest
+import torch
+
+from quantcheck._capture.instrument import CALLS
+from quantcheck._engines.transformers_engine.engine import TransformersEngine
+from tests.capture.pretend_device import DEVICE, PretendDevice, put_there
+from zoo import tiny
+from zoo.command import places, skipped
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """Engines hold their model on the device. Gives the names of the calls that they answer."""
+    made, load, call = set(), TransformersEngine._load, TransformersEngine.call
+
+    def load_there(*arguments):
+        model = load(*arguments)
+        for tensor in (*model.parameters(), *model.buffers()):
+            put_there(tensor)
+        return model
+
+    def noted(engine, asked, arguments):
+        made.add(asked.__name__)
+        return call(engine, asked, arguments)
+
+    def pretending(method):
+        def wrapped(*arguments):
+            with PretendDevice():
+                return method(*arguments)
+
+        return wrapped
+
+    monkeypatch.setattr(TransformersEngine, "_load", load_there)
+    monkeypatch.setattr(TransformersEngine, "call", noted)
+    for name in ("__init__", "run", "call"):
+        monkeypatch.setattr(TransformersEngine, name, pretending(getattr(TransformersEngine, name)))
+    return made
+
+
+def test_the_pretence_raises_where_a_gpu_would():
+    with PretendDevice():
+        here, there = torch.ones(3), torch.ones(3, device=DEVICE)
+        assert (there[torch.tensor([0, 2])] * torch.tensor(2.0)).device == DEVICE
+        assert (there.cpu() + here).is_cpu
+        for mistake in (lambda: here + there, lambda: here[there.long()], there.numpy):
+            with pytest.raises((RuntimeError, TypeError), match="device"):
+                mistake()
+
+
+def test_no_instrument_mixes_devices(compare_here, calls, changed, tmp_path):
+    model = tiny.build("qwen2_moe", tmp_path / "model", tiny.byte_tokenizer(), vocab_size=512)
+    module = "model.layers.1.self_attn.o_proj"
+    broken = changed(model, lambda copy: copy.multiply(module, 1.5))
+    report = compare_here(model, broken, preset="standard")
+    assert report["run"]["device"] == DEVICE.type
+    assert (places(report), skipped(report)) == ([module], []), report["stdout"]
+    # The rest are for rotated models, and for layers that pass two tensors along.
+    assert CALLS.keys() - calls == {"written", "ignore_residual"}

@@ -1,0 +1,135 @@
+"""Settings that make a tiny model of each family, by transformers' model type."""
+
+COMMON = {
+    "vocab_size": 49152,
+    "hidden_size": 128,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 1024,
+    "initializer_range": 0.08,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": 2,
+}
+_GROUPED = {"num_key_value_heads": 2, "head_dim": 32, "intermediate_size": 256}
+_PER_TOKEN = {"num_experts_per_tok": 2}
+_EXPERTS = _GROUPED | _PER_TOKEN | {"num_experts": 8, "moe_intermediate_size": 64}
+_SHARED = {"shared_expert_intermediate_size": 64}
+_LOCAL_EXPERTS = _GROUPED | _PER_TOKEN | {"num_local_experts": 8, "intermediate_size": 64}
+_ROUTED_EXPERTS = _PER_TOKEN | {
+    "n_routed_experts": 8,
+    "n_shared_experts": 1,
+    "moe_intermediate_size": 64,
+    "n_group": 1,
+    "topk_group": 1,
+}
+_DENSE_FIRST = {"first_k_dense_replace": 3, "num_nextn_predict_layers": 0}
+# vLLM's kernels take only the published sizes of the latent.
+_LATENT = _ROUTED_EXPERTS | _DENSE_FIRST | {"num_key_value_heads": 4, "intermediate_size": 256}
+_MROPE = {"rope_type": "default", "rope_theta": 1e6, "mrope_interleaved": True}
+_THREE_AXES = {"rope_parameters": _MROPE | {"mrope_section": [6, 5, 5]}}
+_DELTA_NET = {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+}
+_PARTLY_ROTARY = {
+    "rope_parameters": _MROPE | {"mrope_section": [2, 1, 1], "partial_rotary_factor": 0.25}
+}
+_MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 32, "mamba_d_state": 16, "mamba_chunk_size": 64}
+_GEMMA = _GROUPED | {"query_pre_attn_scalar": 32, "attn_logit_softcapping": None}
+_GEMMA_4 = _GROUPED | {
+    "global_head_dim": 64,
+    "vocab_size_per_layer_input": 512,
+    "hidden_size_per_layer_input": 0,
+}
+_MULTIPLIERS = {"residual_multiplier": 0.22}
+_VISION = {
+    "depth": 2,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_heads": 2,
+    "out_hidden_size": 128,
+    "num_position_embeddings": 64,
+}
+_DEEP_VISION = _VISION | {"deepstack_visual_indexes": [0]}
+_OMNI_VISION = _DEEP_VISION | {"image_size": 128, "apply_vit_abs_pos_embed": True}
+_AUDIO = {
+    "encoder_layers": 1,
+    "encoder_attention_heads": 2,
+    "encoder_ffn_dim": 64,
+    "d_model": 64,
+    "output_dim": 128,
+    "downsample_hidden_size": 32,
+}
+# The language model's settings, with the most used families first.
+ARCHITECTURES = {
+    "llama": _GROUPED,
+    "qwen3": _GROUPED,
+    "qwen2": _GROUPED,
+    "qwen3_5_moe": _EXPERTS | _SHARED | _DELTA_NET | _PARTLY_ROTARY,
+    "qwen3_5": _GROUPED | _DELTA_NET | _PARTLY_ROTARY,
+    "qwen3_moe": _EXPERTS | {"norm_topk_prob": True},
+    "deepseek_v3": _LATENT | {"q_lora_rank": 96},
+    "glm4_moe": _GROUPED | _ROUTED_EXPERTS | _DENSE_FIRST | {"use_qk_norm": True},
+    "gpt_oss": _LOCAL_EXPERTS | {"head_dim": 64, "max_position_embeddings": 131072},
+    "gemma4_text": _GEMMA_4
+    | {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 64},
+    "gemma3_text": _GEMMA,
+    "llama4_text": _LOCAL_EXPERTS | {"num_experts_per_tok": 1, "intermediate_size_mlp": 256},
+    "mistral": _GROUPED,
+    "nemotron_h": _GROUPED
+    | _ROUTED_EXPERTS
+    | {
+        "moe_shared_expert_intermediate_size": 64,
+        "mamba_num_heads": 8,
+        "mamba_head_dim": 32,
+        "ssm_state_size": 16,
+        "n_groups": 2,
+    },
+    "minimax_m2": _LOCAL_EXPERTS | {"rotary_dim": 32},
+    "qwen3_next": _EXPERTS | _SHARED | _DELTA_NET,
+    "qwen3_vl": _GROUPED | _THREE_AXES,
+    "qwen3_omni_moe": _EXPERTS | _THREE_AXES | {"tie_word_embeddings": False},
+    "mixtral": _LOCAL_EXPERTS,
+    "phi3": _GROUPED,
+    "gemma2": _GEMMA,
+    "deepseek_v2": _LATENT | {"q_lora_rank": None},
+    "glm4": _GROUPED,
+    "granite": _GROUPED | _MULTIPLIERS | {"embedding_multiplier": 12.0, "logits_scaling": 4.0},
+    "granitemoe": _LOCAL_EXPERTS | _MULTIPLIERS,
+    "granitemoehybrid": _LOCAL_EXPERTS | _MULTIPLIERS | _MAMBA | {"shared_intermediate_size": 64},
+    "qwen2_moe": _EXPERTS | _SHARED,
+    "cohere2": _GROUPED,
+    "exaone4": _GROUPED,
+    "olmo3": _GROUPED,
+    "olmoe": _EXPERTS | {"intermediate_size": 64, "num_key_value_heads": 4},
+    "smollm3": _GROUPED,
+    "ernie4_5_moe": _GROUPED | {"moe_num_experts": 8, "moe_k": 2, "moe_intermediate_size": 64},
+    "lfm2": _GROUPED | {"block_auto_adjust_ff_dim": False, "full_attn_idxs": [1, 3, 5, 7, 9]},
+    "falcon_h1": _GROUPED | _MAMBA | {"mamba_d_ssm": 256, "mamba_rms_norm": True},
+    "seed_oss": _GROUPED,
+    "starcoder2": _GROUPED,
+    "gpt_neox": {"intermediate_size": 256},
+    "gpt2": {},
+}
+# The setting that lists a hybrid's layers, and the pattern that they repeat.
+PATTERNS = {
+    "nemotron_h": ("layers_block_type", ["linear_attention", "moe", "full_attention", "mlp"]),
+    "granitemoehybrid": ("layer_types", ["linear_attention", "full_attention"]),
+}
+# A multimodal wrapper's config, around its language model's.
+WRAPPERS = {
+    "qwen3_5": lambda text: {"text_config": text, "vision_config": _VISION},
+    "qwen3_5_moe": lambda text: {"text_config": text, "vision_config": _VISION},
+    "qwen3_vl": lambda text: {"text_config": text, "vision_config": _DEEP_VISION},
+    "qwen3_omni_moe": lambda text: {
+        "enable_audio_output": False,
+        "thinker_config": {
+            "text_config": text,
+            "vision_config": _OMNI_VISION,
+            "audio_config": _AUDIO,
+        },
+    },
+}

@@ -1,0 +1,88 @@
+"""Quantize a tiny random model of each family, corrupt each kind of tensor that it stores, and
+write reports/families.md.
+
+Results are kept in .cache/families, so a run that is stopped goes on where it was.
+"""
+
+import argparse
+import json
+import os
+import tempfile
+from pathlib import Path
+
+from zoo import short, store, tiny
+from zoo.architectures import ARCHITECTURES
+from zoo.command import defects, quantcheck, skipped
+from zoo.families import making, table
+from zoo.run import RUNNER, rules_commit
+
+_CANNOT_RUN = "The reference"
+
+
+def swept(family, seed, scratch):
+    reference, quantized = making.made(family)
+    flags, refusal = [*short.flags(scratch), *tiny.ANY_LOSS], None
+
+    def compare(folder):
+        return quantcheck("compare", reference, folder, *flags, runner=RUNNER)
+
+    healthy = compare(quantized)
+    if reasons := [it["reason"] for it in skipped(healthy) if it["reason"].startswith(_CANNOT_RUN)]:
+        flags, refusal = [*flags, "--engine", "transformers"], reasons[0]
+        healthy = compare(quantized)
+    found, printed = {}, [healthy["stdout"]]
+    for number, names in enumerate(making.rounds(quantized, f"{family} {seed}")):
+        if healthy["logits"]:
+            report = compare(making.corrupted(quantized, names, scratch / str(number)))
+            printed.append(report["stdout"])
+        named = _named(report) if healthy["logits"] else set()
+        found |= {name: _outcome(name, named) for name in names}
+    return {
+        "family": family,
+        "run": healthy["run"],
+        "refusal": refusal,
+        "verdict": healthy["verdict"],
+        "alarms": [it["code"] for it in healthy["findings"] if it["severity"] != "info"],
+        "skipped": [it["name"] for it in skipped(healthy)],
+        "corruptions": found,
+        "commit": rules_commit(),
+        "printed": printed,
+    }
+
+
+def _named(report):
+    placed = [it for it in defects(report) if it["location"]]
+    return {
+        m for it in placed for m in [it["location"]["module"], *it["evidence"].get("modules", [])]
+    }
+
+
+def _outcome(tensor, named):
+    """A stacked tensor is a module in itself."""
+    if named & {tensor, tensor.rpartition(".")[0], tensor.removesuffix("_bias")}:
+        return "module"
+    return "layer" if making.layer_of(tensor) in map(making.layer_of, named) else "missed"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("seed", type=int, help="it draws the layer of each corruption")
+    parser.add_argument("--again", nargs="*", metavar="FAMILY", help="rerun these alone, or all")
+    args = parser.parse_args()
+    results = []
+    for family in args.again or ARCHITECTURES:
+        path = making.FOLDER / family / f"seed-{args.seed}.json"
+        if args.again is not None or not path.exists():
+            with tempfile.TemporaryDirectory() as scratch:
+                os.environ["QUANTCHECK_CACHE"] = scratch
+                result = swept(family, args.seed, Path(scratch))
+            path.with_suffix(".partial").write_text(json.dumps(result))
+            path.with_suffix(".partial").rename(path)
+            print(table.row(result), *table.misses(result), sep="\n", flush=True)
+        results.append(json.loads(path.read_text()))
+    if not args.again:
+        (store.ROOT / "reports/families.md").write_text(table.write(results, args.seed), "utf-8")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,68 @@
+"""A family's tiny model, its quantized copy, and that copy with each kind of tensor corrupted."""
+
+import random
+import re
+from collections import defaultdict
+
+from zoo import store, tiny
+from zoo.editing import Copy
+
+FOLDER = store.ROOT / ".cache/families"
+LAYERS = 12
+# As recipes have it: heads, towers, routers and DeltaNet's gates stay in 16 bits.
+LEFT_OUT = r"re:.*(lm_head|embed_out|visual|audio_tower|router.*|gate|in_proj_[ab]|in_proj_ba)$"
+TOWERS = r"re:.*(visual|audio_tower)\..*"
+# llm-compressor leaves GPT-2's transposed projections alone.
+RECIPES = defaultdict(lambda: "w8a8", gpt2="gptq-export", gpt_oss="native-mxfp4")
+GAIN = 1.5
+
+
+def made(family):
+    """The reference and its quantized copy."""
+    reference, recipe = FOLDER / family / "reference", RECIPES[family]
+    if not (reference / "tokenizer.json").exists():
+        tokenizer = tiny.byte_tokenizer()
+        tiny.build(family, reference, tokenizer, vocab_size=512, num_hidden_layers=LAYERS)
+    options = ["--ignore", LEFT_OUT, "--ignore", TOWERS]
+    return reference, store.quantize(
+        reference, {recipe: reference.with_name(recipe)}, None, options
+    )[recipe]
+
+
+def rounds(quantized, seed):
+    """Lists of tensors, with one of each kind among them, and in each list one to a layer.
+
+    The tensors outside the language model's layers count as a layer of their own.
+    """
+    by_kind, source = defaultdict(list), random.Random(seed)
+    for name, tensor in sorted(Copy(quantized).tensors.items()):
+        if not _spoiled(tensor).equal(tensor):
+            by_kind[re.sub(r"\.\d+\.", ".N.", name)].append(name)
+    found = []
+    # The kinds that fewest layers have choose first.
+    for names in sorted(by_kind.values(), key=lambda it: len(set(map(layer_of, it)))):
+        source.shuffle(names)
+        free = ((it, name) for it in [*found, {}] for name in names if layer_of(name) not in it)
+        taken, name = next(free)
+        found += [] if taken else [taken]
+        taken[layer_of(name)] = name
+    return [list(it.values()) for it in found]
+
+
+def corrupted(quantized, names, folder):
+    copy = Copy(quantized)
+    copy.tensors |= {name: _spoiled(copy.tensors[name]) for name in names}
+    return copy.save(folder)
+
+
+def _spoiled(tensor):
+    """Floats get a gain. Integer codes have their rows reversed."""
+    return tensor * GAIN if tensor.is_floating_point() else tensor.flip(0)
+
+
+def layer_of(name):
+    if re.search("visual|audio_tower", name):
+        # No prompt runs these, so one can't hide another.
+        return name
+    match = re.search(r"\.(\d+)\.", name)
+    return match and int(match[1])
