@@ -12,12 +12,11 @@ from pathlib import Path
 
 import torch
 
-from benchmark import linting, scaling, scoring, streaming, whole_run
+from benchmark import experts, linting, scaling, scoring, streaming, whole_run
 from zoo import store
 
-SECTIONS = {
-    it.__name__.rpartition(".")[2]: it for it in (linting, scoring, whole_run, scaling, streaming)
-}
+_MODULES = (linting, scoring, whole_run, experts, scaling, streaming)
+SECTIONS = {it.__name__.rpartition(".")[2]: it for it in _MODULES}
 REPORT = store.ROOT / "reports/benchmark.md"
 _OPENING = (
     "# Benchmark\n\nWritten by `scripts/benchmark`. Each ratio is of two figures from one run. No "

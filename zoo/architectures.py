@@ -71,7 +71,8 @@ ARCHITECTURES = {
     "qwen3_5_moe": _EXPERTS | _SHARED | _DELTA_NET | _PARTLY_ROTARY,
     "qwen3_5": _GROUPED | _DELTA_NET | _PARTLY_ROTARY,
     "qwen3_moe": _EXPERTS | {"norm_topk_prob": True},
-    "deepseek_v3": _LATENT | {"q_lora_rank": 96},
+    "deepseek_v3": _LATENT
+    | {"q_lora_rank": 96, "topk_method": "noaux_tc", "scoring_func": "sigmoid"},
     "glm4_moe": _GROUPED | _ROUTED_EXPERTS | _DENSE_FIRST | {"use_qk_norm": True},
     "gpt_oss": _LOCAL_EXPERTS | {"head_dim": 64, "max_position_embeddings": 131072},
     "gemma4_text": _GEMMA_4
@@ -80,15 +81,14 @@ ARCHITECTURES = {
     "llama4_text": _LOCAL_EXPERTS | {"num_experts_per_tok": 1, "intermediate_size_mlp": 256},
     "mistral": _GROUPED,
     "nemotron_h": _GROUPED
-    | _ROUTED_EXPERTS
     | {
-        "moe_shared_expert_intermediate_size": 64,
         "mamba_num_heads": 8,
         "mamba_head_dim": 32,
         "ssm_state_size": 16,
         "n_groups": 2,
     },
-    "minimax_m2": _LOCAL_EXPERTS | {"rotary_dim": 32},
+    "minimax_m2": _LOCAL_EXPERTS
+    | {"rotary_dim": 32, "scoring_func": "sigmoid", "use_routing_bias": True},
     "qwen3_next": _EXPERTS | _SHARED | _DELTA_NET,
     "qwen3_vl": _GROUPED | _THREE_AXES,
     "qwen3_omni_moe": _EXPERTS | _THREE_AXES | {"tie_word_embeddings": False},
@@ -107,7 +107,7 @@ ARCHITECTURES = {
     "olmoe": _EXPERTS | {"intermediate_size": 64, "num_key_value_heads": 4},
     "smollm3": _GROUPED,
     "ernie4_5_moe": _GROUPED | {"moe_num_experts": 8, "moe_k": 2, "moe_intermediate_size": 64},
-    "lfm2": _GROUPED | {"block_auto_adjust_ff_dim": False, "full_attn_idxs": [1, 3, 5, 7, 9]},
+    "lfm2": _GROUPED | {"block_auto_adjust_ff_dim": False, "conv_dim": 128, "block_dim": 128},
     "falcon_h1": _GROUPED | _MAMBA | {"mamba_d_ssm": 256, "mamba_rms_norm": True},
     "seed_oss": _GROUPED,
     "starcoder2": _GROUPED,
@@ -116,7 +116,8 @@ ARCHITECTURES = {
 }
 # The setting that lists a hybrid's layers, and the pattern that they repeat.
 PATTERNS = {
-    "nemotron_h": ("layers_block_type", ["linear_attention", "moe", "full_attention", "mlp"]),
+    "nemotron_h": ("layers_block_type", ["linear_attention", "mlp", "full_attention", "mlp"]),
+    "lfm2": ("layer_types", ["conv", "full_attention"]),
     "granitemoehybrid": ("layer_types", ["linear_attention", "full_attention"]),
 }
 # A multimodal wrapper's config, around its language model's.

@@ -1,6 +1,8 @@
 """The zoo's checkpoints."""
 
-from zoo import faults
+from functools import partial
+
+from zoo import faults, store
 
 HADAMARD = "spin:R1,R2:hadamard:64"
 # name: (recipe, or None for the reference's own files; flags)
@@ -82,3 +84,38 @@ BROKEN = [
     ("wrong scale", "scale x1.5", HADAMARD, faults.scaled(1.5)),
     ("wrong scale", "scale x1.5", "spin:R1,R2,R4:random-hadamard:64", faults.scaled(1.5)),
 ]
+
+# Trained models that no threshold was tuned on: their healthy checkpoints, and their broken ones.
+UNTUNED = {
+    store.GRANITE: (
+        {"W8A8": ("w8a8", []), "int4": ("w4a16", []), "FP8": ("fp8", [])},
+        [
+            (
+                "wrong scale",
+                "an expert's scale x1.5",
+                "w8a8",
+                faults.scaled(1.5, faults.any_expert),
+            ),
+            (
+                "bad group",
+                "one group of an expert zeroed",
+                "w4a16",
+                partial(faults.dead_group, place=faults.any_expert),
+            ),
+            (
+                "bad rows",
+                "two rows of an expert x3",
+                "w8a8",
+                partial(faults.bad_rows, place=faults.any_expert),
+            ),
+        ],
+    ),
+    store.PYTHIA: (
+        {"itself": (None, []), "W8A16": ("w8a16", []), "int4": ("w4a16", [])},
+        [
+            ("wrong scale", "scale x1.5", "w8a16", faults.scaled(1.5)),
+            ("bad group", "one group zeroed", "w4a16", faults.dead_group),
+            ("bad rows", "two rows x3", "w8a16", faults.bad_rows),
+        ],
+    ),
+}

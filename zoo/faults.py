@@ -16,16 +16,29 @@ def any_layer(copy, rng):
 
 
 def any_projection(copy, rng):
+    if copy.config["model_type"] != "llama":
+        return any_quantized(copy, rng)
     return f"{any_layer(copy, rng)}.{rng.choice(PROJECTIONS)}"
+
+
+def any_quantized(copy, rng, *, expert=False):
+    scales = (it for it in copy.tensors if it.endswith(".weight_scale"))
+    return rng.choice(sorted(it for it in scales if (".experts." in it) == expert)).rpartition(".")[
+        0
+    ]
+
+
+def any_expert(copy, rng):
+    return any_quantized(copy, rng, expert=True)
 
 
 def every_layer(copy):
     return [f"model.layers.{index}" for index in range(copy.config["num_hidden_layers"])]
 
 
-def scaled(factor):
+def scaled(factor, place=any_projection):
     def fault(copy, rng):
-        copy.multiply(module := any_projection(copy, rng), factor)
+        copy.multiply(module := place(copy, rng), factor)
         return [module]
 
     return fault
@@ -63,14 +76,14 @@ def missing_scale(copy, rng):
     return [module]
 
 
-def bad_rows(copy, rng):
-    scales = copy.scales(module := any_projection(copy, rng))
+def bad_rows(copy, rng, place=any_projection):
+    scales = copy.scales(module := place(copy, rng))
     scales[rng.sample(range(len(scales)), 2)] *= 3
     return [module]
 
 
-def dead_group(copy, rng):
-    scales = copy.scales(module := any_projection(copy, rng))
+def dead_group(copy, rng, place=any_projection):
+    scales = copy.scales(module := place(copy, rng))
     scales[:, rng.randrange(scales.shape[1])] = 0
     return [module]
 

@@ -16,13 +16,13 @@ def kl_ignoring(patterns):
     options = [word for pattern in patterns for word in ("--ignore", pattern)]
     with tempfile.TemporaryDirectory() as scratch:
         made = store.quantize(store.reference(), {RECIPE: Path(scratch, RECIPE)}, options=options)
-        report = compare(made[RECIPE])
+        report = compare(store.MODEL, made[RECIPE])
     return report["logits"]["kl_mean"], report["verdict"]
 
 
 def main():
     argparse.ArgumentParser(prog="scripts/ignore-list", description=__doc__).parse_args()
-    report = compare(store.quantized(RECIPE)[RECIPE])
+    report = compare(store.MODEL, store.quantized(RECIPE)[RECIPE])
     advice = finding(report, "loss-sources")["evidence"]
     rows = [("nothing", [], report["logits"]["kl_mean"], report["verdict"])]
     rows.append(("the printed list", advice["layers"], *kl_ignoring(advice["ignore"])))

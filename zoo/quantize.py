@@ -159,9 +159,10 @@ def main():
         shutil.rmtree(out, ignore_errors=True)
         torch.manual_seed(0)
         # The class that it was saved from, which keeps a multimodal wrapper.
-        architecture = transformers.AutoConfig.from_pretrained(args.source).architectures[0]
-        loader = getattr(transformers, architecture)
-        model = loader.from_pretrained(args.source, dtype=torch.bfloat16)
+        config = transformers.AutoConfig.from_pretrained(args.source)
+        loader = getattr(transformers, config.architectures[0])
+        dtype = torch.float16 if config.dtype == torch.float16 else torch.bfloat16
+        model = loader.from_pretrained(args.source, dtype=dtype)
         tokenizer = transformers.AutoTokenizer.from_pretrained(args.source)
         if recipe in AUTO_ROUND:
             weights = _with_auto_round(model, tokenizer, recipe, out)

@@ -20,32 +20,47 @@ RULES = ("src/quantcheck/_diagnosis", "src/quantcheck/_lint", "src/quantcheck/_t
 RUNNER = warm.run if warm.can_fork() else warm.in_this_process
 
 
-def compare(folder, flags=()):
+def compare(model, folder, flags=()):
     with frozen.noting() as noted:
-        report = quantcheck(
-            "compare", store.MODEL, folder, "--preset", "quick", *flags, runner=RUNNER
-        )
-    linted = quantcheck("lint", folder, "--reference", store.MODEL, *flags, runner=RUNNER)
+        report = quantcheck("compare", model, folder, "--preset", "quick", *flags, runner=RUNNER)
+    linted = quantcheck("lint", folder, "--reference", model, *flags, runner=RUNNER)
     return report | {"evidence": noted[0], "missed": frozen.missed(report, linted)}
 
 
-def healthy(name, calibration, command="compare"):
-    recipe, flags = cases.HEALTHY[name]
-    folder = store.quantized(recipe, calibration=calibration)[recipe] if recipe else store.MODEL
+def healthy(model, name, case, calibration, command="compare"):
+    recipe, flags = case
+    folder = model
+    if recipe:
+        folder = store.quantized(recipe, calibration=calibration, model=model)[recipe]
     if command == "smoke":
         report = quantcheck("smoke", folder, "--preset", "quick", *flags, runner=RUNNER)
     else:
-        report = compare(folder, flags)
+        report = compare(model, folder, flags)
     return {"name": name, "recipe": recipe, "report": report}
 
 
-def broken(seed, number, calibration):
-    kind, name, recipe, fault = cases.BROKEN[number]
-    copy = Copy(store.quantized(recipe, calibration=calibration)[recipe])
-    place = fault(copy, random.Random(f"{seed} {number}"))
+def broken(model, draw, case, calibration):
+    kind, name, recipe, fault = case
+    copy = Copy(store.quantized(recipe, calibration=calibration, model=model)[recipe])
+    place = fault(copy, random.Random(draw))
     with tempfile.TemporaryDirectory() as scratch:
-        report = compare(copy.save(Path(scratch, "broken")))
+        report = compare(model, copy.save(Path(scratch, "broken")))
     return {"kind": kind, "name": name, "recipe": recipe, "place": place, "report": report}
+
+
+def results(model, sound, faulty, seeds, calibration):
+    """Those of the healthy checkpoints, and by seed those of the broken ones."""
+    label = model.rpartition("/")[2]
+    return [
+        kept(f"{label}-healthy-{n}", healthy, model, *case, calibration)
+        for n, case in enumerate(sound.items())
+    ], {
+        seed: [
+            kept(f"{label}-{seed}-{n}", broken, model, f"{seed} {n}", case, calibration)
+            for n, case in enumerate(faulty)
+        ]
+        for seed in seeds
+    }
 
 
 def rules_commit():
@@ -75,19 +90,19 @@ def main():
     if args.fresh:
         shutil.rmtree(RESULTS, ignore_errors=True)
     RESULTS.mkdir(parents=True, exist_ok=True)
-    sound = [kept(f"healthy-{n}", healthy, it, calibration) for n, it in enumerate(cases.HEALTHY)]
-    by_seed = {
-        seed: [kept(f"{seed}-{n}", broken, seed, n, calibration) for n in range(len(cases.BROKEN))]
-        for seed in args.seeds
+    untuned = {
+        model: results(model, *its, args.seeds, calibration) for model, its in cases.UNTUNED.items()
     }
+    sound, by_seed = results(store.MODEL, cases.HEALTHY, cases.BROKEN, args.seeds, calibration)
     if args.freeze:
         named = {it["name"]: it["report"] for it in sound}
         named |= {f"{it['name']}, in {it['recipe']}": it["report"] for it in by_seed[args.seeds[0]]}
         frozen.freeze({name: (report["evidence"], report) for name, report in named.items()})
-    for number, result in enumerate(sound):
-        alone = kept(f"smoke-{number}", healthy, result["name"], calibration, "smoke")
+    for number, (result, case) in enumerate(zip(sound, cases.HEALTHY.items(), strict=True)):
+        alone = kept(f"smoke-{number}", healthy, store.MODEL, *case, calibration, "smoke")
         result["smoke"] = alone["report"]["verdict"]
-    text = scorecard.write(sound, by_seed, calibration.name if calibration else "built-in prompts")
+    source = calibration.name if calibration else "built-in prompts"
+    text = scorecard.write(sound, by_seed, source) + scorecard.untuned(untuned)
     (store.ROOT / "reports/scorecard.md").write_text(text, "utf-8")
 
 

@@ -50,6 +50,8 @@ def row(result):
     size = f"{kl(result):.3f}" if math.isfinite(kl(result)) else "-"
     if "place" not in result:
         ratio = f"{perplexity_ratio(result):.2f}"
+        floor = (report["logits"] or {}).get("kl_floor")
+        size += "" if floor is None else f" ({floor:.2g})"
         return cells(
             result["name"], size, ratio, report["verdict"], found, result.get("smoke", "-")
         )
@@ -73,7 +75,8 @@ def write(healthy, by_seed, calibration):
         f"{run['reference']['source']}, "
         f"in vLLM {run['version']} on {run['device']}. Emulated there: "
         f"{', '.join(emulated) or 'nothing'}. Calibration text: {calibration}. Each seed draws new "
-        "places for the faults; the kinds of fault were written beside the rules.",
+        "places for the faults; the kinds of fault were written beside the rules. The thresholds "
+        "were tuned on this model. The last sections are of others.",
         "",
         cells("", *(f"seed {seed}" for seed in by_seed)),
         rule(1 + len(by_seed)),
@@ -95,13 +98,29 @@ def write(healthy, by_seed, calibration):
         "",
         "## Healthy",
         "",
-        cells("Checkpoint", "KL", "Perplexity ratio", "Verdict", "Defects", "`smoke`"),
-        rule(6),
+        *_HEALTHY_HEADER,
         *map(row, healthy),
     ]
     for seed, results in by_seed.items():
-        header = cells("Fault", "In", "Place", "KL", "Defects", "First divergent", "Right")
-        lines += ["", f"## Broken, seed {seed}", "", header, rule(7), *map(row, results)]
+        lines += ["", f"## Broken, seed {seed}", "", *_BROKEN_HEADER, *map(row, results)]
+    return "\n".join(lines) + "\n"
+
+
+def untuned(by_model):
+    lines = []
+    for model, (healthy, by_seed) in by_model.items():
+        faulty = [result for results in by_seed.values() for result in results]
+        right = sum(is_caught(it) and has_right_module(it) for it in faulty)
+        lines += [
+            "",
+            f"## {model}",
+            "",
+            f"No threshold was tuned on it. False alarms: {sum(map(is_false_alarm, healthy))} of "
+            f"{len(healthy)}. Faults named at their module: {right} of {len(faulty)}. The rules "
+            f"are those of {commits([*healthy, *faulty])}.",
+            *("", *_HEALTHY_HEADER, *map(row, healthy)),
+            *("", *_BROKEN_HEADER, *map(row, faulty)),
+        ]
     return "\n".join(lines) + "\n"
 
 
@@ -145,3 +164,13 @@ def cells(*cells):
 
 def rule(columns):
     return "|" + "---|" * columns
+
+
+_HEALTHY_HEADER = (
+    cells("Checkpoint", "KL (floor)", "Perplexity ratio", "Verdict", "Defects", "`smoke`"),
+    rule(6),
+)
+_BROKEN_HEADER = (
+    cells("Fault", "In", "Place", "KL", "Defects", "First divergent", "Right"),
+    rule(7),
+)

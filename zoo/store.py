@@ -12,12 +12,16 @@ from quantcheck._prompts.sources import load_prompts
 
 ROOT = Path(__file__).parents[1]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+PYTHIA = "EleutherAI/pythia-160m"
+# How their copies' folders start, and what else stays in 16 bits.
+_OTHER_MODELS = {GRANITE: ("granite-", "re:.*router.*"), PYTHIA: ("pythia-", "embed_out")}
 CALIBRATED = ("gptq", "smoothed", "nvfp4")
 _QUANTIZE = Path(__file__).with_name("quantize.py")
 
 
-def reference():
-    return locate(MODEL).folder
+def reference(model=MODEL):
+    return locate(model).folder
 
 
 def install(requirements, target):
@@ -48,10 +52,11 @@ def quantize(source, targets, calibration=None, options=()):
     return targets
 
 
-def quantized(*recipes, calibration=None):
-    """Copies of the small model, by recipe."""
+def quantized(*recipes, calibration=None, model=MODEL):
+    """Copies of a small real model, by recipe."""
     text = hashlib.sha256(calibration.read_bytes()).hexdigest()[:8] if calibration else "built-in"
     names = {recipe: f"{recipe}-{text}" if recipe in CALIBRATED else recipe for recipe in recipes}
-    folder = ROOT / ".cache/checkpoints"
+    folder, (prefix, left_out) = ROOT / ".cache/checkpoints", _OTHER_MODELS.get(model, ("", None))
     folder.mkdir(parents=True, exist_ok=True)
-    return quantize(reference(), {it: folder / name for it, name in names.items()}, calibration)
+    targets = {recipe: folder / f"{prefix}{name}" for recipe, name in names.items()}
+    return quantize(reference(model), targets, calibration, ["--ignore", left_out] * bool(left_out))

@@ -43,7 +43,8 @@ def model(architecture, **settings):
     made = loader.from_config(config, dtype=torch.bfloat16)
     # Norms start as all ones and biases as zeros, which would hide mistakes with either.
     for parameter in made.state_dict().values():
-        if parameter.is_floating_point() and (parameter.ndim == 1 or not parameter.any()):
+        is_blank = parameter.ndim == 1 or not (parameter.is_meta or parameter.any())
+        if parameter.is_floating_point() and is_blank:
             parameter.data += 0.2 * torch.randn_like(parameter)
     return made
 

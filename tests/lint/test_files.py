@@ -236,3 +236,29 @@ def test_the_largest_magnitude_from_bits_is_torchs(name, dtype, data):
     meant = torch.frombuffer(data, dtype=dtype).double().abs().nan_to_num(np.inf, np.inf).max()
     bits = np.frombuffer(data, f"<u{dtype.itemsize}")
     assert FLOATS[name].value(largest_magnitude(bits, FLOATS[name])) == meant
+
+
+def test_a_norm_that_was_rounded_as_one_plus_its_weight_has_not_drifted(lint, tiny_model, changed):
+    name = "model.layers.1.self_attn.q_norm.weight"
+
+    def small(copy):
+        copy.tensors[name] = (copy.tensors[name] - 1) / 4
+
+    def rounded(factor):
+        return lambda copy: copy.tensors.update({name: (1 + factor * copy.tensors[name]) - 1})
+
+    reference = changed(tiny_model("qwen3"), small)
+    assert lint(changed(reference, rounded(1)), reference=reference)["verdict"] == "pass"
+    assert codes(lint(changed(reference, rounded(1.5)), reference=reference)) == ["tensor-drift"]
+
+
+@pytest.mark.parametrize(("recipe", "leaf"), [("w4a16", "weight_shape"), ("gptq-export", "g_idx")])
+def test_a_tensor_that_only_other_loaders_read_is_checked(
+    lint, tiny_quantized, changed, recipe, leaf
+):
+    name = f"model.layers.2.mlp.up_proj.{leaf}"
+    broken = changed(
+        tiny_quantized[recipe], lambda it: it.tensors.update({name: it.tensors[name].flip(0)})
+    )
+    found = finding(lint(broken), "wrong-tensor")
+    assert (found["severity"], f"{found['location']['module']}.{leaf}") == ("warn", name)

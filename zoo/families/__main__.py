@@ -10,32 +10,35 @@ import os
 import tempfile
 from pathlib import Path
 
+from quantcheck._checkpoint.experts import expert_part
 from zoo import short, store, tiny
 from zoo.architectures import ARCHITECTURES
-from zoo.command import defects, quantcheck, skipped
+from zoo.command import quantcheck, skipped
 from zoo.families import making, table
 from zoo.run import RUNNER, rules_commit
-
-_CANNOT_RUN = "The reference"
 
 
 def swept(family, seed, scratch):
     reference, quantized = making.made(family)
-    flags, refusal = [*short.flags(scratch), *tiny.ANY_LOSS], None
+    flags = [*short.flags(scratch), *tiny.ANY_LOSS]
 
     def compare(folder):
         return quantcheck("compare", reference, folder, *flags, runner=RUNNER)
 
-    healthy = compare(quantized)
-    if reasons := [it["reason"] for it in skipped(healthy) if it["reason"].startswith(_CANNOT_RUN)]:
-        flags, refusal = [*flags, "--engine", "transformers"], reasons[0]
+    try:
+        healthy = compare(quantized)
+        reasons = (it["reason"] for it in skipped(healthy))
+        refusal = next((it for it in reasons if it.startswith("The reference")), None)
+    except RuntimeError as error:
+        refusal = str(error).partition("Error: ")[2].replace(f" {reference}", "")
+    if refusal:
+        flags, refusal = [*flags, "--engine", "transformers"], refusal.partition(" The log is")[0]
         healthy = compare(quantized)
     found, printed = {}, [healthy["stdout"]]
     for number, names in enumerate(making.rounds(quantized, f"{family} {seed}")):
-        if healthy["logits"]:
-            report = compare(making.corrupted(quantized, names, scratch / str(number)))
-            printed.append(report["stdout"])
-        named = _named(report) if healthy["logits"] else set()
+        report = compare(making.corrupted(quantized, names, scratch / str(number)))
+        printed.append(report["stdout"])
+        named = _named(report) - _named(healthy)
         found |= {name: _outcome(name, named) for name in names}
     return {
         "family": family,
@@ -51,7 +54,7 @@ def swept(family, seed, scratch):
 
 
 def _named(report):
-    placed = [it for it in defects(report) if it["location"]]
+    placed = [it for it in report["findings"] if it["location"] and it["severity"] != "info"]
     return {
         m for it in placed for m in [it["location"]["module"], *it["evidence"].get("modules", [])]
     }
@@ -59,7 +62,8 @@ def _named(report):
 
 def _outcome(tensor, named):
     """A stacked tensor is a module in itself."""
-    if named & {tensor, tensor.rpartition(".")[0], tensor.removesuffix("_bias")}:
+    part = expert_part(tensor)
+    if named & {tensor, tensor.rpartition(".")[0], part and part.module}:
         return "module"
     return "layer" if making.layer_of(tensor) in map(making.layer_of, named) else "missed"
 

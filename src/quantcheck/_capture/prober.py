@@ -62,7 +62,7 @@ class Prober:
         if answers is None:
             try:
                 answers = owner.linear.apply(inputs.clone())
-            except (RuntimeError, AttributeError, AssertionError) as error:
+            except (RuntimeError, AttributeError, AssertionError, TypeError) as error:
                 # An engine may keep a convolution as one, or use only its weight.
                 why = f"it can't be called alone ({describe(error):.120})"
                 raise UnmeasurableError(why) from error

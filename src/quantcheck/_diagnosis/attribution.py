@@ -66,7 +66,7 @@ def _judge_norm(case: Case, change: NormChange, readers: list[Probe], found: Att
         if not change.error <= thresholds.NORM_CHANGE and change.site not in (
             m.norm for m in mixtures
         ):
-            found.faults[change.site] = _norm_fault(change)
+            found.faults[change.site] = norm_fault(change)
         return
     plain = {it.site: it.without_norm for it in readers if it.without_norm is not None}
     if not plain:
@@ -81,10 +81,10 @@ def _judge_norm(case: Case, change: NormChange, readers: list[Probe], found: Att
     moved = not change.error <= thresholds.NORM_CHANGE
     if 2 * len(left_behind) > len(readers):
         if moved or set(failing) & set(left_behind):
-            found.faults[change.site] = _norm_fault(change)
+            found.faults[change.site] = norm_fault(change)
         found.scores |= plain
     elif moved and len(failing) == len(readers) and not _all_dead_or_broken(readers, change):
-        found.faults[change.site] = _norm_fault(change)
+        found.faults[change.site] = norm_fault(change)
     else:
         found.rebased.add(change.site)
         norm = case.naming.module(change.site)
@@ -98,7 +98,7 @@ def _all_dead_or_broken(readers: list[Probe], change: NormChange) -> bool:
     return looks_sound and all(not abs(reader.score.gain) > 0 for reader in readers)
 
 
-def _norm_fault(change: NormChange) -> ProbeFailure:
+def norm_fault(change: NormChange) -> ProbeFailure:
     if not math.isfinite(change.error):
         return ProbeFailure("non-finite", "has weights that are NaN or infinite")
     if math.isclose(change.error, abs(change.gain - 1), rel_tol=0.05):

@@ -46,6 +46,9 @@ def outside(tensors: Iterable[str], naming: Naming, held: Iterable[str]) -> list
 
     def is_held(name: str) -> bool:
         part = expert_part(name)
+        if part and part.expert is None and part.leaf == "bias":
+            # An expert's answers are too coarse a measure of it.
+            return False
         if part and part.unit in modules:
             return True
         is_used = _USED_BY_A_PROBE.search(name)

@@ -5,7 +5,7 @@ import math
 from quantcheck import _thresholds as thresholds
 from quantcheck._checkpoint.schemes import Scheme
 from quantcheck._diagnosis import expected
-from quantcheck._diagnosis.attribution import Attribution
+from quantcheck._diagnosis.attribution import Attribution, norm_fault
 from quantcheck._diagnosis.case import Case
 from quantcheck._diagnosis.probe_failures import (
     Allowance,
@@ -13,6 +13,7 @@ from quantcheck._diagnosis.probe_failures import (
     find_failure,
     gain_tolerance,
 )
+from quantcheck._recording.manifest import RecordedMixture
 from quantcheck._schema import sites
 from quantcheck._schema.codes import Blame
 
@@ -29,8 +30,13 @@ def expert_faults(case: Case, attribution: Attribution) -> dict[str, ProbeFailur
             faults[site] = fault
     explained = set(map(_expert, faults))
     faults |= {site: fault for site, fault in whole.items() if site not in explained}
-    behind_bad_norm = tuple(f"{it.site}." for it in mixtures if it.norm in attribution.faults)
-    return {site: fault for site, fault in faults.items() if not site.startswith(behind_bad_norm)}
+    norms = {
+        it.norm: fault
+        for it in mixtures
+        if it.norm and (fault := _norm_fault(case, attribution, it, explained | whole.keys()))
+    }
+    behind_bad_norm = tuple(f"{it.site}.experts." for it in mixtures if it.norm in norms)
+    return norms | {site: it for site, it in faults.items() if not site.startswith(behind_bad_norm)}
 
 
 def expert_blame(case: Case, site: str) -> Blame:
@@ -41,6 +47,19 @@ def expert_blame(case: Case, site: str) -> Blame:
     # The files' check reads neither of these.
     has_more = any("bias" in leaf or "input" in leaf for leaf in leaves)
     return "engine" if f"{site}.up_proj" in read and not has_more else "unknown"
+
+
+def _norm_fault(
+    case: Case, attribution: Attribution, mixture: RecordedMixture, failing: set[str]
+) -> ProbeFailure | None:
+    """A norm that only experts read is at fault if it moved, and most of them fail."""
+    if mixture.norm in attribution.faults or mixture.norm in attribution.rebased:
+        return attribution.faults.get(mixture.norm or "")
+    count = sum(it.startswith(f"{mixture.site}.experts.") for it in failing)
+    for change in (it for it in case.measured.norms if it.site == mixture.norm):
+        if not change.error <= thresholds.NORM_CHANGE and 2 * count > mixture.experts:
+            return norm_fault(change)
+    return None
 
 
 def _in_files(case: Case, site: str) -> ProbeFailure | None:

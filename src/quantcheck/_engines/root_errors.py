@@ -89,7 +89,8 @@ _CAUSES = (
         "no-kernel",
         r"Failed to find a kernel|'_OpNamespace' '_\w*C' object has no attribute"
         r"|from the 'CPU' backend|KeyError: <PlatformEnum.CPU|0 active drivers"
-        r"|not compiled with CUDA|does not support ray|MoE backend: NONE",
+        r"|not compiled with CUDA|does not support ray|MoE backend: NONE"
+        r"|is supported only for CUDA",
         "Run it on a GPU.",
         only_on_cpu=True,
     ),

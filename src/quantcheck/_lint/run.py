@@ -160,18 +160,20 @@ def _value_problems(
     job: LintJob, survey: Survey, on_progress: Callable[[float], None]
 ) -> list[Problem]:
     # Here, so that reading headers alone does not wait for NumPy.
+    from quantcheck._lint.bookkeeping import bookkeeping_problems
     from quantcheck._lint.drift.sketches import paired
     from quantcheck._lint.drift.tensors import tensor_drift
     from quantcheck._lint.heads import dead_heads
     from quantcheck._lint.scan import scan
     from quantcheck._lint.values import value_problems
 
-    scanned, dead = scan(survey, on_progress), list(dead_heads(survey))
+    scanned = scan(survey, on_progress)
+    glanced = [*dead_heads(survey), *bookkeeping_problems(survey)]
     if job.reference is None:
-        return [*value_problems(survey, scanned, lambda _: False), *dead]
+        return [*value_problems(survey, scanned, lambda _: False), *glanced]
     with paired(job.quantized, job.reference) as pairing:
         return [
             *value_problems(survey, scanned, pairing.is_dead_in_reference),
-            *dead,
+            *glanced,
             *tensor_drift(survey, pairing),
         ]

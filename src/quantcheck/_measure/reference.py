@@ -2,6 +2,7 @@
 
 from itertools import chain
 
+from quantcheck._checkpoint.experts import expert_part
 from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._errors import QuantcheckError
 from quantcheck._measure import experts, layers, logits, planning, probes
@@ -24,7 +25,9 @@ def record_reference(
     )
     manifest.batches = planning.batches(manifest.sequences)
     manifest.layers, manifest.width = session.layers, session.width
-    manifest.has_experts = bool(session.mixtures) or session.experts > 1
+    # A config may count experts that none of its layers has.
+    stores_experts = any("expert" in name or expert_part(name) for name in checkpoint.tensors)
+    manifest.has_experts = bool(session.mixtures) or (session.experts > 1 and stores_experts)
     # For each layer: the stream, the mixer's output and the MLP's, in 16 bits.
     bytes_per_token = 6 * session.width * len(session.layers)
     manifest.replayed = planning.replayed(

@@ -54,12 +54,16 @@ def expert_of(site: str) -> tuple[str, int | None, str | None] | None:
 
 
 def respelled(site: str, known: Iterable[str]) -> str | None:
-    """The one known site that differs from this only in the name of a block around it."""
+    """The one known site that differs from this only by one block around it, or its name."""
     parts = site.split(".")
 
     def is_alike(other: list[str]) -> bool:
-        same_ends = (len(other), other[0], other[-1]) == (len(parts), parts[0], parts[-1])
-        return same_ends and sum(map(str.__ne__, other, parts)) == 1
+        if (other[0], other[-1]) != (parts[0], parts[-1]):
+            return False
+        if len(other) == len(parts):
+            return sum(map(str.__ne__, other, parts)) == 1
+        short, long = sorted((other, parts), key=len)
+        return any(long[:n] + long[n + 1 :] == short for n in range(2, len(long) - 1))
 
     alike = [it for it in known if is_alike(it.split("."))]
     return alike[0] if len(alike) == 1 else None

@@ -59,6 +59,7 @@ class Format:
         # The names of rotations that are stored beside projections, and whether any runs there.
         self.transforms: tuple[str, ...] = ()
         self.transforms_at_run_time = False
+        self.reorders_inputs = False
         # GPTQ's packing stores each zero point less this.
         self.zero_point_offset = 1
 

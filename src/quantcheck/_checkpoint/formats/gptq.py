@@ -97,6 +97,7 @@ class Gptq(Format):
         if settings.group_size not in (-1, 32, 64, 128):
             fix = "Quantize with a group size of 32, 64 or 128."
             self.reject(f"a GPTQ group size of {settings.group_size}", fix, _MARLIN_ONLY)
+        self.reorders_inputs |= bool(settings.desc_act)
         if settings.desc_act and settings.group_size != -1:
             fix = "Quantize with desc_act=False, or with a static activation order."
             self.reject('"desc_act": true', fix, _NO_ACTIVATION_ORDER)

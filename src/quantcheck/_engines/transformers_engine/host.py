@@ -1,5 +1,6 @@
 """A transformers model, as the instruments see it."""
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
@@ -111,11 +112,21 @@ class TransformersHost:
         return ["transformers", *([widening.NAME] if widened else [])], []
 
     def _logits(self, router: nn.Module, rows: Tensor) -> list[Tensor]:
-        seen: list[Tensor] = []
-        with self.at_logits(router, lambda logits: seen.append(logits.clone())):
-            output = router(rows)
-        # A quantized one may have a kernel of its own.
-        return seen[:1] or [output]
+        def stop(logits: Tensor) -> None:
+            raise _ProductReachedError(logits)
+
+        # What else it takes is for choosing, which it does not get to.
+        others = list(inspect.signature(type(router).forward).parameters)[2:]
+        try:
+            with self.at_logits(router, stop):
+                # A quantized one may have a kernel of its own, and so come back.
+                return [router(rows, **dict.fromkeys(others))]
+        except _ProductReachedError as reached:
+            return [reached.args[0]]
+
+
+class _ProductReachedError(Exception):
+    pass
 
 
 class _AtProducts(TorchFunctionMode):

@@ -39,6 +39,7 @@ class Pairing:
                 error = after - before
                 difference += float(error @ error)
                 size += float(before @ before)
+            difference = np.maximum(difference - self._offset_rounding(tensor), 0.0)
         return (
             math.sqrt(difference / max(size, 1e-30)) if math.isfinite(difference + size) else None
         )
@@ -49,9 +50,23 @@ class Pairing:
         if other is None or other.shape != tensor.shape:
             return False
         if other.dtype == tensor.dtype:
-            return not tensor.elements or self._has_same_bits(canonical(name), tensor, other)
+            if not tensor.elements or self._has_same_bits(canonical(name), tensor, other):
+                return True
+            return self._offset_rounding(tensor) > 0 and self.change(name, tensor) == 0
         change = self.change(name, tensor)
         return change is not None and change <= thresholds.DTYPE_ROUNDING
+
+    def _offset_rounding(self, tensor: TensorInfo) -> float:
+        """The most squared error, if it was rounded as 1 + w on the way.
+
+        llm-compressor does that to norms that add 1 to their weight. It shows: 1 + w is exact.
+        """
+        if tensor.dtype != "BF16" or len(tensor.shape) != 1 or not tensor.elements:
+            return 0.0
+        gains = 1 + np.concatenate([it.copy() for it in float_blocks(tensor, self._ours)])
+        if (gains.view(np.uint32) & 0xFFFF).any():
+            return 0.0
+        return float(np.square(gains * thresholds.DTYPE_ROUNDING, dtype=np.float64).sum())
 
     def _has_same_bits(self, name: str, tensor: TensorInfo, other: TensorInfo) -> bool:
         return all(

@@ -1,0 +1,37 @@
+"""Small tensors that vLLM passes over, and that other loaders unpack by."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from quantcheck._checkpoint.headers import TensorInfo
+from quantcheck._lint.streaming import Bits, Reader
+from quantcheck._lint.survey import Survey
+from quantcheck._schema.problems import Problem
+
+_INTEGERS = ("I32", "I64")
+
+
+def bookkeeping_problems(survey: Survey) -> Iterator[Problem]:
+    members = (it for unit in survey.units if not unit.is_stacked for it in unit.members)
+    with Reader(survey.checkpoint) as reader:
+        for member in (it for it in members if it.is_quantized and it.sizes):
+            shape, groups = (
+                _read(member.tensors.get(it), reader) for it in ("weight_shape", "g_idx")
+            )
+            if len(shape) == 2 and tuple(shape) != member.sizes:
+                why = (
+                    f"Its weight_shape says {shape.tolist()}, and it is {list(member.sizes or ())}."
+                )
+            elif not survey.format.reorders_inputs and (groups[1:] < groups[:-1]).any():
+                why = "Its g_idx puts the inputs in another order, and the config declares none."
+            else:
+                continue
+            message = f"{why} vLLM passes over that tensor, and other loaders go by it."
+            yield Problem("wrong-tensor", message, "Export again.", (member.name,), "warn")
+
+
+def _read(tensor: TensorInfo | None, reader: Reader) -> Bits:
+    if tensor is None or tensor.dtype not in _INTEGERS or not tensor.elements:
+        return np.zeros(0, np.uint8)
+    return np.concatenate([block.copy() for block in reader.blocks(tensor)])
