@@ -52,9 +52,19 @@ _VISION = {
     "num_heads": 2,
     "out_hidden_size": 128,
     "num_position_embeddings": 64,
+    "initializer_range": 0.08,
 }
 _DEEP_VISION = _VISION | {"deepstack_visual_indexes": [0]}
 _OMNI_VISION = _DEEP_VISION | {"image_size": 128, "apply_vit_abs_pos_embed": True}
+_SIGLIP = {
+    "num_hidden_layers": 2,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_attention_heads": 2,
+    "image_size": 128,
+    "patch_size": 16,
+    "vision_use_head": False,
+}
 _AUDIO = {
     "encoder_layers": 1,
     "encoder_attention_heads": 2,
@@ -77,7 +87,7 @@ ARCHITECTURES = {
     "gpt_oss": _LOCAL_EXPERTS | {"head_dim": 64, "max_position_embeddings": 131072},
     "gemma4_text": _GEMMA_4
     | {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 64},
-    "gemma3_text": _GEMMA,
+    "gemma3": _GEMMA,
     "llama4_text": _LOCAL_EXPERTS | {"num_experts_per_tok": 1, "intermediate_size_mlp": 256},
     "mistral": _GROUPED,
     "nemotron_h": _GROUPED
@@ -124,6 +134,11 @@ PATTERNS = {
 WRAPPERS = {
     "qwen3_5": lambda text: {"text_config": text, "vision_config": _VISION},
     "qwen3_5_moe": lambda text: {"text_config": text, "vision_config": _VISION},
+    "gemma3": lambda text: {
+        "text_config": text,
+        "vision_config": _SIGLIP,
+        "mm_tokens_per_image": 16,
+    },
     "qwen3_vl": lambda text: {"text_config": text, "vision_config": _DEEP_VISION},
     "qwen3_omni_moe": lambda text: {
         "enable_audio_output": False,

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from zoo import faults, store
+from zoo import faults, picture_faults, store
 
 HADAMARD = "spin:R1,R2:hadamard:64"
 # name: (recipe, or None for the reference's own files; flags)
@@ -118,4 +118,5 @@ UNTUNED = {
             ("bad rows", "two rows x3", "w8a16", faults.bad_rows),
         ],
     ),
+    store.SMOLVLM: (picture_faults.HEALTHY, picture_faults.BROKEN),
 }

@@ -1,9 +1,11 @@
 """A checkpoint in memory, to be changed and saved as a copy."""
 
 import json
+import re
 import shutil
 from contextlib import suppress
 
+import torch
 from safetensors.torch import load_file, save_file
 
 SCALES = ("weight_scale", "scales", "weight")
@@ -52,6 +54,27 @@ class Copy:
     def multiply(self, module, factor):
         name = self.scale_name(module)
         self.tensors[name] = (self.tensors[name].float() * factor).to(self.tensors[name].dtype)
+
+    def in_int8(self, pattern):
+        """Round the projections that `pattern` matches to W8A8, with no quantizer to start."""
+        for name, weight in list(self.tensors.items()):
+            if weight.ndim == 2 and re.fullmatch(rf"{pattern}\.weight", name):
+                scale = (weight.float().abs().amax(1, keepdim=True) / 127).to(weight.dtype)
+                codes = (weight.float() / scale).round().clamp(-128, 127).to(torch.int8)
+                self.tensors |= {name: codes, f"{name}_scale": scale}
+        numbers = {"num_bits": 8, "type": "int", "symmetric": True}
+        group = {
+            "targets": [f"re:{pattern}$"],
+            "weights": numbers | {"strategy": "channel"},
+            "input_activations": numbers | {"strategy": "token", "dynamic": True},
+        }
+        self.config["quantization_config"] = {
+            "quant_method": "compressed-tensors",
+            "format": "int-quantized",
+            "quantization_status": "compressed",
+            "config_groups": {"group_0": group},
+            "ignore": ["lm_head"],
+        }
 
     def set_dtype(self, dtype):
         self.config.pop("torch_dtype", None)

@@ -2,7 +2,8 @@
 
     python quantize.py SOURCE CALIBRATION.txt RECIPE=OUT [RECIPE=OUT ...]
 
-With --dequantized, each OUT also gets the weights as its quantizer reads them back.
+A recipe that ends in +towers does without --ignore. With --dequantized, each OUT also gets the
+weights as its quantizer reads them back.
 """
 
 import argparse
@@ -155,6 +156,8 @@ def main():
     widening["widen_slow_products"]()
     for job in args.jobs:
         recipe, _, target = job.partition("=")
+        recipe, whole, _ = recipe.partition("+towers")
+        ignore = ["lm_head", *([] if whole else args.ignore)]
         out = Path(target + ".partial")
         shutil.rmtree(out, ignore_errors=True)
         torch.manual_seed(0)
@@ -170,9 +173,9 @@ def main():
             weights = _as_gpt_oss_is_published(model, tokenizer, out)
         else:
             text = args.calibration.read_text(encoding="utf-8")[:100_000]
-            weights = _with_llm_compressor(
-                model, tokenizer, recipe, ["lm_head", *args.ignore], text, out
-            )
+            weights = _with_llm_compressor(model, tokenizer, recipe, ignore, text, out)
+        if any(Path(args.source).glob("*processor_config.json")):
+            transformers.AutoProcessor.from_pretrained(args.source).save_pretrained(out)
         if args.dequantized:
             (out / DEQUANTIZED).parent.mkdir()
             save_file({k: v.detach().contiguous() for k, v in weights.items()}, out / DEQUANTIZED)

@@ -39,6 +39,10 @@ def has_right_module(result):
     return named(result) in result["place"]
 
 
+def is_right(result):
+    return is_caught(result) and (not result["place"] or has_right_module(result))
+
+
 def is_false_alarm(result):
     report = result["report"]
     return bool(defects(report) or named(result)) or report["verdict"] in ("fail", "inconclusive")
@@ -58,9 +62,8 @@ def row(result):
     place = _short(result["place"][0]) if result["place"] else "-"
     if len(result["place"]) > 1:
         place = "every projection"
-    right = is_caught(result) and (not result["place"] or has_right_module(result))
     first = (result["name"], result["recipe"], place, size, found, _short(named(result) or "-"))
-    return cells(*first, "yes" if right else "**MISS**")
+    return cells(*first, "yes" if is_right(result) else "**MISS**")
 
 
 def write(healthy, by_seed, calibration):
@@ -110,14 +113,14 @@ def untuned(by_model):
     lines = []
     for model, (healthy, by_seed) in by_model.items():
         faulty = [result for results in by_seed.values() for result in results]
-        right = sum(is_caught(it) and has_right_module(it) for it in faulty)
+        right = sum(map(is_right, faulty))
         lines += [
             "",
             f"## {model}",
             "",
             f"No threshold was tuned on it. False alarms: {sum(map(is_false_alarm, healthy))} of "
-            f"{len(healthy)}. Faults named at their module: {right} of {len(faulty)}. The rules "
-            f"are those of {commits([*healthy, *faulty])}.",
+            f"{len(healthy)}. Faults caught, and at their module if they have one: {right} of "
+            f"{len(faulty)}. The rules are those of {commits([*healthy, *faulty])}.",
             *("", *_HEALTHY_HEADER, *map(row, healthy)),
             *("", *_BROKEN_HEADER, *map(row, faulty)),
         ]

@@ -14,8 +14,13 @@ ROOT = Path(__file__).parents[1]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PYTHIA = "EleutherAI/pythia-160m"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 # How their copies' folders start, and what else stays in 16 bits.
-_OTHER_MODELS = {GRANITE: ("granite-", "re:.*router.*"), PYTHIA: ("pythia-", "embed_out")}
+_OTHER_MODELS = {
+    GRANITE: ("granite-", "re:.*router.*"),
+    PYTHIA: ("pythia-", "embed_out"),
+    SMOLVLM: ("smolvlm-", "re:.*(vision_model|connector).*"),
+}
 CALIBRATED = ("gptq", "smoothed", "nvfp4")
 _QUANTIZE = Path(__file__).with_name("quantize.py")
 

@@ -8,6 +8,7 @@ import transformers
 
 from zoo import store
 from zoo.architectures import ARCHITECTURES, COMMON, PATTERNS, WRAPPERS
+from zoo.processors import processor
 
 _TEMPLATE = (
     "{% for it in messages %}<s>{{ it.role }}\n{{ it.content }}</s>{% endfor %}<s>assistant\n"
@@ -30,7 +31,8 @@ FAULTY_MODULES = {
 }
 
 
-def model(architecture, **settings):
+def model(architecture, tokens=None, **settings):
+    """`tokens` has the ids that a wrapper's config names."""
     torch.manual_seed(0)
     settings = COMMON | ARCHITECTURES[architecture] | settings
     if architecture in PATTERNS:
@@ -39,6 +41,7 @@ def model(architecture, **settings):
     loader = transformers.AutoModelForCausalLM
     if architecture in WRAPPERS:
         settings, loader = WRAPPERS[architecture](settings), transformers.AutoModelForMultimodalLM
+        settings.get("thinker_config", settings).update(tokens or {})
     config = transformers.AutoConfig.for_model(architecture, **copy.deepcopy(settings))
     made = loader.from_config(config, dtype=torch.bfloat16)
     # Norms start as all ones and biases as zeros, which would hide mistakes with either.
@@ -59,7 +62,10 @@ def byte_tokenizer():
 
 
 def build(architecture, folder, tokenizer=None, **settings):
-    model(architecture, **settings).save_pretrained(folder)
+    tokens = None
+    if architecture in WRAPPERS:
+        tokenizer, tokens = processor(architecture, byte_tokenizer())
+    model(architecture, tokens, **settings).save_pretrained(folder)
     tokenizer = tokenizer or transformers.AutoTokenizer.from_pretrained(store.reference())
     tokenizer.save_pretrained(folder)
     return folder

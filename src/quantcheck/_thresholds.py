@@ -64,7 +64,7 @@ EXPERT_PROJECTIONS, EXPERT_MARGIN, EXPERT_GAIN_SHIFT = 3, 1.8, 0.15
 READING_FITS = 0.8
 # An expert that answers soundly can't have a projection that is this far off.
 MISREAD_ERROR = 0.7
-DEAD_GAIN = 0.02
+DEAD_GAIN, MOST_IS_THERE = 0.02, 0.5
 # In SmolLM2-360M, the outputs that healthy GPTQ distorts peak at 150 to 1,700 times the median
 # output's peak, and keep those peaks within 6%.
 MASSIVE_PEAK, MASSIVE_KEPT_WITHIN, MOST_MASSIVE_SHARE = 50.0, 0.15, 0.01
@@ -125,6 +125,10 @@ MATERIAL_KL_RATIO = 1.1
 KL_NOISE = 0.002
 # A rise in a few prompts can't be significant across them. It warns once it doubles the mean.
 UNEVEN_KL_RATIO = 2.0
+
+# The share of the reference's acceptance rate that speculation must keep: (warn below, fail below).
+# Set by judgement.
+ACCEPTANCE_KEPT = (0.8, 0.5)
 
 # Decoding and prefill round differently, which moves KL by a part of itself.
 DECODE_FACTOR = 2.0

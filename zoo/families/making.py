@@ -4,14 +4,15 @@ import random
 import re
 from collections import defaultdict
 
+from quantcheck._checkpoint.side_parts import side_part
 from zoo import store, tiny
 from zoo.editing import Copy
 
 FOLDER = store.ROOT / ".cache/families"
 LAYERS = 12
 # As recipes have it: heads, towers, routers and DeltaNet's gates stay in 16 bits.
-LEFT_OUT = r"re:.*(lm_head|embed_out|visual|audio_tower|router.*|gate|in_proj_[ab]|in_proj_ba)$"
-TOWERS = r"re:.*(visual|audio_tower)\..*"
+LEFT_OUT = r"re:.*(lm_head|embed_out|router.*|gate|in_proj_[ab]|in_proj_ba)$"
+TOWERS = r"re:.*(visual|vision_tower|audio_tower)\..*"
 RECIPES = defaultdict(
     lambda: "w8a8",
     # llm-compressor leaves GPT-2's transposed projections alone.
@@ -76,8 +77,8 @@ def _spoiled(tensor):
 
 
 def layer_of(name):
-    if re.search("visual|audio_tower", name):
-        # No prompt runs these, so one can't hide another.
+    if side_part(name):
+        # Lint holds each of an unquantized tower's to the reference's, so one can't hide another.
         return name
     match = re.search(r"\.(\d+)\.", name)
     return match and int(match[1])

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from torch import Tensor, nn
 
 from quantcheck._capture.host import Host, Linear
+from quantcheck._checkpoint.side_parts import VISION, side_part, side_site
 from quantcheck._schema import sites
 
 
@@ -80,6 +81,33 @@ def find_anatomy(host: Host) -> Anatomy:
     return anatomy
 
 
+def find_tower(host: Host) -> Anatomy:
+    """What pictures go through. Its layers are its numbered blocks, and its connectors."""
+    tower, text = Anatomy(width=host.config.hidden_size), set(host.text_model.modules())
+    modules = {
+        side_site(name, VISION): module
+        for name, module in host.whole_model.named_modules()
+        if host.is_first and side_part(f"{name}.") == VISION and module not in text
+    }
+    for site, module in modules.items():
+        _add_part(tower, host, site, module)
+    groups = set(map(sites.group_of, tower.projections))
+    for site in filter(groups.__contains__, modules):
+        # What holds blocks is measured by them.
+        if not any(sites.is_within(it, site) for it in groups - {site}):
+            tower.layers[site] = modules[site]
+    return tower
+
+
+def _add_part(anatomy: Anatomy, host: Host, site: str, module: nn.Module) -> None:
+    parent, _, name = site.rpartition(".")
+    if linear := host.linear(name, module):
+        names = tuple(f"{parent}.{part}" for part in linear.parts)
+        anatomy.projections[names[0]] = Projection(module, linear, names)
+    elif _is_norm(module):
+        anatomy.norms[site] = module
+
+
 def _find_layers(host: Host) -> tuple[nn.Module, nn.ModuleList] | None:
     """The list that is as long as the model is deep, and has most readers of the stream."""
 
@@ -99,13 +127,8 @@ def _find_layers(host: Host) -> tuple[nn.Module, nn.ModuleList] | None:
 def _add_layer(anatomy: Anatomy, host: Host, index: str, layer: nn.Module) -> None:
     anatomy.layers[index] = layer
     for path, module in _walk(layer, index):
-        parent, _, name = path.rpartition(".")
-        if linear := host.linear(name, module):
-            names = tuple(f"{parent}.{part}" for part in linear.parts)
-            anatomy.projections[names[0]] = Projection(module, linear, names)
-        elif _is_norm(module):
-            anatomy.norms[path] = module
-        elif isinstance(getattr(module, "experts", None), nn.Module):
+        _add_part(anatomy, host, path, module)
+        if isinstance(getattr(module, "experts", None), nn.Module):
             anatomy.mixtures[path] = _mixture(module)
     if isinstance(experts := getattr(layer, "experts", None), nn.Module):
         anatomy.mixtures[index] = Mixture(experts, _mixture(layer).router, (), is_bare=True)

@@ -41,6 +41,7 @@ class Host(Protocol):
     stepper: nn.Module
     # The text model, without any vision or audio tower.
     text_model: nn.Module
+    whole_model: nn.Module
     config: Any
     device: torch.device
     dtype: torch.dtype

@@ -1,13 +1,14 @@
 """The calls that a worker answers. One that gives None leaves the answer to another stage."""
 
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from quantcheck._capture import experts, probing, streams
-from quantcheck._capture.anatomy import find_anatomy
+from quantcheck._capture.anatomy import Anatomy, find_anatomy, find_tower
 from quantcheck._capture.forcing import Forcer
 from quantcheck._capture.host import Host
 from quantcheck._capture.norms import Affine, measure_norm
@@ -17,6 +18,7 @@ from quantcheck._capture.ranges import RangeTap
 from quantcheck._capture.replies import Finish, Probed, Stage, Tensors
 from quantcheck._capture.scoring import TOKENS_AT_ONCE, StoredHead, score_blocks
 from quantcheck._capture.sweep import Sweep
+from quantcheck._capture.tower import TowerSweep, TowerTap
 from quantcheck._capture.wiring import WiringTap
 from quantcheck._errors import UnmeasurableError
 from quantcheck._metrics.activations import channel_shares
@@ -37,6 +39,11 @@ Tap = Literal[
     "jitter",
     "without_residual",
     "with_residual",
+    "tower_ranges",
+    "tower_wiring",
+    "record_tower",
+    "compare_tower",
+    "replay_tower",
 ]
 
 
@@ -45,14 +52,17 @@ class Instrument:
 
     def __init__(self, host: Host) -> None:
         self._host, self._anatomy = host, find_anatomy(host)
+        self._tower = find_tower(host)
         # What the driver has sent of the reference, and how QUANT's stream is turned against it.
         self._reference_head: Tensors = {}
         self._reference_streams: Tensors = {}
+        self._reference_tower: Tensors = {}
         self._rotation: Tensor | None = None
         self._ranges = RangeTap()
         self._mistakes: Tensors = {}
         self._sweep: Sweep
         self._streams: streams.StreamTap
+        self._tower_streams: TowerTap
         self._routing: experts.RoutingTap | None
         self._forcer: Forcer | None
         self._wiring: WiringTap
@@ -67,7 +77,10 @@ class Instrument:
     def describe(self) -> Stage:
         anatomy, count = self._anatomy, experts.expert_count(self._host.config)
         layers, mixtures = list(anatomy.layers), list(anatomy.mixtures)
-        return Stage(layers, mixtures, count, anatomy.width, *self._host.kernels())
+        tower = list(
+            dict.fromkeys(map(sites.group_of, self._tower.projections | self._tower.norms))
+        )
+        return Stage(layers, mixtures, count, anatomy.width, *self._host.kernels(), tower)
 
     def spell_as(self, projections: list[str]) -> None:
         self._anatomy = self._anatomy.spelled_as(set(projections))
@@ -79,7 +92,7 @@ class Instrument:
         self._reference_head[name] = block
 
     def hold_stream(self, site: str, rows: Tensor) -> None:
-        self._reference_streams[site] = rows
+        (self._reference_tower if sites.is_side(site) else self._reference_streams)[site] = rows
 
     def hold_rotation(self, rotation: Tensor | None) -> None:
         self._rotation = rotation
@@ -100,6 +113,10 @@ class Instrument:
         self._forcer = Forcer(forced) if forced else None
         if "wiring" in taps:
             self._wiring = WiringTap(sweep, self._anatomy)
+        sweep.keep(closing(patches := TowerSweep(sweep)))
+        self._tower_streams = TowerTap(patches, self._tower, self._reference_tower)
+        if "tower_wiring" in taps:
+            self._wiring = WiringTap(patches, self._tower)
         attach: dict[Tap, Callable[[], None]] = {
             "steps": sweep.follow_steps,
             "ranges": lambda: self._ranges.attach(sweep, self._anatomy),
@@ -110,6 +127,10 @@ class Instrument:
             "jitter": self._streams.jitter,
             "without_residual": lambda: self._streams.try_residual(0.0),
             "with_residual": lambda: self._streams.try_residual(1.0),
+            "tower_ranges": lambda: self._ranges.attach(patches, self._tower),
+            "record_tower": self._tower_streams.record,
+            "compare_tower": self._tower_streams.compare,
+            "replay_tower": self._tower_streams.replay,
         }
         for tap in filter(taps.__contains__, attach):
             attach[tap]()
@@ -211,7 +232,7 @@ class Instrument:
     def record_probes(self, group: str) -> tuple[list[ProjectionFacts], Tensors] | None:
         if not self._has(group):
             return None
-        prober = Prober(self._host, self._anatomy, group)
+        prober = Prober(self._host, self._holding(group), group)
         final_rows = self._hidden() if group == sites.HEAD else None
         return record_probes(prober, self._wiring, final_rows)
 
@@ -262,10 +283,17 @@ class Instrument:
         return experts.expert_answers(self._host, self._anatomy.mixtures[site], rows) @ sketch
 
     def _comparison(self, group: str, recorded: Tensors, scale: float) -> probing.ProbeComparison:
-        prober = Prober(self._host, self._anatomy, group)
-        return probing.ProbeComparison(prober, recorded, StreamMap(self._rotation, scale))
+        # Of a tower, only what follows its blocks writes to the stream.
+        basis = StreamMap() if sites.block_of(group) else StreamMap(self._rotation, scale)
+        prober = Prober(self._host, self._holding(group), group)
+        return probing.ProbeComparison(prober, recorded, basis)
+
+    def _holding(self, group: str) -> Anatomy:
+        return self._tower if sites.is_side(group) else self._anatomy
 
     def _has(self, group: str) -> bool:
+        if sites.is_side(group):
+            return self._host.is_first
         return self._host.is_last if group == sites.HEAD else group in self._anatomy.layers
 
     def _hidden(self) -> Tensor:
@@ -279,7 +307,7 @@ class Instrument:
         return StoredHead(blocks, shelf.get("bias"), *finish)
 
     def _captured(self) -> Tensors:
-        captured = dict(self._streams.results)
+        captured = self._streams.results | self._tower_streams.results
         if self._routing:
             captured |= {
                 f"routing/{site}": chosen for site, chosen in self._routing.choices().items()

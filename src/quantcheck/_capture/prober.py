@@ -39,7 +39,7 @@ class Prober:
     def holds(self, site: str) -> bool:
         if self._group == sites.HEAD:
             return site in (sites.HEAD, sites.FINAL_NORM)
-        return sites.is_within(site, self._group)
+        return sites.group_of(site) == self._group
 
     def answer(self, site: str, rows: Tensor) -> Tensor:
         """One projection's answer [T, N] in float32, on the CPU."""

@@ -21,6 +21,8 @@ class Stage:
     width: int
     kernels: list[str]
     emulated: list[str]
+    # The groups of its vision tower's sites.
+    tower: list[str]
 
 
 @dataclass(frozen=True, slots=True)

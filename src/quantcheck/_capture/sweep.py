@@ -75,6 +75,10 @@ class Sweep:
             and value.numel() == padded * value.shape[-1]
         ]
 
+    def sample(self, rows: Tensor, count: int) -> Tensor:
+        """Evenly, so that the whole sweep gives about `count`."""
+        return rows[:: max(1, self.size // count)]
+
     def close(self) -> None:
         self._undo.close()
 

@@ -21,6 +21,9 @@ def widens(dtype: torch.dtype) -> bool:
     kind = {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(dtype)
     if kind is None:
         return False
+    # With AVX-512 alone, oneDNN takes bf16 and converts it as it goes, at a third of the speed.
+    if kind == "bf16" and torch.cpu._is_avx512_supported():
+        return not torch.cpu._is_avx512_bf16_supported()
     query = getattr(torch.ops.mkldnn, f"_is_mkldnn_{kind}_supported", None)
     return query is None or not query()
 

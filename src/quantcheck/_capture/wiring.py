@@ -64,11 +64,11 @@ class WiringTap:
             norms = (
                 norm
                 for norm, output in reversed(self._normed.items())
-                if sites.layer_of(norm) == sites.layer_of(site)
+                if sites.group_of(norm) == sites.group_of(site)
                 and output.shape == sample.shape
                 and torch.equal(output.float(), sample.float())
             )
             self.norm_of[site] = next(norms, None)
 
     def _sample(self, rows: Tensor) -> Tensor:
-        return rows[:: max(1, self._sweep.size // _SAMPLE_ROWS)].to("cpu", copy=True)
+        return self._sweep.sample(rows, _SAMPLE_ROWS).to("cpu", copy=True)

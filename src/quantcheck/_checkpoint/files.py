@@ -166,3 +166,10 @@ def _read_headers(located: Located, shards: list[Path]) -> list[dict[str, Tensor
         more = [f"{rest} more shards are damaged or missing."] if rest > 0 else []
         raise DamagedFileError(" ".join([*damage[:_MOST_DAMAGE_NAMED], *more]))
     return [it for it in results if not isinstance(it, str)]
+
+
+def has_processor(checkpoint: Checkpoint) -> bool:
+    """Whether its files say how a picture becomes pixels. Raises DamagedFileError."""
+    paths = (checkpoint.folder / f"{it}_config.json" for it in ("preprocessor", "processor"))
+    own, shared = (read_json_object(it) if it.exists() else None for it in paths)
+    return own is not None or "image_processor" in (shared or ())

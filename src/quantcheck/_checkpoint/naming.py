@@ -2,33 +2,15 @@
 
 import re
 from collections import Counter, defaultdict
-from functools import cached_property, lru_cache
+from functools import cached_property
 
 from quantcheck._checkpoint.experts import ExpertPart, expert_part
 from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._checkpoint.headers import TensorInfo
+from quantcheck._checkpoint.side_parts import DRAFT, INDEXED, side_part, side_site
 from quantcheck._schema import sites
 
-_INDEXED = re.compile(r"(.+?)\.(\d{1,6})\.")
 CACHE_SCALE = re.compile(r"(^|\.)([qkv]|kv|prob)_(scale|zero_point)$|_cache\.scale$")
-# Parts of a checkpoint that a text prompt never runs through, by a word that starts their path.
-_SIDE_PARTS = {
-    "the speech output": re.compile(r"talker|code2wav|token2wav"),
-    "the draft head": re.compile(r"mtp|nextn"),
-    "the audio tower": re.compile(r"audio|speech|sound"),
-    "the vision tower": re.compile(r"visu?al|vision|image|video|projector|connector"),
-}
-
-
-def side_part(name: str) -> str | None:
-    """What a tensor or module belongs to, if that is not the language model."""
-    head = match[1] if (match := _INDEXED.match(name)) else name
-    return _side_part(head)
-
-
-@lru_cache(maxsize=4096)
-def _side_part(head: str) -> str | None:
-    return next((part for part, words in _SIDE_PARTS.items() if words.search(head)), None)
 
 
 class Naming:
@@ -43,6 +25,7 @@ class Naming:
             for end in range(1, len(parts) + 1)
         }
         self._layers = layers_prefix(checkpoint)
+        self._depth = checkpoint.size("num_hidden_layers")
         self._ends = self._find_ends(checkpoint)
         # By layer, since engines and files call the block around them by different names.
         self._experts: dict[int | None, dict[str, ExpertPart]] = defaultdict(dict)
@@ -55,6 +38,11 @@ class Naming:
         site = site.removesuffix(sites.INPUT)
         if site in self._ends:
             return self._ends[site]
+        if sites.is_side(site):
+            site = site.partition("[")[0]
+            while site not in self._side_modules and site.count(".") > 1:
+                site = sites.parent_of(site)
+            return self._side_modules.get(site) or site.partition(".")[2]
         if name := self._expert_module(site):
             return name
         name = self._in_layer(site)
@@ -67,11 +55,19 @@ class Naming:
 
     def exact(self, site: str) -> str | None:
         """The site's module, if the checkpoint has that very one."""
+        if sites.is_side(site):
+            return self._side_modules.get(site.partition("[")[0])
         name = self._ends.get(site) or self._in_layer(site)
         return self._expert_module(site) or (name if name in self._modules else None)
 
     def site(self, module: str) -> str:
-        return module.removeprefix(f"{self._layers}.")
+        part = self.part_of(module)
+        return side_site(module, part) if part else module.removeprefix(f"{self._layers}.")
+
+    def part_of(self, name: str) -> str | None:
+        """As `side_part`. Layers past the last one are a draft head's."""
+        layer = sites.layer_of(name.removeprefix(f"{self._layers}."))
+        return DRAFT if layer and self._depth and layer >= self._depth else side_part(name)
 
     def experts(self, site: str) -> dict[str, ExpertPart]:
         """The routed experts' tensors in a site's layer, by their names."""
@@ -90,6 +86,11 @@ class Naming:
         if f"{self._layers}.{site}" not in self._modules:
             site = sites.respelled(site, self._stored_sites[sites.layer_of(site)]) or site
         return f"{self._layers}.{site}"
+
+    @cached_property
+    def _side_modules(self) -> dict[str, str]:
+        """Of two spellings with one site, the longer holds the tensors."""
+        return {self.site(it): it for it in sorted(self._modules, key=len) if self.part_of(it)}
 
     @cached_property
     def _stored_sites(self) -> dict[int | None, list[str]]:
@@ -126,13 +127,13 @@ class Naming:
         tables: list[str] = []
         heads: list[str] = []
         for module, own in self._by_module.items():
-            if side_part(module):
+            if self.part_of(module):
                 continue
             beside_layers = module.rpartition(".")[0] == trunk
             shapes = [tensor.shape for tensor in own.values()]
             if beside_layers and all(len(shape) == 1 for shape in shapes):
                 norms.append(module)
-            elif not _INDEXED.match(module + ".") and any(
+            elif not INDEXED.match(module + ".") and any(
                 len(shape) == 2 and max(shape) >= vocabulary for shape in shapes
             ):
                 (tables if beside_layers and "head" not in module else heads).append(module)
@@ -151,7 +152,7 @@ def layers_prefix(checkpoint: Checkpoint) -> str:
     weight: Counter[str] = Counter()
     indices = defaultdict(set)
     for name, tensor in checkpoint.tensors.items():
-        if match := _INDEXED.match(name):
+        if match := INDEXED.match(name):
             weight[match[1]] += tensor.bytes
             indices[match[1]].add(match[2])
     depth = checkpoint.size("num_hidden_layers") or 0

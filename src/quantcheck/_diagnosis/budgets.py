@@ -9,10 +9,12 @@ from decimal import ROUND_CEILING, ROUND_FLOOR, Context
 from quantcheck import _thresholds as thresholds
 from quantcheck._options.gate import Gate
 from quantcheck._options.option import flag
+from quantcheck._prompts.rows import IMAGE
 from quantcheck._schema.problems import Problem
-from quantcheck._schema.report import Logits, Severity
+from quantcheck._schema.report import Logits, Severity, Slice
 
 LOSS_FIX = "Use more bits or a smaller group, calibrate, or keep the costliest layers in 16 bits."
+_ON_PICTURES = "Mean KL on answers to pictures"
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +32,16 @@ class _Budget:
 
 def _worse_kl(logits: Logits) -> float | None:
     return None if logits.kl_mean is None else max(logits.kl_mean, logits.kl_decode or 0.0)
+
+
+def _picture_row(logits: Logits) -> Slice | None:
+    return next((it for it in logits.by_kind if it.name == IMAGE), None)
+
+
+def _on_pictures(logits: Logits) -> tuple[str, float] | None:
+    """It is held to the budget by itself, so that text can't dilute it."""
+    row = _picture_row(logits)
+    return (_ON_PICTURES, row.kl_mean) if row and row.kl_mean is not None else None
 
 
 def _top1(logits: Logits) -> float | None:
@@ -84,6 +96,8 @@ def budget_problems(logits: Logits, gate: Gate, bits: int) -> list[Problem]:
         if value is None or (value < limit if budget.is_least else value > limit):
             whose = f"{flag(budget.option)} {limit:g}"
             problems.append(_broken(budget, logits, (budget.name, value), (whose, limit)))
+        elif budget is _BUDGETS[0] and (seen := _on_pictures(logits)) and seen[1] > limit:
+            problems.append(_broken(budget, logits, seen, (f"--max-kl {limit:g}", limit)))
     return problems
 
 
@@ -91,6 +105,8 @@ def default_problems(logits: Logits, bits: int) -> list[Problem]:
     name, kl = "Mean KL on the reference's answers", logits.kl_answers
     if kl is None or logits.kl_mean is None:
         name, kl = "Mean KL", logits.kl_mean
+    elif (seen := _on_pictures(logits)) and seen[1] > kl:
+        name, kl = seen
     warn_above, fail_above = default_budget(bits, logits)
     if kl is not None and kl <= warn_above:
         return []
@@ -116,14 +132,18 @@ def _broken(
     if value is None or held is None:
         message = f"{name} is not finite" + ("." if by_default else f", so {whose} can't hold.")
         return Problem(budget.code, message, "Find the first NaN.", evidence=evidence, excess=1.0)
+    if budget is _BUDGETS[0] and (seen := _on_pictures(logits)):
+        held = max(held, seen[1])
     rounding, side = (ROUND_FLOOR, "below") if budget.is_least else (ROUND_CEILING, "above")
     passing = float(Context(budget.digits, rounding).create_decimal(repr(held)))
-    loss = budget.as_loss(value)
+    loss, part = budget.as_loss(value), 1.0
+    if name == _ON_PICTURES and (row := _picture_row(logits)) and logits.kl_mean:
+        part = value * row.tokens / (logits.kl_mean * logits.tokens)
     return Problem(
         budget.code,
         f"{name} is {value:.{budget.digits + 1}g}, {side} {whose}.",
         f"{LOSS_FIX} To accept it, pass {flag(budget.option)} {passing:g}.",
         severity=by_default or "fail",
         evidence=evidence | {"would_pass": passing},
-        excess=1 - budget.as_loss(limit) / loss if loss else 1.0,
+        excess=part * (1 - budget.as_loss(limit) / loss) if loss else 1.0,
     )

@@ -112,7 +112,7 @@ class Case:
             return thresholds.UNQUANTIZED_OWN_ERROR_LIMIT
         margin = thresholds.OWN_ERROR_MARGIN * self.expected_layer_error(outer)
         limit = max(thresholds.LEAST_OWN_ERROR_LIMIT, margin)
-        return limit * thresholds.SUBLAYER_MARGIN if sites.path_of(outer) else limit
+        return limit * thresholds.SUBLAYER_MARGIN if outer != sites.group_of(outer) else limit
 
     def order(self, site: str) -> tuple[float, float]:
         """Sorts sites as the model runs them."""
@@ -122,8 +122,10 @@ class Case:
     def _find_scheme(self, site: str) -> Scheme:
         if site == sites.HEAD and not self.naming.tensors(site):
             site = sites.EMBEDDING
-        if self.at_load:
+        if self.at_load and not site.startswith(sites.TAIL):
             return Scheme() if site in (sites.EMBEDDING, sites.HEAD) else self.at_load
+        if sites.is_side(site) and ".experts." in site:
+            return self.scheme(site.partition(".experts.")[0] + ".experts")
         if (expert := sites.expert_of(site)) and expert[0] != site:
             return self.scheme(expert[0])
         module, schemes = self.naming.module(site), self.inventory.schemes

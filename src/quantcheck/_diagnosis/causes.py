@@ -17,6 +17,9 @@ class Edge(NamedTuple):
 def cause_of(effect: Problem, problems: list[Problem]) -> Edge | None:
     others = [it for it in problems if it is not effect and it.severity != "info"]
     run = [it for it in others if it.effect is None]
+    for cause in others:
+        if CODES[cause.code].part_of == effect.code and cause.message == effect.message:
+            return Edge(cause, True)
     if effect.effect is not None:
         # Lint's failure is a cause. Its warning is explained by what a run found in the same place.
         same = (it for it in run if effect.severity == "warn" and is_same(effect, it))

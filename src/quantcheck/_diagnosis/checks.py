@@ -1,7 +1,10 @@
 """Which checks ran. One that applies, and has no result, was skipped."""
 
+from collections.abc import Iterator
+
 from quantcheck._diagnosis.engine import skip_reason
 from quantcheck._diagnosis.evidence import Evidence
+from quantcheck._schema import sites
 from quantcheck._schema.codes import CHECKS, ENGINE_CHECKS, LINT_CHECKS
 from quantcheck._schema.measurements import (
     RAN,
@@ -37,7 +40,15 @@ def every_check(evidence: Evidence, read: Checks) -> list[Check]:
     if isinstance(evidence.measured, Crash):
         is_its_own = evidence.measured.kind == "crash"
         why = "the engine crashed" if is_its_own else skip_reason(evidence.measured, "QUANT")
+    results = dict.fromkeys(_occasioned(evidence), skipped(why)) | results
     return completed(results | read, evidence.command, evidence.run.engine, why)
+
+
+def _occasioned(evidence: Evidence) -> Iterator[str]:
+    if any(0 < len(it.pictures) <= evidence.flags.most_pictures for it in evidence.prompts):
+        yield "images"
+    if evidence.flags.speculation and evidence.run.engine == "vllm" and evidence.command != "lint":
+        yield "speculation"
 
 
 def completed(results: Checks, command: str, engine: str, why: str) -> list[Check]:
@@ -58,5 +69,6 @@ def borne_out(measured: Measurements) -> Checks:
         "probes": measured.basis and measured.probes,
         "experts": measured.expert_probes and measured.routing,
         "generation": measured.answers,
+        "images": any(sites.is_side(it.site) for it in measured.ranges),
     }
     return {name: it for name, it in measured.checks.items() if it != RAN or shown.get(name)}

@@ -5,8 +5,9 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 
 from quantcheck._checkpoint.experts import expert_part
-from quantcheck._checkpoint.naming import CACHE_SCALE, Naming, side_part
+from quantcheck._checkpoint.naming import CACHE_SCALE, Naming
 from quantcheck._checkpoint.schemes import UNKNOWN
+from quantcheck._diagnosis import side_files
 from quantcheck._diagnosis.rules import Diagnosis
 from quantcheck._diagnosis.unreached import damaged
 from quantcheck._schema import sites
@@ -31,7 +32,9 @@ def unmeasured(diagnosis: Diagnosis) -> list[str]:
         held += [it.site for it in measured.norms]
     # A cache's scales have no like in the reference, and show in their layer's own error.
     replayed = set(map(case.naming.exact, measured.own_error if diagnosis.is_aligned else ()))
-    judged = damaged(case, diagnosis.attribution) if diagnosis.is_aligned else {}
+    judged: set[str] = set()
+    if diagnosis.is_aligned:
+        judged = {*damaged(case, diagnosis.attribution), *side_files.measured_tensors(case)}
     return [
         name
         for name in outside(case.inventory.tensors, case.naming, held)
@@ -89,9 +92,9 @@ def result(found: Coverage) -> CheckResult:
 
 
 def _reason(diagnosis: Diagnosis, name: str) -> str:
-    if part := side_part(name):
-        return f"no prompt runs {part}"
     case = diagnosis.case
+    if part := case.naming.part_of(name):
+        return f"no probe reaches it in {part}, and the files alone don't show it to be sound"
     schemes = case.inventory.schemes
     if case.at_load == UNKNOWN or any(schemes.get(it) == UNKNOWN for it in _modules_above(name)):
         return "its format is unknown, so nothing says what error is healthy"

@@ -64,7 +64,7 @@ def crash_problems(evidence: Evidence, crash: Crash) -> list[Problem]:
     """The crash stays a finding of its own, so that waiving lint's does not hide it."""
     if crash.kind != "crash":
         return []
-    problem = _crashed(crash, evidence.run.engine)
+    problem = crashed(crash, evidence.run.engine)
     if any(_is_whole(run) for _, run in evidence.reruns):
         fix, facts = f"Serve without {extras(evidence.flags)}.{VERIFIED}", {"verified": True}
         return [replace(problem, fix=fix, blame="flags", evidence=problem.evidence | facts)]
@@ -93,7 +93,7 @@ def compiled_pass(evidence: Evidence) -> tuple[list[Problem], Checks]:
         return [], {"compiled": result} if run and result and (result != RAN or run.decode) else {}
     if run.kind != "crash":
         return [], {"compiled": skipped(skip_reason(run, "QUANT, compiled,"))}
-    problem = _crashed(run, "vllm")
+    problem = crashed(run, "vllm")
     message = f"With compilation on, {problem.message}"
     fix = f"Serve with --enforce-eager, under which it ran. The log is {run.log}"
     return [replace(problem, message=message, fix=fix, blame="engine")], {"compiled": RAN}
@@ -115,7 +115,7 @@ def _is_whole(run: Measurements | Crash) -> bool:
     )
 
 
-def _crashed(crash: Crash, engine: str) -> Problem:
+def crashed(crash: Crash, engine: str) -> Problem:
     return Problem(
         "engine-crash",
         f"{'vLLM' if engine == 'vllm' else engine} crashed while {crash.stage}: {crash.error}",

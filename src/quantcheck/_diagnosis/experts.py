@@ -16,6 +16,7 @@ from quantcheck._diagnosis.probe_failures import (
 from quantcheck._recording.manifest import RecordedMixture
 from quantcheck._schema import sites
 from quantcheck._schema.codes import Blame
+from quantcheck._schema.measurements import ProbeScore
 
 
 def expert_faults(case: Case, attribution: Attribution) -> dict[str, ProbeFailure]:
@@ -26,7 +27,7 @@ def expert_faults(case: Case, attribution: Attribution) -> dict[str, ProbeFailur
         # Then its weights are laid out in a way that the engine knows and we don't.
         is_scrambled = score.error > thresholds.MISREAD_ERROR > score.gain
         is_misread = is_scrambled and _expert(site) not in whole
-        if not is_misread and (fault := _in_files(case, site)):
+        if not is_misread and (fault := failure_in_files(case, site, score)):
             faults[site] = fault
     explained = set(map(_expert, faults))
     faults |= {site: fault for site, fault in whole.items() if site not in explained}
@@ -41,7 +42,7 @@ def expert_faults(case: Case, attribution: Attribution) -> dict[str, ProbeFailur
 
 def expert_blame(case: Case, site: str) -> Blame:
     read = case.measured.expert_files
-    if site in read and _in_files(case, site):
+    if site in read and failure_in_files(case, site, read[site]):
         return "weights"
     leaves = (part.leaf for part in case.naming.experts(site).values())
     # The files' check reads neither of these.
@@ -62,12 +63,12 @@ def _norm_fault(
     return None
 
 
-def _in_files(case: Case, site: str) -> ProbeFailure | None:
+def failure_in_files(case: Case, site: str, score: ProbeScore) -> ProbeFailure | None:
     # Those of a model that is quantized as it loads are still in 16 bits.
     scheme = Scheme() if case.at_load else Scheme(case.scheme(site).weights)
     cost = expected.expected_error(scheme)
     allowance = Allowance(cost, expected.probe_limit(scheme, cost))
-    return find_failure(case.measured.expert_files[site], allowance)
+    return find_failure(score, allowance)
 
 
 def _in_engine(case: Case, site: str) -> ProbeFailure | None:

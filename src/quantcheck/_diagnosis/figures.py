@@ -12,6 +12,7 @@ from quantcheck._diagnosis.attribution import Attribution
 from quantcheck._diagnosis.case import Case
 from quantcheck._diagnosis.decoding import decode_kl
 from quantcheck._metrics.statistics import mean, mean_interval
+from quantcheck._prompts.pictures import thumbnail
 from quantcheck._schema import report, sites
 from quantcheck._schema.measurements import Deviation, Range, TokenScores
 
@@ -23,6 +24,7 @@ def tables(case: Case, attribution: Attribution) -> dict[str, Any]:
     return {
         "layers": layers(case),
         "ends": ends(case, attribution),
+        "tower": tower(case),
         "modules": modules(case, attribution),
         "prompts": prompts(case),
         "tokens": token_tables.tokens(case),
@@ -39,7 +41,7 @@ def logits(case: Case) -> report.Logits | None:
         return [value for score in scores for value in getattr(score, name)]
 
     kl = pooled("kl")
-    sequences = case.manifest.sequences if case.manifest else []
+    sequences = [*case.manifest.sequences, *case.manifest.picture_sequences]
     answered = {sequence.prompt for sequence in sequences if sequence.is_answer}
     answers = [it for score in scores if score.prompt in answered for it in score.kl]
     with np.errstate(invalid="ignore", over="ignore"):
@@ -116,6 +118,21 @@ def ends(case: Case, attribution: Attribution) -> list[report.End]:
     ]
 
 
+def tower(case: Case) -> list[report.End]:
+    """In the order that they run. A layer's own output has a range, and so do its parts."""
+    measured = case.measured
+    return [
+        report.End(
+            module=case.naming.module(site),
+            drift=_median(measured.drift.get(site)),
+            own_error=_median(measured.own_error.get(site)),
+            **_peaks(case, site),
+        )
+        for site in case.ranges
+        if sites.is_side(site) and site == sites.group_of(site)
+    ]
+
+
 def modules(case: Case, attribution: Attribution) -> list[report.Module]:
     return [
         report.Module(
@@ -139,6 +156,7 @@ def prompts(case: Case) -> list[report.PromptSummary]:
             tokens=len(kl.get(i, [])),
             kl_mean=mean(kl.get(i, [])),
             digest=it.digest,
+            images=list(map(thumbnail, it.pictures)),
         )
         for i, it in enumerate(case.prompts)
     ]

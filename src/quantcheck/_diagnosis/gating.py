@@ -28,7 +28,7 @@ def under_gate(results: Results, gate: Gate, baseline: Results | None) -> Result
         it.model_copy(
             update={
                 "caused_by": moved.get(it.caused_by),
-                "allowed": gate.waives(it.code, findings.modules_named(it)),
+                "allowed": _is_allowed(it, found, gate),
             }
         )
         for it in (found[n] for n in kept)
@@ -83,6 +83,15 @@ def _budget_findings(results: Results, gate: Gate, baseline: Results | None) -> 
         return findings.under(problem, results.findings[defects[edge.cause]], defects[edge.cause])
 
     return list(map(finding, broken))
+
+
+def _is_allowed(finding: Finding, found: list[Finding], gate: Gate) -> bool:
+    """A code and the wider one that is given under it are one fault, and either's waiver holds."""
+    names = [finding.code, CODES[finding.code].part_of if finding.code in CODES else None]
+    if finding.caused_by in range(len(found)):
+        cause = found[finding.caused_by or 0].code
+        names += [cause] * (cause in CODES and CODES[cause].part_of == finding.code)
+    return any(name and gate.waives(name, findings.modules_named(finding)) for name in names)
 
 
 def _is_waived(check: Check, results: Results, gate: Gate) -> bool:

@@ -15,7 +15,7 @@ def group_sites(case: Case, found: list[str], alike: Callable[[str], Hashable]) 
     left = sorted(found, key=case.order)
     widespread: dict[Hashable, list[str]] = defaultdict(list)
     # The same module in many layers, then many modules of one layer.
-    for pattern in (_path_pattern, sites.layer_of):
+    for pattern in (_path_pattern, layer_or_block):
         buckets = defaultdict(list)
         for site in left:
             buckets[alike(site), pattern(site)].append(site)
@@ -40,7 +40,7 @@ def extent(group: list[str]) -> str:
     """A sentence on the rest of a group, or nothing for a single site."""
     if len(group) == 1:
         return ""
-    layers = {sites.layer_of(site) for site in group}
+    layers = set(map(layer_or_block, group))
     kinds = list(dict.fromkeys(_path_pattern(site).rpartition(".")[2] for site in group))
     names = ", ".join("experts" if kind == "N" else kind or "layers" for kind in kinds[:7])
     where = "in this layer" if len(layers) == 1 else f"across {len(layers)} layers"
@@ -49,3 +49,7 @@ def extent(group: list[str]) -> str:
 
 def _path_pattern(site: str) -> str:
     return re.sub(r"(?<=\.)\d+\b", "N", sites.path_of(site))
+
+
+def layer_or_block(site: str) -> str | int | None:
+    return sites.group_of(site) if sites.is_side(site) else sites.layer_of(site)

@@ -13,7 +13,7 @@ from quantcheck._schema.problems import Problem
 def layer_defects(case: Case, known: list[Problem], drifted: list[Problem]) -> list[Problem]:
     """A setting that has `drifted` acts between the projections, so it takes the blame."""
     own = case.measured.own_error
-    explained = {sites.layer_of(site) for problem in known for site in problem.sites}
+    explained = {sites.group_of(site) for problem in known for site in problem.sites}
     high = [
         site
         for site, found in own.items()
@@ -21,7 +21,7 @@ def layer_defects(case: Case, known: list[Problem], drifted: list[Problem]) -> l
             found.median <= case.own_error_limit(site)
             and abs(found.gain - 1) <= thresholds.OWN_GAIN_SHIFT
         )
-        and sites.layer_of(site) not in explained
+        and sites.group_of(site) not in explained
         and not _overflows(case, site)
     ]
     finest = list(dict.fromkeys(_narrowed(case, site, high) for site in high))

@@ -2,10 +2,12 @@
 
 from dataclasses import replace
 
-from quantcheck._diagnosis import coverage, engine, figures, loss, reruns, structures
+from quantcheck._checkpoint.side_parts import DRAFT, VISION
+from quantcheck._diagnosis import coverage, engine, figures, loss, reruns, speculation, structures
 from quantcheck._diagnosis.evidence import Evidence
 from quantcheck._diagnosis.reading import Reading
 from quantcheck._schema.codes import CODES
+from quantcheck._schema.measurements import RAN
 
 
 def read(evidence: Evidence) -> Reading:
@@ -18,8 +20,11 @@ def read(evidence: Evidence) -> Reading:
     if diagnosis.is_aligned and not any(it.blamed for it in problems):
         problems += loss.loss_sources(case)
     crashes, compiled = engine.compiled_pass(evidence)
-    problems += [*crashes, *engine.engine_notices(info)]
-    checks, tables = diagnosis.checks | compiled, figures.tables(case, diagnosis.attribution)
+    rejected, speculated, acceptance = speculation.read(evidence)
+    problems += [*crashes, *rejected, *engine.engine_notices(info)]
+    checks = diagnosis.checks | compiled | speculated
+    tables = figures.tables(case, diagnosis.attribution)
+    tables["speculation"] = acceptance
     tables |= {"logits": diagnosis.logits, "generations": diagnosis.generations}
     tables["behaviours"] = structures.behaviours(diagnosis.generations, case.prompts)
     if case.manifest:
@@ -31,6 +36,9 @@ def read(evidence: Evidence) -> Reading:
     loaded = info.model_dump(include={"dtype", "implementation"})
     run["quantized"] = evidence.run.quantized.model_copy(update=loaded)
     run["format"], run["basis"] = str(case.narrowest), case.basis.kind if case.manifest else None
+    ran = {VISION: checks.get("images") == RAN, DRAFT: acceptance is not None}
+    parts = evidence.linted.side_parts if evidence.linted else []
+    run["not_exercised"] = [it for it in parts if not ran.get(it)]
     named = [
         replace(it, modules=it.modules or tuple(dict.fromkeys(map(case.naming.module, it.sites))))
         for it in problems

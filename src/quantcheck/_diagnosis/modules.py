@@ -15,7 +15,7 @@ from quantcheck._schema import sites
 from quantcheck._schema.codes import Blame
 from quantcheck._schema.problems import Problem
 
-_FIXES = {
+FIXES = {
     "non-finite": "Quantize again: its stored scales or weights are not finite. If it recurs, "
     "check the calibration data, or put the module on the ignore list.",
     "dead": "Export again: its stored scales or weights are zero.",
@@ -98,7 +98,7 @@ def _defect(case: Case, attribution: Attribution, group: list[str], fault: Probe
     if expert and f".{expert[1]}." not in f"{case.naming.module(site)}.".partition(".experts")[2]:
         # The files stack the experts, so the module's name does not say which.
         subject = f"Expert {expert[1]}" + (f"'s {expert[2]}" if expert[2] else "")
-    message, fix = f"{subject} {fault.description}.{extent(group)}", _FIXES[fault.kind]
+    message, fix = f"{subject} {fault.description}.{extent(group)}", FIXES[fault.kind]
     if missing:
         message += f" The checkpoint has no {' or '.join(missing)} for it."
         fix = "Export again with every tensor: vLLM loads a quantized checkpoint without them."

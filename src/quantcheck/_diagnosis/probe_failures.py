@@ -37,6 +37,9 @@ def find_failure(score: ProbeScore, allowance: Allowance) -> ProbeFailure | None
     noise = math.sqrt(max(0.0, score.error**2 - (score.gain - 1) ** 2))
     if abs(score.gain) < thresholds.DEAD_GAIN and noise < thresholds.DEAD_GAIN:
         return ProbeFailure("dead", "outputs nothing")
+    # In a narrow projection, one group that is lost takes the whole past its limit.
+    if abs(score.band_gain) < thresholds.DEAD_GAIN and score.gain > thresholds.MOST_IS_THERE:
+        return _bad_group(score)
     is_scaled = abs(score.gain - 1) > gain_tolerance(expected)
     if is_scaled and noise <= limit * abs(score.gain) and noise < abs(score.gain - 1) * 2:
         return ProbeFailure("gain", f"is scaled by {score.gain:.3g}")
@@ -61,11 +64,7 @@ def _failure_in_part(score: ProbeScore, allowance: Allowance) -> ProbeFailure | 
             "row", f"has bad rows: output {score.row} is off by {score.row_error:.0%}"
         )
     if score.band_error > part_limit or abs(score.band_gain - 1) > shift_limit:
-        return ProbeFailure(
-            "group",
-            f"has a bad group: inputs {score.band[0]} to {score.band[1] - 1} come through with "
-            f"gain {score.band_gain:.2f}",
-        )
+        return _bad_group(score)
     if score.bias_error > limit:
         return ProbeFailure("bias", f"has a bias that is off by {score.bias_error:.0%}")
     if allowance.can_clip and 1 - score.real_gain > thresholds.REAL_GAIN_SHIFT + expected:
@@ -73,3 +72,11 @@ def _failure_in_part(score: ProbeScore, allowance: Allowance) -> ProbeFailure | 
             "clipped", f"passes only {score.real_gain:.0%} of real inputs: they are clipped"
         )
     return None
+
+
+def _bad_group(score: ProbeScore) -> ProbeFailure:
+    return ProbeFailure(
+        "group",
+        f"has a bad group: inputs {score.band[0]} to {score.band[1] - 1} come through with "
+        f"gain {score.band_gain:.2f}",
+    )

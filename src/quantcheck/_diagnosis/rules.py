@@ -9,6 +9,7 @@ from quantcheck._diagnosis.checks import borne_out
 from quantcheck._diagnosis.decoding import decode_problems
 from quantcheck._diagnosis.layers import layer_defects
 from quantcheck._diagnosis.shares import with_loss_shares
+from quantcheck._diagnosis.side_files import side_file_defects
 from quantcheck._diagnosis.unreached import unreached_defects
 from quantcheck._schema.measurements import Checks, skipped
 from quantcheck._schema.problems import Problem
@@ -40,6 +41,7 @@ def diagnose(case: Case) -> Diagnosis:
         checks |= dict.fromkeys(("probes", "layers"), skipped(reason))
     else:
         placed = modules.module_defects(case, attribution)
+        placed += side_file_defects(case)
         placed += unreached_defects(case, attribution)
         placed += layer_defects(case, placed, drifted)
         placed = with_loss_shares(case, attribution, placed)
@@ -48,7 +50,7 @@ def diagnose(case: Case) -> Diagnosis:
     # Two rules can see one symptom. The one that knows its cause, or fails, speaks.
     signs = [
         *symptoms.ignored_stop(case),
-        *symptoms.text_problems(answers),
+        *symptoms.answer_problems(answers, case.prompts),
         *symptoms.entropy_problems(case),
     ]
     signs.sort(key=lambda it: it.severity != "fail")

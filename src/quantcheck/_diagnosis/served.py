@@ -7,6 +7,7 @@ from dataclasses import replace
 from quantcheck._diagnosis import structures, symptoms
 from quantcheck._diagnosis.reading import Reading
 from quantcheck._prompts.markers import unmarked
+from quantcheck._prompts.pictures import thumbnail
 from quantcheck._prompts.rows import Prompt
 from quantcheck._schema.measurements import RAN, Served, skipped
 from quantcheck._schema.problems import Problem
@@ -19,7 +20,7 @@ _NAN_FIX = f"Token 0 over and over is what NaN logits give: try --dtype bfloat16
 def read(served: Served, prompts: list[Prompt]) -> Reading:
     answers = served.answers
     generations = symptoms.generations(answers, prompts, [])
-    problems = symptoms.text_problems(generations)
+    problems = symptoms.answer_problems(generations, prompts)
     problems += structures.structure_problems(generations, prompts)
     # Token 0 is "!" in many vocabularies, and a special token that prints nothing in others.
     stuck = any(set(unmarked(it.text)) <= {"!"} and (it.text or not it.stopped) for it in answers)
@@ -30,11 +31,15 @@ def read(served: Served, prompts: list[Prompt]) -> Reading:
     tables = {
         "generations": generations,
         "behaviours": structures.behaviours(generations, prompts),
-        "prompts": [PromptSummary(kind=prompt.kind, text=prompt.preview) for prompt in prompts],
+        "prompts": [
+            PromptSummary(kind=it.kind, text=it.preview, images=list(map(thumbnail, it.pictures)))
+            for it in prompts
+        ],
     }
     is_whole = len(answers) == served.asked > 0
     result = RAN if is_whole else skipped(served.silence or "the server failed")
-    return Reading([*_errors(served), *problems], {"generation": result}, tables)
+    names = ["generation", *["images"] * any(it.pictures for it in prompts)]
+    return Reading([*_errors(served), *problems], dict.fromkeys(names, result), tables)
 
 
 def _errors(served: Served) -> Iterator[Problem]:

@@ -37,6 +37,8 @@ def with_loss_shares(case: Case, attribution: Attribution, defects: list[Problem
     def share(defect: Problem, place: set[str]) -> float | None:
         if defect.code == "non-finite" and not is_finite(case):
             return 1.0
+        if place == {sites.TOWER}:
+            return _tower_share(case, attribution, defect)
         if not own or not place <= errors.keys():
             return None
         if not all(errors[site] < 1e100 for site in place):
@@ -47,3 +49,17 @@ def with_loss_shares(case: Case, attribution: Attribution, defects: list[Problem
     return [
         replace(it, loss_share=share(it, place)) for it, place in zip(defects, places, strict=True)
     ]
+
+
+def _tower_share(case: Case, attribution: Attribution, defect: Problem) -> float | None:
+    """Its part of the tower's error, of the KL that answers to pictures have beyond the rest."""
+    errors = {site: it.error for site, it in attribution.scores.items() if sites.is_side(site)}
+    errors |= {it.site: it.error for it in case.measured.norms if it.site in defect.sites}
+    scores = case.measured.scores
+    seen = [kl for it in scores if case.prompts[it.prompt].pictures for kl in it.kl]
+    rest = [kl for it in scores if not case.prompts[it.prompt].pictures for kl in it.kl]
+    whole, squares = sum(seen) + sum(rest), sum(it**2 for it in errors.values())
+    if not (seen and errors.keys() >= set(defect.sites) and 0 < whole * squares < math.inf):
+        return None
+    beyond = sum(seen) - len(seen) * statistics.fmean(rest or [0])
+    return max(0.0, beyond / whole) * sum(errors[it] ** 2 for it in defect.sites) / squares

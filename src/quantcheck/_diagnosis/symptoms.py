@@ -1,6 +1,7 @@
 """Degenerate output, judged against the reference's rate on the same prompts."""
 
 import math
+from dataclasses import replace
 
 from quantcheck import _thresholds as thresholds
 from quantcheck._diagnosis.answers import is_stuck, symptoms
@@ -38,6 +39,16 @@ def generations(
             )
         )
     return found
+
+
+def answer_problems(answers: list[Generation], prompts: list[Prompt]) -> list[Problem]:
+    """Answers to pictures are also judged by themselves, so that the rest can't dilute them."""
+    problems = text_problems(answers)
+    for it in text_problems([it for it in answers if prompts[it.prompt].pictures]):
+        if it.severity == "fail" and it.key not in {known.key for known in problems}:
+            problems = [known for known in problems if known.code != it.code]
+            problems.append(replace(it, message=f"With pictures, {it.message}"))
+    return problems
 
 
 def text_problems(answers: list[Generation]) -> list[Problem]:

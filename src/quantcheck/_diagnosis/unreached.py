@@ -1,10 +1,10 @@
 """Tensors that no probe reaches, such as sinks and a Mamba's decay, judged from the files."""
 
 from quantcheck import _thresholds as thresholds
-from quantcheck._checkpoint.naming import side_part
 from quantcheck._diagnosis.attribution import Attribution
 from quantcheck._diagnosis.case import Case
-from quantcheck._diagnosis.grouping import extent, group_sites
+from quantcheck._diagnosis.grouping import extent, group_sites, layer_or_block
+from quantcheck._diagnosis.side_files import unaligned
 from quantcheck._schema import sites
 from quantcheck._schema.problems import Problem
 
@@ -14,13 +14,12 @@ def damaged(case: Case, attribution: Attribution) -> dict[str, float]:
     if case.basis.kind != "same" or case.measured.basis is None:
         return {}
     moved = (it.site for it in case.measured.norms if not it.error < thresholds.SAME_NORM)
-    rebased = set(map(sites.layer_of, (*moved, *attribution.rebased)))
+    rebased = set(map(layer_or_block, (*moved, *attribution.rebased))) | unaligned(case)
     return {
         name: change
         for name, change in case.changed.items()
         if change > thresholds.TENSOR_DRIFT
-        and not side_part(name)
-        and sites.layer_of(case.naming.site(name)) not in rebased
+        and layer_or_block(case.naming.site(name)) not in rebased
     }
 
 

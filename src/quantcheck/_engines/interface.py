@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._options.flags import EngineFlags
+from quantcheck._prompts.processor import Pictures
 from quantcheck._schema.measurements import EngineInfo
 
 TOP_LOG_PROBABILITIES = 5
@@ -22,6 +23,12 @@ class Launch:
     compiled: bool = False
     # For a rerun: the flags of the run that it is to explain.
     failed_flags: EngineFlags | None = None
+    # The most that a prompt has.
+    pictures: int = 0
+    # Some come from another model's processor.
+    has_other_pixels: bool = False
+    # With the speculation that the flags ask for, and no hooks.
+    speculates: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +38,10 @@ class Request:
     # None is greedy.
     seed: int | None = None
     ignore_stop: bool = False
+    # With these, `token_ids` starts with theirs, and the engine fills the pictures in.
+    pictures: Pictures | None = None
+    # The tower must run, though the engine may have its answer to these pixels at hand.
+    afresh: bool = False
 
 
 @dataclass(slots=True)
@@ -38,6 +49,10 @@ class Completion:
     token_ids: list[int] = field(default_factory=list)
     log_probabilities: list[float] = field(default_factory=list)
     stopped: bool = False
+    # The prompt as the model got it, where it has pictures.
+    filled_ids: list[int] = field(default_factory=list)
+    # How many of the engine's steps gave it tokens.
+    steps: int = 0
     # The engine's own word on the likeliest first tokens.
     first_choices: dict[int, float] = field(default_factory=dict)
 

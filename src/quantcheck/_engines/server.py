@@ -1,5 +1,6 @@
 """A running OpenAI-compatible server."""
 
+import math
 import re
 from collections.abc import Callable
 from concurrent.futures import as_completed
@@ -12,7 +13,8 @@ from quantcheck._engines.http import Connection, RefusedError, ServerFailedError
 from quantcheck._engines.replies import read_answer
 from quantcheck._errors import QuantcheckError, UnmeasurableError
 from quantcheck._options.presets import SAMPLING_TEMPERATURE, Preset
-from quantcheck._prompts.messages import message_text
+from quantcheck._prompts.messages import message_text, picture_part
+from quantcheck._prompts.pictures import encoded
 from quantcheck._prompts.rows import Prompt
 from quantcheck._schema.measurements import Served
 
@@ -20,6 +22,8 @@ from quantcheck._schema.measurements import Served
 _AT_ONCE = 7
 # How servers say that a logprob can't go into JSON.
 _NOT_FINITE = re.compile(r"out of range float|\b(nan|-?inf|infinity)\b", re.IGNORECASE)
+# llama-server refuses a picture with a status of 500.
+_UNSUPPORTED = re.compile(r"(not |un)support", re.IGNORECASE)
 
 
 def is_url(source: str) -> bool:
@@ -44,12 +48,38 @@ class Server:
                 return self._connection.clean(name)
         raise QuantcheckError(f"{self.url} lists no model. Name one with --model.")
 
+    def most_pictures(self, model: str) -> float:
+        """In one prompt, found by trial. A fault is left for the questions that follow."""
+        from quantcheck._prompts.drawings import shapes
+
+        part = picture_part(encoded(shapes()))
+
+        async def refusal(count: int) -> Exception | None:
+            content = [*[part] * count, {"type": "text", "text": "Hello."}]
+            body = {"model": model, "max_tokens": 1, "temperature": 0}
+            body["messages"] = [{"role": "user", "content": content}]
+            try:
+                await self._connection.request("/chat/completions", body)
+            except (QuantcheckError, ServerFailedError, UnmeasurableError) as error:
+                return error
+            return None
+
+        with start_blocking_portal() as portal:
+            error = portal.call(refusal, 1)
+            if error is None:
+                return 1 if isinstance(portal.call(refusal, 2), RefusedError) else math.inf
+            if not isinstance(error, ServerFailedError) or _UNSUPPORTED.search(str(error)):
+                return 0
+            # It failed on the picture, unless it fails without one too.
+            return 0 if portal.call(refusal, 0) else 1
+
     def ask(
         self, model: str, prompts: list[Prompt], preset: Preset, on_done: Callable[[float], None]
     ) -> None:
-        asked = [index for index, prompt in enumerate(prompts) if prompt.messages is not None]
-        asked = asked or list(range(len(prompts)))
+        plain = [index for index, it in enumerate(prompts) if not it.pictures]
+        asked = [index for index in plain if prompts[index].messages is not None] or plain
         plan = [(i, False) for i in asked] + [(i, True) for i in asked[: preset.sampled_answers]]
+        plan += [(index, False) for index, it in enumerate(prompts) if it.pictures]
         self.seen.asked, waiting = len(plan), iter(plan)
 
         async def work() -> None:
@@ -95,7 +125,7 @@ class Server:
         try:
             reply = await self._complete(*(chat if prompt.messages else plain))
         except RefusedError as refusal:
-            if for_template or "chat template" not in str(refusal):
+            if for_template or prompt.pictures or "chat template" not in str(refusal):
                 raise
             reply = await self._complete(*plain)
         self.seen.answers.append(read_answer(reply, index, sampled, self._connection.clean))

@@ -1,20 +1,11 @@
 """The tensors that an architecture has before it is quantized."""
 
 from dataclasses import dataclass, field
-from functools import lru_cache
 
 from quantcheck._checkpoint.experts import expert_part
+from quantcheck._checkpoint.side_parts import canonical
 
 Shape = tuple[int, ...]
-# transformers and vLLM each move these around from release to release.
-_WRAPPERS = frozenset({"model", "language_model", "thinker", "transformer", "text_model"})
-
-
-@lru_cache(maxsize=2**16)
-def canonical(name: str) -> str:
-    """The same for every spelling of a name."""
-    parts = [part for part in name.split(".") if part not in _WRAPPERS]
-    return ".".join(parts[:1] + [part for part in parts[1:] if part != "vision_model"])
 
 
 @dataclass(slots=True)

@@ -12,9 +12,10 @@ from quantcheck._checkpoint.formats.layouts import (
     stored_codes,
 )
 from quantcheck._checkpoint.headers import WIDE_FLOATS, TensorInfo
-from quantcheck._checkpoint.naming import CACHE_SCALE, side_part
+from quantcheck._checkpoint.naming import CACHE_SCALE
+from quantcheck._checkpoint.side_parts import canonical, side_part
 from quantcheck._lint.agreement import is_mixed
-from quantcheck._lint.blueprint import Blueprint, canonical
+from quantcheck._lint.blueprint import Blueprint
 from quantcheck._lint.problems import some
 from quantcheck._lint.survey import Member, Survey, Unit
 from quantcheck._schema import sites

@@ -1,18 +1,14 @@
 """What the engine flags mean to lint. One that it can't take into account is named."""
 
 import difflib
-import json
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._checkpoint.hub import Remote
 from quantcheck._errors import QuantcheckError
-from quantcheck._files import parse_json, require_shallow
 from quantcheck._lint.problems import Target, some
-from quantcheck._options.flags import EngineFlags
+from quantcheck._options.flags import EngineFlags, merged
 from quantcheck._options.option import flag
 from quantcheck._options.pasted import every_flag, flag_name
 from quantcheck._options.vllm_names import Kind, known
@@ -56,18 +52,13 @@ def flag_problems(target: Target, *, is_alone: bool) -> Iterator[Problem]:
 
 
 def overridden(checkpoint: Checkpoint, flags: EngineFlags) -> Checkpoint:
-    overrides: dict[str, Any] = {}
-    for key, text in flags.extra_values("--hf-overrides").items():
-        value: Any = text
-        with suppress(ValueError):
-            value = parse_json(text or "")
-        for part in reversed(key.split(".") if key else ()):
-            value = {part: value}
-        if not isinstance(value, dict):
-            raise QuantcheckError(f"--hf-overrides needs a JSON object: {json.dumps(text):.80}.")
-        require_shallow(value, "--hf-overrides")
-        overrides = _merged(overrides, value, everywhere=True)
-    config = _merged(checkpoint.config, overrides, everywhere=False)
+    """vLLM merges into a nested model's config, and replaces any other value whole."""
+    overrides = flags.extra_object("--hf-overrides")
+    config = merged(
+        checkpoint.config,
+        overrides,
+        lambda key: key.endswith("_config") and key != "quantization_config",
+    )
     return replace(checkpoint, config=config, overrides=overrides)
 
 
@@ -96,14 +87,3 @@ def _named(flags: EngineFlags) -> list[str]:
         it if it in every_flag() else it.replace("--no-", "--") for it in map(flag_name, words)
     )
     return list(dict.fromkeys(names))
-
-
-def _merged(below: dict[str, Any], above: dict[str, Any], *, everywhere: bool) -> dict[str, Any]:
-    """vLLM merges into a nested model's config, and replaces any other value whole."""
-    merged = dict(below)
-    for key, value in above.items():
-        is_nested = everywhere or (key.endswith("_config") and key != "quantization_config")
-        if is_nested and isinstance(value, dict) and isinstance(below.get(key), dict):
-            value = _merged(below[key], value, everywhere=everywhere)
-        merged[key] = value
-    return merged

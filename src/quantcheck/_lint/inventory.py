@@ -1,8 +1,13 @@
 """What the judge needs to know of QUANT's files, as the format's own reader sees them."""
 
+from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import filterfalse
 
-from quantcheck._checkpoint.formats.layouts import CODE_LEAVES
+from quantcheck._checkpoint.experts import expert_part
+from quantcheck._checkpoint.formats.base import Query, RejectedError
+from quantcheck._checkpoint.formats.layouts import CODE_LEAVES, is_stored_quantized
 from quantcheck._checkpoint.headers import WIDE_FLOATS, TensorInfo
 from quantcheck._checkpoint.schemes import UNKNOWN, Scheme, narrowest
 from quantcheck._lint.survey import Survey
@@ -35,6 +40,7 @@ def take_inventory(survey: Survey) -> Inventory:
         module, _, leaf = name.rpartition(".")
         if tensor.dtype not in WIDE_FLOATS and (format.unknown or leaf in CODE_LEAVES):
             schemes[module] = UNKNOWN
+    schemes |= _never_loaded(survey)
     spoken = [scheme for name, scheme in schemes.items() if not survey.part_of(name)]
     known = [scheme for scheme in spoken if scheme != UNKNOWN]
     return Inventory(
@@ -44,3 +50,24 @@ def take_inventory(survey: Survey) -> Inventory:
         narrowest(known or spoken) if schemes or format.exclusion_key or format.unknown else None,
         format.has_fp8_cache,
     )
+
+
+def _never_loaded(survey: Survey) -> dict[str, Scheme]:
+    """The quantized modules of the parts that the survey leaves out."""
+    modules: dict[str, dict[str, TensorInfo]] = defaultdict(dict)
+    for name in filterfalse(survey.is_loaded, survey.checkpoint.tensors):
+        part = expert_part(name)
+        module, _, leaf = name.rpartition(".")
+        modules[part.unit if part else module][part.leaf if part else leaf] = (
+            survey.checkpoint.tensors[name]
+        )
+    found = {}
+    for module in (it for it, tensors in modules.items() if is_stored_quantized(tensors)):
+        is_experts = module.endswith(".experts")
+        name = module + ".0.down_proj" * is_experts
+        query = Query(name, module, "experts" if is_experts else "linear", stored_quantized=True)
+        with suppress(RejectedError):
+            layout = survey.format.choose(query).layout
+            found[module] = UNKNOWN if layout.is_plain else layout.scheme
+        found.setdefault(module, UNKNOWN)
+    return found

@@ -1,11 +1,11 @@
 """Every rule, in order."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._checkpoint.formats import read_format, unreadable
-from quantcheck._checkpoint.formats.base import Format, RejectedError
+from quantcheck._checkpoint.formats.base import RejectedError
 from quantcheck._errors import UnmeasurableError
 from quantcheck._lint.agreement import agreement_problems
 from quantcheck._lint.blueprint import Blueprint, from_shapes
@@ -17,7 +17,9 @@ from quantcheck._lint.loading.classes import class_problems
 from quantcheck._lint.loading.ordinary import is_ordinary_config
 from quantcheck._lint.precision import precision_problems
 from quantcheck._lint.problems import Target, grouped
+from quantcheck._lint.processor import processor_problems
 from quantcheck._lint.ranks import Splits
+from quantcheck._lint.side_parts import side_part_problems
 from quantcheck._lint.skeleton import ConfigRefusedError, skeleton
 from quantcheck._lint.small_files import setting_problems
 from quantcheck._lint.survey import Survey
@@ -69,7 +71,8 @@ def run_lint(job: LintJob, on_progress: Callable[[float], None]) -> Linted:
         *splits.problems(),
         *precision_problems(job.quantized, job.reference, target),
         *setting_problems(job.quantized, job.reference, target.flags, checks),
-        *_lost_draft_head(job, survey),
+        *side_part_problems(survey, job.reference, target.flags),
+        *processor_problems(survey, job.reference, target.flags, checks),
     ]
     checks.setdefault(
         "lint-format", skipped(survey.format.unknown) if survey.format.unknown else RAN
@@ -146,14 +149,6 @@ def _survey(job: LintJob, blueprint: Blueprint | None) -> Survey:
         return Survey(job.quantized, format, blueprint)
     except RejectedError as error:
         return Survey(job.quantized, unreadable(format, str(error)), blueprint)
-
-
-def _lost_draft_head(job: LintJob, survey: Survey) -> Iterator[Problem]:
-    parts = Survey(job.reference, Format(""), None).side_parts if job.reference else set()
-    if "the draft head" in parts - survey.side_parts:
-        message = "The reference has a draft head for speculative decoding, and QUANT has lost it."
-        fix = "Copy its tensors from the reference, and leave them out of the quantization."
-        yield Problem("missing-tensor", message, fix, severity="warn")
 
 
 def _value_problems(

@@ -8,8 +8,9 @@ from typing import Any
 
 from quantcheck._checkpoint.experts import expert_part
 from quantcheck._checkpoint.files import Checkpoint
+from quantcheck._checkpoint.side_parts import canonical
 from quantcheck._errors import UnmeasurableError, describe
-from quantcheck._lint.blueprint import Blueprint, canonical, from_shapes
+from quantcheck._lint.blueprint import Blueprint, from_shapes
 
 
 class ConfigRefusedError(UnmeasurableError):

@@ -15,13 +15,14 @@ from quantcheck._checkpoint.formats.layouts import (
 )
 from quantcheck._checkpoint.fusion import FUSED_INTO, ROUTERS, SHARD_ORDER
 from quantcheck._checkpoint.headers import TensorInfo
-from quantcheck._checkpoint.naming import Naming, layers_prefix, side_part
-from quantcheck._lint.blueprint import Blueprint, canonical
+from quantcheck._checkpoint.naming import Naming, layers_prefix
+from quantcheck._checkpoint.side_parts import DRAFT, SPEECH, canonical, side_part, side_site
+from quantcheck._lint.blueprint import Blueprint
 from quantcheck._lint.problems import natural_order
 from quantcheck._schema import sites
 
 # vLLM leaves these out unless it is asked for them.
-_NEVER_LOADED = ("the speech output", "the draft head")
+_NEVER_LOADED = (SPEECH, DRAFT)
 _DRAFT_LAYERS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_layers")
 # vLLM's name for the language model inside a wrapper, by the checkpoint's.
 _RESPELLINGS = {
@@ -89,12 +90,14 @@ class Survey:
             self._describe(unit)
 
     def part_of(self, name: str) -> str | None:
-        return "the draft head" if name.startswith(self._draft_layers) else side_part(name)
+        return DRAFT if name.startswith(self._draft_layers) else side_part(name)
 
     def is_loaded(self, name: str) -> bool:
         return self.part_of(name) not in _NEVER_LOADED
 
     def site_of(self, module: str) -> str:
+        if part := self.part_of(module):
+            return side_site(module, part)
         return self._ends.get(module) or module.removeprefix(self.layers)
 
     def forward_order(self, module: str) -> tuple[tuple[float, float], int, list[str]]:

@@ -1,7 +1,8 @@
 """The passes that need no reference."""
 
 from quantcheck._capture.instrument import Instrument
-from quantcheck._measure import logits, planning
+from quantcheck._measure import logits, pictures, planning
+from quantcheck._measure.albums import Album
 from quantcheck._measure.conventions import find_conventions
 from quantcheck._measure.generation import generate
 from quantcheck._measure.session import Session
@@ -12,7 +13,11 @@ from quantcheck._schema.measurements import Measurements
 
 
 def measure_alone(
-    session: Session, prompts: list[Prompt], prompt_ids: list[list[int]], preset: Preset
+    session: Session,
+    prompts: list[Prompt],
+    prompt_ids: list[list[int]],
+    preset: Preset,
+    album: Album,
 ) -> Measurements:
     found = Measurements(engine=session.info)
     found.answers = generate(session, prompts, prompt_ids, preset)
@@ -27,6 +32,14 @@ def measure_alone(
             found.scores += logits.by_prompt(sequences, scored)
         found.ranges = session.ranges()
         session.ran("self-check", "range")
+    if album:
+        with session.attempt("images"):
+            album.require_whole()
+            answers, sequences = pictures.answer(session, album, preset)
+            found.answers += answers
+            pictures.score_alone(session, album, sequences)
+            found.ranges = session.ranges()
+            session.ran("images")
     spell(session.tokenizer, everything, [], found)
     found.checks = session.checks
     return found

@@ -5,14 +5,17 @@ from collections.abc import Callable
 from quantcheck._capture.instrument import Instrument, Tap
 from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._errors import UnmeasurableError
-from quantcheck._measure import experts, layers, logits, probes
+from quantcheck._measure import experts, layers, logits, pictures, probes
+from quantcheck._measure.albums import Album
 from quantcheck._measure.conventions import find_conventions
 from quantcheck._measure.decode import measure_decode
 from quantcheck._measure.expert_files import compare_profiles
 from quantcheck._measure.generation import generate
 from quantcheck._measure.session import Session
+from quantcheck._measure.side_files import compare_side_files
 from quantcheck._measure.spelling import spell
 from quantcheck._measure.stored import check_stored
+from quantcheck._measure.tower import measure_tower
 from quantcheck._metrics.alignment import StreamMap
 from quantcheck._prompts.encode import encode
 from quantcheck._recording.manifest import Manifest
@@ -21,11 +24,19 @@ from quantcheck._schema.measurements import RAN, Measurements
 
 
 def measure_candidate(
-    session: Session, manifest: Manifest, files: TensorFiles, checkpoint: Checkpoint
+    session: Session,
+    manifest: Manifest,
+    files: TensorFiles,
+    checkpoint: Checkpoint,
+    own: Album,
+    references: Album,
 ) -> Measurements:
+    """The albums have the pictures as each model's processor prepares them."""
     found = Measurements(engine=session.info)
     passes = _Passes(session, manifest, files, found)
     session.checks |= {name: it for name, it in manifest.checks().items() if it != RAN}
+    if not references:
+        session.checks.pop("images", None)
     # First and unhooked, so that a crash is plainly the model's.
     passes.generate()
     find_conventions(session)
@@ -33,6 +44,9 @@ def measure_candidate(
         session.ask_all(Instrument.spell_as, projections=[it.site for it in manifest.projections])
     passes.unless_skipped(passes.score, "logits", "self-check", "range", "decode")
     passes.unless_skipped(passes.probe, "probes", "layers", "experts")
+    if references:
+        passes.unless_skipped(lambda: passes.look(own, references), "images")
+    compare_side_files(session, manifest, files, checkpoint, found)
     # This only says whose fault a defect is, so a verdict doesn't depend on it.
     with session.attempt():
         check_stored(session, manifest, files, checkpoint, passes.basis.scale, found)
@@ -42,7 +56,8 @@ def measure_candidate(
     passes.unless_skipped(lambda: passes.probe_experts(checkpoint), "experts")
     passes.unless_skipped(passes.replay, "layers")
     passes.unless_skipped(passes.decode, "decode")
-    spell(session.tokenizer, manifest.sequences, manifest.replayed_ids(), found)
+    sequences = [*manifest.sequences, *manifest.picture_sequences]
+    spell(session.tokenizer, sequences, manifest.replayed_ids(), found)
     found.checks = session.checks
     return found
 
@@ -77,7 +92,7 @@ class _Passes:
         session, manifest = self._session, self._manifest
         prompt_ids = list(manifest.prompt_ids)
         for index, prompt in enumerate(manifest.prompts):
-            own = encode(prompt, session.tokenizer)
+            own = prompt_ids[index] if prompt.pictures else encode(prompt, session.tokenizer)
             if prompt.messages is None:
                 own = own[: len(prompt_ids[index])]
             if own != prompt_ids[index]:
@@ -87,6 +102,20 @@ class _Passes:
 
     def score(self) -> None:
         logits.measure_scores(*self._run, self._found)
+
+    def look(self, own: Album, references: Album) -> None:
+        """It answers from its own pixels, and is measured on the reference's."""
+        session, found = self._session, self._found
+        references.require_whole()
+        for index, theirs in references.prepared.items():
+            ours = own.prepared.get(index)
+            if ours is None or ours.token_ids != theirs.token_ids:
+                found.reencoded_prompts.append(index)
+        found.answers += pictures.answer(session, own, self._manifest.preset)[0]
+        found.scores += pictures.score(*self._run, references)
+        found.ranges = session.ranges()
+        measure_tower(*self._run, references, self.basis, found)
+        session.ran("images")
 
     def probe(self) -> None:
         self.basis, self._found.basis = probes.find_basis(*self._run)

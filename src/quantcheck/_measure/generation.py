@@ -1,6 +1,6 @@
 """Free generation: greedy for every prompt, and seeded sampling for some."""
 
-from quantcheck._engines.interface import Request
+from quantcheck._engines.interface import Completion, Request
 from quantcheck._measure.session import Session
 from quantcheck._metrics.statistics import mean
 from quantcheck._options.presets import Preset
@@ -15,12 +15,16 @@ _CONTINUED_TEXTS, _CONTINUED_TOKENS = 12, 32
 def generate(
     session: Session, prompts: list[Prompt], prompt_ids: list[list[int]], preset: Preset
 ) -> list[Answer]:
-    asked = {i: prompt_ids[i] for i, prompt in enumerate(prompts) if prompt.messages is not None}
+    """For the prompts that have no picture."""
+    plain = {index: prompt_ids[index] for index, it in enumerate(prompts) if not it.pictures}
+    asked = {index: ids for index, ids in plain.items() if prompts[index].messages is not None}
     asked = asked or {
         index: ids[: min(_CONTINUED_TOKENS, len(ids) - 1)]
-        for index, ids in enumerate(prompt_ids[:_CONTINUED_TEXTS])
+        for index, ids in list(plain.items())[:_CONTINUED_TEXTS]
         if not prompts[index].is_known_prose
     }
+    if not asked:
+        return []
     plan = [(index, False) for index in asked]
     plan += [(index, True) for index in list(asked)[: preset.sampled_answers]]
     requests = [
@@ -34,13 +38,17 @@ def generate(
     (completions,) = map(session.run, session.through("generating", [requests]))
     session.ran("generation")
     return [
-        Answer(
-            prompt=index,
-            sampled=sampled,
-            token_ids=completion.token_ids,
-            text=answer_text(session.tokenizer, asked[index], completion.token_ids),
-            stopped=completion.stopped,
-            surprisal=-mean(completion.log_probabilities),
-        )
-        for (index, sampled), completion in zip(plan, completions, strict=True)
+        answer_of(session, index, request, completion)
+        for (index, _), request, completion in zip(plan, requests, completions, strict=True)
     ]
+
+
+def answer_of(session: Session, prompt: int, request: Request, completion: Completion) -> Answer:
+    return Answer(
+        prompt=prompt,
+        sampled=request.seed is not None,
+        token_ids=completion.token_ids,
+        text=answer_text(session.tokenizer, request.token_ids, completion.token_ids),
+        stopped=completion.stopped,
+        surprisal=-mean(completion.log_probabilities),
+    )

@@ -14,12 +14,13 @@ from quantcheck._errors import QuantcheckError
 from quantcheck._options.flags import EngineFlags, EngineName
 from quantcheck._options.presets import Preset
 from quantcheck._prompts.rows import Prompt
-from quantcheck._schema.measurements import Crash, Measurements
+from quantcheck._prompts.sources import load_prompts
+from quantcheck._schema.measurements import Crash, Measurements, Speculation
 from quantcheck._schema.report import Model
 from quantcheck._scratch import scratch_folder
 
 OnProgress = Callable[[str, float | None], None]
-Task = Literal["record", "compare", "compiled", "smoke"]
+Task = Literal["record", "compare", "compiled", "speculate", "smoke"]
 RESULT = "result.json"
 _KEPT_LOGS = 50
 
@@ -35,9 +36,12 @@ class Job(BaseModel):
     prompts: list[Prompt] = []
     # Written by `record`, and read by `compare` and `compiled`.
     recording: Path | None = None
+    # For `compare`: where the files of the reference's processor are.
+    reference_folder: Path | None = None
     # For `record`: what the recording says it is of, and whether its layers stay on disk.
     identity: Model | None = None
     streamed: bool = False
+    speculation: Speculation | None = None
     # For a rerun: the flags of the run that it is to explain.
     failed_flags: EngineFlags | None = None
     # What must hold for the run that follows, checked before this engine starts.
@@ -49,6 +53,12 @@ class EngineFailedError(Exception):
     def __init__(self, crash: Crash) -> None:
         super().__init__(crash.error)
         self.crash = crash
+
+
+def speculating(job: Job) -> Job:
+    """On the built-in chats, which are enough for a test between two models."""
+    chats = [it for it in load_prompts(None, job.preset) if it.messages]
+    return job.model_copy(update={"task": "speculate", "prompts": chats})
 
 
 def run_job(job: Job, logs: Path, on_progress: OnProgress) -> Measurements:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from quantcheck import _thresholds as thresholds
 from quantcheck._capture.instrument import Instrument, Tap
+from quantcheck._engines.interface import Request
 from quantcheck._errors import UnmeasurableError
 from quantcheck._measure import planning
 from quantcheck._measure.session import Session, Swept
@@ -27,21 +28,42 @@ def measure_scores(
     scores = []
     for number, batch in enumerate(session.through("scoring", manifest.batches)):
         sequences = [manifest.sequences[index] for index in batch]
-        swept = checked_prefill(session, sequences, ["ranges"])
-        rows, targets = planning.scored_rows(sequences)
-        hidden = files.read(f"hidden-{number}")["hidden"]
-        scored = score(session, manifest, hidden, targets, rows=rows, watch_range=True)
-        scores += by_prompt(sequences, scored)
-        with session.attempt("range"):
-            swept.require("ranges")
+        scores += batch_scores(session, manifest, sequences, files.read(f"hidden-{number}"))
     into.scores, into.ranges = scores, session.ranges()
     session.ran("self-check", "logits", "range")
 
 
-def checked_prefill(session: Session, sequences: list[Sequence], taps: list[Tap]) -> Swept:
-    """Prefill, and require that the captured states give the logprobs that the engine reports."""
+def batch_scores(
+    session: Session,
+    manifest: Manifest,
+    sequences: list[Sequence],
+    recorded: dict[str, Tensor],
+    requests: list[Request] | None = None,
+) -> list[TokenScores]:
+    swept = checked_prefill(session, sequences, ["ranges"], requests)
+    rows, targets = planning.scored_rows(sequences)
+    scored = score(session, manifest, recorded["hidden"], targets, rows=rows, watch_range=True)
+    with session.attempt("range"):
+        swept.require("ranges")
+    return by_prompt(sequences, scored)
+
+
+def checked_prefill(
+    session: Session,
+    sequences: list[Sequence],
+    taps: list[Tap],
+    requests: list[Request] | None = None,
+) -> Swept:
+    """Prefill, and require that the captured states give the logprobs that the engine reports.
+
+    `requests` is for sequences that have pictures.
+    """
     lengths = [len(sequence.token_ids) for sequence in sequences]
-    swept = session.prefill([sequence.token_ids for sequence in sequences], taps)
+    requests = requests or [Request(sequence.token_ids) for sequence in sequences]
+    swept = session.sweep(requests, taps, lengths=lengths)
+    for sequence, completion in zip(sequences, swept.completions, strict=True):
+        if completion.filled_ids not in ([], sequence.token_ids):
+            raise UnmeasurableError("the two engines fill a picture into its prompt differently")
     if "hidden" not in swept.names:
         raise UnmeasurableError("the ranks disagree on the last hidden states")
     reported = [completion.first_choices for completion in swept.completions]

@@ -15,9 +15,12 @@ ODD_BATCH = 3
 def scored_sequences(
     prompts: list[Prompt], prompt_ids: list[list[int]], answers: list[Answer]
 ) -> list[Sequence]:
+    """Of the prompts that have no picture."""
     greedy = {answer.prompt: answer.token_ids for answer in answers if not answer.sampled}
     sequences = []
     for index, (prompt, ids) in enumerate(zip(prompts, prompt_ids, strict=True)):
+        if prompt.pictures:
+            continue
         answered = prompt.messages is not None and index in greedy
         sequences.append(
             Sequence(

@@ -30,9 +30,7 @@ def record_probes(session: Session, manifest: Manifest, files: TensorFiles) -> N
     if not session.layers:
         raise UnmeasurableError("the model's layers could not be found")
     for group in session.through("probing", [*session.layers, sites.HEAD]):
-        facts, tensors = session.ask(Instrument.record_probes, group=group)
-        manifest.projections += facts
-        files.write(f"probes-{group}", tensors)
+        record_group(session, manifest, files, group)
     # Solving for a rotation takes more rows than the stream is wide.
     count = max(_LEAST_EMBEDDING_ROWS, 2 * session.width)
     vocabulary = min(len(session.tokenizer), manifest.projections[-1].out_features)
@@ -42,6 +40,12 @@ def record_probes(session: Session, manifest: Manifest, files: TensorFiles) -> N
     files.write(
         "embedding", {"rows": session.ask(Instrument.embed, token_ids=manifest.embedding_ids)}
     )
+
+
+def record_group(session: Session, manifest: Manifest, files: TensorFiles, group: str) -> None:
+    facts, tensors = session.ask(Instrument.record_probes, group=group)
+    manifest.projections += facts
+    files.write(manifest.probes_file(group), tensors)
 
 
 def find_basis(session: Session, manifest: Manifest, files: TensorFiles) -> tuple[StreamMap, Basis]:
@@ -83,11 +87,22 @@ def measure_probes(
     for group in session.through("probing", [*manifest.layers, sites.HEAD]):
         # One layer that can't be probed doesn't keep a fault in another from being found.
         with session.attempt("probes"):
-            found = probe_group(session, manifest, files, group, scale)
-            into.norms += found.norms
-            into.probes += found.probes
-            into.unprobed |= found.unprobed
+            measure_group(session, manifest, files, group, scale, into)
     session.ran("probes")
+
+
+def measure_group(
+    session: Session,
+    manifest: Manifest,
+    files: TensorFiles,
+    group: str,
+    scale: float,
+    into: Measurements,
+) -> None:
+    found = probe_group(session, manifest, files, group, scale)
+    into.norms += found.norms
+    into.probes += found.probes
+    into.unprobed |= found.unprobed
 
 
 def probe_group(
@@ -98,9 +113,9 @@ def probe_group(
     scale: float,
     show: tuple[str, ...] = (),
 ) -> Probed:
-    facts = [it for it in manifest.projections if sites.is_within(it.site, group)]
-    recorded = files.read(f"probes-{group}")
-    if group not in (*session.layers, sites.HEAD):
+    facts = [it for it in manifest.projections if sites.group_of(it.site) == group]
+    recorded = files.read(manifest.probes_file(group))
+    if group not in (*session.layers, *manifest.tower, sites.HEAD):
         raise UnmeasurableError(f"QUANT has no layer {group}")
     return session.ask(
         Instrument.probe, group=group, facts=facts, recorded=recorded, scale=scale, show=list(show)

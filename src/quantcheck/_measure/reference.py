@@ -5,17 +5,20 @@ from itertools import chain
 from quantcheck._checkpoint.experts import expert_part
 from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._errors import QuantcheckError
-from quantcheck._measure import experts, layers, logits, planning, probes
+from quantcheck._measure import experts, layers, logits, pictures, planning, probes
+from quantcheck._measure.albums import Album
 from quantcheck._measure.conventions import find_conventions
 from quantcheck._measure.expert_files import record_profiles
 from quantcheck._measure.generation import generate
 from quantcheck._measure.session import Session
+from quantcheck._measure.side_files import record_side_files
+from quantcheck._measure.tower import record_tower
 from quantcheck._recording.manifest import Manifest
 from quantcheck._recording.tensors import TensorFiles
 
 
 def record_reference(
-    session: Session, manifest: Manifest, files: TensorFiles, checkpoint: Checkpoint
+    session: Session, manifest: Manifest, files: TensorFiles, checkpoint: Checkpoint, album: Album
 ) -> None:
     if not manifest.streamed:
         manifest.answers = generate(session, manifest.prompts, manifest.prompt_ids, manifest.preset)
@@ -55,7 +58,23 @@ def record_reference(
     if not (manifest.streamed or session.skipped.keys() & {"logits", "layers"}):
         with session.attempt():
             layers.measure_floor(session, manifest, files)
+    if album:
+        with session.attempt("images"):
+            _record_pictures(session, manifest, files, album)
+    record_side_files(session, manifest, files, checkpoint)
     manifest.skipped = session.skipped
+
+
+def _record_pictures(
+    session: Session, manifest: Manifest, files: TensorFiles, album: Album
+) -> None:
+    album.require_whole()
+    manifest.picture_settings = next(iter(album.prepared.values())).processor.settings
+    answers, manifest.picture_sequences = pictures.answer(session, album, manifest.preset)
+    manifest.answers += answers
+    pictures.record(session, manifest, files, album)
+    manifest.ranges = session.ranges()
+    record_tower(session, manifest, files, album)
 
 
 def _record_logits(

@@ -41,12 +41,14 @@ class Session:
         self.checks: Checks = {}
         self.layers: list[str] = []
         self.mixtures: list[str] = []
+        self.tower: list[str] = []
         self.experts = self.width = 0
         self._stage, self._window = "", (0.0, 1.0)
         with self.attempt("self-check"):
             stages = self.ask_all(Instrument.describe)
             self.layers = sorted({site for it in stages for site in it.layers}, key=int)
             self.mixtures = list(dict.fromkeys(site for it in stages for site in it.mixtures))
+            self.tower = [site for it in stages for site in it.tower]
             self.experts, self.width = stages[0].experts, stages[0].width
             self.info.kernels = sorted({name for it in stages for name in it.kernels})
             self.info.emulated = sorted({name for it in stages for name in it.emulated})
@@ -82,10 +84,19 @@ class Session:
         return self.engine.run(requests, self._report)
 
     def sweep(
-        self, requests: list[Request], taps: list[Tap], *, followed: bool = True, **options: Any
+        self,
+        requests: list[Request],
+        taps: list[Tap],
+        *,
+        followed: bool = True,
+        lengths: list[int] | None = None,
+        **options: Any,
     ) -> Swept:
-        """Run requests with taps attached. Unless `followed`, no row is traced to its token."""
-        lengths = [len(request.token_ids) + request.max_tokens - 1 for request in requests]
+        """Run requests with taps attached. Unless `followed`, no row is traced to its token.
+
+        `lengths` is for requests that grow as their pictures are filled in.
+        """
+        lengths = lengths or [len(it.token_ids) + it.max_tokens - 1 for it in requests]
         taps = [*taps, "steps"] if followed else taps
         self.ask_all(Instrument.begin, lengths=lengths, taps=taps, **options)
         completions = self.run(requests)

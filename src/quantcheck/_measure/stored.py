@@ -32,10 +32,8 @@ def check_stored(
 ) -> None:
     naming, format = Naming(checkpoint), read_format(checkpoint)
     chosen = _least_healthy(into.probes)
-    for group in session.through(
-        "reading the files", sorted({s.partition(".")[0] for s in chosen})
-    ):
-        show = tuple(site for site in chosen if sites.is_within(site, group))
+    for group in session.through("reading the files", sorted(set(map(sites.group_of, chosen)))):
+        show = tuple(site for site in chosen if sites.group_of(site) == group)
         shown = probe_group(session, manifest, files, group, scale, show).shown
         for site in show:
             rows, expected = shown[site]

@@ -8,11 +8,13 @@ from quantcheck._checkpoint.files import Checkpoint, read_checkpoint
 from quantcheck._checkpoint.locate import Located
 from quantcheck._engines.interface import Engine, Launch
 from quantcheck._errors import QuantcheckError, describe
+from quantcheck._measure.albums import Album, both_albums, own_album
 from quantcheck._measure.alone import measure_alone
 from quantcheck._measure.candidate import measure_candidate, measure_compiled
 from quantcheck._measure.job import Job
 from quantcheck._measure.reference import record_reference
 from quantcheck._measure.session import Session
+from quantcheck._measure.speculation import measure_speculation
 from quantcheck._prompts.encode import encode_to_fit, load_tokenizer, require_room
 from quantcheck._recording.manifest import Manifest
 from quantcheck._recording.store import read_manifest, seal
@@ -35,37 +37,44 @@ def perform(job: Job, send: Callable[..., None]) -> Measurements:
         trust_remote_code=job.flags.trusts_code,
     )
 
-    def start(prompt_ids: list[list[int]]) -> Session:
+    def start(prompt_ids: list[list[int]], *albums: Album) -> Session:
         patience = checkpoint.weight_bytes / _SLOWEST_LOAD_BYTES_PER_SECOND
         send(stage="starting the engine", extra_seconds=patience)
-        launch = _launch(job, checkpoint, prompt_ids)
+        launch = _launch(job, checkpoint, prompt_ids, albums)
         session = Session(_start_engine(job, launch, tokenizer), tokenizer, launch.context, send)
         gc.freeze()
         gc.enable()
         return session
 
+    context = job.flags.max_model_len or checkpoint.context
+    if any(it.pictures for it in job.prompts):
+        send(stage="preparing pictures")
+    if job.recording and job.task in ("compare", "compiled"):
+        manifest, files = read_manifest(job.recording), TensorFiles(job.recording)
+        if job.task == "compiled":
+            return measure_compiled(start(manifest.prompt_ids), manifest, files)
+        albums = both_albums(job, context, manifest)
+        session = start(manifest.prompt_ids, *albums)
+        return measure_candidate(session, manifest, files, checkpoint, *albums)
+    album = own_album(job, context)
+    prompt_ids = _encode(job, checkpoint, tokenizer, album)
+    session = start(prompt_ids, album)
+    if job.task == "speculate":
+        return measure_speculation(session, prompt_ids, job.flags, job.preset)
     if job.recording is None:
-        prompt_ids = _encode(job, checkpoint, tokenizer)
-        return measure_alone(start(prompt_ids), job.prompts, prompt_ids, job.preset)
-    files = TensorFiles(job.recording)
-    if job.task == "record":
-        prompt_ids = _encode(job, checkpoint, tokenizer)
-        session = start(prompt_ids)
-        manifest = Manifest(
-            reference=job.identity or Model(source=job.source),
-            engine=session.info,
-            streamed=job.streamed,
-            preset=job.preset,
-            prompts=job.prompts,
-            prompt_ids=prompt_ids,
-        )
-        record_reference(session, manifest, files, checkpoint)
-        seal(job.recording, manifest)
-        return Measurements(engine=session.info)
-    manifest = read_manifest(job.recording)
-    if job.task == "compiled":
-        return measure_compiled(start(manifest.prompt_ids), manifest, files)
-    return measure_candidate(start(manifest.prompt_ids), manifest, files, checkpoint)
+        return measure_alone(session, job.prompts, prompt_ids, job.preset, album)
+    manifest = Manifest(
+        reference=job.identity or Model(source=job.source),
+        engine=session.info,
+        streamed=job.streamed,
+        preset=job.preset,
+        prompts=job.prompts,
+        prompt_ids=prompt_ids,
+        speculation=job.speculation,
+    )
+    record_reference(session, manifest, TensorFiles(job.recording), checkpoint, album)
+    seal(job.recording, manifest)
+    return Measurements(engine=session.info)
 
 
 def _require_working_engine(job: Job) -> None:
@@ -82,11 +91,14 @@ def _require_working_engine(job: Job) -> None:
         engine.engine_settings(flags)  # type: ignore[attr-defined]
 
 
-def _encode(job: Job, checkpoint: Checkpoint, tokenizer: Any) -> list[list[int]]:
+def _encode(job: Job, checkpoint: Checkpoint, tokenizer: Any, album: Album) -> list[list[int]]:
     context, new_tokens = job.flags.max_model_len or checkpoint.context, job.preset.max_new_tokens
     vocabulary = checkpoint.size("vocab_size")
     encoded = []
-    for prompt in job.prompts:
+    for index, prompt in enumerate(job.prompts):
+        if prompt.pictures:
+            encoded.append(album.prepared[index].token_ids if index in album.prepared else [])
+            continue
         ids = encode_to_fit(
             prompt, tokenizer, context=context, new_tokens=new_tokens, vocabulary=vocabulary
         )
@@ -95,14 +107,27 @@ def _encode(job: Job, checkpoint: Checkpoint, tokenizer: Any) -> list[list[int]]
     return encoded
 
 
-def _launch(job: Job, checkpoint: Checkpoint, prompt_ids: list[list[int]]) -> Launch:
+def _launch(
+    job: Job, checkpoint: Checkpoint, prompt_ids: list[list[int]], albums: tuple[Album, ...]
+) -> Launch:
+    shown = [it for album in albums for it in album.prepared.values()]
+    prompt_ids = [*prompt_ids, *(it.filled_ids for it in shown)]
     lengths = [len(ids) + job.preset.max_new_tokens + 1 for ids in prompt_ids]
     needed = max(lengths) + _SPARE_CONTEXT
     context = job.flags.max_model_len or min(needed, checkpoint.context or needed)
     # A cache hands out whole blocks, of up to 128 tokens.
     cache_tokens = min(sum(length + 128 for length in lengths) * 3 // 2, _MOST_CACHED_TOKENS)
-    compiled = job.task == "compiled"
-    return Launch(checkpoint, job.flags, context, cache_tokens, compiled, job.failed_flags)
+    return Launch(
+        checkpoint,
+        job.flags,
+        context,
+        cache_tokens,
+        compiled=job.task == "compiled",
+        failed_flags=job.failed_flags,
+        pictures=max((len(it.images) for it in shown), default=0),
+        has_other_pixels=any(it.prepared != albums[0].prepared for it in albums[1:]),
+        speculates=job.task == "speculate",
+    )
 
 
 def _start_engine(job: Job, launch: Launch, tokenizer: Any) -> Engine:

@@ -1,16 +1,22 @@
 """An engine's flags, from keywords and from a pasted `vllm serve` command."""
 
 import argparse
+import json
+import math
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NoReturn
 
 from quantcheck._errors import QuantcheckError
+from quantcheck._files import parse_json, require_shallow
 from quantcheck._options.declared import Flags, Pasted
 from quantcheck._options.option import checked, flag, options_of, spelled, stated
 from quantcheck._options.pasted import flag_name, spelled_out
 
 EngineName = Literal["vllm", "transformers"]
 _SECRET_FLAGS = ("--api-key", "--hf-token")
+_SPECULATION = ("--speculative-config", "-sc", "--spec-method", "--spec-model", "--spec-tokens")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,8 +41,10 @@ class EngineFlags(Flags):
         return words
 
     def for_reference(self) -> "EngineFlags":
-        """In the same place: placement is inherited, and nothing that changes numbers."""
-        return replace(self, dtype=None, kv_cache_dtype=None, quantization=None, extra=())
+        """Placement and speculation are inherited, and nothing that changes numbers."""
+        return replace(
+            self, dtype=None, kv_cache_dtype=None, quantization=None, extra=self.speculation
+        )
 
     def changed(self, values: dict[str, Any]) -> "EngineFlags":
         """With these on top. One that is turned off is as if left out."""
@@ -61,6 +69,39 @@ class EngineFlags(Flags):
                 found[name[len(wanted) + 1 :]] = value if equals else following
         return found
 
+    def extra_object(self, wanted: str) -> dict[str, Any]:
+        """The JSON object that `extra` gives a flag, whole or by dotted keys."""
+        found: dict[str, Any] = {}
+        for key, text in self.extra_values(wanted).items():
+            value: Any = text
+            with suppress(ValueError):
+                value = parse_json(text or "")
+            for part in reversed(key.split(".") if key else ()):
+                value = {part: value}
+            if not isinstance(value, dict):
+                raise QuantcheckError(f"{wanted} needs a JSON object: {json.dumps(text):.80}.")
+            require_shallow(value, wanted)
+            found = merged(found, value)
+        return found
+
+    @property
+    def most_pictures(self) -> float:
+        """In one prompt."""
+        if "--language-model-only" in self.extra:
+            return 0
+        limit = self.extra_object("--limit-mm-per-prompt").get("image")
+        count = limit.get("count") if isinstance(limit, dict) else limit
+        return count if isinstance(count, int) else math.inf
+
+    @property
+    def speculation(self) -> tuple[str, ...]:
+        """The words of `extra` that ask for it."""
+        words, is_ours = [], False
+        for word in self.extra:
+            is_ours = flag_name(word) in _SPECULATION if word.startswith("-") else is_ours
+            words += [word] * is_ours
+        return tuple(words)
+
     @property
     def ranks(self) -> int:
         return (self.tensor_parallel_size or 1) * (self.pipeline_parallel_size or 1)
@@ -68,6 +109,18 @@ class EngineFlags(Flags):
     @property
     def trusts_code(self) -> bool:
         return bool(self.trust_remote_code)
+
+
+def merged(
+    below: dict[str, Any], above: dict[str, Any], into: Callable[[str], bool] = lambda _: True
+) -> dict[str, Any]:
+    """An object whose key `into` takes is merged with the one below it. Others replace theirs."""
+    both = dict(below)
+    for key, value in above.items():
+        if into(key) and isinstance(value, dict) and isinstance(below.get(key), dict):
+            value = merged(below[key], value, into)
+        both[key] = value
+    return both
 
 
 class _Parser(argparse.ArgumentParser):

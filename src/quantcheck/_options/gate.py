@@ -9,7 +9,9 @@ from typing import Any
 from quantcheck._errors import QuantcheckError
 from quantcheck._options.declared import Budgets
 from quantcheck._options.option import checked, stated
-from quantcheck._schema.codes import CHECKS, CODES
+from quantcheck._schema.codes import CHECKS, CODES, OCCASIONAL_CHECKS
+
+_NAMES = (*CODES, *CHECKS, *OCCASIONAL_CHECKS)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,8 +35,8 @@ def gate_of(values: Mapping[str, Any]) -> Gate:
     """Of these options, the gate's. A bad one is an error that names its flag."""
     allow = tuple(dict.fromkeys(values.get("allow", ())))
     for name in (waiver.partition(":")[0] for waiver in allow):
-        if name not in (*CODES, *CHECKS):
-            close = difflib.get_close_matches(name, (*CODES, *CHECKS), n=1)
+        if name not in _NAMES:
+            close = difflib.get_close_matches(name, _NAMES, n=1)
             hint = f" Did you mean {close[0]}?" if close else ""
             raise QuantcheckError(f"--allow {name}: no finding or check has that name.{hint}")
     return Gate(strict=bool(values.get("strict")), allow=allow, **checked(values, Budgets))

@@ -17,6 +17,8 @@ class Preset(BaseModel):
     replay_tokens: int
     decode_steps: int
     measures_layer_effects: bool = False
+    # If not, a processor that would cut a picture into tiles is asked for one view of it.
+    tiles_pictures: bool = True
 
 
 PRESETS = {
@@ -29,6 +31,7 @@ PRESETS = {
             longest_prompt=256,
             replay_tokens=320,
             decode_steps=24,
+            tiles_pictures=False,
         ),
         Preset(
             name="standard",

@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass
 
 from quantcheck._checkpoint.files import Checkpoint
-from quantcheck._checkpoint.naming import layers_prefix, side_part
+from quantcheck._checkpoint.naming import layers_prefix
+from quantcheck._checkpoint.side_parts import side_part
 from quantcheck._engines.discovery import Hardware
 from quantcheck._options.flags import EngineFlags, EngineName
 from quantcheck._preflight import memory

@@ -90,9 +90,13 @@ def _chosen(splits: list[str], name: str, split: str | None) -> str:
 
 
 def _without_media(dataset: Any) -> Any:
-    """Without the images and sound beside the prompts, which would need a codec."""
+    """With pictures as they are stored, and without sound and film, which would need a codec."""
     for name, feature in (dataset.features or {}).items():
-        if getattr(feature, "decode", False) and type(feature).__name__ != "Json":
+        inner = feature[0] if isinstance(feature, list) else getattr(feature, "feature", feature)
+        if type(inner).__name__ == "Image":
+            stored = type(inner)(decode=False)
+            dataset = dataset.cast_column(name, stored if inner is feature else [stored])
+        elif getattr(feature, "decode", False) and type(feature).__name__ != "Json":
             dataset = dataset.remove_columns(name)
     return dataset
 

@@ -27,7 +27,7 @@ def encode(prompt: Prompt, tokenizer: Any) -> list[int]:
         # A base model continues the conversation's text.
         text = "\n\n".join(map(message_text, prompt.messages)) + "\n\n"
         return list(tokenizer(text, verbose=False)["input_ids"])
-    text = _render(prompt, tokenizer)
+    text = rendered(prompt, tokenizer)
     return list(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 
 
@@ -79,10 +79,11 @@ def _require_template_to_read(prompt: Prompt, tokenizer: Any) -> None:
             raise QuantcheckError("it has tools, and the model's chat template ignores them.")
 
 
-def _render(prompt: Prompt, tokenizer: Any) -> str:
+def rendered(prompt: Prompt, tokenizer: Any, template: str | None = None) -> str:
     text = tokenizer.apply_chat_template(
         [for_template(message) for message in prompt.messages or ()],
         tools=prompt.tools,
+        chat_template=template,
         add_generation_prompt=True,
         tokenize=False,
         strftime_now=_TEMPLATE_DATE.strftime,

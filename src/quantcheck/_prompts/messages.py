@@ -9,6 +9,7 @@ from typing import Any
 
 from quantcheck._errors import QuantcheckError
 from quantcheck._files import parse_json
+from quantcheck._prompts.pictures import Folders, carried
 
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
@@ -18,6 +19,9 @@ _ROLES = {
 }
 # What templates read besides a role, content and calls. Data sets add scores and ids of their own.
 _KEPT_KEYS = ("name", "tool_call_id", "reasoning", "reasoning_content", "thinking")
+_PICTURE_TYPES = ("image_url", "image", "input_image")
+_PICTURE_KEYS = ("image_url", "image", "url", "path")
+PICTURE_MARK = {"type": "image"}
 
 
 def plain_key(key: Any) -> str:
@@ -46,17 +50,30 @@ def unpacked(value: Any, name: str, origin: str) -> Any:
 
 
 def message_text(message: dict[str, Any]) -> str:
-    return str(message.get("content") or "")
+    content = message.get("content") or ""
+    if isinstance(content, list):
+        return "\n".join(str(part["text"]) for part in content if "text" in part)
+    return str(content)
 
 
-def parse_messages(value: Any, origin: str) -> list[dict[str, Any]]:
+def message_pictures(message: dict[str, Any]) -> list[str]:
+    """Content is a list of parts only where it has a picture."""
+    parts = message["content"] if isinstance(message.get("content"), list) else []
+    return [part["image_url"]["url"] for part in parts if "image_url" in part]
+
+
+def picture_part(url: str) -> dict[str, Any]:
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def parse_messages(value: Any, origin: str, folders: Folders = ()) -> list[dict[str, Any]]:
     if not isinstance(value, list) or not all(isinstance(message, dict) for message in value):
         raise QuantcheckError(f"{origin}: messages must be a list of objects.")
-    messages = [_message(message, origin) for message in value]
+    messages = [_message(message, origin, folders) for message in value]
     # The reference writes the last answer, so one that came with the row makes way for it.
     while messages and messages[-1]["role"] == "assistant":
         messages.pop()
-    if not any(map(message_text, messages)):
+    if not any(message["content"] for message in messages):
         raise QuantcheckError(f"{origin}: messages has nothing for the model to answer.")
     _number_calls(messages)
     return messages
@@ -76,7 +93,7 @@ def for_template(message: dict[str, Any]) -> dict[str, Any]:
     return message
 
 
-def _message(given: dict[Any, Any], origin: str) -> dict[str, Any]:
+def _message(given: dict[Any, Any], origin: str, folders: Folders) -> dict[str, Any]:
     message = plain_keys(given)
     role = message.get("role", message.get("from"))
     content = message.get("content", message.get("value"))
@@ -90,7 +107,7 @@ def _message(given: dict[Any, Any], origin: str) -> dict[str, Any]:
         role, content, calls = "assistant", None, content
     role = _role(role, origin, may_be_custom="role" in message)
     kept = {key: message[key] for key in _KEPT_KEYS if key in message}
-    message = {"role": role, "content": _content(content, origin)} | kept
+    message = {"role": role, "content": _content(content, origin, folders)} | kept
     if calls := unpacked(calls or None, "a tool call", origin):
         listed = calls if isinstance(calls, list) else [calls]
         message["tool_calls"] = [_call(call, origin) for call in listed]
@@ -108,14 +125,22 @@ def _role(role: str, origin: str, *, may_be_custom: bool) -> str:
     raise QuantcheckError(f"{origin}: unknown role {role[:40]!r}. {hint}")
 
 
-def _content(content: Any, origin: str) -> str:
+def _content(content: Any, origin: str, folders: Folders) -> str | list[dict[str, Any]]:
     if content is None or isinstance(content, str):
         return content or ""
-    if isinstance(content, list) and all(
-        isinstance(part, dict) and isinstance(part.get("text"), str) for part in content
-    ):
-        return "\n".join(part["text"] for part in content)
-    raise QuantcheckError(f"{origin}: a message's content must be text.")
+    listed = content if isinstance(content, list) else [None]
+    parts = [_part(it if isinstance(it, dict) else {}, origin, folders) for it in listed]
+    return parts if any("text" not in it for it in parts) else message_text({"content": parts})
+
+
+def _part(part: dict[str, Any], origin: str, folders: Folders) -> dict[str, Any]:
+    """OpenAI's, or as transformers' chats have it. A bare mark is for the row's `image` column."""
+    if isinstance(part.get("text"), str) and part.get("type") != "image":
+        return {"type": "text", "text": part["text"]}
+    if part.get("type", "image_url" if "image_url" in part else None) not in _PICTURE_TYPES:
+        raise QuantcheckError(f"{origin}: a message's content must be text or pictures.")
+    sources = [part[key] for key in _PICTURE_KEYS if part.get(key) is not None]
+    return picture_part(carried(sources[0], origin, folders)) if sources else dict(PICTURE_MARK)
 
 
 def _function(item: Any, name: str, origin: str) -> dict[str, Any]:

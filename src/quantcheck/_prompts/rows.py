@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError
 from quantcheck._errors import QuantcheckError
 from quantcheck._files import require_shallow
 from quantcheck._prompts.messages import (
+    message_pictures,
     message_text,
     parse_messages,
     parse_tools,
@@ -19,12 +20,15 @@ from quantcheck._prompts.messages import (
     plain_keys,
     unpacked,
 )
+from quantcheck._prompts.pictures import Folders
 
 FORMS = ("text", "token_ids", "prompt", "messages")
 # The columns that are read without being named, each with its form.
 COLUMNS = {form: form for form in FORMS} | {"conversations": "messages", "conversation": "messages"}
 # A conversation in a table's cell. pandas writes one in Python's quotes, which is then refused.
 _MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content|from)["']\s*:""")
+# The kind of every prompt that has a picture.
+IMAGE = "image"
 # Where it came from, and what it holds.
 Row = tuple[str, Any]
 
@@ -45,6 +49,12 @@ class Prompt(BaseModel):
     chat_template_kwargs: dict[str, JsonValue] | None = None
     # A built-in prompt is cut to this length and to the context. A user's is never cut.
     cut_to: int | None = None
+    # The row's `image` column and its folders, unread until the model is known to take pictures.
+    beside: Any = Field(None, exclude=True, repr=False)
+
+    @property
+    def pictures(self) -> list[str]:
+        return [url for message in self.messages or () for url in message_pictures(message)]
 
     @property
     def digest(self) -> str:
@@ -67,7 +77,11 @@ class Prompt(BaseModel):
 
 
 def parse_row(
-    row: Any, origin: str, column: str | None = None, template_kwargs: dict[str, Any] | None = None
+    row: Any,
+    origin: str,
+    column: str | None = None,
+    template_kwargs: dict[str, Any] | None = None,
+    folders: Folders = (),
 ) -> Prompt:
     """A row of any source. Keys that aren't ours are ignored."""
     require_shallow(row, origin)
@@ -88,10 +102,13 @@ def parse_row(
     if form == "prompt" and _form_of(value) == "messages":
         form = "messages"
     if form in ("prompt", "messages"):
-        fields = _conversation(form, value, row, origin, template_kwargs or {})
+        fields = _conversation(form, value, row, origin, template_kwargs or {}, folders)
     else:
         fields = {form: value if form == "text" else unpacked(value, form, origin)}
     kind = str(row.get("kind", "")).strip() or ("chat" if "messages" in fields else "text")
+    cells = (row[it] for it in ("image", "images") if not _is_blank(row.get(it)))
+    if "messages" in fields and (cell := next(cells, None)) is not None:
+        fields["beside"] = cell, folders
     try:
         prompt = Prompt(origin=origin, kind=kind, **fields)
         prompt.model_dump_json()
@@ -100,7 +117,7 @@ def parse_row(
         raise QuantcheckError(f"{origin}: {problem['loc'][0]}: {problem['msg']}.") from None
     except ValueError:
         raise QuantcheckError(f"{origin}: {form} holds something that is not text.") from None
-    return prompt
+    return prompt.model_copy(update={"kind": IMAGE}) if prompt.pictures else prompt
 
 
 def no_such_column(origin: str, column: str | None, found: Iterable[str]) -> QuantcheckError:
@@ -146,10 +163,15 @@ def _form_of(value: Any) -> str:
 
 
 def _conversation(
-    form: str, value: Any, row: dict[str, Any], origin: str, template_kwargs: dict[str, Any]
+    form: str,
+    value: Any,
+    row: dict[str, Any],
+    origin: str,
+    template_kwargs: dict[str, Any],
+    folders: Folders,
 ) -> dict[str, Any]:
     if form == "messages":
-        messages = parse_messages(unpacked(value, form, origin), origin)
+        messages = parse_messages(unpacked(value, form, origin), origin, folders)
     elif isinstance(value, str):
         messages = [{"role": "user", "content": value}]
     else:

@@ -17,6 +17,7 @@ from quantcheck._options.presets import PRESETS, Preset
 from quantcheck._prompts import arrow
 from quantcheck._prompts.delimited import delimited_rows
 from quantcheck._prompts.long_document import long_document
+from quantcheck._prompts.pictures import Folders
 from quantcheck._prompts.rows import Prompt, Row, parse_row
 from quantcheck._prompts.text_files import json_rows, text_rows
 
@@ -55,14 +56,10 @@ def load_prompts(
             f"--prompts-split {split}: give a split, row numbers or both, as in test[:200]."
         )
     name = source_name(source) if isinstance(source, str | os.PathLike) else "The list of prompts"
-    prompts, size = [], 0
+    prompts, size, folders = [], 0, _folders(source)
     for origin, row in _taken(_rows(source, asked["name"], column), asked, name):
-        prompts.append(parse_row(row, origin, column, template_kwargs))
-        if (size := size + len(prompts[-1].model_dump_json())) > _MOST_TEXT:
-            raise QuantcheckError(
-                f"{name}: the prompts to run come to over {_MOST_TEXT // MB} MB, which is the "
-                "limit. Take fewer with --prompts-split."
-            )
+        prompts.append(parse_row(row, origin, column, template_kwargs, folders))
+        size = grown(size, prompts[-1], name)
     if not prompts:
         part = f"has no rows in {asked[0]}" if asked["slice"] else "is empty: it holds no prompts"
         raise QuantcheckError(f"{name} {part}.")
@@ -71,6 +68,16 @@ def load_prompts(
             "--chat-template-kwargs would change nothing: no prompt goes through the chat template."
         )
     return prompts
+
+
+def grown(size: int, prompt: Prompt, name: str) -> int:
+    """The prompts' size with one more."""
+    if (size := size + len(prompt.model_dump_json())) > _MOST_TEXT:
+        raise QuantcheckError(
+            f"{name}: the prompts to run come to over {_MOST_TEXT // MB} MB, which is the "
+            "limit. Take fewer with --prompts-split."
+        )
+    return size
 
 
 def with_prose(prompts: list[Prompt], preset: Preset) -> list[Prompt]:
@@ -86,6 +93,17 @@ def source_name(source: PromptSource) -> str:
     if isinstance(source, str | os.PathLike):
         return os.fspath(source)
     return "Dataset" if _is_dataset(source) else "list"
+
+
+def _folders(source: PromptSource) -> Folders:
+    if not isinstance(source, str | os.PathLike):
+        return (Path.cwd(),)
+    text = os.path.expanduser(source)
+    for path in map(Path, filter(os.path.exists, (text, text.rpartition(":")[0]))):
+        return tuple(
+            dict.fromkeys([(path if path.is_dir() else path.parent).absolute(), Path.cwd()])
+        )
+    return ()
 
 
 def _rows(source: Any, split: str | None, column: str | None) -> Iterator[Row]:

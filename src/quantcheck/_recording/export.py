@@ -14,7 +14,7 @@ from quantcheck._recording.manifest import Manifest
 from quantcheck._recording.store import seal
 
 _TENSOR_FILE = re.compile(
-    r"(hidden-\d+|probes-\w+|head|streams|replayed|experts|embedding)\.safetensors"
+    r"(hidden-\d+|probes-\w+|head|streams|replayed|experts|embedding|tower|side)\.safetensors"
 )
 _SWAP_ATTEMPTS = 5
 

@@ -1,5 +1,7 @@
 """The JSON half of a recording. docs/recording.md lists the tensor files beside it."""
 
+from typing import Any
+
 from quantcheck._options.presets import Preset
 from quantcheck._prompts.rows import Prompt
 from quantcheck._schema.measurements import (
@@ -10,12 +12,13 @@ from quantcheck._schema.measurements import (
     ProjectionFacts,
     Range,
     Record,
+    Speculation,
     not_applicable,
     skipped,
 )
 from quantcheck._schema.report import Model
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 class Sequence(Record):
@@ -57,6 +60,8 @@ class Manifest(Record):
     sequences: list[Sequence] = []
     # Indices into `sequences`. QUANT is given the same batches, so that equal models agree exactly.
     batches: list[list[int]] = []
+    # Those that have pictures, which are filled in. Each is scored alone.
+    picture_sequences: list[Sequence] = []
     replayed: list[Replayed] = []
     width: int = 0
     layers: list[str] = []
@@ -66,6 +71,14 @@ class Manifest(Record):
     has_experts: bool = False
     mixtures: list[RecordedMixture] = []
     embedding_ids: list[int] = []
+    # The groups of its vision tower's sites, and the layers whose activations are stored, in order.
+    tower: list[str] = []
+    tower_layers: list[str] = []
+    # What its processor was called with.
+    picture_settings: dict[str, Any] = {}
+    # site: (outputs, inputs), for the projections outside the language model.
+    side_shapes: dict[str, tuple[int, int]] = {}
+    speculation: Speculation | None = None
     # The soft cap and the scale that follow the head.
     head_finish: tuple[float | None, float] = (None, 1.0)
     # What its own rounding costs in KL, where that was measured.
@@ -78,6 +91,11 @@ class Manifest(Record):
     def replayed_ids(self) -> list[list[int]]:
         return [self.sequences[it.sequence].token_ids[: it.length] for it in self.replayed]
 
+    def probes_file(self, group: str) -> str:
+        return (
+            f"probes-tower{self.tower.index(group)}" if group in self.tower else f"probes-{group}"
+        )
+
     def checks(self) -> Checks:
         """What it can serve. Its own part of a check ran if it holds what that needs."""
         held = {
@@ -87,6 +105,7 @@ class Manifest(Record):
             "probes": self.projections,
             "experts": self.mixtures,
             "generation": self.answers or self.streamed,
+            "images": self.tower_layers,
         }
         found = {name: RAN for name, data in held.items() if data}
         found |= {name: skipped(reason) for name, reason in self.skipped.items()}

@@ -158,6 +158,11 @@ def statistics(results: Results) -> list[Statistic]:
                 "The reference's, then its own. Lower is better",
             ),
         ]
+    if drafts := results.speculation:
+        rates = [it for it in (drafts.reference, drafts.quantized) if it is not None]
+        whose = "The reference's share, then its own" if rates[1:] else "Its share"
+        meant = f"{whose}, of {counted(drafts.draft_tokens, 'token')} drafted at each step"
+        found.append(Statistic("Drafts accepted", " → ".join(map(percent, rates)), meant))
     ours, theirs = results.run.quantized, results.run.reference
     if ours.weight_bytes:
         share = "On disk"
@@ -168,13 +173,20 @@ def statistics(results: Results) -> list[Statistic]:
 
 
 def notable_answers(results: Results) -> list[Generation]:
-    """Answers with a symptom that the reference's lacks come first."""
+    """Answers with a symptom that the reference's lacks come first, and next those to pictures."""
 
     def is_unremarkable(it: Generation) -> bool:
         return not set(it.quantized.symptoms) - set(it.reference.symptoms if it.reference else ())
 
-    return sorted(results.generations, key=is_unremarkable)
+    return sorted(
+        results.generations,
+        key=lambda it: (is_unremarkable(it), not prompt_pictures(results, it.prompt)),
+    )
 
 
 def prompt_text(results: Results, index: int) -> str:
     return results.prompts[index].text if 0 <= index < len(results.prompts) else ""
+
+
+def prompt_pictures(results: Results, index: int) -> list[str]:
+    return results.prompts[index].images if 0 <= index < len(results.prompts) else []

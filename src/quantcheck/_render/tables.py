@@ -149,7 +149,7 @@ def layers(results: Results) -> Table:
             errors = [_measured(it.own_error), "", _measured(it.drift)]
         return [name, *errors, peak, _measured(it.absmax_reference, ".3g")]
 
-    rows = [row(it.module, it) for it in results.ends[:1]]
+    rows = [row(it.module, it) for it in (*results.tower, *results.ends[:1])]
     rows += [row(str(it.layer), it) for it in results.layers]
     rows += [row(it.module, it) for it in results.ends[1:]]
     errors = ["Own error", "Limit", "Drift", "Peak", "Reference's peak"]

@@ -13,6 +13,8 @@ class Code(NamedTuple):
     shows_in: Literal["answers", "scores", "budget"] | None = None
     # What a run calls the fault that lint gives this code.
     seen_as: tuple[str, ...] = ()
+    # The wider code that is given beside it, and whose waiver covers it.
+    part_of: str | None = None
 
 
 CODES = {
@@ -46,6 +48,10 @@ CODES = {
     "stop-token-lost": Code("defect", "config", seen_as=("never-stops",)),
     "tokenizer-truncates": Code("defect", "config"),
     "tensor-drift": Code("defect", "weights"),
+    "draft-head-lost": Code(
+        "defect", "weights", seen_as=("engine-crash",), part_of="missing-tensor"
+    ),
+    "drafts-rejected": Code("defect", "unknown"),
     "repetition": Code("symptom", shows_in="answers"),
     "word-salad": Code("symptom", shows_in="answers"),
     "empty-output": Code("symptom", shows_in="answers"),
@@ -61,6 +67,7 @@ CODES = {
     "dtype-narrowed": Code("note", seen_as=("fp16-overflow", "fp16-headroom")),
     "fp16-headroom": Code("note"),
     "defaults-drift": Code("note"),
+    "tower-quantized": Code("note"),
     "vllm-untested": Code("note"),
     "loss-sources": Code("note"),
     "basis-changed": Code("note"),
@@ -84,3 +91,5 @@ ENGINE_CHECKS = (
 )
 LINT_CHECKS = ("lint-tensors", "lint-format", "lint-values", "lint-reference")
 CHECKS = (*ENGINE_CHECKS, *LINT_CHECKS, "coverage")
+# A report lists these only if its prompts have pictures, or its flags ask for speculation.
+OCCASIONAL_CHECKS = ("images", "speculation")

@@ -41,6 +41,8 @@ class EngineInfo(Record):
     kernels: list[str] = []
     emulated: list[str] = []
     notices: list[str] = []
+    # How many are drafted at each step, where it speculates.
+    draft_tokens: int = 0
     # The model's settings after transformers has filled in defaults and renamed old keys.
     settings: dict[str, Any] = {}
 
@@ -220,6 +222,22 @@ class Routing(Record):
     unreached: list[int]
 
 
+class Speculation(Record):
+    """For each built-in chat: the draft tokens that were accepted, and the steps that drafted."""
+
+    flags: list[str]
+    draft_tokens: int
+    accepted: list[int]
+    steps: list[int]
+
+
+class SideFile(Record):
+    """A projection that no prompt ran, dequantized from these tensors."""
+
+    tensors: list[str]
+    score: ProbeScore
+
+
 class Measurements(Record):
     """All that was measured on QUANT."""
 
@@ -238,6 +256,7 @@ class Measurements(Record):
     expert_probes: dict[str, Deviation] = {}
     # Their projections, from the files. A pair that smoothing has tied goes by its expert's site.
     expert_files: dict[str, ProbeScore] = {}
+    side_files: dict[str, SideFile] = {}
     stored: list[StoredCheck] = []
     drift: dict[str, Deviation] = {}
     own_error: dict[str, Deviation] = {}
@@ -252,6 +271,7 @@ class Measurements(Record):
     kl_effect: dict[int, float] = {}
     decode: list[DecodeRun] = []
     routing: list[Routing] = []
+    speculation: Speculation | None = None
     checks: Checks = {}
 
 

@@ -3,7 +3,7 @@
 import math
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
 FORMAT_VERSION = 1
 
@@ -127,7 +127,7 @@ class Layer(_Activations):
 
 
 class End(_Activations):
-    """The embedding, the final norm or the head."""
+    """The embedding, the final norm or the head; or a vision tower's block, or its connector."""
 
     module: str
 
@@ -148,6 +148,8 @@ class PromptSummary(_Entry):
     kl_mean: Figure = None
     # Of the whole prompt, so that two reports can be paired prompt by prompt.
     digest: str | None = None
+    # Its pictures, made small.
+    images: list[Annotated[str, Field(pattern=r"^data:image/jpeg;base64,[\w+/=]*$")]] = []
 
 
 # A model's likeliest next tokens, each with its probability.
@@ -214,6 +216,14 @@ class Behaviour(_Entry):
     quantized_sound: int
 
 
+class Acceptance(_Entry):
+    """Under speculation: the share that is accepted, of `draft_tokens` for each step."""
+
+    draft_tokens: int
+    quantized: Figure
+    reference: Figure = None
+
+
 class Parallel(_Entry):
     """Whether the files can be split over this many ranks."""
 
@@ -261,7 +271,7 @@ class Run(_Entry):
     seconds: float = 0.0
     # The words of a command that repeats the run.
     command: list[str] = []
-    # Parts of the checkpoint that no check ran, such as a vision tower.
+    # Parts of the checkpoint that no prompt ran, such as an audio tower.
     not_exercised: list[str] = []
     # The vLLM release that lint's rules were applied for.
     vllm_version: str | None = None
@@ -276,10 +286,12 @@ class Results(_Entry):
     logits: Logits | None = None
     layers: list[Layer] = []
     ends: list[End] = []
+    tower: list[End] = []
     modules: list[Module] = []
     prompts: list[PromptSummary] = []
     generations: list[Generation] = []
     behaviours: list[Behaviour] = []
+    speculation: Acceptance | None = None
     parallel: list[Parallel] = []
     checks: list[Check] = []
     coverage: Coverage | None = None

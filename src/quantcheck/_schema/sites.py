@@ -1,7 +1,9 @@
 """Names for places in a model that hold across engines and implementations.
 
 A site is `embedding`, `final_norm`, `head`, a layer's index (`3`), or the index and a path inside
-the layer (`3.self_attn.q_proj`). Reports translate sites into the checkpoint's own spelling.
+the layer (`3.self_attn.q_proj`). A module outside the language model goes by its own path, behind
+`tower` if it feeds that model and `tail` if it reads from it. Reports translate sites into the
+checkpoint's own spelling.
 """
 
 import re
@@ -10,8 +12,10 @@ from collections.abc import Iterable
 EMBEDDING = "embedding"
 FINAL_NORM = "final_norm"
 HEAD = "head"
+TOWER, TAIL = "tower", "tail"
 # Appended to a projection's site for what flows into it.
 INPUT = ":input"
+_BLOCK = re.compile(r".+?\.\d+(?=\.|$)")
 _EXPERT = re.compile(r"(\d+\.(?:.+\.)?experts)(?:\.(\d{1,6})(?:\.(\w+))?)?")
 
 
@@ -20,8 +24,24 @@ def layer_of(site: str) -> int | None:
     return int(index) if index.isascii() and index.isdigit() and len(index) < 10 else None
 
 
+def is_side(site: str) -> bool:
+    return site.startswith((f"{TOWER}.", f"{TAIL}."))
+
+
+def block_of(site: str) -> str | None:
+    """Outside the language model: the numbered block that a site is in."""
+    return match[0] if is_side(site) and (match := _BLOCK.match(site)) else None
+
+
+def group_of(site: str) -> str:
+    """Its layer or block, or else its end of the model or its tower."""
+    return block_of(site) or ".".join(site.split(".")[: 1 + is_side(site)])
+
+
 def path_of(site: str) -> str:
     """The part of a site that repeats from layer to layer."""
+    if block := block_of(site):
+        return parent_of(block) + site.removeprefix(block)
     return site.partition(".")[2] if layer_of(site) is not None else site
 
 
@@ -34,15 +54,19 @@ def is_within(site: str, outer: str) -> bool:
 
 
 def depth_of(site: str) -> float:
-    """Orders sites from the embedding to the head. Sites within one layer tie."""
+    """Orders sites from the towers to the tail. Sites within one layer, or in towers, tie."""
     layer = layer_of(site)
     if layer is not None:
         return layer
-    return {EMBEDDING: -1, FINAL_NORM: 1e9}.get(site.removesuffix(INPUT), 2e9)
+    depths = {TOWER: -2, EMBEDDING: -1, FINAL_NORM: 1e9, TAIL: 3e9}
+    return depths.get(site.removesuffix(INPUT).partition(".")[0], 2e9)
 
 
 def forward_order(site: str) -> tuple[float, float]:
     """For where no run has shown the order: within a layer, attention comes before the MLP."""
+    if is_side(site):
+        # A connector comes after its tower's blocks.
+        return depth_of(site), block_of(site) is None
     is_late = any(word in site for word in ("mlp", "moe", "feed_forward", "post_attention"))
     return depth_of(site), 2 * is_late + site.endswith(("o_proj", "out_proj", "down_proj"))
 

@@ -24,7 +24,7 @@ from quantcheck._workflows.bench import Bench, set_up
 from quantcheck._workflows.linting import damaged, release_at_hand
 from quantcheck._workflows.live_reference import LiveReference
 from quantcheck._workflows.recorded_reference import RecordedReference, names_a_recording
-from quantcheck._workflows.running import lint_first, measure, rerun
+from quantcheck._workflows.running import lint_first, measure, rerun, speculate
 from quantcheck._workflows.settings import asking, noting, preset_of, prompts_of, settle
 
 _Reference = LiveReference | RecordedReference
@@ -55,7 +55,9 @@ def compare(given: CompareOptions) -> Report:
         settings = replace(settings, ref_flags=settings.flags.for_reference())
     rows = [] if recorded else prompts_of(chosen, preset_of(chosen))
     place = locate(models[1], with_code=settings.flags.trusts_code)
-    ref = recorded or LiveReference(models[0], bench, settings.ref_flags, chosen, rows)
+    ref = recorded or LiveReference(
+        models[0], bench, settings.ref_flags, chosen, rows, settings.flags
+    )
     evidence = replace(
         settings.opening(["compare", *models], models[1], bench.engine), baseline=baseline
     )
@@ -90,10 +92,11 @@ def _run(
         with ref.recording(identity, flags, context) as recording:
             evidence = noting(evidence, reference_cached=recording.was_cached)
             evidence = replace(evidence, manifest=recording.manifest)
-            job.recording = recording.folder
+            job.recording, job.reference_folder = recording.folder, ref.checkpoint.folder
             _require_room(recording.manifest, context)
             try:
                 evidence = rerun(measure(evidence, bench, job), bench, job, gate)
+                evidence = speculate(evidence, bench, job)
             finally:
                 recording.require_unchanged()
     except EngineFailedError as failure:

@@ -10,11 +10,12 @@ from quantcheck._checkpoint.files import Checkpoint, read_checkpoint
 from quantcheck._checkpoint.locate import locate
 from quantcheck._engines.discovery import installed_versions
 from quantcheck._errors import QuantcheckError, blaming_the_reference
-from quantcheck._measure.job import EngineFailedError, Job
+from quantcheck._measure.job import EngineFailedError, Job, speculating
 from quantcheck._options.declared import Workload
 from quantcheck._options.flags import EngineFlags
 from quantcheck._preflight import memory
 from quantcheck._preflight.flags import require_usable
+from quantcheck._preflight.pictures import with_pictures
 from quantcheck._preflight.placement import Placement, place_reference
 from quantcheck._prompts.rows import Prompt
 from quantcheck._prompts.sources import source_name
@@ -26,14 +27,20 @@ from quantcheck._workflows.bench import Bench
 from quantcheck._workflows.settings import preset_of
 
 # Raise this when a change to the passes makes earlier recordings hold something else.
-_METHOD = 2
+_METHOD = 3
 
 
 class LiveReference:
     """RecordedReference answers to the same names."""
 
     def __init__(
-        self, source: str, bench: Bench, flags: EngineFlags, chosen: Workload, prompts: list[Prompt]
+        self,
+        source: str,
+        bench: Bench,
+        flags: EngineFlags,
+        chosen: Workload,
+        prompts: list[Prompt],
+        next_flags: EngineFlags,
     ) -> None:
         with blaming_the_reference():
             located = locate(source, with_code=flags.trusts_code)
@@ -46,13 +53,16 @@ class LiveReference:
             self.checkpoint, flags, bench.engine, bench.hardware
         )
         self.shortage = self._place.shortage
+        with blaming_the_reference():
+            both, streamed = (flags, next_flags), self._place.streamed
+            prompts = with_pictures(prompts, self.preset, self.checkpoint, *both, streamed=streamed)
         self.prompts = memory.fitted(
             prompts,
             self.checkpoint,
             self._place.flags,
             self._place.engine,
             bench.hardware,
-            streamed=self._place.streamed,
+            streamed=streamed,
         )
 
     def identify(self) -> Model:
@@ -97,6 +107,8 @@ def _key(job: Job, identity: Model, bench: Bench) -> str:
 
 def _run(bench: Bench, job: Job, folder: Path) -> None:
     try:
+        if job.flags.speculation and job.engine == "vllm":
+            job.speculation = bench.run("reference", speculating(job)).speculation
         bench.run("reference", job.model_copy(update={"recording": folder}))
     except EngineFailedError as failure:
         crash = failure.crash

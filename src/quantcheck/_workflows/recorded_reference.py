@@ -11,6 +11,7 @@ from quantcheck._checkpoint.stand_in import read_stand_in
 from quantcheck._errors import DamagedFileError, QuantcheckError
 from quantcheck._options.declared import CompareOptions
 from quantcheck._options.flags import EngineFlags
+from quantcheck._prompts.illustrated import with_its_column
 from quantcheck._prompts.rows import Prompt
 from quantcheck._recording.store import Recording, open_recording
 from quantcheck._schema.report import Model
@@ -46,16 +47,26 @@ class RecordedReference:
         """Options that are left out come from the recording. Those that are given must agree."""
         if chosen.ref_args:
             raise QuantcheckError(f"--ref-args can't change {self._source}, which is a recording.")
-        for flag, given, recorded in (
+        for flag, given, kept in (
             ("--preset", chosen.preset, self.preset.name),
             ("--max-new-tokens", chosen.max_new_tokens, self.preset.max_new_tokens),
         ):
-            if given not in (None, recorded):
-                raise self._mismatch(f"with {flag} {recorded}, and this run asks for {given}")
+            if given not in (None, kept):
+                raise self._mismatch(f"with {flag} {kept}, and this run asks for {given}")
         parts = (chosen.prompts_split, chosen.prompts_column, chosen.chat_template_kwargs)
         if chosen.prompts is None and not any(parts):
             return
-        if _contents(prompts_of(chosen, self.preset)) != _contents(self.prompts):
+        # What is built in was added to the user's own, for pictures' sake.
+        recorded = [
+            it
+            for it in self.prompts
+            if not (it.cut_to and (it.pictures or chosen.prompts is not None))
+        ]
+        has_pictures = any(it.pictures for it in recorded)
+        asked = [
+            with_its_column(it, reads_it=has_pictures) for it in prompts_of(chosen, self.preset)
+        ]
+        if _contents(asked) != _contents(recorded):
             raise self._mismatch(
                 f"on other prompts ({len(self.prompts):,} from {self.prompts_source}) than this "
                 "run asks for"

@@ -40,7 +40,7 @@ def record(given: RecordOptions) -> Report:
     settings, chosen = replace(settings, flags=EngineFlags(), ref_flags=flags), settings.chosen
     rows = prompts_of(chosen, preset_of(chosen))
     bench = set_up(chosen.engine, progress=chosen.progress, no_cache=chosen.no_cache)
-    ref = LiveReference(source, bench, flags, chosen, rows)
+    ref = LiveReference(source, bench, flags, chosen, rows, flags)
     evidence = settings.opening(["record", source, "--out", name], name, bench.engine)
     evidence = asking(evidence, ref.prompts_source, ref.prompts, ref.preset)
     if ref.shortage:
@@ -89,7 +89,8 @@ def _stand_in(checkpoint: Checkpoint, manifest: Manifest, folder: Path) -> None:
 
 
 def _stored_notice(name: str, manifest: Manifest, stored: int) -> Problem:
-    tokens = sum(len(it.token_ids) - it.first_scored for it in manifest.sequences)
+    sequences = [*manifest.sequences, *manifest.picture_sequences]
+    tokens = sum(len(it.token_ids) - it.first_scored for it in sequences)
     message = (
         f"{name} holds {tokens:,} scored tokens in {size(stored)}. Give it to `compare` or `lint` "
         "in place of the reference."

@@ -9,7 +9,7 @@ from quantcheck._diagnosis.linted import is_certain_crash
 from quantcheck._diagnosis.reruns import next_remedy
 from quantcheck._lint.problems import Target
 from quantcheck._lint.run import LintJob
-from quantcheck._measure.job import EngineFailedError, Job
+from quantcheck._measure.job import EngineFailedError, Job, speculating
 from quantcheck._options.gate import Gate
 from quantcheck._preflight import memory
 from quantcheck._preflight.flags import require_usable
@@ -56,6 +56,14 @@ def measure(evidence: Evidence, bench: Bench, job: Job) -> Evidence:
         return replace(evidence, compiled=measured.checks.get("decode"))
     compiled = job.model_copy(update={"task": "compiled"})
     return replace(evidence, compiled=_attempt(bench, "compiled", compiled))
+
+
+def speculate(evidence: Evidence, bench: Bench, job: Job) -> Evidence:
+    """In an engine of its own, since the instruments need every position run once."""
+    is_asked = job.flags.speculation and bench.engine == "vllm"
+    if not (is_asked and isinstance(evidence.measured, Measurements)):
+        return evidence
+    return replace(evidence, speculated=_attempt(bench, "speculating", speculating(job)))
 
 
 def rerun(evidence: Evidence, bench: Bench, job: Job, gate: Gate) -> Evidence:

@@ -12,6 +12,8 @@ from quantcheck._errors import DamagedFileError, QuantcheckError
 from quantcheck._options.declared import SmokeOptions
 from quantcheck._options.option import takes
 from quantcheck._preflight import memory
+from quantcheck._preflight.pictures import with_pictures
+from quantcheck._prompts.illustrated import illustrated
 from quantcheck._prompts.rows import Prompt
 from quantcheck._prompts.sources import source_name, with_prose
 from quantcheck._render.progress import showing_progress
@@ -19,7 +21,7 @@ from quantcheck._report import Report
 from quantcheck._schema.report import Model
 from quantcheck._workflows.bench import set_up
 from quantcheck._workflows.linting import damaged, release_at_hand
-from quantcheck._workflows.running import lint_first, measure, rerun
+from quantcheck._workflows.running import lint_first, measure, rerun, speculate
 from quantcheck._workflows.settings import Settings, asking, noting, preset_of, prompts_of, settle
 
 
@@ -50,12 +52,13 @@ def _checkpoint(source: str, settings: Settings[SmokeOptions], rows: list[Prompt
         return damaged(evidence, error)
     if evidence.halted:
         return evidence
+    rows = with_pictures(rows, preset, checkpoint, flags)
     rows = memory.fitted(with_prose(rows, preset), checkpoint, flags, bench.engine, bench.hardware)
     evidence = noting(
         replace(evidence, prompts=rows), quantized=bench.identify("quantized", checkpoint, flags)
     )
     job = bench.job("smoke", checkpoint, flags, preset, rows)
-    return rerun(measure(evidence, bench, job), bench, job, gate)
+    return speculate(rerun(measure(evidence, bench, job), bench, job, gate), bench, job)
 
 
 def _server(url: str, settings: Settings[SmokeOptions], rows: list[Prompt]) -> Evidence:
@@ -71,6 +74,9 @@ def _server(url: str, settings: Settings[SmokeOptions], rows: list[Prompt]) -> E
     evidence = asking(evidence, source_name(chosen.prompts), rows, preset)
     if model := model or server.first_model():
         evidence = noting(evidence, quantized=Model(source=server.url, revision=model))
+        most = server.most_pictures(model)
+        rows = illustrated(rows, preset, most, f"{server.url} takes {most}")
+        evidence = replace(evidence, prompts=rows)
         with showing_progress("server", enabled=chosen.progress) as update:
             server.ask(model, rows, preset, lambda done: update("generating", done))
     return replace(evidence, served=server.seen)

@@ -23,6 +23,7 @@ from quantcheck._engines.loaded import device_name, plain_settings
 from quantcheck._engines.transformers_engine.host import TransformersHost
 from quantcheck._errors import UnmeasurableError, describe
 from quantcheck._options.presets import SAMPLING_TEMPERATURE
+from quantcheck._prompts.processor import Pictures
 from quantcheck._schema.measurements import EngineInfo
 
 _MOST_SEQUENCES = 16
@@ -91,7 +92,10 @@ class TransformersEngine:
     ) -> Iterator[float]:
         """Yields the share done after each step. Prompts are padded on the left."""
         host, steps = self._host, max(requests[index].max_tokens for index in batch)
-        prompts = [requests[index].token_ids for index in batch]
+        prompts, seen = [requests[index].token_ids for index in batch], {}
+        if pictures := requests[batch[0]].pictures:
+            prompts = [pictures.filled_ids + prompts[0][len(pictures.token_ids) :]]
+            completions[batch[0]].filled_ids, seen = prompts[0], self._seen(pictures, prompts[0])
         longest = max(map(len, prompts))
         ids = torch.tensor([[0] * (longest - len(prompt)) + prompt for prompt in prompts])
         mask = torch.tensor(
@@ -104,10 +108,11 @@ class TransformersEngine:
         for step in range(steps):
             host.requests = batch
             host.positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+            # Around a picture, a model counts positions in its own way.
+            counted = {"attention_mask": mask, "position_ids": host.positions}
+            given = {"input_ids": ids} | (counted if not pictures else {} if step else seen)
             output = self._model(
-                input_ids=ids.to(host.device),
-                attention_mask=mask.to(host.device),
-                position_ids=host.positions.to(host.device),
+                **{name: it.to(host.device) for name, it in given.items()},
                 past_key_values=cache,
                 use_cache=steps > 1,
                 logits_to_keep=1,
@@ -122,6 +127,16 @@ class TransformersEngine:
                 return
             ids = torch.tensor([completions[index].token_ids[-1:] for index in batch])
             mask = torch.cat([mask, torch.ones_like(ids)], dim=1)
+
+    def _seen(self, pictures: Pictures, token_ids: list[int]) -> dict[str, Tensor]:
+        """The pixels, and what the processor says of each token. An answer's tokens are text."""
+        inputs = pictures.processor.inputs(pictures.text, pictures.images).to(self._host.dtype)
+        added = (0, len(token_ids) - len(pictures.filled_ids))
+        return {
+            name: torch.nn.functional.pad(it, added) if name.endswith("token_type_ids") else it
+            for name, it in inputs.items()
+            if name not in ("input_ids", "attention_mask")
+        }
 
     def _extend(
         self, completion: Completion, request: Request, row: Tensor, source: torch.Generator
@@ -141,7 +156,7 @@ class TransformersEngine:
 
 
 def _batches(requests: list[Request]) -> list[list[int]]:
-    """Scored sequences go alone, since the instruments must see no padding."""
+    """Scored sequences go alone, since the instruments must see no padding. So do pictures."""
     indices = iter(range(len(requests)))
-    size = 1 if all(request.max_tokens == 1 for request in requests) else _MOST_SEQUENCES
+    size = 1 if all(it.max_tokens == 1 or it.pictures for it in requests) else _MOST_SEQUENCES
     return list(iter(lambda: list(itertools.islice(indices, size)), []))

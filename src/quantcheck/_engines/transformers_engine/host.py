@@ -25,6 +25,7 @@ class TransformersHost:
         self._model = model
         self.stepper: nn.Module = model.get_decoder()
         self.text_model = self.stepper
+        self.whole_model: nn.Module = model
         self.config = model.config.get_text_config()
         self.device: torch.device = model.device
         self.dtype: torch.dtype = model.get_input_embeddings().weight.dtype

@@ -23,6 +23,7 @@ from quantcheck._engines.interface import (
 from quantcheck._engines.loaded import device_name, plain_settings
 from quantcheck._engines.vllm_engine.flags import engine_settings
 from quantcheck._engines.vllm_engine.kv_emulation import cache_dtype_to_emulate
+from quantcheck._engines.vllm_engine.pictures import PictureFeed
 from quantcheck._options.flags import EngineFlags
 from quantcheck._options.presets import SAMPLING_TEMPERATURE
 from quantcheck._schema.measurements import EngineInfo
@@ -32,13 +33,13 @@ _EXTENSION = "quantcheck._engines.vllm_engine.extension.WorkerExtension"
 _REQUIRED: dict[str, Any] = {
     "enable_prefix_caching": False,
     "async_scheduling": False,
-    "speculative_config": None,
     "data_parallel_size": 1,
     "logprobs_mode": "raw_logprobs",
     "worker_extension_cls": _EXTENSION,
     # Never a pickle.
     "load_format": "safetensors",
 }
+_NO_SPECULATION = dict.fromkeys(("speculative_config", "spec_method", "spec_model", "spec_tokens"))
 # Below vLLM's default, to leave room for blocks of logits.
 _GPU_SHARE = 0.85
 _MOST_SEQUENCES = 63
@@ -51,16 +52,18 @@ class VllmEngine:
         self._notices = []
         if dropped:
             self._notices.append(f"Dropped flags that only a server uses: {', '.join(dropped)}.")
+        required = _REQUIRED | ({} if launch.speculates else _NO_SPECULATION)
         if overridden := [name for name, it in _REQUIRED.items() if given.get(name, it) != it]:
             names = ", ".join("--" + name.replace("_", "-") for name in overridden)
             self._notices.append(f"Set aside while measuring: {names}.")
-        settings = _defaults(launch) | given | _REQUIRED | {"enforce_eager": not launch.compiled}
+        settings = _defaults(launch) | given | required | {"enforce_eager": not launch.compiled}
         self._emulated_cache = cache_dtype_to_emulate(launch.checkpoint, settings)
         if self._emulated_cache:
             half = serving_dtype(launch.checkpoint, launch.flags.dtype) == "float16"
             settings["kv_cache_dtype"] = "float16" if half else "bfloat16"
         self.core = LLMEngine.from_engine_args(EngineArgs(**settings))
         self._batches = itertools.count()
+        self._pictures = PictureFeed(self.core, launch)
         self.core.collective_rpc("quantcheck_prepare", args=(self._emulated_cache,))
 
     def info(self) -> EngineInfo:
@@ -74,6 +77,7 @@ class VllmEngine:
             quantization=config.model_config.quantization,
             kv_cache_dtype=self._emulated_cache or self._cache_dtype(),
             notices=self._notices,
+            draft_tokens=getattr(config.speculative_config, "num_speculative_tokens", 0),
             settings=plain_settings(config.model_config.hf_text_config),
         )
 
@@ -81,8 +85,9 @@ class VllmEngine:
         batch = next(self._batches)
         for index, request in enumerate(requests):
             # Workers read the index back out of the request's id.
-            prompt: Any = {"prompt_token_ids": request.token_ids}
-            self.core.add_request(f"{index}x{batch}", prompt, _sampling(request))
+            name = f"{index}x{batch}"
+            with self._pictures.prompt(request, name) as prompt:
+                self.core.add_request(name, prompt, _sampling(request))
         completions = [Completion() for _ in requests]
         done = [0.0] * len(requests)
         while self.core.has_unfinished_requests():
@@ -90,6 +95,8 @@ class VllmEngine:
                 index = int(output.request_id.partition("x")[0])
                 completion = completions[index]
                 _extend(completion, output.outputs[0])
+                if requests[index].pictures and output.prompt_token_ids:
+                    completion.filled_ids = list(output.prompt_token_ids)
                 share = len(completion.token_ids) / requests[index].max_tokens
                 done[index] = 1.0 if output.finished else share
             on_step(sum(done) / len(done))
@@ -115,9 +122,14 @@ def _defaults(launch: Launch) -> dict[str, Any]:
         "seed": 0,
     }
     if launch.checkpoint.text_config is not launch.checkpoint.config:
-        # Prompts are text, so a vision or audio tower needs no memory set aside.
-        defaults["limit_mm_per_prompt"] = {"image": 0, "video": 0, "audio": 0}
+        # A tower that no prompt runs needs no memory set aside.
+        defaults["limit_mm_per_prompt"] = {"image": launch.pictures, "video": 0, "audio": 0}
+    if launch.has_other_pixels:
+        # Or the model would finish them as its own processor's files say.
+        defaults["mm_device_do_normalize"] = False
     if current_platform.is_cpu():
+        # Its cache is sized here, so a trial on the largest picture would only cost minutes.
+        defaults["skip_mm_profiling"] = True
         # Left to itself, the CPU build takes nearly all of main memory for its cache.
         tokens = max(launch.flags.max_model_len or launch.context, launch.cache_tokens) + 512
         width = 2 if launch.flags.dtype in ("float", "float32") else 1
@@ -153,4 +165,5 @@ def _extend(completion: Completion, delta: Any) -> None:
         completion.log_probabilities.append(
             choices[token].logprob if token in choices else math.nan
         )
+    completion.steps += bool(delta.token_ids)
     completion.stopped = delta.finish_reason == "stop"

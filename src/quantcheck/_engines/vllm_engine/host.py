@@ -26,6 +26,7 @@ class VllmHost:
         self._model: Any = runner.get_model()
         self._group = get_tp_group()
         self.stepper: nn.Module = self._model
+        self.whole_model = self.stepper
         self.text_model: nn.Module = getattr(
             self._model, "get_language_model", lambda: self._model
         )()
@@ -84,8 +85,9 @@ class VllmHost:
             starts = self._runner.query_start_loc.np
         counts = torch.tensor(starts[: len(requests) + 1].tolist()).diff()
         positions = kwargs["positions"]
-        # M-RoPE has three rows of positions, which are equal for text.
-        positions = positions[0] if positions.ndim == 2 else positions
+        if positions.ndim == 2:
+            # M-RoPE's are places in a picture. The runner also has each token's own.
+            positions = (self._batch or self._runner).positions[: positions.shape[1]]
         owners = torch.tensor(requests).repeat_interleave(counts)
         return Rows(owners, positions[: len(owners)].to("cpu", torch.long), len(positions))
 
@@ -137,8 +139,8 @@ class VllmHost:
         return rows[None] if "transformers" in type(self._model).__module__ else rows
 
     def kernels(self) -> tuple[list[str], list[str]]:
-        methods = (getattr(module, "quant_method", None) for module in self.text_model.modules())
-        schemes = (getattr(module, "scheme", None) for module in self.text_model.modules())
+        methods = (getattr(module, "quant_method", None) for module in self._model.modules())
+        schemes = (getattr(module, "scheme", None) for module in self._model.modules())
         owners = [owner for owner in (*methods, *schemes) if owner is not None]
         # An online rotation wraps the method that it goes with.
         owners += [it for owner in owners if (it := getattr(owner, "quant_method", None))]
@@ -148,7 +150,7 @@ class VllmHost:
             it for it in outer if "Method" in it
         }
         on_cpu = self.device.type == "cpu"
-        emulated = stand_ins.in_use(self.text_model, inner | outer) if on_cpu else []
+        emulated = stand_ins.in_use(self._model, inner | outer) if on_cpu else []
         if self._emulated_cache:
             emulated.append(f"the {self._emulated_cache} KV cache")
         if on_cpu and widening.widens(self.dtype):

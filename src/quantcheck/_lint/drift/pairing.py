@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from quantcheck import _thresholds as thresholds
 from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._checkpoint.headers import WIDE_FLOATS, TensorInfo
-from quantcheck._lint.blueprint import canonical
+from quantcheck._checkpoint.side_parts import canonical
 from quantcheck._lint.streaming import Reader, as_floats
 
 BLOCK_ELEMENTS = 2**16

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import cache
 
 from quantcheck import _thresholds as thresholds
-from quantcheck._checkpoint.naming import side_part
+from quantcheck._checkpoint.side_parts import DRAFT, side_part
 from quantcheck._lint.drift.pairing import Pairing
 from quantcheck._lint.survey import Survey
 from quantcheck._schema import sites
@@ -29,7 +29,7 @@ def compared_names(survey: Survey) -> set[str]:
     return routers | {
         name
         for name in survey.checkpoint.tensors
-        if survey.part_of(name) != "the draft head"
+        if survey.part_of(name) != DRAFT
         and (not name.startswith(survey.layers) or name.endswith((*_NEVER_REBASED, _ROUTED_NORM)))
     }
 
@@ -43,9 +43,7 @@ def tensor_drift(survey: Survey, pairing: Pairing) -> Iterator[Problem]:
 
     towers = [unit for unit in survey.units if side_part(unit.name)]
     quantized = {side_part(it.name) for it in towers if any(m.is_quantized for m in it.members)}
-    names = [
-        name for name in tensors if side_part(name) not in (None, "the draft head", *quantized)
-    ]
+    names = [name for name in tensors if side_part(name) not in (None, DRAFT, *quantized)]
     names += [it for it in tensors if it.endswith(_NEVER_REBASED) and not side_part(it)]
     embedding, norm, head = (
         f"{survey.naming.module(it)}.weight"

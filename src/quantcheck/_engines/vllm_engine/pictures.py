@@ -1,0 +1,55 @@
+"""Requests as vLLM's prompts, with their pictures."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from vllm.multimodal import MULTIMODAL_REGISTRY
+
+from quantcheck._engines.interface import Launch, Request
+from quantcheck._errors import UnmeasurableError, describe
+
+
+class PictureFeed:
+    """vLLM makes the pixels itself, with the files of whichever processor a request names."""
+
+    def __init__(self, core: Any, launch: Launch) -> None:
+        self._core, self._own = core, launch.checkpoint.folder
+        self._flagged = launch.flags.extra_object("--mm-processor-kwargs")
+        self._processor_in = cache(self._load)
+
+    @contextmanager
+    def prompt(self, request: Request, name: str) -> Iterator[dict[str, Any]]:
+        prompt: dict[str, Any] = {"prompt_token_ids": request.token_ids}
+        if (pictures := request.pictures) is None:
+            yield prompt
+            return
+        # The tower runs once for equal pixels, unless their names differ.
+        names = [it + name * request.afresh for it in pictures.digests]
+        prompt["multi_modal_data"] = {"image": pictures.images}
+        prompt["multi_modal_uuids"] = {"image": names}
+        prompt["mm_processor_kwargs"] = pictures.processor.settings
+        renderer, folder = self._core.renderer, pictures.processor.folder
+        own = renderer.mm_processor
+        is_own = (
+            folder == self._own and self._flagged.items() <= pictures.processor.settings.items()
+        )
+        try:
+            renderer.mm_processor = own if is_own else self._processor_in(folder)
+            yield prompt
+        finally:
+            renderer.mm_processor = own
+
+    def _load(self, folder: Path) -> Any:
+        config = copy.copy(self._core.vllm_config.model_config)
+        config.model = str(folder)
+        config.multimodal_config = copy.copy(config.multimodal_config)
+        config.multimodal_config.mm_processor_kwargs = None
+        try:
+            return MULTIMODAL_REGISTRY.create_processor(config, tokenizer=self._core.tokenizer)
+        except Exception as error:  # An error of ours must not pass for the model's.
+            why = f"vLLM can't take the reference's processor ({describe(error):.200})"
+            raise UnmeasurableError(why) from error

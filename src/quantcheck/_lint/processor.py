@@ -1,0 +1,112 @@
+"""The processor's files: whether they load, take a picture, and mean what the reference's do."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from quantcheck._checkpoint.files import (
+    Checkpoint,
+    has_processor,
+)
+from quantcheck._checkpoint.function import changed_settings
+from quantcheck._checkpoint.side_parts import VISION, sees
+from quantcheck._errors import DamagedFileError, UnmeasurableError, blaming_the_reference
+from quantcheck._lint.problems import some
+from quantcheck._lint.skeleton import quietly
+from quantcheck._lint.survey import Survey
+from quantcheck._options.flags import EngineFlags
+from quantcheck._prompts.messages import picture_part
+from quantcheck._prompts.pictures import encoded
+from quantcheck._prompts.processor import Pictures, Processor
+from quantcheck._prompts.rows import IMAGE, Prompt
+from quantcheck._schema.measurements import Checks, skipped
+from quantcheck._schema.problems import Problem
+
+_COPY = (
+    "Copy the processor's files from the reference: preprocessor_config.json, "
+    "processor_config.json and the chat template."
+)
+# Between them, these meet a processor's least and greatest size.
+_SIZES = ((40, 56), (3840, 2160))
+
+
+def processor_problems(
+    survey: Survey, reference: Checkpoint | None, flags: EngineFlags, checks: Checks
+) -> Iterator[Problem]:
+    quantized = survey.checkpoint
+    if not (sees(quantized.config) and VISION in survey.side_parts and flags.most_pictures):
+        return
+    with blaming_the_reference():
+        if reference and not has_processor(reference):
+            return
+    try:
+        if has_processor(quantized):
+            with quietly():
+                yield from list(_in_use(quantized, reference, flags, checks))
+        elif reference or "auto_map" not in quantized.config:
+            # For a model with code of its own, vLLM may have a processor that needs no files.
+            message = "It takes pictures, and has no files for a processor, so vLLM won't start."
+            yield Problem("damaged-file", message, _COPY, effect="crash")
+    except DamagedFileError as error:
+        yield Problem("damaged-file", str(error), _COPY, effect="crash")
+
+
+def _in_use(
+    quantized: Checkpoint, reference: Checkpoint | None, flags: EngineFlags, checks: Checks
+) -> Iterator[Problem]:
+    def load(checkpoint: Checkpoint) -> Processor:
+        return Processor.load(checkpoint.folder, {}, trusts_code=flags.trusts_code)
+
+    check, theirs, before = "lint-reference" if reference else "lint-format", None, None
+    try:
+        if reference:
+            before = (theirs := load(reference)).prepare(_sample(_SIZES[0]))
+    except UnmeasurableError as error:
+        checks[check] = skipped(f"the reference's processor {error}")
+        return
+    ours = None
+    try:
+        after = (ours := load(quantized)).prepare(_sample(_SIZES[0]))
+    except UnmeasurableError as error:
+        cause = error.__cause__
+        if not reference and (isinstance(cause, ImportError) or "remote_code" in str(cause)):
+            checks[check] = skipped(f"its processor {error}")
+        elif ours is None:
+            yield Problem("damaged-file", f"Its processor {error}.", _COPY, effect="likely-crash")
+        else:
+            message = f"With its chat template, QUANT's processor {error}."
+            yield Problem("prompt-drift", message, _COPY)
+        return
+    if theirs and before:
+        yield from _drift(before, after)
+
+
+def _drift(before: Pictures, after: Pictures) -> Iterator[Problem]:
+    changed = changed_settings(_settings(before.processor), _settings(after.processor))
+    if changed and before.digests == after.digests:
+        with suppress(UnmeasurableError):
+            before, after = (it.processor.prepare(_sample(_SIZES[1])) for it in (before, after))
+    if before.digests != after.digests:
+        listed = some(
+            f"{key} from {it['reference']!s:.60} to {it['quantized']!s:.60}"
+            for key, it in changed.items()
+        )
+        message = f"QUANT's processor makes other pixels of a picture: {listed or 'it is another'}."
+        yield Problem("prompt-drift", message, _COPY, evidence={"settings": changed})
+    elif before.filled_ids != after.filled_ids:
+        message = "QUANT's processor or chat template gives a prompt with a picture other tokens."
+        yield Problem("prompt-drift", message, _COPY)
+
+
+def _settings(processor: Processor) -> dict[str, Any]:
+    """As transformers reads them."""
+    found = json.loads(processor.loaded.image_processor.to_json_string())
+    return {key: it for key, it in found.items() if key != "processor_class"}
+
+
+def _sample(size: tuple[int, int]) -> Prompt:
+    from quantcheck._prompts.drawings import shapes
+
+    content = [picture_part(encoded(shapes().resize(size))), {"type": "text", "text": "And this?"}]
+    return Prompt(kind=IMAGE, messages=[{"role": "user", "content": content}])

@@ -1,0 +1,67 @@
+"""A draft head that was lost, and a tower that was quantized."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+
+from quantcheck._checkpoint.files import Checkpoint
+from quantcheck._checkpoint.formats.base import Format
+from quantcheck._checkpoint.side_parts import DRAFT, side_part
+from quantcheck._errors import QuantcheckError
+from quantcheck._files import MB, read_text
+from quantcheck._lint.problems import some
+from quantcheck._lint.survey import Survey, Unit
+from quantcheck._options.flags import EngineFlags
+from quantcheck._schema.problems import Problem
+
+
+def side_part_problems(
+    survey: Survey, reference: Checkpoint | None, flags: EngineFlags
+) -> Iterator[Problem]:
+    parts = Survey(reference, Format(""), None).side_parts if reference else set()
+    if DRAFT in parts - survey.side_parts:
+        is_needed = any("mtp" in word for word in flags.speculation)
+        lost = Problem(
+            "draft-head-lost",
+            "The reference has a draft head for speculative decoding, and QUANT has lost it.",
+            "Copy its tensors from the reference, and leave them out of the quantization.",
+            severity="fail" if is_needed else "warn",
+        )
+        yield from (lost, replace(lost, code="missing-tensor", severity="warn"))
+    towers = (it for it in survey.units if it.kind == "tower" and side_part(it.name))
+    quantized = [it for it in towers if any(member.is_quantized for member in it.members)]
+    for part in sorted({side_part(it.name) or "" for it in quantized}):
+        yield _quantized_tower(survey, part, [it for it in quantized if side_part(it.name) == part])
+
+
+def _quantized_tower(survey: Survey, part: str, units: list[Unit]) -> Problem:
+    """It was meant to stay in 16 bits if an ignore list has words for it that match nothing."""
+    names = [name for unit in units for name in unit.listed_names]
+    missed = [it for it in _ignored(survey) if side_part(it) == part and not _matches(it, survey)]
+    words = dict.fromkeys(next(filter(side_part, name.split("."))) for name in names)
+    message = f"{len(names):,} of the projections in {part} are quantized"
+    if missed:
+        message += f", and the ignore list's {some(missed)} match nothing here."
+        patterns = json.dumps([f"re:.*{word}.*" for word in words])
+        fix = f"To keep them in 16 bits, quantize again with {patterns} on the ignore list."
+        return Problem("tower-quantized", message, fix, (names[0],), "warn")
+    message += ". Most recipes leave it in 16 bits, and some of vLLM's classes need that."
+    return Problem("tower-quantized", message, "", (names[0],), "info")
+
+
+def _ignored(survey: Survey) -> list[str]:
+    """llm-compressor's config has only what its patterns matched. Its recipe has the patterns."""
+    entries = list(survey.format.exclusions)
+    with suppress(QuantcheckError):
+        recipe = read_text(survey.checkpoint.folder / "recipe.yaml", MB)
+        entries += re.findall(r"re:[^\s'\",]+", recipe)
+    return list(dict.fromkeys(entries))
+
+
+def _matches(entry: str, survey: Survey) -> bool:
+    """By its words alone, so that no pattern from a file is run."""
+    words = re.findall(r"[A-Za-z_]{3,}", entry.removeprefix("re:"))
+    plain = (it for unit in survey.units for it in unit.members if not it.is_quantized)
+    return any(all(word in member.name for word in words) for member in plain)

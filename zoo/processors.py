@@ -1,0 +1,66 @@
+"""Processors for the tiny models that take pictures, with the token ids that their configs need."""
+
+import transformers
+
+_QWEN = {
+    "image_token": "<|image_pad|>",
+    "video_token": "<|video_pad|>",
+    "vision_bos_token": "<|vision_start|>",
+    "vision_eos_token": "<|vision_end|>",
+    "audio_token": "<|audio_pad|>",
+    "audio_bos_token": "<|audio_start|>",
+    "audio_eos_token": "<|audio_end|>",
+}
+_GEMMA = {
+    "image_token": "<image_soft_token>",
+    "boi_token": "<start_of_image>",
+    "eoi_token": "<end_of_image>",
+}
+_TEMPLATE = (
+    "{% for it in messages %}<s>{{ it.role }}\n{% if it.content is string %}{{ it.content }}"
+    "{% else %}{% for part in it.content %}{{ part.text if part.type == 'text' else 'PICTURE' }}"
+    "{% endfor %}{% endif %}</s>{% endfor %}<s>assistant\n"
+)
+
+
+def processor(architecture, tokenizer):
+    """The processor, and settings for the wrapper's config."""
+    return (_gemma if architecture == "gemma3" else _qwen)(architecture, tokenizer)
+
+
+def _with_tokens(tokenizer, tokens, picture):
+    template = _TEMPLATE.replace("PICTURE", picture)
+    tokenizer.add_special_tokens({"extra_special_tokens": list(tokens.values())})
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer.backend_tokenizer,
+        **{name: getattr(tokenizer, name) for name in ("bos_token", "eos_token")},
+        pad_token=tokenizer.eos_token,
+        extra_special_tokens=tokens,
+        chat_template=template,
+    )
+    ids = {name: tokenizer.convert_tokens_to_ids(it) for name, it in tokens.items()}
+    return {"tokenizer": tokenizer, "chat_template": template}, ids
+
+
+def _qwen(architecture, tokenizer):
+    parts, ids = _with_tokens(tokenizer, _QWEN, "<|vision_start|><|image_pad|><|vision_end|>")
+    size = {"patch_size": 16, "size": {"shortest_edge": 64**2, "longest_edge": 192**2}}
+    parts["image_processor"] = transformers.Qwen2VLImageProcessor(**size)
+    settings = {f"{kind}_token_id": ids[f"{kind}_token"] for kind in ("image", "video")}
+    settings["vision_start_token_id"] = ids["vision_bos_token"]
+    if architecture != "qwen3_omni_moe":
+        parts["video_processor"] = transformers.Qwen3VLVideoProcessor(**size)
+        settings["vision_end_token_id"] = ids["vision_eos_token"]
+        return transformers.Qwen3VLProcessor(**parts), settings
+    parts["video_processor"] = transformers.Qwen2VLVideoProcessor(**size)
+    parts["feature_extractor"] = transformers.WhisperFeatureExtractor(feature_size=128)
+    settings["audio_token_id"] = ids["audio_token"]
+    settings["audio_start_token_id"] = ids["audio_bos_token"]
+    return transformers.Qwen3OmniMoeProcessor(**parts), settings
+
+
+def _gemma(_, tokenizer):
+    parts, ids = _with_tokens(tokenizer, _GEMMA, _GEMMA["boi_token"])
+    pixels = transformers.Gemma3ImageProcessor(size={"height": 128, "width": 128})
+    made = transformers.Gemma3Processor(image_processor=pixels, image_seq_length=16, **parts)
+    return made, {f"{name}_index": number for name, number in ids.items()}
