@@ -174,8 +174,11 @@ def main():
         else:
             text = args.calibration.read_text(encoding="utf-8")[:100_000]
             weights = _with_llm_compressor(model, tokenizer, recipe, ignore, text, out)
-        if any(Path(args.source).glob("*processor_config.json")):
+        if Path(args.source, "preprocessor_config.json").exists():
             transformers.AutoProcessor.from_pretrained(args.source).save_pretrained(out)
+        elif (processor := Path(args.source, "processor_config.json")).exists():
+            # It is in today's layout already, and Qwen's would need torchvision to load.
+            shutil.copy(processor, out)
         if args.dequantized:
             (out / DEQUANTIZED).parent.mkdir()
             save_file({k: v.detach().contiguous() for k, v in weights.items()}, out / DEQUANTIZED)

@@ -145,6 +145,10 @@ def write(folder, config, tensors, shards=1):
     (folder / "config.json").write_text(json.dumps(config))
     Tokenizer(models.WordLevel({"a": 0}, "a")).save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
+    if "vision_config" in config:
+        from zoo import processors, tiny
+
+        processors.processor(config["model_type"], tiny.byte_tokenizer())[0].save_pretrained(folder)
     if shards == 1:
         write_shard(folder / "model.safetensors", tensors)
         return folder

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.overrides import _pop_mode_temporarily
 
 from quantcheck._capture.instrument import CALLS
 from quantcheck._engines.transformers_engine.engine import TransformersEngine
@@ -16,7 +17,9 @@ def calls(monkeypatch):
     made, load, call = set(), TransformersEngine._load, TransformersEngine.call
 
     def load_there(*arguments):
-        model = load(*arguments)
+        # Under the pretence, transformers leaves its buffers uninitialised.
+        with _pop_mode_temporarily():
+            model = load(*arguments)
         for tensor in (*model.parameters(), *model.buffers()):
             put_there(tensor)
         return model

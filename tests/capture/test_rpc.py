@@ -27,7 +27,7 @@ def test_a_workers_error_skips_the_check():
         rpc.unpack_reply(Instrument.probe, "no such layer")
 
 
-@pytest.mark.parametrize("name", sorted(set(CALLS) - {"handle"}))
+@pytest.mark.parametrize("name", sorted(CALLS))
 def test_every_call_has_types_that_can_cross(name):
     for kind in get_type_hints(CALLS[name]).values():
         assert msgspec.msgpack.decode(b"\xc0", type=kind | None) is None

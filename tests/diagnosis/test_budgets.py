@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from quantcheck._diagnosis.budgets import budget_problems
 from quantcheck._options.gate import Gate
-from quantcheck._schema.report import Logits
+from quantcheck._schema.report import Logits, Slice
 
 LIMITS = {"max_kl_p99": 0.5, "min_top1": 0.9, "max_perplexity_ratio": 1.25}
 CODES = ["kl-p99-over-budget", "top1-under-budget", "perplexity-over-budget"]
@@ -50,3 +50,20 @@ def test_the_printed_value_passes_and_is_close(p99, top1, perplexity):
     printed = [float(it.fix.split()[-1].rstrip(".")) for it in broken(found, **LIMITS)]
     assert broken(found, **dict(zip(LIMITS, printed, strict=True))) == []
     assert printed == pytest.approx([p99, top1, perplexity / 8], rel=0.1)
+
+
+@pytest.mark.parametrize("gate", [Gate(), Gate(max_kl=0.1)])
+def test_text_does_not_dilute_the_kl_of_pictures(gate):
+    def problems(on_pictures):
+        rows = [Slice(name="chat", tokens=990, kl_mean=0.01)]
+        rows.append(Slice(name="image", tokens=10, kl_mean=on_pictures))
+        mean = 0.0099 + on_pictures / 100
+        figures = {"tokens": 1000, "kl_answers": mean, "by_kind": rows}
+        found = logits(kl=mean).model_copy(update=figures)
+        return budget_problems(found, gate, 8)
+
+    assert problems(0.02) == []
+    (problem,) = problems(0.9)
+    assert (problem.code, problem.severity) == ("kl-over-budget", "fail")
+    assert "pictures is 0.9" in problem.message
+    assert problem.evidence["would_pass"] == 0.9

@@ -265,7 +265,7 @@ def test_a_lost_draft_head_is_told(lint, shapes, tmp_path):
     report = lint(
         sparse.write(tmp_path / "model", MOE, plain), reference=reference, headers_only=True
     )
-    assert (report["verdict"], codes(report)) == ("warn", ["missing-tensor"])
+    assert (report["verdict"], codes(report)) == ("warn", ["draft-head-lost", "missing-tensor"])
 
 
 @pytest.mark.parametrize(

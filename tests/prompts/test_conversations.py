@@ -74,7 +74,7 @@ def test_every_layout_of_a_conversation_is_the_same_prompt(tokenizer):
     [
         ({"conversations": [{"from": "speaker", "value": "Hi"}]}, "unknown role 'speaker'"),
         ({"messages": [{"role": "usr", "content": "Hi"}]}, "Did you mean user"),
-        ({"messages": [{"role": "user", "content": [{"image_url": "a"}]}]}, "must be text"),
+        ({"messages": [{"role": "user", "content": [{"input_audio": "a"}]}]}, "must be text"),
         ({"prompt": "Hi", "tools": [{"description": "?"}]}, "needs a function's name"),
         ({"prompt": "Hi", "tools": "weather"}, "tools is text that is not JSON"),
         ({"prompt": "Hi", "messages": OPENAI["messages"]}, "Choose one with --prompts-column"),

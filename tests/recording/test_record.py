@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 import quantcheck
 from quantcheck._cli.commands import app
 from quantcheck._recording.export import export
+from quantcheck._recording.manifest import FORMAT_VERSION
 from quantcheck._recording.store import open_recording, read_manifest, seal
 from tests.plugin.project import examples
 from zoo import short
@@ -25,6 +26,8 @@ VERSION_1 = Path(__file__).with_name("version-1")
 RECORDING, MODEL = VERSION_1 / "recording", VERSION_1 / "model"
 # The same for format 2: one layer, with a projection wide enough to tell the two formats apart.
 VERSION_2 = Path(__file__).with_name("version-2.tar.xz")
+# And for format 3: a model that sees.
+VERSION_3 = Path(__file__).with_name("version-3.tar.xz")
 HERE = {"engine": "transformers", "progress": False}
 
 
@@ -125,6 +128,20 @@ def test_a_recording_of_format_2_still_stands_in(engine_here, changed, tmp_path)
     assert (found["location"]["module"], found["evidence"]["band"]) == (module, [1280, 1408])
 
 
+def test_a_recording_of_format_3_still_stands_in(engine_here, changed, tmp_path):
+    with tarfile.open(VERSION_3) as archive:
+        archive.extractall(tmp_path, filter="data")
+    recording, model = tmp_path / "recording", tmp_path / "model"
+    healthy = quantcheck.compare(recording, model, **HERE)
+    assert (healthy.verdict, read_manifest(recording).format_version) == ("pass", 3), healthy
+    assert {it.name: it.kl_mean for it in healthy.logits.by_kind}["image"] < 1e-3
+    module = "model.visual.blocks.1.mlp.linear_fc1"
+    broken = changed(model, lambda copy: copy.multiply(module, 1.5))
+    for engine_args in ([], ["--language-model-only"]):
+        report = quantcheck.compare(recording, broken, engine_args=engine_args, **HERE)
+        assert report.first_divergent.module == module, report
+
+
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.data())
 def test_any_changed_cut_or_missing_file_is_refused_by_name(stored, data):
@@ -143,13 +160,13 @@ def test_any_changed_cut_or_missing_file_is_refused_by_name(stored, data):
 
 
 def of_a_later_format(folder):
-    seal(folder, read_manifest(folder).model_copy(update={"format_version": 3}))
+    seal(folder, read_manifest(folder).model_copy(update={"format_version": FORMAT_VERSION + 1}))
 
 
 @pytest.mark.parametrize(
     ("change", "words", "said"),
     [
-        (of_a_later_format, [], "format 3, and this release reads up to 2. Upgrade"),
+        (of_a_later_format, [], f"and this release reads up to {FORMAT_VERSION}. Upgrade"),
         (lambda it: (it / "recording.sha256").unlink(), [], "recording.sha256 is missing"),
         (lambda it: (it / "reference/chat_template.jinja").touch(), [], "was added to it"),
         (None, ["--preset", "thorough"], "recorded with --preset quick, and this run asks for"),

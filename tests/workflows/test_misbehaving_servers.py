@@ -82,7 +82,9 @@ def test_exclamation_marks_in_the_reasoning_field_fail(server, field):
 def test_requests_are_sent_several_at_once(server):
     together = threading.Barrier(3, timeout=20)
 
-    def answer(_):
+    def answer(request):
+        if pictures_in(request):
+            return 400, {"error": "This is not a multimodal model."}
         together.wait()
         return saying({"content": "A fine answer."})
 
@@ -249,3 +251,28 @@ def test_any_reply_is_an_answer_that_can_be_judged_or_a_clear_error(reply):
     seen = Served.model_validate_json(Served(asked=1, answers=[answer]).model_dump_json())
     found = [it.code for it in served.read(seen, [Prompt(kind="text", text="Hi")]).problems]
     assert ("non-finite" in found) == (not math.isfinite(answer.surprisal))
+
+
+def pictures_in(request):
+    return json.dumps(request["messages"]).count("data:image/")
+
+
+@pytest.mark.parametrize("most", [0, 1, 2])
+def test_a_server_gets_as_many_pictures_as_it_takes(server, most):
+    def answer(request):
+        if pictures_in(request) > most:
+            return 400, {"error": {"message": f"At most {most} image(s) may be provided."}}
+        return saying({"content": PROSE})
+
+    report = smoke(server(answer))
+    assert report.verdict == "pass", report
+    assert max(len(it["images"]) for it in report.to_dict()["prompts"]) == most
+
+
+@pytest.mark.parametrize(
+    ("reply", "code"),
+    [(saying({"content": "!" * 40}, "length"), "repetition"), ((500, {}), "engine-crash")],
+)
+def test_a_server_that_is_broken_only_on_pictures_fails(server, reply, code):
+    report = smoke(server(lambda it: reply if pictures_in(it) else saying({"content": PROSE})))
+    assert [(it.code, it.severity) for it in report.findings] == [(code, "fail")]

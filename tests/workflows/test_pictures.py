@@ -50,11 +50,12 @@ def test_vllm_measures_a_tower_and_names_its_faults_ahead_of_layer_0(
     assert {it["evidence"]["blame"] for it in defects(report)} == {"weights"}
 
 
-def test_vllm_scores_on_the_references_pixels_and_answers_from_its_own(run, tiny_model, changed):
+def test_vllm_scores_on_the_references_pixels_and_answers_from_its_own(run, tmp_path, changed):
     def other_scaling(copy):
         copy.files["processor_config.json"]["image_processor"]["do_rescale"] = False
 
-    model = tiny_model("qwen3_vl")
+    # With few words, most of what it says is text.
+    model = tiny.build("qwen3_vl", tmp_path / "model", vocab_size=320)
     report = run(changed(model, other_scaling), *tiny.ANY_LOSS, reference=model)
     assert "do_rescale from True to False" in finding(report, "prompt-drift")["message"]
     assert (image_row(report)["kl_mean"], skipped(report)) == (pytest.approx(0, abs=1e-3), [])

@@ -317,4 +317,8 @@ class Instrument:
         return captured
 
 
-CALLS = {name: call for name, call in vars(Instrument).items() if not name.startswith("_")}
+CALLS = {
+    name: call
+    for name, call in vars(Instrument).items()
+    if not name.startswith("_") and call is not Instrument.handle
+}
