@@ -1,6 +1,7 @@
 import gc
 import os
 import sys
+from functools import partial
 
 import pytest
 from hypothesis import settings
@@ -181,6 +182,6 @@ def recorded(quickly, short_flags, tmp_path):
         folder = tmp_path / "recording"
         made = quickly("record", reference, "--out", folder, *short_flags, *flags)
         assert made["verdict"] == "pass", made["stdout"]
-        return lambda quantized, *flags: quickly("compare", folder, quantized, *flags)
+        return partial(quickly, "compare", folder)
 
     return record

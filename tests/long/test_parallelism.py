@@ -1,12 +1,14 @@
 """Two ranks give what one does, in real vLLM."""
 
 import os
+import random
 
 import pytest
 import torch
 
 from quantcheck._engines.discovery import find_hardware
 from tests.engines import fused_kernels, plugins
+from zoo import faults, store
 from zoo.command import places, skipped
 from zoo.editing import Copy
 
@@ -59,18 +61,32 @@ def test_expert_parallelism_finds_an_expert_on_the_second_rank(run, tiny_model, 
 def test_fused_kernels_on_two_ranks_hide_no_fault_and_raise_no_alarm(
     run, tiny_model, changed, tmp_path, recorded_on
 ):
-    faults = ["model.layers.1.mlp.experts.6.up_proj", "model.layers.3.self_attn.k_proj"]
+    spoiled = ["model.layers.1.mlp.experts.6.up_proj", "model.layers.3.self_attn.k_proj"]
 
     def smooth_and_spoil(copy):
         factors = 2 ** torch.randn(128, generator=torch.Generator().manual_seed(0))
         copy.multiply("model.layers.2.input_layernorm", factors)
         for name in "qkv":
             copy.multiply(f"model.layers.2.self_attn.{name}_proj", 1 / factors)
-        for module in faults:
+        for module in spoiled:
             copy.multiply(module, 1.5)
 
     model = tiny_model("qwen3_moe")
     env = plugins.environment(fused_kernels, tmp_path) | TWO_RANKS
     flags = ["-tp", "2", "--ref-args", f"-tp {recorded_on}", "--no-cache"]
     report = run(changed(model, smooth_and_spoil), *flags, reference=model, env=env)
-    assert (places(report), skipped(report)) == (faults, []), report["stdout"]
+    assert (places(report), skipped(report)) == (spoiled, []), report["stdout"]
+
+
+def test_a_trained_moe_on_two_ranks_is_judged_as_on_one(recorded, changed):
+    healthy = store.quantized("w8a8", model=store.GRANITE)["w8a8"]
+    copy = Copy(healthy)
+    place = faults.scaled(1.5, faults.any_expert)(copy, random.Random(0))
+    models = (healthy, changed(healthy, lambda it: it.tensors.update(copy.tensors)))
+    compare = recorded(store.GRANITE)
+    on_one = [compare(it) for it in models]
+    on_two = [compare(it, "-tp", "2", env=os.environ | TWO_RANKS) for it in models]
+    for reports in (on_one, on_two):
+        assert [places(it) for it in reports] == [[], place], reports[0]["stdout"]
+        assert [skipped(it) for it in reports] == [[], []]
+    assert [it["verdict"] for it in on_two] == [it["verdict"] for it in on_one]
