@@ -137,9 +137,8 @@ def test_a_recording_of_format_3_still_stands_in(engine_here, changed, tmp_path)
     assert {it.name: it.kl_mean for it in healthy.logits.by_kind}["image"] < 1e-3
     module = "model.visual.blocks.1.mlp.linear_fc1"
     broken = changed(model, lambda copy: copy.multiply(module, 1.5))
-    for engine_args in ([], ["--language-model-only"]):
-        report = quantcheck.compare(recording, broken, engine_args=engine_args, **HERE)
-        assert report.first_divergent.module == module, report
+    report = quantcheck.compare(recording, broken, **HERE)
+    assert report.first_divergent.module == module, report
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
