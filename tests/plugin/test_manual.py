@@ -5,6 +5,7 @@ import shlex
 
 import datasets
 import pytest
+from PIL import Image
 
 import quantcheck
 from quantcheck._cli.commands import app
@@ -31,6 +32,9 @@ def project(tmp_path, monkeypatch):
 def test_each_line_of_a_prompts_file_is_a_prompt(tmp_path, language):
     blocks = examples("prompts.md", language)
     assert blocks
+    for name in re.findall(r'"([\w/]+\.(?:png|jpg))"', "".join(blocks)):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        Image.new("RGB", (32, 32)).save(tmp_path / name)
     for block in blocks:
         (path := tmp_path / f"example.{language}").write_text(block)
         assert len(load_prompts(path, PRESETS["quick"])) == block.count("\n") - (language == "csv")

@@ -186,7 +186,7 @@ def test_little_room_in_float16_is_a_warning(compare_here, tiny_model, changed):
     assert compare_here(model, model, dtype="float16", strict=True)["exit_code"] == 1
 
 
-@pytest.mark.parametrize("architecture", sorted(set(tiny.ARCHITECTURES) - {"llama"}))
+@pytest.mark.parametrize("architecture", sorted(tiny.FAULTY_MODULES))
 def test_architectures_are_found_by_structure(compare_here, tiny_model, changed, architecture):
     model, module = tiny_model(architecture), tiny.FAULTY_MODULES[architecture]
     healthy = compare_here(model, model)
@@ -295,7 +295,7 @@ def test_a_module_that_cannot_be_paired_costs_no_other_its_probe(compare_here, t
         copy.multiply("model.layers.1.self_attn.k_proj", 1.5)
 
     report = compare_here(tiny_model(), changed(tiny_model(), spoil))
-    assert places(report) == ["model.layers.1.self_attn.k_proj"]
+    assert places(report) == ["model.layers.1.self_attn.k_proj"], report["stdout"]
     left = {name for it in report["coverage"]["uncovered"] for name in it["modules"]}
     assert left == {f"model.layers.1.mlp.{it}_proj" for it in ("gate", "up", "down")}
 

@@ -26,10 +26,11 @@ def test_your_own_prompts_do_not_hide_a_collapse(quickly, small, changed, tmp_pa
     assert {it["prompt"] for it in report["generations"]} == {0, 1}
 
 
-def test_a_flag_is_not_blamed_by_a_rerun_that_ran_less(quickly, tiny_model, short_flags):
+def test_a_flag_is_not_blamed_by_a_rerun_that_ran_less(quickly, tiny_model, changed, short_flags):
     """This model has no processor's files, which a server loads with or without the flag."""
     images = ["--limit-mm-per-prompt", '{"image": 1}']
-    report = quickly("smoke", tiny_model("qwen3_vl"), *short_flags, "--", *images)
+    model = changed(tiny_model("qwen3_vl"), lambda copy: copy.left_out.append("*processor*"))
+    report = quickly("smoke", model, *short_flags, "--allow", "damaged-file", "--", *images)
     crash = finding(report, "engine-crash")
     assert (crash["evidence"]["blame"], "verified" in crash["evidence"]) == ("unknown", False)
     assert "processor's files" in crash["fix"]

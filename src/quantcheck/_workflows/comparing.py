@@ -117,8 +117,11 @@ def _compare_the_rest(evidence: Evidence, quantized: Checkpoint, reference: Chec
     names = coverage.unmeasured(diagnosis) if diagnosis else []
     with paired(quantized, reference) as pairing:
         same = [name for name in names if pairing.is_unchanged(name, quantized.tensors[name])]
+        # Where rows were added, nothing says which are the reference's.
         changes = {
-            it: pairing.change(it, quantized.tensors[it]) for it in sorted({*names} - {*same})
+            it: pairing.change(it, quantized.tensors[it])
+            for it in sorted({*names} - {*same})
+            if pairing.has_same_shape(it, quantized.tensors[it])
         }
     changed = {name: it for name, it in changes.items() if it is not None}
     return replace(evidence, unchanged=tuple(same), changed=changed)

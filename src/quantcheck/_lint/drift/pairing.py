@@ -44,11 +44,15 @@ class Pairing:
             math.sqrt(difference / max(size, 1e-30)) if math.isfinite(difference + size) else None
         )
 
+    def has_same_shape(self, name: str, tensor: TensorInfo) -> bool:
+        other = self._tensors.get(canonical(name))
+        return other is not None and other.shape == tensor.shape
+
     def is_unchanged(self, name: str, tensor: TensorInfo) -> bool:
         """Equal to the reference's, or that one rounded to another 16-bit float."""
-        other = self._tensors.get(canonical(name))
-        if other is None or other.shape != tensor.shape:
+        if not self.has_same_shape(name, tensor):
             return False
+        other = self._tensors[canonical(name)]
         if other.dtype == tensor.dtype:
             if not tensor.elements or self._has_same_bits(canonical(name), tensor, other):
                 return True
