@@ -6,7 +6,7 @@ from zoo import store, tiny
 from zoo.command import defects, places, skipped
 
 FAMILIES = ["gpt2", "gemma2", "phi3", "qwen3_5", "qwen3_vl", "qwen3_omni_moe"]
-# Recipes leave out heads, towers, routers and DeltaNet's gates. Quantized experts need AMX.
+# Recipes leave out heads, towers, routers and DeltaNet's gates.
 LEFT_OUT = "re:.*(lm_head|visual|audio_tower|mlp.gate$|experts|in_proj_[ab]$)"
 
 
