@@ -4,6 +4,8 @@ import random
 import re
 from collections import defaultdict
 
+import torch
+
 from quantcheck._checkpoint.side_parts import side_part
 from zoo import store, tiny
 from zoo.editing import Copy
@@ -72,7 +74,9 @@ def corrupted(quantized, names, folder):
 
 
 def _spoiled(tensor):
-    """Floats get a gain. Integer codes have their rows reversed."""
+    """Floats get a gain. Codes, integer or FP8, have their rows reversed."""
+    if tensor.element_size() == 1:
+        return tensor.view(torch.uint8).flip(0).view(tensor.dtype)
     return tensor * GAIN if tensor.is_floating_point() else tensor.flip(0)
 
 

@@ -46,8 +46,8 @@ def write(results, seed):
         "layers, 128 wide, and its quantized copy, which must pass with every check run. A random "
         "model's KL says nothing, so it has no budget. Then one tensor of each kind that the copy "
         f"stores is corrupted, one kind to a layer: floats by a gain of {making.GAIN}, and integer "
-        "codes by reversing their rows. It is caught if a finding names its layer: a defect, or a "
-        "warning for a `weight_shape` or `g_idx`, which vLLM does not read. The "
+        "or FP8 codes by reversing their rows. It is caught if a finding names its layer: a "
+        "defect, or a warning for a `weight_shape` or `g_idx`, which vLLM does not read. The "
         "instruments were developed on these families, with another seed.",
         "",
         f"- Healthy copies that pass with every check run: {sum(map(is_sound, results))} of "
