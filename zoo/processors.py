@@ -60,6 +60,8 @@ def _qwen(architecture, tokenizer):
 
 
 def _gemma(_, tokenizer):
+    # vLLM looks these up.
+    tokenizer.add_tokens(["\n" * count for count in range(1, 5)])
     parts, ids = _with_tokens(tokenizer, _GEMMA, _GEMMA["boi_token"])
     pixels = transformers.Gemma3ImageProcessor(size={"height": 128, "width": 128})
     made = transformers.Gemma3Processor(image_processor=pixels, image_seq_length=16, **parts)

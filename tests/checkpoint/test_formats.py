@@ -62,6 +62,8 @@ def test_the_text_model_is_named_inside_a_wrapper(tmp_path):
     config = {"thinker_config": {"text_config": {"num_hidden_layers": 2, "vocab_size": 900}}}
     naming = Naming(Checkpoint("", tmp_path, config=config, tensors=tensors))
     assert naming.module("1.mlp.gate_up_proj[0]") == f"{trunk}.layers.1.mlp.gate_up_proj"
+    assert naming.exact("1.mlp.up_proj") == f"{trunk}.layers.1.mlp.gate_up_proj"
+    assert naming.whole("1.mlp.gate_proj") == naming.whole("1.mlp.up_proj")
     assert naming.module("1.mlp.experts.7") == f"{trunk}.layers.1.mlp"
     assert naming.module("embedding") == f"{trunk}.embed_tokens"
     assert naming.module("final_norm") == f"{trunk}.norm"

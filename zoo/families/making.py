@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 
 import torch
+from safetensors.torch import load_file, save_file
 
 from quantcheck._checkpoint.side_parts import side_part
 from zoo import store, tiny
@@ -26,9 +27,11 @@ RECIPES = defaultdict(
     deepseek_v2="fp8",
     # With AVX2 alone, that kernel is off by 13% in one Mamba projection, and is rightly blamed.
     nemotron_h="fp8",
+    # It runs only in transformers, which reads no experts in W8A8.
+    minimax_m2="fp8",
 )
-# It runs only in transformers, whose loader misreads its quantized experts.
-ALSO_LEFT_OUT = {"minimax_m2": r"re:.*\.experts\..*"}
+# llm-compressor saves its experts under names that transformers does not load.
+RENAMED = {"minimax_m2": {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}}
 GAIN = 1.5
 
 
@@ -38,13 +41,22 @@ def made(family):
     if not (reference / "tokenizer.json").exists():
         tokenizer = tiny.byte_tokenizer()
         tiny.build(family, reference, tokenizer, vocab_size=512, num_hidden_layers=LAYERS)
-    left_out = filter(None, (LEFT_OUT, TOWERS, ALSO_LEFT_OUT.get(family)))
-    options = [word for it in left_out for word in ("--ignore", it)]
+    options = ["--ignore", LEFT_OUT, "--ignore", TOWERS]
     quantized = store.quantize(reference, {recipe: reference.with_name(recipe)}, None, options)
     # AutoRound declares float16, which is rightly warned of.
     config = quantized[recipe] / "config.json"
     config.write_text(config.read_text().replace('"float16"', '"bfloat16"'))
+    if renamed := RENAMED.get(family):
+        _rename(quantized[recipe] / "model.safetensors", renamed)
     return reference, quantized[recipe]
+
+
+def _rename(path, renamed):
+    tensors = {
+        ".".join(renamed.get(it, it) for it in name.split(".")): tensor.clone()
+        for name, tensor in load_file(path).items()
+    }
+    save_file(tensors, path, {"format": "pt"})
 
 
 def rounds(quantized, seed):

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from quantcheck._checkpoint.experts import ExpertPart, expert_part
 from quantcheck._checkpoint.files import Checkpoint
+from quantcheck._checkpoint.fusion import FUSED_INTO
 from quantcheck._checkpoint.headers import TensorInfo
 from quantcheck._checkpoint.side_parts import DRAFT, INDEXED, side_part, side_site
 from quantcheck._schema import sites
@@ -60,6 +61,13 @@ class Naming:
         name = self._ends.get(site) or self._in_layer(site)
         return self._expert_module(site) or (name if name in self._modules else None)
 
+    def whole(self, site: str) -> str:
+        """The site as it is stored: one tensor may hold what an engine runs as several parts."""
+        site = site.partition("[")[0]
+        parent, _, last = site.rpartition(".")
+        spellings = (site, f"{parent}.{FUSED_INTO.get(last, last)}")
+        return next((it for it in spellings if f"{self._layers}.{it}" in self._modules), site)
+
     def site(self, module: str) -> str:
         part = self.part_of(module)
         return side_site(module, part) if part else module.removeprefix(f"{self._layers}.")
@@ -82,7 +90,7 @@ class Naming:
         return {name: own for name, own in self._by_module.items() if sites.is_within(name, outer)}
 
     def _in_layer(self, site: str) -> str:
-        site = site.partition("[")[0]
+        site = self.whole(site)
         if f"{self._layers}.{site}" not in self._modules:
             site = sites.respelled(site, self._stored_sites[sites.layer_of(site)]) or site
         return f"{self._layers}.{site}"

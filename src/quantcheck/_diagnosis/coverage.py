@@ -26,8 +26,8 @@ def unmeasured(diagnosis: Diagnosis) -> list[str]:
     if diagnosis.is_aligned and measured.basis:
         probed = [sites.EMBEDDING, *(it.site for it in measured.probes), *measured.expert_probes]
         # Parts that are stored as one tensor count only together.
-        absent = {site.partition("[")[0] for site in case.facts.keys() - set(probed)}
-        probed = [site for site in probed if site.partition("[")[0] not in absent]
+        absent = {case.naming.whole(site) for site in case.facts.keys() - set(probed)}
+        probed = [site for site in probed if case.naming.whole(site) not in absent]
         held = [site for site in probed if case.scheme(site) != UNKNOWN]
         held += [it.site for it in measured.norms]
     # A cache's scales have no like in the reference, and show in their layer's own error.

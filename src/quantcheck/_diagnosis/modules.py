@@ -47,7 +47,7 @@ def module_defects(case: Case, attribution: Attribution) -> list[Problem]:
         faults.pop(sites.HEAD, None)
 
     # Parts that the checkpoint stores as one tensor are one module too.
-    first_parts = {site.partition("[")[0]: site for site in sorted(faults, reverse=True)}
+    first_parts = {case.naming.whole(site): site for site in sorted(faults, reverse=True)}
     faults = {site: faults[site] for site in first_parts.values()}
 
     def likeness(site: str) -> str:

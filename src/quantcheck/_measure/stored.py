@@ -37,7 +37,7 @@ def check_stored(
         shown = probe_group(session, manifest, files, group, scale, show).shown
         for site in show:
             rows, expected = shown[site]
-            start, outputs = _place_in_tensor(manifest, site)
+            start, outputs = _place_in_tensor(manifest, naming, site)
             tensors, shape = naming.tensors(site), (outputs, rows.shape[1])
             score = None
             if stored := read_projection(naming.module(site), tensors, shape, format):
@@ -47,13 +47,11 @@ def check_stored(
             into.stored.append(StoredCheck(site=site, score=score, missing=missing))
 
 
-def _place_in_tensor(manifest: Manifest, site: str) -> tuple[int, int]:
+def _place_in_tensor(manifest: Manifest, naming: Naming, site: str) -> tuple[int, int]:
     """Its first output, and how many there are with the parts that it is stored fused with."""
-    whole = site.partition("[")[0]
+    whole = naming.whole(site)
     parts = {
-        it.site: it.out_features
-        for it in manifest.projections
-        if it.site.partition("[")[0] == whole
+        it.site: it.out_features for it in manifest.projections if naming.whole(it.site) == whole
     }
     return sum(list(parts.values())[: list(parts).index(site)]), sum(parts.values())
 
