@@ -3,6 +3,7 @@
 import random
 import re
 from collections import defaultdict
+from functools import partial
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -30,8 +31,11 @@ RECIPES = defaultdict(
     # It runs only in transformers, which reads no experts in W8A8.
     minimax_m2="fp8",
 )
-# llm-compressor saves its experts under names that transformers does not load.
-RENAMED = {"minimax_m2": {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}}
+# These are saved under other names than they were published with, and then don't load.
+RENAMED = {
+    "minimax_m2": {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"},
+    "gemma3": {r"vision_tower\.(?!vision_model)": "vision_tower.vision_model."},
+}
 GAIN = 1.5
 
 
@@ -46,17 +50,17 @@ def made(family):
     # AutoRound declares float16, which is rightly warned of.
     config = quantized[recipe] / "config.json"
     config.write_text(config.read_text().replace('"float16"', '"bfloat16"'))
-    if renamed := RENAMED.get(family):
-        _rename(quantized[recipe] / "model.safetensors", renamed)
+    for pattern, published in RENAMED.get(family, {}).items():
+        for folder in (reference, quantized[recipe]):
+            _rename(folder, partial(re.sub, pattern, published))
     return reference, quantized[recipe]
 
 
-def _rename(path, renamed):
-    tensors = {
-        ".".join(renamed.get(it, it) for it in name.split(".")): tensor.clone()
-        for name, tensor in load_file(path).items()
-    }
-    save_file(tensors, path, {"format": "pt"})
+def _rename(folder, renamed):
+    config, weights = folder / "config.json", folder / "model.safetensors"
+    config.write_text(renamed(config.read_text()))
+    tensors = {renamed(name): it.clone() for name, it in load_file(weights).items()}
+    save_file(tensors, weights, {"format": "pt"})
 
 
 def rounds(quantized, seed):
