@@ -62,6 +62,7 @@ def serving():
 
         def reply(self, body):
             self.send_response(503 if "busy" in self.path else 200)
+            self.send_header("Retry-After", "0")
             self.end_headers()
             self.wfile.write(body)
 

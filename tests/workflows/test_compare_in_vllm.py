@@ -194,6 +194,7 @@ def test_a_checkpoint_that_kills_the_engine_gives_its_root_error(run, small, cha
     assert report["logits"] is None
 
 
+@pytest.mark.long
 def test_vllms_own_processes_and_its_transformers_backend_find_the_same_fault(run, small, changed):
     module = "model.layers.9.self_attn.k_proj"
     report = run(

@@ -17,12 +17,14 @@ def spoiling(*names):
     return lambda copy: copy.tensors.update({it: copy.tensors[it] * 1.5 for it in names})
 
 
+@pytest.mark.long
 def test_a_stale_residual_is_not_added_to_the_stream(run, build, changed):
     model, module = build("exaone4"), "model.layers.2.mlp.up_proj"
     report = run(changed(model, spoiling(f"{module}.weight")), *tiny.ANY_LOSS, reference=model)
     assert (places(report), skipped(report)) == ([module], []), report["stdout"]
 
 
+@pytest.mark.long
 def test_a_recording_serves_an_engine_that_names_its_blocks_otherwise(recorded, build, changed):
     model = build("gpt_oss")
     sinks, module = "model.layers.0.self_attn", "model.layers.2.self_attn.o_proj"

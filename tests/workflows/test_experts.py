@@ -61,6 +61,7 @@ def test_smoothing_inside_an_expert_is_healthy_and_hides_no_fault(
     assert places(compare_here(model, broken)) == [f"{SECOND}.5"]
 
 
+@pytest.mark.long
 def test_stacked_under_older_names_and_one_by_one_are_the_same_experts(
     run, tiny_model, changed, tmp_path
 ):

@@ -81,6 +81,7 @@ def wide_rotated(tmp_path_factory):
 
 
 @pytest.mark.parametrize("path", ["self_attn.k_proj", "self_attn.o_proj", "mlp.up_proj"])
+@pytest.mark.long
 def test_a_zeroed_group_is_found_behind_a_rotation(compare_here, wide_rotated, changed, path):
     reference, rotated = wide_rotated
     module = f"model.layers.1.{path}"
@@ -186,7 +187,13 @@ def test_little_room_in_float16_is_a_warning(compare_here, tiny_model, changed):
     assert compare_here(model, model, dtype="float16", strict=True)["exit_code"] == 1
 
 
-@pytest.mark.parametrize("architecture", sorted(tiny.FAULTY_MODULES))
+@pytest.mark.parametrize(
+    "architecture",
+    [
+        pytest.param(it, marks=[] if it in ("gpt2", "phi3", "qwen3_5") else pytest.mark.long)
+        for it in tiny.FAULTY_MODULES
+    ],
+)
 def test_architectures_are_found_by_structure(compare_here, tiny_model, changed, architecture):
     model, module = tiny_model(architecture), tiny.FAULTY_MODULES[architecture]
     healthy = compare_here(model, model)

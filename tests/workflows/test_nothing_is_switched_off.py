@@ -26,6 +26,7 @@ def test_your_own_prompts_do_not_hide_a_collapse(quickly, small, changed, tmp_pa
     assert {it["prompt"] for it in report["generations"]} == {0, 1}
 
 
+@pytest.mark.long
 def test_a_flag_is_not_blamed_by_a_rerun_that_ran_less(quickly, tiny_model, changed, short_flags):
     """This model has no processor's files, which a server loads with or without the flag."""
     images = ["--limit-mm-per-prompt", '{"image": 1}']

@@ -28,6 +28,7 @@ def test_the_direction_that_centred_embeddings_leave_open_is_solved(
 
 
 @pytest.mark.parametrize("recipe", ONLINE)
+@pytest.mark.long
 def test_rotations_that_run_beside_a_projection_are_healthy_in_vllm(
     run, tiny_model, rotated, recipe
 ):
