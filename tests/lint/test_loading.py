@@ -95,10 +95,12 @@ def test_the_shortcut_takes_no_value_that_the_familys_own_class_refuses(family):
 @given(changes({"rope_scaling", "rope_parameters", "rope_theta", "head_dim", "rms_norm_eps"}))
 @example({"rope_scaling": {"rope_type": "linear", "factor": 8.0}})
 @example({"rope_theta": 2.0})
+@example({"rope_parameters": {"factor": None}})
 def test_drift_is_what_transformers_reads(lint, model, sound, change):
     def meaning(folder):
         config = transformers.AutoConfig.from_pretrained(folder)
-        rope = {key: it for key, it in config.rope_parameters.items() if key != "type"}
+        given = config.rope_parameters.items()
+        rope = {key: it for key, it in given if key != "type" and it is not None}
         return rope, config.head_dim, config.rms_norm_eps
 
     folder = model("config.json", change)
