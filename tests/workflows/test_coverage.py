@@ -30,7 +30,7 @@ def test_what_is_not_probed_must_be_unchanged(compare_here, reference, tiny_mode
     counts = healthy["coverage"]
     assert (healthy["verdict"], counts["uncovered"]) == ("pass", []), healthy["stdout"]
     assert counts["measured"] + counts["unchanged"] == counts["tensors"]
-    assert counts["unchanged"] > 0
+    assert counts["unchanged"] == 15
 
     def slightly(copy):
         copy.tensors[f"{GATED_NORM}.weight"][0] *= 1.01

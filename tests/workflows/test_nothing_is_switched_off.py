@@ -6,6 +6,7 @@ import quantcheck
 from zoo import faults, frozen, short
 from zoo.command import finding
 from zoo.lint_cases import CASES
+from zoo.picture_faults import processor_left_out
 
 
 @pytest.mark.parametrize("case", [it for it in CASES if it.is_drift], ids=lambda it: it.what)
@@ -30,7 +31,7 @@ def test_your_own_prompts_do_not_hide_a_collapse(quickly, small, changed, tmp_pa
 def test_a_flag_is_not_blamed_by_a_rerun_that_ran_less(quickly, tiny_model, changed, short_flags):
     """This model has no processor's files, which a server loads with or without the flag."""
     images = ["--limit-mm-per-prompt", '{"image": 1}']
-    model = changed(tiny_model("qwen3_vl"), lambda copy: copy.left_out.append("*processor*"))
+    model = changed(tiny_model("qwen3_vl"), lambda copy: processor_left_out(copy, None))
     report = quickly("smoke", model, *short_flags, "--allow", "damaged-file", "--", *images)
     crash = finding(report, "engine-crash")
     assert (crash["evidence"]["blame"], "verified" in crash["evidence"]) == ("unknown", False)
