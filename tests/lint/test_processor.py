@@ -73,6 +73,8 @@ def test_a_server_that_takes_no_pictures_needs_no_processor(tiny_model, changed)
 def test_a_quantized_tower_warns_only_if_the_ignore_list_meant_to_spare_it(tiny_model, changed):
     model = changed(tiny_model("qwen3_vl"), lambda it: it.in_int8(r".*visual.*linear_fc\d"))
     assert found(model)["tower-quantized"].severity == "info"
+    (model / "recipe.yaml").write_text("ignore: ['re:.*(vision_tower|visual.*attn).*']\n")
+    assert found(model)["tower-quantized"].severity == "info"
     (model / "recipe.yaml").write_text("ignore: [lm_head, 're:vision_tower.*']\n")
     finding = found(model)["tower-quantized"]
     assert (finding.severity, "re:vision_tower.*" in finding.message) == ("warn", True)

@@ -62,6 +62,6 @@ def _ignored(survey: Survey) -> list[str]:
 
 def _matches(entry: str, survey: Survey) -> bool:
     """By its words alone, so that no pattern from a file is run."""
-    words = re.findall(r"[A-Za-z_]{3,}", entry.removeprefix("re:"))
-    plain = (it for unit in survey.units for it in unit.members if not it.is_quantized)
-    return any(all(word in member.name for word in words) for member in plain)
+    choices = [re.findall(r"[A-Za-z_]{3,}", it) for it in entry.removeprefix("re:").split("|")]
+    plain = (it.name for unit in survey.units for it in unit.members if not it.is_quantized)
+    return any(all(it in name for it in words) for name in plain for words in choices if words)

@@ -20,6 +20,10 @@ class PictureFeed:
         self._core, self._own = core, launch.checkpoint.folder
         self._flagged = launch.flags.extra_object("--mm-processor-kwargs")
         self._processor_in = cache(self._load)
+        if launch.pictures:
+            # vLLM hands transformers its tokenizer, which is then copied for every part of a
+            # processor. That takes longer than all the pictures, and one thread needs no copy.
+            vars(core.tokenizer)["__deepcopy__"] = lambda _: core.tokenizer
 
     @contextmanager
     def prompt(self, request: Request, name: str) -> Iterator[dict[str, Any]]:
