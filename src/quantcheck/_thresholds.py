@@ -123,6 +123,8 @@ LEAST_PAIRED_SHARE = 0.5
 MATERIAL_KL_RATIO = 1.1
 # bf16 differs from itself by about 0.001 across engines, so a smaller rise than this is rounding.
 KL_NOISE = 0.002
+# An estimate from a server's top tokens may be this many times the exact KL.
+ESTIMATE_RATIO = 1.15
 # A rise in a few prompts can't be significant across them. It warns once it doubles the mean.
 UNEVEN_KL_RATIO = 2.0
 
@@ -137,6 +139,14 @@ DECODE_DRIFT_FACTOR = 1.5
 DECODE_DRIFT_ALLOWANCE = 0.05
 # One token's KL can jump on rounding alone, so this share of at least so many must be high.
 DECODE_HIGH_SHARE, LEAST_DECODE_TOKENS = 1 / 3, 8
+
+# A server against itself. A request is off if its KL from its like is above the first, plus the
+# second times the typical KL of the quietest other condition. This share of them is a defect.
+CONDITION_KL, CONDITION_FACTOR, CONDITION_SHARE = 0.15, 4.0, 0.5
+# Below this, the same kernels gave the same numbers, which says nothing of how they round.
+SAME_ANSWER_KL = 1e-5
+# What precedes a plain count changes how sure a model is of it, and not what it says.
+LONG_PROMPT_KL = 1.0
 
 # A symptom is put under a defect that accounts for this share of the loss. A broken budget needs
 # the share that it is broken by.

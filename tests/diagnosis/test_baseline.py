@@ -42,7 +42,7 @@ def baseline(kl=KL, **changes):
 
 
 def severities(before, after):
-    return [problem.severity for problem in regression_problems(baseline(before), scored(after))]
+    return [problem.severity for problem in regression_problems(baseline(before), baseline(after))]
 
 
 @pytest.mark.parametrize(
@@ -77,7 +77,9 @@ def test_the_fewest_prompts_allowed_are_the_fewest_that_can_be_significant():
 def test_order_and_repeats_change_nothing(pairs, data):
     before, after = zip(*pairs, strict=True)
     shuffled = data.draw(st.permutations(scored(after) * 2))
-    problems = regression_problems(baseline(before), shuffled)
+    problems = regression_problems(
+        baseline(before), baseline(before).model_copy(update={"prompts": shuffled})
+    )
     assert [problem.severity for problem in problems] == severities(before, after)
 
 

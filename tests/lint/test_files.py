@@ -15,8 +15,8 @@ from safetensors import SafetensorError, safe_open
 import quantcheck
 from quantcheck._checkpoint.headers import read_header
 from quantcheck._checkpoint.locate import Located
+from quantcheck._checkpoint.streaming import FLOATS, largest_magnitude
 from quantcheck._errors import DamagedFileError
-from quantcheck._lint.streaming import FLOATS, largest_magnitude
 from zoo import sparse, store
 from zoo.command import codes, finding
 

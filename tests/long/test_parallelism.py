@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from quantcheck._engines.discovery import find_hardware
-from tests.engines import fused_kernels, plugins
-from zoo import faults, store
+from tests.engines import fused_kernels
+from zoo import faults, plugins, store
 from zoo.command import places, skipped
 from zoo.editing import Copy
 

@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 
 import quantcheck
 from quantcheck._diagnosis import served
-from quantcheck._engines.http import Connection, ServerFailedError
-from quantcheck._engines.replies import read_answer
+from quantcheck._engines.server.http import Connection, ServerFailedError
+from quantcheck._engines.server.replies import read_answer
 from quantcheck._prompts.rows import Prompt
 from quantcheck._schema.measurements import Served
 from tests.workflows.test_smoke_server import KEY, free_port, smoke

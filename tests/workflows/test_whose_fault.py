@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from tests.engines import faulty_kernels, plugins
-from zoo import faults
+from tests.engines import faulty_kernels
+from zoo import faults, plugins
 from zoo.command import defects, finding
 
 

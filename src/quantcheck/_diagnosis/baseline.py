@@ -1,7 +1,7 @@
 """KL against the last release's report, prompt by prompt."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from quantcheck import _thresholds as thresholds
 from quantcheck._diagnosis.paired import weights_of
@@ -44,7 +44,8 @@ def require_comparable(
         raise QuantcheckError(f"The baseline can't be compared: {obstacle}. {_REMAKE}")
 
 
-def regression_problems(baseline: Results, prompts: list[report.PromptSummary]) -> list[Problem]:
+def regression_problems(baseline: Results, results: Results) -> list[Problem]:
+    prompts = results.prompts
     if not any(prompt.tokens for prompt in prompts):
         # The skipped logits make the verdict inconclusive, unless they were waived.
         message = "No prompt was scored, so nothing was held against the baseline."
@@ -59,7 +60,12 @@ def regression_problems(baseline: Results, prompts: list[report.PromptSummary]) 
     if len(pairs) < thresholds.LEAST_PAIRED_PROMPTS:
         message = f"Only {len(pairs)} prompts pair with the baseline's: too few to compare."
         return [_regression("fail", message, _REMAKE)]
-    return _judged(pairs)
+    if all(it.is_exact for it in (baseline.logits, results.logits) if it):
+        return _judged(pairs, pairs)
+    # Other kernels round in their own way, which the reference's floor measures.
+    floor = (results.logits and results.logits.kl_floor) or 0.0
+    allowed = [replace(it, before=thresholds.ESTIMATE_RATIO * it.before + floor) for it in pairs]
+    return _judged(allowed, pairs)
 
 
 def _obstacle(
@@ -112,7 +118,8 @@ def _pairs(baseline: Results, prompts: list[report.PromptSummary]) -> list[_Pair
     return list(pairs.values())
 
 
-def _judged(pairs: list[_Pair]) -> list[Problem]:
+def _judged(pairs: list[_Pair], measured: list[_Pair]) -> list[Problem]:
+    """`pairs` allow for an estimate, and `measured` are the same without that."""
     tokens = sum(pair.tokens for pair in pairs)
     before = sum(pair.before * pair.tokens for pair in pairs) / tokens
     after = sum(pair.after * pair.tokens for pair in pairs) / tokens
@@ -125,11 +132,12 @@ def _judged(pairs: list[_Pair]) -> list[Problem]:
     chance = signed_rank_test([pair.log_ratio for pair in pairs])
     worst = [pair.index for pair in sorted(pairs, key=lambda it: -it.log_ratio)[:_WORST_SHOWN]]
     rose = sum(pair.after > pair.before for pair in pairs)
+    theirs = sum(pair.before * pair.tokens for pair in measured) / tokens
     message = (
-        f"Mean KL is {after:.3g}, against the baseline's {before:.3g}. It rose on {rose} of "
+        f"Mean KL is {after:.3g}, against the baseline's {theirs:.3g}. It rose on {rose} of "
         f"{len(pairs)} prompts"
     )
-    evidence = {"kl": after, "baseline": before, "typical_ratio": typical, "p_value": chance}
+    evidence = {"kl": after, "baseline": theirs, "typical_ratio": typical, "p_value": chance}
     evidence |= {"pairs": len(pairs), "rose": rose}
     excess = 1 - thresholds.MATERIAL_KL_RATIO / max(after / (before or 1e-9), typical)
     if chance < thresholds.REGRESSION_SIGNIFICANCE:

@@ -22,7 +22,19 @@ _UNCLAIMED = {
     "lint": ((*ENGINE_CHECKS, "coverage"), "lint runs no engine"),
     "record": (("compiled", "coverage", *LINT_CHECKS), "there is no QUANT yet"),
     "smoke": (_NEED_A_REFERENCE, "there is no reference"),
-    "server": (("self-check", "range", *LINT_CHECKS), "a server shows only its text"),
+    "server": (
+        (
+            "self-check",
+            "range",
+            "layers",
+            "probes",
+            "experts",
+            "compiled",
+            "coverage",
+            *LINT_CHECKS,
+        ),
+        "a server shows only its replies",
+    ),
 }
 
 
@@ -45,6 +57,8 @@ def every_check(evidence: Evidence, read: Checks) -> list[Check]:
 
 
 def _occasioned(evidence: Evidence) -> Iterator[str]:
+    if evidence.served:
+        return
     if any(0 < len(it.pictures) <= evidence.flags.most_pictures for it in evidence.prompts):
         yield "images"
     if evidence.flags.speculation and evidence.run.engine == "vllm" and evidence.command != "lint":
@@ -53,10 +67,14 @@ def _occasioned(evidence: Evidence) -> Iterator[str]:
 
 def completed(results: Checks, command: str, engine: str, why: str) -> list[Check]:
     """Every check. `why` is the reason for those that have no result."""
+    # A server's decoding is held against its own prefill, which needs no reference.
+    own = {"decode": results["decode"]} if engine == "server" and "decode" in results else {}
     results = dict.fromkeys(CHECKS, skipped(why)) | results
     for names, reason in (_UNCLAIMED.get(it, ((), "")) for it in (command, engine)):
         results |= dict.fromkeys(names, not_applicable(reason))
-    return [Check(name=name, status=it.status, reason=it.reason) for name, it in results.items()]
+    return [
+        Check(name=name, status=it.status, reason=it.reason) for name, it in (results | own).items()
+    ]
 
 
 def borne_out(measured: Measurements) -> Checks:

@@ -17,14 +17,14 @@ def config_drift(case: Case) -> list[Problem]:
     return [Problem("config-drift", message, fix, evidence=evidence)]
 
 
-def prompt_drift(case: Case) -> list[Problem]:
+def prompt_drift(case: Case, whose: str = "QUANT's") -> list[Problem]:
     changed = case.measured.reencoded_prompts
     if not changed:
         return []
     return [
         Problem(
             "prompt-drift",
-            f"QUANT's tokenizer or chat template encodes {len(changed)} of {len(case.prompts)} "
+            f"{whose} tokenizer or chat template encodes {len(changed)} of {len(case.prompts)} "
             "prompts differently from the reference's.",
             "Copy the tokenizer files and the chat template from the reference.",
             spoils_answers=True,

@@ -7,9 +7,10 @@ from quantcheck._lint.run import Linted
 from quantcheck._options.flags import EngineFlags
 from quantcheck._prompts.rows import Prompt
 from quantcheck._recording.manifest import Manifest
-from quantcheck._schema.measurements import CheckResult, Crash, Measurements, Served
+from quantcheck._schema.measurements import CheckResult, Crash, Measurements
 from quantcheck._schema.problems import Problem
 from quantcheck._schema.report import Results, Run
+from quantcheck._schema.served import Served
 
 
 @dataclass(frozen=True, slots=True)

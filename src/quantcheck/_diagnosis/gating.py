@@ -63,7 +63,7 @@ def _budget_findings(results: Results, gate: Gate, baseline: Results | None) -> 
         # Here, so that lint does not wait for NumPy and SciPy.
         from quantcheck._diagnosis.baseline import regression_problems
 
-        broken += regression_problems(baseline, results.prompts)
+        broken += regression_problems(baseline, results)
     defects = {
         Problem(
             it.code,

@@ -43,11 +43,7 @@ def _read(evidence: Evidence) -> Reading:
     # Here, so that lint does not wait for NumPy and SciPy.
     from quantcheck._diagnosis import measured, served
 
-    return (
-        served.read(evidence.served, evidence.prompts)
-        if evidence.served
-        else measured.read(evidence)
-    )
+    return served.read(evidence, evidence.served) if evidence.served else measured.read(evidence)
 
 
 def _described(evidence: Evidence) -> Run:

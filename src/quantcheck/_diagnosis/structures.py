@@ -9,6 +9,7 @@ from quantcheck._diagnosis.symptoms import NO_REFERENCE_FIX
 from quantcheck._metrics.statistics import sign_test
 from quantcheck._prompts.replies import State, thinking_state, tool_call_state
 from quantcheck._prompts.rows import Prompt
+from quantcheck._prompts.schemas import schema_state
 from quantcheck._schema.problems import Problem
 from quantcheck._schema.report import Behaviour, Generation, Text
 
@@ -33,6 +34,13 @@ _CALLS = _Structure(
     "answers that call a tool have a call that does not parse",
     lambda answer, prompt: tool_call_state(answer.text, answer.stopped, prompt.tools or []),
 )
+_SCHEMAS = _Structure(
+    "tool calls that fit their schemas",
+    "broken-tool-calls",
+    "answers whose calls parse name a tool that was not offered, or break its schema",
+    lambda answer, prompt: schema_state(answer.text, answer.stopped, prompt.tools or []),
+)
+_STRUCTURES = (_THINKING, _CALLS, _SCHEMAS)
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +56,7 @@ def behaviours(generations: list[Generation], prompts: list[Prompt]) -> list[Beh
     """A row for each structure in use. It counts answers, less those cut off too soon to tell."""
     has_tools = any(prompt.tools for prompt in prompts)
     rows = []
-    for structure in (_THINKING, _CALLS):
+    for structure in _STRUCTURES:
         pairs = _pairs(structure, generations, prompts)
         is_used = any({it.reference, it.quantized} - {None, "absent"} for it in pairs)
         if is_used or (pairs and has_tools and structure is _CALLS):
@@ -58,7 +66,7 @@ def behaviours(generations: list[Generation], prompts: list[Prompt]) -> list[Beh
 
 def structure_problems(generations: list[Generation], prompts: list[Prompt]) -> list[Problem]:
     problems = []
-    for structure in (_THINKING, _CALLS):
+    for structure in _STRUCTURES:
         pairs = _pairs(structure, generations, prompts)
         row = _behaviour(structure, pairs)
         broken = row.quantized_begun - row.quantized_sound

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from quantcheck._checkpoint.headers import TensorInfo
-from quantcheck._lint.streaming import Bits, Reader
+from quantcheck._checkpoint.streaming import Bits, Reader
 from quantcheck._lint.survey import Survey
 from quantcheck._schema.problems import Problem
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from quantcheck._checkpoint.formats.layouts import stored_codes
 from quantcheck._checkpoint.headers import TensorInfo
-from quantcheck._lint.streaming import Bits, Reader
+from quantcheck._checkpoint.streaming import Bits, Reader
 from quantcheck._lint.survey import Survey
 from quantcheck._schema.problems import Problem
 

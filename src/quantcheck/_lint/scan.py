@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from quantcheck._checkpoint.headers import TensorInfo
-from quantcheck._lint.streaming import FLOATS, Bits, FloatBits, Reader, largest_magnitude
+from quantcheck._checkpoint.streaming import FLOATS, Bits, FloatBits, Reader, largest_magnitude
 from quantcheck._lint.survey import Survey
 
 _SAMPLE = 2048

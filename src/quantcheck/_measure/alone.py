@@ -40,6 +40,6 @@ def measure_alone(
             pictures.score_alone(session, album, sequences)
             found.ranges = session.ranges()
             session.ran("images")
-    spell(session.tokenizer, everything, [], found)
+    found.spellings = spell(session.tokenizer, everything, found.scores)
     found.checks = session.checks
     return found

@@ -1,6 +1,7 @@
 """Free generation: greedy for every prompt, and seeded sampling for some."""
 
 from quantcheck._engines.interface import Completion, Request
+from quantcheck._measure import planning
 from quantcheck._measure.session import Session
 from quantcheck._metrics.statistics import mean
 from quantcheck._options.presets import Preset
@@ -8,21 +9,12 @@ from quantcheck._prompts.markers import answer_text
 from quantcheck._prompts.rows import Prompt
 from quantcheck._schema.measurements import Answer
 
-# With nothing to answer, a model continues the first tokens of some texts instead.
-_CONTINUED_TEXTS, _CONTINUED_TOKENS = 12, 32
-
 
 def generate(
     session: Session, prompts: list[Prompt], prompt_ids: list[list[int]], preset: Preset
 ) -> list[Answer]:
     """For the prompts that have no picture."""
-    plain = {index: prompt_ids[index] for index, it in enumerate(prompts) if not it.pictures}
-    asked = {index: ids for index, ids in plain.items() if prompts[index].messages is not None}
-    asked = asked or {
-        index: ids[: min(_CONTINUED_TOKENS, len(ids) - 1)]
-        for index, ids in list(plain.items())[:_CONTINUED_TEXTS]
-        if not prompts[index].is_known_prose
-    }
+    asked = planning.to_answer(prompts, prompt_ids)
     if not asked:
         return []
     plan = [(index, False) for index in asked]

@@ -15,12 +15,13 @@ from quantcheck._options.flags import EngineFlags, EngineName
 from quantcheck._options.presets import Preset
 from quantcheck._prompts.rows import Prompt
 from quantcheck._prompts.sources import load_prompts
+from quantcheck._recording.manifest import Sequence
 from quantcheck._schema.measurements import Crash, Measurements, Speculation
 from quantcheck._schema.report import Model
 from quantcheck._scratch import scratch_folder
 
 OnProgress = Callable[[str, float | None], None]
-Task = Literal["record", "compare", "compiled", "speculate", "smoke"]
+Task = Literal["record", "compare", "compiled", "speculate", "smoke", "follow"]
 RESULT = "result.json"
 _KEPT_LOGS = 50
 
@@ -42,6 +43,8 @@ class Job(BaseModel):
     identity: Model | None = None
     streamed: bool = False
     speculation: Speculation | None = None
+    # For `follow`: another model's answers, whose hidden states go to `recording`.
+    followed: list[Sequence] = []
     # For a rerun: the flags of the run that it is to explain.
     failed_flags: EngineFlags | None = None
     # What must hold for the run that follows, checked before this engine starts.

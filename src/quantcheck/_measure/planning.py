@@ -10,6 +10,19 @@ _BATCH_TOKENS, _BATCH_SEQUENCES = 4096, 48
 _REPLAY_BYTES = 2**31
 # The first of the replayed sequences are also decoded together, as an odd batch.
 ODD_BATCH = 3
+# With nothing to answer, a model continues the first tokens of some texts instead.
+_CONTINUED_TEXTS, _CONTINUED_TOKENS = 12, 32
+
+
+def to_answer(prompts: list[Prompt], prompt_ids: list[list[int]]) -> dict[int, list[int]]:
+    """By prompt, of those that have no picture."""
+    plain = {index: prompt_ids[index] for index, it in enumerate(prompts) if not it.pictures}
+    asked = {index: ids for index, ids in plain.items() if prompts[index].messages is not None}
+    return asked or {
+        index: ids[: min(_CONTINUED_TOKENS, len(ids) - 1)]
+        for index, ids in list(plain.items())[:_CONTINUED_TEXTS]
+        if not prompts[index].is_known_prose
+    }
 
 
 def scored_sequences(

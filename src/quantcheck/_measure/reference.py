@@ -13,7 +13,7 @@ from quantcheck._measure.generation import generate
 from quantcheck._measure.session import Session
 from quantcheck._measure.side_files import record_side_files
 from quantcheck._measure.tower import record_tower
-from quantcheck._recording.manifest import Manifest
+from quantcheck._recording.manifest import Manifest, Sequence
 from quantcheck._recording.tensors import TensorFiles
 
 
@@ -63,6 +63,14 @@ def record_reference(
             _record_pictures(session, manifest, files, album)
     record_side_files(session, manifest, files, checkpoint)
     manifest.skipped = session.skipped
+
+
+def follow(session: Session, sequences: list[Sequence], files: TensorFiles) -> None:
+    with session.attempt("logits"):
+        for number, batch in enumerate(session.through("scoring", planning.batches(sequences))):
+            chosen = [sequences[index] for index in batch]
+            hidden = session.take(logits.checked_prefill(session, chosen, []), ["hidden"])["hidden"]
+            files.write(f"hidden-{number}", {"hidden": hidden[planning.scored_rows(chosen)[0]]})
 
 
 def _record_pictures(

@@ -4,7 +4,7 @@ from contextlib import suppress
 from typing import Any
 
 from quantcheck._recording.manifest import Sequence
-from quantcheck._schema.measurements import Measurements
+from quantcheck._schema.measurements import TokenScores
 
 # What a part of a character's bytes decodes to.
 _FRAGMENT = "\ufffd"
@@ -53,14 +53,11 @@ class Speller:
         return whole.removeprefix(lead)
 
 
-def spell(
-    tokenizer: Any, sequences: list[Sequence], replayed: list[list[int]], into: Measurements
-) -> None:
-    """Add the text of the scored tokens, of the models' choices and of the replayed tokens."""
-    speller = Speller(tokenizer)
+def spell(tokenizer: Any, sequences: list[Sequence], scores: list[TokenScores]) -> dict[int, str]:
+    """Add the text of the scored tokens. Gives that of the models' choices."""
+    speller, choices = Speller(tokenizer), set[int]()
     token_ids = {sequence.prompt: sequence.token_ids for sequence in sequences}
-    for score in into.scores:
+    for score in scores:
         score.text = speller.running(token_ids[score.prompt])[score.first_position :]
-        for choices in (*score.choices_reference, *score.choices_quantized):
-            into.spellings |= {it: speller.token(it) for it in choices}
-    into.replayed_text = [speller.running(ids) for ids in replayed]
+        choices.update(*score.choices_reference, *score.choices_quantized)
+    return {it: speller.token(it) for it in sorted(choices)}

@@ -12,7 +12,7 @@ from quantcheck._measure.albums import Album, both_albums, own_album
 from quantcheck._measure.alone import measure_alone
 from quantcheck._measure.candidate import measure_candidate, measure_compiled
 from quantcheck._measure.job import Job
-from quantcheck._measure.reference import record_reference
+from quantcheck._measure.reference import follow, record_reference
 from quantcheck._measure.session import Session
 from quantcheck._measure.speculation import measure_speculation
 from quantcheck._prompts.encode import encode_to_fit, load_tokenizer, require_room
@@ -56,6 +56,10 @@ def perform(job: Job, send: Callable[..., None]) -> Measurements:
         albums = both_albums(job, context, manifest)
         session = start(manifest.prompt_ids, *albums)
         return measure_candidate(session, manifest, files, checkpoint, *albums)
+    if job.recording and job.task == "follow":
+        session = start([it.token_ids for it in job.followed])
+        follow(session, job.followed, TensorFiles(job.recording))
+        return Measurements(engine=session.info, checks=session.checks)
     album = own_album(job, context)
     prompt_ids = _encode(job, checkpoint, tokenizer, album)
     session = start(prompt_ids, album)

@@ -9,6 +9,7 @@ from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
+from quantcheck._errors import QuantcheckError
 from quantcheck._options import values
 from quantcheck._options.option import Option
 
@@ -169,14 +170,24 @@ class OnReference:
     no_cache: Annotated[bool, Option("Run REF again, and cache nothing.", typed=bool)] = False
 
 
+@dataclass(frozen=True, kw_only=True)
+class OnServer:
+    model: Annotated[str | None, Option("Which of a server's models to ask.")] = None
+    timeout: Annotated[float, Option("Seconds to wait for a server's answer.", typed=float)] = 300.0
+
+    def require_unused(self) -> None:
+        if self.model is not None:
+            raise QuantcheckError("--model chooses among a server's models, and needs a URL.")
+
+
 def _model(metavar: str, help: str) -> Option:
     return Option(help, metavar, is_argument=True)
 
 
 @dataclass(frozen=True)
-class CompareOptions(OnModels, Linting, OnReference, Budgets, Workload):
+class CompareOptions(OnServer, OnModels, Linting, OnReference, Budgets, Workload):
     reference: Annotated[PathLike, _model("REF", "The bf16 model: a folder, Hub id or recording.")]
-    quantized: Annotated[PathLike, _model("QUANT", "The quantized model.")]
+    quantized: Annotated[PathLike, _model("QUANT|URL", "The quantized model, or its server.")]
 
 
 @dataclass(frozen=True)
@@ -192,11 +203,8 @@ class LintOptions(OnModels, Linting):
 
 
 @dataclass(frozen=True)
-class SmokeOptions(OnModels, Linting, Workload):
+class SmokeOptions(OnServer, OnModels, Linting, Workload):
     quantized: Annotated[PathLike, _model("QUANT|URL", "A folder, a Hub id, or a running server.")]
-    _: KW_ONLY
-    model: Annotated[str | None, Option("Which of a server's models to ask.")] = None
-    timeout: Annotated[float, Option("Seconds to wait for a server's answer.", typed=float)] = 300.0
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ def load_tokenizer(source: str, *, trust_remote_code: bool) -> Any:
     return AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code)
 
 
-def encode(prompt: Prompt, tokenizer: Any) -> list[int]:
+def encode(prompt: Prompt, tokenizer: Any, date: datetime = _TEMPLATE_DATE) -> list[int]:
     if prompt.token_ids is not None:
         return prompt.token_ids
     if prompt.messages is None:
@@ -27,7 +27,7 @@ def encode(prompt: Prompt, tokenizer: Any) -> list[int]:
         # A base model continues the conversation's text.
         text = "\n\n".join(map(message_text, prompt.messages)) + "\n\n"
         return list(tokenizer(text, verbose=False)["input_ids"])
-    text = rendered(prompt, tokenizer)
+    text = rendered(prompt, tokenizer, date=date)
     return list(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 
 
@@ -79,14 +79,16 @@ def _require_template_to_read(prompt: Prompt, tokenizer: Any) -> None:
             raise QuantcheckError("it has tools, and the model's chat template ignores them.")
 
 
-def rendered(prompt: Prompt, tokenizer: Any, template: str | None = None) -> str:
+def rendered(
+    prompt: Prompt, tokenizer: Any, template: str | None = None, date: datetime = _TEMPLATE_DATE
+) -> str:
     text = tokenizer.apply_chat_template(
         [for_template(message) for message in prompt.messages or ()],
         tools=prompt.tools,
         chat_template=template,
         add_generation_prompt=True,
         tokenize=False,
-        strftime_now=_TEMPLATE_DATE.strftime,
+        strftime_now=date.strftime,
         **prompt.chat_template_kwargs or {},
     )
     return str(text)

@@ -4,7 +4,7 @@ import ast
 import json
 import re
 import warnings
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from quantcheck._prompts import markers
 
@@ -15,16 +15,28 @@ _NAME = r"[\w.:-]++"
 _OPENERS = re.compile(f"({'|'.join(map(re.escape, markers.CALLS))})")
 # Mistral's, DeepSeek's and Kimi's layouts. DeepSeek V3 also has a type and a code fence.
 _NAME_THEN_JSON = re.compile(
-    rf"{_NAME}\s*(?:\[ARGS\]|{'|'.join(map(re.escape, markers.ARGUMENTS))})?"
-    rf"(?:{_NAME}\s*```json)?\s*(?=\{{)"
+    rf"(?P<first>{_NAME})\s*(?:\[ARGS\]|{'|'.join(map(re.escape, markers.ARGUMENTS))})?"
+    rf"(?:(?P<second>{_NAME})\s*```json)?\s*(?=\{{)"
 )
 # Qwen3-Coder's layout, and GLM's.
 _XML = re.compile(
-    rf"<function={_NAME}>(?>\s*<parameter={_NAME}>.*?</parameter>)*\s*</function>"
-    rf"|{_NAME}(?>\s*<arg_key>.*?</arg_key>\s*<arg_value>.*?</arg_value>)*",
+    rf"<function=({_NAME})>(?>\s*<parameter={_NAME}>.*?</parameter>)*\s*</function>"
+    rf"|({_NAME})(?>\s*<arg_key>.*?</arg_key>\s*<arg_value>.*?</arg_value>)*",
+    re.DOTALL,
+)
+_XML_PAIR = re.compile(
+    rf"<parameter=({_NAME})>(.*?)</parameter>"
+    r"|<arg_key>(.*?)</arg_key>\s*<arg_value>(.*?)</arg_value>",
     re.DOTALL,
 )
 _BARE_JSON = re.compile(r'\[?\s*\{\s*"(name|type"\s*:\s*"function)"')
+
+
+class Call(NamedTuple):
+    name: str
+    arguments: dict[str, Any]
+    # Every value is text, which a server converts by the schema.
+    is_text: bool = False
 
 
 def thinking_state(text: str, stopped: bool) -> State:
@@ -37,23 +49,29 @@ def thinking_state(text: str, stopped: bool) -> State:
 
 def tool_call_state(text: str, stopped: bool, tools: list[dict[str, Any]]) -> State:
     """Of the answer as a whole: one broken call breaks it."""
+    return read_calls(text, stopped, tools)[0]
+
+
+def read_calls(text: str, stopped: bool, tools: list[dict[str, Any]]) -> tuple[State, list[Call]]:
     if thinking_state(text, stopped) in ("broken", "cut"):
-        return "absent"
+        return "absent", []
     for end_of_thinking in markers.THINKING.values():
         text = text.rpartition(end_of_thinking)[2]
     _, *marked = _OPENERS.split(text)
-    calls = [
+    begun = [
         (markers.CALLS[opener], rest)
         for opener, rest in zip(marked[::2], marked[1::2], strict=True)
     ]
-    if not calls and _is_bare_call(text.strip(), tools):
-        calls = [(None, text)]
-    for number, (closer, rest) in enumerate(calls, start=1):
+    if not begun and _is_bare_call(text.strip(), tools):
+        begun = [(None, text)]
+    calls: list[Call] = []
+    for number, (closer, rest) in enumerate(begun, start=1):
         body, closed, _ = rest.partition(closer) if closer else (rest, "", "")
-        if (closed or not closer) and _parses(body.strip(), is_delimited=bool(closer)):
-            continue
-        return "broken" if closed or stopped or number < len(calls) else "cut"
-    return "sound" if calls else "absent"
+        parsed = _parsed(body.strip(), is_delimited=bool(closer)) if closed or not closer else []
+        if not parsed:
+            return "broken" if closed or stopped or number < len(begun) else "cut", calls
+        calls += parsed
+    return "sound" if calls else "absent", calls
 
 
 def _is_bare_call(text: str, tools: list[dict[str, Any]]) -> bool:
@@ -62,15 +80,23 @@ def _is_bare_call(text: str, tools: list[dict[str, Any]]) -> bool:
     return bool(tools) and (bool(_BARE_JSON.match(text)) or text.startswith(pythonic))
 
 
-def _parses(body: str, *, is_delimited: bool) -> bool:
+def _parsed(body: str, *, is_delimited: bool) -> list[Call]:
+    """Empty if it does not parse."""
     if named := _NAME_THEN_JSON.match(body):
         value, rest = _leading_json(body[named.end() :])
-        return value is not None and not (is_delimited and rest.strip("` \n"))
+        is_whole = value is not None and not (is_delimited and rest.strip("` \n"))
+        # Kimi's id for a call is `functions.NAME:NUMBER`.
+        name = re.sub(r"^functions\.|:\d+$", "", named["second"] or named["first"])
+        return [Call(name, value)] * is_whole
     value, rest = _leading_json(body)
+    if value is None and is_delimited and (marked := _XML.fullmatch(body)):
+        pairs = (("".join(it[::2]), "".join(it[1::2])) for it in _XML_PAIR.findall(body))
+        arguments = {key.strip(): it.strip() for key, it in pairs}
+        return [Call(marked[1] or marked[2], arguments, is_text=True)]
     if value is None:
-        return bool(is_delimited and _XML.fullmatch(body)) or _is_pythonic(body)
-    calls = value if isinstance(value, list) else [value]
-    return bool(calls) and all(map(_is_call, calls)) and not (is_delimited and rest.strip())
+        return _pythonic(body)
+    calls = list(map(_json_call, value if isinstance(value, list) else [value]))
+    return list(filter(None, calls)) if all(calls) and not (is_delimited and rest.strip()) else []
 
 
 def _leading_json(text: str) -> tuple[Any, str]:
@@ -81,21 +107,35 @@ def _leading_json(text: str) -> tuple[Any, str]:
     return value, text[end:]
 
 
-def _is_call(call: Any) -> bool:
+def _json_call(call: Any) -> Call | None:
     if not isinstance(call, dict) or not isinstance(call.get("name"), str):
-        return False
+        return None
     arguments = call.get("arguments", call.get("parameters", {}))
     if isinstance(arguments, str):
         arguments = _leading_json(arguments)[0]
-    return isinstance(arguments, dict)
+    return Call(call["name"], arguments) if isinstance(arguments, dict) else None
 
 
-def _is_pythonic(body: str) -> bool:
+def _pythonic(body: str) -> list[Call]:
     """`[weather(city="Oslo")]`. It is parsed, and never run."""
     try:
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse(body, mode="eval").body
+        nodes = tree.elts if isinstance(tree, ast.List) else [tree]
+        calls = [
+            Call(ast.unparse(it.func), {str(one.arg): _literal(one.value) for one in it.keywords})
+            for it in nodes
+            if isinstance(it, ast.Call)
+        ]
     except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return False
-    calls = tree.elts if isinstance(tree, ast.List) else [tree]
-    return bool(calls) and all(isinstance(call, ast.Call) for call in calls)
+        return []
+    return calls if len(calls) == len(nodes) else []
+
+
+def _literal(node: ast.expr) -> Any:
+    """Models write JSON's `true` in these too. What is neither stays text."""
+    try:
+        return ast.literal_eval(node)
+    except (ValueError, TypeError):
+        value, rest = _leading_json(ast.unparse(node))
+        return ast.unparse(node) if rest else value

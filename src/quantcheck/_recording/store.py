@@ -48,8 +48,10 @@ def read_manifest(folder: Path) -> Manifest:
     return Manifest.model_validate_json((folder / MANIFEST).read_bytes())
 
 
-def open_recording(folder: Path, *, within: str = "", was_cached: bool = False) -> Recording:
-    """Checks the files whose names start with `within`. Raises DamagedFileError."""
+def open_recording(
+    folder: Path, *, within: tuple[str, ...] = ("",), was_cached: bool = False
+) -> Recording:
+    """Checks the files whose names start with one of `within`. Raises DamagedFileError."""
     try:
         data = _plain_file(folder, MANIFEST).read_bytes()
         _require_readable_version(folder, data)

@@ -28,6 +28,7 @@ def report_markdown(results: Results) -> str:
     blocks = [
         *opening(results),
         table(Table("Figures", ("Figure", "Value", "Meaning"), statistics)),
+        table(tables.conditions(results)),
         table(tables.behaviours(results)),
         (table if results.command == "lint" else folded)(tables.parallel(results)),
         folded(tables.kl_by_kind(results)),

@@ -24,6 +24,10 @@ _SCOPES = {
         "text only",
         "Only its text was seen: neither its weights nor its loss were measured.",
     ),
+    "served": (
+        "weights not seen",
+        "Only its replies were seen: KL is estimated, and no layer or tensor was measured.",
+    ),
     "record": ("no QUANT yet", "Only the reference was run: no quantized model has been checked."),
 }
 
@@ -78,7 +82,9 @@ def gate(results: Results) -> str:
 
 
 def _kind(results: Results) -> str:
-    return "server" if results.run.engine == "server" else results.command
+    if results.run.engine != "server":
+        return results.command
+    return "served" if results.logits else "server"
 
 
 def relation(results: Results) -> str:
@@ -135,15 +141,18 @@ def statistics(results: Results) -> list[Statistic]:
         interval = "" if low is None or high is None else f"; 95% interval {low:.3g} to {high:.3g}"
         if logits.kl_floor is not None:
             interval += f"; rounding alone gives {logits.kl_floor:.2g}"
+        if not logits.is_exact:
+            interval += f"; it is at least {number(logits.kl_lower_bound)}"
+        marked = "" if logits.is_exact else ", estimated"
         perplexities = (logits.perplexity_reference, logits.perplexity_quantized)
         found += [
             Statistic(
-                "Mean KL",
+                f"Mean KL{marked}",
                 number(logits.kl_mean),
                 f"How far its predictions are from the reference's, in nats. 0 is equal{interval}",
             ),
             Statistic(
-                "p99 KL",
+                f"p99 KL{marked}",
                 number(logits.kl_p99),
                 f"One token in a hundred is worse than this, of {logits.tokens:,} scored",
             ),
@@ -153,11 +162,15 @@ def statistics(results: Results) -> list[Statistic]:
                 "How often both models rank the same token first",
             ),
             Statistic(
-                "Perplexity",
+                "Perplexity" + marked * is_on_its_own_text(results),
                 " → ".join(map(number, perplexities)),
                 "The reference's, then its own. Lower is better",
             ),
         ]
+    if (server := results.server) and server.same_answers is not None:
+        start = f"; on average, the first {percent(server.shared_start)} of one does"
+        meant = f"How many greedy answers equal the reference's{start}"
+        found.append(Statistic("Same answers", percent(server.same_answers), meant))
     if drafts := results.speculation:
         rates = [it for it in (drafts.reference, drafts.quantized) if it is not None]
         whose = "The reference's share, then its own" if rates[1:] else "Its share"
@@ -170,6 +183,10 @@ def statistics(results: Results) -> list[Statistic]:
             share = f"{ours.weight_bytes / theirs.weight_bytes:.0%} of the reference's, on disk"
         found.append(Statistic("Weights", size(ours.weight_bytes), share))
     return found
+
+
+def is_on_its_own_text(results: Results) -> bool:
+    return results.server is not None and results.server.scoring == "generated"
 
 
 def notable_answers(results: Results) -> list[Generation]:

@@ -31,7 +31,7 @@ def command(results: Results) -> str:
 
 
 def what_was_run(results: Results) -> Table:
-    run = results.run
+    run, server = results.run, results.server
     prompts = ", ".join(f"{key.replace('_', ' ')}: {value}" for key, value in run.prompts.items())
     rows = {
         "Command": f"quantcheck {run.quantcheck} {results.command}",
@@ -40,6 +40,9 @@ def what_was_run(results: Results) -> Table:
         "Reference": _model(run.reference) if run.reference else None,
         "Format": run.format,
         "Engine": " ".join(filter(None, (run.engine, run.version))),
+        "Model root": server and server.root,
+        "Requests": server and f"{server.requests:,}",
+        "Scored by": server and server.scoring and f"{server.scoring}, top {server.top_tokens}",
         "Rules for vLLM": run.vllm_version,
         "Device": run.device,
         "KV cache": run.kv_cache_dtype,
@@ -51,7 +54,7 @@ def what_was_run(results: Results) -> Table:
         "Checks that ran": ", ".join(it.name for it in results.checks if it.status == "ran")
         or "none",
     }
-    return Table("What was run", ("Item", "Value"), [(k, v) for k, v in rows.items() if v])
+    return Table("What was run", ("Item", "Value"), [(k, str(v)) for k, v in rows.items() if v])
 
 
 def not_exercised(results: Results) -> Table:
@@ -88,6 +91,15 @@ def parallel(results: Results) -> Table:
     ]
     headers = ("Ranks", "Can be split", "Why not")
     return Table("Tensor-parallel sizes", headers, rows, "Predicted from the files, and not run.")
+
+
+def conditions(results: Results) -> Table:
+    rows = [
+        (it.name, str(it.requests), _measured(it.kl, ".2g"), _measured(it.limit, ".2g"))
+        for it in (results.server.conditions if results.server else ())
+    ]
+    note = "The server against itself: each request under the condition, and its like without."
+    return Table("Serving checks", ("Condition", "Requests", "Typical KL", "Limit"), rows, note)
 
 
 def behaviours(results: Results) -> Table:

@@ -7,7 +7,7 @@ from rich.table import Table
 from rich.text import Text
 
 from quantcheck._render import chart
-from quantcheck._render.summary import coverage, relation, unseen
+from quantcheck._render.summary import coverage, is_on_its_own_text, relation, unseen
 from quantcheck._render.text import number, printable, shortened
 from quantcheck._schema.report import Finding, Generation, Logits, Parallel, Results
 
@@ -107,11 +107,20 @@ def _figures(results: Results, width: int) -> RenderableType | None:
     table = _grid()
     if results.logits:
         table.add_row(Text("KL", "bold"), Text(_kl_line(results.logits)))
-        table.add_row(Text("top-1", "bold"), Text(_agreement_line(results.logits)))
+        table.add_row(
+            Text("top-1", "bold"),
+            Text(_agreement_line(results.logits) + ", estimated" * is_on_its_own_text(results)),
+        )
         if results.logits.kl_mean and len(kinds := results.logits.by_kind) > 1:
             worst_first = sorted(kinds, key=lambda part: -(part.kl_mean or 0))
             parts = ", ".join(f"{part.name} {number(part.kl_mean, '.2g')}" for part in worst_first)
             table.add_row(Text("by kind", "bold"), Text(shortened(parts, max(20, width - 12))))
+    if (server := results.server) and server.same_answers is not None:
+        said = f"{server.same_answers:.0%} equal the reference's; they share its first "
+        table.add_row(Text("answers", "bold"), Text(said + number(server.shared_start, ".0%")))
+    if server and (rows := [it for it in server.conditions if it.kl is not None]):
+        said = ", ".join(f"{it.name} {number(it.kl, '.2g')}" for it in rows)
+        table.add_row(Text("serving", "bold"), Text(printable(f"KL from itself: {said}")))
     if covered := coverage(results):
         table.add_row(Text("tensors", "bold"), Text(covered))
     if results.parallel and results.command == "lint":
@@ -160,6 +169,8 @@ def _kl_line(logits: Logits) -> str:
     floor = "" if logits.kl_floor is None else f"floor {logits.kl_floor:.2g}, "
     if logits.kl_mean is None:
         return f"not finite, over {logits.tokens:,} tokens"
+    if not logits.is_exact:
+        interval = f" estimated{interval}, at least {number(logits.kl_lower_bound)}"
     return (
         f"{number(logits.kl_mean)}{interval}, p99 {number(logits.kl_p99)}, "
         f"max {number(logits.kl_max)}, {floor}{logits.tokens:,} tokens"
@@ -208,8 +219,10 @@ def _footer(results: Results) -> Text | None:
         )
         return Text(printable(" · ".join(filter(None, judged))), "dim")
     engine = " ".join(filter(None, (run.engine, run.version)))
-    facts = (engine, run.device, run.dtype, run.format, f"{run.seconds:.0f} s")
-    return Text(printable(" · ".join(filter(None, facts))), "dim") if run.device else None
+    server = results.server
+    asked = (server.root, f"{server.requests:,} requests") if server else ()
+    facts = (engine, run.device, run.dtype, run.format, *asked, f"{run.seconds:.0f} s")
+    return Text(printable(" · ".join(filter(None, facts))), "dim") if run.device or asked else None
 
 
 def _grid() -> Table:

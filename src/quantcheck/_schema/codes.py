@@ -22,6 +22,10 @@ CODES = {
     "non-finite": Code("defect", "unknown"),
     "fp16-overflow": Code("defect", "dtype"),
     "decode-diverges": Code("defect", "engine"),
+    "prefix-cache-diverges": Code("defect", "engine"),
+    "later-turn-diverges": Code("defect", "engine"),
+    "load-diverges": Code("defect", "engine"),
+    "long-prompt-diverges": Code("defect", "engine"),
     "engine-crash": Code("defect", "unknown"),
     "damaged-file": Code("defect"),
     "kv-cache-corrupts": Code("defect", "kv-cache"),
@@ -91,5 +95,12 @@ ENGINE_CHECKS = (
 )
 LINT_CHECKS = ("lint-tensors", "lint-format", "lint-values", "lint-reference")
 CHECKS = (*ENGINE_CHECKS, *LINT_CHECKS, "coverage")
-# A report lists these only if its prompts have pictures, or its flags ask for speculation.
-OCCASIONAL_CHECKS = ("images", "speculation")
+SERVING_CHECKS = ("prefix-cache", "later-turn", "load", "decode", "long-prompt")
+# A report lists these only if its prompts have pictures, its flags ask for speculation, or it is
+# of a server.
+OCCASIONAL_CHECKS = (
+    "images",
+    "speculation",
+    "prompt",
+    *(it for it in SERVING_CHECKS if it not in CHECKS),
+)

@@ -58,21 +58,6 @@ class Answer(Record):
     surprisal: float
 
 
-class Served(Record):
-    """What came of the requests to a server."""
-
-    asked: int = 0
-    answers: list[Answer] = []
-    # For each request that the server took and failed on.
-    errors: list[str] = []
-    # Why the rest got no answer.
-    silence: str | None = None
-    # These requests were answered only when sent again without asking for logprobs.
-    not_finite: int = 0
-    refused_logprobs: list[str] = []
-    passing_errors: list[str] = []
-
-
 class Range(Record):
     """The largest finite magnitude at a site, and how many values were not finite."""
 

@@ -10,6 +10,7 @@ FORMAT_VERSION = 1
 Verdict = Literal["pass", "warn", "inconclusive", "fail"]
 Severity = Literal["info", "warn", "fail"]
 Status = Literal["ran", "skipped", "not-applicable"]
+Scoring = Literal["prompt_logprobs", "echo", "generated"]
 
 
 def _strict(value: Any) -> Any:
@@ -95,6 +96,9 @@ class Logits(_Entry):
     kl_answers: Figure = None
     kl_decode: Figure = None
     kl_floor: Figure = None
+    # If not, KL and QUANT's entropy are estimated from a server's top tokens.
+    is_exact: bool = True
+    kl_lower_bound: Figure = None
     entropy_reference: Figure = None
     entropy_quantized: Figure = None
     by_kind: list[Slice] = []
@@ -233,6 +237,28 @@ class Parallel(_Entry):
     reason: str | None = None
 
 
+class Condition(_Entry):
+    """A server against itself, under one condition of serving."""
+
+    name: str
+    requests: int
+    kl: Figure
+    limit: Figure
+
+
+class Server(_Entry):
+    # As it names its own release, and the checkpoint that it loaded.
+    version: str | None = None
+    root: str | None = None
+    requests: int = 0
+    scoring: str | None = None
+    top_tokens: int = 0
+    # Of the greedy answers: the share that equal the reference's, and how much of each does.
+    same_answers: Figure = None
+    shared_start: Figure = None
+    conditions: list[Condition] = []
+
+
 class Model(_Entry):
     source: str
     revision: str | None = None
@@ -292,6 +318,7 @@ class Results(_Entry):
     generations: list[Generation] = []
     behaviours: list[Behaviour] = []
     speculation: Acceptance | None = None
+    server: Server | None = None
     parallel: list[Parallel] = []
     checks: list[Check] = []
     coverage: Coverage | None = None

@@ -6,9 +6,9 @@ from dataclasses import replace
 from quantcheck._checkpoint.files import Checkpoint, read_checkpoint
 from quantcheck._checkpoint.locate import locate
 from quantcheck._diagnosis import coverage, reruns
-from quantcheck._diagnosis.baseline import require_comparable
 from quantcheck._diagnosis.engine import skip_reason
 from quantcheck._diagnosis.evidence import Evidence
+from quantcheck._engines.server import is_url
 from quantcheck._errors import DamagedFileError
 from quantcheck._lint.drift.sketches import paired
 from quantcheck._measure.job import EngineFailedError
@@ -19,22 +19,19 @@ from quantcheck._preflight.pairing import require_related
 from quantcheck._prompts.encode import require_room
 from quantcheck._recording.manifest import Manifest
 from quantcheck._report import Report, load_baseline
-from quantcheck._schema.report import Model
 from quantcheck._workflows.bench import Bench, set_up
 from quantcheck._workflows.linting import damaged, release_at_hand
-from quantcheck._workflows.live_reference import LiveReference
-from quantcheck._workflows.recorded_reference import RecordedReference, names_a_recording
+from quantcheck._workflows.references import Reference, identified, opening, reference_of
 from quantcheck._workflows.running import lint_first, measure, rerun, speculate
-from quantcheck._workflows.settings import asking, noting, preset_of, prompts_of, settle
-
-_Reference = LiveReference | RecordedReference
+from quantcheck._workflows.settings import noting, settle
 
 
 @takes(CompareOptions)
 def compare(given: CompareOptions) -> Report:
     """Compare a quantized model with its reference. Each is a folder or a Hub id.
 
-    A folder that `record` wrote may stand in for the reference.
+    A folder that `record` wrote may stand in for the reference, and a server's URL for the
+    quantized model. `model` and `timeout` (seconds for one answer) are for a URL.
 
     The keywords are the options of `quantcheck compare`, with its engine flags spelled as
     `dtype`, `kv_cache_dtype`, `tensor_parallel_size` and so on. `engine_args` is what follows `--`
@@ -44,26 +41,19 @@ def compare(given: CompareOptions) -> Report:
     Returns a Report for every verdict, and raises QuantcheckError only where there is none.
     """
     models = [os.fspath(given.reference), os.fspath(given.quantized)]
+    if is_url(models[1]):
+        from quantcheck._workflows.serving import compare_server
+
+        return compare_server(given, *models)
+    given.require_unused()
     settings = settle(given, models)
     chosen, gate = settings.chosen, settings.gate
     release, baseline = release_at_hand(chosen), load_baseline(gate.baseline)
     bench = set_up(chosen.engine, progress=chosen.progress, no_cache=chosen.no_cache)
-    recorded = RecordedReference(models[0]) if names_a_recording(models[0]) else None
-    if recorded:
-        recorded.require_matching(chosen)
-        # A policy's ref-args were for `record`.
-        settings = replace(settings, ref_flags=settings.flags.for_reference())
-    rows = [] if recorded else prompts_of(chosen, preset_of(chosen))
+    ref, settings = reference_of(models[0], bench, settings)
     place = locate(models[1], with_code=settings.flags.trusts_code)
-    ref = recorded or LiveReference(
-        models[0], bench, settings.ref_flags, chosen, rows, settings.flags
-    )
-    evidence = replace(
-        settings.opening(["compare", *models], models[1], bench.engine), baseline=baseline
-    )
-    evidence = asking(evidence, ref.prompts_source, ref.prompts, ref.preset)
-    evidence = noting(
-        evidence, reference=Model(source=ref.checkpoint.source, revision=ref.checkpoint.revision)
+    evidence = opening(
+        settings.opening(["compare", *models], models[1], bench.engine), ref, baseline
     )
 
     try:
@@ -76,16 +66,11 @@ def compare(given: CompareOptions) -> Report:
 
 
 def _run(
-    evidence: Evidence, bench: Bench, ref: _Reference, quant: Checkpoint, gate: Gate
+    evidence: Evidence, bench: Bench, ref: Reference, quant: Checkpoint, gate: Gate
 ) -> Evidence:
     """Record, measure, and run again."""
-    flags, identity = evidence.flags, ref.identify()
-    evidence = noting(
-        evidence, reference=identity, quantized=bench.identify("quantized", quant, flags)
-    )
-    if evidence.baseline is not None:
-        length = ref.preset.max_new_tokens if any(it.messages for it in ref.prompts) else None
-        require_comparable(evidence.baseline, identity, {it.digest for it in ref.prompts}, length)
+    flags, (evidence, identity) = evidence.flags, identified(evidence, ref)
+    evidence = noting(evidence, quantized=bench.identify("quantized", quant, flags))
     job = bench.job("compare", quant, flags, ref.preset, ref.prompts)
     context = flags.max_model_len or quant.context
     try:

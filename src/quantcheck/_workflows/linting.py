@@ -19,7 +19,7 @@ from quantcheck._render.progress import showing_progress
 from quantcheck._report import Report
 from quantcheck._schema.problems import NEWEST, Problem, Release
 from quantcheck._schema.report import Model
-from quantcheck._workflows.recorded_reference import RecordedReference, names_a_recording
+from quantcheck._workflows.recorded_reference import FOR_LINT, RecordedReference, names_a_recording
 from quantcheck._workflows.settings import noting, settle
 
 
@@ -40,7 +40,7 @@ def lint(given: LintOptions) -> Report:
 
     place, ref = locate(source, with_code=trust, with_weights=not given.headers_only), None
     if base is not None and names_a_recording(base):
-        ref = RecordedReference(base, with_activations=False).checkpoint
+        ref = RecordedReference(base, FOR_LINT).checkpoint
     elif base is not None:
         with blaming_the_reference():
             # Its few unquantized tensors are read where they lie.

@@ -9,8 +9,10 @@ from quantcheck._checkpoint.dtypes import published_dtype
 from quantcheck._checkpoint.files import Checkpoint, read_checkpoint
 from quantcheck._checkpoint.locate import locate
 from quantcheck._engines.discovery import installed_versions
-from quantcheck._errors import QuantcheckError, blaming_the_reference
-from quantcheck._measure.job import EngineFailedError, Job, speculating
+from quantcheck._errors import QuantcheckError, UnmeasurableError, blaming_the_reference
+from quantcheck._measure.job import EngineFailedError, Job, Task, speculating
+from quantcheck._measure.planning import batches
+from quantcheck._measure.serving.recorded import Rows, hidden_states
 from quantcheck._options.declared import Workload
 from quantcheck._options.flags import EngineFlags
 from quantcheck._preflight import memory
@@ -20,6 +22,7 @@ from quantcheck._preflight.placement import Placement, place_reference
 from quantcheck._prompts.rows import Prompt
 from quantcheck._prompts.sources import source_name
 from quantcheck._recording.cache import cached_recording, recording_key, recordings_folder
+from quantcheck._recording.manifest import Sequence
 from quantcheck._recording.store import Recording
 from quantcheck._schema.report import Model
 from quantcheck._scratch import scratch_folder
@@ -47,12 +50,12 @@ class LiveReference:
             self.checkpoint: Checkpoint = read_checkpoint(located)
         flags = replace(flags, dtype=flags.dtype or published_dtype(self.checkpoint))
         require_usable(flags, bench.engine, self.checkpoint, on_cpu=bench.on_cpu)
-        self._bench, self.preset = bench, preset_of(chosen)
+        self.preset = preset_of(chosen)
         self.prompts_source = source_name(chosen.prompts)
         self._place: Placement = place_reference(
             self.checkpoint, flags, bench.engine, bench.hardware
         )
-        self.shortage = self._place.shortage
+        self.shortage, self._bench = self._place.shortage, replace(bench, engine=self._place.engine)
         with blaming_the_reference():
             both, streamed = (flags, next_flags), self._place.streamed
             prompts = with_pictures(prompts, self.preset, self.checkpoint, *both, streamed=streamed)
@@ -77,16 +80,28 @@ class LiveReference:
         next_context: int | None = None,
     ) -> Iterator[Recording]:
         """Raises EngineFailedError if the machine is at fault, and QuantcheckError if REF is."""
-        bench = replace(self._bench, engine=self._place.engine)
-        job = bench.job("record", self.checkpoint, self._place.flags, self.preset, self.prompts)
-        job.identity, job.streamed, job.next_context = identity, self._place.streamed, next_context
-        job.next_flags = next_flags
+        bench, job = self._bench, self.job("record", self.prompts)
+        job.identity, job.next_context, job.next_flags = identity, next_context, next_flags
         with ExitStack() as stack:
             root = recordings_folder()
             if not bench.uses_cache:
                 root = stack.enter_context(scratch_folder()) / "recordings"
             key = _key(job, identity, bench)
             yield stack.enter_context(cached_recording(root, key, lambda it: _run(bench, job, it)))
+
+    def job(self, task: Task, prompts: list[Prompt]) -> Job:
+        job = self._bench.job(task, self.checkpoint, self._place.flags, self.preset, prompts)
+        return job.model_copy(update={"streamed": self._place.streamed})
+
+    def follow(self, sequences: list[Sequence]) -> dict[int, Rows]:
+        """Its last hidden states on another model's text, by prompt."""
+        with scratch_folder() as folder:
+            job = self.job("follow", []).model_copy(
+                update={"followed": sequences, "recording": folder}
+            )
+            if failed := self._bench.run("reference", job).checks.get("logits"):
+                raise UnmeasurableError(failed.reason)
+            return hidden_states(folder, [[sequences[n] for n in it] for it in batches(sequences)])
 
 
 def _key(job: Job, identity: Model, bench: Bench) -> str:

@@ -17,15 +17,18 @@ from quantcheck._recording.store import Recording, open_recording
 from quantcheck._schema.report import Model
 from quantcheck._workflows.settings import prompts_of
 
+# How the names start of the files that each use reads.
+FOR_LINT = (f"{STAND_IN}/",)
+FOR_A_SERVER = (*FOR_LINT, "head.", "hidden-")
+
 
 class RecordedReference:
     shortage = None
 
-    def __init__(self, source: str, *, with_activations: bool = True) -> None:
-        """Without `with_activations`, only the files that lint reads are checked."""
+    def __init__(self, source: str, within: tuple[str, ...]) -> None:
+        """Only the files whose names start with one of `within` are checked."""
         folder, self._source = Path(source).expanduser().resolve(), source
         try:
-            within = "" if with_activations else f"{STAND_IN}/"
             self._recording = open_recording(folder, within=within, was_cached=True)
             manifest = self._recording.manifest
             if f"{STAND_IN}/config.json" not in manifest.files:

@@ -20,9 +20,9 @@ from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._checkpoint.formats.base import Format
 from quantcheck._checkpoint.headers import WIDE_FLOATS, TensorInfo
 from quantcheck._checkpoint.side_parts import canonical
+from quantcheck._checkpoint.streaming import Reader
 from quantcheck._lint.drift.pairing import BLOCK_ELEMENTS, Floats, Pairing, float_blocks, is_dead
 from quantcheck._lint.drift.tensors import compared_names
-from quantcheck._lint.streaming import Reader
 from quantcheck._lint.survey import Survey
 
 _WIDTH = 512

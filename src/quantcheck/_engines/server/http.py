@@ -24,7 +24,7 @@ class ServerFailedError(Exception):
 
 
 class RefusedError(QuantcheckError):
-    """The server found the request wrong."""
+    """The server found the request wrong, or has no such route."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,25 +47,30 @@ class Connection:
         self._key = next(filter(None, map(os.environ.get, _KEY_VARIABLES)), "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise QuantcheckError("The API key in the environment is not plain ASCII.")
+        self.sent = 0
         self._trust = httpx.create_ssl_context()
 
-    async def request(self, path: str, body: dict[str, Any] | None = None) -> Any:
+    async def request(
+        self, path: str, body: dict[str, Any] | None = None, at_root: bool = False
+    ) -> Any:
         """Raises UnmeasurableError if the server stays busy or silent."""
+        url = (self.url.removesuffix("/v1") if at_root else self.url) + path
         try:
             with anyio.fail_after(self._timeout):
-                reply = await self._exchange(path, body)
+                reply = await self._exchange(url, body)
                 for wait in _WAITS:
                     if reply.status in _BUSY:
                         asked = reply.retry_after
                         is_seconds = asked.isascii() and asked.isdigit()
                         await anyio.sleep(min(float(asked) if is_seconds else wait, _LONGEST_WAIT))
-                        reply = await self._exchange(path, body)
+                        reply = await self._exchange(url, body)
         except TimeoutError:
             raise UnmeasurableError(
                 f"{self.url} gave no answer in {self._timeout:g} seconds"
             ) from None
         said = f"HTTP {reply.status}: {self.clean(reply.text)[:300]}"
-        if reply.status in (401, 403):
+        # A proxy may keep all but the API's own routes to itself.
+        if reply.status in (401, 403) and not at_root:
             raise QuantcheckError(
                 f"{self.url} refused the key. Set QUANTCHECK_API_KEY to the right one."
             )
@@ -76,24 +81,25 @@ class Connection:
         if reply.status >= 500:
             raise ServerFailedError(said)
         if reply.status >= 300:
-            raise RefusedError(f"{self.url}{path} answered {said}")
+            raise RefusedError(f"{url} answered {said}")
         try:
             return parse_json(reply.text)
         except ValueError:
-            raise QuantcheckError(f"{self.url}{path} did not answer with JSON.") from None
+            raise RefusedError(f"{url} did not answer with JSON.") from None
 
     def clean(self, text: str) -> str:
         """A server's words, without the key or the lone surrogates that JSON can carry."""
         text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
         return text.replace(self._key, "***") if self._key else text
 
-    async def _exchange(self, path: str, body: dict[str, Any] | None) -> _Reply:
+    async def _exchange(self, url: str, body: dict[str, Any] | None) -> _Reply:
+        self.sent += 1
         headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
         timeout, data = httpx.Timeout(None, connect=_CONNECT_SECONDS), bytearray()
         try:
             async with (
                 httpx.AsyncClient(verify=self._trust, timeout=timeout, headers=headers) as client,
-                client.stream("POST" if body else "GET", self.url + path, json=body) as reply,
+                client.stream("POST" if body else "GET", url, json=body) as reply,
             ):
                 async for chunk in reply.aiter_bytes():
                     data += chunk

@@ -1,0 +1,5 @@
+"""A running OpenAI-compatible server."""
+
+
+def is_url(source: str) -> bool:
+    return source.lower().startswith(("http://", "https://"))

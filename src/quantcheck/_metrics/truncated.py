@@ -1,0 +1,56 @@
+"""KL where only the likeliest tokens of one side are known, or of both."""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+_Token = TypeVar("_Token")
+# Logprobs come in float32, so a sum of chances is not known more closely than this.
+_LEAST_CHANCE = 1e-7
+
+
+class Estimate(NamedTuple):
+    kl: float
+    lower_bound: float
+    entropy: float
+
+
+def estimate(p: Floats, q: Floats, others: Floats, entropy: float) -> Estimate:
+    """KL(p || q) and q's entropy, from both sides' logprobs for q's likeliest tokens.
+
+    `others` are p's for its own likeliest, where q gave none, and `entropy` is p's. All other
+    tokens as one make a lower bound. The estimate takes log(p / q) to vary among them as it does
+    among those that are known, which adds half of that variance.
+    """
+    if not (len(q) and np.isfinite(q).all()):
+        return Estimate(math.nan, math.nan, math.nan)
+    spread = float(np.var(p - q))
+    # None of the rest has more chance than the last that was given. Where p's share of the rest
+    # would need more, that limit is the least that it costs.
+    ceiling = np.sort(q)[min(1, len(q) - 1)]
+    capped = others[others + math.log(_rest(q) / _rest(p)) > ceiling]
+    p, q = np.append(p, capped), np.append(q, np.full(len(capped), ceiling))
+    p_rest, q_rest = _rest(p), _rest(q)
+    bound = max(0.0, float(np.exp(p) @ (p - q)) + p_rest * math.log(p_rest / q_rest))
+    within_rest = max(0.0, (entropy + float(np.exp(p) @ p)) / p_rest + math.log(p_rest))
+    own = q_rest * (min(within_rest, -math.log(_LEAST_CHANCE)) - math.log(q_rest))
+    return Estimate(bound + p_rest * spread / 2, bound, own - float(np.exp(q) @ q))
+
+
+def kl_between(p: Mapping[_Token, float], q: Mapping[_Token, float]) -> float:
+    """From each side's likeliest tokens. One that q lacks gets the most that it can have."""
+    if not all(map(math.isfinite, (*p.values(), *q.values()))):
+        return math.nan
+    ceiling = min(*q.values(), math.log(_rest(np.array([*q.values()]))))
+    ours = np.array([*p.values()])
+    theirs = np.array([q.get(token, min(ceiling, it)) for token, it in p.items()])
+    rest = _rest(ours) * math.log(_rest(ours) / max(_rest(theirs), _LEAST_CHANCE))
+    return max(0.0, float(np.exp(ours) @ (ours - theirs)) + rest)
+
+
+def _rest(logprobs: Floats) -> float:
+    return max(_LEAST_CHANCE, 1 - float(np.exp(logprobs).sum()))

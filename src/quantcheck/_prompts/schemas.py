@@ -1,0 +1,34 @@
+"""Tool calls against the schemas of the tools that were offered."""
+
+from contextlib import suppress
+from typing import Any
+
+from quantcheck._files import parse_json
+from quantcheck._prompts.replies import Call, State, read_calls
+
+
+def schema_state(text: str, stopped: bool, tools: list[dict[str, Any]]) -> State:
+    """Of an answer whose calls parse."""
+    state, calls = read_calls(text, stopped, tools)
+    if state != "sound" or not tools:
+        return "absent"
+    schemas = {it["function"]["name"]: it["function"].get("parameters") or {} for it in tools}
+    fits = (it.name in schemas and _fits(it, schemas[it.name]) for it in calls)
+    return "sound" if all(fits) else "broken"
+
+
+def _fits(call: Call, schema: Any) -> bool:
+    from jsonschema.validators import Draft202012Validator, validator_for
+    from referencing import Registry
+
+    try:
+        # With a registry of its own, it fetches no `$ref` from elsewhere.
+        validator = validator_for(schema, Draft202012Validator)(schema, registry=Registry())
+        arguments = dict(call.arguments)
+        for error in list(validator.iter_errors(arguments)) if call.is_text else ():
+            for name in list(error.path)[:1]:
+                with suppress(ValueError):
+                    arguments[str(name)] = parse_json(call.arguments[str(name)])
+        return validator.is_valid(arguments)
+    except Exception:  # A schema that is not one, such as "type": "dict", can hold no call to it.
+        return True

@@ -1,0 +1,47 @@
+"""The reference of a comparison, whether its weights are here or a recording stands in."""
+
+from dataclasses import replace
+from typing import TypeVar
+
+from quantcheck._diagnosis.evidence import Evidence
+from quantcheck._options.declared import CompareOptions
+from quantcheck._schema.report import Model, Results
+from quantcheck._workflows.bench import Bench
+from quantcheck._workflows.live_reference import LiveReference
+from quantcheck._workflows.recorded_reference import RecordedReference, names_a_recording
+from quantcheck._workflows.settings import Settings, asking, noting, preset_of, prompts_of
+
+Reference = LiveReference | RecordedReference
+_Options = TypeVar("_Options", bound=CompareOptions)
+
+
+def reference_of(
+    source: str, bench: Bench, settings: Settings[_Options], files: tuple[str, ...] = ("",)
+) -> tuple[Reference, Settings[_Options]]:
+    """Of a recording, the files whose names start with one of `files` are checked."""
+    chosen = settings.chosen
+    if not names_a_recording(source):
+        rows = prompts_of(chosen, preset_of(chosen))
+        live = LiveReference(source, bench, settings.ref_flags, chosen, rows, settings.flags)
+        return live, settings
+    recorded = RecordedReference(source, files)
+    recorded.require_matching(chosen)
+    # A policy's ref-args were for `record`.
+    return recorded, replace(settings, ref_flags=settings.flags.for_reference())
+
+
+def opening(evidence: Evidence, ref: Reference, baseline: Results | None) -> Evidence:
+    named = Model(source=ref.checkpoint.source, revision=ref.checkpoint.revision)
+    evidence = asking(evidence, ref.prompts_source, ref.prompts, ref.preset)
+    return replace(noting(evidence, reference=named), baseline=baseline)
+
+
+def identified(evidence: Evidence, ref: Reference) -> tuple[Evidence, Model]:
+    """With the reference's hashes, by which a baseline that can't be compared is refused."""
+    identity = ref.identify()
+    if evidence.baseline is not None:
+        from quantcheck._diagnosis.baseline import require_comparable  # It imports SciPy.
+
+        length = ref.preset.max_new_tokens if any(it.messages for it in ref.prompts) else None
+        require_comparable(evidence.baseline, identity, {it.digest for it in ref.prompts}, length)
+    return noting(evidence, reference=identity), identity

@@ -1,0 +1,38 @@
+"""A vLLM plugin whose worker goes wrong under the condition that the file PLANTED_FAULT names."""
+
+import os
+from pathlib import Path
+
+import torch
+
+_MODULE = "layers.2.mlp.down_proj"
+_LONG = 600
+
+
+def register():
+    from vllm.v1.worker.gpu_worker import Worker
+
+    execute, hit, planted = Worker.execute_model, set(), Path(os.environ["PLANTED_FAULT"])
+
+    def execute_model(worker, scheduled, *rest, **named):
+        new, old = scheduled.scheduled_new_reqs, scheduled.scheduled_cached_reqs
+        hit.update(it.req_id for it in new if it.num_computed_tokens)
+        counts = scheduled.num_scheduled_tokens
+        holds = {
+            "prefix-cache": hit & counts.keys(),
+            "load": len(counts) > 1,
+            "decode": set(counts.values()) == {1},
+            "long-prompt": max([*counts.values(), *old.num_computed_tokens, 0]) > _LONG,
+        }
+        if not holds.get(planted.read_text()):
+            return execute(worker, scheduled, *rest, **named)
+        with torch.nn.modules.module.register_module_forward_hook(_corrupt):
+            return execute(worker, scheduled, *rest, **named)
+
+    if execute.__module__ != __name__:
+        Worker.execute_model = execute_model
+
+
+def _corrupt(module, args, output):
+    if getattr(module, "prefix", "").endswith(_MODULE):
+        output[0].mul_(-8)
