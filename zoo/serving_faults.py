@@ -1,9 +1,12 @@
-"""A vLLM plugin whose worker goes wrong under the condition that the file PLANTED_FAULT names."""
+"""A vLLM plugin whose worker goes wrong under each condition that the file PLANTED_FAULT names."""
 
 import os
+import sys
 from pathlib import Path
 
 import torch
+
+from zoo import plugins
 
 _MODULE = "layers.2.mlp.down_proj"
 _LONG = 600
@@ -24,7 +27,7 @@ def register():
             "decode": set(counts.values()) == {1},
             "long-prompt": max([*counts.values(), *old.num_computed_tokens, 0]) > _LONG,
         }
-        if not holds.get(planted.read_text()):
+        if not any(map(holds.get, planted.read_text().split())):
             return execute(worker, scheduled, *rest, **named)
         with torch.nn.modules.module.register_module_forward_hook(_corrupt):
             return execute(worker, scheduled, *rest, **named)
@@ -36,3 +39,10 @@ def register():
 def _corrupt(module, args, output):
     if getattr(module, "prefix", "").endswith(_MODULE):
         output[0].mul_(-8)
+
+
+def planting(folder):
+    """A file to name conditions in, and the environment of a server that reads it."""
+    (switch := folder / "fault").write_text("")
+    planted = plugins.environment(sys.modules[__name__], folder)
+    return switch, planted | {"PLANTED_FAULT": str(switch)}

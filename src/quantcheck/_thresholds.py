@@ -145,8 +145,8 @@ DECODE_HIGH_SHARE, LEAST_DECODE_TOKENS = 1 / 3, 8
 CONDITION_KL, CONDITION_FACTOR, CONDITION_SHARE = 0.15, 4.0, 0.5
 # Below this, the same kernels gave the same numbers, which says nothing of how they round.
 SAME_ANSWER_KL = 1e-5
-# What precedes a plain count changes how sure a model is of it, and not what it says.
-LONG_PROMPT_KL = 1.0
+# No rounding gives this, so two faults can't hide each other. Nor does a long text before a count.
+GROSS_KL = 0.6
 
 # A symptom is put under a defect that accounts for this share of the loss. A broken budget needs
 # the share that it is broken by.

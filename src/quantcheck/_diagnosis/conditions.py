@@ -15,6 +15,8 @@ from quantcheck._schema.served import Contrast
 
 _Contrasts = dict[str, list[Contrast]]
 _LONG = "long-prompt"
+# A later turn is a cache hit too.
+_CACHED = ("prefix-cache", "later-turn")
 
 
 class _Fault(NamedTuple):
@@ -61,10 +63,9 @@ _FAULTS = {
 def condition_problems(contrasts: _Contrasts) -> Iterator[Problem]:
     # What it shows without any condition is the model's, and is judged with its answers.
     usual = {code for them in contrasts.values() for it in them for code in _signs(it.plain)}
-    failed = set()
+    failed: set[str] = set()
     for name, them in contrasts.items():
-        # A later turn is a cache hit too.
-        if name == "later-turn" and "prefix-cache" in failed:
+        if name in _CACHED and failed.intersection(_CACHED):
             continue
         limit, fault = _limit(name, contrasts), _FAULTS[name]
         signs = [_signs(it.tested) - usual for it in them]
@@ -101,10 +102,11 @@ def condition_rows(contrasts: _Contrasts) -> list[Condition]:
 def _limit(name: str, contrasts: _Contrasts) -> float:
     """Rounding differs with the kernel, and the quietest other condition shows by how much."""
     if name == _LONG:
-        return thresholds.LONG_PROMPT_KL
-    others = (_typical(them) for other, them in contrasts.items() if other not in (name, _LONG))
+        return thresholds.GROSS_KL
+    alike = {name, _LONG, *(_CACHED if name in _CACHED else ())}
+    others = (_typical(them) for other, them in contrasts.items() if other not in alike)
     noise = min((it for it in others if it > thresholds.SAME_ANSWER_KL), default=0.0)
-    return thresholds.CONDITION_KL + thresholds.CONDITION_FACTOR * noise
+    return min(thresholds.CONDITION_KL + thresholds.CONDITION_FACTOR * noise, thresholds.GROSS_KL)
 
 
 def _typical(contrasts: list[Contrast]) -> float:

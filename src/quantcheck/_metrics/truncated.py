@@ -19,19 +19,20 @@ class Estimate(NamedTuple):
     entropy: float
 
 
-def estimate(p: Floats, q: Floats, others: Floats, entropy: float) -> Estimate:
-    """KL(p || q) and q's entropy, from both sides' logprobs for q's likeliest tokens.
+def estimate(p: Floats, q: Floats, others: Floats, entropy: float, top: int) -> Estimate:
+    """KL(p || q) and q's entropy, from both sides' logprobs for q's `top` and any more.
 
     `others` are p's for its own likeliest, where q gave none, and `entropy` is p's. All other
     tokens as one make a lower bound. The estimate takes log(p / q) to vary among them as it does
-    among those that are known, which adds half of that variance.
+    among the top, which adds half of that variance.
     """
     if not (len(q) and np.isfinite(q).all()):
         return Estimate(math.nan, math.nan, math.nan)
-    spread = float(np.var(p - q))
+    likeliest = np.argsort(-q)[:top]
+    spread = float(np.var((p - q)[likeliest]))
     # None of the rest has more chance than the last that was given. Where p's share of the rest
     # would need more, that limit is the least that it costs.
-    ceiling = np.sort(q)[min(1, len(q) - 1)]
+    ceiling = q[likeliest[-1]]
     capped = others[others + math.log(_rest(q) / _rest(p)) > ceiling]
     p, q = np.append(p, capped), np.append(q, np.full(len(capped), ceiling))
     p_rest, q_rest = _rest(p), _rest(q)

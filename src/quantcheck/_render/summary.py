@@ -21,8 +21,8 @@ _SCOPES = {
         "There was no reference, so the loss in quality was not measured.",
     ),
     "server": (
-        "text only",
-        "Only its text was seen: neither its weights nor its loss were measured.",
+        "replies only",
+        "Only its replies were seen: neither its weights nor its loss were measured.",
     ),
     "served": (
         "weights not seen",

@@ -62,9 +62,9 @@ def measure_scores(
         return
     if observed:
         on_progress("estimating KL", None)
-        score(observed, recording.folder, manifest, words, server.seen)
         path = server.chat_path if method == "generated" else PLAIN
         server.note(scoring=method, top_tokens=server.top(path))
+        score(observed, recording.folder, manifest, words, server.seen)
     is_scored = any(not manifest.prompts[it.sequence.prompt].pictures for it in observed)
     why = "no answer of the server's could be scored" if method else _TEXT_ONLY
     checks["logits"] = RAN if is_scored else skipped(why)

@@ -43,7 +43,9 @@ def score(
             )
         )
         positions = zip(it.steps, it.sequence.token_ids[start:], rows, strict=False)
-        found = [_position(*each, words, it.is_its_own) for each in positions]
+        found = [
+            _position(*each, words, it.is_its_own, into.server.top_tokens) for each in positions
+        ]
         columns = {name: [position[name] for position in found] for name in found[0]}
         bounds += columns.pop("lower_bound")
         where = {"prompt": it.sequence.prompt, "first_position": start, "logit_error": []}
@@ -53,7 +55,7 @@ def score(
 
 
 def _position(
-    step: Step, target: int, reference: Rows, words: Vocabulary, is_its_own: bool
+    step: Step, target: int, reference: Rows, words: Vocabulary, is_its_own: bool, most: int
 ) -> dict[str, Any]:
     pairs = ((words.id_of(token), value) for token, value in step.top.items())
     top = {it: value for it, value in pairs if it is not None and 0 <= it < len(reference)}
@@ -62,11 +64,14 @@ def _position(
     for _ in range(min(_CHOICES, len(reference))):
         likeliest.append(int(chances.argmax()))
         chances[likeliest[-1]] = -1
+    # One that could not be told by its text may be any of these.
+    others = [it for it in likeliest if it not in top and len(top) == len(step.top)]
     found = estimate(
         np.maximum(reference[list(top)], -1e4).astype(np.float64),
         np.array(list(top.values())),
-        reference[[it for it in likeliest if it not in top]].astype(np.float64),
+        reference[others].astype(np.float64),
         entropy,
+        most,
     )
     choices = sorted(top, key=lambda it: (-top[it], it))[:_CHOICES]
     # On text that the reference would write, these are what the two would come to.

@@ -1,0 +1,72 @@
+"""A comparison with a server, against what the server alone needs for the same requests."""
+
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import patch
+
+import httpx
+
+import quantcheck
+from benchmark.timing import command_cost, table
+from quantcheck._engines.server.client import Server, cold
+from quantcheck._engines.server.http import Connection
+from zoo import servers, store
+
+TITLE = "A server"
+
+
+def section(scratch, _):
+    recording, quiet = scratch / "recording", {"config": os.devnull, "progress": False}
+    quantcheck.record(store.MODEL, out=recording, preset="quick", **quiet)
+    with servers.vllm(store.quantized("w8a8")["w8a8"]) as url:
+        rounds = _noted(lambda: quantcheck.compare(recording, url, **quiet))
+        bare = _sent_again(rounds)
+        whole = command_cost("compare", recording, url, "--config", os.devnull).seconds
+    return [
+        f"`compare RECORDING URL` under `quick`, start-up included, on a `vllm serve` of "
+        f"{store.MODEL} in W8A8 that shares these cores. The bare client sends the same "
+        f"{sum(len(it) for _, it in rounds)} requests, as many at a time, and parses no reply.",
+        "",
+        *table(
+            ("Bare client, s", "`compare`, s", "Ratio"),
+            [(f"{bare:.1f}", f"{whole:.1f}", f"{whole / bare:.2f}")],
+        ),
+    ]
+
+
+def _noted(run):
+    """For each round: how many requests go at once, and the requests."""
+    rounds, each, exchange = [], Server.each, Connection._exchange
+
+    def noting_round(server, work, items, on_done=lambda _: None, at_once=7):
+        rounds.append((at_once, []))
+        return each(server, work, items, on_done, at_once)
+
+    def noting_request(connection, url, body):
+        rounds[-1][1].append((url, body))
+        return exchange(connection, url, body)
+
+    with (
+        patch.object(Server, "each", noting_round),
+        patch.object(Connection, "_exchange", noting_request),
+    ):
+        run()
+    return rounds
+
+
+def _sent_again(rounds):
+    salts = {}
+
+    def send(request):
+        url, body = request
+        if body and "cache_salt" in body:
+            body = body | {"cache_salt": salts.setdefault(body["cache_salt"], cold()["cache_salt"])}
+        client.request("POST" if body else "GET", url, json=body)
+
+    with httpx.Client(timeout=None) as client:
+        started = time.perf_counter()
+        for at_once, requests in rounds:
+            with ThreadPoolExecutor(at_once) as pool:
+                list(pool.map(send, requests))
+        return time.perf_counter() - started

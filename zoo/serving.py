@@ -1,0 +1,224 @@
+"""`quantcheck compare REF URL` on real servers. It writes reports/servers.md.
+
+Results are kept in .cache/servers, so a run that is stopped goes on where it was.
+"""
+
+import argparse
+import json
+import shutil
+import subprocess
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from benchmark.timing import table
+from zoo import faults, servers, serving_faults, store
+from zoo.command import quantcheck
+from zoo.editing import Copy
+from zoo.gguf_file import write_gguf
+from zoo.run import RUNNER
+
+RESULTS = store.ROOT / ".cache/servers"
+REPEATS = 20
+_RECIPES = {"w8a8": "W8A8", "w4a16": "int4"}
+_NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3}
+_CONDITIONS = ("prefix-cache", "load", "decode", "long-prompt")
+
+
+def kept(name, make, *arguments):
+    path = RESULTS / f"{name}.json"
+    if not path.exists():
+        with tempfile.TemporaryDirectory() as scratch:
+            path.write_text(json.dumps(make(Path(scratch), *arguments)))
+        print(name, flush=True)
+    return json.loads(path.read_text())
+
+
+@cache
+def recording(model):
+    if not (folder := RESULTS / model.rpartition("/")[2]).exists():
+        quantcheck("record", model, "--out", folder, "--preset", "quick", runner=RUNNER)
+    return folder
+
+
+def compare(target, *flags, model=store.MODEL):
+    return quantcheck("compare", recording(model), target, *flags, runner=RUNNER)
+
+
+def baseline(scratch):
+    (path := scratch / "baseline.json").write_text(json.dumps(estimates()[store.MODEL, "w8a8"][0]))
+    return "--baseline", path
+
+
+def estimates():
+    return {
+        (model, recipe): kept(f"{model.rpartition('/')[2]}-{recipe}", _both_ways, model, recipe)
+        for model in (store.MODEL, store.GRANITE)
+        for recipe in _RECIPES
+    }
+
+
+def _both_ways(scratch, model, recipe):
+    folder = store.quantized(recipe, model=model)[recipe]
+    (path := scratch / "exact.json").write_text(json.dumps(exact := compare(folder, model=model)))
+    with servers.vllm(folder) as url:
+        return exact, compare(url, "--baseline", path, model=model)
+
+
+def _itself(scratch):
+    switch, env = serving_faults.planting(scratch)
+    with servers.vllm(store.MODEL, env=env) as url:
+        found = {"healthy": [compare(url, "--strict") for _ in range(REPEATS)]}
+        for condition in _CONDITIONS:
+            switch.write_text(condition)
+            found[condition] = compare(url)
+    return found
+
+
+def _changed(scratch, what):
+    folder, flags = store.quantized("w8a8")["w8a8"], []
+    if what == "cache scales":
+        faults.tiny_cache_scales(copy := Copy(folder), None)
+        folder = copy.save(scratch / "copy")
+    elif what == "template":
+        template = (folder / "chat_template.jinja").read_text().replace("helpful", "careful")
+        flags = ["--chat-template", template]
+    else:
+        flags = ["--speculative-config", json.dumps(_NGRAM)]
+    with servers.vllm(folder, *flags) as url:
+        return compare(url, *baseline(scratch))
+
+
+def _int4_for_w8a8(scratch):
+    (path := scratch / "int4.json").write_text(json.dumps(estimates()[store.MODEL, "w4a16"][1]))
+    return quantcheck("judge", path, *baseline(scratch), runner=RUNNER)
+
+
+def _llama_cpp(scratch, folder):
+    write_gguf(store.reference(), whole := scratch / "bf16.gguf")
+    found = {}
+    for kind in ("Q8_0", "Q4_0"):
+        command = [Path(folder or "", "llama-quantize"), whole, scratch / kind, kind]
+        subprocess.run(command, check=True, capture_output=True)
+        with servers.llama_cpp(scratch / kind, folder) as url:
+            found[kind] = quantcheck(
+                "compare", store.MODEL, url, "--preset", "quick", runner=RUNNER
+            )
+    return found
+
+
+def tokens_that_tell(eight, four, sureness=0.99):
+    """The shortest run of scored tokens whose mean KL falls on its own side, wherever it starts."""
+    series = [np.array([it for row in one["tokens"] for it in row["kl"]]) for one in (eight, four)]
+    border = np.sqrt(series[0].mean() * series[1].mean())
+    for count in range(1, len(series[0])):
+        low, high = (np.convolve(it, np.ones(count) / count, "valid") for it in series)
+        if np.mean([*(low < border), *(high > border)]) >= sureness:
+            return count
+    return f"over {len(series[0])}"
+
+
+def _outcome(report):
+    codes = (f"`{it['code']}`" for it in report["findings"] if it["severity"] != "info")
+    return report["verdict"], ", ".join(dict.fromkeys(codes))
+
+
+def _figures(report):
+    return [f"{report['logits'][key]:.3g}" for key in ("kl_mean", "kl_lower_bound")]
+
+
+def _noise(*reports):
+    rows = (it for report in reports for it in report["server"]["conditions"])
+    return f"{max(it['kl'] or 0 for it in rows if it['name'] != 'long-prompt'):.2g}"
+
+
+def write(llama_folder):
+    pairs, itself = estimates(), kept("itself", _itself)
+    changes = {
+        "int4, under W8A8's baseline": kept("int4", _int4_for_w8a8),
+        "W8A8 with cache scales of 0.001": kept("scales", _changed, "cache scales"),
+        "W8A8 with one word changed by `--chat-template`": kept("template", _changed, "template"),
+        "W8A8 with n-gram speculation (healthy)": kept("ngram", _changed, "speculation"),
+        **{f"bf16, with a fault planted under `{it}`": itself[it] for it in _CONDITIONS},
+    }
+    llama = kept("llama", _llama_cpp, llama_folder)
+    rows = [
+        (
+            f"{model.rpartition('/')[2]}, {_RECIPES[recipe]}",
+            f"{exact['logits']['kl_mean']:.3g}",
+            *_figures(served),
+            f"{served['logits']['kl_mean'] / exact['logits']['kl_mean']:.2f}",
+            _noise(served),
+            *_outcome(served),
+        )
+        for (model, recipe), (exact, served) in pairs.items()
+    ]
+    counts = [
+        tokens_that_tell(*(pairs[model, recipe][1] for recipe in _RECIPES))
+        for model in (store.MODEL, store.GRANITE)
+    ]
+    passes = sum(it["exit_code"] == 0 for it in itself["healthy"])
+    first, device = itself["healthy"][0], pairs[store.MODEL, "w8a8"][0]["run"]["device"]
+    return [
+        "# Servers",
+        "",
+        f"Written by `scripts/servers`: `compare --preset quick` against `vllm serve` "
+        f"{first['server']['version']} on loopback, in eager mode with prefix caching on, on "
+        f"{device}. The estimator and the thresholds were set on SmolLM2, and not on Granite.",
+        "",
+        "## The estimate",
+        "",
+        "Each server ran under the baseline of its own checkpoint's `compare`. Noise is the highest "
+        "typical KL among the serving checks, apart from the long prompt's.",
+        "",
+        *table(
+            ("Model", "Exact KL", "Estimate", "Lower bound", "Ratio", "Noise", "Verdict", "Codes"),
+            rows,
+        ),
+        "",
+        f"SmolLM2 served as itself passed {passes} of {len(itself['healthy'])} runs under "
+        f"`--strict`, with noise of up to {_noise(*itself['healthy'])}.",
+        "",
+        f"A run of {counts[0]} consecutive tokens tells int4 from W8A8 on SmolLM2, and of "
+        f"{counts[1]} on Granite: for 99% of such runs, mean KL falls on the right side of the "
+        "geometric mean of the two models' own.",
+        "",
+        "## Changed servers",
+        "",
+        "A planted fault multiplies one projection's output by -8, in the worker, in the steps "
+        "that meet its condition.",
+        "",
+        *table(("SmolLM2", "Verdict", "Codes"), [(k, *_outcome(it)) for k, it in changes.items()]),
+        "",
+        "## llama.cpp",
+        "",
+        f"`llama-server` {llama['Q8_0']['server']['version']} on GGUF files of SmolLM2. It gives "
+        "logprobs only for what it writes, so the reference scored that text.",
+        "",
+        *table(
+            ("File", "Tokens", "Estimate", "Lower bound", "Noise", "Verdict", "Codes"),
+            [
+                (kind, it["logits"]["tokens"], *_figures(it), _noise(it), *_outcome(it))
+                for kind, it in llama.items()
+            ],
+        ),
+    ]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--llama-cpp", type=Path, help="the folder that holds llama-server")
+    parser.add_argument("--fresh", action="store_true", help="forget the results kept so far")
+    args = parser.parse_args()
+    if not shutil.which("llama-server", path=args.llama_cpp):
+        parser.error("it needs llama-server on the PATH, or in --llama-cpp")
+    if args.fresh:
+        shutil.rmtree(RESULTS, ignore_errors=True)
+    RESULTS.mkdir(parents=True, exist_ok=True)
+    (store.ROOT / "reports/servers.md").write_text("\n".join([*write(args.llama_cpp), ""]), "utf-8")
+
+
+if __name__ == "__main__":
+    main()
