@@ -12,10 +12,20 @@ from pathlib import Path
 
 import torch
 
-from benchmark import experts, linting, pictures, scaling, scoring, served, streaming, whole_run
+from benchmark import (
+    experts,
+    exploring,
+    linting,
+    pictures,
+    scaling,
+    scoring,
+    served,
+    streaming,
+    whole_run,
+)
 from zoo import store
 
-_MODULES = (linting, scoring, whole_run, served, experts, pictures, scaling, streaming)
+_MODULES = (linting, scoring, whole_run, served, exploring, experts, pictures, scaling, streaming)
 SECTIONS = {it.__name__.rpartition(".")[2]: it for it in _MODULES}
 REPORT = store.ROOT / "reports/benchmark.md"
 _OPENING = (

@@ -1,6 +1,7 @@
 import gc
 import os
 import sys
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -135,6 +136,7 @@ def command(monkeypatch, capsys):
 
     def run(*words):
         monkeypatch.setattr("quantcheck._workflows.bench.run_job", no_engine)
+        monkeypatch.setattr("quantcheck._workflows.bench.standing_by", nullcontext)
         monkeypatch.setattr(sys, "argv", ["quantcheck", *map(str, words)])
         with pytest.raises(SystemExit) as ended:
             main()
@@ -159,6 +161,7 @@ def engine_here(monkeypatch):
             gc.unfreeze()
 
     monkeypatch.setattr("quantcheck._workflows.bench.run_job", run_job)
+    monkeypatch.setattr("quantcheck._workflows.bench.standing_by", nullcontext)
 
 
 @pytest.fixture

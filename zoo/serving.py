@@ -170,8 +170,8 @@ def write(llama_folder):
         "",
         "## The estimate",
         "",
-        "Each server ran under the baseline of its own checkpoint's `compare`. Noise is the highest "
-        "typical KL among the serving checks, apart from the long prompt's.",
+        "Each server ran under the baseline of its own checkpoint's `compare`. Noise is the "
+        "highest typical KL among the serving checks, apart from the long prompt's.",
         "",
         *table(
             ("Model", "Exact KL", "Estimate", "Lower bound", "Ratio", "Noise", "Verdict", "Codes"),

@@ -12,7 +12,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from contextlib import redirect_stderr, redirect_stdout, suppress
+from contextlib import contextmanager, nullcontext, redirect_stderr, redirect_stdout, suppress
 from unittest.mock import patch
 
 from quantcheck._cli import main
@@ -30,8 +30,17 @@ def can_fork():
 
 
 def run(words):
-    with patch("quantcheck._measure.job.run_child", _run_child):
+    with forking():
         return in_this_process(words)
+
+
+@contextmanager
+def forking():
+    with (
+        patch("quantcheck._measure.job.run_child", _run_child),
+        patch("quantcheck._workflows.bench.standing_by", nullcontext),
+    ):
+        yield
 
 
 def in_this_process(words):

@@ -11,17 +11,21 @@ from quantcheck._errors import QuantcheckError
 if TYPE_CHECKING:
     from quantcheck._report import Report, load_report, side_by_side
     from quantcheck._workflows.comparing import compare
+    from quantcheck._workflows.exploring import explore
     from quantcheck._workflows.linting import lint
     from quantcheck._workflows.recording import record
+    from quantcheck._workflows.repairing import repair
     from quantcheck._workflows.smoking import smoke
 
 __all__ = [
     "QuantcheckError",
     "Report",
     "compare",
+    "explore",
     "lint",
     "load_report",
     "record",
+    "repair",
     "side_by_side",
     "smoke",
 ]
@@ -35,6 +39,8 @@ _HOMES = {
     "lint": "_workflows.linting",
     "compare": "_workflows.comparing",
     "record": "_workflows.recording",
+    "explore": "_workflows.exploring",
+    "repair": "_workflows.repairing",
     "smoke": "_workflows.smoking",
 }
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from quantcheck._checkpoint.guard import model_files, require_no_model_file
 from quantcheck._errors import QuantcheckError
-from quantcheck._files import is_stream, require_writable, write_atomically
+from quantcheck._files import is_stream, require_writable, scratch_beside, write_atomically
 from quantcheck._options.declared import PathLike
 
 
@@ -28,6 +28,29 @@ def require_safe_outputs(
                 raise QuantcheckError(f"{flag} would overwrite {what}.")
         require_no_model_file(path, flag)
         taken[path] = f"the file that {flag} writes"
+
+
+def new_folder(name: PathLike, models: list[str], outputs: Mapping[str, PathLike]) -> Path:
+    """For a checkpoint. It must not exist yet, or be empty, and lies in no input."""
+    if not os.fspath(name).strip() or "\0" in os.fspath(name):
+        raise QuantcheckError("--out needs the name of a folder.")
+    out = Path(realpath(os.path.expanduser(name)))
+    for model in map(os.path.expanduser, models):
+        if os.path.isdir(model) and out.is_relative_to(realpath(model)):
+            raise QuantcheckError(f"--out {name} is in {model}, which is never changed.")
+    for flag, path in outputs.items():
+        if Path(realpath(os.path.expanduser(path))).is_relative_to(out):
+            raise QuantcheckError(f"{flag} can't be written into {name}, which is not there yet.")
+    try:
+        if out.exists() and (not out.is_dir() or any(out.iterdir())):
+            raise QuantcheckError(f"--out {name} is there already. Name a new folder.")
+        if os.path.ismount(out) or out == Path.cwd().resolve():
+            raise QuantcheckError(f"--out {name} can't be replaced whole. Name a folder inside it.")
+        out.parent.mkdir(parents=True, exist_ok=True)
+        require_writable(scratch_beside(out))
+    except OSError as error:
+        raise QuantcheckError(f"Can't write {name}: {error.strerror}.") from None
+    return out
 
 
 def write_output(path: PathLike, text: str) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 
 from quantcheck._errors import QuantcheckError
 from quantcheck._files import DEEPEST, MB, read_text, require_shallow
-from quantcheck._options.declared import CompareOptions, Reported
+from quantcheck._options.declared import CompareOptions, Governed
 from quantcheck._options.flags import EngineFlags
 from quantcheck._options.gate import gate_of
 from quantcheck._options.option import options_of, stated
@@ -36,14 +36,15 @@ class Policy:
     # By their Python keywords.
     values: dict[str, Any] = field(default_factory=dict)
 
-    def under(self, given: Reported) -> dict[str, Any]:
+    def under(self, given: Governed) -> dict[str, Any]:
         """The options of one command: the caller's, else the file's. Waivers add up."""
         ours = {name: it for name, it in self.values.items() if name in options_of(type(given))}
         theirs = stated(given, type(given))
         if "prompts" in theirs:
             # These said which of the policy's own prompts to take.
             ours = {name: it for name, it in ours.items() if name not in _PROMPT_PARTS}
-        waivers = [given.allow] if isinstance(given.allow, str) else given.allow
+        allow = theirs.get("allow", ())
+        waivers = [allow] if isinstance(allow, str) else allow
         return ours | theirs | {"allow": (*ours.get("allow", ()), *waivers)}
 
     def flags(self) -> EngineFlags:

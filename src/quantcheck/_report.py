@@ -15,11 +15,13 @@ from rich.console import Console, ConsoleOptions, RenderResult
 from quantcheck._diagnosis.rejudging import rejudged
 from quantcheck._errors import QuantcheckError
 from quantcheck._files import MB, parse_json, read_text
-from quantcheck._options.declared import JudgeOptions, PathLike, Reported
+from quantcheck._options.declared import Governed, JudgeOptions, PathLike
 from quantcheck._outputs import require_safe_outputs, write_output
 from quantcheck._policy import Policy, load_policy
 from quantcheck._render import candidates, passages, views
+from quantcheck._render.card import model_card
 from quantcheck._render.markdown import report_markdown
+from quantcheck._render.prompt_view import PromptView
 from quantcheck._render.terminal import as_text, render
 from quantcheck._schema.report import (
     FORMAT_VERSION,
@@ -28,6 +30,7 @@ from quantcheck._schema.report import (
     Finding,
     Location,
     Logits,
+    Repair,
     Results,
     Run,
     Verdict,
@@ -39,7 +42,7 @@ if TYPE_CHECKING:
 
 _Item = TypeVar("_Item")
 # Keys with a figure for every token. Indented, they would be mostly spaces.
-_BULKY = ("tokens", "replays")
+_BULKY = ("tokens", "replays", "traces")
 _PASSAGES = 12
 _LARGEST_REPORT = 500 * MB
 
@@ -75,6 +78,11 @@ class Report:
     def coverage(self) -> Coverage | None:
         """How many of QUANT's tensors were measured or are unchanged. Only `compare` has it."""
         return self._results.coverage
+
+    @property
+    def repair(self) -> Repair | None:
+        """What `repair` changed, and what it could not mend."""
+        return self._results.repair
 
     @property
     def run(self) -> Run:
@@ -114,8 +122,20 @@ class Report:
 
         return frames.generations(self._results)
 
+    @property
+    def prompts(self) -> "pd.DataFrame":
+        """A row for each prompt: its kind, text and mean KL, and whether it has layer figures."""
+        from quantcheck._render import frames
+
+        return frames.prompts(self._results)
+
+    def prompt(self, index: int) -> PromptView:
+        """One prompt: both answers, KL by token, and error by layer and token."""
+        _pick(dict(enumerate(self._results.prompts)), index, "prompt")
+        return PromptView(self._results, index)
+
     def figure(self, name: str = "layers") -> "go.Figure":
-        """A Plotly figure: `layers`, `heatmap`, `modules`, `kl`, `entropy` or `peaks`."""
+        """A Plotly figure: `layers`, `heatmap`, `modules`, `kl`, `entropy`, `peaks` or `size`."""
         from quantcheck._render import plots, plotting
 
         return plotting.standalone(plots.plots_of(self._results), name, self._results)
@@ -168,8 +188,12 @@ class Report:
         write_output(path, report_page(self._results))
 
     def save_markdown(self, path: str | os.PathLike[str]) -> None:
-        """Write a summary for a pull request or a model card."""
+        """Write a summary for a pull request."""
         write_output(path, report_markdown(self._results))
+
+    def save_model_card(self, path: str | os.PathLike[str]) -> None:
+        """Write a short section to publish, with no local path, prompt or advice."""
+        write_output(path, model_card(self._results))
 
     def __str__(self) -> str:
         return as_text(self._results)
@@ -223,7 +247,7 @@ class SideBySide:
         return views.fragment("candidates", candidates=self._candidates, in_notebook=True)
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        shown = [candidates.overview(self._candidates), candidates.worst_layers(self._candidates)]
+        shown = [candidates.overview(self._candidates), candidates.own_errors(self._candidates)]
         shown.append(candidates.coverage(self._candidates))
         yield views.for_terminal([], shown)
 
@@ -261,14 +285,15 @@ def load_baseline(path: PathLike | None) -> Results | None:
     return None if path is None else load_report(path)._results
 
 
-def inputs_of(chosen: Reported, policy: Policy) -> list[tuple[str, object]]:
+def inputs_of(chosen: Governed, policy: Policy) -> list[tuple[str, object]]:
     named = [(f"the {name}", getattr(chosen, name, None)) for name in ("prompts", "baseline")]
     return [*named, ("the policy", policy.path)]
 
 
-def saved(results: Results, chosen: Reported) -> Report:
+def saved(results: Results, chosen: Governed) -> Report:
     report = Report(results)
     savers = {"--json": report.save, "--html": report.save_html, "--markdown": report.save_markdown}
+    savers["--model-card"] = report.save_model_card
     for flag, path in chosen.outputs().items():
         savers[flag](path)
     return report

@@ -15,17 +15,19 @@ _LOCK, _MARK = ".lock", ".quantcheck-scratch"
 
 
 @contextmanager
-def scratch_folder() -> Iterator[Path]:
-    _sweep()
-    made = tempfile.TemporaryDirectory(prefix=_PREFIX, ignore_cleanup_errors=True)
+def scratch_folder(within: Path | None = None) -> Iterator[Path]:
+    """Among the temporary files, or hidden `within` a folder, to be renamed from there."""
+    root, prefix = within or Path(tempfile.gettempdir()), f"{'.' if within else ''}{_PREFIX}"
+    _sweep(root, prefix)
+    made = tempfile.TemporaryDirectory(prefix=prefix, dir=root, ignore_cleanup_errors=True)
     with made as name, FileLock(Path(name, _LOCK)):
         # Only once it is locked, so that no other run takes it for abandoned.
         Path(name, _MARK).touch()
         yield Path(name)
 
 
-def _sweep() -> None:
-    for folder in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
+def _sweep(root: Path, prefix: str) -> None:
+    for folder in root.glob(f"{prefix}*"):
         # A lock that is held raises Timeout, which is an OSError.
         with suppress(OSError):
             is_ours = not hasattr(os, "getuid") or folder.lstat().st_uid == os.getuid()

@@ -212,5 +212,8 @@ TENSOR_DRIFT = 0.01
 # Above this, nobody serves the model on one GPU.
 ONE_GPU_BYTES = 80 * 10**9
 
+# A module from the reference answers within this inside QUANT, or is not in QUANT's basis.
+RESTORED_ERROR = 0.06
+
 # The share of layers that the ignore list proposes to keep in 16 bits.
 IGNORED_SHARE = 0.1

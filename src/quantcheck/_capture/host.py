@@ -55,6 +55,16 @@ class Host(Protocol):
     def linear(self, name: str, module: nn.Module) -> Linear | None:
         """How to call the module, if it is a projection."""
 
+    def substitute(
+        self, module: nn.Module, weights: list[Tensor], biases: list[Tensor]
+    ) -> AbstractContextManager[Any]:
+        """Have a projection use these whole 16-bit weights, one for each part, for a while."""
+
+    def substitute_experts(
+        self, mixture: nn.Module, experts: list[dict[str, Tensor]]
+    ) -> AbstractContextManager[Any]:
+        """The same for routed experts. Each has tensors such as `weight/up_proj`."""
+
     def as_rows(self, given: Any) -> Any:
         """A projection's input as floats, where the step before has quantized it already."""
 

@@ -17,12 +17,14 @@ from quantcheck._capture.prober import Prober
 from quantcheck._capture.ranges import RangeTap
 from quantcheck._capture.replies import Finish, Probed, Stage, Tensors
 from quantcheck._capture.scoring import TOKENS_AT_ONCE, StoredHead, score_blocks
+from quantcheck._capture.substitutes import Substitutes
 from quantcheck._capture.sweep import Sweep
 from quantcheck._capture.tower import TowerSweep, TowerTap
 from quantcheck._capture.wiring import WiringTap
 from quantcheck._errors import UnmeasurableError
-from quantcheck._metrics.activations import channel_shares
+from quantcheck._metrics.activations import worst_channels
 from quantcheck._metrics.alignment import StreamMap
+from quantcheck._metrics.logits import plain_kl
 from quantcheck._metrics.probes import NOISE, probe_rows
 from quantcheck._schema import sites
 from quantcheck._schema.measurements import ProjectionFacts, Range
@@ -33,6 +35,7 @@ Tap = Literal[
     "wiring",
     "routing",
     "record",
+    "record_layers",
     "compare",
     "replay_layers",
     "replay_sublayers",
@@ -60,6 +63,8 @@ class Instrument:
         self._rotation: Tensor | None = None
         self._ranges = RangeTap()
         self._mistakes: Tensors = {}
+        self._substitutes = Substitutes(host)
+        self._held_logits: Tensor
         self._sweep: Sweep
         self._streams: streams.StreamTap
         self._tower_streams: TowerTap
@@ -121,6 +126,7 @@ class Instrument:
             "steps": sweep.follow_steps,
             "ranges": lambda: self._ranges.attach(sweep, self._anatomy),
             "record": self._streams.record,
+            "record_layers": self._streams.record_layers,
             "compare": self._streams.compare,
             "replay_layers": self._streams.replay_layers,
             "replay_sublayers": self._streams.replay_sublayers,
@@ -160,12 +166,43 @@ class Instrument:
 
     def worst_channels(self, count: int) -> dict[int, list[tuple[int, float]]]:
         """By layer, from the last replay: the channels with most own error, and their shares."""
-        found = {}
-        for site, mistake in self._mistakes.items():
-            shares, channels = channel_shares(mistake).topk(min(count, mistake.shape[1]))
-            pairs = zip(channels.tolist(), shares.tolist(), strict=True)
-            found[int(site)] = [pair for pair in pairs if pair[1] > 0]
-        return found
+        return {int(site): worst_channels(it, count) for site, it in self._mistakes.items()}
+
+    def token_channels(self, layers: list[int], count: int) -> dict[int, list[tuple[int, float]]]:
+        """The same for each token of the last replay, in the layer that `layers` has for it."""
+        own = ((n, self._mistakes.get(str(layer))) for n, layer in enumerate(layers))
+        return {n: worst_channels(it[n : n + 1], count) for n, it in own if it is not None}
+
+    def read_out(self, theirs: Tensor, ours: Tensor) -> list[float] | None:
+        """KL between rows of two streams, each read through the final norm and the head."""
+        if not self._host.is_last:
+            return None
+        rows = torch.cat([theirs, ours]).to(self._host.device, self._host.dtype)
+        normed = self._anatomy.norms[sites.FINAL_NORM](rows)
+        logits = self._host.logits(normed[0] if isinstance(normed, tuple) else normed)
+        return plain_kl(*logits.chunk(2)).tolist()
+
+    def substitute(self, key: str, tensors: Tensors) -> None:
+        self._substitutes.projections(key, self._anatomy, tensors)
+
+    def substitute_experts(self, key: str, site: str, tensors: Tensors) -> None:
+        self._substitutes.experts(key, self._anatomy.mixtures.get(site), tensors)
+
+    def put_back(self, key: str) -> None:
+        self._substitutes.put_back(key)
+
+    def hold_logits(self, rows: list[int]) -> None:
+        """Of these rows of the last batch."""
+        if self._host.is_last:
+            self._held_logits = self._logits(rows)
+
+    def moved(self, rows: list[int]) -> float | None:
+        """The mean KL from what was held to the same rows of the last batch."""
+        return (
+            float(plain_kl(self._logits(rows), self._held_logits).mean())
+            if self._host.is_last
+            else None
+        )
 
     def embed(self, token_ids: list[int]) -> Tensor | None:
         if not self._host.is_first:
@@ -188,7 +225,7 @@ class Instrument:
         """For some tokens of the last batch, from their captured states, with the peak logit."""
         if not self._host.is_last:
             return None
-        logits = self._host.logits(self._hidden()[rows].to(self._host.device)).float().cpu()
+        logits = self._logits(rows).float().cpu()
         return [
             (row.log_softmax(0)[ids].tolist(), float(row.nan_to_num(0, 0, 0).abs().max()))
             for row, ids in zip(logits, token_ids, strict=True)
@@ -214,7 +251,7 @@ class Instrument:
         def own_logits(block: slice) -> Tensor:
             if steps is not None and self._forcer is not None:
                 return torch.stack([self._forcer.logits[it] for it in steps[block]]).to(device)
-            return self._host.logits(self._hidden()[(rows or [])[block]].to(device))
+            return self._logits((rows or [])[block])
 
         def blocks() -> Iterator[tuple[Tensor, Tensor, Tensor]]:
             for start in range(0, len(targets), TOKENS_AT_ONCE):
@@ -300,6 +337,9 @@ class Instrument:
         if self._sweep.hidden is None:
             raise UnmeasurableError("the last hidden states were not captured")
         return self._sweep.hidden
+
+    def _logits(self, rows: list[int]) -> Tensor:
+        return self._host.logits(self._hidden()[rows].to(self._host.device))
 
     def _stored_head(self, finish: Finish) -> StoredHead:
         shelf = self._reference_head

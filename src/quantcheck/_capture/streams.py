@@ -54,6 +54,10 @@ class StreamTap:
         self._on_streams(self._store)
         self._on_sublayers(lambda site, rows: self._store(site, whole(self._sweep.host, rows)))
 
+    def record_layers(self) -> None:
+        """The same, without the sublayers'."""
+        self._on_streams(self._store)
+
     def compare(self) -> None:
         """results: `token_errors` [T, 3] of the stream as it runs, which is drift."""
         self._on_streams(self._store_drift)

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 # Compared as transformers reads them, so a key that was only renamed or made explicit is equal.
-_FUNCTION_SETTINGS = (
+FUNCTION_SETTINGS = (
     "rope_parameters",
     "rope_theta",
     "rope_scaling",
@@ -43,7 +43,7 @@ _FUNCTION_SETTINGS = (
 def function_settings(settings: dict[str, Any]) -> dict[str, Any]:
     """From a language model's config, one value to a key."""
     flat: dict[str, Any] = {}
-    for key in _FUNCTION_SETTINGS:
+    for key in FUNCTION_SETTINGS:
         value = settings.get(key)
         if isinstance(value, dict):
             # `type` is the old spelling of `rope_type`, and lingers beside it.

@@ -7,11 +7,11 @@ from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
 from safetensors import safe_open
 from torch import Tensor
 
+from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._checkpoint.formats.base import Format
 from quantcheck._checkpoint.headers import TensorInfo
-from quantcheck._checkpoint.packing import unpack_int32
+from quantcheck._checkpoint.packing import AWQ_ORDER, unpack_int32
 
-_AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]
 _USUAL_NAMES = {
     "_weight_qdata": "weight",
     "_weight_scale": "weight_scale",
@@ -35,6 +35,11 @@ class StoredProjection:
             rows = rows.clamp(-self.input_limit, self.input_limit)
         bias = None if self.bias is None else self.bias.float()
         return torch.nn.functional.linear(rows, self.weight, bias)
+
+
+def read_tensor(checkpoint: Checkpoint, name: str) -> Tensor:
+    with safe_open(checkpoint.tensors[name].file, framework="pt") as file:
+        return file.get_tensor(name)
 
 
 def read_projection(
@@ -90,7 +95,7 @@ def _qweight(tensors: dict[str, Tensor], shape: tuple[int, int], zero_point_offs
     if len(packed) == inputs:
         codes = unpack_int32(packed, bits, dim=1)
         codes, zeros = (
-            it.unflatten(1, (-1, 8))[..., _AWQ_ORDER].flatten(1) for it in (codes, zeros)
+            it.unflatten(1, (-1, 8))[..., AWQ_ORDER].flatten(1) for it in (codes, zeros)
         )
     else:
         codes = unpack_int32(packed, bits, dim=0)

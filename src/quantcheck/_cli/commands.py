@@ -17,6 +17,7 @@ from quantcheck._options.declared import (
     JudgeOptions,
     LintOptions,
     RecordOptions,
+    RepairOptions,
     SmokeOptions,
 )
 from quantcheck._outputs import require_safe_outputs
@@ -72,6 +73,13 @@ def smoke(context: typer.Context, **keywords: Any) -> None:
 def record(context: typer.Context, **keywords: Any) -> None:
     """Run the reference once. DIR then stands in for it on any machine, without its weights."""
     _finish(quantcheck.record(**given(keywords), engine_args=context.obj or ()))
+
+
+@app.command()
+@with_options(RepairOptions)
+def repair(context: typer.Context, **keywords: Any) -> None:
+    """Write a mended copy of QUANT and check it. With --max-kl, also buy back loss with size."""
+    _finish(quantcheck.repair(**given(keywords), engine_args=context.obj or ()))
 
 
 @app.command()

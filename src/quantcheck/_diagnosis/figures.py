@@ -11,10 +11,14 @@ from quantcheck._diagnosis import token_tables
 from quantcheck._diagnosis.attribution import Attribution
 from quantcheck._diagnosis.case import Case
 from quantcheck._diagnosis.decoding import decode_kl
+from quantcheck._diagnosis.symptoms import generations
+from quantcheck._lint.inventory import NO_FILES
 from quantcheck._metrics.statistics import mean, mean_interval
+from quantcheck._options.flags import EngineFlags
 from quantcheck._prompts.pictures import thumbnail
+from quantcheck._recording.manifest import Manifest
 from quantcheck._schema import report, sites
-from quantcheck._schema.measurements import Deviation, Range, TokenScores
+from quantcheck._schema.measurements import Deviation, Measurements, Range, TokenScores
 
 _POSITION_EDGES = (16, 64, 256, 1024, 4096, 16_384)
 
@@ -29,7 +33,22 @@ def tables(case: Case, attribution: Attribution) -> dict[str, Any]:
         "prompts": prompts(case),
         "tokens": token_tables.tokens(case),
         "replays": token_tables.replays(case),
+        "traces": token_tables.traces(case),
     }
+
+
+def of_one_prompt(measured: Measurements, manifest: Manifest, run: report.Run) -> report.Results:
+    """Figures for a view of it, with no verdict drawn from them."""
+    case = Case(measured, NO_FILES, EngineFlags(), manifest.prompts, manifest)
+    return report.Results(
+        command="explore",
+        verdict="inconclusive",
+        run=run,
+        prompts=prompts(case),
+        tokens=token_tables.tokens(case),
+        traces=token_tables.traces(case),
+        generations=generations(measured.answers, manifest.prompts, manifest.answers),
+    )
 
 
 def logits(case: Case) -> report.Logits | None:
@@ -40,7 +59,7 @@ def logits(case: Case) -> report.Logits | None:
     def pooled(name: str) -> list[float]:
         return [value for score in scores for value in getattr(score, name)]
 
-    kl = pooled("kl")
+    kl, (low, high) = pooled("kl"), mean_interval([score.agrees for score in scores])
     sequences = [*case.manifest.sequences, *case.manifest.picture_sequences]
     answered = {sequence.prompt for sequence in sequences if sequence.is_answer}
     answers = [it for score in scores if score.prompt in answered for it in score.kl]
@@ -49,6 +68,7 @@ def logits(case: Case) -> report.Logits | None:
             tokens=len(kl),
             kl_mean=mean(kl),
             kl_interval=mean_interval([score.kl for score in scores]),
+            top1_interval=(low, min(high, 1.0)),
             kl_p99=float(np.percentile(kl, 99)),
             kl_max=float(np.max(kl)),
             kl_answers=mean(answers),

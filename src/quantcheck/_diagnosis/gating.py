@@ -33,6 +33,10 @@ def under_gate(results: Results, gate: Gate, baseline: Results | None) -> Result
         )
         for it in (found[n] for n in kept)
     ]
+    found = [
+        it.model_copy(update={"repair": findings.repair_command(it, results.run, gate.max_kl)})
+        for it in found
+    ]
     checks = [
         it.model_copy(update={"allowed": _is_waived(it, results, gate)}) for it in results.checks
     ]

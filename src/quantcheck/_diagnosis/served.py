@@ -10,7 +10,7 @@ from quantcheck._diagnosis.budgets import LOSS_FIX
 from quantcheck._diagnosis.case import Case
 from quantcheck._diagnosis.evidence import Evidence
 from quantcheck._diagnosis.reading import Reading
-from quantcheck._lint.inventory import Inventory
+from quantcheck._lint.inventory import NO_FILES
 from quantcheck._metrics.statistics import mean
 from quantcheck._prompts.markers import unmarked
 from quantcheck._schema.codes import SERVING_CHECKS
@@ -62,8 +62,7 @@ def _case(evidence: Evidence, served: Served) -> Case:
     engine = EngineInfo(name="server", version="", device="", dtype="", implementation="")
     shared = ("answers", "reencoded_prompts", "scores", "spellings")
     measured = Measurements(engine=engine, **{name: getattr(served, name) for name in shared})
-    nothing = Inventory({}, {}, {}, None, has_fp8_cache=False)
-    return Case(measured, nothing, evidence.flags, evidence.prompts, evidence.manifest)
+    return Case(measured, NO_FILES, evidence.flags, evidence.prompts, evidence.manifest)
 
 
 def _checks(evidence: Evidence, served: Served) -> Checks:

@@ -65,6 +65,24 @@ def replays(case: Case) -> list[report.Replay]:
     return found
 
 
+def traces(case: Case) -> list[report.Replay]:
+    return [
+        report.Replay(
+            prompt=it.prompt,
+            text=it.text,
+            own_error=list(map(_rounded, it.own_error)),
+            drift=list(map(_rounded, it.drift)),
+            worst_layers=it.worst_layers,
+            channels=[
+                [(channel, round(share, 3)) for channel, share in it.channels.get(position, [])]
+                for position in range(len(it.text))
+            ],
+            partings=[report.Parting(position=at, layer=n) for at, n in it.partings.items()],
+        )
+        for it in case.measured.traces
+    ]
+
+
 def _worst(series: Iterable[list[float]]) -> set[tuple[int, int]]:
     """The (series, step) of the highest values. One that is not finite is the highest of all."""
     ranked = sorted(

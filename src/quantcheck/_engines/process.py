@@ -1,6 +1,7 @@
 """A child process for one engine, so that memory comes back and a crash can be reported.
 
-The child writes events to its standard output as JSON lines, and everything else to a log.
+The child reads requests from its standard input. It writes events to its standard output as
+JSON lines, and everything else to a log.
 """
 
 import json
@@ -14,7 +15,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Self
 
 import psutil
 
@@ -57,6 +58,71 @@ def engine_environment(*, one_machine: bool = True) -> dict[str, str]:
     return defaults | dict(os.environ) | {"PYTHONSAFEPATH": "1"}
 
 
+class Child:
+    """`python -m module words`. On leaving, none of its processes stays, however it ends."""
+
+    def __init__(
+        self, module: str, words: list[str], log: Path, scratch: Path, one_machine: bool
+    ) -> None:
+        self._stall, self._shared = stall_seconds(), SharedMemory()
+        self._events: queue.Queue[dict[str, Any] | None] = queue.Queue()
+        self._has_ended = False
+        with log.open("wb") as log_file:
+            self._process = subprocess.Popen(
+                [sys.executable, "-m", module, *words],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log_file,
+                env=engine_environment(one_machine=one_machine) | {"TMPDIR": str(scratch)},
+                start_new_session=True,
+            )
+        self._shared.watch(self._process.pid)
+        reading = (self._process.stdout, self._events)
+        threading.Thread(target=_read_events, args=reading, daemon=True).start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._has_ended:
+            self._has_ended = True
+            self._shared.look(self._process.pid)
+            with suppress(BrokenPipeError), self._process:
+                _end(self._process)
+            self._shared.remove()
+
+    @property
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    def send(self, line: str) -> None:
+        """If it has died, `follow` says so."""
+        assert self._process.stdin is not None
+        with suppress(BrokenPipeError):
+            self._process.stdin.write(line.encode() + b"\n")
+            self._process.stdin.flush()
+
+    def follow(self, on_progress: Callable[[str, float | None], None]) -> Ending:
+        """Up to its next event that is not progress."""
+        stage, allowance = "starting", self._stall
+        while True:
+            try:
+                event = self._events.get(timeout=allowance)
+            except queue.Empty:
+                return Ending({}, stage, None, stalled_for=allowance)
+            if event is None or "stage" not in event:
+                # How it exits matters only if it has failed.
+                with suppress(subprocess.TimeoutExpired):
+                    self._process.wait(_EXIT_SECONDS if event is None or "crash" in event else 0)
+                return Ending(event or {}, stage, self._process.returncode)
+            stage, allowance = event["stage"], self._stall + event.get("extra_seconds", 0)
+            on_progress(stage, event.get("done"))
+
+
+def start_child(module: str, job: Path, log: Path, one_machine: bool) -> Child:
+    return Child(module, [str(job)], log, job.parent, one_machine)
+
+
 def run_child(
     module: str,
     job: Path,
@@ -64,48 +130,13 @@ def run_child(
     *,
     one_machine: bool,
     on_progress: Callable[[str, float | None], None],
+    spare: Child | None = None,
 ) -> Ending:
-    """Run `python -m module job`, and leave none of its processes behind, however it ends."""
-    stall = stall_seconds()
-    environment = engine_environment(one_machine=one_machine) | {"TMPDIR": str(job.parent)}
-    shared = SharedMemory()
-    with (
-        log.open("wb") as log_file,
-        subprocess.Popen(
-            [sys.executable, "-m", module, str(job)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=log_file,
-            env=environment,
-            start_new_session=True,
-        ) as child,
-    ):
-        try:
-            shared.watch(child.pid)
-            return _follow(child, stall, on_progress)
-        finally:
-            shared.look(child.pid)
-            _end(child)
-            shared.remove()
-
-
-def _follow(
-    child: subprocess.Popen[bytes], stall: float, on_progress: Callable[[str, float | None], None]
-) -> Ending:
-    events: queue.Queue[dict[str, Any] | None] = queue.Queue()
-    threading.Thread(target=_read_events, args=(child.stdout, events), daemon=True).start()
-    stage, allowance = "starting", stall
-    while True:
-        try:
-            event = events.get(timeout=allowance)
-        except queue.Empty:
-            return Ending({}, stage, None, stalled_for=allowance)
-        if event is None or "stage" not in event:
-            with suppress(subprocess.TimeoutExpired):
-                child.wait(_EXIT_SECONDS)
-            return Ending(event or {}, stage, child.returncode)
-        stage, allowance = event["stage"], stall + event.get("extra_seconds", 0)
-        on_progress(stage, event.get("done"))
+    """`spare` is a process of that module that waits for a job."""
+    with spare or start_child(module, job, log, one_machine) as child:
+        if spare:
+            child.send(json.dumps([str(job), str(log)]))
+        return child.follow(on_progress)
 
 
 def _read_events(pipe: IO[bytes], events: queue.Queue[dict[str, Any] | None]) -> None:
@@ -135,6 +166,7 @@ class EventPipe:
     def __init__(self) -> None:
         self._pipe = os.fdopen(os.dup(1), "w")
         os.dup2(2, 1)
+        self.requests: queue.Queue[bytes] = queue.Queue()
         lifeline = os.dup(0)
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         threading.Thread(target=self._die_with_parent, args=(lifeline,), daemon=True).start()
@@ -142,11 +174,11 @@ class EventPipe:
     def send(self, **event: Any) -> None:
         print(json.dumps({"quantcheck": event}), file=self._pipe, flush=True)
 
-    @staticmethod
-    def _die_with_parent(lifeline: int) -> None:
+    def _die_with_parent(self, lifeline: int) -> None:
         """The pipe closes when the parent goes, even if it was killed outright."""
         shared = SharedMemory()
-        os.read(lifeline, 1)
+        for line in os.fdopen(lifeline, "rb"):
+            self.requests.put(line)
         shared.look(os.getpid())
         shared.remove()
         if hasattr(os, "killpg"):

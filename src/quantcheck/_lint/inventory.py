@@ -25,6 +25,10 @@ class Inventory:
     has_fp8_cache: bool
 
 
+# Where nothing is known of them.
+NO_FILES = Inventory({}, {}, {}, None, has_fp8_cache=False)
+
+
 def take_inventory(survey: Survey) -> Inventory:
     checkpoint, format = survey.checkpoint, survey.format
     schemes: dict[str, Scheme] = {}

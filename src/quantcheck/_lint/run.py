@@ -25,7 +25,7 @@ from quantcheck._lint.small_files import setting_problems
 from quantcheck._lint.survey import Survey
 from quantcheck._options.flags import EngineFlags
 from quantcheck._schema.measurements import RAN, Checks, not_applicable, skipped
-from quantcheck._schema.problems import Problem, Release
+from quantcheck._schema.problems import NEWEST, Problem, Release
 from quantcheck._schema.report import Parallel
 
 _MOST_LAYERS = 2048
@@ -92,6 +92,12 @@ def run_lint(job: LintJob, on_progress: Callable[[float], None]) -> Linted:
         other_weights(job.quantized, target.flags),
         _quantized_reference(job, blueprint),
     )
+
+
+def survey_of(checkpoint: Checkpoint, reference: Checkpoint | None, *, trusts_code: bool) -> Survey:
+    flags = EngineFlags(trust_remote_code=trusts_code)
+    job = LintJob(checkpoint, reference, Target(NEWEST, False, flags))
+    return _survey(job, _blueprint(job, {})[0])
 
 
 def _quantized_reference(job: LintJob, blueprint: Blueprint | None) -> Inventory | None:

@@ -13,9 +13,10 @@ from quantcheck._measure.expert_files import compare_profiles
 from quantcheck._measure.generation import generate
 from quantcheck._measure.session import Session
 from quantcheck._measure.side_files import compare_side_files
-from quantcheck._measure.spelling import Speller, spell
+from quantcheck._measure.spelling import spell_all
 from quantcheck._measure.stored import check_stored
 from quantcheck._measure.tower import measure_tower
+from quantcheck._measure.tracing import trace_worst
 from quantcheck._metrics.alignment import StreamMap
 from quantcheck._prompts.encode import encode
 from quantcheck._recording.manifest import Manifest
@@ -38,7 +39,7 @@ def measure_candidate(
     if not references:
         session.checks.pop("images", None)
     # First and unhooked, so that a crash is plainly the model's.
-    passes.generate()
+    answer_as_users_ask(session, manifest, found)
     find_conventions(session)
     with session.attempt():
         session.ask_all(Instrument.spell_as, projections=[it.site for it in manifest.projections])
@@ -56,11 +57,27 @@ def measure_candidate(
     passes.unless_skipped(lambda: passes.probe_experts(checkpoint), "experts")
     passes.unless_skipped(passes.replay, "layers")
     passes.unless_skipped(passes.decode, "decode")
+    # Last, since it replaces the streams that the workers hold. It is only for the reader.
+    with session.attempt():
+        if "layers" not in session.skipped:
+            trace_worst(session, manifest, files, passes.basis, found)
     sequences = [*manifest.sequences, *manifest.picture_sequences]
-    found.spellings = spell(session.tokenizer, sequences, found.scores)
-    found.replayed_text = list(map(Speller(session.tokenizer).running, manifest.replayed_ids()))
+    spell_all(session.tokenizer, sequences, manifest.replayed_ids(), found)
     found.checks = session.checks
     return found
+
+
+def answer_as_users_ask(session: Session, manifest: Manifest, into: Measurements) -> None:
+    """With QUANT's own tokenizer and template."""
+    prompt_ids = list(manifest.prompt_ids)
+    for index, prompt in enumerate(manifest.prompts):
+        own = prompt_ids[index] if prompt.pictures else encode(prompt, session.tokenizer)
+        if prompt.messages is None:
+            own = own[: len(prompt_ids[index])]
+        if own != prompt_ids[index]:
+            into.reencoded_prompts.append(index)
+            prompt_ids[index] = own[-(session.context - 2) :] or prompt_ids[index]
+    into.answers = generate(session, manifest.prompts, prompt_ids, manifest.preset)
 
 
 def measure_compiled(session: Session, manifest: Manifest, files: TensorFiles) -> Measurements:
@@ -87,19 +104,6 @@ class _Passes:
             if check in self._session.skipped:
                 raise UnmeasurableError(self._session.skipped[check])
             step()
-
-    def generate(self) -> None:
-        """With QUANT's own tokenizer and template, as its users will."""
-        session, manifest = self._session, self._manifest
-        prompt_ids = list(manifest.prompt_ids)
-        for index, prompt in enumerate(manifest.prompts):
-            own = prompt_ids[index] if prompt.pictures else encode(prompt, session.tokenizer)
-            if prompt.messages is None:
-                own = own[: len(prompt_ids[index])]
-            if own != prompt_ids[index]:
-                self._found.reencoded_prompts.append(index)
-                prompt_ids[index] = own[-(session.context - 2) :] or prompt_ids[index]
-        self._found.answers = generate(session, manifest.prompts, prompt_ids, manifest.preset)
 
     def score(self) -> None:
         logits.measure_scores(*self._run, self._found)

@@ -1,10 +1,17 @@
-"""The child process: `python -m quantcheck._measure.child JOB.json`."""
+"""The child process: `python -m quantcheck._measure.child JOB.json`.
+
+Under `--stand-by ENGINE IS_UNCOMPILED` it imports the engine first, and is then sent its job.
+"""
 
 import gc
+import json
 import os
 import sys
+import tempfile
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 
 from quantcheck._engines.crash import root_error
@@ -12,23 +19,31 @@ from quantcheck._engines.process import EventPipe
 from quantcheck._errors import QuantcheckError
 from quantcheck._measure.job import RESULT, Job
 
+_IMPORTS = {
+    "vllm": ("quantcheck._engines.vllm_engine.engine", "vllm.v1.worker.gpu_worker"),
+    "transformers": ("quantcheck._engines.transformers_engine.engine",),
+}
 
-def main(job_path: Path) -> None:
-    events = EventPipe()
+
+def _perform(job: Job, job_path: Path, events: EventPipe) -> None:
+    from quantcheck._measure.tasks import perform
+
+    result = perform(job, events.send)
+    job_path.with_name(RESULT).write_text(result.model_dump_json(), encoding="utf-8")
+    events.send(finished=True)
+
+
+def main(
+    job_path: Path,
+    work: Callable[[Job, Path, EventPipe], None] = _perform,
+    events: EventPipe | None = None,
+) -> None:
+    events = events or EventPipe()
     try:
         job = Job.model_validate_json(job_path.read_bytes())
         events.send(stage="starting the engine")
-        if job.on_cpu and job.task != "compiled":
-            # Even in eager mode vLLM compiles a helper of its sampler, which on a CPU takes
-            # longer than the whole run, and needs a C++ compiler.
-            os.environ.setdefault("TORCH_COMPILE_DISABLE", "1")
-        # The imports make millions of objects that never die, and each collection walks them all.
-        gc.disable()
-        from quantcheck._measure.tasks import perform
-
-        result = perform(job, events.send)
-        job_path.with_name(RESULT).write_text(result.model_dump_json(), encoding="utf-8")
-        events.send(finished=True)
+        _before_imports(job.is_uncompiled)
+        work(job, job_path, events)
     except (Exception, SystemExit) as error:
         # The log's disk may be what is full.
         with suppress(OSError):
@@ -44,5 +59,27 @@ def main(job_path: Path) -> None:
     os._exit(0)
 
 
+def stand_by(engine: str, is_uncompiled: str) -> None:
+    events = EventPipe()
+    _before_imports(is_uncompiled == "True")
+    # The job meets the same error, and reports it.
+    with suppress(Exception):
+        for name in ("quantcheck._measure.tasks", *_IMPORTS[engine]):
+            import_module(name)
+    job_path, log = map(Path, json.loads(events.requests.get()))
+    with log.open("wb") as file:
+        for stream in (1, 2):
+            os.dup2(file.fileno(), stream)
+    os.environ["TMPDIR"] = tempfile.tempdir = str(job_path.parent)
+    main(job_path, events=events)
+
+
+def _before_imports(is_uncompiled: bool) -> None:
+    if is_uncompiled:
+        os.environ.setdefault("TORCH_COMPILE_DISABLE", "1")
+    # The imports make millions of objects that never die, and each collection walks them all.
+    gc.disable()
+
+
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    stand_by(*sys.argv[2:]) if sys.argv[1] == "--stand-by" else main(Path(sys.argv[1]))

@@ -1,15 +1,19 @@
 """One engine run: what it is told, and how the parent starts it."""
 
+import os
 import tempfile
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel
 
 from quantcheck._engines.crash import explain
-from quantcheck._engines.process import run_child
+from quantcheck._engines.process import Child, run_child
 from quantcheck._errors import QuantcheckError
 from quantcheck._options.flags import EngineFlags, EngineName
 from quantcheck._options.presets import Preset
@@ -21,8 +25,9 @@ from quantcheck._schema.report import Model
 from quantcheck._scratch import scratch_folder
 
 OnProgress = Callable[[str, float | None], None]
-Task = Literal["record", "compare", "compiled", "speculate", "smoke", "follow"]
+Task = Literal["record", "compare", "compiled", "speculate", "smoke", "follow", "explore"]
 RESULT = "result.json"
+_CHILD = "quantcheck._measure.child"
 _KEPT_LOGS = 50
 
 
@@ -51,6 +56,16 @@ class Job(BaseModel):
     next_flags: EngineFlags | None = None
     next_context: int | None = None
 
+    @property
+    def is_uncompiled(self) -> bool:
+        """Even in eager mode vLLM compiles a helper of its sampler, which on a CPU takes longer
+        than the whole run, and needs a C++ compiler."""
+        return self.on_cpu and self.task != "compiled"
+
+    @property
+    def is_on_one_machine(self) -> bool:
+        return self.flags.extra_value("--distributed-executor-backend") != "ray"
+
 
 class EngineFailedError(Exception):
     def __init__(self, crash: Crash) -> None:
@@ -66,13 +81,18 @@ def speculating(job: Job) -> Job:
 
 def run_job(job: Job, logs: Path, on_progress: OnProgress) -> Measurements:
     """Raises QuantcheckError for bad input, and EngineFailedError if the engine gave no result."""
-    log = _new_log(logs, job.task)
-    one_machine = job.flags.extra_value("--distributed-executor-backend") != "ray"
+    log = new_log(logs, job.task)
     with scratch_folder() as scratch:
         path = Path(scratch, "job.json")
         path.write_text(job.model_dump_json(), encoding="utf-8")
+        spare = _take_spare(job)
         ending = run_child(
-            "quantcheck._measure.child", path, log, one_machine=one_machine, on_progress=on_progress
+            _CHILD,
+            path,
+            log,
+            one_machine=job.is_on_one_machine,
+            on_progress=on_progress,
+            spare=spare,
         )
         if refusal := ending.last_event.get("refusal"):
             raise QuantcheckError(refusal)
@@ -81,7 +101,48 @@ def run_job(job: Job, logs: Path, on_progress: OnProgress) -> Measurements:
         return Measurements.model_validate_json(Path(scratch, RESULT).read_bytes())
 
 
-def _new_log(logs: Path, task: str) -> Path:
+@contextmanager
+def standing_by(job: Job) -> Iterator[None]:
+    """A process imports this job's engine now, beside whatever comes before the job."""
+    with ExitStack() as held:
+        held.callback(_SPARE.reset, _SPARE.set(_Spare(held, _start_spare(job, held), _needs(job))))
+        yield
+
+
+@dataclass
+class _Spare:
+    held: ExitStack
+    child: Child | None
+    needs: tuple[str, ...]
+
+
+_SPARE: ContextVar[_Spare | None] = ContextVar("spare", default=None)
+
+
+def _needs(job: Job) -> tuple[str, ...]:
+    """What a process must know before it imports an engine."""
+    return job.engine, str(job.is_uncompiled), str(job.is_on_one_machine)
+
+
+def _start_spare(job: Job, held: ExitStack) -> Child:
+    folder = held.enter_context(scratch_folder())
+    words = ["--stand-by", *_needs(job)[:2]]
+    return held.enter_context(Child(_CHILD, words, Path(os.devnull), folder, job.is_on_one_machine))
+
+
+def _take_spare(job: Job) -> Child | None:
+    spare = _SPARE.get()
+    if spare is None or spare.child is None or spare.needs != _needs(job) or job.streamed:
+        return None
+    # QUANT's run follows the reference's.
+    taken, spare.child = (
+        spare.child,
+        _start_spare(job, spare.held) if job.task == "record" else None,
+    )
+    return taken if taken.is_alive else None
+
+
+def new_log(logs: Path, task: str) -> Path:
     try:
         logs.mkdir(parents=True, exist_ok=True)
         log = logs / f"{task}-{uuid.uuid4().hex[:8]}.log"

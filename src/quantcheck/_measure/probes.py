@@ -1,20 +1,16 @@
 """Probing every dense projection, in whichever basis QUANT keeps its stream."""
 
-import math
 import statistics
-from collections.abc import Callable
 from functools import partial
 
 import torch
-from torch import Tensor
 
-from quantcheck import _thresholds as thresholds
 from quantcheck._capture.instrument import Instrument
 from quantcheck._capture.replies import Probed
 from quantcheck._errors import UnmeasurableError
 from quantcheck._measure.session import Session
 from quantcheck._metrics.activations import error_and_gain
-from quantcheck._metrics.alignment import Fit, StreamMap, centred, solve_rotation
+from quantcheck._metrics.alignment import Fit, StreamMap, suggested_map
 from quantcheck._recording.manifest import Manifest
 from quantcheck._recording.tensors import TensorFiles
 from quantcheck._schema import sites
@@ -58,9 +54,7 @@ def find_basis(session: Session, manifest: Manifest, files: TensorFiles) -> tupl
     if actual.shape != expected.shape:
         raise UnmeasurableError("the two embeddings have different widths")
     chosen, source = StreamMap(), expected
-    if suggestion := _suggested_map(
-        actual, expected, partial(_completed, session, manifest, files)
-    ):
+    if suggestion := suggested_map(actual, expected, partial(_completed, session, manifest, files)):
         plain, mapped = (_misfit(session, manifest, files, it) for it in (chosen, suggestion[0]))
         if mapped < plain:
             chosen, source = suggestion
@@ -120,24 +114,6 @@ def probe_group(
     return session.ask(
         Instrument.probe, group=group, facts=facts, recorded=recorded, scale=scale, show=list(show)
     )
-
-
-def _suggested_map(
-    actual: Tensor, expected: Tensor, complete: Callable[[Fit], StreamMap]
-) -> tuple[StreamMap, Tensor] | None:
-    """A map other than the identity, and the reference's rows that it takes to QUANT's."""
-    error, gain = error_and_gain(actual, expected)
-    if not math.isfinite(error) or (
-        error < thresholds.SAME_TABLE and abs(gain - 1) < thresholds.SAME_SCALE
-    ):
-        return None
-    if gain > 0 and error_and_gain(actual, expected * gain)[0] < thresholds.SAME_TABLE:
-        return StreamMap(scale=gain), expected
-    fits = [(solve_rotation(source, actual), source) for source in (centred(expected), expected)]
-    errors = [error_and_gain(actual, fit.map(source))[0] for fit, source in fits]
-    fit, source = fits[errors.index(min(errors))]
-    is_close = min(errors) < thresholds.SAME_TABLE and fit.map.scale > 0
-    return (complete(fit), source) if is_close else None
 
 
 def _completed(session: Session, manifest: Manifest, files: TensorFiles, fit: Fit) -> StreamMap:

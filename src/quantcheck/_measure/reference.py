@@ -2,10 +2,11 @@
 
 from itertools import chain
 
+from quantcheck._capture.instrument import Tap
 from quantcheck._checkpoint.experts import expert_part
 from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._errors import QuantcheckError
-from quantcheck._measure import experts, layers, logits, pictures, planning, probes
+from quantcheck._measure import experts, layers, logits, pictures, planning, probes, tracing
 from quantcheck._measure.albums import Album
 from quantcheck._measure.conventions import find_conventions
 from quantcheck._measure.expert_files import record_profiles
@@ -91,9 +92,12 @@ def _record_logits(
     numbers = list(range(len(manifest.batches)))
     # A sweep of a streamed model reads all of its weights, so there is only one.
     sweeps = [numbers] if manifest.streamed else [[number] for number in numbers]
+    tokens = sum(len(it.token_ids) for it in manifest.sequences)
+    is_small = 2 * tokens * session.width * len(session.layers) <= tracing.MOST_BYTES
+    taps: list[Tap] = ["ranges", "routing", "record_layers"] if is_small else ["ranges", "routing"]
     for together in session.through("scoring", sweeps):
         batches = [[manifest.sequences[index] for index in manifest.batches[n]] for n in together]
-        swept = logits.checked_prefill(session, list(chain(*batches)), ["ranges", "routing"])
+        swept = logits.checked_prefill(session, list(chain(*batches)), taps)
         hidden = session.take(swept, ["hidden"])["hidden"]
         if not hidden.isfinite().all():
             raise QuantcheckError(
@@ -103,6 +107,9 @@ def _record_logits(
         parts = hidden.split([sum(len(it.token_ids) for it in batch) for batch in batches])
         for number, batch, part in zip(together, batches, parts, strict=True):
             files.write(f"hidden-{number}", {"hidden": part[planning.scored_rows(batch)[0]]})
+        with session.attempt():
+            if is_small:
+                tracing.keep_streams(session, files, swept, list(chain(*batches)))
         for site, chosen in experts.take_routing(session, swept).items():
             reached.setdefault(site, set()).update(chosen.unique().tolist())
         with session.attempt("range"):

@@ -29,23 +29,32 @@ _SPARE_CONTEXT = 64
 _MOST_CACHED_TOKENS = 16_384
 
 
-def perform(job: Job, send: Callable[..., None]) -> Measurements:
-    checkpoint = read_checkpoint(Located(job.source, job.folder))
-    _require_working_engine(job)
-    tokenizer = load_tokenizer(
-        job.flags.extra_value("--tokenizer") or str(job.folder),
-        trust_remote_code=job.flags.trusts_code,
-    )
+class Starter:
+    """What is read before a job's engine starts."""
 
-    def start(prompt_ids: list[list[int]], *albums: Album) -> Session:
-        patience = checkpoint.weight_bytes / _SLOWEST_LOAD_BYTES_PER_SECOND
-        send(stage="starting the engine", extra_seconds=patience)
-        launch = _launch(job, checkpoint, prompt_ids, albums)
-        session = Session(_start_engine(job, launch, tokenizer), tokenizer, launch.context, send)
+    def __init__(self, job: Job, send: Callable[..., None]) -> None:
+        self._job, self._send = job, send
+        self.checkpoint = read_checkpoint(Located(job.source, job.folder))
+        _require_working_engine(job)
+        self.tokenizer = load_tokenizer(
+            job.flags.extra_value("--tokenizer") or str(job.folder),
+            trust_remote_code=job.flags.trusts_code,
+        )
+
+    def start(self, prompt_ids: list[list[int]], *albums: Album) -> Session:
+        patience = self.checkpoint.weight_bytes / _SLOWEST_LOAD_BYTES_PER_SECOND
+        self._send(stage="starting the engine", extra_seconds=patience)
+        launch = _launch(self._job, self.checkpoint, prompt_ids, albums)
+        engine = _start_engine(self._job, launch, self.tokenizer)
+        session = Session(engine, self.tokenizer, launch.context, self._send)
         gc.freeze()
         gc.enable()
         return session
 
+
+def perform(job: Job, send: Callable[..., None]) -> Measurements:
+    starter = Starter(job, send)
+    checkpoint, tokenizer, start = starter.checkpoint, starter.tokenizer, starter.start
     context = job.flags.max_model_len or checkpoint.context
     if any(it.pictures for it in job.prompts):
         send(stage="preparing pictures")

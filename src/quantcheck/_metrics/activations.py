@@ -54,6 +54,11 @@ def channel_shares(difference: Tensor) -> Tensor:
     return shares / shares.sum().clamp(min=_TINY)
 
 
+def worst_channels(difference: Tensor, count: int) -> list[tuple[int, float]]:
+    shares, channels = channel_shares(difference).topk(min(count, difference.shape[1]))
+    return [it for it in zip(channels.tolist(), shares.tolist(), strict=True) if it[1] > 0]
+
+
 def error_and_gain(actual: Tensor, expected: Tensor) -> tuple[float, float]:
     """Relative error of a whole tensor, and the factor on `expected` that fits `actual` best."""
     actual, expected = actual.float(), expected.float()

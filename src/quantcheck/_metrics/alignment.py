@@ -1,5 +1,7 @@
 """The map between two models' residual streams, from their embeddings."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -7,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from quantcheck import _thresholds as thresholds
+from quantcheck._metrics.activations import error_and_gain
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,3 +59,21 @@ def solve_rotation(source: Tensor, target: Tensor) -> Fit:
     scale = singular.sum() / source.double().square().sum()
     is_open = singular < thresholds.OPEN_DIRECTION * singular.mean()
     return Fit(StreamMap((left @ right).float(), float(scale)), left[:, is_open], right[is_open].T)
+
+
+def suggested_map(
+    actual: Tensor, expected: Tensor, complete: Callable[[Fit], StreamMap]
+) -> tuple[StreamMap, Tensor] | None:
+    """A map other than the identity, and the reference's rows that it takes to QUANT's."""
+    error, gain = error_and_gain(actual, expected)
+    if not math.isfinite(error) or (
+        error < thresholds.SAME_TABLE and abs(gain - 1) < thresholds.SAME_SCALE
+    ):
+        return None
+    if gain > 0 and error_and_gain(actual, expected * gain)[0] < thresholds.SAME_TABLE:
+        return StreamMap(scale=gain), expected
+    fits = [(solve_rotation(source, actual), source) for source in (centred(expected), expected)]
+    errors = [error_and_gain(actual, fit.map(source))[0] for fit, source in fits]
+    fit, source = fits[errors.index(min(errors))]
+    is_close = min(errors) < thresholds.SAME_TABLE and fit.map.scale > 0
+    return (complete(fit), source) if is_close else None

@@ -57,6 +57,16 @@ def compare_logits(reference: Tensor, quantized: Tensor, targets: Tensor) -> dic
     }
 
 
+def plain_kl(reference: Tensor, other: Tensor) -> Tensor:
+    """KL alone, [T] from logits [T, V] of one model."""
+    rows = max(1, _BLOCK_ELEMENTS["cpu" if other.is_cpu else "accelerator"] // other.shape[1])
+    found = []
+    for block in zip(reference.split(rows), other.split(rows), strict=True):
+        p, q = (it.float().log_softmax(-1).clamp_(min=_MASKED) for it in block)
+        found.append(q.sub_(p).mul_(p.exp_()).sum(-1))
+    return -torch.cat(found)
+
+
 def _reduce_block(scratch: Tensor, reference: Tensor, quantized: Tensor) -> dict[str, Tensor]:
     """All that needs a pass over the vocabulary.
 

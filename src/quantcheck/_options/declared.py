@@ -83,7 +83,17 @@ class Budgets:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reported:
+class Governed:
+    config: Annotated[
+        PathLike | None, Option("The policy file. Default: the nearest one.", "PATH", Path)
+    ] = None
+
+    def outputs(self) -> dict[str, PathLike]:
+        return {}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reported(Governed):
     """For whatever ends in a report."""
 
     strict: Annotated[bool | None, Option("Exit with 1 on a warning too.", None, bool, bool)] = None
@@ -96,19 +106,20 @@ class Reported:
             values.Words,
         ),
     ] = ()
-    config: Annotated[
-        PathLike | None, Option("The policy file. Default: the nearest one.", "PATH", Path)
-    ] = None
     json: Annotated[PathLike | None, Option("Write the JSON report.", "PATH", Path)] = None
     html: Annotated[PathLike | None, Option("Write one page that works offline.", "PATH", Path)] = (
         None
     )
-    markdown: Annotated[
-        PathLike | None, Option("Write it for a pull request or model card.", "PATH", Path)
+    markdown: Annotated[PathLike | None, Option("Write it for a pull request.", "PATH", Path)] = (
+        None
+    )
+    model_card: Annotated[
+        PathLike | None, Option("Write a short section to publish.", "PATH", Path)
     ] = None
 
     def outputs(self) -> dict[str, PathLike]:
         named = {"--json": self.json, "--html": self.html, "--markdown": self.markdown}
+        named["--model-card"] = self.model_card
         return {flag: path for flag, path in named.items() if path is not None}
 
 
@@ -145,11 +156,16 @@ class Flags:
 
 
 @dataclass(frozen=True, kw_only=True)
-class OnModels(Flags, Reported):
+class OnEngines(Flags, Governed):
     engine_args: Annotated[
         Pasted, Option("What follows `--`.", typed=None, stored=str | tuple[str, ...])
     ] = ()
     progress: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class OnModels(OnEngines, Reported):
+    pass
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -211,6 +227,22 @@ class SmokeOptions(OnServer, OnModels, Linting, Workload):
 class RecordOptions(OnModels, OnReference, Workload):
     reference: Annotated[PathLike, _model("REF", "The bf16 model: a folder or Hub id.")]
     out: Annotated[PathLike, Option("A new folder, or a recording to replace.", "DIR")]
+
+
+@dataclass(frozen=True)
+class RepairOptions(OnModels, Linting, OnReference, Budgets, Workload):
+    reference: Annotated[
+        PathLike | None, _model("[REF]", "The bf16 model. Without it, fewer faults are mended.")
+    ] = None
+    quantized: Annotated[PathLike | None, _model("QUANT", "The quantized model.")] = None
+    _: KW_ONLY
+    out: Annotated[PathLike, Option("A new folder, for the mended copy.", "DIR")]
+
+
+@dataclass(frozen=True)
+class ExploreOptions(OnEngines, OnReference, Workload):
+    reference: PathLike
+    quantized: PathLike
 
 
 @dataclass(frozen=True, kw_only=True)

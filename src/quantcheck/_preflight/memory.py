@@ -1,5 +1,7 @@
 """Whether a model can fit, and how long a prompt can be beside it."""
 
+from dataclasses import replace
+
 from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._engines.discovery import Hardware
 from quantcheck._options.flags import EngineFlags, EngineName
@@ -8,6 +10,9 @@ from quantcheck._prompts.rows import Prompt
 # Of what the weights leave free, the share that one sequence's cache may take.
 _CACHE_SHARE = 0.25
 _SHORTEST_LONG_PROMPT = 256
+# Of the memory: what two models' weights may take at once, and what their engines may.
+_WEIGHTS_SHARE, _BOTH_SHARE = 0.5, 0.8
+_Model = tuple[Checkpoint, EngineFlags]
 _ELSEWHERE = ("--cpu-offload-gb", "--offload-group-size", "--distributed-executor-backend")
 
 
@@ -46,6 +51,23 @@ def fitted(
         while longest > _SHORTEST_LONG_PROMPT and longest * checkpoint.kv_bytes_per_token > room:
             longest //= 2
     return [it.model_copy(update={"cut_to": longest}) if it.cut_to else it for it in prompts]
+
+
+def side_by_side(models: list[_Model], engine: EngineName, hardware: Hardware) -> list[_Model]:
+    """With flags under which they can be loaded at once. Empty if they can't."""
+    sizes = [loaded_bytes(*it) for it in models]
+    rooms = [capacity(flags, engine, hardware) for _, flags in models]
+    if None in rooms or sum(sizes) > _WEIGHTS_SHARE * min(it or 0 for it in rooms):
+        return []
+    if engine != "vllm" or not hardware.gpu_bytes:
+        return models
+    # Each has its weights, and an equal part of what is left.
+    shares = [size / (room or 1) for size, room in zip(sizes, rooms, strict=True)]
+    spare = (_BOTH_SHARE - sum(shares)) / len(models)
+    return [
+        (checkpoint, replace(flags, gpu_memory_utilization=round(share + spare, 3)))
+        for (checkpoint, flags), share in zip(models, shares, strict=True)
+    ]
 
 
 def loaded_bytes(checkpoint: Checkpoint, flags: EngineFlags) -> int:

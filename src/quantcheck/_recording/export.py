@@ -42,7 +42,9 @@ def export(
     try:
         try:
             (partial / STAND_IN).mkdir(parents=True)
-            manifest.files = {k: it for k, it in manifest.files.items() if "/" not in k}
+            manifest.files = {
+                k: it for k, it in manifest.files.items() if _TENSOR_FILE.fullmatch(k)
+            }
             for name in manifest.files:
                 shutil.copyfile(source / name, partial / name)
             write_stand_in(partial / STAND_IN)

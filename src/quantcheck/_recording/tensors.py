@@ -16,6 +16,9 @@ class TensorFiles:
         own = {key: tensor.contiguous().clone() for key, tensor in tensors.items()}
         save_file(own, self._path(name))
 
+    def has(self, name: str) -> bool:
+        return self._path(name).exists()
+
     def read(self, name: str) -> dict[str, Tensor]:
         return dict(self.each(name))
 

@@ -65,7 +65,7 @@ def coverage(candidates: list[Candidate]) -> Table:
     return Table("Coverage", ("Candidate", "Tensors"), rows)
 
 
-def worst_layers(candidates: list[Candidate]) -> Table:
+def own_errors(candidates: list[Candidate]) -> Table:
     """Error by layer, where there is no figure to show it."""
 
     def row(it: Candidate) -> list[str]:
@@ -81,14 +81,12 @@ def worst_layers(candidates: list[Candidate]) -> Table:
         ]
 
     rows = [row(it) for it in candidates if summary.has_layer_errors(it.results)]
-    return Table(
-        "Own error by layer", ("Candidate", "Median", "Worst layers", "First divergent"), rows
-    )
+    return Table("Own error by layer", ("Candidate", "Median", "Highest", "First divergent"), rows)
 
 
 def candidates_markdown(candidates: list[Candidate]) -> str:
     blocks = ["## quantcheck: candidates side by side"]
-    blocks += [markdown.table(overview(candidates)), markdown.table(worst_layers(candidates))]
+    blocks += [markdown.table(overview(candidates)), markdown.table(own_errors(candidates))]
     for it in candidates:
         blocks += [*markdown.opening(it.results), *markdown.provenance(it.results)]
     return markdown.document(blocks)

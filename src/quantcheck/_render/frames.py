@@ -7,7 +7,7 @@ import pandas as pd
 
 from quantcheck._render.candidates import Candidate
 from quantcheck._render.text import readable
-from quantcheck._schema.report import Choices, Layer, Results, Series
+from quantcheck._schema.report import Choices, Layer, Replay, Results, Series
 
 _SIDES = ("reference", "quantized")
 _LAYER_FIGURES = (
@@ -97,6 +97,27 @@ def generations(results: Results) -> pd.DataFrame:
         columns |= {side: None, f"tokens_{side}": "Int64", f"stopped_{side}": "boolean"}
         columns[f"symptoms_{side}"] = None
     return frame(rows(), columns)
+
+
+def prompts(results: Results) -> pd.DataFrame:
+    layered = {it.prompt for it in (*results.traces, *results.replays)}
+    rows = (
+        (index, it.kind, it.text, it.tokens, it.kl_mean, index in layered)
+        for index, it in enumerate(results.prompts)
+    )
+    columns = {"prompt": int, "kind": None, "text": None, "tokens": int, "kl_mean": float}
+    return frame(rows, columns | {"has_layers": bool}).set_index("prompt")
+
+
+def errors(replay: Replay | None) -> pd.DataFrame:
+    layers = enumerate(zip(replay.own_error, replay.drift, strict=False)) if replay else ()
+    rows = (
+        (layer, position, *cells)
+        for layer, both in layers
+        for position, cells in enumerate(zip(replay.text if replay else (), *both, strict=True))
+    )
+    columns = {"layer": int, "position": int, "token": None, "own_error": float, "drift": float}
+    return frame(rows, columns)
 
 
 def replayed_tokens(results: Results, layer: int) -> pd.DataFrame:

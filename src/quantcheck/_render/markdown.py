@@ -1,4 +1,4 @@
-"""Markdown for a pull request or a model card.
+"""Markdown for a pull request.
 
 A backslash does not stop a site from making a link, a mention or an emoji of some text, and a code
 span does. So every word that is not plain prose goes in one.
@@ -8,7 +8,7 @@ import itertools
 import re
 from collections.abc import Callable
 
-from quantcheck._render import summary, tables
+from quantcheck._render import repairs, summary, tables
 from quantcheck._render.tables import Table
 from quantcheck._render.text import counted, printable, shortened
 from quantcheck._schema.report import Finding, Results
@@ -28,6 +28,8 @@ def report_markdown(results: Results) -> str:
     blocks = [
         *opening(results),
         table(Table("Figures", ("Figure", "Value", "Meaning"), statistics)),
+        *map(table, repairs.repair_tables(results)),
+        *(f"For {name}: {code(it)}" for name, it in repairs.ignore_lists(results).items()),
         table(tables.conditions(results)),
         table(tables.behaviours(results)),
         (table if results.command == "lint" else folded)(tables.parallel(results)),
@@ -111,6 +113,8 @@ def _findings(results: Results) -> str:
         if finding.fix:
             fix = prose(shortened(finding.fix, _LONGEST_MESSAGE))
             lines.append(f"  - **{'Tip' if finding.severity == 'info' else 'Fix'}:** {fix}")
+        if finding.repair:
+            lines.append(f"  - **Or run:** {code(finding.repair)}")
     if rest := threads[_MOST_FINDINGS:]:
         lines.append(f"- And {counted(len(rest), 'more finding')}, in the JSON and HTML reports.")
     return "### Findings\n\n" + "\n".join(lines) if lines else ""

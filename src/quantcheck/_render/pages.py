@@ -9,8 +9,8 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from quantcheck._render import passages, summary, tables, text
-from quantcheck._render.candidates import Candidate, coverage, overview, worst_layers
+from quantcheck._render import passages, repairs, summary, tables, text
+from quantcheck._render.candidates import Candidate, coverage, overview, own_errors
 from quantcheck._schema.report import Results
 
 
@@ -74,6 +74,7 @@ def _environment() -> jinja2.Environment:
     )
     environment.globals |= {
         "passages": passages,
+        "repairs": repairs,
         "summary": summary,
         "tables": tables,
         "text": text,
@@ -81,7 +82,7 @@ def _environment() -> jinja2.Environment:
     environment.globals |= {
         "overview": overview,
         "coverage": coverage,
-        "worst_layers": worst_layers,
+        "own_errors": own_errors,
     }
     environment.filters["figure_json"] = _figure_json
     return environment

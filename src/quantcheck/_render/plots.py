@@ -38,13 +38,16 @@ def _layers(results: Results) -> go.Figure | None:
     )
     plotting.line(figure, "drift", x, drift, GREY, dash="dot")
     plotting.line(figure, "own error", x, own, BLUE)
-    top = max(it for it in (*own, *drift, *limit) if it is not None)
+    top = max((it for it in (*own, *drift) if it is not None), default=0) or 0.01
     placed = {layer: top if it is None else it for layer, it in zip(x, own, strict=True)}
     broken = [layer for layer, it in zip(x, own, strict=True) if it is None]
     defects = sorted(summary.defective_layers(results) & set(x))
     plotting.crosses(figure, broken, [top] * len(broken))
     plotting.rings(figure, defects, [placed[layer] for layer in defects])
     plotting.percent_axis(figure, own)
+    # The data set the scale, and the band may run off the top.
+    if figure.layout.yaxis.type != "log":
+        figure.update_yaxes(range=[0, 1.15 * top])
     return figure.update_layout(hovermode="x unified", xaxis=plotting.whole_ticks(len(x)))
 
 
@@ -97,7 +100,7 @@ def _heatmap(results: Results) -> go.Figure | None:
             "ticktext": [f"prompt {it.prompt}" for it in replays],
             "ticks": "outside",
         },
-        yaxis={"showgrid": False, **plotting.whole_ticks(len(results.layers))},
+        yaxis={"showgrid": False, **plotting.whole_ticks(len(replays[0].own_error))},
     )
 
 
@@ -239,7 +242,28 @@ def _peaks(results: Results) -> go.Figure | None:
     return figure.update_yaxes(type="log", hoverformat=",.4~r", dtick=1)
 
 
+def _size(results: Results) -> go.Figure | None:
+    if not (results.repair and (steps := results.repair.steps)):
+        return None
+    figure = plotting.canvas("added size, in MB", "mean KL", height=300)
+    x = [it.added_bytes / 1e6 for it in steps]
+    plotting.line(figure, "prompts that chose", x, [it.kl_choosing for it in steps], GREY)
+    plotting.line(figure, "prompts that confirmed", x, [it.kl_confirming for it in steps], ORANGE)
+    plotting.line(figure, "all", x, [it.kl for it in steps], BLUE)
+    if (budget := results.run.max_kl) is not None:
+        plotting.line(figure, "budget", [0, max(x)], [budget] * 2, RED, dash="dash", width=1.5)
+    for at, step in zip(x, steps, strict=True):
+        if step.groups == results.repair.groups > 0:
+            figure.add_annotation(x=at, y=step.kl, text="kept", ay=34, ax=0)
+    return figure.update_yaxes(rangemode="tozero").update_layout(hovermode="x unified")
+
+
 _PLOTS = {
+    "size": Plot(
+        "KL against size",
+        "Each point keeps more fused groups in 16 bits, those that gain most for their size first.",
+        _size,
+    ),
     "layers": Plot(
         "Error by layer",
         "Own error is the error that a layer makes when it is given the reference's input, so a "
@@ -250,8 +274,8 @@ _PLOTS = {
     ),
     "heatmap": Plot(
         "Error by layer and token",
-        "A dark row is a layer that is wrong for every token. A dark column is one token that many "
-        "layers find hard. Black is not finite.",
+        "Darker is more error. A healthy model has darker rows and columns too: some layers and "
+        "tokens lose more to rounding. Only a finding makes one a defect. Black is not finite.",
         _heatmap,
         "layers",
     ),

@@ -1,9 +1,13 @@
 """Progress: a bar in a terminal or a notebook, and a line for each stage in a log."""
 
 import io
+import math
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from importlib import import_module
+from typing import Any, ClassVar
 
 from rich.console import Console
 from rich.progress import (
@@ -58,10 +62,13 @@ def showing_progress(title: str, *, enabled: bool) -> Iterator[Callable[[str, fl
 
 
 class _NotebookLine:
-    """One line that rewrites itself. Rich's own bar needs ipywidgets, and warns without them."""
+    """A cell's one output, which is rewritten. Rich's own bar needs ipywidgets."""
+
+    # The cell that was last given one, and that output.
+    _latest: ClassVar[tuple[int, Any] | None] = None
 
     def __init__(self) -> None:
-        self._shown, self._when = "", -_NOTEBOOK_SECONDS
+        self._when = -math.inf
 
     def show(self, bar: Progress) -> None:
         if time.monotonic() - self._when >= _NOTEBOOK_SECONDS:
@@ -70,9 +77,15 @@ class _NotebookLine:
             self._write(text.getvalue().strip())
 
     def clear(self) -> None:
-        if self._shown:
+        if self._when > -math.inf:
             self._write("")
 
     def _write(self, text: str) -> None:
-        print(f"\r{text:{len(self._shown) + 1}}\r", end="", flush=True)
-        self._shown, self._when = text, time.monotonic()
+        ipython, shown = sys.modules["IPython"], {"text/plain": text}
+        cell, latest = ipython.get_ipython().execution_count, _NotebookLine._latest
+        if latest and latest[0] == cell:
+            latest[1].update(shown, raw=True)
+        else:
+            handle = import_module("IPython.display").display(shown, raw=True, display_id=True)
+            _NotebookLine._latest = cell, handle
+        self._when = time.monotonic()

@@ -7,8 +7,10 @@ from rich.table import Table
 from rich.text import Text
 
 from quantcheck._render import chart
+from quantcheck._render.repairs import ignore_lists, repair_tables
 from quantcheck._render.summary import coverage, is_on_its_own_text, relation, unseen
 from quantcheck._render.text import number, printable, shortened
+from quantcheck._render.views import for_terminal
 from quantcheck._schema.report import Finding, Generation, Logits, Parallel, Results
 
 _COLOURS = {
@@ -26,6 +28,7 @@ _SAMPLES = 2
 
 def render(results: Results, width: int) -> RenderableType:
     parts = [
+        _repairs(results),
         _headline(results),
         _findings(results),
         _figures(results, width),
@@ -41,6 +44,16 @@ def as_text(results: Results, width: int = 100) -> str:
     console = Console(file=output, width=width, color_system=None, force_jupyter=False)
     console.print(render(results, width))
     return "\n".join(line.rstrip() for line in output.getvalue().splitlines())
+
+
+def _repairs(results: Results) -> RenderableType | None:
+    if results.repair is None:
+        return None
+    lists = (
+        Text(f"\nFor {name}:\n", "bold") + Text(printable(it))
+        for name, it in ignore_lists(results).items()
+    )
+    return Group(for_terminal([], repair_tables(results)), *lists)
 
 
 def _headline(results: Results) -> Text:
@@ -92,7 +105,10 @@ def _finding(finding: Finding, symptoms: list[Finding]) -> Text:
     for symptom in symptoms[:_MOST_FINDINGS]:
         message = shortened(symptom.message, 160)
         text.append(f"\n↳ {printable(symptom.code)}: {message}", "dim")
-    return text.append("\nFix: ", "bold green").append(printable(finding.fix))
+    text.append("\nFix: ", "bold green").append(printable(finding.fix))
+    if finding.repair:
+        text.append("\nOr run: ", "bold green").append(printable(finding.repair))
+    return text
 
 
 def _descendants(results: Results, index: int) -> list[Finding]:

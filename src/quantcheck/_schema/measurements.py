@@ -223,6 +223,22 @@ class SideFile(Record):
     score: ProbeScore
 
 
+class Trace(Record):
+    """One of the worst prompts, followed through the layers."""
+
+    prompt: int
+    token_ids: list[int]
+    text: list[str] = []
+    # [layer][token]
+    own_error: list[list[float]]
+    drift: list[list[float]]
+    # For each token: the layer with most own error, and there its worst channels and their shares.
+    worst_layers: list[int]
+    channels: dict[int, list[tuple[int, float]]] = {}
+    # By the position of a badly predicted token, the worst first: the layer where that sets in.
+    partings: dict[int, int] = {}
+
+
 class Measurements(Record):
     """All that was measured on QUANT."""
 
@@ -254,6 +270,7 @@ class Measurements(Record):
     # How far each layer's own error moves the stream, and the KL that goes when it is undone.
     stream_error: dict[int, float] = {}
     kl_effect: dict[int, float] = {}
+    traces: list[Trace] = []
     decode: list[DecodeRun] = []
     routing: list[Routing] = []
     speculation: Speculation | None = None

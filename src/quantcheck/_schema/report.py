@@ -52,6 +52,8 @@ class Finding(_Entry):
     allowed: bool = False
     # Of a defect: the share of the model's loss that it can account for, where that is known.
     loss_share: Figure = None
+    # The command that mends it, if one does.
+    repair: str | None = None
 
 
 class Check(_Entry):
@@ -92,6 +94,7 @@ class Logits(_Entry):
     perplexity_reference: Figure
     perplexity_quantized: Figure
     kl_interval: tuple[Figure, Figure] = (None, None)
+    top1_interval: tuple[Figure, Figure] = (None, None)
     kl_max: Figure = None
     kl_answers: Figure = None
     kl_decode: Figure = None
@@ -181,6 +184,11 @@ class Tokens(_Entry):
         return self
 
 
+class Parting(_Entry):
+    position: int
+    layer: int
+
+
 class Replay(_Entry):
     """The start of a prompt's sequence, with its errors by [layer][token]."""
 
@@ -188,10 +196,16 @@ class Replay(_Entry):
     text: list[str]
     own_error: list[Series] = []
     drift: list[Series] = []
+    # Only a trace has the rest. For each token: its worst layer, and the worst channels there.
+    worst_layers: list[int] = []
+    channels: list[list[tuple[int, Figure]]] = []
+    partings: list[Parting] = []
 
     @model_validator(mode="after")
     def _rows_line_up(self) -> Self:
-        if any(len(row) != len(self.text) for row in (*self.own_error, *self.drift)):
+        if any(len(row) != len(self.text) for row in (*self.own_error, *self.drift)) or len(
+            self.worst_layers
+        ) != len(self.channels):
             raise ValueError("its rows differ in length")
         return self
 
@@ -259,6 +273,49 @@ class Server(_Entry):
     conditions: list[Condition] = []
 
 
+class Change(_Entry):
+    # The code of the finding that called for it.
+    finding: str
+    change: str
+    modules: list[str] = []
+
+
+class Unmended(_Entry):
+    finding: str
+    reason: str
+
+
+class Purchase(_Entry):
+    """Modules that can only be in 16 bits together, and the KL that their rounding costs."""
+
+    modules: list[str]
+    added_bytes: int
+    effect: Figure
+
+
+class Step(_Entry):
+    """Mean KL with the first `groups` of the ranking in 16 bits."""
+
+    groups: int
+    added_bytes: int
+    kl: Figure
+    kl_choosing: Figure
+    kl_confirming: Figure
+
+
+class Repair(_Entry):
+    out: str | None = None
+    changes: list[Change] = []
+    unmended: list[Unmended] = []
+    ranking: list[Purchase] = []
+    steps: list[Step] = []
+    # How many of the ranking were kept in 16 bits, and their modules.
+    groups: int = 0
+    kept: list[str] = []
+    # By quantizer: the argument that makes the same choice.
+    ignore: dict[str, str] = {}
+
+
 class Model(_Entry):
     source: str
     revision: str | None = None
@@ -319,9 +376,11 @@ class Results(_Entry):
     behaviours: list[Behaviour] = []
     speculation: Acceptance | None = None
     server: Server | None = None
+    repair: Repair | None = None
     parallel: list[Parallel] = []
     checks: list[Check] = []
     coverage: Coverage | None = None
     run: Run
     tokens: list[Tokens] = []
     replays: list[Replay] = []
+    traces: list[Replay] = []

@@ -1,12 +1,13 @@
 """The engine and hardware of one run."""
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._checkpoint.hashes import file_hashes
 from quantcheck._engines.discovery import Hardware, choose_engine, find_hardware
-from quantcheck._measure.job import EngineFailedError, Job, Task, run_job
+from quantcheck._measure.job import EngineFailedError, Job, Task, run_job, standing_by
 from quantcheck._options.flags import EngineFlags, EngineName
 from quantcheck._options.presets import Preset
 from quantcheck._prompts.rows import Prompt
@@ -50,6 +51,9 @@ class Bench:
             preset=preset,
             prompts=prompts,
         )
+
+    def standing_by(self, flags: EngineFlags, preset: Preset) -> AbstractContextManager[None]:
+        return standing_by(self.job("compare", Checkpoint("", Path()), flags, preset, []))
 
     def run(self, title: str, job: Job) -> Measurements:
         try:

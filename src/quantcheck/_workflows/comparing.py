@@ -59,10 +59,13 @@ def compare(given: CompareOptions) -> Report:
     try:
         quant = read_checkpoint(place)
         require_related(ref.checkpoint, quant)
-        evidence = lint_first(evidence, bench, gate, release, quant, ref.checkpoint, ref.shortage)
+        with bench.standing_by(settings.flags, ref.preset):
+            shortage = ref.shortage
+            evidence = lint_first(evidence, bench, gate, release, quant, ref.checkpoint, shortage)
+            evidence = evidence if evidence.halted else _run(evidence, bench, ref, quant, gate)
     except DamagedFileError as error:
-        return settings.report(damaged(evidence, error))
-    return settings.report(evidence if evidence.halted else _run(evidence, bench, ref, quant, gate))
+        evidence = damaged(evidence, error)
+    return settings.report(evidence)
 
 
 def _run(

@@ -30,7 +30,7 @@ from quantcheck._workflows.bench import Bench
 from quantcheck._workflows.settings import preset_of
 
 # Raise this when a change to the passes makes earlier recordings hold something else.
-_METHOD = 3
+_METHOD = 4
 
 
 class LiveReference:

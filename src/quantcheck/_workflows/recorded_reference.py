@@ -9,7 +9,7 @@ from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._checkpoint.locate import STAND_IN, is_recording
 from quantcheck._checkpoint.stand_in import read_stand_in
 from quantcheck._errors import DamagedFileError, QuantcheckError
-from quantcheck._options.declared import CompareOptions
+from quantcheck._options.declared import CompareOptions, RepairOptions
 from quantcheck._options.flags import EngineFlags
 from quantcheck._prompts.illustrated import with_its_column
 from quantcheck._prompts.rows import Prompt
@@ -46,7 +46,7 @@ class RecordedReference:
         self.prompts, self.preset = manifest.prompts, manifest.preset
         self.prompts_source = manifest.prompts_source
 
-    def require_matching(self, chosen: CompareOptions) -> None:
+    def require_matching(self, chosen: CompareOptions | RepairOptions) -> None:
         """Options that are left out come from the recording. Those that are given must agree."""
         if chosen.ref_args:
             raise QuantcheckError(f"--ref-args can't change {self._source}, which is a recording.")

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from quantcheck._diagnosis.evidence import Evidence
-from quantcheck._options.declared import CompareOptions
+from quantcheck._options.declared import CompareOptions, RepairOptions
 from quantcheck._schema.report import Model, Results
 from quantcheck._workflows.bench import Bench
 from quantcheck._workflows.live_reference import LiveReference
@@ -12,7 +12,7 @@ from quantcheck._workflows.recorded_reference import RecordedReference, names_a_
 from quantcheck._workflows.settings import Settings, asking, noting, preset_of, prompts_of
 
 Reference = LiveReference | RecordedReference
-_Options = TypeVar("_Options", bound=CompareOptions)
+_Options = TypeVar("_Options", bound=CompareOptions | RepairOptions)
 
 
 def reference_of(

@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 
 from quantcheck._diagnosis.evidence import Evidence
 from quantcheck._diagnosis.judge import judge
-from quantcheck._options.declared import Flags, Linting, OnModels, OnReference, Workload
+from quantcheck._options.declared import Flags, Linting, OnEngines, OnReference, Workload
 from quantcheck._options.flags import EngineFlags
 from quantcheck._options.gate import Gate, gate_of
 from quantcheck._options.option import spelled, stated
@@ -23,7 +23,7 @@ from quantcheck._prompts.sources import load_prompts
 from quantcheck._report import Report, inputs_of, saved
 from quantcheck._schema.report import Model, Run
 
-_Options = TypeVar("_Options", bound=OnModels)
+_Options = TypeVar("_Options", bound=OnEngines)
 _PASTED = ("engine_args", "ref_args")
 
 

@@ -1,6 +1,7 @@
 """smoke: the checks that need no reference, on a checkpoint or a running server."""
 
 import os
+from contextlib import ExitStack
 from dataclasses import replace
 
 from quantcheck._checkpoint.files import read_checkpoint
@@ -15,7 +16,7 @@ from quantcheck._preflight.pictures import with_pictures
 from quantcheck._prompts.rows import Prompt
 from quantcheck._prompts.sources import source_name, with_prose
 from quantcheck._report import Report
-from quantcheck._workflows.bench import set_up
+from quantcheck._workflows.bench import Bench, set_up
 from quantcheck._workflows.linting import damaged, release_at_hand
 from quantcheck._workflows.running import lint_first, measure, rerun, speculate
 from quantcheck._workflows.settings import Settings, asking, noting, preset_of, prompts_of, settle
@@ -35,17 +36,22 @@ def smoke(given: SmokeOptions) -> Report:
     given.require_unused()
     settings = settle(given, [source])
     rows = prompts_of(settings.chosen, preset_of(settings.chosen))
-    return settings.report(_checkpoint(source, settings, rows))
+    bench = set_up(settings.chosen.engine, progress=settings.chosen.progress)
+    with ExitStack() as held:
+        return settings.report(_checkpoint(source, settings, rows, bench, held))
 
 
-def _checkpoint(source: str, settings: Settings[SmokeOptions], rows: list[Prompt]) -> Evidence:
+def _checkpoint(
+    source: str, settings: Settings[SmokeOptions], rows: list[Prompt], bench: Bench, held: ExitStack
+) -> Evidence:
     chosen, flags, gate = settings.chosen, settings.flags, settings.gate
-    bench, preset = set_up(chosen.engine, progress=chosen.progress), preset_of(chosen)
+    preset = preset_of(chosen)
     evidence = settings.opening(["smoke", source], source, bench.engine)
     evidence = asking(evidence, source_name(chosen.prompts), rows, preset)
     release = release_at_hand(chosen)
     try:
         checkpoint = read_checkpoint(locate(source, with_code=flags.trusts_code))
+        held.enter_context(bench.standing_by(flags, preset))
         evidence = lint_first(evidence, bench, gate, release, checkpoint)
     except DamagedFileError as error:
         return damaged(evidence, error)

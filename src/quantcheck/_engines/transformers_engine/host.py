@@ -15,6 +15,7 @@ from quantcheck._capture import widening
 from quantcheck._capture.host import Linear, LogitsFilter, Rows
 from quantcheck._capture.sweep import wrapping
 from quantcheck._checkpoint.fusion import ROUTERS
+from quantcheck._errors import UnmeasurableError
 
 
 class TransformersHost:
@@ -47,6 +48,18 @@ class TransformersHost:
         return Linear(
             inputs, (name,), (outputs,), lambda rows: [module(rows[None])[0]], lambda x: x
         )
+
+    def substitute(
+        self, module: nn.Module, weights: list[Tensor], biases: list[Tensor]
+    ) -> AbstractContextManager[Any]:
+        weight = torch.cat(weights).to(self.device)
+        bias = torch.cat(biases).to(self.device) if biases else None
+        return wrapping(module, "forward", lambda _, x: nn.functional.linear(x, weight, bias))
+
+    def substitute_experts(
+        self, mixture: nn.Module, experts: list[dict[str, Tensor]]
+    ) -> AbstractContextManager[Any]:
+        raise UnmeasurableError("experts can be restored only in vLLM")
 
     def as_rows(self, given: Any) -> Any:
         return given

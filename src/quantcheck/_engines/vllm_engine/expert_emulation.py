@@ -56,7 +56,7 @@ class TorchExperts:
     def __init__(self, activation_key: Any = None) -> None:
         self._activation_key = activation_key
         # For each expert, its first product and its second: weight, bias, and the input's scale.
-        self._products: list[list[tuple[Tensor, Tensor | None, Tensor | None]]] = []
+        self.products: list[list[tuple[Tensor, Tensor | None, Tensor | None]]] = []
 
     @staticmethod
     def is_monolithic() -> bool:
@@ -70,9 +70,7 @@ class TorchExperts:
         shards = 2 if layer.activation.is_gated else 1
         for expert in range(layer.local_num_experts):
             first = _product(layer, method, "w13_", expert, shards, (inner, width))
-            self._products.append(
-                [first, _product(layer, method, "w2_", expert, 1, (width, inner))]
-            )
+            self.products.append([first, _product(layer, method, "w2_", expert, 1, (width, inner))])
 
     def apply(
         self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **_: Any
@@ -85,7 +83,7 @@ class TorchExperts:
             rows, shares = x[tokens], topk_weights[tokens, ranks, None].float()
             if layer.apply_router_weight_on_input:
                 rows, shares = (rows * shares).to(x.dtype), torch.ones_like(shares)
-            first, second = self._products[expert]
+            first, second = self.products[expert]
             rows = activation(self._linear(rows, *first))
             total.index_add_(0, tokens, self._linear(rows, *second) * shares)
         return total.to(x.dtype)

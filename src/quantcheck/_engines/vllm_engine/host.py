@@ -16,7 +16,7 @@ from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from quantcheck._capture import widening
 from quantcheck._capture.host import Linear, LogitsFilter, Rows
 from quantcheck._capture.sweep import wrapping
-from quantcheck._engines.vllm_engine import stand_ins
+from quantcheck._engines.vllm_engine import stand_ins, substitution
 from quantcheck._errors import UnmeasurableError
 
 
@@ -69,6 +69,18 @@ class VllmHost:
         return Linear(
             layer.input_size, parts, local_widths, apply, partial(self._whole_input, layer)
         )
+
+    def substitute(
+        self, module: nn.Module, weights: list[Tensor], biases: list[Tensor]
+    ) -> AbstractContextManager[Any]:
+        return substitution.projection(module, weights, biases, self.device, self.as_rows)
+
+    def substitute_experts(
+        self, mixture: nn.Module, experts: list[dict[str, Tensor]]
+    ) -> AbstractContextManager[Any]:
+        if self.ranks > 1:
+            raise UnmeasurableError("experts can be restored only where one rank holds them")
+        return substitution.experts(mixture, experts, self.device)
 
     def as_rows(self, given: Any) -> Any:
         codes, scale = getattr(given, "data", None), getattr(given, "scale", None)

@@ -1,6 +1,5 @@
 """`smoke URL`, against servers that misbehave. All on loopback."""
 
-import itertools
 import json
 import math
 import random
@@ -8,7 +7,6 @@ import signal
 import subprocess
 import sys
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from hypothesis import given
@@ -16,56 +14,21 @@ from hypothesis import strategies as st
 
 import quantcheck
 from quantcheck._diagnosis import served
+from quantcheck._diagnosis.evidence import Evidence
 from quantcheck._engines.server.http import Connection, ServerFailedError
-from quantcheck._engines.server.replies import read_answer
+from quantcheck._engines.server.logprobs import read_steps
+from quantcheck._engines.server.replies import read_reply
 from quantcheck._prompts.rows import Prompt
-from quantcheck._schema.measurements import Served
-from tests.workflows.test_smoke_server import KEY, free_port, smoke
+from quantcheck._schema.report import Model, Run
+from quantcheck._schema.served import Served
+from zoo.servers import free_port
 
+KEY = "sk-not-for-printing"
 PROSE = "Rivers run to the sea because water seeks the lowest ground that it can reach."
 
 
-class Listener(ThreadingHTTPServer):
-    request_queue_size = 64
-
-    def handle_error(self, *_):
-        """The client may hang up."""
-
-
-@pytest.fixture
-def server():
-    """Starts a server whose `answer(request)` gives a status, and JSON or pieces of bytes."""
-    servers = []
-
-    def start(answer, model="model"):
-        numbers = itertools.count()
-
-        class Handler(BaseHTTPRequestHandler):
-            def do_GET(self):
-                self.reply(200, {"data": [{"id": model}]})
-
-            def do_POST(self):
-                body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-                self.reply(*answer(body | dict(self.headers) | {"number": next(numbers)}))
-
-            def reply(self, status, body):
-                self.send_response(status)
-                self.send_header("Retry-After", "0")
-                self.end_headers()
-                is_json = isinstance(body, dict | list)
-                self.wfile.writelines([json.dumps(body).encode()] if is_json else body)
-
-            def log_message(self, *_):
-                pass
-
-        servers.append(Listener(("127.0.0.1", 0), Handler))
-        threading.Thread(target=servers[-1].serve_forever, args=(0.01,), daemon=True).start()
-        return f"http://127.0.0.1:{servers[-1].server_port}/v1"
-
-    yield start
-    for running in servers:
-        running.shutdown()
-        running.server_close()
+def smoke(url, **keywords):
+    return quantcheck.smoke(url, preset="quick", progress=False, **keywords)
 
 
 def saying(message, finish="stop"):
@@ -79,16 +42,22 @@ def test_exclamation_marks_in_the_reasoning_field_fail(server, field):
     assert "--dtype bfloat16" in report.findings[0].fix
 
 
-def test_requests_are_sent_several_at_once(server):
-    together = threading.Barrier(3, timeout=20)
+def test_requests_go_several_at_once_within_a_bound_and_are_counted(server):
+    together, open_, most = threading.Barrier(3, timeout=20), set(), []
 
     def answer(request):
-        if pictures_in(request):
-            return 400, {"error": "This is not a multimodal model."}
-        together.wait()
+        open_.add(request["number"])
+        most.append(len(open_))
+        if request["seed"] in (3, 4, 5):
+            together.wait()
+        open_.remove(request["number"])
         return saying({"content": "A fine answer."})
 
-    assert smoke(server(answer)).verdict == "pass"
+    report = smoke(server(answer))
+    assert report.verdict == "pass"
+    assert 3 <= max(most) <= 7
+    # Two are for its list of models and its version.
+    assert report.to_dict()["server"]["requests"] == len(most) + 2
 
 
 def test_a_server_error_fails_without_echoing_the_key(server, monkeypatch):
@@ -143,7 +112,7 @@ MODES = {
         ["repetition"],
     ),
     "one stuck": (
-        lambda it: text("the " * 30 if it["number"] == 4 else PROSE),
+        lambda it: text("the " * 30 if (it["seed"], it["temperature"]) == (4, 0) else PROSE),
         "warn",
         ["repetition"],
     ),
@@ -245,16 +214,18 @@ CLEAN = Connection("http://127.0.0.1", 1).clean
 @given(JSON | st.fixed_dictionaries({"choices": st.tuples(CHOICE), "usage": USAGE | JSON}))
 def test_any_reply_is_an_answer_that_can_be_judged_or_a_clear_error(reply):
     try:
-        answer = read_answer(reply, 0, False, CLEAN)
+        answer = read_reply(reply, CLEAN).answer
     except (quantcheck.QuantcheckError, ServerFailedError):
         return
     seen = Served.model_validate_json(Served(asked=1, answers=[answer]).model_dump_json())
-    found = [it.code for it in served.read(seen, [Prompt(kind="text", text="Hi")]).problems]
+    run = Run(quantcheck="", created="", quantized=Model(source=""), engine="server")
+    evidence = Evidence("smoke", run, prompts=[Prompt(kind="text", text="Hi")])
+    found = [it.code for it in served.read(evidence, seen).problems]
     assert ("non-finite" in found) == (not math.isfinite(answer.surprisal))
 
 
 def pictures_in(request):
-    return json.dumps(request["messages"]).count("data:image/")
+    return json.dumps(request.get("messages")).count("data:image/")
 
 
 @pytest.mark.parametrize("most", [0, 1, 2])
@@ -276,3 +247,64 @@ def test_a_server_gets_as_many_pictures_as_it_takes(server, most):
 def test_a_server_that_is_broken_only_on_pictures_fails(server, reply, code):
     report = smoke(server(lambda it: reply if pictures_in(it) else saying({"content": PROSE})))
     assert [(it.code, it.severity) for it in report.findings] == [(code, "fail")]
+
+
+def only_when(condition):
+    seen = set()
+
+    def answer(request):
+        asked = json.dumps(request.get("messages") or request["prompt"])
+        is_known = asked in seen and len(asked) > 500
+        seen.add(asked)
+        holds = {
+            "prefix-cache": is_known and request.get("cache_prompt"),
+            "later-turn": len(request.get("messages", ())) == 3 and "Note" in asked,
+            "long-prompt": len(asked) > 2500 and not pictures_in(request),
+        }
+        return text("!" * 8, "length") if holds[condition] else text(PROSE)
+
+    return answer
+
+
+@pytest.mark.parametrize("condition", ["prefix-cache", "later-turn", "long-prompt"])
+def test_garbage_under_one_condition_is_named_from_text_alone(server, condition):
+    report = smoke(server(only_when(condition)))
+    assert [(it.code, it.severity) for it in report.findings] == [(f"{condition}-diverges", "fail")]
+    assert "Serve with --" in report.findings[0].fix
+
+
+def test_a_crash_in_a_serving_check_names_the_check(server):
+    def answer(request):
+        return (500, {}) if len(request.get("prompt", "")) > 2500 else text(PROSE)
+
+    (finding,) = smoke(server(answer)).findings
+    assert (finding.code, "long-prompt" in finding.message) == ("engine-crash", True)
+
+
+def test_a_short_context_and_a_refusal_of_other_fields_are_no_fault(server):
+    def answer(request):
+        is_refused = "return_token_ids" in request or len(json.dumps(request)) > 1200
+        return (400, {"error": "No."}) if is_refused else text(PROSE)
+
+    report = smoke(server(answer))
+    assert (report.verdict, report.findings) == ("pass", [])
+    assert {it.status for it in report.checks if it.name in ("load", "long-prompt")} == {"ran"}
+
+
+ENTRY = st.fixed_dictionaries({}, optional=dict.fromkeys(("token", "logprob", "id"), LEAVES))
+TOP = st.dictionaries(st.text(max_size=3) | st.just("token_id:7"), LEAVES, max_size=3)
+LAYOUTS = st.fixed_dictionaries(
+    {},
+    optional={
+        "content": st.lists(ENTRY | ENTRY.map(lambda it: it | {"top_logprobs": [it]}), max_size=2),
+        "tokens": st.lists(st.text(max_size=3), max_size=2),
+        "token_logprobs": st.lists(st.floats(), max_size=2),
+        "top_logprobs": st.lists(st.none() | TOP, max_size=2),
+    },
+)
+
+
+@given(LAYOUTS | JSON)
+def test_any_logprobs_are_read_as_chances_or_left_out(logprobs):
+    for step in read_steps(logprobs):
+        assert all(math.isnan(it) or -9000 <= it <= 0 for it in step.top.values())

@@ -1,0 +1,1 @@
+"""Engines that stay loaded, and answer one request after another."""

@@ -1,0 +1,57 @@
+"""What a loaded engine can be asked, and what it says."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from quantcheck._prompts.rows import Prompt
+from quantcheck._schema.measurements import Record
+from quantcheck._schema.report import Purchase, Step
+
+
+class Answer(Record):
+    """Of the reference: answer this prompt, and leave a recording of that alone in the folder."""
+
+    kind: Literal["answer"] = "answer"
+    prompt: Prompt
+    folder: Path
+
+
+class Follow(Record):
+    """Of QUANT: Measurements against such a recording."""
+
+    kind: Literal["follow"] = "follow"
+    folder: Path
+
+
+class Restore(Record):
+    """Of QUANT: what is Restored if these modules are the reference's."""
+
+    kind: Literal["restore"] = "restore"
+    globs: list[str]
+
+
+class BuyBack(Record):
+    """Of QUANT: what is Bought to bring mean KL down to this."""
+
+    kind: Literal["buy-back"] = "buy-back"
+    max_kl: float
+
+
+class Restored(Record):
+    modules: list[str]
+    added_bytes: int
+    kl_before: float
+    kl: float
+
+
+class Bought(Record):
+    # The best buy first.
+    ranking: list[Purchase]
+    steps: list[Step]
+    # How many of the ranking are kept, or None if all of it is not enough.
+    count: int | None
+
+
+Message = Annotated[Answer | Follow | Restore | BuyBack, Field(discriminator="kind")]

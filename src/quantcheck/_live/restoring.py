@@ -1,0 +1,178 @@
+"""The reference's modules in place of QUANT's, in the running engine."""
+
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from quantcheck import _thresholds as thresholds
+from quantcheck._capture.instrument import Instrument
+from quantcheck._capture.replies import Tensors
+from quantcheck._errors import QuantcheckError, UnmeasurableError
+from quantcheck._lint.survey import Unit
+from quantcheck._live.messages import Restored
+from quantcheck._measure import logits, planning
+from quantcheck._measure.probes import probe_group
+from quantcheck._measure.session import Session
+from quantcheck._mending.donor import Donor, added_bytes
+from quantcheck._metrics.alignment import StreamMap
+from quantcheck._metrics.statistics import mean
+from quantcheck._recording.manifest import Manifest
+from quantcheck._recording.tensors import TensorFiles
+from quantcheck._schema import sites
+from quantcheck._schema.measurements import ProjectionFacts
+
+# Each prompt's KL, token by token.
+Losses = dict[int, list[float]]
+
+
+class Restorer:
+    def __init__(
+        self,
+        session: Session,
+        manifest: Manifest,
+        files: TensorFiles,
+        donor: Donor,
+        basis: StreamMap,
+    ) -> None:
+        self.session, self.manifest, self.donor = session, manifest, donor
+        self._files, self._basis = files, basis
+        self._held: set[str] = set()
+        # By unit that has answered as the reference's: whether its rows go head by head.
+        self._by_head: dict[str, bool] = {}
+
+    @property
+    def units(self) -> list[Unit]:
+        """Those of the language model's layers."""
+        survey = self.donor.survey
+        return [it for it in survey.units if it.name.startswith(survey.layers)]
+
+    def what_if(self, globs: list[str]) -> Restored:
+        units: dict[str, Unit] = {}
+        for glob in globs:
+            if not (matched := [it for it in self.units if _matches(glob, it)]):
+                example = self.units[0].name if self.units else "it has none"
+                raise QuantcheckError(
+                    f"{glob} matches no projection of a layer, such as {example}."
+                )
+            for unit in (it for it in matched if it.name not in units):
+                units |= {it.name: it for it in self.donor.group(unit.members[0].name)}
+        before = self.at_first
+        try:
+            self.hold(list(units.values()))
+            after = self.losses()
+        finally:
+            self.hold([])
+        return Restored(
+            modules=[name for it in units.values() for name in it.listed_names],
+            added_bytes=added_bytes(list(units.values())),
+            kl_before=pooled(before),
+            kl=pooled(after),
+        )
+
+    @cached_property
+    def at_first(self) -> Losses:
+        return self.losses()
+
+    def losses(self) -> Losses:
+        """On the text prompts, in the batches that `compare` uses."""
+        session, manifest, found = self.session, self.manifest, Losses()
+        for number, batch in enumerate(session.through("scoring", manifest.batches)):
+            sequences = [manifest.sequences[index] for index in batch]
+            session.prefill([it.token_ids for it in sequences], [])
+            rows, targets = planning.scored_rows(sequences)
+            hidden = self._files.read(f"hidden-{number}")["hidden"]
+            kl = logits.score(session, manifest, hidden, targets, rows=rows)["kl"]
+            counts = [len(it.token_ids) - it.first_scored for it in sequences]
+            parts = zip(sequences, kl.split(counts), strict=True)
+            found |= {it.prompt: part.tolist() for it, part in parts}
+        return found
+
+    def hold(self, units: list[Unit]) -> None:
+        """These, and no others, are the reference's from now on."""
+        for name in self._held - {it.name for it in units}:
+            self._put_back(name)
+        for unit in (it for it in units if it.name not in self._held):
+            if unit.kind == "experts":
+                self._substitute_experts(unit)
+            else:
+                self._substitute(unit)
+
+    def _put_back(self, name: str) -> None:
+        self.session.ask_all(Instrument.put_back, key=name)
+        self._held.discard(name)
+
+    def _substitute(self, unit: Unit) -> None:
+        """The recorded probes say whether it then answers as the reference does."""
+        names, module = {it.name for it in unit.members}, self.donor.naming.module
+        facts = [it for it in self.manifest.projections if module(it.site) in names]
+        if {module(it.site) for it in facts} != names:
+            raise UnmeasurableError(f"the engine does not run {unit.name} as a plain projection")
+        known = self._by_head.get(unit.name)
+        for by_head in (False, True)[: 1 + (len(facts) > len(names))] if known is None else [known]:
+            self._held.add(unit.name)
+            tensors = dict(self._parts(names, facts, by_head))
+            self.session.ask_all(Instrument.substitute, key=unit.name, tensors=tensors)
+            if known is not None or self._answers_rightly(facts):
+                self._by_head[unit.name] = by_head
+                return
+            self._put_back(unit.name)
+        raise UnmeasurableError(
+            f"the reference's {unit.name} does not give the reference's answers inside QUANT, "
+            "whose basis is not understood"
+        )
+
+    def _parts(
+        self, names: set[str], facts: list[ProjectionFacts], by_head: bool
+    ) -> Iterator[tuple[str, Tensor]]:
+        """One stored tensor may hold several of the engine's parts, whole or head by head."""
+        dtype = getattr(torch, self.session.info.dtype)
+        heads = self.donor.survey.checkpoint.size("num_key_value_heads") if by_head else 1
+        heads = heads or self.donor.survey.checkpoint.size("num_attention_heads") or 1
+        for name in names:
+            own = [it for it in facts if self.donor.naming.module(it.site) == name]
+            widths = [it.out_features // heads for it in own]
+            for leaf, tensor in self.donor.tensors(name).items():
+                if len(tensor) != heads * sum(widths):
+                    raise UnmeasurableError(f"the engine runs {name} in another shape")
+                parts = tensor.to(dtype).unflatten(0, (heads, -1)).split(widths, 1)
+                for fact, part in zip(own, parts, strict=True):
+                    yield f"{leaf}/{fact.site}", part.flatten(0, 1)
+
+    def _answers_rightly(self, facts: list[ProjectionFacts]) -> bool:
+        group, own = sites.group_of(facts[0].site), {it.site for it in facts}
+        recorded = self.manifest.model_copy(update={"projections": facts})
+        probes = probe_group(self.session, recorded, self._files, group, self._basis.scale).probes
+        return {it.site for it in probes if it.score.error < thresholds.RESTORED_ERROR} == own
+
+    def _substitute_experts(self, unit: Unit) -> None:
+        dtype, layer = getattr(torch, self.session.info.dtype), self.donor.survey.site_of(unit.name)
+        mixtures = [
+            it.site
+            for it in self.manifest.mixtures
+            if sites.group_of(it.site) == sites.group_of(layer)
+        ]
+        if len(mixtures) != 1:
+            raise UnmeasurableError(f"the engine does not run {unit.name} as routed experts")
+        tensors: Tensors = {
+            f"{leaf}/{member.expert}/{member.role}": it.to(dtype)
+            for member in unit.members
+            for leaf, it in self.donor.tensors(member.name).items()
+        }
+        self._held.add(unit.name)
+        call = Instrument.substitute_experts
+        self.session.ask_all(call, key=unit.name, site=mixtures[0], tensors=tensors)
+
+
+def pooled(losses: Losses, prompts: list[int] | None = None) -> float:
+    return mean(
+        [it for prompt in (losses if prompts is None else prompts) for it in losses[prompt]]
+    )
+
+
+def _matches(glob: str, unit: Unit) -> bool:
+    """A glob may name a projection, or whatever holds it, and may leave out how its name starts."""
+    names = (unit.name, *(it.name for it in unit.members))
+    return any(fnmatchcase(f".{it}.", f"*.{glob.strip('.')}.*") for it in names)

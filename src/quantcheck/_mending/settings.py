@@ -1,0 +1,151 @@
+"""Mends to the config, the tokenizer and the other small files."""
+
+import filecmp
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from quantcheck._checkpoint.files import Checkpoint, read_json_object, text_config
+from quantcheck._checkpoint.formats.base import Format
+from quantcheck._checkpoint.function import FUNCTION_SETTINGS
+from quantcheck._checkpoint.naming import CACHE_SCALE
+from quantcheck._checkpoint.stored import read_tensor
+from quantcheck._errors import DamagedFileError
+from quantcheck._mending import UnmendableError
+from quantcheck._mending.draft import Draft
+from quantcheck._schema.report import Finding
+
+_GENERATION = "generation_config.json"
+_PROMPT_FILES = (
+    *("token*", "vocab*", "merges.txt", "*_tokens*.json", "*.model", "*.tiktoken"),
+    *("chat_template*", "additional_chat_templates/*", "*processor_config.json"),
+)
+# These say how QUANT is stored, which the reference's config can't.
+_QUANTS_OWN = ("quantization_config", "compression_config", "tie_word_embeddings", "_size")
+_DTYPES = ("dtype", "torch_dtype")
+
+
+def dtype(draft: Draft, finding: Finding, _: Checkpoint | None) -> None:
+    configs = draft.configs()
+    narrow = [(it, key) for it in configs for key in _DTYPES if "float16" in str(it.get(key))]
+    narrow = [(it, key) for it, key in narrow if "bfloat16" not in it[key]]
+    if not any(key in it for it in configs for key in _DTYPES):
+        narrow = [(configs[0], "dtype")]
+    for config, key in narrow:
+        config[key] = "bfloat16"
+    if narrow:
+        draft.note(finding.code, 'Set "dtype": "bfloat16" in config.json.')
+
+
+def prompt_files(draft: Draft, finding: Finding, reference: Checkpoint | None) -> None:
+    """All of them together, since one that is left over may override another."""
+    folders = (draft.checkpoint.folder, needed(reference).folder)
+    found = (it.relative_to(at) for at in folders for glob in _PROMPT_FILES for it in at.glob(glob))
+    _copy(draft, finding, folders[1], sorted({it.as_posix() for it in found}))
+
+
+def damaged_files(draft: Draft, finding: Finding, reference: Checkpoint | None) -> None:
+    prompt_files(draft, finding, reference)
+    try:
+        draft.document(_GENERATION)
+    except DamagedFileError:
+        defaults(draft, finding, reference)
+
+
+def defaults(draft: Draft, finding: Finding, reference: Checkpoint | None) -> None:
+    _copy(draft, finding, needed(reference).folder, [_GENERATION])
+
+
+def stop_tokens(draft: Draft, finding: Finding, reference: Checkpoint | None) -> None:
+    reference = needed(reference)
+    prompt_files(draft, finding, reference)
+    theirs = {"config.json": reference.config}
+    if (reference.folder / _GENERATION).is_file():
+        theirs[_GENERATION] = read_json_object(reference.folder / _GENERATION)
+    for name in filter(lambda it: it in theirs or draft.path(it), ("config.json", _GENERATION)):
+        ours, source = draft.document(name), theirs.get(name, reference.config)
+        for pair in ((ours, source), (text_config(ours), text_config(source))):
+            _restore(draft, finding, name, *pair, ["eos_token_id"])
+
+
+def truncation(draft: Draft, finding: Finding, _: Checkpoint | None) -> None:
+    if (tokenizer := draft.document("tokenizer.json")).get("truncation"):
+        tokenizer["truncation"] = None
+        draft.note(finding.code, 'Set "truncation": null in tokenizer.json.')
+
+
+def function(draft: Draft, finding: Finding, reference: Checkpoint | None) -> None:
+    ours, theirs = draft.document("config.json"), needed(reference).config
+    changed = {key.rpartition(".")[0] or key for key in finding.evidence.get("settings") or ()}
+    # The rotary settings have several spellings, and one that stays would override the rest.
+    keys = [
+        it for it in FUNCTION_SETTINGS if it in changed or ("rope" in it and "rope" in str(changed))
+    ]
+    _restore(draft, finding, "config.json", text_config(ours), text_config(theirs), keys)
+
+
+def refused(draft: Draft, finding: Finding, reference: Checkpoint | None, format: Format) -> None:
+    """What vLLM refuses for no reason that the weights show."""
+    before = len(draft.changes)
+    for config in draft.quantization():
+        if config.get("desc_act") and _is_in_order(draft.checkpoint):
+            config["desc_act"] = False
+            draft.note(finding.code, 'Set "desc_act": false, as no input is reordered.')
+        if (config.get("sparsity_config") or {}).get("format") == "dense":
+            del config["sparsity_config"]
+            draft.note(finding.code, 'Deleted "sparsity_config", as no weight is stored sparse.')
+    if len(draft.changes) == before and not format.problems:
+        ours, theirs = draft.document("config.json"), needed(reference).config
+        pairs = [(ours, theirs), (text_config(ours), text_config(theirs))]
+        for own, other in pairs:
+            keys = [it for it in own | other if not it.endswith((*_QUANTS_OWN, "_config"))]
+            _restore(draft, finding, "config.json", own, other, keys)
+
+
+def cache(draft: Draft, finding: Finding, _: Checkpoint | None) -> None:
+    names = list(filter(CACHE_SCALE.search, draft.checkpoint.tensors))
+    if names and not draft.dropped.issuperset(names):
+        draft.drop(names)
+        for config in draft.quantization():
+            config |= dict.fromkeys(config.keys() & {"kv_cache_scheme", "kv_cache_quant_algo"})
+        said = f"Removed the KV cache's scheme and its {len(names)} scales: it now has 16 bits."
+        draft.note(finding.code, said)
+
+
+def needed(reference: Checkpoint | None) -> Checkpoint:
+    if reference is None:
+        raise UnmendableError("it needs the reference")
+    return reference
+
+
+def _is_in_order(checkpoint: Checkpoint) -> bool:
+    orders = (read_tensor(checkpoint, it) for it in checkpoint.tensors if it.endswith(".g_idx"))
+    return all(torch.equal(it, it.sort().values) for it in orders)
+
+
+def _copy(draft: Draft, finding: Finding, folder: Path, names: list[str]) -> None:
+    changed = []
+    for name in names:
+        ours, theirs = draft.path(name), folder / name if (folder / name).is_file() else None
+        if not (filecmp.cmp(ours, theirs, shallow=False) if ours and theirs else ours == theirs):
+            draft.copy(name, theirs)
+            changed.append(name if theirs else f"no {name}")
+    if changed:
+        draft.note(finding.code, f"Took the reference's files: {', '.join(changed)}.")
+
+
+def _restore(
+    draft: Draft,
+    finding: Finding,
+    file: str,
+    ours: dict[str, Any],
+    theirs: dict[str, Any],
+    keys: list[str],
+) -> None:
+    changed = [it for it in keys if (it in ours, ours.get(it)) != (it in theirs, theirs.get(it))]
+    for key in changed:
+        ours.pop(key, None)
+        ours |= {key: theirs[key]} if key in theirs else {}
+    if changed:
+        draft.note(finding.code, f"Took the reference's {', '.join(changed)} in {file}.")

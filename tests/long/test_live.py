@@ -1,0 +1,38 @@
+"""Exploring and repairing in real vLLM."""
+
+import random
+
+import psutil
+import pytest
+
+import quantcheck
+from zoo import faults, short, store
+
+OPTIONS = short.KEYWORDS | {"engine": "vllm"}
+
+
+def test_float16_overflow_is_repaired_with_no_reference(small, changed, tmp_path):
+    broken = changed(small["w8a8"], lambda it: faults.overflows_float16(it, random.Random(0)))
+    report = quantcheck.repair(broken, out=tmp_path / "out", **OPTIONS)
+    assert (report.exit_code, report.run.dtype) == (0, "bfloat16"), report
+    assert [it.finding for it in report.repair.changes] == ["fp16-overflow"]
+
+
+@pytest.mark.parametrize(
+    ("model", "recipe"),
+    [(store.MODEL, "rotated"), (store.MODEL, "smoothed"), (store.PYTHIA, "w4a16")],
+)
+def test_with_every_layer_restored_it_is_the_reference(model, recipe):
+    with quantcheck.explore(model, store.quantized(recipe, model=model)[recipe], **OPTIONS) as lab:
+        every = lab.restore("layers.*")
+    assert every.kl < 0.25 * every.kl_before
+
+
+def test_an_online_rotation_is_declined_and_an_error_ends_the_engines():
+    recipe, before = "spin:R1,R2,R4:hadamard:64", set(psutil.Process().children())
+    lab = quantcheck.explore(store.MODEL, store.quantized(recipe)[recipe], **OPTIONS)
+    with pytest.raises(quantcheck.QuantcheckError, match="a rotation runs beside"), lab:
+        assert lab.restore("self_attn").kl < lab.restore("layers.0.self_attn").kl
+        assert lab.prompt("Why?").kl > 0
+        lab.restore("layers.3.mlp.down_proj")
+    assert set(psutil.Process().children()) <= before

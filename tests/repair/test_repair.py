@@ -1,0 +1,146 @@
+"""`repair` on tiny models, with the transformers engine in this process."""
+
+import json
+import random
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import quantcheck
+from quantcheck._checkpoint.hashes import sha256
+from zoo import faults, short
+from zoo.editing import Copy
+
+OPTIONS = short.KEYWORDS | {"engine": "transformers"}
+
+
+def hashes(folder):
+    return {it.name: sha256(it) for it in folder.iterdir() if it.is_file()}
+
+
+def planted(*some):
+    return lambda copy: [fault(copy, random.Random(n)) for n, fault in enumerate(some)]
+
+
+@pytest.fixture
+def repair(engine_here, tiny_model, tmp_path):
+    def run(folder, reference=True, **keywords):
+        before, models = hashes(folder), [tiny_model()] * reference
+        keywords |= {"max_kl": 1e6} if reference else {}
+        report = quantcheck.repair(*models, folder, out=tmp_path / "out", **OPTIONS, **keywords)
+        assert hashes(folder) == before
+        assert not list(tmp_path.glob(".*"))
+        return report
+
+    return run
+
+
+def defects(report):
+    return [it.code for it in report.findings if "blame" in it.evidence]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "some", "said"),
+    [
+        ("w4a16", [faults.scaled(2), faults.other_rope_theta], ["Divided", "rope_parameters"]),
+        ("w4a16-asymmetric", [faults.other_packing_order], ["Quantized again"]),
+        ("smoothed", [faults.bad_rows, faults.stray_tensor], ["Quantized again", "Deleted"]),
+        ("rotated", [faults.another_layers_tensors], ["Quantized again"]),
+        ("w4a16", [faults.one_shard_left_in_16_bits], ["16 bits", '"ignore"']),
+        ("w8a16", [faults.quantized_module_on_ignore_list], ['"ignore"']),
+        ("w8a16", [faults.final_norm_times_8, faults.changed_template], ["Copied", "template"]),
+    ],
+)
+def test_faults_are_mended_and_listed(
+    repair, tiny_quantized, changed, tmp_path, recipe, some, said
+):
+    report = repair(changed(tiny_quantized[recipe], planted(*some)))
+    assert (report.exit_code, defects(report)) == (0, []), report
+    assert report.run.quantized.source == report.repair.out == str(tmp_path / "out")
+    assert ".qc-" not in json.dumps(report.to_dict())
+    log = json.loads((tmp_path / "out/quantcheck-repair.json").read_text())
+    assert log == {"format_version": 1, "changes": report.to_dict()["repair"]["changes"]}
+    assert all(any(word in it["change"] for it in log["changes"]) for word in said), log
+
+
+def test_only_the_shards_that_change_are_written_again(repair, tiny_quantized, changed, tmp_path):
+    def change(copy):
+        copy.second_shard = {"model.norm.weight": copy.tensors.pop("model.norm.weight") * 8}
+
+    broken = changed(tiny_quantized["w8a16"], change)
+    assert repair(broken).exit_code == 0
+    before, after = hashes(broken), hashes(tmp_path / "out")
+    assert {name for name in before if before[name] != after[name]} == {
+        "second.safetensors",
+        "model.safetensors.index.json",
+    }
+    assert (tmp_path / "out/second.safetensors").stat().st_mode & 0o044
+
+
+def test_with_no_reference_it_mends_what_it_can_and_says_the_rest(
+    repair, tiny_quantized, changed, tmp_path
+):
+    some = (faults.stale_second_copy, faults.saved_truncation, faults.tiny_cache_scales)
+    broken = changed(tiny_quantized["w8a16"], planted(*some, faults.one_nan_scale))
+    report = repair(broken, reference=False)
+    mended = {it.finding for it in report.repair.changes}
+    assert mended == {"index-mismatch", "tokenizer-truncates", "cache-scales"}
+    reasons = {it.finding: it.reason for it in report.repair.unmended}
+    assert (report.exit_code, reasons["bad-scale"]) == (1, "it needs the reference's weights")
+    assert "Not mended" in str(report)
+    names = [name for it in (tmp_path / "out").glob("*.safetensors") for name in load_file(it)]
+    assert len(names) == len(set(names))
+    assert not any(it.endswith("k_scale") for it in names)
+
+
+def test_weights_that_cant_be_read_leave_no_folder(repair, tiny_quantized, changed, tmp_path):
+    report = repair(changed(tiny_quantized["w8a16"], lambda it: setattr(it, "bytes_to_cut", 9)))
+    assert (report.exit_code, report.repair.out) == (1, None)
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_finding_that_can_be_mended_prints_the_command(tiny_quantized, changed):
+    broken = changed(tiny_quantized["w8a16"], planted(faults.stray_tensor, faults.one_nan_scale))
+    commands = {it.code: it.repair for it in quantcheck.lint(broken, progress=False).findings}
+    assert commands["unexpected-tensor"] == f"quantcheck repair {broken} --out mended"
+    assert commands["bad-scale"] == f"quantcheck repair REF {broken} --out mended"
+
+
+@pytest.mark.parametrize(
+    ("out", "more", "said"),
+    [
+        ("{quant}", [], "never changed"),
+        ("{quant}/inner", [], "never changed"),
+        ("{tmp}", [], "there already"),
+        ("{tmp}/new", ["--max-kl", "0.1"], "needs the reference"),
+        ("{tmp}/new", ["--json", "{tmp}/new/report.json"], "can't be written into"),
+        (" ", [], "needs the name"),
+    ],
+)
+def test_a_bad_place_to_write_is_refused(command, tiny_model, tmp_path, out, more, said):
+    (tmp_path / "theirs").touch()
+    words = (it.format(quant=tiny_model(), tmp=tmp_path) for it in ("--out", out, *more))
+    code, printed = command("repair", tiny_model(), *words)
+    assert (code, said in printed) == (2, True), printed
+    assert [it.name for it in tmp_path.iterdir()] == ["theirs"]
+
+
+def test_a_killed_repair_leaves_no_folder_and_the_next_tidies_up(
+    repair, tiny_model, tmp_path, tmp_path_factory
+):
+    copy = Copy(tiny_model())
+    copy.tensors["model.layers.0.mlp.up_proj.observer_max"] = torch.ones(1)
+    broken = copy.save(tmp_path_factory.mktemp("killed") / "broken")
+    words = [sys.executable, "-m", "quantcheck", "repair", broken, "--out", tmp_path / "out"]
+    with subprocess.Popen(words, stderr=subprocess.DEVNULL) as run:
+        while not list(tmp_path.glob(".*/copy-*/model.safetensors")):
+            assert run.poll() is None
+            time.sleep(0.02)
+        run.send_signal(signal.SIGKILL)
+    assert not (tmp_path / "out").exists()
+    assert repair(broken).exit_code == 0

@@ -1,0 +1,91 @@
+"""A loaded model's answers, on tiny ones, with the transformers engine in this process."""
+
+import gc
+
+import pytest
+
+import quantcheck
+from quantcheck._live.desk import Desk
+from zoo import short
+
+OPTIONS = short.KEYWORDS | {"engine": "transformers"}
+
+
+class EngineHere:
+    def __init__(self, job, _):
+        self.job, self.desk = job, None
+
+    def start(self, _):
+        self.desk = self.desk or Desk(self.job, lambda **_: None)
+        gc.unfreeze()
+
+    def ask(self, message, *_):
+        self.start(None)
+        return self.desk.answer(message)
+
+    def end(self):
+        self.desk = None
+
+
+@pytest.fixture(autouse=True)
+def live_here(engine_here, monkeypatch):
+    monkeypatch.setattr("quantcheck._workflows.exploring.LiveEngine", EngineHere)
+
+
+@pytest.mark.parametrize("recipe", ["w4a16", "smoothed", "rotated"])
+def test_with_every_layer_restored_it_is_the_reference(tiny_model, tiny_quantized, recipe):
+    with quantcheck.explore(tiny_model(), tiny_quantized[recipe], **OPTIONS) as lab:
+        some, every = lab.restore("layers.0.self_attn.q_proj"), lab.restore("layers.*")
+        assert lab.restore("layers.0.self_attn.q_proj") == some
+    assert every.kl < 0.2 * every.kl_before
+    assert 0 < some.added_bytes < every.added_bytes
+    # vLLM fuses three, and the rotation also turned what v gives to o.
+    assert [it.rpartition(".")[2][0] for it in some.modules] == list(
+        "qkvo" if recipe == "rotated" else "qkv"
+    )
+
+
+def test_a_prompt_is_followed_through_the_layers(tiny_model, tiny_quantized, changed):
+    broken = changed(
+        tiny_quantized["w8a16"], lambda it: it.multiply("model.layers.1.mlp.down_proj", -30)
+    )
+    with quantcheck.explore(tiny_model(), broken, **OPTIONS) as lab:
+        view = lab.prompt([{"role": "user", "content": "<b>Why</b> is the sea salt?"}])
+        with pytest.raises(quantcheck.QuantcheckError, match="matches no projection"):
+            lab.restore("layers.99")
+        assert lab.restore("layers.1.mlp").kl < 0.1 * view.kl
+    assert view.answers.keys() == {"reference", "quantized"}
+    assert view.parts_at == view.errors.groupby("layer").own_error.median().idxmax() == 1
+    assert set(view.channels(3).layer) == {1}
+    assert view.kl == pytest.approx(view.tokens.kl.mean(), rel=0.01)
+    assert "&lt;b&gt;Why" in view._repr_html_()
+    with pytest.raises(quantcheck.QuantcheckError, match="closed"):
+        lab.prompt("Again?")
+
+
+def test_a_budget_is_met_by_what_was_tried(tiny_model, tiny_quantized, tmp_path):
+    models = (tiny_model(), tiny_quantized["w4a16"])
+    first = quantcheck.compare(*models, **OPTIONS, max_kl=1e6)
+    worst = first.prompts.kl_mean.idxmax()
+    assert first.prompts.has_layers[worst]
+    assert first.prompt(worst).parts_at is not None
+    budget = 0.6 * first.logits.kl_mean
+    assert "--max-kl" in first.judged(max_kl=budget).findings[0].repair
+    card = tmp_path / "card.md"
+    report = quantcheck.repair(
+        *models, out=tmp_path / "out", max_kl=budget, model_card=card, **OPTIONS
+    )
+    assert report.exit_code == 0, report
+    (step,) = (it for it in report.repair.steps if it.groups == report.repair.groups)
+    assert report.logits.kl_mean == pytest.approx(step.kl, rel=0.05)
+    added = report.run.quantized.weight_bytes - first.run.quantized.weight_bytes
+    assert 0 < report.repair.groups < len(report.repair.ranking)
+    assert added == step.added_bytes
+    assert all(
+        report.repair.kept[0] in it.replace("\\", "") for it in report.repair.ignore.values()
+    )
+    assert len(report.figure("size").data) == 4
+    lines = card.read_text().splitlines()
+    assert len(lines) <= 25
+    assert report.run.quantized.files["model.safetensors"] in card.read_text()
+    assert not any("/" in it.replace("int4/", "") for it in lines)

@@ -1,0 +1,53 @@
+import itertools
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+
+class Listener(ThreadingHTTPServer):
+    request_queue_size = 64
+
+    def handle_error(self, *_):
+        """The client may hang up."""
+
+
+@pytest.fixture
+def server():
+    """Starts a server whose `answer(request)` gives a status, and JSON or pieces of bytes."""
+    servers = []
+
+    def start(answer, model="model"):
+        numbers = itertools.count()
+
+        class Handler(BaseHTTPRequestHandler):
+            def do_GET(self):
+                self.reply(200, {"data": [{"id": model}]})
+
+            def do_POST(self):
+                body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+                self.reply(
+                    *answer(
+                        body | dict(self.headers) | {"number": next(numbers), "path": self.path}
+                    )
+                )
+
+            def reply(self, status, body):
+                self.send_response(status)
+                self.send_header("Retry-After", "0")
+                self.end_headers()
+                is_json = isinstance(body, dict | list)
+                self.wfile.writelines([json.dumps(body).encode()] if is_json else body)
+
+            def log_message(self, *_):
+                pass
+
+        servers.append(Listener(("127.0.0.1", 0), Handler))
+        threading.Thread(target=servers[-1].serve_forever, args=(0.01,), daemon=True).start()
+        return f"http://127.0.0.1:{servers[-1].server_port}/v1"
+
+    yield start
+    for running in servers:
+        running.shutdown()
+        running.server_close()

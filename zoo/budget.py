@@ -1,0 +1,119 @@
+"""What `repair --max-kl` keeps in 16 bits, against other choices of the same size.
+
+It writes reports/budget.md.
+"""
+
+import argparse
+import json
+import random
+import tempfile
+from pathlib import Path
+
+import quantcheck
+from benchmark.timing import table
+from quantcheck._options.presets import PRESETS
+from quantcheck._prompts.sources import load_prompts
+from zoo import store
+from zoo.command import finding
+from zoo.command import quantcheck as command
+from zoo.run import RUNNER
+
+_DRAWS, _UNSEEN = 3, 20
+# The budget, as a share of the model's KL.
+_SHARE = 0.6
+
+
+def unseen_rows():
+    """Built-in prompts that `quick` lacks, less the long ones."""
+    seen = {it.preview for it in load_prompts(None, PRESETS["quick"])}
+    rest = (it for it in load_prompts(None, PRESETS["standard"]) if it.preview not in seen)
+    rows = (it.model_dump(include={"text", "messages"}, exclude_none=True) for it in rest)
+    return [it for it in rows if len(json.dumps(it)) < 1000][:_UNSEEN]
+
+
+def within(size, ranking):
+    """The best buys that fit."""
+    for it in ranking:
+        if it["added_bytes"] <= size:
+            size -= it["added_bytes"]
+            yield from it["modules"]
+
+
+def section(model, scratch):
+    folder = store.quantized("w4a16", model=model)["w4a16"]
+    first = command("compare", model, folder, "--preset", "quick", runner=RUNNER)
+    advice, depth = finding(first, "loss-sources")["evidence"], len(first["layers"])
+    budget, out = round(_SHARE * first["logits"]["kl_mean"], 3), scratch / "mended"
+    flags = ("--out", out, "--preset", "quick", "--max-kl", budget)
+    mended = command("repair", model, folder, *flags, runner=RUNNER)
+    repair, count = mended["repair"], len(advice["layers"])
+    layers = {
+        "The ignore list that `compare` prints": advice["layers"],
+        "First and last layers": [*range(count // 2), *range(depth - (count + 1) // 2, depth)],
+        **{
+            f"Random layers, seed {n}": random.Random(n).sample(range(depth), count)
+            for n in range(_DRAWS)
+        },
+    }
+    choices = {name: [f"layers.{it}" for it in them] for name, them in layers.items()}
+    with quantcheck.explore(model, folder, prompts=unseen_rows(), progress=False) as lab:
+        found = {name: lab.restore(globs) for name, globs in choices.items()}
+        listed = next(iter(found.values()))
+        found = {
+            "`repair`'s ranking": lab.restore(within(listed.added_bytes, repair["ranking"]))
+        } | found
+    rows = [
+        (
+            name,
+            ", ".join(map(str, sorted(layers.get(name, [])))),
+            f"{it.added_bytes / 1e6:.1f}",
+            f"{it.kl:.3f}",
+            f"{it.kl / listed.kl:.2f}",
+        )
+        for name, it in found.items()
+    ]
+    (step,) = (it for it in repair["steps"] if it["groups"] == repair["groups"])
+    return [
+        f"## {model.rpartition('/')[2]}, {first['run']['format']}",
+        "",
+        *table(
+            ("Kept in 16 bits", "Layers", "Added MB", "KL on unseen prompts", "Against the list"),
+            [
+                (
+                    "Nothing",
+                    "",
+                    "0",
+                    f"{listed.kl_before:.3f}",
+                    f"{listed.kl_before / listed.kl:.2f}",
+                ),
+                *rows,
+            ],
+        ),
+        "",
+        f"Under `--max-kl {budget}`, from {first['logits']['kl_mean']:.3f}, it kept "
+        f"{repair['groups']} of {len(repair['ranking'])} groups, for "
+        f"{step['added_bytes'] / 1e6:.1f} MB. "
+        f"The what-if's KL was {step['kl']:.4f}, and that of the checkpoint then written "
+        f"{mended['logits']['kl_mean']:.4f}. Its verdict was `{mended['verdict']}`.",
+    ]
+
+
+def main():
+    argparse.ArgumentParser(prog="scripts/budget", description=__doc__).parse_args()
+    lines = [
+        "# Buying back loss",
+        "",
+        "Written by `scripts/budget`, in vLLM on a CPU. Every choice was made on the `quick` "
+        f"prompts, and is measured as a what-if on {len(unseen_rows())} others. `repair`'s ranking "
+        "fills the size that the ignore list takes. The method was developed on SmolLM2, and not "
+        "on Granite.",
+    ]
+    for model in (store.MODEL, store.GRANITE):
+        with tempfile.TemporaryDirectory() as scratch:
+            lines += ["", *section(model, Path(scratch))]
+        (store.ROOT / "reports/budget.md").write_text("\n".join([*lines, ""]), "utf-8")
+        print("\n".join(lines), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,91 @@
+"""`quantcheck repair` on the zoo's broken checkpoints. It writes reports/repairs.md.
+
+Results are kept in .cache/repairs, so a run that is stopped goes on where it was.
+"""
+
+import argparse
+import json
+import random
+import shutil
+import tempfile
+from pathlib import Path
+
+from benchmark.timing import table
+from zoo import cases, store
+from zoo.command import defects, quantcheck, skipped
+from zoo.editing import Copy
+from zoo.run import RUNNER
+
+RESULTS = store.ROOT / ".cache/repairs"
+_QUICK = ("--preset", "quick")
+
+
+def repaired(model, draw, case, calibration):
+    """The repair's own last step is a `compare` of the copy, in an engine that loads it afresh."""
+    _, name, recipe, fault = case
+    copy = Copy(store.quantized(recipe, calibration=calibration, model=model)[recipe])
+    fault(copy, random.Random(draw))
+    with tempfile.TemporaryDirectory() as scratch:
+        broken, out = copy.save(Path(scratch, "broken")), Path(scratch, "mended")
+        report = quantcheck("repair", model, broken, "--out", out, *_QUICK, runner=RUNNER)
+        again = (
+            quantcheck("compare", model, out, *_QUICK, runner=RUNNER) if out.exists() else report
+        )
+    healthy = not (again["exit_code"] or defects(again) or skipped(again))
+    return {
+        "name": name,
+        "recipe": recipe,
+        "is_mended": healthy and bool(report["repair"]["changes"]),
+        "verdict": again["verdict"],
+        "kl": (again["logits"] or {}).get("kl_mean"),
+        "repair": report["repair"],
+        "stdout": report["stdout"],
+    }
+
+
+def kept(model, seed, number, case, calibration):
+    path = RESULTS / f"{model.rpartition('/')[2]}-{seed}-{number}.json"
+    if not path.exists():
+        result = repaired(model, f"{seed} {number}", case, calibration)
+        path.write_text(json.dumps(result))
+        print(number, *row(result), sep=" | ", flush=True)
+    return json.loads(path.read_text())
+
+
+def row(result):
+    repair = result["repair"]
+    did = dict.fromkeys(it["change"].partition(":")[0].rstrip(".") for it in repair["changes"])
+    left = (f"**Not mended: {it['reason']}**" for it in repair["unmended"])
+    kl = "" if result["kl"] is None else f"{result['kl']:.3g}"
+    return result["name"], f"`{result['recipe']}`", ". ".join([*did, *left]), result["verdict"], kl
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("seed", type=int, help="it draws the places of the faults")
+    parser.add_argument("--calibration", type=Path, help="a text file, for GPTQ and the like")
+    parser.add_argument("--fresh", action="store_true", help="forget the results kept so far")
+    args = parser.parse_args()
+    if args.fresh:
+        shutil.rmtree(RESULTS, ignore_errors=True)
+    RESULTS.mkdir(parents=True, exist_ok=True)
+    lines = [
+        "# Repairs",
+        "",
+        f"Written by `scripts/repairs {args.seed}`. Each of [the zoo](scorecard.md)'s broken "
+        "checkpoints goes through `repair --preset quick` in vLLM on a CPU, and the copy through a "
+        "separate `compare`. It counts as mended if that exits with 0, with no defect and no check "
+        "skipped. `warn` is for the format's own loss.",
+    ]
+    calibration = args.calibration and args.calibration.resolve()
+    broken = {store.MODEL: cases.BROKEN} | {model: it[1] for model, it in cases.UNTUNED.items()}
+    for model, its in broken.items():
+        found = [kept(model, args.seed, n, case, calibration) for n, case in enumerate(its)]
+        count = sum(it["is_mended"] for it in found)
+        lines += ["", f"## {model.rpartition('/')[2]}: {count} of {len(found)} mended", ""]
+        lines += table(("Fault", "Format", "What it did", "Verdict", "KL"), map(row, found))
+    (store.ROOT / "reports/repairs.md").write_text("\n".join([*lines, ""]), "utf-8")
+
+
+if __name__ == "__main__":
+    main()
