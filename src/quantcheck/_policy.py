@@ -11,7 +11,7 @@ from typing import Any
 
 from quantcheck._errors import QuantcheckError
 from quantcheck._files import DEEPEST, MB, read_text, require_shallow
-from quantcheck._options.declared import CompareOptions, Governed
+from quantcheck._options.declared import CompareOptions, Governed, Reported
 from quantcheck._options.flags import EngineFlags
 from quantcheck._options.gate import gate_of
 from quantcheck._options.option import options_of, stated
@@ -43,9 +43,10 @@ class Policy:
         if "prompts" in theirs:
             # These said which of the policy's own prompts to take.
             ours = {name: it for name, it in ours.items() if name not in _PROMPT_PARTS}
-        allow = theirs.get("allow", ())
-        waivers = [allow] if isinstance(allow, str) else allow
-        return ours | theirs | {"allow": (*ours.get("allow", ()), *waivers)}
+        if isinstance(given, Reported):
+            waivers = [given.allow] if isinstance(given.allow, str) else given.allow
+            theirs["allow"] = (*ours.get("allow", ()), *waivers)
+        return ours | theirs
 
     def flags(self) -> EngineFlags:
         return EngineFlags().changed(self.values).followed_by(self.values.get("engine_args", ()))

@@ -40,6 +40,10 @@ def repair(engine_here, tiny_model, tmp_path):
     return run
 
 
+def other_rope_theta(copy, _):
+    copy.config["rope_parameters"]["rope_theta"] *= 7
+
+
 def defects(report):
     return [it.code for it in report.findings if "blame" in it.evidence]
 
@@ -47,7 +51,7 @@ def defects(report):
 @pytest.mark.parametrize(
     ("recipe", "some", "said"),
     [
-        ("w4a16", [faults.scaled(2), faults.other_rope_theta], ["Divided", "rope_parameters"]),
+        ("w4a16", [faults.scaled(2), other_rope_theta], ["Divided", "rope_parameters"]),
         ("w4a16-asymmetric", [faults.other_packing_order], ["Quantized again"]),
         ("smoothed", [faults.bad_rows, faults.stray_tensor], ["Quantized again", "Deleted"]),
         ("rotated", [faults.another_layers_tensors], ["Quantized again"]),
@@ -73,7 +77,11 @@ def test_only_the_shards_that_change_are_written_again(repair, tiny_quantized, c
         copy.second_shard = {"model.norm.weight": copy.tensors.pop("model.norm.weight") * 8}
 
     broken = changed(tiny_quantized["w8a16"], change)
-    assert repair(broken).exit_code == 0
+    # transformers would load a file of this name alone.
+    (broken / "model.safetensors").rename(broken / "first.safetensors")
+    index = broken / "model.safetensors.index.json"
+    index.write_text(index.read_text().replace("model.safetensors", "first.safetensors"))
+    repair(broken).assert_ok()
     before, after = hashes(broken), hashes(tmp_path / "out")
     assert {name for name in before if before[name] != after[name]} == {
         "second.safetensors",

@@ -37,7 +37,8 @@ def test_with_every_layer_restored_it_is_the_reference(tiny_model, tiny_quantize
     with quantcheck.explore(tiny_model(), tiny_quantized[recipe], **OPTIONS) as lab:
         some, every = lab.restore("layers.0.self_attn.q_proj"), lab.restore("layers.*")
         assert lab.restore("layers.0.self_attn.q_proj") == some
-    assert every.kl < 0.2 * every.kl_before
+    # A rotation also centres the embedding, which is no layer's.
+    assert every.kl < (0.35 if recipe == "rotated" else 0.2) * every.kl_before
     assert 0 < some.added_bytes < every.added_bytes
     # vLLM fuses three, and the rotation also turned what v gives to o.
     assert [it.rpartition(".")[2][0] for it in some.modules] == list(

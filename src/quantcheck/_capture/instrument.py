@@ -17,6 +17,7 @@ from quantcheck._capture.prober import Prober
 from quantcheck._capture.ranges import RangeTap
 from quantcheck._capture.replies import Finish, Probed, Stage, Tensors
 from quantcheck._capture.scoring import TOKENS_AT_ONCE, StoredHead, score_blocks
+from quantcheck._capture.shortcut import Shortcut
 from quantcheck._capture.substitutes import Substitutes
 from quantcheck._capture.sweep import Sweep
 from quantcheck._capture.tower import TowerSweep, TowerTap
@@ -63,7 +64,7 @@ class Instrument:
         self._rotation: Tensor | None = None
         self._ranges = RangeTap()
         self._mistakes: Tensors = {}
-        self._substitutes = Substitutes(host)
+        self._substitutes, self._shortcut = Substitutes(host), Shortcut()
         self._held_logits: Tensor
         self._sweep: Sweep
         self._streams: streams.StreamTap
@@ -109,8 +110,13 @@ class Instrument:
         sources: list[int] | None = None,
         forced: list[list[int]] | None = None,
         undo_layer: str | None = None,
+        remember_as: str | None = None,
+        resume: tuple[str, int] | None = None,
     ) -> None:
-        """Attach taps for one batch. `sources` is each token's row in the held streams."""
+        """Attach taps for one batch. `sources` is each token's row in the held streams.
+
+        `resume` names a batch that was remembered, and the first layer to run again.
+        """
         sweep = self._sweep = Sweep(self._host, lengths)
         rows = torch.arange(sweep.size) if sources is None else torch.tensor(sources)
         self._streams = streams.StreamTap(sweep, self._anatomy, self._reference_streams, rows)
@@ -142,6 +148,10 @@ class Instrument:
             attach[tap]()
         if undo_layer in self._mistakes:
             self._streams.undo(undo_layer, self._mistakes[undo_layer])
+        if remember_as:
+            self._shortcut.remember(sweep, self._anatomy.layers, remember_as)
+        if resume:
+            self._shortcut.skip(sweep, self._anatomy.layers, *resume)
         if self._forcer:
             sweep.keep(self._host.filtering_logits(self._forcer))
 

@@ -17,6 +17,8 @@ _Contrasts = dict[str, list[Contrast]]
 _LONG = "long-prompt"
 # A later turn is a cache hit too.
 _CACHED = ("prefix-cache", "later-turn")
+# Where the second has failed, the first says nothing more.
+_RELIES_ON = {"later-turn": "prefix-cache", _LONG: "decode"}
 
 
 class _Fault(NamedTuple):
@@ -65,12 +67,12 @@ def condition_problems(contrasts: _Contrasts) -> Iterator[Problem]:
     usual = {code for them in contrasts.values() for it in them for code in _signs(it.plain)}
     failed: set[str] = set()
     for name, them in contrasts.items():
-        if name in _CACHED and failed.intersection(_CACHED):
+        if _RELIES_ON.get(name) in failed:
             continue
         limit, fault = _limit(name, contrasts), _FAULTS[name]
         signs = [_signs(it.tested) - usual for it in them]
         is_off = [
-            mean(it.kl) > limit or "non-finite" in new if it.kl else bool(new)
+            (mean(it.kl) > limit or _is_new_nan(it)) if it.kl else bool(new)
             for it, new in zip(them, signs, strict=True)
         ]
         is_the_rule = sum(is_off) >= thresholds.CONDITION_SHARE * len(them) > 0
@@ -112,6 +114,11 @@ def _limit(name: str, contrasts: _Contrasts) -> float:
 def _typical(contrasts: list[Contrast]) -> float:
     means = [it for it in (mean(it.kl) for it in contrasts) if not math.isnan(it)]
     return statistics.median(means or [math.nan])
+
+
+def _is_new_nan(contrast: Contrast) -> bool:
+    is_broken = math.isnan(mean(contrast.kl) + contrast.tested.surprisal)
+    return is_broken and not math.isnan(contrast.plain.surprisal)
 
 
 def _signs(answer: Answer) -> set[str]:

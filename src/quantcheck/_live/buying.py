@@ -63,9 +63,12 @@ def _ranked(restorer: Restorer, sequences: list[Sequence]) -> list[tuple[Purchas
     A group's effect is the KL between QUANT with and without it restored. The fall in KL from the
     reference would be the same on average, but takes far more tokens to measure.
     """
-    session, sample = restorer.session, _sample(sequences, restorer.manifest.preset.replay_tokens)
+    session, sample = (
+        restorer.session,
+        _sample(sequences, restorer.manifest.preset.replay_tokens * 3 // 4),
+    )
     ids, rows = [it.token_ids for it in sample], planning.scored_rows(sample)[0][::_SCORED_EVERY]
-    session.prefill(ids, [])
+    restorer.prefill("sample", ids)
     session.ask_all(Instrument.hold_logits, rows=rows)
     effects, seen = [], set[str]()
     quantized = [it for it in restorer.units if any(member.is_quantized for member in it.members)]
@@ -76,7 +79,7 @@ def _ranked(restorer: Restorer, sequences: list[Sequence]) -> list[tuple[Purchas
                 group = restorer.donor.group(unit.members[0].name)
                 seen.update(it.name for it in group)
                 restorer.hold(group)
-                session.prefill(ids, [])
+                restorer.prefill("sample", ids)
                 effects.append((session.ask(Instrument.moved, rows=rows), group))
     # Any change makes all that follows round another way, which is no effect of its own.
     floor = statistics.quantiles([it for it, _ in effects], n=20)[0] / 2 if effects[1:] else 0.0

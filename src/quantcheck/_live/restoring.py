@@ -24,6 +24,7 @@ from quantcheck._recording.tensors import TensorFiles
 from quantcheck._schema import sites
 from quantcheck._schema.measurements import ProjectionFacts
 
+_MOST_REMEMBERED_BYTES = 2**31
 # Each prompt's KL, token by token.
 Losses = dict[int, list[float]]
 
@@ -40,6 +41,7 @@ class Restorer:
         self.session, self.manifest, self.donor = session, manifest, donor
         self._files, self._basis = files, basis
         self._held: set[str] = set()
+        self._can_resume, self._remembered = dict[str, bool](), 0
         # By unit that has answered as the reference's: whether its rows go head by head.
         self._by_head: dict[str, bool] = {}
 
@@ -81,7 +83,7 @@ class Restorer:
         session, manifest, found = self.session, self.manifest, Losses()
         for number, batch in enumerate(session.through("scoring", manifest.batches)):
             sequences = [manifest.sequences[index] for index in batch]
-            session.prefill([it.token_ids for it in sequences], [])
+            self.prefill(str(number), [it.token_ids for it in sequences])
             rows, targets = planning.scored_rows(sequences)
             hidden = self._files.read(f"hidden-{number}")["hidden"]
             kl = logits.score(session, manifest, hidden, targets, rows=rows)["kl"]
@@ -89,6 +91,25 @@ class Restorer:
             parts = zip(sequences, kl.split(counts), strict=True)
             found |= {it.prompt: part.tolist() for it, part in parts}
         return found
+
+    def prefill(self, name: str, token_ids: list[list[int]]) -> None:
+        """Layers before the first that is restored run only the first time, if that is safe."""
+        session, site_of = self.session, self.donor.survey.site_of
+        if name not in self._can_resume and not self._held:
+            self._remembered += 4 * sum(map(len, token_ids)) * session.width * len(session.layers)
+            self._can_resume[name] = self._remembered <= _MOST_REMEMBERED_BYTES
+            if self._can_resume[name]:
+                whole = session.prefill(token_ids, [], remember_as=name)
+                # A layer may read more of those before it than their output, such as their cache.
+                last = session.prefill(token_ids, [], resume=(name, len(session.layers) - 1))
+                self._can_resume[name] = not last.problems and last.checksums == whole.checksums
+                if self._can_resume[name]:
+                    return
+        first = min((sites.layer_of(site_of(it)) or 0 for it in self._held), default=0)
+        resume = (name, first) if self._can_resume.get(name) else None
+        if session.prefill(token_ids, [], resume=resume).problems:
+            self._can_resume[name] = False
+            session.prefill(token_ids, [])
 
     def hold(self, units: list[Unit]) -> None:
         """These, and no others, are the reference's from now on."""

@@ -19,7 +19,9 @@ class WhatIf:
     weight_bytes: int
 
     def __repr__(self) -> str:
-        said = ", ".join(f"{it.name.lower()} {it.value}" for it in self._statistics())
+        said = ", ".join(
+            f"{it.name[0].lower()}{it.name[1:]} {it.value}" for it in self._statistics()
+        )
         return printable(f"With {counted(len(self.modules), 'module')} in 16 bits: {said}")
 
     def _repr_html_(self) -> str:

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from quantcheck._checkpoint.files import Checkpoint, read_checkpoint
 from quantcheck._checkpoint.locate import Located, locate
-from quantcheck._diagnosis.findings import blame_of
+from quantcheck._diagnosis.findings import blame_of, mend_for
 from quantcheck._engines.server import is_url
 from quantcheck._errors import DamagedFileError, QuantcheckError
 from quantcheck._lint.survey import Survey
@@ -91,6 +91,24 @@ def repair(given: RepairOptions) -> Report:
     return saved(results.model_copy(update={"run": run}), given)
 
 
+def _with_what_is_left(results: Results, done: Repair, obstacles: dict[str, str]) -> Results:
+    left = [it for it in results.findings if it.severity == "fail" and not it.allowed]
+    reasons = {
+        it.code: "its mend did not cure it" if mend_for(it) else "no mend is known for it"
+        for it in left
+        if it.caused_by is None
+    }
+    unmended = [
+        Unmended(finding=code, reason=obstacles.get(code, it)) for code, it in reasons.items()
+    ]
+    # Running it again would do no more.
+    findings = [
+        it.model_copy(update={"repair": None}) if it in left else it for it in results.findings
+    ]
+    facts = {"repair": done.model_copy(update={"unmended": unmended}), "findings": findings}
+    return results.model_copy(update=facts)
+
+
 class _Shop:
     """Each change makes a new folder in `scratch`, and `folder` is the latest."""
 
@@ -137,13 +155,8 @@ class _Shop:
             command = [str(self.folder) if it == str(first) else it for it in results.run.command]
             run = results.run.model_copy(update={"quantized": moved, "command": command})
             results = results.model_copy(update={"run": run})
-        left = (it for it in results.findings if it.severity == "fail" and it.caused_by is None)
-        unmended = [
-            Unmended(finding=code, reason=mender.obstacles.get(code, "no mend is known for it"))
-            for code in dict.fromkeys(it.code for it in left if not it.allowed)
-        ]
-        facts = {"out": str(self.folder), "changes": self.changes, "unmended": unmended}
-        return results.model_copy(update={"repair": found.model_copy(update=facts)})
+        facts = {"out": str(self.folder), "changes": self.changes}
+        return _with_what_is_left(results, found.model_copy(update=facts), mender.obstacles)
 
     def _is_only_loss(self, results: Results) -> bool:
         open_ = [it for it in results.findings if not it.allowed]
