@@ -1,4 +1,3 @@
-import gc
 import os
 import sys
 from contextlib import nullcontext
@@ -151,17 +150,9 @@ def command(monkeypatch, capsys):
 
 @pytest.fixture
 def engine_here(monkeypatch):
-    """Engines run in this process, which spares each run its imports."""
-    from quantcheck._measure.tasks import perform
+    from zoo import here  # It imports torch.
 
-    def run_job(job, logs, on_progress):
-        try:
-            return perform(job, lambda **event: None)
-        finally:
-            gc.unfreeze()
-
-    monkeypatch.setattr("quantcheck._workflows.bench.run_job", run_job)
-    monkeypatch.setattr("quantcheck._workflows.bench.standing_by", nullcontext)
+    here.move_in(monkeypatch)
 
 
 @pytest.fixture

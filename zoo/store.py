@@ -65,3 +65,7 @@ def quantized(*recipes, calibration=None, model=MODEL):
     folder.mkdir(parents=True, exist_ok=True)
     targets = {recipe: folder / f"{prefix}{name}" for recipe, name in names.items()}
     return quantize(reference(model), targets, calibration, ["--ignore", left_out] * bool(left_out))
+
+
+if __name__ == "__main__":
+    print(*quantized(*sys.argv[1:]).values(), sep="\n")

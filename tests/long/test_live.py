@@ -2,10 +2,12 @@
 
 import random
 
+import nbformat
 import psutil
 import pytest
 
 import quantcheck
+from tests.render import notebook
 from zoo import faults, short, store
 
 OPTIONS = short.KEYWORDS | {"engine": "vllm"}
@@ -36,3 +38,9 @@ def test_an_online_rotation_is_declined_and_an_error_ends_the_engines():
         assert lab.prompt("Why?").kl > 0
         lab.restore("layers.3.mlp.down_proj")
     assert set(psutil.Process().children()) <= before
+
+
+def test_the_notebook_as_it_is_written(tmp_path):
+    ran = notebook.run(tmp_path)
+    nbformat.write(ran, tmp_path / "ran.ipynb")
+    notebook.check(ran, tmp_path)

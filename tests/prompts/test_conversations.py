@@ -10,7 +10,8 @@ from transformers import PreTrainedTokenizerFast
 
 from quantcheck import QuantcheckError
 from quantcheck._diagnosis import served
-from quantcheck._engines.server import Server
+from quantcheck._engines.server.client import Server
+from quantcheck._measure.serving.answers import generate
 from quantcheck._options.presets import PRESETS
 from quantcheck._prompts.encode import encode_to_fit
 from quantcheck._prompts.markers import answer_text
@@ -147,7 +148,7 @@ def test_a_server_is_sent_tools_and_template_arguments_and_its_calls_are_read():
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         client = Server(f"http://127.0.0.1:{server.server_port}", timeout=20)
-        client.ask("model", prompts, QUICK, lambda _: None)
+        generate(client, prompts, QUICK, None, lambda *_: None)
         server.shutdown()
     assert bodies[0]["tools"] == OPENAI["tools"]
     assert bodies[0]["chat_template_kwargs"] == {"enable_thinking": True}

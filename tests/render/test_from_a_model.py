@@ -1,14 +1,13 @@
 """The token-by-token figures of real runs, and the notebook."""
 
-import nbformat
 import pytest
 import torch
 import transformers
-from nbclient import NotebookClient
 
 import quantcheck
 from quantcheck._measure.spelling import Speller
 from quantcheck._render.plotting import NO_DATA
+from tests.render import notebook
 from tests.render.reports import FIGURES, every_view, opened
 from zoo import short
 from zoo.store import ROOT, reference
@@ -70,23 +69,13 @@ def test_spelling_keeps_spaces_and_whole_characters():
         assert Speller(tokenizer).token(10**6) == "<id 1000000>"
 
 
-def test_the_notebook_runs_from_top_to_bottom(tiny_model, tmp_path):
-    notebook = nbformat.read(ROOT / "examples/exploring.ipynb", as_version=4)
-    (parameters,) = (it for it in notebook.cells if "parameters" in it.metadata.get("tags", []))
+def test_the_notebook_runs_from_top_to_bottom(tiny_model, tiny_quantized, tmp_path):
     options = short.KEYWORDS | {"engine": "transformers", "progress": True}
-    parameters.source += (
-        f"\nREFERENCE = QUANTIZED = {str(tiny_model())!r}\nOPTIONS = {options!r}"
-        f"\nOUT = {str(tmp_path)!r}"
+    ran = notebook.run(
+        tmp_path,
+        f"REFERENCE, QUANTIZED = {str(tiny_model())!r}, {str(tiny_quantized['w4a16'])!r}",
+        f"OPTIONS = {options!r}",
+        f"import sys; sys.path.append({str(ROOT)!r})",
+        "import pytest, zoo.here; zoo.here.move_in(pytest.MonkeyPatch())",
     )
-    NotebookClient(notebook, resources={"metadata": {"path": ROOT / "examples"}}).execute()
-    shown = [it.get("data", {}) for cell in notebook.cells for it in cell.get("outputs", [])]
-    assert sum("application/vnd.plotly.v1+json" in it for it in shown) == len(FIGURES) + 1
-    printed = "".join(
-        it.get("text", "") for cell in notebook.cells for it in cell.get("outputs", [])
-    )
-    assert "quantized: " in printed
-    assert "ipywidgets" not in printed + str(shown)
-    pages = "".join(it.get("text/html", "") for it in shown)
-    for said in ('<header class="pass">', '<header class="fail">', "Layer 7", "side by side"):
-        assert said in pages
-    assert quantcheck.load_report(tmp_path / "report.json").logits.kl_mean < 1e-3
+    notebook.check(ran, tmp_path)

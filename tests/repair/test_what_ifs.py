@@ -1,35 +1,12 @@
 """A loaded model's answers, on tiny ones, with the transformers engine in this process."""
 
-import gc
-
 import pytest
 
 import quantcheck
-from quantcheck._live.desk import Desk
 from zoo import short
 
 OPTIONS = short.KEYWORDS | {"engine": "transformers"}
-
-
-class EngineHere:
-    def __init__(self, job, _):
-        self.job, self.desk = job, None
-
-    def start(self, _):
-        self.desk = self.desk or Desk(self.job, lambda **_: None)
-        gc.unfreeze()
-
-    def ask(self, message, *_):
-        self.start(None)
-        return self.desk.answer(message)
-
-    def end(self):
-        self.desk = None
-
-
-@pytest.fixture(autouse=True)
-def live_here(engine_here, monkeypatch):
-    monkeypatch.setattr("quantcheck._workflows.exploring.LiveEngine", EngineHere)
+pytestmark = pytest.mark.usefixtures("engine_here")
 
 
 @pytest.mark.parametrize("recipe", ["w4a16", "smoothed", "rotated"])

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._checkpoint.formats import read_format, unreadable
 from quantcheck._checkpoint.formats.base import RejectedError
+from quantcheck._checkpoint.hashes import Hashes
 from quantcheck._errors import UnmeasurableError
 from quantcheck._lint.agreement import agreement_problems
 from quantcheck._lint.blueprint import Blueprint, from_shapes
@@ -39,6 +40,8 @@ class LintJob:
     headers_only: bool = False
     # No engine will run after it.
     is_alone: bool = False
+    # It learns the weight files' hashes while their values are read.
+    hashes: Hashes | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -168,7 +171,7 @@ def _value_problems(
     from quantcheck._lint.scan import scan
     from quantcheck._lint.values import value_problems
 
-    scanned = scan(survey, on_progress)
+    scanned = scan(survey, job.hashes, on_progress)
     glanced = [*dead_heads(survey), *bookkeeping_problems(survey)]
     if job.reference is None:
         return [*value_problems(survey, scanned, lambda _: False), *glanced]

@@ -1,16 +1,26 @@
 """One pass over a checkpoint's values, which leaves a few numbers for each tensor."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from quantcheck._checkpoint.hashes import Hashes, readers
 from quantcheck._checkpoint.headers import TensorInfo
-from quantcheck._checkpoint.streaming import FLOATS, Bits, FloatBits, Reader, largest_magnitude
+from quantcheck._checkpoint.streaming import (
+    FLOATS,
+    Bits,
+    FloatBits,
+    HashingReader,
+    Reader,
+    largest_magnitude,
+)
 from quantcheck._lint.survey import Survey
 
 _SAMPLE = 2048
-_BYTES_BETWEEN_UPDATES = 2**28
 
 
 class Scales(NamedTuple):
@@ -33,10 +43,15 @@ class Codes(NamedTuple):
 
 
 Scanned = dict[str, Scales | Codes]
+_Tensors = list[tuple[str, TensorInfo]]
 
 
-def scan(survey: Survey, on_progress: Callable[[float], None]) -> Scanned:
-    """In the files' own order, whatever order the rules want them in."""
+def scan(survey: Survey, hashes: Hashes | None, on_progress: Callable[[float], None]) -> Scanned:
+    """In the files' own order. `hashes` learns theirs from the same reading."""
+    checkpoint, files = survey.checkpoint, defaultdict[Path, _Tensors](list)
+    for name, tensor in sorted(checkpoint.tensors.items(), key=lambda it: it[1].start):
+        if tensor.bytes:
+            files[tensor.file].append((name, tensor))
     packed = {
         f"{member.name}.{member.choice.layout.codes}": member.choice.layout.bits
         for unit in survey.units
@@ -44,20 +59,35 @@ def scan(survey: Survey, on_progress: Callable[[float], None]) -> Scanned:
         if member.choice.layout.is_packed_integer and not member.choice.layout.is_signed
     }
     scanned: Scanned = {}
-    total, done, shown = survey.checkpoint.weight_bytes, 0, 0
-    with Reader(survey.checkpoint) as reader:
-        for name, tensor in survey.checkpoint.tensors.items():
-            if (size := tensor.bytes) == 0:
-                continue
-            floats = _scale_format(name, tensor)
-            if floats is not None:
-                scanned[name] = _scales(reader.blocks(tensor), floats)
-            else:
-                scanned[name] = _codes(reader.blocks(tensor), tensor, packed.get(name))
-            if (done := done + size) > shown + _BYTES_BETWEEN_UPDATES:
-                shown = done
-                on_progress(done / total)
-    return scanned
+
+    def with_hash(path: Path) -> str:
+        with HashingReader(checkpoint, path) as reader:
+            scanned.update(_each(reader, files[path], packed))
+            return reader.sha256()
+
+    def read(path: Path) -> None:
+        if hashes:
+            # The reader says what is wrong with a file that has gone.
+            with suppress(OSError):
+                hashes.of(path, with_hash)
+        if files[path][-1][0] not in scanned:
+            with Reader(checkpoint) as reader:
+                scanned.update(_each(reader, files[path], packed))
+
+    with readers() as pool:
+        for count, _ in enumerate((pool.map if hashes else map)(read, sorted(files)), start=1):
+            on_progress(count / len(files))
+    return {name: scanned[name] for name in checkpoint.tensors if name in scanned}
+
+
+def _each(reader: Reader, tensors: _Tensors, packed: dict[str, int]) -> Scanned:
+    found: Scanned = {}
+    for name, tensor in tensors:
+        if (floats := _scale_format(name, tensor)) is not None:
+            found[name] = _scales(reader.blocks(tensor), floats)
+        else:
+            found[name] = _codes(reader.blocks(tensor), tensor, packed.get(name))
+    return found
 
 
 def _scale_format(name: str, tensor: TensorInfo) -> FloatBits | None:

@@ -1,7 +1,9 @@
 """A report on one screen. Everything goes through Text, so nothing in it is read as markup."""
 
 import io
+import re
 
+from rich.cells import cell_len, set_cell_size
 from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
@@ -24,13 +26,15 @@ _MOST_FINDINGS = 4
 # With no figures to make room for, every cause can be shown.
 _MOST_FINDINGS_ALONE = 20
 _SAMPLES = 2
+_LABELS_WIDTH, _SHORTEST_PATH = 11, 12
+_SHELL_WORD = r"""(?:'[^']*'|"[^"]*"|\S)+"""
 
 
 def render(results: Results, width: int) -> RenderableType:
     parts = [
         _repairs(results),
-        _headline(results),
-        _findings(results),
+        _headline(results, width),
+        _findings(results, width),
         _figures(results, width),
         _samples(results, width),
         _footer(results),
@@ -56,21 +60,36 @@ def _repairs(results: Results) -> RenderableType | None:
     return Group(for_terminal([], repair_tables(results)), *lists)
 
 
-def _headline(results: Results) -> Text:
+def _headline(results: Results, width: int) -> Text:
     colour, run = _COLOURS[results.verdict], results.run
     line = Text.assemble((f" {results.verdict.upper()} ", f"bold reverse {colour}"), " ")
-    line.append(printable(run.quantized.source), "bold")
+    indent = line.cell_len
+    line.append(_ending(run.quantized.source, width - indent), "bold")
+    rest = []
     if run.reference:
-        line.append(f" {relation(results)} {printable(run.reference.source)}")
+        words = relation(results)
+        rest.append(
+            Text(f"{words} {_ending(run.reference.source, width - indent - len(words) - 1)}")
+        )
     if limit := unseen(results):
-        line.append(f" ({limit})", "dim")
+        rest.append(Text(f"({limit})", "dim"))
+    fits = Text(" ").join([line, *rest]).cell_len <= width
+    line = Text(" " if fits else "\n" + " " * indent).join([line, *rest])
     if place := results.first_divergent:
         layer = "" if place.layer is None else f"layer {place.layer}, "
         line.append("\nFirst divergent: ").append(printable(f"{layer}{place.module}"), "bold")
     return line
 
 
-def _findings(results: Results) -> RenderableType | None:
+def _ending(source: str, room: int) -> str:
+    """A long path is told apart by how it ends."""
+    shown = printable(source)
+    if cell_len(shown) <= room:
+        return shown
+    return "…" + set_cell_size(shown[::-1], max(room, _SHORTEST_PATH) - 1)[::-1].lstrip()
+
+
+def _findings(results: Results, width: int) -> RenderableType | None:
     table = _grid()
     roots = [(i, it) for i, it in enumerate(results.findings) if it.caused_by is None]
     serious = [(index, it) for index, it in roots if it.severity != "info"]
@@ -78,7 +97,8 @@ def _findings(results: Results) -> RenderableType | None:
     for index, finding in serious[:most]:
         label = "WAIVED" if finding.allowed else finding.severity.upper()
         style = "dim" if finding.allowed else f"bold {_COLOURS[finding.severity]}"
-        table.add_row(Text(label, style), _finding(finding, _descendants(results, index)))
+        said = _finding(finding, _descendants(results, index), width - _LABELS_WIDTH)
+        table.add_row(Text(label, style), said)
     if rest := serious[most:]:
         places = (it.location.module if it.location else it.code for _, it in rest)
         table.add_row("", Text(shortened(f"{len(rest)} more, in --json: {', '.join(places)}", 200)))
@@ -97,7 +117,7 @@ def _findings(results: Results) -> RenderableType | None:
     return table if table.row_count else None
 
 
-def _finding(finding: Finding, symptoms: list[Finding]) -> Text:
+def _finding(finding: Finding, symptoms: list[Finding], width: int) -> Text:
     text = Text(printable(finding.code), "bold")
     if finding.location:
         text.append(f"  {printable(finding.location.module)}")
@@ -107,8 +127,25 @@ def _finding(finding: Finding, symptoms: list[Finding]) -> Text:
         text.append(f"\n↳ {printable(symptom.code)}: {message}", "dim")
     text.append("\nFix: ", "bold green").append(printable(finding.fix))
     if finding.repair:
-        text.append("\nOr run: ", "bold green").append(printable(finding.repair))
+        text.append("\nOr run: ", "bold green").append(_command(finding.repair, width))
     return text
+
+
+def _command(command: str, width: int) -> str:
+    """On several lines if need be, so that it can still be pasted into a shell."""
+    lines = _filled(re.findall(_SHELL_WORD, printable(command)), " ", width - len("Or run:  \\"))
+    return " \\\n  ".join(lines)
+
+
+def _filled(parts: list[str], between: str, width: int) -> list[str]:
+    """Lines that break only between the parts."""
+    lines = parts[:1]
+    for part in parts[1:]:
+        if cell_len(lines[-1] + between + part) <= width:
+            lines[-1] += between + part
+        else:
+            lines.append(part)
+    return lines
 
 
 def _descendants(results: Results, index: int) -> list[Finding]:
@@ -129,8 +166,9 @@ def _figures(results: Results, width: int) -> RenderableType | None:
         )
         if results.logits.kl_mean and len(kinds := results.logits.by_kind) > 1:
             worst_first = sorted(kinds, key=lambda part: -(part.kl_mean or 0))
-            parts = ", ".join(f"{part.name} {number(part.kl_mean, '.2g')}" for part in worst_first)
-            table.add_row(Text("by kind", "bold"), Text(shortened(parts, max(20, width - 12))))
+            parts = [f"{printable(it.name)} {number(it.kl_mean, '.2g')}" for it in worst_first]
+            shown, *rest = _filled(parts, ", ", width - _LABELS_WIDTH - len(", …"))
+            table.add_row(Text("by kind", "bold"), Text(shown + ", …" * bool(rest)))
     if (server := results.server) and server.same_answers is not None:
         said = f"{server.same_answers:.0%} equal the reference's; they share its first "
         table.add_row(Text("answers", "bold"), Text(said + number(server.shared_start, ".0%")))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from quantcheck._checkpoint.files import Checkpoint
-from quantcheck._checkpoint.hashes import file_hashes
+from quantcheck._checkpoint.hashes import Hashes
 from quantcheck._engines.discovery import Hardware, choose_engine, find_hardware
 from quantcheck._measure.job import EngineFailedError, Job, Task, run_job, standing_by
 from quantcheck._options.flags import EngineFlags, EngineName
@@ -28,6 +28,7 @@ class Bench:
     hardware: Hardware
     shows_progress: bool
     uses_cache: bool
+    hashes: Hashes
 
     @property
     def on_cpu(self) -> bool:
@@ -67,9 +68,8 @@ class Bench:
         return self.run(f"{title}, with more memory", job.model_copy(update={"flags": flags}))
 
     def identify(self, title: str, checkpoint: Checkpoint, flags: EngineFlags) -> Model:
-        memo: Path | None = cache_folder() / "hashes" if self.uses_cache else None
         with showing_progress(title, enabled=self.shows_progress) as update:
-            files = file_hashes(checkpoint, memo, lambda n, of: update("hashing files", n / of))
+            files = self.hashes.by_name(checkpoint, lambda done: update("hashing files", done))
         return Model(
             source=checkpoint.source,
             revision=checkpoint.revision,
@@ -83,4 +83,5 @@ def set_up(engine: str | None, *, progress: bool, no_cache: bool = False) -> Ben
     engine = engine or "auto"
     chosen = choose_engine(engine)
     fell_back = engine == "auto" and chosen != "vllm"
-    return Bench(chosen, fell_back, find_hardware(), progress, not no_cache)
+    hashes = Hashes(None if no_cache else cache_folder() / "hashes")
+    return Bench(chosen, fell_back, find_hardware(), progress, not no_cache, hashes)

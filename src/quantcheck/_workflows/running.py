@@ -34,7 +34,8 @@ def lint_first(
     flags = evidence.flags
     require_usable(flags, bench.engine, quantized, on_cpu=bench.on_cpu)
     shortage = shortage or memory.shortage(quantized, flags, bench.engine, bench.hardware)
-    job = LintJob(quantized, reference, Target(release, not bench.on_cpu, flags), bool(shortage))
+    target = Target(release, not bench.on_cpu, flags)
+    job = LintJob(quantized, reference, target, bool(shortage), hashes=bench.hashes)
     evidence = linted(evidence, job, progress=bench.shows_progress)
     is_doomed = evidence.linted and is_certain_crash(evidence.linted, gate)
     return replace(evidence, halted=shortage or (_CERTAIN_CRASH if is_doomed else None))
