@@ -4,11 +4,13 @@ from contextlib import nullcontext
 from functools import partial
 
 import pytest
+import torch
+from filelock import FileLock
 from hypothesis import settings
 
 import quantcheck
 from quantcheck._cli import main
-from zoo import short, store, tiny, warm
+from zoo import here, short, store, tiny, warm
 from zoo.command import quantcheck as in_a_shell
 from zoo.editing import Copy
 
@@ -32,13 +34,42 @@ EXPERT_RECIPES = (
     *("w8a8", "w4a16", "w4a16-asymmetric", "w4a16-channel", "awq-export", "gptq-export"),
     *("fp8", "fp8-block", "nvfp4a16", "mxfp4"),
 )
+_ENGINE_FIXTURES = {"quickly", "engine_here"}
+_ENGINE_FOLDERS = ("engines", "gpu", "long", "recording", "repair", "workflows")
+_QUANTIZED_FIXTURES = {"small", "tiny_quantized", "tiny_experts"}
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    """Under xdist, one process runs the engines, one at a time. The other runs all the rest."""
     for item in items:
         if item.path.parent.name == "long":
             item.add_marker("long")
+        item.add_marker(pytest.mark.xdist_group("engines" if _has_an_engine(item) else "rest"))
+    # The other process makes the quantized checkpoints first, so those that need them can wait.
+    waiting = {it.path for it in items if _QUANTIZED_FIXTURES & {*it.fixturenames}}
+    items.sort(key=lambda it: (it.path in waiting) == _has_an_engine(it))
+
+
+def _has_an_engine(item):
+    if item.get_closest_marker("engine") or _ENGINE_FIXTURES & {*item.fixturenames}:
+        return True
+    return item.path.parent.name in _ENGINE_FOLDERS and "command" not in item.fixturenames
+
+
+def pytest_runtest_setup(item):
+    # An engine's threads wait for each other, so it must not lose a core.
+    if "PYTEST_XDIST_WORKER" in os.environ and not _has_an_engine(item):
+        os.setpriority(os.PRIO_PROCESS, 0, 19)
+        os.environ["OMP_NUM_THREADS"] = "1"
+        torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def common(tmp_path_factory):
+    """A folder that all of xdist's processes share."""
+    own = tmp_path_factory.getbasetemp()
+    return own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -84,31 +115,29 @@ def run(quickly, short_flags):
 
 
 @pytest.fixture(scope="session")
-def tiny_model(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("tiny")
+def tiny_model(common):
+    return lambda architecture="llama": _built(architecture, common / "tiny" / architecture)
 
-    def build(architecture="llama"):
-        if not (folder / architecture).exists():
-            tiny.build(architecture, folder / architecture)
-        return folder / architecture
 
-    return build
+def _built(architecture, folder, **sizes):
+    with FileLock(f"{folder}.lock"):
+        return folder if folder.exists() else tiny.build(architecture, folder, **sizes)
 
 
 @pytest.fixture(scope="session")
-def tiny_quantized(tiny_model, tmp_path_factory):
+def tiny_quantized(tiny_model, common):
     """The tiny Llama in every format, each with the weights as its quantizer reads them back."""
-    folder = tmp_path_factory.mktemp("tiny-quantized")
+    (folder := common / "tiny-quantized").mkdir(exist_ok=True)
     targets = {recipe: folder / recipe for recipe in TINY_RECIPES}
     return store.quantize(tiny_model(), targets, options=["--dequantized"])
 
 
 @pytest.fixture(scope="session")
-def tiny_experts(tmp_path_factory):
+def tiny_experts(common):
     """A tiny MoE that FP8's blocks divide, and its copies with quantized experts, by recipe."""
-    folder = tmp_path_factory.mktemp("tiny-experts")
+    folder = common / "tiny-experts"
     sizes = {"moe_intermediate_size": 128, "head_dim": 64, "num_hidden_layers": 2, "num_experts": 4}
-    reference = tiny.build("qwen3_moe", folder / "reference", **sizes)
+    reference = _built("qwen3_moe", folder / "reference", **sizes)
     targets = {recipe: folder / recipe for recipe in (*EXPERT_RECIPES, "smoothed")}
     options = ["--dequantized", "--ignore", "re:.*mlp.gate$"]
     return reference, store.quantize(reference, targets, options=options)
@@ -150,8 +179,6 @@ def command(monkeypatch, capsys):
 
 @pytest.fixture
 def engine_here(monkeypatch):
-    from zoo import here  # It imports torch.
-
     here.move_in(monkeypatch)
 
 

@@ -1,10 +1,17 @@
 """Engines that run in this process, which spares each run its imports."""
 
 import gc
+import json
 from contextlib import nullcontext
+from pathlib import Path
 
+from quantcheck._checkpoint.hashes import settings_files, sha256
 from quantcheck._live.desk import Desk
 from quantcheck._measure.tasks import perform
+from quantcheck._prompts.encode import load_tokenizer
+
+_NOT_THE_TOKENIZERS = ("config.json", "generation_config.json", "model.safetensors.index.json")
+_TOKENIZERS = {}
 
 
 def run_job(job, _, on_progress):
@@ -30,7 +37,18 @@ class LiveEngine:
         self.desk = None
 
 
+def _tokenizer(source, *, trust_remote_code):
+    """Loading one takes a fifth of a tiny model's run, and most tests have the same."""
+    files = (it for it in settings_files(Path(source)) if it.name not in _NOT_THE_TOKENIZERS)
+    model_type = json.loads(Path(source, "config.json").read_text("utf-8-sig")).get("model_type")
+    key = (model_type, trust_remote_code, frozenset((it.name, sha256(it)) for it in files))
+    if key not in _TOKENIZERS:
+        _TOKENIZERS[key] = load_tokenizer(source, trust_remote_code=trust_remote_code)
+    return _TOKENIZERS[key]
+
+
 def move_in(monkeypatch):
+    monkeypatch.setattr("quantcheck._measure.tasks.load_tokenizer", _tokenizer)
     monkeypatch.setattr("quantcheck._workflows.bench.run_job", run_job)
     monkeypatch.setattr("quantcheck._workflows.bench.standing_by", nullcontext)
     monkeypatch.setattr("quantcheck._workflows.exploring.LiveEngine", LiveEngine)

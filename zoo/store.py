@@ -6,6 +6,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from filelock import FileLock
+
 from quantcheck._checkpoint.locate import locate
 from quantcheck._options.presets import PRESETS
 from quantcheck._prompts.sources import load_prompts
@@ -40,9 +42,15 @@ def install(requirements, target):
 
 def quantize(source, targets, calibration=None, options=()):
     """Make each `{recipe: folder}` that is missing, in the quantizers' own environment."""
-    jobs = [f"{recipe}={folder}" for recipe, folder in targets.items() if not folder.exists()]
-    if not jobs:
-        return targets
+    if not all(it.exists() for it in targets.values()):
+        # Two of the tests' processes may want the same.
+        with FileLock(ROOT / ".cache/quantizing.lock"):
+            if jobs := [f"{recipe}={it}" for recipe, it in targets.items() if not it.exists()]:
+                _run_quantizers(source, jobs, calibration, options)
+    return targets
+
+
+def _run_quantizers(source, jobs, calibration, options):
     subprocess.run([ROOT / "scripts/setup", "quantizers"], check=True)
     with tempfile.TemporaryDirectory() as scratch:
         if calibration is None:
@@ -54,7 +62,6 @@ def quantize(source, targets, calibration=None, options=()):
         done = subprocess.run(command, cwd=scratch, capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(f"quantizing failed:\n{done.stderr[-3000:]}")
-    return targets
 
 
 def quantized(*recipes, calibration=None, model=MODEL):

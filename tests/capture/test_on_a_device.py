@@ -4,10 +4,11 @@ import pytest
 import torch
 from torch.overrides import _pop_mode_temporarily
 
+import quantcheck
 from quantcheck._capture.instrument import CALLS
 from quantcheck._engines.transformers_engine.engine import TransformersEngine
 from tests.capture.pretend_device import DEVICE, PretendDevice, put_there
-from zoo import tiny
+from zoo import short, tiny
 from zoo.command import places, skipped
 
 
@@ -59,5 +60,8 @@ def test_no_instrument_mixes_devices(compare_here, calls, changed, tmp_path):
     report = compare_here(model, broken, preset="standard")
     assert report["run"]["device"] == DEVICE.type
     assert (places(report), skipped(report)) == ([module], []), report["stdout"]
-    # The rest are for rotated models, and for layers that pass two tensors along.
-    assert CALLS.keys() - calls == {"written", "ignore_residual"}
+    with quantcheck.explore(model, broken, engine="transformers", **short.KEYWORDS) as lab:
+        assert lab.restore(module).kl < 1e-3
+        assert lab._buy_back(max_kl=1e6).count == 0
+    # The rest are for rotated models, layers that pass two tensors along, and quantized experts.
+    assert CALLS.keys() - calls == {"written", "ignore_residual", "substitute_experts"}

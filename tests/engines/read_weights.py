@@ -29,7 +29,7 @@ def weights_in(worker):
             weights[f"model.layers.{site}"] = answer.T.contiguous()
     for name, module in host.text_model.named_modules():
         kernel = getattr(getattr(module, "quant_method", None), "experts_cls", None)
-        for expert, ((both, *_), (down, *_)) in enumerate(getattr(kernel, "_products", ())):
+        for expert, ((both, *_), (down, *_)) in enumerate(getattr(kernel, "products", ())):
             prefix = f"{name.partition('.experts')[0]}.experts.{expert}"
             for role, weight in zip(("gate", "up", "down"), (*both.chunk(2), down), strict=True):
                 weights[f"{prefix}.{role}_proj"] = weight.clone()

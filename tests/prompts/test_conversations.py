@@ -10,6 +10,7 @@ from transformers import PreTrainedTokenizerFast
 
 from quantcheck import QuantcheckError
 from quantcheck._diagnosis import served
+from quantcheck._diagnosis.evidence import Evidence
 from quantcheck._engines.server.client import Server
 from quantcheck._measure.serving.answers import generate
 from quantcheck._options.presets import PRESETS
@@ -17,6 +18,7 @@ from quantcheck._prompts.encode import encode_to_fit
 from quantcheck._prompts.markers import answer_text
 from quantcheck._prompts.rows import parse_row
 from quantcheck._prompts.sources import load_prompts
+from quantcheck._schema.report import Model, Run
 
 QUICK = PRESETS["quick"]
 WEATHER = {"name": "weather", "parameters": {"type": "object"}}
@@ -154,7 +156,8 @@ def test_a_server_is_sent_tools_and_template_arguments_and_its_calls_are_read():
     assert bodies[0]["chat_template_kwargs"] == {"enable_thinking": True}
     *_, asking, result = bodies[0]["messages"]
     assert result["tool_call_id"] == asking["tool_calls"][0]["id"]
-    read = served.read(client.seen, prompts)
+    run = Run(quantcheck="", created="", engine="server", quantized=Model(source=client.url))
+    read = served.read(Evidence("smoke", run, prompts=prompts), client.seen)
     problems, rates = read.problems, read.tables["behaviours"]
-    assert [(it.quantized_sound, it.quantized_begun) for it in rates] == [(2, 2), (1, 2)]
+    assert [(it.quantized_sound, it.quantized_begun) for it in rates] == [(2, 2), (1, 2), (1, 1)]
     assert [(it.code, it.severity) for it in problems] == [("broken-tool-calls", "warn")]

@@ -59,7 +59,8 @@ def test_it_gives_the_same_report_without_the_references_weights(
 
     recorded = quantcheck.compare(moved, broken, max_kl=1e6, **HERE).to_dict()
     assert recorded["first_divergent"]["module"] == module
-    for key in set(recorded) - {"run"}:
+    # The worst prompts are traced only where the reference's weights are.
+    for key in set(recorded) - {"run", "traces"}:
         assert recorded[key] == live[key], key
     assert recorded["run"]["reference"] == live["run"]["reference"]
     assert recorded["run"]["prompts"] == live["run"]["prompts"]
@@ -195,7 +196,7 @@ def test_one_that_is_replaced_during_a_run_gives_no_verdict(stored, engine_here,
     def replace(*_):
         seal(stored, read_manifest(stored).model_copy(update={"prompts_source": "another"}))
 
-    monkeypatch.setattr(candidate, "spell", replace)
+    monkeypatch.setattr(candidate, "spell_all", replace)
     with pytest.raises(quantcheck.QuantcheckError, match="was replaced during the run"):
         quantcheck.compare(stored, MODEL, **HERE)
 

@@ -69,6 +69,7 @@ def test_spelling_keeps_spaces_and_whole_characters():
         assert Speller(tokenizer).token(10**6) == "<id 1000000>"
 
 
+@pytest.mark.engine
 def test_the_notebook_runs_from_top_to_bottom(tiny_model, tiny_quantized, tmp_path):
     options = short.KEYWORDS | {"engine": "transformers", "progress": True}
     ran = notebook.run(

@@ -78,6 +78,7 @@ def test_the_estimate_is_near_exact_kl_and_every_serving_check_runs(recording, u
     assert report.judged(max_kl=1e-4).verdict == "fail"
 
 
+@pytest.mark.long
 def test_faults_on_a_cache_hit_and_in_a_batch_are_each_named(vllm, url):
     vllm[1].write_text("prefix-cache load")
     report = quantcheck.smoke(url, **short.KEYWORDS)

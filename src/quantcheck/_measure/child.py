@@ -19,6 +19,7 @@ from quantcheck._engines.process import EventPipe
 from quantcheck._errors import QuantcheckError
 from quantcheck._measure.job import RESULT, Job
 
+_STARTING = "starting the engine"
 _IMPORTS = {
     "vllm": ("quantcheck._engines.vllm_engine.engine", "vllm.v1.worker.gpu_worker"),
     "transformers": ("quantcheck._engines.transformers_engine.engine",),
@@ -41,7 +42,7 @@ def main(
     events = events or EventPipe()
     try:
         job = Job.model_validate_json(job_path.read_bytes())
-        events.send(stage="starting the engine")
+        events.send(stage=_STARTING)
         _before_imports(job.is_uncompiled)
         work(job, job_path, events)
     except (Exception, SystemExit) as error:
@@ -61,6 +62,7 @@ def main(
 
 def stand_by(engine: str, is_uncompiled: str) -> None:
     events = EventPipe()
+    events.send(stage=_STARTING)
     _before_imports(is_uncompiled == "True")
     # The job meets the same error, and reports it.
     with suppress(Exception):

@@ -1,0 +1,183 @@
+"""The rounds of a repair: check, mend, write, and check again."""
+
+from contextlib import ExitStack
+from dataclasses import fields
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+from quantcheck._checkpoint.files import Checkpoint, read_checkpoint
+from quantcheck._checkpoint.locate import Located, locate
+from quantcheck._diagnosis.findings import blame_of, mend_for
+from quantcheck._errors import DamagedFileError, QuantcheckError
+from quantcheck._lint.survey import Survey
+from quantcheck._measure.job import EngineFailedError
+from quantcheck._mending import UnmendableError
+from quantcheck._mending.donor import Donor
+from quantcheck._mending.draft import Draft
+from quantcheck._mending.listing import ignore_lists
+from quantcheck._mending.rounds import Mender
+from quantcheck._options.declared import (
+    CompareOptions,
+    ExploreOptions,
+    RepairOptions,
+    SmokeOptions,
+)
+from quantcheck._recording.store import Recording
+from quantcheck._recording.tensors import TensorFiles
+from quantcheck._render.progress import showing_progress
+from quantcheck._schema.report import Change, Repair, Results, Unmended
+from quantcheck._workflows.bench import set_up
+from quantcheck._workflows.comparing import compare
+from quantcheck._workflows.exploring import Explorer
+from quantcheck._workflows.live_reference import LiveReference
+from quantcheck._workflows.references import Reference, reference_of
+from quantcheck._workflows.settings import settle
+from quantcheck._workflows.smoking import smoke
+
+_ROUNDS = 5
+# What is bought aims this far inside the budget, since decoding rounds in its own way.
+_SAFETY = 0.97
+_Options = TypeVar("_Options")
+
+
+def _with_what_is_left(results: Results, done: Repair, obstacles: dict[str, str]) -> Results:
+    left = [it for it in results.findings if it.severity == "fail" and not it.allowed]
+    reasons = {
+        it.code: "its mend did not cure it" if mend_for(it) else "no mend is known for it"
+        for it in left
+        if it.caused_by is None
+    }
+    unmended = [
+        Unmended(finding=code, reason=obstacles.get(code, it)) for code, it in reasons.items()
+    ]
+    # Running it again would do no more.
+    findings = [
+        it.model_copy(update={"repair": None}) if it in left else it for it in results.findings
+    ]
+    facts = {"repair": done.model_copy(update={"unmended": unmended}), "findings": findings}
+    return results.model_copy(update=facts)
+
+
+class Workshop:
+    """Each change makes a new folder in `scratch`, and `folder` is the latest."""
+
+    def __init__(
+        self, given: RepairOptions, models: list[str], held: ExitStack, scratch: Path
+    ) -> None:
+        self._given, self._models, self._held, self._scratch = given, models, held, scratch
+        self._settings = settle(given, models)
+        self._trusts_code = self._settings.flags.trusts_code
+        self.folder = locate(models[-1], with_code=self._trusts_code).folder
+        self.is_copied, self.changes = False, list[Change]()
+        self._recording = cache(self._record)
+        self._reference: Reference | None = None
+        if len(models) == 2:
+            chosen = self._settings.chosen
+            bench = set_up(chosen.engine, progress=chosen.progress, no_cache=chosen.no_cache)
+            self._reference = reference_of(models[0], bench, self._settings)[0]
+
+    def mended(self) -> Results:
+        reference = self._reference.checkpoint if self._reference else None
+        mender, results = Mender(reference, self._donor, self._trusts_code), self._check()
+        try:
+            self._checkpoint()
+        except DamagedFileError:
+            unmended = [Unmended(finding="damaged-file", reason="its weights can't be read")]
+            return results.model_copy(update={"repair": Repair(unmended=unmended)})
+        for _ in range(_ROUNDS):
+            draft = mender.drafted(self._checkpoint(), results)
+            if not draft.changes or draft.changes == self.changes[-len(draft.changes) :]:
+                break
+            self._apply(draft, mender)
+            results = self._check()
+        found = Repair()
+        if self._is_only_loss(results):
+            try:
+                found = self._buy_back(results, mender)
+                results = self._check() if found.kept else results
+            except (QuantcheckError, UnmendableError) as error:
+                mender.obstacles["kl-over-budget"] = str(error).removeprefix("It can't be done: ")
+        if not self.is_copied:
+            first = self.folder
+            self._write(Draft(self._checkpoint()))
+            moved = results.run.quantized.model_copy(update={"source": str(self.folder)})
+            command = [str(self.folder) if it == str(first) else it for it in results.run.command]
+            run = results.run.model_copy(update={"quantized": moved, "command": command})
+            results = results.model_copy(update={"run": run})
+        facts = {"out": str(self.folder), "changes": self.changes}
+        return _with_what_is_left(results, found.model_copy(update=facts), mender.obstacles)
+
+    def _is_only_loss(self, results: Results) -> bool:
+        open_ = [it for it in results.findings if not it.allowed]
+        is_over = any(it.code == "kl-over-budget" for it in open_)
+        return self._settings.gate.max_kl is not None and is_over and not any(map(blame_of, open_))
+
+    def _buy_back(self, results: Results, mender: Mender) -> Repair:
+        self._recording()
+        max_kl, logits = self._settings.gate.max_kl or 0.0, results.logits
+        in_decoding = max(0.0, (logits.kl_decode or 0) - (logits.kl_mean or 0)) if logits else 0
+        options = self._as(ExploreOptions, preset=results.run.prompts["preset"])
+        with Explorer(options) as explorer:
+            bought = explorer._buy_back(_SAFETY * max_kl - in_decoding)
+        found = Repair(ranking=bought.ranking, steps=bought.steps)
+        if not bought.count:
+            least = min(it.kl or 0 for it in bought.steps)
+            why = f"with all that can be restored in 16 bits, KL on text would be {least:.3g}"
+            mender.obstacles["kl-over-budget"] = why
+            return found
+        kept = [name for it in bought.ranking[: bought.count] for name in it.modules]
+        self._apply(mender.widened(self._checkpoint(), kept), mender)
+        facts = {"kept": kept, "groups": bought.count, "ignore": ignore_lists(kept)}
+        return found.model_copy(update=facts)
+
+    def _apply(self, draft: Draft, mender: Mender) -> None:
+        self._write(draft)
+        # One entry can change how a list is read, and then the next pass completes it.
+        for _ in range(2 * bool(draft.widened or draft.is_relisted)):
+            if (listed := mender.relisted(self._checkpoint(), draft)).changes:
+                self._write(listed)
+
+    def _write(self, draft: Draft) -> None:
+        target = self._scratch / f"copy-{len(self.changes)}-{len(draft.changes)}"
+        with showing_progress("repair", enabled=self._given.progress) as update:
+            update("writing", None)
+            draft.write(target, may_move=self.is_copied)
+        if self.is_copied:
+            # Its shards that were written again would double the room that it takes.
+            for path in self.folder.rglob("*.safetensors"):
+                path.unlink()
+        self.folder, self.is_copied = target, True
+        self.changes += draft.changes
+
+    def _check(self) -> Results:
+        check, kind = (compare, CompareOptions) if self._reference else (smoke, SmokeOptions)
+        options: Any = self._as(kind)
+        return check(**{it.name: getattr(options, it.name) for it in fields(options)})._results
+
+    def _as(self, kind: type[_Options], **changed: Any) -> _Options:
+        """The caller's options, for another command on the latest folder, and with no outputs."""
+        given, names = self._given, {it.name for it in fields(kind)}  # type: ignore[arg-type]
+        values = {it.name: getattr(given, it.name) for it in fields(given)}
+        values |= dict.fromkeys(flag.lstrip("-").replace("-", "_") for flag in given.outputs())
+        values |= {"reference": self._models[0], "quantized": self.folder} | changed
+        return kind(**{name: it for name, it in values.items() if name in names})
+
+    def _checkpoint(self) -> Checkpoint:
+        return read_checkpoint(Located(str(self.folder), self.folder))
+
+    def _record(self) -> Recording:
+        if not isinstance(self._reference, LiveReference):
+            raise UnmendableError("it needs the reference's weights")
+        if self._reference.shortage:
+            raise UnmendableError(self._reference.shortage)
+        try:
+            return self._held.enter_context(self._reference.recording(self._reference.identify()))
+        except EngineFailedError as failure:
+            raise UnmendableError(f"the reference failed: {failure.crash.error}") from None
+
+    def _donor(self, survey: Survey) -> Donor:
+        recording = self._recording()
+        assert self._reference is not None
+        files = TensorFiles(recording.folder)
+        return Donor(survey, self._reference.checkpoint, recording.manifest, files)
