@@ -60,7 +60,7 @@ def _has_an_engine(item):
 def pytest_runtest_setup(item):
     # An engine's threads wait for each other, so it must not lose a core.
     if "PYTEST_XDIST_WORKER" in os.environ and not _has_an_engine(item):
-        os.setpriority(os.PRIO_PROCESS, 0, 19)
+        os.setpriority(os.PRIO_PROCESS, 0, 7)
         os.environ["OMP_NUM_THREADS"] = "1"
         torch.set_num_threads(1)
 
