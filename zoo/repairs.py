@@ -17,6 +17,7 @@ from zoo.editing import Copy
 from zoo.run import RUNNER
 
 RESULTS = store.ROOT / ".cache/repairs"
+_BROKEN = {store.MODEL: cases.BROKEN} | {model: it[1] for model, it in cases.UNTUNED.items()}
 _QUICK = ("--preset", "quick")
 
 
@@ -65,6 +66,9 @@ def main():
     parser.add_argument("seed", type=int, help="it draws the places of the faults")
     parser.add_argument("--calibration", type=Path, help="a text file, for GPTQ and the like")
     parser.add_argument("--fresh", action="store_true", help="forget the results kept so far")
+    parser.add_argument(
+        "--models", nargs="+", choices=_BROKEN, default=_BROKEN, help="default: all"
+    )
     args = parser.parse_args()
     if args.fresh:
         shutil.rmtree(RESULTS, ignore_errors=True)
@@ -78,8 +82,10 @@ def main():
         "skipped. `warn` is for the format's own loss.",
     ]
     calibration = args.calibration and args.calibration.resolve()
-    broken = {store.MODEL: cases.BROKEN} | {model: it[1] for model, it in cases.UNTUNED.items()}
-    for model, its in broken.items():
+    for model, its in _BROKEN.items():
+        if model not in args.models:
+            lines += ["", f"## {model.rpartition('/')[2]}: its {len(its)} were not run"]
+            continue
         found = [kept(model, args.seed, n, case, calibration) for n, case in enumerate(its)]
         count = sum(it["is_mended"] for it in found)
         lines += ["", f"## {model.rpartition('/')[2]}: {count} of {len(found)} mended", ""]

@@ -54,7 +54,9 @@ def test_each_command_gives_a_verdict(project):
             split = words.index("--") if "--" in words else len(words)
             with pytest.raises(SystemExit) as ending:
                 app(words[:split], obj=words[split + 1 :])
-            assert ending.value.code == (0 if url in words else 1), command
+            # A server can't be held to a reference that has no tokenizer.
+            codes = {"smoke": 0, "compare": 2} if url in words else {}
+            assert ending.value.code == codes.get(words[0], 1), command
     assert "damaged-file" in (project / "report.md").read_text()
 
 

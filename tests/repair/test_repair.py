@@ -72,6 +72,15 @@ def test_faults_are_mended_and_listed(
     assert all(any(word in it["change"] for it in log["changes"]) for word in said), log
 
 
+def test_a_fault_in_most_of_a_kind_is_mended_in_all_of_it(repair, tiny_quantized, changed):
+    kinds = [f"model.layers.{n}.self_attn.{it}_proj" for it in "qk" for n in range(4)]
+    report = repair(
+        changed(tiny_quantized["w8a16"], lambda copy: [copy.multiply(it, 0) for it in kinds[:-1]])
+    )
+    assert (report.exit_code, defects(report)) == (0, []), report
+    assert {name for it in report.repair.changes for name in it.modules} == set(kinds)
+
+
 def test_only_the_shards_that_change_are_written_again(repair, tiny_quantized, changed, tmp_path):
     def change(copy):
         copy.second_shard = {"model.norm.weight": copy.tensors.pop("model.norm.weight") * 8}

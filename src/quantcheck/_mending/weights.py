@@ -1,7 +1,8 @@
 """Mends to the tensors: rescaled, quantized again, restored in 16 bits, copied or dropped."""
 
 import math
-from collections import Counter
+import re
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from functools import partial
 
@@ -41,7 +42,7 @@ class Weights:
     def mend(self, finding: Finding, modules: list[str], probed: list[Module]) -> None:
         scores, changed = {it.module: it for it in probed}, dict[str, list[str]]()
         try:
-            for outer in modules:
+            for outer in self._with_their_like(modules):
                 within = [it for it in self._members if sites.is_within(it, outer)]
                 for name in (it for it in within if it not in self._done):
                     what, named = self._projection(self._members[name], scores.get(name), finding)
@@ -95,6 +96,15 @@ class Weights:
             self._draft.replace(name, [], partial(self._plain, name, None))
         modules = sorted({it.rpartition(".")[0] for it in names})
         self._draft.note(finding.code, "Copied from the reference.", modules)
+
+    def _with_their_like(self, modules: list[str]) -> list[str]:
+        """A fault in most projections of a kind is the exporter's, and is in the rest of them too,
+        though it stays under their limit."""
+        kinds, named = defaultdict[str, set[str]](set), set(modules)
+        for name in (name for name, it in self._members.items() if it.is_quantized):
+            kinds[re.sub(r"\.\d+\b", "", name)].add(name)
+        most = (it for it in kinds.values() if len(it & named) > max(len(it) / 2, 1))
+        return sorted(named.union(*most), key=self._survey.forward_order)
 
     def _projection(
         self, member: Member, score: Module | None, finding: Finding
