@@ -5,12 +5,9 @@ Sections that are not asked for stay in the report as they are.
 
 import argparse
 import os
-import re
 import shutil
 import tempfile
 from pathlib import Path
-
-import torch
 
 from benchmark import (
     experts,
@@ -23,6 +20,7 @@ from benchmark import (
     streaming,
     whole_run,
 )
+from benchmark.sections import write_section
 from zoo import store
 
 _MODULES = (linting, scoring, whole_run, served, exploring, experts, pictures, scaling, streaming)
@@ -51,19 +49,8 @@ def main():
         with tempfile.TemporaryDirectory(dir=store.ROOT / ".cache") as scratch:
             os.environ["QUANTCHECK_CACHE"] = str(Path(scratch, "cache"))
             lines = SECTIONS[name].section(Path(scratch), args)
-        machine = f"On {os.cpu_count()} cores with {torch.backends.cpu.get_cpu_capability()}."
-        text = "\n".join(
-            [f"## {SECTIONS[name].TITLE}", "", f"{machine} {lines[0]}", *lines[1:], ""]
-        )
-        print(text, flush=True)
-        _replace(SECTIONS[name].TITLE, text)
-
-
-def _replace(title, text):
-    parts = re.split(r"\n(?=## )", REPORT.read_text())[1:] if REPORT.exists() else []
-    by_title = {part.partition("\n")[0].removeprefix("## "): part for part in parts} | {title: text}
-    kept = [by_title[it.TITLE] for it in SECTIONS.values() if it.TITLE in by_title]
-    REPORT.write_text("\n".join([_OPENING, *kept]))
+        titles = [it.TITLE for it in SECTIONS.values()]
+        write_section(REPORT, _OPENING, titles, SECTIONS[name].TITLE, lines)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 
 import quantcheck
+from benchmark.sections import write_section
 from benchmark.timing import table
 from quantcheck._options.presets import PRESETS
 from quantcheck._prompts.sources import load_prompts
@@ -18,6 +19,7 @@ from zoo.command import finding
 from zoo.command import quantcheck as command
 from zoo.run import RUNNER
 
+_MODELS = (store.MODEL, store.GRANITE)
 _DRAWS, _UNSEEN = 3, 20
 # The budget, as a share of the model's KL.
 _SHARE = 0.6
@@ -46,6 +48,7 @@ def section(model, scratch):
     budget, out = round(_SHARE * first["logits"]["kl_mean"], 3), scratch / "mended"
     flags = ("--out", out, "--preset", "quick", "--max-kl", budget)
     mended = command("repair", model, folder, *flags, runner=RUNNER)
+    print(mended["stdout"], flush=True)
     repair, count = mended["repair"], len(advice["layers"])
     layers = {
         "The ignore list that `compare` prints": advice["layers"],
@@ -74,7 +77,7 @@ def section(model, scratch):
     ]
     (step,) = (it for it in repair["steps"] if it["groups"] == repair["groups"])
     return [
-        f"## {model.rpartition('/')[2]}, {first['run']['format']}",
+        f"It has {first['run']['format']}.",
         "",
         *table(
             ("Kept in 16 bits", "Layers", "Added MB", "KL on unseen prompts", "Against the list"),
@@ -99,20 +102,18 @@ def section(model, scratch):
 
 
 def main():
-    argparse.ArgumentParser(prog="scripts/budget", description=__doc__).parse_args()
-    lines = [
-        "# Buying back loss",
-        "",
-        "Written by `scripts/budget`, in vLLM on a CPU. Every choice was made on the `quick` "
-        f"prompts, and is measured as a what-if on {len(unseen_rows())} others. `repair`'s ranking "
-        "fills the size that the ignore list takes. The method was developed on SmolLM2, and not "
-        "on Granite.",
-    ]
-    for model in (store.MODEL, store.GRANITE):
+    parser = argparse.ArgumentParser(prog="scripts/budget", description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=_MODELS, default=_MODELS)
+    opening = (
+        "# Buying back loss\n\nWritten by `scripts/budget`, in vLLM on a CPU. Every choice was "
+        f"made on the `quick` prompts, and is measured as a what-if on {len(unseen_rows())} others. "
+        "`repair`'s ranking fills the size that the ignore list takes. The method was developed on "
+        "SmolLM2, and not on Granite.\n"
+    )
+    for model in parser.parse_args().models:
         with tempfile.TemporaryDirectory() as scratch:
-            lines += ["", *section(model, Path(scratch))]
-        (store.ROOT / "reports/budget.md").write_text("\n".join([*lines, ""]), "utf-8")
-        print("\n".join(lines), flush=True)
+            lines = section(model, Path(scratch))
+        write_section(store.ROOT / "reports/budget.md", opening, _MODELS, model, lines)
 
 
 if __name__ == "__main__":

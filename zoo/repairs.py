@@ -10,6 +10,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
+from benchmark.sections import write_section
 from benchmark.timing import table
 from zoo import cases, store
 from zoo.command import defects, quantcheck, skipped
@@ -18,6 +19,12 @@ from zoo.run import RUNNER
 
 RESULTS = store.ROOT / ".cache/repairs"
 _BROKEN = {store.MODEL: cases.BROKEN} | {model: it[1] for model, it in cases.UNTUNED.items()}
+_OPENING = (
+    "# Repairs\n\nWritten by `scripts/repairs`. Each of [the zoo](scorecard.md)'s broken "
+    "checkpoints goes through `repair --preset quick` in vLLM on a CPU, and the copy through a "
+    "separate `compare`. It counts as mended if that exits with 0, with no defect and no check "
+    "skipped. `warn` is for the format's own loss. The mends were developed on SmolLM2's faults.\n"
+)
 _QUICK = ("--preset", "quick")
 
 
@@ -66,31 +73,21 @@ def main():
     parser.add_argument("seed", type=int, help="it draws the places of the faults")
     parser.add_argument("--calibration", type=Path, help="a text file, for GPTQ and the like")
     parser.add_argument("--fresh", action="store_true", help="forget the results kept so far")
-    parser.add_argument(
-        "--models", nargs="+", choices=_BROKEN, default=_BROKEN, help="default: all"
-    )
+    parser.add_argument("--models", nargs="+", choices=_BROKEN, default=_BROKEN)
     args = parser.parse_args()
     if args.fresh:
         shutil.rmtree(RESULTS, ignore_errors=True)
     RESULTS.mkdir(parents=True, exist_ok=True)
-    lines = [
-        "# Repairs",
-        "",
-        f"Written by `scripts/repairs {args.seed}`. Each of [the zoo](scorecard.md)'s broken "
-        "checkpoints goes through `repair --preset quick` in vLLM on a CPU, and the copy through a "
-        "separate `compare`. It counts as mended if that exits with 0, with no defect and no check "
-        "skipped. `warn` is for the format's own loss.",
-    ]
     calibration = args.calibration and args.calibration.resolve()
-    for model, its in _BROKEN.items():
-        if model not in args.models:
-            lines += ["", f"## {model.rpartition('/')[2]}: its {len(its)} were not run"]
-            continue
-        found = [kept(model, args.seed, n, case, calibration) for n, case in enumerate(its)]
-        count = sum(it["is_mended"] for it in found)
-        lines += ["", f"## {model.rpartition('/')[2]}: {count} of {len(found)} mended", ""]
-        lines += table(("Fault", "Format", "What it did", "Verdict", "KL"), map(row, found))
-    (store.ROOT / "reports/repairs.md").write_text("\n".join([*lines, ""]), "utf-8")
+    for model in args.models:
+        found = [kept(model, args.seed, *it, calibration) for it in enumerate(_BROKEN[model])]
+        lines = [
+            f"With seed {args.seed}, **{sum(it['is_mended'] for it in found)} of {len(found)}** "
+            "are mended.",
+            "",
+            *table(("Fault", "Format", "What it did", "Verdict", "KL"), map(row, found)),
+        ]
+        write_section(store.ROOT / "reports/repairs.md", _OPENING, _BROKEN, model, lines)
 
 
 if __name__ == "__main__":
