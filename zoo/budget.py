@@ -106,9 +106,9 @@ def main():
     parser.add_argument("--models", nargs="+", choices=_MODELS, default=_MODELS)
     opening = (
         "# Buying back loss\n\nWritten by `scripts/budget`, in vLLM on a CPU. Every choice was "
-        f"made on the `quick` prompts, and is measured as a what-if on {len(unseen_rows())} others. "
-        "`repair`'s ranking fills the size that the ignore list takes. The method was developed on "
-        "SmolLM2, and not on Granite.\n"
+        f"made on the `quick` prompts, and is measured as a what-if on {len(unseen_rows())} "
+        "others. `repair`'s ranking fills the size that the ignore list takes. The method was "
+        "developed on SmolLM2, and not on Granite.\n"
     )
     for model in parser.parse_args().models:
         with tempfile.TemporaryDirectory() as scratch:
