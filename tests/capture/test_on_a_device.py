@@ -60,8 +60,9 @@ def test_no_instrument_mixes_devices(compare_here, calls, changed, tmp_path):
     report = compare_here(model, broken, preset="standard")
     assert report["run"]["device"] == DEVICE.type
     assert (places(report), skipped(report)) == ([module], []), report["stdout"]
-    with quantcheck.explore(model, broken, engine="transformers", **short.KEYWORDS) as lab:
+    rounded = changed(model, lambda copy: copy.in_int8(module))
+    with quantcheck.explore(model, rounded, engine="transformers", **short.KEYWORDS) as lab:
         assert lab.restore(module).kl < 1e-3
-        assert lab._buy_back(max_kl=1e6).count == 0
+        assert [it.modules for it in lab._buy_back(max_kl=1e6).ranking] == [[module]]
     # The rest are for rotated models, layers that pass two tensors along, and quantized experts.
     assert CALLS.keys() - calls == {"written", "ignore_residual", "substitute_experts"}

@@ -44,3 +44,4 @@ def test_the_notebook_as_it_is_written(tmp_path):
     ran = notebook.run(tmp_path)
     nbformat.write(ran, tmp_path / "ran.ipynb")
     notebook.check(ran, tmp_path)
+    assert not [it for cell in ran.cells for it in cell.get("outputs", []) if "name" in it]

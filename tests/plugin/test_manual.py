@@ -45,6 +45,8 @@ def test_each_command_gives_a_verdict(project):
     commands = re.findall(
         r"^(?:- run: )?quantcheck (.*)", "".join(blocks).replace("\\\n", ""), re.M
     )
+    # That one runs the reference, as the servers' tests do.
+    commands = [it for it in commands if not re.match("compare .*http://", it)]
     assert len(commands) > 5
     # A report is judged after it was saved.
     commands.sort(key=lambda it: it.startswith("judge"))
@@ -54,9 +56,7 @@ def test_each_command_gives_a_verdict(project):
             split = words.index("--") if "--" in words else len(words)
             with pytest.raises(SystemExit) as ending:
                 app(words[:split], obj=words[split + 1 :])
-            # A server can't be held to a reference that has no tokenizer.
-            codes = {"smoke": 0, "compare": 2} if url in words else {}
-            assert ending.value.code == codes.get(words[0], 1), command
+            assert ending.value.code == (0 if url in words else 1), command
     assert "damaged-file" in (project / "report.md").read_text()
 
 

@@ -27,7 +27,6 @@ def run(out, *lines):
 def check(notebook, out):
     shown = [it.get("data", {}) for cell in notebook.cells for it in cell.get("outputs", [])]
     assert sum("application/vnd.plotly.v1+json" in it for it in shown) == len(FIGURES) + 2
-    assert "ipywidgets" not in str([cell.get("outputs") for cell in notebook.cells])
     (comparing,) = (it for it in notebook.cells if "quantcheck.compare(" in it.source)
     assert [it.output_type for it in comparing.outputs].count("display_data") == 1
     assert "quantized: " in "".join(comparing.metadata["updates"])

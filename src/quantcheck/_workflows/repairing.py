@@ -3,6 +3,7 @@
 import json
 import os
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
@@ -38,7 +39,10 @@ def repair(given: RepairOptions) -> Report:
     if isinstance(given.prompts, Iterator):
         given = replace(given, prompts=list(given.prompts))
     out, started = new_folder(given.out, models, given.outputs()), time.monotonic()
-    from quantcheck._workflows.workshop import Workshop  # It imports torch.
+    with warnings.catch_warnings():
+        # It imports torch, and tqdm, which asks a notebook for widgets that are not needed.
+        warnings.filterwarnings("ignore", "IProgress not found")
+        from quantcheck._workflows.workshop import Workshop
 
     with ExitStack() as held:
         shop = Workshop(given, models, held, held.enter_context(scratch_folder(out.parent)))
