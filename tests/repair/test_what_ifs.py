@@ -3,6 +3,7 @@
 import pytest
 
 import quantcheck
+from quantcheck._mending.listing import ignore_lists
 from zoo import short
 
 OPTIONS = short.KEYWORDS | {"engine": "transformers"}
@@ -59,9 +60,7 @@ def test_a_budget_is_met_by_what_was_tried(tiny_model, tiny_quantized, tmp_path)
     added = report.run.quantized.weight_bytes - first.run.quantized.weight_bytes
     assert 0 < report.repair.groups < len(report.repair.ranking)
     assert added == step.added_bytes
-    assert all(
-        report.repair.kept[0] in it.replace("\\", "") for it in report.repair.ignore.values()
-    )
+    assert report.repair.ignore == ignore_lists(report.repair.kept)
     assert len(report.figure("size").data) == 4
     lines = card.read_text().splitlines()
     assert len(lines) <= 25

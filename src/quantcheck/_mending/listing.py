@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import Collection
 from typing import Any
 
@@ -49,17 +50,27 @@ def relist(draft: Draft, survey: Survey, code: str, widened: Collection[str]) ->
 def ignore_lists(names: list[str]) -> dict[str, str]:
     """How each quantizer is told to leave these in 16 bits. A layer's experts go by one name."""
 
-    def pattern(name: str) -> str:
-        return re.escape(name) + (r"\..*" if name.endswith(".experts") else "$")
-
-    listed = [f"re:{pattern(it)}" if it.endswith(".experts") else it for it in names]
+    patterns = [re.escape(it) + (r"\..*" if it.endswith(".experts") else "$") for it in names]
+    listed = _joined([f"re:{it}" for it in patterns])
     # GPTQModel matches stored names, and vLLM the fused ones, in the config that it exports.
-    dynamic = {f"-:{pattern(it)}": {} for it in names} | Gptq("").entries_for(names, None)
+    dynamic = _joined([*(f"-:{it}" for it in patterns), *Gptq("").entries_for(names, None)])
     return {
         "llm-compressor": f"ignore={json.dumps(['lm_head', *listed])}",
         "AutoRound": f"layer_config={json.dumps({it: {'bits': 16} for it in names})}",
-        "GPTQModel": f"dynamic={json.dumps(dynamic)}",
+        "GPTQModel": f"dynamic={json.dumps({it: {} for it in dynamic})}",
     }
+
+
+def _joined(patterns: list[str]) -> list[str]:
+    """Those that differ only in their layer become one."""
+    layers = defaultdict[tuple[str, str], set[str]](set)
+    for pattern in patterns:
+        before, layer, after = (*re.split(r"(?<=\.)(\d+)(?=\\\.)", pattern, maxsplit=1), "", "")[:3]
+        layers[before, after].add(layer)
+    return [
+        f"{before}({'|'.join(sorted(its, key=int))}){after}" if after else before
+        for (before, after), its in layers.items()
+    ]
 
 
 def _once(draft: Draft, code: str, what: str, modules: list[str]) -> None:

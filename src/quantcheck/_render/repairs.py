@@ -4,7 +4,7 @@ from quantcheck._render.tables import Table
 from quantcheck._render.text import number, shortened, size
 from quantcheck._schema.report import Results
 
-_NAMED, _BAR = 3, 24
+_NAMED, _BAR = 3, 16
 
 
 def repair_tables(results: Results) -> list[Table]:
