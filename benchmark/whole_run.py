@@ -17,11 +17,11 @@ from zoo import store, tiny
 TITLE = "A whole comparison"
 
 
-def section(scratch, _):
+def section(scratch, args):
     small = (store.reference(), store.quantized("w8a8")["w8a8"])
     toy = tiny.build("llama", scratch / "toy")
     toys = (toy, store.quantize(toy, {"w8a8": scratch / "toy-w8a8"})["w8a8"])
-    runs = {"SmolLM2, `quick`": (small, "quick"), "SmolLM2, `standard`": (small, "standard")}
+    runs = {f"SmolLM2, `{it}`": (small, it) for it in args.presets}
     runs["Four random layers, `quick`"] = (toys, "quick")
     headers = ("Run", "Two bare runs, s", "`compare`", "One bare run, s", "Reference cached")
     return [

@@ -2,7 +2,6 @@
 
 import random
 
-import nbformat
 import psutil
 import pytest
 
@@ -42,6 +41,5 @@ def test_an_online_rotation_is_declined_and_an_error_ends_the_engines():
 
 def test_the_notebook_as_it_is_written(tmp_path):
     ran = notebook.run(tmp_path)
-    nbformat.write(ran, tmp_path / "ran.ipynb")
     notebook.check(ran, tmp_path)
     assert not [it for cell in ran.cells for it in cell.get("outputs", []) if "name" in it]

@@ -21,7 +21,9 @@ def run(out, *lines):
     notebook = nbformat.read(ROOT / "examples/exploring.ipynb", as_version=4)
     (parameters,) = (it for it in notebook.cells if "parameters" in it.metadata.get("tags", []))
     parameters.source = "\n".join([parameters.source, f"OUT = {str(out)!r}", *lines])
-    return _Client(notebook, resources={"metadata": {"path": ROOT / "examples"}}).execute()
+    _Client(notebook, resources={"metadata": {"path": ROOT / "examples"}}).execute()
+    nbformat.write(notebook, out / "ran.ipynb")
+    return notebook
 
 
 def check(notebook, out):

@@ -4,7 +4,7 @@ import pytest
 
 import quantcheck
 from quantcheck._mending.listing import ignore_lists
-from zoo import short
+from zoo import short, tiny
 
 OPTIONS = short.KEYWORDS | {"engine": "transformers"}
 pytestmark = pytest.mark.usefixtures("engine_here")
@@ -66,3 +66,12 @@ def test_a_budget_is_met_by_what_was_tried(tiny_model, tiny_quantized, tmp_path)
     assert len(lines) <= 25
     assert report.run.quantized.files["model.safetensors"] in card.read_text()
     assert not any("/" in it.replace("int4/", "") for it in lines)
+
+
+def test_a_layer_is_restored_around_its_router(changed, tmp_path):
+    model = tiny.build("qwen2_moe", tmp_path / "model", tiny.byte_tokenizer(), vocab_size=512)
+    rounded = changed(model, lambda copy: copy.in_int8(r".*self_attn\.._proj"))
+    with quantcheck.explore(model, rounded, **OPTIONS) as lab:
+        every = lab.restore("layers.*")
+    assert every.kl < 0.01 * every.kl_before
+    assert not [it for it in every.modules if it.endswith("mlp.gate")]

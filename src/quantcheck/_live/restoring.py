@@ -47,9 +47,16 @@ class Restorer:
 
     @property
     def units(self) -> list[Unit]:
-        """Those of the language model's layers."""
+        """Those of the language model's layers, less what is neither quantized nor a plain
+        projection, such as a router in 16 bits."""
         survey = self.donor.survey
-        return [it for it in survey.units if it.name.startswith(survey.layers)]
+        probed = {self.donor.naming.module(it.site) for it in self.manifest.projections}
+        return [
+            unit
+            for unit in survey.units
+            if unit.name.startswith(survey.layers)
+            and any(it.is_quantized or it.name in probed for it in unit.members)
+        ]
 
     def what_if(self, globs: list[str]) -> Restored:
         units: dict[str, Unit] = {}
