@@ -68,6 +68,16 @@ def row(result):
     return result["name"], f"`{result['recipe']}`", ". ".join([*did, *left]), result["verdict"], kl
 
 
+def section(seed, found, total):
+    mended, left = sum(it["is_mended"] for it in found), total - len(found)
+    return [
+        f"With seed {seed}, **{mended} of {len(found)}** are mended."
+        + f" The other {left} have not been run." * bool(left),
+        "",
+        *table(("Fault", "Format", "What it did", "Verdict", "KL"), map(row, found)),
+    ]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("seed", type=int, help="it draws the places of the faults")
@@ -80,14 +90,13 @@ def main():
     RESULTS.mkdir(parents=True, exist_ok=True)
     calibration = args.calibration and args.calibration.resolve()
     for model in args.models:
-        found = [kept(model, args.seed, *it, calibration) for it in enumerate(_BROKEN[model])]
-        lines = [
-            f"With seed {args.seed}, **{sum(it['is_mended'] for it in found)} of {len(found)}** "
-            "are mended.",
-            "",
-            *table(("Fault", "Format", "What it did", "Verdict", "KL"), map(row, found)),
-        ]
-        write_section(store.ROOT / "reports/repairs.md", _OPENING, _BROKEN, model, lines)
+        found = []
+        try:
+            for number, case in enumerate(_BROKEN[model]):
+                found.append(kept(model, args.seed, number, case, calibration))
+        finally:
+            lines = section(args.seed, found, len(_BROKEN[model]))
+            write_section(store.ROOT / "reports/repairs.md", _OPENING, _BROKEN, model, lines)
 
 
 if __name__ == "__main__":

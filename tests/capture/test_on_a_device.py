@@ -5,7 +5,7 @@ import torch
 from torch.overrides import _pop_mode_temporarily
 
 import quantcheck
-from quantcheck._capture.instrument import CALLS
+from quantcheck._capture.instrument import CALLS, Instrument
 from quantcheck._engines.transformers_engine.engine import TransformersEngine
 from tests.capture.pretend_device import DEVICE, PretendDevice, put_there
 from zoo import short, tiny
@@ -60,9 +60,10 @@ def test_no_instrument_mixes_devices(compare_here, calls, changed, tmp_path):
     report = compare_here(model, broken, preset="standard")
     assert report["run"]["device"] == DEVICE.type
     assert (places(report), skipped(report)) == ([module], []), report["stdout"]
-    rounded = changed(model, lambda copy: copy.in_int8(module))
-    with quantcheck.explore(model, rounded, engine="transformers", **short.KEYWORDS) as lab:
+    with quantcheck.explore(model, broken, engine="transformers", **short.KEYWORDS) as lab:
         assert lab.restore(module).kl < 1e-3
-        assert [it.modules for it in lab._buy_back(max_kl=1e6).ranking] == [[module]]
+        session = lab._engines["quantized"].desk._session
+        session.ask(Instrument.hold_logits, rows=[0, 1])
+        assert session.ask(Instrument.moved, rows=[0, 1]) == pytest.approx(0, abs=1e-6)
     # The rest are for rotated models, layers that pass two tensors along, and quantized experts.
     assert CALLS.keys() - calls == {"written", "ignore_residual", "substitute_experts"}

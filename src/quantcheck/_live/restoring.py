@@ -47,15 +47,17 @@ class Restorer:
 
     @property
     def units(self) -> list[Unit]:
-        """Those of the language model's layers, less what is neither quantized nor a plain
-        projection, such as a router in 16 bits."""
+        """Those of the language model's layers, if they are quantized or plain projections."""
         survey = self.donor.survey
         probed = {self.donor.naming.module(it.site) for it in self.manifest.projections}
         return [
             unit
             for unit in survey.units
             if unit.name.startswith(survey.layers)
-            and any(it.is_quantized or it.name in probed for it in unit.members)
+            and any(
+                it.is_quantized or (it.name in probed and unit.kind != "router")
+                for it in unit.members
+            )
         ]
 
     def what_if(self, globs: list[str]) -> Restored:
