@@ -38,7 +38,7 @@ def main():
     parser.add_argument("--text", type=Path, help="WikiText-2's test split, for `scaling`")
     parser.add_argument("--llama-cpp", type=Path, help="the folder that holds llama-perplexity")
     parser.add_argument(
-        "--presets", nargs="+", default=["quick", "standard"], help="for `whole_run`"
+        "--presets", nargs="*", default=["quick", "standard"], help="for `whole_run`"
     )
     args = parser.parse_args()
     chosen = args.sections or list(SECTIONS)

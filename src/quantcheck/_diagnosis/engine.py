@@ -37,8 +37,8 @@ def engine_notices(info: EngineInfo) -> list[Problem]:
     problems = [Problem("engine-notice", notice, "", severity="info") for notice in notices]
     if info.emulated:
         message = (
-            f"This processor has no kernel for {' or '.join(info.emulated)}, so plain torch stood "
-            "in behind vLLM's real loader."
+            f"This processor has no kernel for {' or '.join(info.emulated)}, so a stand-in ran "
+            "behind vLLM's real loader."
         )
         fix = "Run on a GPU to test its kernels."
         problems.append(Problem("emulated-kernel", message, fix, severity="info"))

@@ -1,4 +1,4 @@
-"""Which of a loaded model's kernels are plain torch. Only a CPU imports those."""
+"""Which of a loaded model's kernels are stand-ins. Only a CPU imports those."""
 
 from torch import nn
 
@@ -14,15 +14,21 @@ _BY_CLASS = {
 
 def register() -> None:
     from quantcheck._engines.vllm_engine.expert_emulation import register_missing_experts
+    from quantcheck._engines.vllm_engine.int8_sums import register_exact_sums
     from quantcheck._engines.vllm_engine.linear_emulation import register_missing_kernels
 
     register_missing_kernels()
     register_missing_experts()
+    register_exact_sums()
 
 
 def in_use(model: nn.Module, classes: set[str]) -> list[str]:
     """`classes` names the model's quantization methods, and what they hold."""
     found = [said for name, said in _BY_CLASS.items() if name in classes]
+    if "CPUInt8ScaledMMLinearKernel" in classes:
+        from quantcheck._engines.vllm_engine.int8_sums import saturates
+
+        found += ["exact int8 sums"] * saturates()
     turns = (
         it
         for module in model.modules()
