@@ -17,8 +17,9 @@ def sources(tmp_path_factory):
     return installing.build(tmp_path_factory.mktemp("sources"))
 
 
+@pytest.mark.long
 @pytest.mark.engine
-@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.long)])
+@pytest.mark.parametrize("source", ["wheel", "git"])
 def test_it_runs_compare_and_warns_where_there_is_no_vllm(sources, source, tiny_model, tmp_path):
     venv = installing.install(sources[source], tmp_path, without=["vllm"])
     words = ["compare", tiny_model(), tiny_model(), "--preset", "quick", "--max-new-tokens", "2"]

@@ -63,7 +63,7 @@ def test_no_instrument_mixes_devices(compare_here, calls, changed, tmp_path):
     with quantcheck.explore(model, broken, engine="transformers", **short.KEYWORDS) as lab:
         assert lab.restore(module).kl < 1e-3
         session = lab._engines["quantized"].desk._session
-        session.ask(Instrument.hold_logits, rows=[0, 1])
+        session.ask_all(Instrument.hold_logits, rows=[0, 1])
         assert session.ask(Instrument.moved, rows=[0, 1]) == pytest.approx(0, abs=1e-6)
     # The rest are for rotated models, layers that pass two tensors along, and quantized experts.
     assert CALLS.keys() - calls == {"written", "ignore_residual", "substitute_experts"}

@@ -70,8 +70,8 @@ def test_a_budget_is_met_by_what_was_tried(tiny_model, tiny_quantized, tmp_path)
 
 def test_a_layer_is_restored_around_its_router(changed, tmp_path):
     model = tiny.build("qwen2_moe", tmp_path / "model", tiny.byte_tokenizer(), vocab_size=512)
-    rounded = changed(model, lambda copy: copy.in_int8(r".*self_attn\.._proj"))
-    with quantcheck.explore(model, rounded, **OPTIONS) as lab:
+    broken = changed(model, lambda copy: copy.multiply("model.layers.1.self_attn.o_proj", 3))
+    with quantcheck.explore(model, broken, **OPTIONS) as lab:
         every = lab.restore("layers.*")
     assert every.kl < 0.01 * every.kl_before
     assert not [it for it in every.modules if it.endswith("mlp.gate")]

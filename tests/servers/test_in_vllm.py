@@ -9,6 +9,7 @@ import pytest
 import quantcheck
 from zoo import servers, serving_faults, short, store, warm
 
+pytestmark = pytest.mark.long
 KEY = "sk-not-for-printing"
 _VLLMS_OWN = ("return_token_ids", "return_tokens_as_token_ids", "cache_salt", "cache_prompt")
 
@@ -78,7 +79,6 @@ def test_the_estimate_is_near_exact_kl_and_every_serving_check_runs(recording, u
     assert report.judged(max_kl=1e-4).verdict == "fail"
 
 
-@pytest.mark.long
 def test_faults_on_a_cache_hit_and_in_a_batch_are_each_named(vllm, url):
     vllm[1].write_text("prefix-cache load")
     report = quantcheck.smoke(url, **short.KEYWORDS)
