@@ -41,8 +41,9 @@ def _figures(scratch, models, preset):
     with _counting_bytes() as read:
         notes = _note_requests(scratch, models, preset)
     shares = [
-        sum(read[it] for it in files) / sum(it.stat().st_size for it in files)
-        for files in ([*folder.glob("*.safetensors")] for folder in models)
+        sum(n for it, n in read.items() if it.resolve() in files)
+        / sum(it.stat().st_size for it in files)
+        for files in ([it.resolve() for it in folder.glob("*.safetensors")] for folder in models)
     ]
     env = engine_environment() | {"TORCH_COMPILE_DISABLE": "1"}
     replay = (sys.executable, "-m", "benchmark.requests_again")
