@@ -60,6 +60,7 @@ def test_it_gives_the_same_report_without_the_references_weights(
     recorded = quantcheck.compare(moved, broken, max_kl=1e6, **HERE).to_dict()
     assert recorded["first_divergent"]["module"] == module
     # The worst prompts are traced only where the reference's weights are.
+    assert (len(recorded["traces"]), len(live["traces"])) == (0, 3)
     for key in set(recorded) - {"run", "traces"}:
         assert recorded[key] == live[key], key
     assert recorded["run"]["reference"] == live["run"]["reference"]

@@ -33,8 +33,9 @@ def check(notebook, out):
     assert [it.output_type for it in comparing.outputs].count("display_data") == 1
     assert "quantized: " in "".join(comparing.metadata["updates"])
     pages = "".join(it.get("text/html", "") for it in shown)
-    for said in ('<header class="fail">', "Layer 7", "side by side", "Why is the sea salt?"):
+    for said in ('<header class="pass">', '<header class="fail">', "Layer 7", "side by side"):
         assert said in pages
+    assert "Why is the sea salt?" in pages
     mended = quantcheck.load_report(out / "report.json")
     assert mended.repair.groups > 0
     assert mended.logits.kl_mean <= mended.run.max_kl

@@ -69,7 +69,7 @@ def test_the_figures_point_at_the_defect(example):
 @pytest.mark.parametrize(
     ("ask", "message"),
     [
-        (lambda it: it.figure("layer"), "Choose from .*layers, heatmap"),
+        (lambda it: it.figure("layer"), "Choose from size, layers, heatmap"),
         (lambda it: it.layer(30), "layer 30. It has 0 to 29"),
         (lambda it: it.token_view(99), "prompt 99. It has 0 to"),
         (lambda it: it.save_html("/no/such/folder/page.html"), "Can't write"),
