@@ -41,7 +41,7 @@ class Hashes:
     """Those of one run. `memo` is a folder that keeps the large files' for later runs."""
 
     def __init__(self, memo: Path | None) -> None:
-        self._memo, self._known = memo, dict[Path, tuple[str, str]]()
+        self._memo, self._known = memo, dict[str, str]()
 
     def of(self, path: Path, read: Callable[[Path], str] = sha256) -> str:
         """`read` is called unless the file is known, and is as it was then."""
@@ -50,13 +50,13 @@ class Hashes:
         state = (
             f"{path.resolve()} {stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
         )
-        if self._known.get(path, ("",))[0] != state:
+        if state not in self._known:
             if self._memo and stat.st_size >= _LEAST_REMEMBERED_BYTES:
                 entry = self._memo / hashlib.sha256(state.encode(errors="replace")).hexdigest()
-                self._known[path] = state, _remembered(entry, lambda: read(path))
+                self._known[state] = _remembered(entry, lambda: read(path))
             else:
-                self._known[path] = state, read(path)
-        return self._known[path][1]
+                self._known[state] = read(path)
+        return self._known[state]
 
     def by_name(
         self, checkpoint: Checkpoint, on_progress: Callable[[float], None]

@@ -45,7 +45,7 @@ class Restorer:
         # By unit that has answered as the reference's: whether its rows go head by head.
         self._by_head: dict[str, bool] = {}
 
-    @property
+    @cached_property
     def units(self) -> list[Unit]:
         """Those of the language model's layers, if they are quantized or plain projections."""
         survey = self.donor.survey
