@@ -6,8 +6,9 @@ from torch.overrides import _pop_mode_temporarily
 
 import quantcheck
 from quantcheck._capture.instrument import CALLS, Instrument
+from quantcheck._capture.probing import ProbeComparison
 from quantcheck._engines.transformers_engine.engine import TransformersEngine
-from tests.capture.pretend_device import DEVICE, PretendDevice, put_there
+from tests.capture.pretend_device import DEVICE, PretendDevice, is_there, put_there
 from zoo import short, tiny
 from zoo.command import places, skipped
 
@@ -67,3 +68,25 @@ def test_no_instrument_mixes_devices(compare_here, calls, changed, tmp_path):
         assert session.ask(Instrument.moved, rows=[0, 1]) == pytest.approx(0, abs=1e-6)
     # The rest are for rotated models, layers that pass two tensors along, and quantized experts.
     assert CALLS.keys() - calls == {"written", "ignore_residual", "substitute_experts"}
+
+
+def test_only_numbers_leave_the_device_while_it_is_probed(
+    compare_here, calls, tmp_path, monkeypatch
+):
+    model = tiny.build("llama", tmp_path / "model", tiny.byte_tokenizer(), vocab_size=512)
+    moved, probes, brought = PretendDevice._moved, ProbeComparison.probes, []
+
+    def noting(func, args, kwargs):
+        result = moved(func, args, kwargs)
+        brought.extend([result.numel()] * (is_there(args[0]) and not is_there(result)))
+        return result
+
+    def watched(*arguments):
+        brought.append(0)
+        with monkeypatch.context() as patch:
+            patch.setattr(PretendDevice, "_moved", staticmethod(noting))
+            return probes(*arguments)
+
+    monkeypatch.setattr(ProbeComparison, "probes", watched)
+    assert compare_here(model, model)["verdict"] == "pass"
+    assert set(brought) == {0}

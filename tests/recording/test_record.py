@@ -28,6 +28,8 @@ RECORDING, MODEL = VERSION_1 / "recording", VERSION_1 / "model"
 VERSION_2 = Path(__file__).with_name("version-2.tar.xz")
 # And for format 3: a model that sees.
 VERSION_3 = Path(__file__).with_name("version-3.tar.xz")
+# And for format 4: a projection so wide that its bands' answers are kept for some outputs only.
+VERSION_4 = Path(__file__).with_name("version-4.tar.xz")
 HERE = {"engine": "transformers", "progress": False}
 
 
@@ -141,6 +143,31 @@ def test_a_recording_of_format_3_still_stands_in(engine_here, changed, tmp_path)
     broken = changed(model, lambda copy: copy.multiply(module, 1.5))
     report = quantcheck.compare(recording, broken, **HERE)
     assert report.first_divergent.module == module, report
+
+
+def test_a_recording_of_format_4_still_stands_in(engine_here, changed, tmp_path):
+    with tarfile.open(VERSION_4) as archive:
+        archive.extractall(tmp_path, filter="data")
+    recording, model = tmp_path / "recording", tmp_path / "model"
+    healthy, manifest = quantcheck.compare(recording, model, **HERE), read_manifest(recording)
+    assert (healthy.verdict, manifest.format_version) == ("pass", 4), healthy
+    assert {it.band_stride for it in manifest.projections} == {1, 5}
+    module = "model.layers.0.mlp.gate_proj"
+    broken = changed(model, lambda copy: copy.scales(module)[:, 32:64].mul_(0.5))
+    (found,) = defects(quantcheck.compare(recording, broken, **HERE).to_dict())
+    assert (found["location"]["module"], found["evidence"]["blame"]) == (module, "weights")
+
+
+def test_a_sample_of_the_outputs_finds_a_dead_group_in_a_rotated_model(
+    compare_here, tiny_model, tiny_quantized, changed, monkeypatch, tmp_path
+):
+    monkeypatch.setattr("quantcheck._capture.probe_recording.band_stride", lambda _: 3)
+    monkeypatch.setenv("QUANTCHECK_CACHE", str(tmp_path))
+    module, rotated = "model.layers.2.mlp.down_proj", tiny_quantized["rotated"]
+    assert defects(compare_here(tiny_model(), rotated)) == []
+    broken = changed(rotated, lambda copy: copy.scales(module)[:, 2].zero_())
+    (found,) = defects(compare_here(tiny_model(), broken))
+    assert (found["location"]["module"], found["evidence"]["blame"]) == (module, "weights")
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])

@@ -59,17 +59,18 @@ class RoutingTap:
         self._steps[site].append((tokens, chosen[: len(tokens)].to(torch.long, copy=True)))
 
 
-def expert_answers(host: Host, mixture: Mixture, rows: Tensor) -> Tensor:
-    """Every expert's answer [E, T, H] to rows [T, H], through the engine's own expert kernel."""
+def expert_answers(host: Host, mixture: Mixture, rows: Tensor, sketch: Tensor) -> Tensor:
+    """Every expert's answer to rows [T, H], by the engine's own kernel, times `sketch` [H, S]."""
     count = expert_count(host.config)
     if mixture.router is None or not count:
         raise UnmeasurableError("the experts' router could not be found")
-    batches = torch.arange(count).split(_EXPERTS_AT_ONCE)
+    batches, sketch = torch.arange(count).split(_EXPERTS_AT_ONCE), sketch.to(host.device)
     with ExitStack() as hooks:
         # A shared expert would add the same to every answer, and has probes of its own.
         for shared in mixture.shared_experts:
             hooks.enter_context(shared.register_forward_hook(_silence))
-        return torch.cat([_forced(host, mixture, mixture.router, rows, some) for some in batches])
+        answers = [_forced(host, mixture, mixture.router, rows, some) @ sketch for some in batches]
+    return torch.cat(answers).cpu()
 
 
 def _silence(_: nn.Module, __: Any, output: Any) -> None:
@@ -95,7 +96,7 @@ def _forced(
     if not calls:
         raise UnmeasurableError("the engine routes inside its kernel, so no expert can be forced")
     output = whole(host, output[0] if isinstance(output, tuple) else output)
-    return output.float().cpu().reshape(len(experts), len(rows), -1)
+    return output.float().reshape(len(experts), len(rows), -1)
 
 
 def _routing(routed: Any) -> list[Tensor]:

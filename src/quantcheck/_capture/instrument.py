@@ -295,7 +295,8 @@ class Instrument:
             return None
         comparison = self._comparison(group, recorded, scale)
         probes = comparison.probes(facts)
-        shown = {it.site: comparison.rows_and_answer(it) for it in facts if it.site in show}
+        asked = {it.site: comparison.rows_and_answer(it) for it in facts if it.site in show}
+        shown = {site: (rows.cpu(), answer.cpu()) for site, (rows, answer) in asked.items()}
         return Probed(comparison.norm_changes(), probes, comparison.unprobed(), shown)
 
     def written(
@@ -327,7 +328,7 @@ class Instrument:
         if norm is not None:
             normalized = {f"rows/{norm[0]}": Affine(*norm[1]).undo(rows)}
             rows = self._comparison(site.partition(".")[0], normalized, 1.0).through_norm(norm[0])
-        return experts.expert_answers(self._host, self._anatomy.mixtures[site], rows) @ sketch
+        return experts.expert_answers(self._host, self._anatomy.mixtures[site], rows, sketch)
 
     def _comparison(self, group: str, recorded: Tensors, scale: float) -> probing.ProbeComparison:
         # Of a tower, only what follows its blocks writes to the stream.

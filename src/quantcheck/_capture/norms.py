@@ -16,7 +16,9 @@ class Affine:
     offset: Tensor
 
     def __call__(self, normalized: Tensor) -> Tensor:
-        return normalized.float() * self.gain + self.offset
+        return normalized.float() * self.gain.to(normalized.device) + self.offset.to(
+            normalized.device
+        )
 
     def undo(self, rows: Tensor) -> Tensor:
         return ((rows.float() - self.offset) / self.gain).nan_to_num(0, 0, 0)

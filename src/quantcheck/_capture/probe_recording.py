@@ -6,13 +6,11 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from quantcheck._capture.probe_store import kept_answers, kept_rows
 from quantcheck._capture.prober import Prober
 from quantcheck._capture.wiring import WiringTap
 from quantcheck._errors import UnmeasurableError
-from quantcheck._metrics.probes import (
-    NOISE,
-    probe_rows,
-)
+from quantcheck._metrics.probes import NOISE, band_stride, probe_rows
 from quantcheck._schema import sites
 from quantcheck._schema.measurements import ProjectionFacts
 
@@ -25,22 +23,25 @@ def record_probes(
     """The reference's side. `final_rows` are last hidden states, given for the head's group."""
     tensors = {f"norm/{site}": norm.stacked() for site, norm in prober.norms.items()}
     facts: list[ProjectionFacts] = []
+    # By the norm that they go through, or else by the first site that reads them.
+    drawn: dict[str, Tensor] = {}
+    produced: dict[str, Tensor] = {}
     for names, norm, real in _probed(prober, wiring, final_rows):
         norm = norm if norm in prober.norms else None
-        rows = tensors.get(f"rows/{norm}")
-        if rows is None:
-            seed = torch.Generator().manual_seed(zlib.crc32((norm or names[0]).encode()))
-            rows = probe_rows(prober.norms[norm].undo(real) if norm else real, seed).bfloat16()
+        if (name := norm or names[0]) not in drawn:
+            seed = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+            drawn[name] = probe_rows(
+                prober.norms[norm].undo(real) if norm else real, seed
+            ).bfloat16()
+        rows = drawn[name]
         inputs = prober.norms[norm](rows) if norm else rows.float()
         try:
-            answers = {site: prober.answer(site, inputs) for site in names}
+            answers = {site: prober.answer(site, inputs).to(prober.host.dtype) for site in names}
         except UnmeasurableError:
             # QUANT's side names it as unprobed.
             continue
         crest = real.abs().amax(1) / real.square().mean(1).sqrt().clamp(min=1e-20)
         for site, answer in answers.items():
-            tensors[f"rows/{norm or site}"] = rows.clone()
-            tensors[f"answer/{site}"] = answer.to(prober.host.dtype)
             fact = ProjectionFacts(
                 site=site,
                 in_features=rows.shape[1],
@@ -49,8 +50,13 @@ def record_probes(
                 producer=None,
                 input_crest=float(crest.median()),
                 probe_rms=float(inputs[NOISE].square().mean().sqrt()),
+                # There is only one head, and the two models' may be padded differently.
+                band_stride=1 if site == sites.HEAD else band_stride(answer.shape[1]),
             )
-            facts.append(fact if norm else _with_producer(prober, fact, facts, tensors))
+            tensors |= kept_rows(norm or site, rows) | kept_answers("answer", fact, answer)
+            if norm:
+                produced[site] = answer
+            facts.append(fact if norm else _with_producer(prober, fact, produced, tensors))
     return facts, tensors
 
 
@@ -80,20 +86,17 @@ def _probed(
 
 
 def _with_producer(
-    prober: Prober,
-    fact: ProjectionFacts,
-    earlier: list[ProjectionFacts],
-    tensors: dict[str, Tensor],
+    prober: Prober, fact: ProjectionFacts, produced: dict[str, Tensor], tensors: dict[str, Tensor]
 ) -> ProjectionFacts:
     """Pair a projection with the last sibling before it whose answer fits its input."""
-    for sibling in reversed(earlier):
-        if sibling.norm is None or sites.parent_of(sibling.site) != sites.parent_of(fact.site):
+    for sibling, answer in reversed(produced.items()):
+        if sites.parent_of(sibling) != sites.parent_of(fact.site):
             continue
-        fed = prober.spread_over_heads(tensors[f"answer/{sibling.site}"].float(), fact.in_features)
+        fed = prober.spread_over_heads(answer.float(), fact.in_features)
         if fed is not None:
             # At the size of real inputs, which a static activation scale expects.
             level = fact.probe_rms / fed[NOISE].square().mean().sqrt().clamp(min=1e-20)
-            tensors[f"level/{fact.site}"] = level.reshape(1)
-            tensors[f"pair/{fact.site}"] = prober.answer(fact.site, fed * level).bfloat16()
-            return fact.model_copy(update={"producer": sibling.site})
+            tensors[f"level/{fact.site}"] = level.reshape(1).cpu()
+            tensors |= kept_answers("pair", fact, prober.answer(fact.site, fed * level).bfloat16())
+            return fact.model_copy(update={"producer": sibling})
     return fact

@@ -42,10 +42,10 @@ class Prober:
         return sites.group_of(site) == self._group
 
     def answer(self, site: str, rows: Tensor) -> Tensor:
-        """One projection's answer [T, N] in float32, on the CPU."""
+        """One projection's answer [T, N] in float32, on the device."""
         inputs = rows.to(self.host.device, self.host.dtype)
         if site == sites.HEAD:
-            return self.host.head(inputs).float().cpu()
+            return self.host.head(inputs).float()
         projections = self.anatomy.projections
         # vLLM cuts a fused tensor into parts, where a recording by transformers has it whole.
         cut = projections.get(f"{site}[0]")
@@ -53,7 +53,7 @@ class Prober:
         used = self.in_use.get(sites.parent_of(site))
         if owner and used is not None and rows.shape[1] < owner.linear.in_features == len(used):
             inputs, given = inputs.new_zeros(len(inputs), len(used)), inputs
-            inputs[:, used.to(inputs.device)] = given
+            inputs[:, used] = given
         if owner is None or owner.linear.in_features != inputs.shape[1]:
             raise UnmeasurableError(f"QUANT has no projection to match the reference's {site}")
         # Fused parts are asked one after another for the same rows.
@@ -67,7 +67,7 @@ class Prober:
                 why = f"it can't be called alone ({describe(error):.120})"
                 raise UnmeasurableError(why) from error
             self._recent.append((owner, inputs, answers))
-        answer = (torch.cat(answers, -1) if cut else answers[owner.sites.index(site)]).float().cpu()
+        answer = (torch.cat(answers, -1) if cut else answers[owner.sites.index(site)]).float()
         # Channels are idle only for a projection that gives nothing in them.
         if (
             used is not None

@@ -12,13 +12,14 @@ import torch
 from torch import Tensor
 
 from quantcheck import _thresholds as thresholds
-from quantcheck._capture.norms import Affine
+from quantcheck._capture.probe_store import StoredProbes
 from quantcheck._capture.prober import Prober
 from quantcheck._errors import UnmeasurableError
 from quantcheck._metrics.activations import error_and_gain
 from quantcheck._metrics.alignment import StreamMap
 from quantcheck._metrics.probes import (
     NOISE,
+    BandOutputs,
     amplification,
     band_rows,
     quietest_band,
@@ -26,14 +27,28 @@ from quantcheck._metrics.probes import (
     white_rows,
 )
 from quantcheck._schema import sites
-from quantcheck._schema.measurements import NormChange, PairProbe, Probe, ProjectionFacts
+from quantcheck._schema.measurements import (
+    NormChange,
+    PairProbe,
+    Probe,
+    ProbeScore,
+    ProjectionFacts,
+)
+
+
+def band_outputs(fact: ProjectionFacts, rotation: Tensor | None) -> BandOutputs:
+    """`rotation` is the stream's, and so turns the answers of those that write to it."""
+    writes = fact.norm is None and not sites.block_of(sites.group_of(fact.site))
+    is_turned = writes and rotation is not None and len(rotation) == fact.out_features
+    return BandOutputs(fact.band_stride, rotation if is_turned else None)
 
 
 class ProbeComparison:
-    """QUANT's side, against the tensors that `record_probes` made."""
+    """QUANT's side, against the tensors that `record_probes` made. It works on the device."""
 
     def __init__(self, prober: Prober, recorded: dict[str, Tensor], basis: StreamMap) -> None:
-        self._prober, self._recorded, self._basis = prober, recorded, basis
+        self._prober, self._recorded = prober, StoredProbes(recorded, prober.host.device)
+        self._basis = basis.on(prober.host.device)
         self._answers: dict[str, Tensor] = {}
         self._probed: dict[str, ProjectionFacts] = {}
         self._unpaired: dict[str, str] = {}
@@ -75,7 +90,7 @@ class ProbeComparison:
             inputs, actual, white, self._prober.answer(fact.site, white)
         )
         if fact.norm and not self._norm_change(fact.norm).error < thresholds.SAME_NORM:
-            plain = Affine(*self._recorded[f"norm/{fact.norm}"])(self._normalized(fact.norm))
+            plain = self._recorded.norm(fact.norm)(self._normalized(fact.norm))
             probe.without_norm = self._score(self._prober.answer(fact.site, plain), expected, fact)
         if fact.producer in self._probed and fact.producer:
             probe.pair = self._pair(fact, fact.producer)
@@ -89,9 +104,9 @@ class ProbeComparison:
 
     def rows_and_answer(self, fact: ProjectionFacts) -> tuple[Tensor, Tensor]:
         """The rows to give QUANT's projection, and what it should answer, in QUANT's basis."""
-        answer = self._recorded[f"answer/{fact.site}"].float()
+        answer = self._recorded.answers("answer", fact)
         if fact.norm is None:
-            return self._recorded[f"rows/{fact.site}"].float(), self._written(answer)
+            return self._recorded.rows(fact.site), self._written(answer)
         return self.through_norm(fact.norm), answer
 
     def written(self, facts: list[ProjectionFacts]) -> list[tuple[Tensor, Tensor]]:
@@ -104,16 +119,16 @@ class ProbeComparison:
                 if fact.producer:
                     given = self.rows_and_answer(by_site[fact.producer])[0]
                     rows, kind = self._fed(fact, self._prober.answer(fact.producer, given)), "pair"
-                expected = self._recorded[f"{kind}/{fact.site}"].float()
-                found.append((expected[NOISE], self._prober.answer(fact.site, rows)[NOISE]))
+                expected = self._recorded.answers(kind, fact)
+                actual = self._prober.answer(fact.site, rows)
+                found.append((expected[NOISE].cpu(), actual[NOISE].cpu()))
         return found
 
     def through_norm(self, norm: str) -> Tensor:
-        if norm not in self._prober.norms or self._normalized(norm).shape[1] != len(
-            self._prober.norms[norm].gain
-        ):
+        own, rows = self._prober.norms.get(norm), self._normalized(norm)
+        if own is None or rows.shape[1] != len(own.gain):
             raise UnmeasurableError(f"QUANT has no norm to match the reference's {norm}")
-        return self._prober.norms[norm](self._normalized(norm))
+        return own(rows)
 
     def _set_padding_aside(self, facts: list[ProjectionFacts]) -> None:
         """Publishers add channels that give nothing, so that more ranks divide a block."""
@@ -129,50 +144,52 @@ class ProbeComparison:
                         self._prober.in_use[sites.parent_of(fact.site)] = used
 
     def _has_like(self, norm: str) -> bool:
-        like = self._recorded.get(f"norm/{norm}")
-        return like is not None and like.shape[1] == len(self._prober.norms[norm].gain)
+        return self._recorded.norm_width(norm) == len(self._prober.norms[norm].gain)
 
     def _normalized(self, norm: str) -> Tensor:
-        rows = self._recorded[f"rows/{norm}"].float()
+        rows = self._recorded.rows(norm)
         return self._basis.turn(rows) if rows.shape[1] == self._prober.anatomy.width else rows
 
     def _written(self, answer: Tensor) -> Tensor:
         return self._basis(answer) if answer.shape[1] == self._prober.anatomy.width else answer
 
     def _norm_change(self, site: str) -> NormChange:
-        actual, expected = self._prober.norms[site].stacked(), self._recorded[f"norm/{site}"]
-        error, gain = error_and_gain(actual, expected)
+        actual, expected = self._prober.norms[site], self._recorded.norm(site)
+        error, gain = error_and_gain(actual.stacked(), expected.stacked())
         return NormChange(site=site, error=error, gain=gain)
 
     def _fed(self, fact: ProjectionFacts, produced: Tensor) -> Tensor:
         fed: Any = self._prober.spread_over_heads(produced.float(), fact.in_features)
-        return self._recorded[f"level/{fact.site}"].mul(fed)
+        return self._recorded.level(fact).mul(fed)
 
     def _pair(self, fact: ProjectionFacts, producer: str) -> PairProbe:
         def behind(produced: Tensor) -> Tensor:
             return self._prober.answer(fact.site, self._fed(fact, produced))
 
-        expected = self._written(self._recorded[f"pair/{fact.site}"].float())
-        produced, intended = self._answers[producer], self._recorded[f"answer/{producer}"].float()
+        expected = self._written(self._recorded.answers("pair", fact))
+        produced, first = self._answers[producer], self._probed[producer]
         chained = behind(produced)
-        own = (behind(intended) - expected)[NOISE].flatten()
+        intended = self._recorded.answers("answer", first)[: NOISE.stop]
+        own = (behind(intended)[NOISE] - expected[NOISE]).flatten()
         # The producer's error goes through on its own. As `chained` minus the answer above, it
         # would share that answer's activation rounding, which would look like cancellation.
-        passed_on = behind(produced - intended)
+        passed_on = behind(produced[: NOISE.stop] - intended)
         inherited = (passed_on - passed_on[0].nan_to_num(0))[NOISE].flatten()
         return PairProbe(
             producer=producer,
             # The pair's rows, and so its bands, are the producer's.
-            score=self._score(chained, expected, self._probed[producer]),
+            score=self._score(chained, expected, fact, first.in_features),
             cancellation=float(torch.cosine_similarity(inherited, own, dim=0, eps=1e-20)),
         )
 
-    @staticmethod
-    def _score(actual: Tensor, expected: Tensor, fact: ProjectionFacts) -> Any:
+    def _score(
+        self, actual: Tensor, expected: Tensor, fact: ProjectionFacts, inputs: int | None = None
+    ) -> ProbeScore:
         if fact.site == sites.HEAD:
             # Either vocabulary may be padded.
             shared = min(actual.shape[1], expected.shape[1])
             actual, expected = actual[:, :shared], expected[:, :shared]
         if actual.shape != expected.shape:
             raise UnmeasurableError(f"QUANT's {fact.site} has another shape than the reference's")
-        return score_answers(actual, expected, fact.in_features)
+        known = band_outputs(fact, self._basis.rotation)
+        return score_answers(actual, expected, inputs or fact.in_features, known)

@@ -50,7 +50,7 @@ def measure_candidate(
     compare_side_files(session, manifest, files, checkpoint, found)
     # This only says whose fault a defect is, so a verdict doesn't depend on it.
     with session.attempt():
-        check_stored(session, manifest, files, checkpoint, passes.basis.scale, found)
+        check_stored(session, manifest, files, checkpoint, passes.basis, found)
     passes.unless_skipped(passes.send_streams, "layers")
     with session.attempt("layers", "decode", "experts"):
         passes.prefill_replayed()

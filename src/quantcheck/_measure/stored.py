@@ -6,6 +6,7 @@ If the files give the right answer where the engine gives a wrong one, the fault
 import math
 from collections import Counter
 
+from quantcheck._capture.probing import band_outputs
 from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._checkpoint.formats import read_format
 from quantcheck._checkpoint.formats.layouts import CODE_LEAVES
@@ -13,6 +14,7 @@ from quantcheck._checkpoint.naming import Naming
 from quantcheck._checkpoint.stored import read_projection
 from quantcheck._measure.probes import probe_group
 from quantcheck._measure.session import Session
+from quantcheck._metrics.alignment import StreamMap
 from quantcheck._metrics.probes import score_answers
 from quantcheck._recording.manifest import Manifest
 from quantcheck._recording.tensors import TensorFiles
@@ -27,14 +29,14 @@ def check_stored(
     manifest: Manifest,
     files: TensorFiles,
     checkpoint: Checkpoint,
-    scale: float,
+    basis: StreamMap,
     into: Measurements,
 ) -> None:
     naming, format = Naming(checkpoint), read_format(checkpoint)
-    chosen = _least_healthy(into.probes)
+    chosen, facts = _least_healthy(into.probes), {it.site: it for it in manifest.projections}
     for group in session.through("reading the files", sorted(set(map(sites.group_of, chosen)))):
         show = tuple(site for site in chosen if sites.group_of(site) == group)
-        shown = probe_group(session, manifest, files, group, scale, show).shown
+        shown = probe_group(session, manifest, files, group, basis.scale, show).shown
         for site in show:
             rows, expected = shown[site]
             start, outputs = _place_in_tensor(manifest, naming, site)
@@ -42,7 +44,8 @@ def check_stored(
             score = None
             if stored := read_projection(naming.module(site), tensors, shape, format):
                 answers = stored(rows)[:, start : start + expected.shape[1]]
-                score = score_answers(answers, expected, rows.shape[1])
+                known = band_outputs(facts[site], basis.rotation)
+                score = score_answers(answers, expected, rows.shape[1], known)
             missing = _missing(naming, site, into.probes)
             into.stored.append(StoredCheck(site=site, score=score, missing=missing))
 

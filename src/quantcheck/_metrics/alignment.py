@@ -19,6 +19,9 @@ class StreamMap:
     rotation: Tensor | None = None
     scale: float = 1.0
 
+    def on(self, device: torch.device) -> "StreamMap":
+        return StreamMap(None if self.rotation is None else self.rotation.to(device), self.scale)
+
     def turn(self, rows: Tensor) -> Tensor:
         rows = rows.float()
         return rows if self.rotation is None else rows @ self.rotation.to(rows.device)

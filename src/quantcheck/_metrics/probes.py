@@ -5,6 +5,7 @@ rows that the reference really saw; and band rows, which each excite one run of 
 """
 
 import math
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -16,8 +17,34 @@ from quantcheck._schema.measurements import ProbeScore, QuietBand
 NOISE, REAL, BANDS = slice(1, 33), slice(33, 40), slice(40, None)
 # A band wider than 128 columns, the usual group, would dilute a fault in one group.
 _NARROWEST_BAND, _WIDEST_BAND, _ENOUGH_BANDS = 32, 128, 64
+# A band's fault shows in all outputs alike, so of a wide projection a sample of them tells it.
+_WIDEST_KEPT_WHOLE, _ENOUGH_OUTPUTS = 4096, 1024
 _BF16_STEP = 2.0**-7
 _TINY = 1e-20
+
+
+@dataclass(frozen=True, slots=True)
+class BandOutputs:
+    """The outputs whose answers to the band rows are known, before `rotation` turned them."""
+
+    stride: int = 1
+    rotation: Tensor | None = None
+
+    def __call__(self, answers: Tensor) -> Tensor:
+        """What lies along them."""
+        if self.stride == 1:
+            return answers
+        if self.rotation is None:
+            return answers * (
+                torch.arange(answers.shape[1], device=answers.device) % self.stride == 0
+            )
+        axes = self.rotation[:: self.stride].to(answers.device)
+        return answers @ axes.T @ axes
+
+
+def band_stride(outputs: int) -> int:
+    """Odd, so that it does not fall in step with heads, blocks or packed words."""
+    return 1 if outputs <= _WIDEST_KEPT_WHOLE else outputs // _ENOUGH_OUTPUTS | 1
 
 
 def probe_rows(real: Tensor, generator: torch.Generator) -> Tensor:
@@ -54,6 +81,7 @@ def band_columns(width: int, count: int | None = None) -> list[tuple[int, int]]:
 def white_rows(rows: Tensor) -> Tensor:
     """A probe's zero row, then noise that is equally loud in every channel."""
     noise = torch.randn(8, rows.shape[1], generator=torch.Generator().manual_seed(0))
+    noise = noise.to(rows.device)
     return torch.cat([rows[:1], rows[0] + noise * (rows[NOISE] - rows[0]).square().mean().sqrt()])
 
 
@@ -103,7 +131,9 @@ def amplification(
     return noise, real
 
 
-def score_answers(actual: Tensor, expected: Tensor, in_features: int) -> ProbeScore:
+def score_answers(
+    actual: Tensor, expected: Tensor, in_features: int, known: BandOutputs | None = None
+) -> ProbeScore:
     """Compare a projection's answers [P, N] with the reference's."""
     actual, expected = actual.float(), expected.float()
     bias = expected[0]
@@ -111,11 +141,14 @@ def score_answers(actual: Tensor, expected: Tensor, in_features: int) -> ProbeSc
     actual_bias = actual[0] if actual[0].isfinite().all() else bias
     signal = expected - bias
     difference = actual - actual_bias - signal
+    if known:
+        difference[BANDS] = known(difference[BANDS])
     # Beside a large bias, the output's own rounding can exceed the signal.
     difference = difference.sign() * (difference.abs() - 2 * _BF16_STEP * bias.abs()).clamp(min=0)
     kept = _keeps_massive_activation(difference[REAL], signal[REAL])
     for part in (NOISE, BANDS):
-        signal[part, kept] = difference[part, kept] = 0
+        signal[part].masked_fill_(kept, 0)
+        difference[part].masked_fill_(kept, 0)
 
     error, gain = error_and_gain((signal + difference)[NOISE], signal[NOISE])
     row_errors, row_shifts = _by_part(difference[NOISE].T, signal[NOISE].T)

@@ -18,7 +18,7 @@ from quantcheck._schema.measurements import (
 )
 from quantcheck._schema.report import Model
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 
 class Sequence(Record):

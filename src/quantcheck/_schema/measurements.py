@@ -164,6 +164,8 @@ class ProjectionFacts(Record):
     # The median of peak over RMS among real input rows, and the RMS of the probe rows.
     input_crest: float
     probe_rms: float
+    # Its answers to the band rows are recorded for one output in so many.
+    band_stride: int = 1
 
 
 class Basis(Record):
