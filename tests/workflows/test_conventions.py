@@ -48,3 +48,12 @@ def test_routers_and_experts_are_found_wherever_they_are(
     model = build(family)
     report = compare_here(model, changed(model, spoiling(f"model.layers.3.{tensor}")))
     assert (places(report), skipped(report)) == ([f"model.layers.3.{module}"], []), report["stdout"]
+
+
+def test_experts_with_biases_and_another_activation_are_read_from_the_files(
+    compare_here, build, changed
+):
+    model, name = build("gpt_oss"), "model.layers.3.mlp.experts.down_proj"
+    report = compare_here(model, changed(model, lambda it: it.tensors[name][2, :, 7].mul_(2)))
+    (found,) = defects(report)
+    assert (found["location"]["module"], found["evidence"]["blame"]) == (name, "weights")

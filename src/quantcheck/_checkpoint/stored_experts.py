@@ -49,24 +49,44 @@ class StoredExperts:
     def weights(self, expert: int, width: int, inner: int, reading: Reading) -> Weights | None:
         """None if they are not understood, or are not of those sizes."""
         shapes = {"down_proj": (width, inner), "gate_up_proj": (2 * inner, width)}
-        is_stacked, found = expert not in self._slices, {}
-        for role, leaves in self._slices.get(None if is_stacked else expert, {}).items():
-            try:
-                tensors = {
-                    leaf: it[expert] if is_stacked else it[...] for leaf, it in leaves.items()
-                }
-            except (IndexError, RuntimeError):
-                return None
+        found = {}
+        for role, tensors in self._tensors(expert).items():
             outputs, inputs = shapes.get(role, (inner, width))
             shape = (inputs, outputs) if reading.is_transposed else (outputs, inputs)
             weight = dequantized(tensors, shape, self._format.zero_point_offset)
             if weight is None or self._format.transforms_at_run_time:
                 return None
             found[role] = weight.T if reading.is_transposed else weight
-        if (both := found.pop("gate_up_proj", None)) is not None:
-            halves = (both[::2], both[1::2]) if reading.is_interleaved else both.chunk(2)
-            found["gate_proj"], found["up_proj"] = halves
+        found = _unfused(found, reading)
         return found if {"up_proj", "down_proj"} <= found.keys() else None
+
+    def biases(self, expert: int, reading: Reading) -> dict[str, Tensor]:
+        held = self._tensors(expert).items()
+        return _unfused({role: it["bias"].float() for role, it in held if "bias" in it}, reading)
+
+    def _tensors(self, expert: int) -> dict[str, dict[str, Tensor]]:
+        """By role and leaf. Empty if the files have no such expert."""
+        is_stacked = expert not in self._slices
+        try:
+            return {
+                role: {leaf: it[expert] if is_stacked else it[...] for leaf, it in leaves.items()}
+                for role, leaves in self._slices.get(None if is_stacked else expert, {}).items()
+            }
+        except (IndexError, RuntimeError):
+            return {}
+
+
+def clamped_swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    """gpt-oss's activation."""
+    gate = gate.clamp(max=7)
+    return gate * (1.702 * gate).sigmoid() * (up.clamp(-7, 7) + 1)
+
+
+def _unfused(by_role: dict[str, Tensor], reading: Reading) -> dict[str, Tensor]:
+    if (both := by_role.pop("gate_up_proj", None)) is not None:
+        halves = (both[::2], both[1::2]) if reading.is_interleaved else both.chunk(2)
+        by_role["gate_proj"], by_role["up_proj"] = halves
+    return by_role
 
 
 @contextmanager

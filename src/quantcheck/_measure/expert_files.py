@@ -13,7 +13,13 @@ from quantcheck._capture.instrument import Instrument
 from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._checkpoint.formats import read_format
 from quantcheck._checkpoint.naming import Naming
-from quantcheck._checkpoint.stored_experts import Reading, StoredExperts, Weights, stored_experts
+from quantcheck._checkpoint.stored_experts import (
+    Reading,
+    StoredExperts,
+    Weights,
+    clamped_swiglu,
+    stored_experts,
+)
 from quantcheck._measure.session import Session
 from quantcheck._metrics.alignment import StreamMap
 from quantcheck._metrics.profiles import SUMS_ACROSS, Profile, moved_factors, profile, score_profile
@@ -21,7 +27,7 @@ from quantcheck._recording.manifest import Manifest, RecordedMixture
 from quantcheck._recording.tensors import TensorFiles
 from quantcheck._schema.measurements import Measurements, ProbeScore
 
-_UP, _DOWN = "up_proj", "down_proj"
+_GATE, _UP, _DOWN = "gate_proj", "up_proj", "down_proj"
 _EXPERTS_TRIED = 3
 
 
@@ -147,11 +153,25 @@ def _gain(session: Session, mixture: RecordedMixture) -> Tensor:
 def _fit(
     stored: StoredExperts, reading: Reading, inner: int, recorded: dict[str, Tensor], site: str
 ) -> float:
-    """The cosine between the first expert's answers, from the files and from the engine."""
+    """The cosine between the first expert's answers, from the files and from the engine.
+
+    The files don't say what its activation is, so the one that fits best counts. GELU is near
+    enough to SiLU. Each side is taken about its mean, where a bias would fit under any reading.
+    """
     rows = recorded[f"rows/{site}"].float()
     if (weights := stored.weights(0, rows.shape[1], inner, reading)) is None:
         return 0.0
-    up, gate = rows @ weights[_UP].T, weights.get("gate_proj")
-    hidden = up.relu().square() if gate is None else functional.silu(rows @ gate.T) * up
-    ours, theirs = hidden @ weights[_DOWN].T @ recorded["sketch"], recorded[f"answers/{site}"][0]
-    return float(torch.cosine_similarity(ours.flatten(), theirs.flatten(), dim=0, eps=1e-20))
+    biases = stored.biases(0, reading)
+    up, *gate = (
+        functional.linear(rows, weights[it], biases.get(it)) for it in (_UP, _GATE) if it in weights
+    )
+    tried = (
+        [functional.silu(gate[0]) * up, clamped_swiglu(gate[0], up)]
+        if gate
+        else [up.relu().square()]
+    )
+    answers = [it @ weights[_DOWN].T @ recorded["sketch"] for it in tried]
+    theirs, *ours = (
+        (it - it.mean(0)).flatten() for it in (recorded[f"answers/{site}"][0], *answers)
+    )
+    return max(float(torch.cosine_similarity(it, theirs, dim=0, eps=1e-20)) for it in ours)

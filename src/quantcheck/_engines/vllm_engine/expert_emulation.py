@@ -18,18 +18,13 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
 from quantcheck._capture.sweep import wrapping
 from quantcheck._checkpoint.stored import dequantized
+from quantcheck._checkpoint.stored_experts import clamped_swiglu
 from quantcheck._engines.vllm_engine.rounding import rounded
 
 _PACKAGE = "vllm.model_executor.layers.quantization."
 # Those whose parameters are laid out as the files are.
 _METHODS = ("compressed_tensors.", "auto_gptq", "auto_awq", "moe_wna16", "fp8", "modelopt", "mxfp4")
 _CHOOSERS = [f"select_{it}_moe_backend" for it in ("int8", "fp8", "wna16", "nvfp4", "mxfp4")]
-
-
-def _clamped_swiglu(rows: Tensor) -> Tensor:
-    """gpt-oss's, in which gate and up take turns."""
-    gate, up = rows[..., ::2].clamp(max=7), rows[..., 1::2].clamp(-7, 7)
-    return gate * torch.sigmoid(1.702 * gate) * (up + 1)
 
 
 def _gated(activation: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
@@ -46,7 +41,8 @@ _PLAIN: dict[str, Callable[[Tensor], Tensor]] = {
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     **{name: partial(_gated, it) for name, it in _PLAIN.items()},
     **{f"{name}_no_mul": it for name, it in _PLAIN.items()},
-    "swigluoai": _clamped_swiglu,
+    # Gate and up take turns.
+    "swigluoai": lambda rows: clamped_swiglu(rows[..., ::2], rows[..., 1::2]),
 }
 
 
