@@ -13,17 +13,22 @@ from benchmark import (
     experts,
     exploring,
     linting,
+    more_experts,
     pictures,
     scaling,
     scoring,
     served,
     streaming,
     whole_run,
+    wide,
 )
 from benchmark.sections import write_section
 from zoo import store
 
-_MODULES = (linting, scoring, whole_run, served, exploring, experts, pictures, scaling, streaming)
+_MODULES = (
+    *(linting, scoring, whole_run, served, exploring, wide),
+    *(experts, pictures, scaling, more_experts, streaming),
+)
 SECTIONS = {it.__name__.rpartition(".")[2]: it for it in _MODULES}
 REPORT = store.ROOT / "reports/benchmark.md"
 _OPENING = (

@@ -13,7 +13,9 @@ _STAGES = {
 
 def section(*_):
     quantized = store.quantized("w8a8", model=store.GRANITE)["w8a8"]
-    whole, stages = timed_stages(store.GRANITE, quantized)
+    timed = timed_stages(store.GRANITE, quantized)
+    timed.report.assert_ok()
+    whole, stages = timed.seconds, timed.stages
     parts = {title: stages[stage] for stage, title in _STAGES.items()}
     rest = whole - sum(parts.values())
     rows = {"The rest of the run": rest, **parts, "Both": whole - rest}

@@ -13,8 +13,11 @@ def section(*_):
     rows = []
     for model in (store.SMOLVLM, store.MODEL):
         quantized = store.quantized("w8a8", model=model)["w8a8"]
-        without, _ = timed_stages(model, quantized, engine_args=["--language-model-only"])
-        whole, stages = timed_stages(model, quantized)
+        alone = timed_stages(model, quantized, engine_args=["--language-model-only"])
+        seeing = timed_stages(model, quantized)
+        for it in (alone, seeing):
+            it.report.assert_ok()
+        without, whole, stages = alone.seconds, seeing.seconds, seeing.stages
         spent = sum(it for stage, it in stages.items() if re.search("pictures|tower", stage))
         rows.append(
             (model, f"{without:.0f}", f"{whole:.0f}", f"{whole / without:.2f}", f"{spent:.0f}")

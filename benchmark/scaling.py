@@ -6,7 +6,7 @@ import os
 from transformers import AutoTokenizer
 
 from benchmark import llama_cpp
-from benchmark.timing import command_cost, table
+from benchmark.timing import command_cost, growth, table
 from zoo import store, tiny
 
 TITLE = "More tokens"
@@ -27,8 +27,8 @@ def section(scratch, args):
         name: [_compare(scratch / f"{n}-{rows}", *pair, ids, rows) for rows in (FEW, MANY)]
         for n, (name, pair) in enumerate(pairs.items())
     }
-    growth = [
-        (name, *(_both(few[0][n], many[0][n]) for n in (0, 1)))
+    grown = [
+        (name, *(growth(few[0][n], many[0][n]) for n in (0, 1)))
         for name, (few, many) in runs.items()
     ]
     (_, few_bytes), (ours, many_bytes) = next(iter(runs.values()))
@@ -50,7 +50,7 @@ def section(scratch, args):
         f"{MANY * LENGTH:,} tokens of {args.text.name} in rows of {LENGTH}, once each. Memory is "
         "the largest process's.",
         "",
-        *table(("Models", "Seconds", "Peak MiB"), growth),
+        *table(("Models", "Seconds", "Peak MiB"), grown),
         "",
         f"The same {MANY * LENGTH:,} tokens in the two passes of "
         "`llama-perplexity --kl-divergence`, which scores the second half of each row. "
@@ -89,7 +89,3 @@ def _compare(folder, reference, quantized, ids, rows):
     env = os.environ | {"QUANTCHECK_CACHE": str(folder)}
     spent = command_cost("compare", reference, quantized, *words, env=env)
     return spent, sum(path.stat().st_size for path in folder.glob("recordings/*/*"))
-
-
-def _both(few, many):
-    return f"{few:,.0f} → {many:,.0f} (×{many / few:.2f})"

@@ -16,9 +16,9 @@ from quantcheck._engines.process import engine_environment
 from zoo import store
 
 TITLE = "Scoring"
-# The costs for each word of the vocabulary are the same in both, and weigh less in the larger.
-MODELS = (store.MODEL, "HuggingFaceTB/SmolLM2-360M-Instruct")
-REPEATS, ROWS, LENGTH = 7, 8, 512
+# What scoring adds follows the head's share of a model: a fifth, a sixth and a sixteenth in these.
+MODELS = (store.MODEL, "allenai/OLMo-2-0425-1B-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct")
+REPEATS, ROWS, LENGTH = 2, 2, 512
 # vLLM builds a Python object for every word of the vocabulary at every position.
 FULL_LOGPROBS_TOKENS = 64
 
@@ -44,7 +44,8 @@ def section(scratch, _):
 
 def _measure(model, prompts, scratch):
     recording, out = scratch / "recording", scratch / "out.json"
-    command_cost("record", model, "--out", recording, "--preset", "quick", "--prompts", prompts)
+    words = ("--preset", "quick", "--prompts", prompts, "--max-new-tokens", 2)
+    command_cost("record", model, "--out", recording, *words)
     env = engine_environment() | {"TORCH_COMPILE_DISABLE": "1"}
     subprocess.run(
         [sys.executable, "-m", __name__, recording, out], check=True, env=env, capture_output=True

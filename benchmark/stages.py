@@ -1,29 +1,38 @@
 """Where the time of one comparison goes."""
 
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from itertools import pairwise
+from typing import NamedTuple
 from unittest.mock import patch
 
 import quantcheck
 from quantcheck._measure.job import run_job
 
 
+class Timed(NamedTuple):
+    seconds: float
+    # For "record" and "compare": the seconds of each stage that it shows.
+    by_task: dict[str, Counter]
+    report: quantcheck.Report
+
+    @property
+    def stages(self):
+        return sum(self.by_task.values(), Counter())
+
+
 def timed_stages(reference, quantized, **keywords):
-    """A `quick` run with an empty cache: its seconds, and those of each stage that it shows."""
-    seconds = Counter()
+    """A `quick` run, with an empty cache unless the keywords say otherwise."""
+    seconds = defaultdict(Counter)
 
     def timing(job, logs, _):
         marks = []
         found = run_job(job, logs, lambda stage, _: marks.append((stage, time.perf_counter())))
         for (stage, start), (_, stop) in pairwise([*marks, ("", time.perf_counter())]):
-            seconds[stage] += stop - start
+            seconds[job.task][stage] += stop - start
         return found
 
-    started = time.perf_counter()
+    started, usual = time.perf_counter(), {"preset": "quick", "no_cache": True, "progress": False}
     with patch("quantcheck._workflows.bench.run_job", timing):
-        report = quantcheck.compare(
-            reference, quantized, preset="quick", no_cache=True, progress=False, **keywords
-        )
-    report.assert_ok()
-    return time.perf_counter() - started, seconds
+        report = quantcheck.compare(reference, quantized, **usual | keywords)
+    return Timed(time.perf_counter() - started, seconds, report)

@@ -37,3 +37,7 @@ def command_cost(*words, env=None):
 def table(header, rows):
     lines = [header, ["---"] * len(header), *rows]
     return ["| " + " | ".join(map(str, cells)) + " |" for cells in lines]
+
+
+def growth(few, many):
+    return f"{few:,.0f} → {many:,.0f} (×{many / few:.2f})"
