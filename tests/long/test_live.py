@@ -43,3 +43,13 @@ def test_the_notebook_as_it_is_written(tmp_path):
     ran = notebook.run(tmp_path)
     notebook.check(ran, tmp_path)
     assert not [it for cell in ran.cells for it in cell.get("outputs", []) if "name" in it]
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_restored_experts_round_as_the_references_do(tiny_experts, monkeypatch, ranks):
+    if ranks > 1:
+        monkeypatch.setenv("VLLM_CPU_OMP_THREADS_BIND", "0|1")
+    models = (tiny_experts[0], tiny_experts[1]["w4a16"])
+    with quantcheck.explore(*models, **OPTIONS, tensor_parallel_size=ranks) as lab:
+        assert lab.restore("layers.*").kl == 0
+        assert lab.restore("self_attn").kl > lab.restore("self_attn", "layers.0").kl > 0

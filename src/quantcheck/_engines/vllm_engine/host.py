@@ -78,9 +78,7 @@ class VllmHost:
     def substitute_experts(
         self, mixture: nn.Module, experts: list[dict[str, Tensor]]
     ) -> AbstractContextManager[Any]:
-        if self.ranks > 1:
-            raise UnmeasurableError("experts can be restored only where one rank holds them")
-        return substitution.experts(mixture, experts, self.device)
+        return substitution.experts(mixture, experts, self._runner.vllm_config)
 
     def as_rows(self, given: Any) -> Any:
         codes, scale = getattr(given, "data", None), getattr(given, "scale", None)

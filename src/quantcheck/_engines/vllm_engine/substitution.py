@@ -1,17 +1,18 @@
 """16-bit weights in place of a loaded module's own, behind vLLM's routing and collectives."""
 
+import copy
+import inspect
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.linear import ColumnParallelLinear, RowParallelLinear
 
-from quantcheck._capture.sweep import wrapping
-from quantcheck._engines.vllm_engine.expert_emulation import TorchExperts
 from quantcheck._errors import UnmeasurableError
 
 
@@ -37,27 +38,44 @@ def projection(
         layer.quant_method = own
 
 
+@contextmanager
 def experts(
-    mixture: nn.Module, tensors: list[dict[str, Tensor]], device: torch.device
-) -> AbstractContextManager[Any]:
-    layer: Any = next((it for it in mixture.modules() if isinstance(it, RoutedExperts)), None)
-    if layer is None or layer.quant_method.is_monolithic:
-        raise UnmeasurableError("its experts run in one kernel with their router")
+    mixture: nn.Module, tensors: list[dict[str, Tensor]], config: VllmConfig
+) -> Iterator[None]:
+    """In vLLM's own 16-bit kernel, as a copy that stores them so would run. Another kernel's
+    rounding sends some tokens to other experts, and that can move the mean KL by a quarter."""
+    runner: Any = next((it for it in mixture.modules() if hasattr(it, "routed_experts")), None)
+    if runner is None:
+        raise UnmeasurableError("the layer that holds its experts could not be found")
+    own = runner.routed_experts
+    if own.use_ep:
+        raise UnmeasurableError("experts can't be restored under expert parallelism")
+    with set_current_vllm_config(config):
+        runner.routed_experts = _unquantized(own, tensors)
+    try:
+        yield
+    finally:
+        runner.routed_experts = own
 
-    def product(own: dict[str, Tensor], *roles: str) -> tuple[Tensor, Tensor | None, None]:
-        weights, biases = (
-            [own[key].to(device) for role in roles if (key := f"{leaf}/{role}") in own]
-            for leaf in ("weight", "bias")
-        )
-        return torch.cat(weights), torch.cat(biases) if biases else None, None
 
-    kernel = TorchExperts()
-    kernel.products = [
-        [product(it, "gate_proj", "up_proj"), product(it, "down_proj")] for it in tensors
-    ]
-    return wrapping(
-        layer, "forward_modular", lambda _, *it, **by: kernel.apply(layer, *it[:3], **by)
-    )
+def _unquantized(layer: Any, tensors: list[dict[str, Tensor]]) -> RoutedExperts:
+    # It keeps each of its arguments under the same name.
+    settings = {it: getattr(layer, it) for it in inspect.signature(RoutedExperts).parameters}
+    settings |= {"quant_config": None, "moe_config": copy.copy(layer.moe_config)}
+    with torch.device(layer.moe_config.device):
+        twin = RoutedExperts(**settings)
+    for name, parameter in twin.named_parameters():
+        if name.startswith(("w13_", "w2_")):
+            parameter.zero_()
+    up = "w3" if layer.activation.is_gated else "w1"
+    places = {"gate_proj": ("w13", "w1"), "up_proj": ("w13", up), "down_proj": ("w2", "w2")}
+    for expert, held in enumerate(tensors):
+        for key, tensor in held.items():
+            leaf, role = key.split("/")
+            name, shard = f"{places[role][0]}_{leaf}", places[role][1]
+            twin.weight_loader(getattr(twin, name), tensor, name, shard, expert)
+    twin.quant_method.process_weights_after_loading(twin)
+    return twin
 
 
 def _this_ranks(layer: Any, parts: list[Tensor]) -> Tensor:
