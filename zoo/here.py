@@ -33,6 +33,10 @@ class LiveEngine:
         self.start(None)
         return self.desk.answer(message)
 
+    def tell(self, message):
+        if self.desk:
+            self.desk.answer(message)
+
     def end(self):
         self.desk = None
 

@@ -33,6 +33,8 @@ _ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_LOGGING_COLOR": "0",
     "TOKENIZERS_PARALLELISM": "false",
+    # Threads that spin while they wait all but stop an engine that shares its cores.
+    "OMP_WAIT_POLICY": "PASSIVE",
 }
 _LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
 
@@ -56,6 +58,10 @@ def engine_environment(*, one_machine: bool = True) -> dict[str, str]:
     defaults = _ENVIRONMENT | (_LOOPBACK if one_machine and sys.platform == "linux" else {})
     # With the working folder off the path, no file in a checkpoint can pose as a module.
     return defaults | dict(os.environ) | {"PYTHONSAFEPATH": "1"}
+
+
+def threads_sleep() -> bool:
+    return engine_environment()["OMP_WAIT_POLICY"].upper() == "PASSIVE"
 
 
 class Child:

@@ -21,7 +21,8 @@ def _serve(job: Job, _: Path, events: EventPipe) -> None:
     while True:
         try:
             reply = desk.answer(messages.validate_json(events.requests.get()))
-            events.send(reply=reply.model_dump_json())
+            if reply is not None:
+                events.send(reply=reply.model_dump_json())
         except QuantcheckError as error:
             events.send(declined=str(error))
         except (UnmeasurableError, UnmendableError) as error:

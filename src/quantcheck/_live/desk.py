@@ -1,6 +1,7 @@
 """A loaded model, and its answer to each message."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property
 
 from pydantic import BaseModel
@@ -10,7 +11,7 @@ from quantcheck._checkpoint.locate import MANIFEST, Located
 from quantcheck._errors import QuantcheckError, UnmeasurableError
 from quantcheck._lint.run import survey_of
 from quantcheck._live.buying import buy_back
-from quantcheck._live.messages import Answer, BuyBack, Follow, Message, Restore
+from quantcheck._live.messages import Answer, Begin, BuyBack, Follow, Message, Restore
 from quantcheck._live.restoring import Restorer
 from quantcheck._measure import logits, planning, tracing
 from quantcheck._measure.candidate import answer_as_users_ask
@@ -23,9 +24,11 @@ from quantcheck._measure.tasks import Starter
 from quantcheck._mending.donor import Donor
 from quantcheck._metrics.alignment import StreamMap
 from quantcheck._prompts.encode import encode_to_fit
+from quantcheck._prompts.rows import Prompt
 from quantcheck._recording.manifest import Manifest
 from quantcheck._recording.store import read_manifest
 from quantcheck._recording.tensors import TensorFiles
+from quantcheck._schema.measurements import Answer as Said
 from quantcheck._schema.measurements import Measurements
 
 # Unless --max-model-len says otherwise, a prompt may have this many tokens.
@@ -38,14 +41,21 @@ class Desk:
         self._job, self._files = job, TensorFiles(job.recording)
         self._manifest, starter = read_manifest(job.recording), Starter(job, send)
         self._checkpoint = starter.checkpoint
+        self._preset = job.preset.model_copy(update={"sampled_answers": 0})
         self._session = starter.start([*self._manifest.prompt_ids, [0] * _LONGEST_PROMPT])
+        self._begun: tuple[Prompt, list[int], list[Said]] | None = None
         if not job.streamed:
             find_conventions(self._session)
 
-    def answer(self, message: Message) -> BaseModel:
+    def answer(self, message: Message) -> BaseModel | None:
         match message:
             case Answer():
                 return self._answer(message)
+            case Begin():
+                # What is wrong with the prompt is said when it is followed.
+                with suppress(QuantcheckError, UnmeasurableError):
+                    self._begun = (message.prompt, *self._generated(message.prompt))
+                return None
             case Follow():
                 return self._follow(read_manifest(message.folder), TensorFiles(message.folder))
             case Restore():
@@ -53,17 +63,20 @@ class Desk:
             case BuyBack():
                 return buy_back(self._restorer, message.max_kl)
 
-    def _answer(self, asked: Answer) -> Measurements:
-        session, prompts = self._session, [asked.prompt]
-        preset = self._job.preset.model_copy(update={"sampled_answers": 0})
+    def _generated(self, prompt: Prompt) -> tuple[list[int], list[Said]]:
+        session, preset = self._session, self._preset
         ids = encode_to_fit(
-            asked.prompt,
+            prompt,
             session.tokenizer,
             context=session.context,
             new_tokens=preset.max_new_tokens,
             vocabulary=self._checkpoint.size("vocab_size"),
         )
-        answers = [] if self._job.streamed else generate(session, prompts, [ids], preset)
+        return ids, [] if self._job.streamed else generate(session, [prompt], [ids], preset)
+
+    def _answer(self, asked: Answer) -> Measurements:
+        session, prompts, preset = self._session, [asked.prompt], self._preset
+        ids, answers = self._generated(asked.prompt)
         sequences = planning.scored_sequences(prompts, [ids], answers)
         swept = logits.checked_prefill(session, sequences, ["record_layers"])
         hidden, files = session.take(swept, ["hidden"])["hidden"], TensorFiles(asked.folder)
@@ -80,7 +93,10 @@ class Desk:
         if len(sequence.token_ids) >= session.context:
             raise QuantcheckError(f"That is over QUANT's context of {session.context:,} tokens.")
         found = Measurements(engine=session.info)
-        answer_as_users_ask(session, manifest, found)
+        if self._begun and self._begun[:2] == (*manifest.prompts, *manifest.prompt_ids):
+            found.answers = self._begun[2]
+        else:
+            answer_as_users_ask(session, manifest, found)
         swept = logits.checked_prefill(session, [sequence], ["record_layers"])
         rows, targets = planning.scored_rows([sequence])
         scored = logits.score(

@@ -37,6 +37,11 @@ class LiveEngine:
         self.start(on_progress)
         return kind.model_validate_json(self._reply(message, on_progress))
 
+    def tell(self, message: BaseModel) -> None:
+        """One that has no reply. It is worked on meanwhile, if the engine is running."""
+        if self._running is not None:
+            self._running[0].send(message.model_dump_json())
+
     def end(self) -> None:
         self._running = None
         self._held.close()

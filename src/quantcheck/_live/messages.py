@@ -18,6 +18,13 @@ class Answer(Record):
     folder: Path
 
 
+class Begin(Record):
+    """Of QUANT, which says nothing back: answer this prompt now, as a Follow is to come."""
+
+    kind: Literal["begin"] = "begin"
+    prompt: Prompt
+
+
 class Follow(Record):
     """Of QUANT: Measurements against such a recording."""
 
@@ -54,4 +61,4 @@ class Bought(Record):
     count: int | None
 
 
-Message = Annotated[Answer | Follow | Restore | BuyBack, Field(discriminator="kind")]
+Message = Annotated[Answer | Begin | Follow | Restore | BuyBack, Field(discriminator="kind")]

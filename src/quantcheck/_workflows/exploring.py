@@ -13,6 +13,7 @@ from quantcheck._checkpoint.files import Checkpoint, read_checkpoint
 from quantcheck._checkpoint.locate import locate
 from quantcheck._diagnosis.engine import skip_reason
 from quantcheck._diagnosis.figures import of_one_prompt
+from quantcheck._engines.process import threads_sleep
 from quantcheck._errors import QuantcheckError, blaming_the_machine
 from quantcheck._live import messages
 from quantcheck._live.engine import LiveEngine
@@ -75,6 +76,9 @@ class Explorer:
             both = [(ref.checkpoint, jobs[0].flags), (self._quantized, flags)]
             shared = memory.side_by_side(both, bench.engine, bench.hardware)
             self._both_fit, self._engines = bool(shared), {}
+            # On a CPU, ranks spin while they wait for each other, and threads may be told to.
+            spins = max(it.flags.ranks for it in jobs) > 1 or not threads_sleep()
+            self._run_together = self._both_fit and not (bench.on_cpu and spins)
             for side, job, own in zip(
                 ("reference", "quantized"), jobs, shared or both, strict=True
             ):
@@ -91,6 +95,8 @@ class Explorer:
         this session's prompts by its index."""
         with blaming_the_machine(), scratch_folder() as folder:
             asked = messages.Answer(prompt=self._parsed(prompt), folder=folder)
+            if self._run_together:
+                self._engines["quantized"].tell(messages.Begin(prompt=asked.prompt))
             self._ask("reference", asked, Measurements)
             measured = self._ask("quantized", messages.Follow(folder=folder), Measurements)
             return PromptView(of_one_prompt(measured, read_manifest(folder), self._run), 0)
