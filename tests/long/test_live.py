@@ -53,3 +53,13 @@ def test_restored_experts_round_as_the_references_do(tiny_experts, monkeypatch, 
     with quantcheck.explore(*models, **OPTIONS, tensor_parallel_size=ranks) as lab:
         assert lab.restore("layers.*").kl == 0
         assert lab.restore("self_attn").kl > lab.restore("self_attn", "layers.0").kl > 0
+
+
+def test_experts_that_meet_a_budget_are_written_as_they_were_tried(tiny_experts, tmp_path):
+    models = (tiny_experts[0], tiny_experts[1]["w4a16"])
+    with quantcheck.explore(*models, **OPTIONS) as lab:
+        budget = 0.9 * lab.restore("self_attn").kl
+    report = quantcheck.repair(*models, out=tmp_path / "out", max_kl=budget, **OPTIONS)
+    assert [it for it in report.repair.kept if it.endswith("experts")], report
+    (step,) = (it for it in report.repair.steps if it.groups == report.repair.groups)
+    assert (report.verdict, report.logits.kl_mean) == ("pass", pytest.approx(step.kl, rel=0.001))

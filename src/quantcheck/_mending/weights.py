@@ -43,8 +43,7 @@ class Weights:
         scores, changed = {it.module: it for it in probed}, dict[str, list[str]]()
         try:
             for outer in self._with_their_like(modules):
-                within = [it for it in self._members if sites.is_within(it, outer)]
-                for name in (it for it in within if it not in self._done):
+                for name in (it for it in self._within(outer) if it not in self._done):
                     what, named = self._projection(self._members[name], scores.get(name), finding)
                     changed.setdefault(what, []).extend(named)
                     self._done.update(named)
@@ -56,9 +55,13 @@ class Weights:
                     self._draft.note(finding.code, what, named)
 
     def widen(self, code: str, modules: list[str]) -> None:
+        """Each is a projection, or holds some, as a layer's experts do."""
         donor, named = self._donor(), list[str]()
-        for name in (it for it in modules if it in self._members and it not in self._draft.widened):
-            named += self._widen(donor.group(name))
+        for outer in modules:
+            if not (within := self._within(outer)):
+                raise UnmendableError(f"{outer} holds no projection that could be restored")
+            for name in (it for it in within if it not in self._draft.widened):
+                named += self._widen(donor.group(name))
         if named:
             self._draft.note(code, "Restored in 16 bits from the reference.", named)
 
@@ -96,6 +99,11 @@ class Weights:
             self._draft.replace(name, [], partial(self._plain, name, None))
         modules = sorted({it.rpartition(".")[0] for it in names})
         self._draft.note(finding.code, "Copied from the reference.", modules)
+
+    def _within(self, outer: str) -> list[str]:
+        if outer in self._members:
+            return [outer]
+        return [it for it in self._members if sites.is_within(it, outer)]
 
     def _with_their_like(self, modules: list[str]) -> list[str]:
         """A fault in most projections of a kind is the exporter's, and is in the rest of them too,

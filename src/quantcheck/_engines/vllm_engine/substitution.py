@@ -42,8 +42,7 @@ def projection(
 def experts(
     mixture: nn.Module, tensors: list[dict[str, Tensor]], config: VllmConfig
 ) -> Iterator[None]:
-    """In vLLM's own 16-bit kernel, as a copy that stores them so would run. Another kernel's
-    rounding sends some tokens to other experts, and that can move the mean KL by a quarter."""
+    """In vLLM's own 16-bit kernel, so that they round as in a copy that stores them so."""
     runner: Any = next((it for it in mixture.modules() if hasattr(it, "routed_experts")), None)
     if runner is None:
         raise UnmeasurableError("the layer that holds its experts could not be found")
