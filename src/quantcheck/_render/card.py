@@ -22,7 +22,7 @@ def model_card(results: Results) -> str:
         **(_figures(logits) if logits else {}),
         **_digest(run.quantized),
         "Prompts": _prompts(results),
-        "Engine": prose(", ".join(filter(None, (f"{run.engine} {run.version or ''}", run.device)))),
+        "Engine": code(", ".join(filter(None, (f"{run.engine} {run.version or ''}", run.device)))),
         "Checks that ran": prose(", ".join(it.name for it in results.checks if it.status == "ran")),
         "Tensors": prose(summary.coverage(results)),
         "Not tested": prose(", ".join(_untested(results))),
