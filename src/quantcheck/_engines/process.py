@@ -33,9 +33,10 @@ _ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_LOGGING_COLOR": "0",
     "TOKENIZERS_PARALLELISM": "false",
-    # Threads that spin while they wait all but stop an engine that shares its cores.
-    "OMP_WAIT_POLICY": "PASSIVE",
 }
+# Threads that spin while they wait all but stop an engine that shares its cores with another.
+# Alone, it is about a tenth quicker if they do.
+_SHARING_CORES = {"OMP_WAIT_POLICY": "PASSIVE"}
 _LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
 
 
@@ -60,16 +61,23 @@ def engine_environment(*, one_machine: bool = True) -> dict[str, str]:
     return defaults | dict(os.environ) | {"PYTHONSAFEPATH": "1"}
 
 
-def threads_sleep() -> bool:
-    return engine_environment()["OMP_WAIT_POLICY"].upper() == "PASSIVE"
+def can_share_cores() -> bool:
+    return all(os.environ.get(name, it).upper() == it for name, it in _SHARING_CORES.items())
 
 
 class Child:
     """`python -m module words`. On leaving, none of its processes stays, however it ends."""
 
     def __init__(
-        self, module: str, words: list[str], log: Path, scratch: Path, one_machine: bool
+        self,
+        module: str,
+        words: list[str],
+        log: Path,
+        scratch: Path,
+        one_machine: bool,
+        shares_cores: bool = False,
     ) -> None:
+        environment = engine_environment(one_machine=one_machine) | {"TMPDIR": str(scratch)}
         self._stall, self._shared = stall_seconds(), SharedMemory()
         self._events: queue.Queue[dict[str, Any] | None] = queue.Queue()
         self._has_ended = False
@@ -79,7 +87,7 @@ class Child:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log_file,
-                env=engine_environment(one_machine=one_machine) | {"TMPDIR": str(scratch)},
+                env=_SHARING_CORES | environment if shares_cores else environment,
                 start_new_session=True,
             )
         self._shared.watch(self._process.pid)
@@ -125,8 +133,10 @@ class Child:
             on_progress(stage, event.get("done"))
 
 
-def start_child(module: str, job: Path, log: Path, one_machine: bool) -> Child:
-    return Child(module, [str(job)], log, job.parent, one_machine)
+def start_child(
+    module: str, job: Path, log: Path, one_machine: bool, shares_cores: bool = False
+) -> Child:
+    return Child(module, [str(job)], log, job.parent, one_machine, shares_cores)
 
 
 def run_child(

@@ -29,7 +29,8 @@ class LiveEngine:
             path = self._held.enter_context(scratch_folder()) / "job.json"
             path.write_text(self._job.model_dump_json(), encoding="utf-8")
             log = new_log(self._logs, "explore")
-            child = start_child("quantcheck._live.child", path, log, self._job.is_on_one_machine)
+            is_local = self._job.is_on_one_machine
+            child = start_child("quantcheck._live.child", path, log, is_local, shares_cores=True)
             self._running = self._held.enter_context(child), log
             self._reply(None, on_progress)
 

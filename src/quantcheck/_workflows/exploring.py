@@ -13,7 +13,7 @@ from quantcheck._checkpoint.files import Checkpoint, read_checkpoint
 from quantcheck._checkpoint.locate import locate
 from quantcheck._diagnosis.engine import skip_reason
 from quantcheck._diagnosis.figures import of_one_prompt
-from quantcheck._engines.process import threads_sleep
+from quantcheck._engines.process import can_share_cores
 from quantcheck._errors import QuantcheckError, blaming_the_machine
 from quantcheck._live import messages
 from quantcheck._live.engine import LiveEngine
@@ -77,7 +77,7 @@ class Explorer:
             shared = memory.side_by_side(both, bench.engine, bench.hardware)
             self._both_fit, self._engines = bool(shared), {}
             # On a CPU, ranks spin while they wait for each other, and threads may be told to.
-            spins = max(it.flags.ranks for it in jobs) > 1 or not threads_sleep()
+            spins = max(it.flags.ranks for it in jobs) > 1 or not can_share_cores()
             self._run_together = self._both_fit and not (bench.on_cpu and spins)
             for side, job, own in zip(
                 ("reference", "quantized"), jobs, shared or both, strict=True
