@@ -209,7 +209,10 @@ class Weights:
 
 
 def _is_writable(member: Member) -> bool:
-    return member.sizes is not None and can_quantize(member.choice.layout, member.sizes)
+    """One that is stored in 16 bits stays so, even if the config's patterns match its name."""
+    if not member.is_quantized or member.sizes is None:
+        return False
+    return can_quantize(member.choice.layout, member.sizes)
 
 
 def _pure_gain(score: Module, finding: Finding) -> float | None:
