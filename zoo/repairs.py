@@ -23,7 +23,8 @@ _OPENING = (
     "# Repairs\n\nWritten by `scripts/repairs`. Each of [the zoo](scorecard.md)'s broken "
     "checkpoints goes through `repair --preset quick` in vLLM on a CPU, and the copy through a "
     "separate `compare`. It counts as mended if that exits with 0, with no defect and no check "
-    "skipped. `warn` is for the format's own loss. The mends were developed on SmolLM2's faults.\n"
+    "skipped. `warn` is for the format's own loss. The mends were developed on SmolLM2's faults, "
+    "and one on SmolVLM's shifted positions.\n"
 )
 _QUICK = ("--preset", "quick")
 
