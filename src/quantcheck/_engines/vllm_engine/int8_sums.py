@@ -1,15 +1,18 @@
-"""Exact int8 products on processors that have no VNNI.
+"""int8 products on processors that have no VNNI.
 
 There, oneDNN adds pairs of products in 16 bits, and large codes saturate. That would show as the
-checkpoint's loss. So each weight is cut into two halves, which can't, and both get the same input.
+checkpoint's loss. So the same codes are multiplied in float32.
 """
 
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 from vllm import _custom_ops as ops
+
+from quantcheck._capture.widening import widened_linear
 
 _CREATE, _MULTIPLY = ops.create_onednn_scaled_mm, ops.onednn_scaled_mm
 
@@ -24,16 +27,36 @@ def saturates() -> bool:
     return not torch.allclose(out.float(), torch.tensor(64.0 * 127**2).float(), rtol=0.01)
 
 
-def _create(weight: Tensor, *rest: Any) -> Any:
+@dataclass(frozen=True, slots=True)
+class _Weight:
+    """In place of oneDNN's handler."""
+
+    codes: Tensor
+    scales: Tensor
+    n: int
+
+
+def _create(weight: Tensor, scales: Tensor, *rest: Any) -> Any:
     """`weight` is [K, N], stored by column."""
-    if saturates():
-        half = weight.t() >> 1
-        weight = torch.cat([half, weight.t() - half], 1).t()
-    return _CREATE(weight, *rest)
+    if not saturates():
+        return _CREATE(weight, scales, *rest)
+    return _Weight(weight.data.t(), scales.data.float().flatten(), weight.shape[1])
 
 
-def _multiply(handler: Any, rows: Tensor, *rest: Any) -> Any:
-    return _MULTIPLY(handler, rows if handler.k == rows.shape[1] else rows.repeat(1, 2), *rest)
+def _multiply(
+    weight: Any,
+    codes: Tensor,
+    out: Tensor,
+    scales: Tensor,
+    zero_points: Tensor | None,
+    adjustment: Tensor | None,
+    bias: Tensor | None,
+) -> Any:
+    if not isinstance(weight, _Weight):
+        return _MULTIPLY(weight, codes, out, scales, zero_points, adjustment, bias)
+    rows = codes.float() if zero_points is None else codes.float() - zero_points.reshape(-1, 1)
+    sums = widened_linear(rows, weight.codes, None).mul_(weight.scales).mul_(scales.reshape(-1, 1))
+    return out.copy_(sums if bias is None else sums.add_(bias))
 
 
 def register_exact_sums() -> None:
