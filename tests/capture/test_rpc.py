@@ -15,11 +15,12 @@ from quantcheck._schema.measurements import NormChange
 def test_a_reply_comes_back_with_its_types_its_nan_and_its_views():
     rows = torch.arange(6, dtype=torch.bfloat16).reshape(2, 3)
     change = NormChange(site="0.norm", error=math.nan, gain=1)
-    sent = Probed([change], [], {"0.gated": "why"}, {"0.q": (rows, rows.T)})
+    sent = Probed([change], [], {"0.gated": "why"})
     reply = rpc.unpack_reply(Instrument.probe, rpc.pack(sent))
     assert (reply.norms[0].site, reply.unprobed) == ("0.norm", {"0.gated": "why"})
     assert math.isnan(reply.norms[0].error)
-    torch.testing.assert_close(reply.shown["0.q"], (rows, rows.T))
+    views = rpc.unpack_reply(Instrument.rows_and_answers, rpc.pack([(rows, rows.T)]))
+    torch.testing.assert_close(views, [(rows, rows.T)])
 
 
 def test_a_workers_error_skips_the_check():

@@ -56,26 +56,51 @@ def stored(folder):
     seal(folder, read_manifest(folder))
 
 
+def using(root, letter, record=stored):
+    return cached_recording(root, {"kind": letter}, dict, record)
+
+
 def use(root, letter, record=stored):
-    with cached_recording(root, letter * 32, record) as recording:
+    with using(root, letter, record) as recording:
         return recording
 
 
 def kept(root):
-    return "".join(entry.folder.name[0] for entry in entries(root))
+    return {entry.folder for entry in entries(root)}
 
 
 def test_the_cap_removes_the_least_recently_used_and_never_one_in_use(tmp_path, monkeypatch):
-    for age, letter in enumerate("cba", start=1):
-        os.utime(use(tmp_path, letter).folder, (0, time.time() - 60 * age))
+    c, b, a = (use(tmp_path, letter).folder for letter in "cba")
+    for age, folder in enumerate((c, b, a), start=1):
+        os.utime(folder, (0, time.time() - 60 * age))
     monkeypatch.setenv("QUANTCHECK_CACHE_GB", str(3.5 * entries(tmp_path)[0].bytes / 1e9))
     assert use(tmp_path, "a").was_cached
-    use(tmp_path, "d")
-    assert sorted(kept(tmp_path)) == list("acd")
+    d = use(tmp_path, "d").folder
+    assert kept(tmp_path) == {a, c, d}
     monkeypatch.setenv("QUANTCHECK_CACHE_GB", "0")
-    with cached_recording(tmp_path, "c" * 32, stored):
-        use(tmp_path, "e")
-        assert sorted(kept(tmp_path)) == list("ce")
+    with using(tmp_path, "c"):
+        e = use(tmp_path, "e").folder
+        assert kept(tmp_path) == {c, e}
+
+
+def test_the_hashes_are_waited_for_first_only_if_a_recording_could_match(tmp_path):
+    def steps(kind, weights):
+        taken = []
+
+        def files():
+            taken.append("hashes")
+            return {"model.safetensors": weights}
+
+        def record(folder):
+            taken.append("engine")
+            stored(folder)
+
+        with cached_recording(tmp_path, {"kind": kind}, files, record):
+            return list(dict.fromkeys(taken))
+
+    assert steps("a", "1") == steps("b", "1") == ["engine", "hashes"]
+    assert steps("a", "2") == ["hashes", "engine"]
+    assert steps("a", "1") == steps("a", "2") == ["hashes"]
 
 
 def test_two_runs_at_once_record_once(tmp_path):
@@ -91,18 +116,18 @@ def test_two_runs_at_once_record_once(tmp_path):
 def test_the_command_lists_and_clears_only_what_is_ours(command, tmp_path, monkeypatch):
     monkeypatch.setenv("QUANTCHECK_CACHE", str(tmp_path))
     root = tmp_path / "recordings"
-    with cached_recording(root, "b" * 32, stored):
-        use(root, "a")
+    with using(root, "b") as in_use:
+        idle = use(root, "a").folder
         (root / f"{'c' * 32}.partial").mkdir()
         # Left by a run that was killed.
-        (root / f"{'a' * 32}.0.use").touch()
+        idle.with_suffix(".0.use").touch()
         (root / "holiday").mkdir()
         code, printed = command("cache", "list")
         assert (code, printed.count("quick 3 transformers")) == (0, 2)
         assert "unfinished or damaged" in printed
         assert "3 recordings" in printed
         assert "Removed 2 recordings" in command("cache", "clear")[1]
-    assert kept(root) == "b"
+    assert kept(root) == {in_use.folder}
     assert (root / "holiday").exists()
     monkeypatch.setenv("QUANTCHECK_CACHE_GB", "lots")
     assert command("cache") == (2, "Error: QUANTCHECK_CACHE_GB must be a number, 0 or more: lots.")

@@ -284,20 +284,22 @@ class Instrument:
         return record_probes(prober, self._wiring, final_rows)
 
     def probe(
-        self,
-        group: str,
-        facts: list[ProjectionFacts],
-        recorded: Tensors,
-        scale: float,
-        show: list[str],
+        self, group: str, facts: list[ProjectionFacts], recorded: Tensors, scale: float
     ) -> Probed | None:
         if not self._has(group):
             return None
         comparison = self._comparison(group, recorded, scale)
         probes = comparison.probes(facts)
-        asked = {it.site: comparison.rows_and_answer(it) for it in facts if it.site in show}
-        shown = {site: (rows.cpu(), answer.cpu()) for site, (rows, answer) in asked.items()}
-        return Probed(comparison.norm_changes(), probes, comparison.unprobed(), shown)
+        return Probed(comparison.norm_changes(), probes, comparison.unprobed())
+
+    def rows_and_answers(
+        self, group: str, facts: list[ProjectionFacts], recorded: Tensors, scale: float
+    ) -> list[tuple[Tensor, Tensor]] | None:
+        """What each projection's probe gives it, and what it should answer."""
+        if not self._has(group):
+            return None
+        asked = map(self._comparison(group, recorded, scale).rows_and_answer, facts)
+        return [(rows.cpu(), answer.cpu()) for rows, answer in asked]
 
     def written(
         self, group: str, facts: list[ProjectionFacts], recorded: Tensors

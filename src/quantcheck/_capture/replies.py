@@ -31,5 +31,3 @@ class Probed:
     probes: list[Probe]
     # site: why a norm or projection that is there could not be probed
     unprobed: dict[str, str]
-    # For the sites that were asked for: the rows, and the reference's answer.
-    shown: dict[str, tuple[Tensor, Tensor]]

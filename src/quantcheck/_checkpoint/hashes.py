@@ -2,17 +2,24 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
+
+import msgspec
 
 from quantcheck._checkpoint.files import Checkpoint
+from quantcheck._checkpoint.headers import WIDE_FLOATS, TensorInfo
+from quantcheck._checkpoint.naming import layers_prefix
 from quantcheck._errors import QuantcheckError
 from quantcheck._files import write_atomically
 
 _MOST_READERS = 8
 _LEAST_REMEMBERED_BYTES = 2**26
+_GLIMPSE_BYTES = 2**16
 # Named, so that a report saved into the folder doesn't make it another checkpoint.
 SETTINGS = (
     "*config.json",
@@ -37,14 +44,70 @@ def settings_files(folder: Path) -> set[Path]:
     return {path for glob in SETTINGS for path in folder.glob(glob) if path.is_file()}
 
 
+class Digest:
+    """Takes a file's bytes in order, and hashes it and some of its tensors."""
+
+    def __init__(self, tensors: Iterable[TensorInfo]) -> None:
+        self.position, self._whole = 0, hashlib.sha256()
+        self._parts = {it: hashlib.sha256() for it in sorted(tensors, key=lambda it: it.start)}
+        self._unfinished = deque(self._parts)
+
+    def update(self, data: Any) -> None:
+        view, start = memoryview(data).cast("B"), self.position
+        self._whole.update(view)
+        self.position += len(view)
+        while self._unfinished and (tensor := self._unfinished[0]).start < self.position:
+            end = tensor.start + tensor.bytes
+            self._parts[tensor].update(view[max(tensor.start - start, 0) : end - start])
+            if end > self.position:
+                break
+            self._unfinished.popleft()
+
+    def found(self) -> "_Found":
+        parts = {tensor.start: it.hexdigest() for tensor, it in self._parts.items()}
+        return _Found(self._whole.hexdigest(), parts)
+
+
+class _Found(msgspec.Struct, frozen=True):
+    file: str
+    # By where each starts.
+    tensors: dict[int, str]
+
+
+def unquantized_parts(checkpoint: Checkpoint) -> dict[Path, list[TensorInfo]]:
+    """By file, the floats outside the layers, which quantizing seldom changes."""
+    found: dict[Path, list[TensorInfo]] = {it.file: [] for it in checkpoint.tensors.values()}
+    layers = layers_prefix(checkpoint)
+    for name, tensor in checkpoint.tensors.items():
+        if tensor.dtype in WIDE_FLOATS and tensor.bytes and not name.startswith(layers):
+            found[tensor.file].append(tensor)
+    return found
+
+
+def _read_whole(path: Path, digest: Digest) -> None:
+    with path.open("rb") as file:
+        hashlib.file_digest(file, lambda: digest)  # type: ignore[type-var]
+
+
 class Hashes:
     """Those of one run. `memo` is a folder that keeps the large files' for later runs."""
 
     def __init__(self, memo: Path | None) -> None:
-        self._memo, self._known = memo, dict[str, str]()
+        self._memo, self._known = memo, dict[str, _Found]()
+        self._latest: dict[Path, _Found] = {}
 
-    def of(self, path: Path, read: Callable[[Path], str] = sha256) -> str:
+    def of(
+        self,
+        path: Path,
+        tensors: Iterable[TensorInfo] = (),
+        read: Callable[[Path, Digest], None] = _read_whole,
+    ) -> str:
         """`read` is called unless the file is known, and is as it was then."""
+
+        def hashed() -> _Found:
+            read(path, digest := Digest(tensors))
+            return digest.found()
+
         stat = path.stat()
         # Unlike the modification time, the change time can't be set back by a copy.
         state = (
@@ -53,22 +116,26 @@ class Hashes:
         if state not in self._known:
             if self._memo and stat.st_size >= _LEAST_REMEMBERED_BYTES:
                 entry = self._memo / hashlib.sha256(state.encode(errors="replace")).hexdigest()
-                self._known[state] = _remembered(entry, lambda: read(path))
+                self._known[state] = _remembered(entry, hashed)
             else:
-                self._known[state] = read(path)
-        return self._known[state]
+                self._known[state] = hashed()
+        self._latest[path] = self._known[state]
+        return self._known[state].file
+
+    def of_tensor(self, tensor: TensorInfo) -> str | None:
+        """If it was hashed with its file."""
+        found = self._latest.get(tensor.file)
+        return found.tensors.get(tensor.start) if found and tensor.bytes else None
 
     def by_name(
         self, checkpoint: Checkpoint, on_progress: Callable[[float], None]
     ) -> dict[str, str]:
-        paths = {tensor.file for tensor in checkpoint.tensors.values()}
-        paths |= settings_files(checkpoint.folder)
+        parts = unquantized_parts(checkpoint)
+        paths = parts.keys() | settings_files(checkpoint.folder)
 
         def digest(path: Path) -> str:
-            try:
-                return self.of(path)
-            except OSError as error:
-                raise QuantcheckError(f"Can't read {path}: {error.strerror}.") from None
+            with _reading(path):
+                return self.of(path, parts.get(path, ()))
 
         hashes: dict[str, str] = {}
         on_progress(0)
@@ -77,6 +144,24 @@ class Hashes:
                 hashes[path.relative_to(checkpoint.folder).as_posix()] = found
                 on_progress(len(hashes) / len(paths))
         return hashes
+
+
+def glimpse(checkpoint: Checkpoint) -> str:
+    """Equal for equal weights, seldom for others, and known at once: of each file's middle."""
+    digest = hashlib.sha256()
+    for path in sorted({tensor.file for tensor in checkpoint.tensors.values()}):
+        with _reading(path), path.open("rb") as file:
+            file.seek(path.stat().st_size // 2)
+            digest.update(file.read(_GLIMPSE_BYTES))
+    return digest.hexdigest()
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise QuantcheckError(f"Can't read {path}: {error.strerror}.") from None
 
 
 @contextmanager
@@ -89,12 +174,11 @@ def readers() -> Iterator[ThreadPoolExecutor]:
         pool.shutdown(cancel_futures=True)
 
 
-def _remembered(entry: Path, read: Callable[[], str]) -> str:
-    with suppress(OSError, ValueError):
-        if len(bytes.fromhex(digest := entry.read_text())) == hashlib.sha256().digest_size:
-            return digest
-    digest = read()
+def _remembered(entry: Path, hashed: Callable[[], _Found]) -> _Found:
+    with suppress(OSError, msgspec.DecodeError):
+        return msgspec.json.decode(entry.read_bytes(), type=_Found)
+    found = hashed()
     with suppress(OSError, QuantcheckError):
         entry.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(entry, digest)
-    return digest
+        write_atomically(entry, msgspec.json.encode(found).decode())
+    return found

@@ -4,7 +4,6 @@ NumPy has no bfloat16 or FP8, and importing torch would take longer than the sca
 magnitude sorts as its bits do, so maxima and medians need no conversion.
 """
 
-import hashlib
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantcheck._checkpoint.files import Checkpoint
+from quantcheck._checkpoint.hashes import Digest
 from quantcheck._checkpoint.headers import TensorInfo
 from quantcheck._errors import DamagedFileError
 
@@ -124,24 +124,22 @@ class Reader:
 class HashingReader(Reader):
     """Of one file's tensors, in their order. What is passed over is read for the hash alone."""
 
-    def __init__(self, checkpoint: Checkpoint, path: Path) -> None:
+    def __init__(self, checkpoint: Checkpoint, path: Path, digest: Digest) -> None:
         super().__init__(checkpoint)
-        self._path, self._digest, self._position = path, hashlib.sha256(), 0
+        self._path, self._digest = path, digest
 
     def blocks(self, tensor: TensorInfo, elements: int | None = None) -> Iterator[Bits]:
         self._read_up_to(tensor.start)
         return map(self._hashed, super().blocks(tensor, elements))
 
-    def sha256(self) -> str:
+    def finish(self) -> None:
         self._read_up_to(self._path.stat().st_size)
-        return self._digest.hexdigest()
 
     def _read_up_to(self, end: int) -> None:
-        between = TensorInfo(self._path, "U8", (end - self._position,), self._position)
-        for block in super().blocks(between):
+        start = self._digest.position
+        for block in super().blocks(TensorInfo(self._path, "U8", (end - start,), start)):
             self._hashed(block)
 
     def _hashed(self, block: Bits) -> Bits:
         self._digest.update(block.data)
-        self._position += block.nbytes
         return block

@@ -37,7 +37,6 @@ class LintJob:
     quantized: Checkpoint
     reference: Checkpoint | None
     target: Target
-    headers_only: bool = False
     # No engine will run after it.
     is_alone: bool = False
     # It learns the weight files' hashes while their values are read.
@@ -58,43 +57,60 @@ class Linted:
     reference: Inventory | None = None
 
 
-def run_lint(job: LintJob, on_progress: Callable[[float], None]) -> Linted:
-    """Raises DamagedFileError for a file that can't be read."""
-    checks: Checks = {}
-    job = replace(job, quantized=overridden(job.quantized, job.target.flags))
-    blueprint, problems = _blueprint(job, checks)
-    survey, target = _survey(job, blueprint), job.target
-    splits = Splits(survey, target)
-    problems += [
-        *flag_problems(target, is_alone=job.is_alone),
-        *class_problems(job.quantized, target),
-        *survey.format.problems,
-        *agreement_problems(survey),
-        *completeness_problems(survey),
-        *splits.problems(),
-        *precision_problems(job.quantized, job.reference, target),
-        *setting_problems(job.quantized, job.reference, target.flags, checks),
-        *side_part_problems(survey, job.reference, target.flags),
-        *processor_problems(survey, job.reference, target.flags, checks),
-    ]
-    checks.setdefault(
-        "lint-format", skipped(survey.format.unknown) if survey.format.unknown else RAN
-    )
-    if job.headers_only:
-        checks["lint-values"] = not_applicable("only the headers were read")
-    else:
-        problems += _value_problems(job, survey, on_progress)
-        checks["lint-values"] = RAN
-    return Linted(
-        [_placed(target.meeting(it), survey) for it in grouped(problems, survey.forward_order)],
-        checks,
-        target.release,
-        take_inventory(survey),
-        [] if survey.format.unknown else splits.table,
-        sorted(survey.side_parts),
-        other_weights(job.quantized, target.flags),
-        _quantized_reference(job, blueprint),
-    )
+class Lint:
+    """Making one reads the headers and settings, which alone can show a certain crash.
+
+    That and `whole` raise DamagedFileError for a file that can't be read.
+    """
+
+    def __init__(self, job: LintJob) -> None:
+        checks: Checks = {}
+        self.job = job = replace(job, quantized=overridden(job.quantized, job.target.flags))
+        blueprint, problems = _blueprint(job, checks)
+        survey, target = _survey(job, blueprint), job.target
+        splits = Splits(survey, target)
+        problems += [
+            *flag_problems(target, is_alone=job.is_alone),
+            *class_problems(job.quantized, target),
+            *survey.format.problems,
+            *agreement_problems(survey),
+            *completeness_problems(survey),
+            *splits.problems(),
+            *precision_problems(job.quantized, job.reference, target),
+            *setting_problems(job.quantized, job.reference, target.flags, checks),
+            *side_part_problems(survey, job.reference, target.flags),
+            *processor_problems(survey, job.reference, target.flags, checks),
+        ]
+        checks.setdefault(
+            "lint-format", skipped(survey.format.unknown) if survey.format.unknown else RAN
+        )
+        self._survey, self._problems = survey, problems
+        self.of_headers = Linted(
+            self._placed(problems),
+            checks | {"lint-values": not_applicable("only the headers were read")},
+            target.release,
+            take_inventory(survey),
+            [] if survey.format.unknown else splits.table,
+            sorted(survey.side_parts),
+            other_weights(job.quantized, target.flags),
+            _quantized_reference(job, blueprint),
+        )
+
+    def whole(self, on_progress: Callable[[float], None]) -> Linted:
+        found = _value_problems(self.job, self._survey, on_progress)
+        return replace(
+            self.of_headers,
+            problems=self._placed([*self._problems, *found]),
+            checks=self.of_headers.checks | {"lint-values": RAN},
+        )
+
+    def _placed(self, problems: list[Problem]) -> list[Problem]:
+        survey = self._survey
+        met = map(self.job.target.meeting, grouped(problems, survey.forward_order))
+        return [
+            replace(it, sites=tuple(map(survey.site_of, it.modules)), effect=it.effect or "misload")
+            for it in met
+        ]
 
 
 def survey_of(checkpoint: Checkpoint, reference: Checkpoint | None, *, trusts_code: bool) -> Survey:
@@ -112,11 +128,6 @@ def _quantized_reference(job: LintJob, blueprint: Blueprint | None) -> Inventory
             blueprint,
         )
     )
-
-
-def _placed(problem: Problem, survey: Survey) -> Problem:
-    sites = tuple(map(survey.site_of, problem.modules))
-    return replace(problem, sites=sites, effect=problem.effect or "misload")
 
 
 def _blueprint(job: LintJob, checks: Checks) -> tuple[Blueprint | None, list[Problem]]:
@@ -175,7 +186,7 @@ def _value_problems(
     glanced = [*dead_heads(survey), *bookkeeping_problems(survey)]
     if job.reference is None:
         return [*value_problems(survey, scanned, lambda _: False), *glanced]
-    with paired(job.quantized, job.reference) as pairing:
+    with paired(job.quantized, job.reference, job.hashes) as pairing:
         return [
             *value_problems(survey, scanned, pairing.is_dead_in_reference),
             *glanced,

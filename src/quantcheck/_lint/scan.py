@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from quantcheck._checkpoint.hashes import Hashes, readers
+from quantcheck._checkpoint.hashes import Digest, Hashes, readers, unquantized_parts
 from quantcheck._checkpoint.headers import TensorInfo
 from quantcheck._checkpoint.streaming import (
     FLOATS,
@@ -59,17 +59,18 @@ def scan(survey: Survey, hashes: Hashes | None, on_progress: Callable[[float], N
         if member.choice.layout.is_packed_integer and not member.choice.layout.is_signed
     }
     scanned: Scanned = {}
+    parts = unquantized_parts(checkpoint) if hashes else {}
 
-    def with_hash(path: Path) -> str:
-        with HashingReader(checkpoint, path) as reader:
+    def with_hash(path: Path, digest: Digest) -> None:
+        with HashingReader(checkpoint, path, digest) as reader:
             scanned.update(_each(reader, files[path], packed))
-            return reader.sha256()
+            reader.finish()
 
     def read(path: Path) -> None:
         if hashes:
             # The reader says what is wrong with a file that has gone.
             with suppress(OSError):
-                hashes.of(path, with_hash)
+                hashes.of(path, parts[path], with_hash)
         if files[path][-1][0] not in scanned:
             with Reader(checkpoint) as reader:
                 scanned.update(_each(reader, files[path], packed))

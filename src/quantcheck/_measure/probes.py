@@ -100,20 +100,13 @@ def measure_group(
 
 
 def probe_group(
-    session: Session,
-    manifest: Manifest,
-    files: TensorFiles,
-    group: str,
-    scale: float,
-    show: tuple[str, ...] = (),
+    session: Session, manifest: Manifest, files: TensorFiles, group: str, scale: float
 ) -> Probed:
     facts = [it for it in manifest.projections if sites.group_of(it.site) == group]
     recorded = files.read(manifest.probes_file(group))
     if group not in (*session.layers, *manifest.tower, sites.HEAD):
         raise UnmeasurableError(f"QUANT has no layer {group}")
-    return session.ask(
-        Instrument.probe, group=group, facts=facts, recorded=recorded, scale=scale, show=list(show)
-    )
+    return session.ask(Instrument.probe, group=group, facts=facts, recorded=recorded, scale=scale)
 
 
 def _completed(session: Session, manifest: Manifest, files: TensorFiles, fit: Fit) -> StreamMap:

@@ -6,13 +6,13 @@ If the files give the right answer where the engine gives a wrong one, the fault
 import math
 from collections import Counter
 
+from quantcheck._capture.instrument import Instrument
 from quantcheck._capture.probing import band_outputs
 from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._checkpoint.formats import read_format
 from quantcheck._checkpoint.formats.layouts import CODE_LEAVES
 from quantcheck._checkpoint.naming import Naming
 from quantcheck._checkpoint.stored import read_projection
-from quantcheck._measure.probes import probe_group
 from quantcheck._measure.session import Session
 from quantcheck._metrics.alignment import StreamMap
 from quantcheck._metrics.probes import score_answers
@@ -35,10 +35,15 @@ def check_stored(
     naming, format = Naming(checkpoint), read_format(checkpoint)
     chosen, facts = _least_healthy(into.probes), {it.site: it for it in manifest.projections}
     for group in session.through("reading the files", sorted(set(map(sites.group_of, chosen)))):
-        show = tuple(site for site in chosen if sites.group_of(site) == group)
-        shown = probe_group(session, manifest, files, group, basis.scale, show).shown
-        for site in show:
-            rows, expected = shown[site]
+        own = [site for site in chosen if sites.group_of(site) == group]
+        shown = session.ask(
+            Instrument.rows_and_answers,
+            group=group,
+            facts=[facts[site] for site in own],
+            recorded=files.read(manifest.probes_file(group)),
+            scale=basis.scale,
+        )
+        for site, (rows, expected) in zip(own, shown, strict=True):
             start, outputs = _place_in_tensor(manifest, naming, site)
             tensors, shape = naming.tensors(site), (outputs, rows.shape[1])
             score = None

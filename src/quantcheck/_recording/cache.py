@@ -1,7 +1,8 @@
 """The cache of recordings: made once, capped in size, and safe for several runs at a time.
 
-`KEY.lock` is held while a recording is made, checked or removed. A run that reads one holds a
-`KEY.*.use` lock of its own, which the system releases even if the run is killed.
+A key has two halves. The first is the recording's kind, which is known at once. The second takes a
+reading of all the weights. `KIND.lock` is held while a recording is made, checked or removed. A run
+that reads one holds a `KEY.*.use` lock of its own, which the system releases even if it is killed.
 """
 
 import hashlib
@@ -27,6 +28,7 @@ from quantcheck._recording.manifest import FORMAT_VERSION, Manifest
 from quantcheck._recording.store import Recording, open_recording, read_manifest
 
 _DEFAULT_CAP_GB = 50
+_HALF = 16
 # Nothing else is ever removed, since the folder may be one that the user keeps other things in.
 _OURS = re.compile(r"[0-9a-f]{32}(\.partial)?")
 
@@ -59,24 +61,25 @@ def cap_bytes() -> int:
     return int(1e9 * (_DEFAULT_CAP_GB if chosen is None else chosen))
 
 
-def recording_key(identity: dict[str, Any]) -> str:
-    """`identity` holds everything that changes what a recording holds."""
-    text = json.dumps(identity | {"format_version": FORMAT_VERSION}, sort_keys=True)
-    return hashlib.sha256(text.encode()).hexdigest()[:32]
-
-
 @contextmanager
-def cached_recording(root: Path, key: str, record: Callable[[Path], None]) -> Iterator[Recording]:
-    """The recording under this key, made with `record` unless an intact one is there.
+def cached_recording(
+    root: Path,
+    kind: dict[str, Any],
+    files: Callable[[], dict[str, str]],
+    record: Callable[[Path], None],
+) -> Iterator[Recording]:
+    """Made with `record` unless an intact one is there. It appears whole or not at all.
 
-    A second run with the same key waits for the first. A recording appears whole or not at all.
+    `kind` holds all that changes a recording, but for the hashes that `files` waits for. If none of
+    its kind is there, `record` runs before they are asked for. A second run waits for the first.
     """
-    cap, in_use = cap_bytes(), root / f"{key}.{uuid.uuid4().hex}.use"
+    cap, first = cap_bytes(), _half(kind | {"format_version": FORMAT_VERSION})
     with ExitStack() as held:
         try:
             root.mkdir(parents=True, exist_ok=True)
-            with FileLock(root / f"{key}.lock"):
-                recording = _found_or_made(root / key, record)
+            with FileLock(root / f"{first}.lock"):
+                recording = _found_or_made(root, first, lambda: first + _half(files()), record)
+                in_use = recording.folder.with_suffix(f".{uuid.uuid4().hex}.use")
                 held.callback(in_use.unlink, missing_ok=True)
                 held.enter_context(FileLock(in_use))
                 os.utime(recording.folder)
@@ -113,16 +116,23 @@ def shrink(root: Path, most_bytes: int | None) -> list[Entry]:
     return removed
 
 
-def _found_or_made(folder: Path, record: Callable[[Path], None]) -> Recording:
-    with suppress(DamagedFileError):
-        return open_recording(folder, was_cached=True)
-    partial = folder.with_suffix(".partial")
-    for stale in (folder, partial):
-        shutil.rmtree(stale, ignore_errors=True)
+def _half(facts: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:_HALF]
+
+
+def _found_or_made(
+    root: Path, kind: str, key: Callable[[], str], record: Callable[[Path], None]
+) -> Recording:
+    if any(root.glob(kind + "?" * _HALF)):
+        with suppress(DamagedFileError):
+            return open_recording(root / key(), was_cached=True)
+        shutil.rmtree(root / key(), ignore_errors=True)
+    partial = root / f"{kind}{'0' * _HALF}.partial"
+    shutil.rmtree(partial, ignore_errors=True)
     try:
         partial.mkdir()
         record(partial)
-        partial.rename(folder)
+        folder = partial.rename(root / key())
     finally:
         shutil.rmtree(partial, ignore_errors=True)
     return Recording(folder, read_manifest(folder), sha256(folder / MANIFEST))
@@ -130,7 +140,7 @@ def _found_or_made(folder: Path, record: Callable[[Path], None]) -> Recording:
 
 def _remove_unless_used(folder: Path) -> bool:
     try:
-        with FileLock(folder.with_suffix(".lock"), timeout=0):
+        with FileLock(folder.with_name(f"{folder.name[:_HALF]}.lock"), timeout=0):
             for reader in folder.parent.glob(f"{folder.stem}.*.use"):
                 with FileLock(reader, timeout=0):
                     pass

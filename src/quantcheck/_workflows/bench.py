@@ -14,7 +14,6 @@ from quantcheck._prompts.rows import Prompt
 from quantcheck._recording.cache import cache_folder
 from quantcheck._render.progress import showing_progress
 from quantcheck._schema.measurements import Measurements
-from quantcheck._schema.report import Model
 
 # `vllm serve`'s default. A first try takes less, to leave room for blocks of logits.
 _SERVERS_GPU_SHARE = 0.92
@@ -66,17 +65,6 @@ class Bench:
                 raise
         flags = replace(job.flags, gpu_memory_utilization=_SERVERS_GPU_SHARE)
         return self.run(f"{title}, with more memory", job.model_copy(update={"flags": flags}))
-
-    def identify(self, title: str, checkpoint: Checkpoint, flags: EngineFlags) -> Model:
-        with showing_progress(title, enabled=self.shows_progress) as update:
-            files = self.hashes.by_name(checkpoint, lambda done: update("hashing files", done))
-        return Model(
-            source=checkpoint.source,
-            revision=checkpoint.revision,
-            files=files,
-            weight_bytes=checkpoint.weight_bytes,
-            flags=flags.shown(),
-        )
 
 
 def set_up(engine: str | None, *, progress: bool, no_cache: bool = False) -> Bench:

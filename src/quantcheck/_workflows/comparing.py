@@ -4,6 +4,7 @@ import os
 from dataclasses import replace
 
 from quantcheck._checkpoint.files import Checkpoint, read_checkpoint
+from quantcheck._checkpoint.hashes import Hashes
 from quantcheck._checkpoint.locate import locate
 from quantcheck._diagnosis import coverage, reruns
 from quantcheck._diagnosis.engine import skip_reason
@@ -11,6 +12,7 @@ from quantcheck._diagnosis.evidence import Evidence
 from quantcheck._engines.server import is_url
 from quantcheck._errors import DamagedFileError
 from quantcheck._lint.drift.sketches import paired
+from quantcheck._lint.run import Lint
 from quantcheck._measure.job import EngineFailedError
 from quantcheck._options.declared import CompareOptions
 from quantcheck._options.gate import Gate
@@ -21,9 +23,15 @@ from quantcheck._recording.manifest import Manifest
 from quantcheck._report import Report, load_baseline
 from quantcheck._workflows.bench import Bench, set_up
 from quantcheck._workflows.linting import damaged, release_at_hand
-from quantcheck._workflows.references import Reference, identified, opening, reference_of
-from quantcheck._workflows.running import lint_first, measure, rerun, speculate
-from quantcheck._workflows.settings import noting, settle
+from quantcheck._workflows.references import (
+    Reference,
+    opening,
+    recorded,
+    reference_of,
+    require_comparable,
+)
+from quantcheck._workflows.running import examine, halted, lint_first
+from quantcheck._workflows.settings import settle
 
 
 @takes(CompareOptions)
@@ -60,36 +68,36 @@ def compare(given: CompareOptions) -> Report:
         quant = read_checkpoint(place)
         require_related(ref.checkpoint, quant)
         with bench.standing_by(settings.flags, ref.preset):
-            shortage = ref.shortage
-            evidence = lint_first(evidence, bench, gate, release, quant, ref.checkpoint, shortage)
-            evidence = evidence if evidence.halted else _run(evidence, bench, ref, quant, gate)
+            evidence, lint = lint_first(
+                evidence, bench, gate, release, quant, ref.checkpoint, ref.shortage
+            )
+            if not evidence.halted:
+                evidence = _run(evidence, bench, ref, quant, gate, lint)
     except DamagedFileError as error:
         evidence = damaged(evidence, error)
     return settings.report(evidence)
 
 
 def _run(
-    evidence: Evidence, bench: Bench, ref: Reference, quant: Checkpoint, gate: Gate
+    evidence: Evidence, bench: Bench, ref: Reference, quant: Checkpoint, gate: Gate, lint: Lint
 ) -> Evidence:
     """Record, measure, and run again."""
-    flags, (evidence, identity) = evidence.flags, identified(evidence, ref)
-    evidence = noting(evidence, quantized=bench.identify("quantized", quant, flags))
+    flags = evidence.flags
+    require_comparable(evidence, ref)
     job = bench.job("compare", quant, flags, ref.preset, ref.prompts)
     context = flags.max_model_len or quant.context
     try:
-        with ref.recording(identity, flags, context) as recording:
-            evidence = noting(evidence, reference_cached=recording.was_cached)
-            evidence = replace(evidence, manifest=recording.manifest)
+        with ref.recording(flags, context) as recording:
+            evidence = recorded(evidence, ref, recording)
             job.recording, job.reference_folder = recording.folder, ref.checkpoint.folder
             _require_room(recording.manifest, context)
             try:
-                evidence = rerun(measure(evidence, bench, job), bench, job, gate)
-                evidence = speculate(evidence, bench, job)
+                evidence = examine(evidence, bench, job, gate, lint)
             finally:
                 recording.require_unchanged()
     except EngineFailedError as failure:
-        return replace(evidence, halted=skip_reason(failure.crash, "The reference"))
-    return _compare_the_rest(evidence, quant, ref.checkpoint)
+        return halted(evidence, bench, lint, skip_reason(failure.crash, "The reference"))
+    return _compare_the_rest(evidence, quant, ref.checkpoint, bench.hashes)
 
 
 def _require_room(manifest: Manifest, context: int | None) -> None:
@@ -99,11 +107,13 @@ def _require_room(manifest: Manifest, context: int | None) -> None:
         require_room(prompt, len(ids), new_tokens, context)
 
 
-def _compare_the_rest(evidence: Evidence, quantized: Checkpoint, reference: Checkpoint) -> Evidence:
+def _compare_the_rest(
+    evidence: Evidence, quantized: Checkpoint, reference: Checkpoint, hashes: Hashes
+) -> Evidence:
     """The tensors that the engine's run says nothing of, from the files."""
     diagnosis = reruns.concluded(evidence)
     names = coverage.unmeasured(diagnosis) if diagnosis else []
-    with paired(quantized, reference) as pairing:
+    with paired(quantized, reference, hashes) as pairing:
         same = [name for name in names if pairing.is_unchanged(name, quantized.tensors[name])]
         # Where rows were added, nothing says which are the reference's.
         changes = {

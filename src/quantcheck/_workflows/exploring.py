@@ -66,7 +66,7 @@ class Explorer:
         self._run = settings.opening(["explore", source, quantized], quantized, bench.engine).run
         with ExitStack() as held:
             try:
-                recording = held.enter_context(ref.recording(ref.identify(), flags))
+                recording = held.enter_context(ref.recording(flags))
             except EngineFailedError as failure:
                 raise QuantcheckError(f"{skip_reason(failure.crash, 'The reference')}.") from None
             jobs = (

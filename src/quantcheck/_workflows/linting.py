@@ -1,26 +1,26 @@
 """lint: what the files foretell, alone or as the first step of a run."""
 
 import os
-from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
-from quantcheck._checkpoint.files import Checkpoint, read_checkpoint
+from quantcheck._checkpoint.files import read_checkpoint
 from quantcheck._checkpoint.locate import locate
 from quantcheck._diagnosis.evidence import Evidence
 from quantcheck._engines.discovery import installed_vllm
 from quantcheck._errors import DamagedFileError, blaming_the_reference
 from quantcheck._lint.flags import require_known
 from quantcheck._lint.problems import Target, parse_release
-from quantcheck._lint.run import LintJob, run_lint
+from quantcheck._lint.run import Lint, Linted, LintJob
 from quantcheck._options.declared import Linting, LintOptions
+from quantcheck._options.flags import EngineFlags
 from quantcheck._options.option import spelled, takes
 from quantcheck._preflight.pairing import require_related
 from quantcheck._render.progress import showing_progress
 from quantcheck._report import Report
 from quantcheck._schema.problems import NEWEST, Problem, Release
-from quantcheck._schema.report import Model
 from quantcheck._workflows.recorded_reference import FOR_LINT, RecordedReference, names_a_recording
-from quantcheck._workflows.settings import noting, settle
+from quantcheck._workflows.settings import identity, noting, settle
 
 
 @takes(LintOptions)
@@ -45,17 +45,15 @@ def lint(given: LintOptions) -> Report:
         with blaming_the_reference():
             # Its few unquantized tensors are read where they lie.
             ref = read_checkpoint(locate(base, with_code=trust, with_weights=False))
-    evidence = noting(evidence, reference=ref and _identity(ref))
+    evidence = noting(evidence, reference=ref and identity(ref, EngineFlags()))
     try:
         quant = read_checkpoint(place)
         if ref is not None:
             require_related(ref, quant, may_be_cut=True)
-        evidence = noting(evidence, quantized=_identity(quant, settings.flags.shown()))
-        evidence = linted(
-            evidence,
-            LintJob(quant, ref, target, given.headers_only, is_alone=True),
-            progress=given.progress,
-        )
+        evidence = noting(evidence, quantized=identity(quant, settings.flags))
+        begun = Lint(LintJob(quant, ref, target, is_alone=True))
+        linted = begun.of_headers if given.headers_only else finished(begun, given.progress)
+        evidence = replace(evidence, linted=linted)
     except DamagedFileError as error:
         evidence = damaged(evidence, error)
     return settings.report(evidence)
@@ -67,22 +65,12 @@ def release_at_hand(chosen: Linting) -> Release:
     return installed_vllm() or NEWEST
 
 
-def linted(evidence: Evidence, job: LintJob, *, progress: bool) -> Evidence:
+def finished(begun: Lint, shows_progress: bool) -> Linted:
     """Raises DamagedFileError."""
-    with showing_progress("lint", enabled=progress and not job.headers_only) as update:
-        return replace(evidence, linted=run_lint(job, lambda done: update("reading values", done)))
+    with showing_progress("lint", enabled=shows_progress) as update:
+        return begun.whole(partial(update, "reading values"))
 
 
 def damaged(evidence: Evidence, error: DamagedFileError) -> Evidence:
     problem = Problem("damaged-file", str(error), "Copy, download or export the checkpoint again.")
     return replace(evidence, problems=(problem,), halted="its files are damaged")
-
-
-def _identity(checkpoint: Checkpoint, flags: Sequence[str] = ()) -> Model:
-    """Without the files' hashes, which would take longer than all the rest."""
-    return Model(
-        source=checkpoint.source,
-        revision=checkpoint.revision,
-        weight_bytes=checkpoint.weight_bytes,
-        flags=list(flags),
-    )

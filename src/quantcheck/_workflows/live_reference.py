@@ -1,12 +1,15 @@
 """A reference whose weights are here: placed, run, and kept in the cache."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from quantcheck._checkpoint.dtypes import published_dtype
 from quantcheck._checkpoint.files import Checkpoint, read_checkpoint
+from quantcheck._checkpoint.hashes import glimpse
 from quantcheck._checkpoint.locate import locate
 from quantcheck._engines.discovery import installed_versions
 from quantcheck._errors import QuantcheckError, UnmeasurableError, blaming_the_reference
@@ -21,13 +24,14 @@ from quantcheck._preflight.pictures import with_pictures
 from quantcheck._preflight.placement import Placement, place_reference
 from quantcheck._prompts.rows import Prompt
 from quantcheck._prompts.sources import source_name
-from quantcheck._recording.cache import cached_recording, recording_key, recordings_folder
+from quantcheck._recording.cache import cached_recording, recordings_folder
 from quantcheck._recording.manifest import Sequence
 from quantcheck._recording.store import Recording
 from quantcheck._schema.report import Model
 from quantcheck._scratch import scratch_folder
 from quantcheck._workflows.bench import Bench
-from quantcheck._workflows.settings import preset_of
+from quantcheck._workflows.beside import beside
+from quantcheck._workflows.settings import identity, preset_of
 
 # Raise this when a change to the passes makes earlier recordings hold something else.
 _METHOD = 4
@@ -67,27 +71,35 @@ class LiveReference:
             bench.hardware,
             streamed=streamed,
         )
+        # Without the files' hashes.
+        self.named = identity(self.checkpoint, self._place.flags)
 
     def identify(self) -> Model:
-        found = self._bench.identify("reference", self.checkpoint, self._place.flags)
-        return found.model_copy(update={"streamed": self._place.streamed})
+        """After `recording`, no weight is read for this."""
+        with self._hashing() as files:
+            return self.named.model_copy(
+                update={"files": files(), "streamed": self._place.streamed}
+            )
 
     @contextmanager
     def recording(
-        self,
-        identity: Model,
-        next_flags: EngineFlags | None = None,
-        next_context: int | None = None,
+        self, next_flags: EngineFlags | None = None, next_context: int | None = None
     ) -> Iterator[Recording]:
         """Raises EngineFailedError if the machine is at fault, and QuantcheckError if REF is."""
         bench, job = self._bench, self.job("record", self.prompts)
-        job.identity, job.next_context, job.next_flags = identity, next_context, next_flags
+        job.identity, job.next_context, job.next_flags = self.named, next_context, next_flags
         with ExitStack() as stack:
             root = recordings_folder()
             if not bench.uses_cache:
                 root = stack.enter_context(scratch_folder()) / "recordings"
-            key = _key(job, identity, bench)
-            yield stack.enter_context(cached_recording(root, key, lambda it: _run(bench, job, it)))
+            kind, record = _kind(job, self.checkpoint, bench), partial(_run, bench, job)
+            with self._hashing() as files:
+                found = stack.enter_context(cached_recording(root, kind, files, record))
+            yield found
+
+    def _hashing(self) -> AbstractContextManager[Callable[[], dict[str, str]]]:
+        work = partial(self._bench.hashes.by_name, self.checkpoint)
+        return beside(work, "reference", shows_progress=self._bench.shows_progress)
 
     def job(self, task: Task, prompts: list[Prompt]) -> Job:
         job = self._bench.job(task, self.checkpoint, self._place.flags, self.preset, prompts)
@@ -104,20 +116,18 @@ class LiveReference:
             return hidden_states(folder, [[sequences[n] for n in it] for it in batches(sequences)])
 
 
-def _key(job: Job, identity: Model, bench: Bench) -> str:
-    return recording_key(
-        {
-            "method": _METHOD,
-            "files": identity.files,
-            "flags": replace(job.flags, gpu_memory_utilization=None).argv(),
-            "preset": job.preset.model_dump(),
-            "prompts": [prompt.model_dump(exclude={"origin"}) for prompt in job.prompts],
-            "engine": job.engine,
-            "streamed": job.streamed,
-            "versions": installed_versions(job.engine),
-            "hardware": bench.hardware.name,
-        }
-    )
+def _kind(job: Job, reference: Checkpoint, bench: Bench) -> dict[str, Any]:
+    return {
+        "method": _METHOD,
+        "weights": glimpse(reference),
+        "flags": replace(job.flags, gpu_memory_utilization=None).argv(),
+        "preset": job.preset.model_dump(),
+        "prompts": [prompt.model_dump(exclude={"origin"}) for prompt in job.prompts],
+        "engine": job.engine,
+        "streamed": job.streamed,
+        "versions": installed_versions(job.engine),
+        "hardware": bench.hardware.name,
+    }
 
 
 def _run(bench: Bench, job: Job, folder: Path) -> None:

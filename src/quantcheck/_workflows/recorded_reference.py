@@ -36,9 +36,9 @@ class RecordedReference:
                     f"{source} is one of the cache's own recordings, which can't stand in for the "
                     "reference. Make one that can with `quantcheck record`."
                 )
-            self._identity = manifest.reference
+            self.named = manifest.reference
             self.checkpoint: Checkpoint = read_stand_in(
-                folder / STAND_IN, self._identity.source, self._identity.revision
+                folder / STAND_IN, self.named.source, self.named.revision
             )
         except DamagedFileError as error:
             # That error would be a verdict on QUANT.
@@ -76,14 +76,11 @@ class RecordedReference:
             )
 
     def identify(self) -> Model:
-        return self._identity
+        return self.named
 
     @contextmanager
     def recording(
-        self,
-        identity: Model,
-        next_flags: EngineFlags | None = None,
-        next_context: int | None = None,
+        self, next_flags: EngineFlags | None = None, next_context: int | None = None
     ) -> Iterator[Recording]:
         yield self._recording
 

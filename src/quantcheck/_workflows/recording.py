@@ -23,6 +23,7 @@ from quantcheck._report import Report
 from quantcheck._schema.problems import Problem
 from quantcheck._workflows.bench import set_up
 from quantcheck._workflows.live_reference import LiveReference
+from quantcheck._workflows.references import recorded
 from quantcheck._workflows.settings import asking, noting, preset_of, prompts_of, settle
 
 
@@ -45,11 +46,11 @@ def record(given: RecordOptions) -> Report:
     evidence = asking(evidence, ref.prompts_source, ref.prompts, ref.preset)
     if ref.shortage:
         return settings.report(replace(evidence, halted=ref.shortage))
-    identity = ref.identify()
-    evidence = noting(evidence, reference=identity)
+    evidence = noting(evidence, reference=ref.named)
     try:
-        with ref.recording(identity) as recording:
-            named = {"reference": identity, "prompts_source": ref.prompts_source}
+        with ref.recording() as recording:
+            evidence = recorded(evidence, ref, recording)
+            named = {"reference": evidence.run.reference, "prompts_source": ref.prompts_source}
             manifest = recording.manifest.model_copy(update=named)
             stored = export(
                 recording.folder, manifest, folder, partial(_stand_in, ref.checkpoint, manifest)
@@ -59,9 +60,7 @@ def record(given: RecordOptions) -> Report:
             replace(evidence, halted=skip_reason(failure.crash, "The reference"))
         )
     info = manifest.engine.model_dump(include={"version", "device", "dtype", "kernels"})
-    evidence = noting(
-        evidence, engine=manifest.engine.name, reference_cached=recording.was_cached, **info
-    )
+    evidence = noting(evidence, engine=manifest.engine.name, **info)
     notice = _stored_notice(name, manifest, stored)
     return settings.report(replace(evidence, manifest=manifest, problems=(notice,)))
 

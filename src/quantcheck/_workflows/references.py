@@ -5,7 +5,8 @@ from typing import TypeVar
 
 from quantcheck._diagnosis.evidence import Evidence
 from quantcheck._options.declared import CompareOptions, RepairOptions
-from quantcheck._schema.report import Model, Results
+from quantcheck._recording.store import Recording
+from quantcheck._schema.report import Results
 from quantcheck._workflows.bench import Bench
 from quantcheck._workflows.live_reference import LiveReference
 from quantcheck._workflows.recorded_reference import RecordedReference, names_a_recording
@@ -31,17 +32,20 @@ def reference_of(
 
 
 def opening(evidence: Evidence, ref: Reference, baseline: Results | None) -> Evidence:
-    named = Model(source=ref.checkpoint.source, revision=ref.checkpoint.revision)
     evidence = asking(evidence, ref.prompts_source, ref.prompts, ref.preset)
-    return replace(noting(evidence, reference=named), baseline=baseline)
+    return replace(noting(evidence, reference=ref.named), baseline=baseline)
 
 
-def identified(evidence: Evidence, ref: Reference) -> tuple[Evidence, Model]:
-    """With the reference's hashes, by which a baseline that can't be compared is refused."""
-    identity = ref.identify()
+def require_comparable(evidence: Evidence, ref: Reference) -> None:
+    """A baseline of another reference or other prompts is refused before an engine starts."""
     if evidence.baseline is not None:
-        from quantcheck._diagnosis.baseline import require_comparable  # It imports SciPy.
+        from quantcheck._diagnosis import baseline  # It imports SciPy.
 
         length = ref.preset.max_new_tokens if any(it.messages for it in ref.prompts) else None
-        require_comparable(evidence.baseline, identity, {it.digest for it in ref.prompts}, length)
-    return noting(evidence, reference=identity), identity
+        digests = {it.digest for it in ref.prompts}
+        baseline.require_comparable(evidence.baseline, ref.identify(), digests, length)
+
+
+def recorded(evidence: Evidence, ref: Reference, recording: Recording) -> Evidence:
+    evidence = noting(evidence, reference=ref.identify(), reference_cached=recording.was_cached)
+    return replace(evidence, manifest=recording.manifest)

@@ -1,5 +1,6 @@
 """The steps that put QUANT in an engine. Each gives the evidence back with more in it."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from quantcheck._checkpoint.files import Checkpoint
@@ -8,7 +9,7 @@ from quantcheck._diagnosis.evidence import Evidence
 from quantcheck._diagnosis.linted import is_certain_crash
 from quantcheck._diagnosis.reruns import next_remedy
 from quantcheck._lint.problems import Target
-from quantcheck._lint.run import LintJob
+from quantcheck._lint.run import Lint, Linted, LintJob
 from quantcheck._measure.job import EngineFailedError, Job, speculating
 from quantcheck._options.gate import Gate
 from quantcheck._preflight import memory
@@ -16,7 +17,9 @@ from quantcheck._preflight.flags import require_usable
 from quantcheck._schema.measurements import Crash, Measurements, not_applicable
 from quantcheck._schema.problems import Release
 from quantcheck._workflows.bench import Bench
-from quantcheck._workflows.linting import linted
+from quantcheck._workflows.beside import beside
+from quantcheck._workflows.linting import finished
+from quantcheck._workflows.settings import identity, noting
 
 _CERTAIN_CRASH = "lint found a certain crash. To run it anyway, waive that finding with --allow"
 
@@ -29,19 +32,39 @@ def lint_first(
     quantized: Checkpoint,
     reference: Checkpoint | None = None,
     shortage: str | None = None,
-) -> Evidence:
-    """It halts the run if no engine should start. `shortage` is the reference's."""
+) -> tuple[Evidence, Lint]:
+    """The headers halt the run if no engine should start. `shortage` is the reference's."""
     flags = evidence.flags
     require_usable(flags, bench.engine, quantized, on_cpu=bench.on_cpu)
     shortage = shortage or memory.shortage(quantized, flags, bench.engine, bench.hardware)
     target = Target(release, not bench.on_cpu, flags)
-    job = LintJob(quantized, reference, target, bool(shortage), hashes=bench.hashes)
-    evidence = linted(evidence, job, progress=bench.shows_progress)
-    is_doomed = evidence.linted and is_certain_crash(evidence.linted, gate)
-    return replace(evidence, halted=shortage or (_CERTAIN_CRASH if is_doomed else None))
+    lint = Lint(LintJob(quantized, reference, target, hashes=bench.hashes))
+    evidence = replace(noting(evidence, quantized=identity(quantized, flags)), halted=shortage)
+    if not shortage and is_certain_crash(lint.of_headers, gate):
+        return halted(evidence, bench, lint, _CERTAIN_CRASH), lint
+    return replace(evidence, linted=lint.of_headers), lint
 
 
-def measure(evidence: Evidence, bench: Bench, job: Job) -> Evidence:
+def halted(evidence: Evidence, bench: Bench, lint: Lint, why: str) -> Evidence:
+    """QUANT's engine won't start, so its values are read now."""
+    return replace(evidence, linted=finished(lint, bench.shows_progress), halted=why)
+
+
+def examine(evidence: Evidence, bench: Bench, job: Job, gate: Gate, lint: Lint) -> Evidence:
+    """QUANT's files are scanned and hashed beside its engine, whose load reads the same pages."""
+    quantized = lint.job.quantized
+
+    def read(on_progress: Callable[[float], None]) -> tuple[Linted, dict[str, str]]:
+        return lint.whole(on_progress), bench.hashes.by_name(quantized, lambda _: on_progress(1))
+
+    with beside(read, "quantized", shows_progress=bench.shows_progress) as reading:
+        evidence = _measure(evidence, bench, job)
+        linted, files = reading()
+    evidence = noting(evidence, quantized=identity(quantized, job.flags, files))
+    return _speculate(_rerun(replace(evidence, linted=linted), bench, job, gate), bench, job)
+
+
+def _measure(evidence: Evidence, bench: Bench, job: Job) -> Evidence:
     measured, extra = _attempt(bench, "quantized", job), job.flags.extra
     evidence = replace(evidence, measured=measured)
     if isinstance(measured, Crash):
@@ -59,7 +82,7 @@ def measure(evidence: Evidence, bench: Bench, job: Job) -> Evidence:
     return replace(evidence, compiled=_attempt(bench, "compiled", compiled))
 
 
-def speculate(evidence: Evidence, bench: Bench, job: Job) -> Evidence:
+def _speculate(evidence: Evidence, bench: Bench, job: Job) -> Evidence:
     """In an engine of its own, since the instruments need every position run once."""
     is_asked = job.flags.speculation and bench.engine == "vllm"
     if not (is_asked and isinstance(evidence.measured, Measurements)):
@@ -67,7 +90,7 @@ def speculate(evidence: Evidence, bench: Bench, job: Job) -> Evidence:
     return replace(evidence, speculated=_attempt(bench, "speculating", speculating(job)))
 
 
-def rerun(evidence: Evidence, bench: Bench, job: Job, gate: Gate) -> Evidence:
+def _rerun(evidence: Evidence, bench: Bench, job: Job, gate: Gate) -> Evidence:
     """Without each flag that the judge suspects."""
     while remedy := next_remedy(evidence, gate):
         again = job.model_copy(update={"flags": remedy.flags, "failed_flags": job.flags})

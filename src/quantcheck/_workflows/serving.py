@@ -27,7 +27,7 @@ from quantcheck._schema.report import Model
 from quantcheck._workflows.bench import set_up
 from quantcheck._workflows.live_reference import LiveReference
 from quantcheck._workflows.recorded_reference import FOR_A_SERVER
-from quantcheck._workflows.references import identified, opening, reference_of
+from quantcheck._workflows.references import opening, recorded, reference_of, require_comparable
 from quantcheck._workflows.settings import asking, noting, preset_of, prompts_of, settle
 
 
@@ -62,11 +62,10 @@ def compare_server(given: CompareOptions, source: str, url: str) -> Report:
         prompts = _within_its_limit(server, ref.prompts)
     if server.is_down or ref.shortage:
         return settings.report(_with_replies(replace(evidence, halted=ref.shortage), server))
-    evidence, identity = identified(evidence, ref)
+    require_comparable(evidence, ref)
     try:
-        with ref.recording(identity) as recording:
-            evidence = noting(evidence, reference_cached=recording.was_cached)
-            evidence = replace(evidence, manifest=recording.manifest)
+        with ref.recording() as recording:
+            evidence = recorded(evidence, ref, recording)
             vocabulary = Vocabulary(ref.checkpoint.folder, trusts_code=trusts_code)
             follow = ref.follow if isinstance(ref, LiveReference) else None
             with showing_progress("server", enabled=chosen.progress) as update:

@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import Any, Generic, TypeVar
 
+from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._diagnosis.evidence import Evidence
 from quantcheck._diagnosis.judge import judge
 from quantcheck._options.declared import Flags, Linting, OnEngines, OnReference, Workload
@@ -109,3 +110,16 @@ def asking(evidence: Evidence, source: str, prompts: list[Prompt], preset: Prese
     asked = {"source": source, "count": len(prompts), "preset": preset.name}
     asked["max_new_tokens"] = preset.max_new_tokens
     return replace(noting(evidence, prompts=asked), prompts=prompts)
+
+
+def identity(
+    checkpoint: Checkpoint, flags: EngineFlags, files: dict[str, str] | None = None
+) -> Model:
+    """`files` has their hashes, if they were read."""
+    return Model(
+        source=checkpoint.source,
+        revision=checkpoint.revision,
+        files=files or {},
+        weight_bytes=checkpoint.weight_bytes,
+        flags=flags.shown(),
+    )

@@ -18,8 +18,8 @@ from quantcheck._prompts.sources import source_name, with_prose
 from quantcheck._report import Report
 from quantcheck._workflows.bench import Bench, set_up
 from quantcheck._workflows.linting import damaged, release_at_hand
-from quantcheck._workflows.running import lint_first, measure, rerun, speculate
-from quantcheck._workflows.settings import Settings, asking, noting, preset_of, prompts_of, settle
+from quantcheck._workflows.running import examine, lint_first
+from quantcheck._workflows.settings import Settings, asking, preset_of, prompts_of, settle
 
 
 @takes(SmokeOptions)
@@ -52,15 +52,12 @@ def _checkpoint(
     try:
         checkpoint = read_checkpoint(locate(source, with_code=flags.trusts_code))
         held.enter_context(bench.standing_by(flags, preset))
-        evidence = lint_first(evidence, bench, gate, release, checkpoint)
+        evidence, lint = lint_first(evidence, bench, gate, release, checkpoint)
+        if evidence.halted:
+            return evidence
+        rows = with_prose(with_pictures(rows, preset, checkpoint, flags), preset)
+        rows = memory.fitted(rows, checkpoint, flags, bench.engine, bench.hardware)
+        job = bench.job("smoke", checkpoint, flags, preset, rows)
+        return examine(replace(evidence, prompts=rows), bench, job, gate, lint)
     except DamagedFileError as error:
         return damaged(evidence, error)
-    if evidence.halted:
-        return evidence
-    rows = with_pictures(rows, preset, checkpoint, flags)
-    rows = memory.fitted(with_prose(rows, preset), checkpoint, flags, bench.engine, bench.hardware)
-    evidence = noting(
-        replace(evidence, prompts=rows), quantized=bench.identify("quantized", checkpoint, flags)
-    )
-    job = bench.job("smoke", checkpoint, flags, preset, rows)
-    return speculate(rerun(measure(evidence, bench, job), bench, job, gate), bench, job)

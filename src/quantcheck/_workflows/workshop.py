@@ -172,7 +172,7 @@ class Workshop:
         if self._reference.shortage:
             raise UnmendableError(self._reference.shortage)
         try:
-            return self._held.enter_context(self._reference.recording(self._reference.identify()))
+            return self._held.enter_context(self._reference.recording())
         except EngineFailedError as failure:
             raise UnmendableError(f"the reference failed: {failure.crash.error}") from None
 

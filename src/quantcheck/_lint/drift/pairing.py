@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from quantcheck import _thresholds as thresholds
 from quantcheck._checkpoint.files import Checkpoint
+from quantcheck._checkpoint.hashes import Hashes
 from quantcheck._checkpoint.headers import WIDE_FLOATS, TensorInfo
 from quantcheck._checkpoint.side_parts import canonical
 from quantcheck._checkpoint.streaming import Reader, as_floats
@@ -20,9 +21,10 @@ Floats = NDArray[np.float32]
 
 
 class Pairing:
-    def __init__(self, reference: Checkpoint, ours: Reader, theirs: Reader) -> None:
+    def __init__(self, reference: Checkpoint, ours: Reader, theirs: Reader, hashes: Hashes) -> None:
+        """Tensors that `hashes` shows to be equal are not read."""
         self._tensors = {canonical(name): it for name, it in reference.tensors.items()}
-        self._ours, self._theirs = ours, theirs
+        self._ours, self._theirs, self._hashes = ours, theirs, hashes
 
     def change(self, name: str, tensor: TensorInfo) -> float | None:
         """Relative, over the rows that both have. None if they can't be compared."""
@@ -33,6 +35,8 @@ class Pairing:
             or tensor.shape[1:] != other.shape[1:]
         ):
             return None
+        if self._has_same_hash(canonical(name), tensor, other):
+            return 0.0
         difference = size = 0.0
         with np.errstate(over="ignore", invalid="ignore"):
             for after, before in self._blocks(canonical(name), tensor, other):
@@ -54,7 +58,8 @@ class Pairing:
             return False
         other = self._tensors[canonical(name)]
         if other.dtype == tensor.dtype:
-            if not tensor.elements or self._has_same_bits(canonical(name), tensor, other):
+            pair = (canonical(name), tensor, other)
+            if not tensor.elements or self._has_same_hash(*pair) or self._has_same_bits(*pair):
                 return True
             return self._offset_rounding(tensor) > 0 and self.change(name, tensor) == 0
         change = self.change(name, tensor)
@@ -71,6 +76,13 @@ class Pairing:
         if (gains.view(np.uint32) & 0xFFFF).any():
             return 0.0
         return float(np.square(gains * thresholds.DTYPE_ROUNDING, dtype=np.float64).sum())
+
+    def _has_same_hash(self, name: str, tensor: TensorInfo, other: TensorInfo) -> bool:
+        ours = self._hashes.of_tensor(tensor)
+        return bool(ours) and tensor.dtype == other.dtype and ours == self._their_hash(name, other)
+
+    def _their_hash(self, name: str, other: TensorInfo) -> str | None:
+        return self._hashes.of_tensor(other)
 
     def _has_same_bits(self, name: str, tensor: TensorInfo, other: TensorInfo) -> bool:
         return all(

@@ -18,6 +18,7 @@ from safetensors.numpy import load_file, save_file
 from quantcheck import _thresholds as thresholds
 from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._checkpoint.formats.base import Format
+from quantcheck._checkpoint.hashes import Hashes
 from quantcheck._checkpoint.headers import WIDE_FLOATS, TensorInfo
 from quantcheck._checkpoint.side_parts import canonical
 from quantcheck._checkpoint.streaming import Reader
@@ -55,12 +56,15 @@ def sketch(block: Floats) -> Floats:
 
 
 class SketchedPairing(Pairing):
-    def __init__(self, reference: Checkpoint, ours: Reader, path: Path) -> None:
-        super().__init__(reference, ours, ours)
+    def __init__(self, reference: Checkpoint, ours: Reader, path: Path, hashes: Hashes) -> None:
+        super().__init__(reference, ours, ours, hashes)
         self._sketches = load_file(path)
 
     def change(self, name: str, tensor: TensorInfo) -> float | None:
         return super().change(name, tensor) if canonical(name) in self._sketches else None
+
+    def _their_hash(self, name: str, other: TensorInfo) -> str | None:
+        return bytes(self._sketches.get(_DIGEST + name, b"")).hex()
 
     def _has_same_bits(self, name: str, tensor: TensorInfo, other: TensorInfo) -> bool:
         if _DIGEST + name in self._sketches:
@@ -84,11 +88,16 @@ class SketchedPairing(Pairing):
 
 
 @contextmanager
-def paired(quantized: Checkpoint, reference: Checkpoint) -> Iterator[Pairing]:
+def paired(
+    quantized: Checkpoint, reference: Checkpoint, hashes: Hashes | None
+) -> Iterator[Pairing]:
     """With the reference's weights, or with what a recording keeps of them."""
     with Reader(quantized) as ours, Reader(reference) as theirs:
-        path = reference.sketches
-        yield SketchedPairing(reference, ours, path) if path else Pairing(reference, ours, theirs)
+        path, hashes = reference.sketches, hashes or Hashes(None)
+        if path:
+            yield SketchedPairing(reference, ours, path, hashes)
+        else:
+            yield Pairing(reference, ours, theirs, hashes)
 
 
 def _digest(tensor: TensorInfo, reader: Reader) -> Any:
