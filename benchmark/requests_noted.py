@@ -1,4 +1,7 @@
-"""quantcheck's child process, which also writes vLLM's settings and requests to NOTED_REQUESTS."""
+"""quantcheck's child process, which also writes vLLM's settings and requests to NOTED_REQUESTS.
+
+To NOTED_READS go the tensors that it reads beside the engine's load, in a dense model.
+"""
 
 import json
 import os
@@ -7,20 +10,25 @@ from dataclasses import asdict
 from pathlib import Path
 
 
-def note(value):
-    with open(os.environ["NOTED_REQUESTS"], "a") as file:
+def note(value, where="NOTED_REQUESTS"):
+    with open(os.environ[where], "a") as file:
         print(json.dumps(value), file=file)
 
 
 def main():
     os.environ["TORCH_COMPILE_DISABLE"] = "1"
     from quantcheck._engines.vllm_engine import engine
-    from quantcheck._measure import child
+    from quantcheck._measure import child, stored
 
     arguments, run = engine.EngineArgs, engine.VllmEngine.run
     engine.EngineArgs = lambda **settings: note(settings) or arguments(**settings)
     engine.VllmEngine.run = lambda it, requests, on_step: (
         note(list(map(asdict, requests))) or run(it, requests, on_step)
+    )
+    read = stored.read_projection
+    stored.read_projection = lambda module, tensors, *rest: (
+        note([(str(it.file), it.bytes) for it in tensors.values()], "NOTED_READS")
+        or read(module, tensors, *rest)
     )
     child.main(Path(sys.argv[1]))
 

@@ -1,6 +1,7 @@
 """A whole comparison against bare vLLM runs of the same requests."""
 
 import hashlib
+import json
 import os
 import sys
 from collections import Counter
@@ -27,8 +28,8 @@ def section(scratch, args):
     return [
         "`compare` on a model and its W8A8 copy, start-up included, once each. The bare runs make "
         "the same prefill, replay, decode and generation requests through `vllm.LLM`, with no "
-        "hooks, probes or lint. The last column has the bytes that hashing, lint and coverage "
-        "read, over the weights' size.",
+        "hooks, probes or lint. The last column has the bytes that are read beside the "
+        "engine's own load, over the weights' size.",
         "",
         *table(
             (*headers, "Read of REF, QUANT"),
@@ -38,7 +39,7 @@ def section(scratch, args):
 
 
 def _figures(scratch, models, preset):
-    with _counting_bytes() as read:
+    with _counting_bytes(scratch / "reads.jsonl") as read:
         notes = _note_requests(scratch, models, preset)
     shares = [
         sum(n for it, n in read.items() if it.resolve() in files)
@@ -60,7 +61,8 @@ def _figures(scratch, models, preset):
 
 
 @contextmanager
-def _counting_bytes():
+def _counting_bytes(childs):
+    childs.write_text("")
     read, blocks, digest = Counter(), Reader.blocks, hashlib.file_digest
 
     def counted_blocks(reader, tensor, *rest):
@@ -75,8 +77,12 @@ def _counting_bytes():
     with (
         patch.object(Reader, "blocks", counted_blocks),
         patch("hashlib.file_digest", counted_digest),
+        patch.dict(os.environ, NOTED_READS=str(childs)),
     ):
         yield read
+    for line in childs.read_text().splitlines():
+        for path, count in json.loads(line):
+            read[Path(path)] += count
 
 
 def _note_requests(scratch, models, preset):
