@@ -1,5 +1,6 @@
 """The command line: parse options, call the API, show the report."""
 
+import gc
 import os
 import signal
 import sys
@@ -16,9 +17,12 @@ from quantcheck._errors import QuantcheckError, blaming_the_machine, describe
 from quantcheck._render.text import printable
 
 _NO_REPORT = 2
+# Imports make millions of objects that never die, and each collection walks them again.
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
 
 def main() -> None:
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     for name in ("SIGTERM", "SIGHUP"):
         # Unless it is ignored, as under nohup.
         if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) is signal.SIG_DFL:

@@ -65,15 +65,29 @@ def record_profiles(
             continue
         mix = torch.randn(inner, SUMS_ACROSS, generator=torch.Generator().manual_seed(0))
         frame = _Frame(_gain(session, mixture), mix, recorded["sketch"][:, :SUMS_ACROSS])
-        profiles: dict[str, list[Tensor]] = {}
-        for expert in range(mixture.experts):
-            weights = stored.weights(expert, width, inner, reading) or {}
-            for role, matrix in frame.matrices(weights).items():
-                profiles.setdefault(role, []).append(frame.profile(matrix).packed())
-        if all(len(it) == mixture.experts for it in profiles.values()):
+        if profiles := _profiles(stored, reading, frame, mixture.experts):
             recorded[f"mix/{site}"] = mix
-            recorded |= {f"{role}/{site}": torch.stack(it) for role, it in profiles.items()}
+            recorded |= {f"{role}/{site}": it for role, it in profiles.items()}
     files.write("experts", recorded)
+
+
+def _profiles(
+    stored: StoredExperts, reading: Reading, frame: _Frame, experts: int
+) -> dict[str, Tensor]:
+    """By role, a row for each expert. Empty unless every expert has every role."""
+    inner, width = len(frame.inner_mix), len(frame.stream_mix)
+    found: dict[str, Tensor] = {}
+    for expert in range(experts):
+        matrices = frame.matrices(stored.weights(expert, width, inner, reading) or {})
+        rows = {role: frame.profile(it).packed() for role, it in matrices.items()}
+        if expert == 0:
+            # Rows that were kept one by one would lie among the freed matrices, and pin them.
+            found = {role: it.repeat(experts, 1) for role, it in rows.items()}
+        if rows.keys() != found.keys():
+            return {}
+        for role, row in rows.items():
+            found[role][expert] = row
+    return found
 
 
 def compare_profiles(

@@ -45,6 +45,8 @@ class Starter:
         patience = self.checkpoint.weight_bytes / _SLOWEST_LOAD_BYTES_PER_SECOND
         self._send(stage="starting the engine", extra_seconds=patience)
         launch = _launch(self._job, self.checkpoint, prompt_ids, albums)
+        # vLLM collects garbage as it starts, and would walk all that was imported.
+        gc.freeze()
         engine = _start_engine(self._job, launch, self.tokenizer)
         session = Session(engine, self.tokenizer, launch.context, self._send)
         gc.freeze()

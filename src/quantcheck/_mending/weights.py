@@ -57,13 +57,15 @@ class Weights:
     def widen(self, code: str, modules: list[str]) -> None:
         """Each is a projection, or holds some, as a layer's experts do."""
         donor, named = self._donor(), list[str]()
-        for outer in modules:
-            if not (within := self._within(outer)):
-                raise UnmendableError(f"{outer} holds no projection that could be restored")
-            for name in (it for it in within if it not in self._draft.widened):
-                named += self._widen(donor.group(name))
-        if named:
-            self._draft.note(code, "Restored in 16 bits from the reference.", named)
+        try:
+            for outer in modules:
+                if not (within := self._within(outer)):
+                    raise UnmendableError(f"{outer} holds no projection that could be restored")
+                for name in (it for it in within if it not in self._draft.widened):
+                    named += self._widen(donor.group(name))
+        finally:
+            if named:
+                self._draft.note(code, "Restored in 16 bits from the reference.", named)
 
     def unmix(self, finding: Finding, modules: list[str]) -> None:
         """A fused group that is stored in two ways, and not only declared so."""

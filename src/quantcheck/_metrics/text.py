@@ -3,6 +3,7 @@
 import unicodedata
 import zlib
 from collections import Counter
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,8 @@ class Loop(NamedTuple):
     length: int
 
 
+# The judge asks several times of each answer.
+@lru_cache(maxsize=1024)
 def longest_loop(text: str, *, least_repeats: int = 3, longest_period: int = 400) -> Loop:
     """The longest stretch in which one piece repeats, wherever in the text it lies."""
     codes, best = np.fromiter(map(ord, text), np.int32), Loop("", 0)

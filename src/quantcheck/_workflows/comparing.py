@@ -31,7 +31,7 @@ from quantcheck._workflows.references import (
     require_comparable,
 )
 from quantcheck._workflows.running import examine, halted, lint_first
-from quantcheck._workflows.settings import settle
+from quantcheck._workflows.settings import preset_of, settle
 
 
 @takes(CompareOptions)
@@ -58,23 +58,22 @@ def compare(given: CompareOptions) -> Report:
     chosen, gate = settings.chosen, settings.gate
     release, baseline = release_at_hand(chosen), load_baseline(gate.baseline)
     bench = set_up(chosen.engine, progress=chosen.progress, no_cache=chosen.no_cache)
-    ref, settings = reference_of(models[0], bench, settings)
-    place = locate(models[1], with_code=settings.flags.trusts_code)
-    evidence = opening(
-        settings.opening(["compare", *models], models[1], bench.engine), ref, baseline
-    )
-
-    try:
-        quant = read_checkpoint(place)
-        require_related(ref.checkpoint, quant)
-        with bench.standing_by(settings.flags, ref.preset):
+    with bench.standing_by(settings.flags, preset_of(chosen)):
+        ref, settings = reference_of(models[0], bench, settings)
+        place = locate(models[1], with_code=settings.flags.trusts_code)
+        evidence = opening(
+            settings.opening(["compare", *models], models[1], bench.engine), ref, baseline
+        )
+        try:
+            quant = read_checkpoint(place)
+            require_related(ref.checkpoint, quant)
             evidence, lint = lint_first(
                 evidence, bench, gate, release, quant, ref.checkpoint, ref.shortage
             )
             if not evidence.halted:
                 evidence = _run(evidence, bench, ref, quant, gate, lint)
-    except DamagedFileError as error:
-        evidence = damaged(evidence, error)
+        except DamagedFileError as error:
+            evidence = damaged(evidence, error)
     return settings.report(evidence)
 
 
