@@ -2,6 +2,7 @@
 
 import os
 
+from benchmark.bare import bare_cost, note_requests
 from benchmark.timing import command_cost, growth, table
 from zoo import short, tiny
 from zoo.editing import Copy
@@ -16,9 +17,13 @@ def section(scratch, _):
     return [
         f"`compare` with an empty cache on three short prompts, once each, on four random layers "
         f"with {FEW} and {MANY} experts each and their W8A8 copies. Memory is the largest "
-        "process's, less the reference's weights.",
+        "process's, less the reference's weights. It counts the pages of files that are mapped. "
+        "The last column is the same figure for the same requests in bare vLLM.",
         "",
-        *table(("Weights, MiB", "Seconds", "Peak MiB beyond them"), [map(growth, few, many)]),
+        *table(
+            ("Weights, MiB", "Seconds", "Peak MiB beyond them", "...in bare vLLM"),
+            [map(growth, few, many)],
+        ),
     ]
 
 
@@ -30,5 +35,7 @@ def _compare(folder, experts):
     weights = sum(it.nbytes for it in copy.tensors.values()) / 2**20
     copy.in_int8(r".*_proj")
     words = (*short.flags(folder), *tiny.ANY_LOSS, "--config", os.devnull)
-    spent = command_cost("compare", model, copy.save(folder / "w8a8"), *words)
-    return weights, spent.seconds, spent.mebibytes - weights
+    words = ("compare", model, copy.save(folder / "w8a8"), *words)
+    spent = command_cost(*words)
+    bare = max(bare_cost(it).mebibytes for it in note_requests(folder, words))
+    return weights, spent.seconds, spent.mebibytes - weights, bare - weights

@@ -3,19 +3,21 @@
 import hashlib
 import json
 import os
-import sys
+import shutil
 from collections import Counter
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
+from statistics import median
 from unittest.mock import patch
 
-import quantcheck
-from benchmark.timing import command_cost, cost, table
+from benchmark.bare import bare_cost, note_requests
+from benchmark.timing import command_cost, table
 from quantcheck._checkpoint.streaming import Reader
-from quantcheck._engines.process import engine_environment, run_child
+from quantcheck._recording.cache import cache_folder
 from zoo import store, tiny
 
 TITLE = "A whole comparison"
+TURNS = 3
 
 
 def section(scratch, args):
@@ -26,10 +28,11 @@ def section(scratch, args):
     runs["Four random layers, `quick`"] = (toys, "quick")
     headers = ("Run", "Two bare runs, s", "`compare`", "One bare run, s", "Reference cached")
     return [
-        "`compare` on a model and its W8A8 copy, start-up included, once each. The bare runs make "
-        "the same prefill, replay, decode and generation requests through `vllm.LLM`, with no "
-        "hooks, probes or lint. The last column has the bytes that are read beside the "
-        "engine's own load, over the weights' size.",
+        "`compare` on a model and its W8A8 copy, start-up included. The bare runs make the same "
+        "prefill, replay, decode and generation requests through `vllm.LLM`, with no hooks, "
+        f"probes or lint. Each figure is the median of {TURNS} turns, and each ratio is taken "
+        "within a turn, with its range in brackets. The last column has the bytes that are read "
+        "beside the engine's own load, over the weights' size.",
         "",
         *table(
             (*headers, "Read of REF, QUANT"),
@@ -39,24 +42,31 @@ def section(scratch, args):
 
 
 def _figures(scratch, models, preset):
+    words = ("compare", *models, "--preset", preset, "--config", os.devnull, *tiny.ANY_LOSS)
     with _counting_bytes(scratch / "reads.jsonl") as read:
-        notes = _note_requests(scratch, models, preset)
+        notes = note_requests(scratch, words)
     shares = [
         sum(n for it, n in read.items() if it.resolve() in files)
         / sum(it.stat().st_size for it in files)
         for files in ([it.resolve() for it in folder.glob("*.safetensors")] for folder in models)
     ]
-    env = engine_environment() | {"TORCH_COMPILE_DISABLE": "1"}
-    replay = (sys.executable, "-m", "benchmark.requests_again")
-    bare = [cost(*replay, path, env=env).seconds for path in notes]
-    words = ("compare", *models, "--preset", preset, "--config", os.devnull, *tiny.ANY_LOSS)
-    first, cached = (command_cost(*words).seconds for _ in range(2))
+    two, cold, one, cached = zip(*(_turn(words, *notes) for _ in range(TURNS)), strict=True)
+    return (*_cells(two, cold), *_cells(one, cached), ", ".join(f"{it:.2f}" for it in shares))
+
+
+def _turn(words, references_note, quants_note):
+    """Each `compare` runs next to the bare runs that it is held against."""
+    shutil.rmtree(cache_folder(), ignore_errors=True)
+    reference, cold = bare_cost(references_note).seconds, command_cost(*words).seconds
+    quant, cached = bare_cost(quants_note).seconds, command_cost(*words).seconds
+    return reference + quant, cold, quant, cached
+
+
+def _cells(bare, ours):
+    ratios = sorted(mine / theirs for theirs, mine in zip(bare, ours, strict=True))
     return (
-        f"{sum(bare):.0f}",
-        f"{first:.0f} (×{first / sum(bare):.2f})",
-        f"{bare[-1]:.0f}",
-        f"{cached:.0f} (×{cached / bare[-1]:.2f})",
-        ", ".join(f"{it:.2f}" for it in shares),
+        f"{median(bare):.0f}",
+        f"×{median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})",
     )
 
 
@@ -83,22 +93,3 @@ def _counting_bytes(childs):
     for line in childs.read_text().splitlines():
         for path, count in json.loads(line):
             read[Path(path)] += count
-
-
-def _note_requests(scratch, models, preset):
-    """A comparison that is not timed, and leaves a file of requests for each engine."""
-    notes = []
-
-    def noting(module, job, log, **keywords):
-        notes.append(scratch / f"requests-{len(notes)}.jsonl")
-        notes[-1].write_text("")
-        with patch.dict(os.environ, NOTED_REQUESTS=str(notes[-1])):
-            return run_child("benchmark.requests_noted", job, log, **keywords)
-
-    with (
-        patch("quantcheck._measure.job.run_child", noting),
-        patch("quantcheck._workflows.bench.standing_by", nullcontext),
-    ):
-        quiet = {"config": os.devnull, "progress": False}
-        quantcheck.compare(*models, preset=preset, max_kl=1e6, no_cache=True, **quiet)
-    return notes

@@ -1,0 +1,36 @@
+"""A comparison's requests through bare vLLM, with no hooks, probes or lint."""
+
+import os
+import sys
+from contextlib import nullcontext
+from unittest.mock import patch
+
+from benchmark.timing import cost
+from quantcheck._engines.process import engine_environment, run_child
+from zoo.warm import in_this_process
+
+
+def note_requests(scratch, words):
+    """Runs the command, untimed. Gives a file of settings and requests for each of its engines."""
+    notes = []
+
+    def noting(module, job, log, **keywords):
+        notes.append(scratch / f"requests-{len(notes)}.jsonl")
+        notes[-1].write_text("")
+        with patch.dict(os.environ, NOTED_REQUESTS=str(notes[-1])):
+            return run_child("benchmark.requests_noted", job, log, **keywords)
+
+    with (
+        patch("quantcheck._measure.job.run_child", noting),
+        patch("quantcheck._workflows.bench.standing_by", nullcontext),
+        patch.dict(os.environ, NOTED_READS=os.getenv("NOTED_READS", os.devnull)),
+    ):
+        done = in_this_process([*map(str, words), "--no-cache"])
+    if done.returncode:
+        raise RuntimeError(f"{words} failed:\n{done.stdout}{done.stderr}")
+    return notes
+
+
+def bare_cost(note):
+    env = engine_environment() | {"TORCH_COMPILE_DISABLE": "1"}
+    return cost(sys.executable, "-m", "benchmark.requests_again", note, env=env)
