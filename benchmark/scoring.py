@@ -18,7 +18,7 @@ from zoo import store
 TITLE = "Scoring"
 # What scoring adds follows the head's share of a model: a fifth, a sixth and a sixteenth in these.
 MODELS = (store.MODEL, "allenai/OLMo-2-0425-1B-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct")
-REPEATS, ROWS, LENGTH = 2, 2, 512
+REPEATS, ROWS, LENGTH = 3, 2, 512
 # vLLM builds a Python object for every word of the vocabulary at every position.
 FULL_LOGPROBS_TOKENS = 64
 
@@ -31,7 +31,7 @@ def section(scratch, _):
     return [
         f"{ROWS} sequences of {LENGTH} tokens in bf16, with one engine for each model; the best of "
         f"{REPEATS} turns. Scoring is the prefill with the peaks of every module, the self-check, "
-        "sending the reference's head, both models' logits, exact KL and the other token "
+        "mapping the reference's head, both models' logits, exact KL and the other token "
         f"statistics. `prompt_logprobs=-1` had {FULL_LOGPROBS_TOKENS} tokens, once. Each cell is "
         "ms a token, and its ratio to prefill and head.",
         "",

@@ -54,7 +54,8 @@ def test_the_pretence_raises_where_a_gpu_would():
                 mistake()
 
 
-def test_no_instrument_mixes_devices(compare_here, calls, changed, tmp_path):
+def test_no_instrument_mixes_devices(compare_here, calls, changed, tmp_path, monkeypatch):
+    monkeypatch.setattr("quantcheck._capture.same_file.SameFile.is_here", lambda _: False)
     model = tiny.build("qwen2_moe", tmp_path / "model", tiny.byte_tokenizer(), vocab_size=512)
     module = "model.layers.1.self_attn.o_proj"
     broken = changed(model, lambda copy: copy.multiply(module, 1.5))

@@ -8,6 +8,7 @@ import torch
 from quantcheck._capture import rpc
 from quantcheck._capture.instrument import CALLS, Instrument
 from quantcheck._capture.replies import Probed
+from quantcheck._capture.same_file import SameFile
 from quantcheck._errors import UnmeasurableError
 from quantcheck._schema.measurements import NormChange
 
@@ -32,3 +33,15 @@ def test_a_workers_error_skips_the_check():
 def test_every_call_has_types_that_can_cross(name):
     for kind in get_type_hints(CALLS[name]).values():
         assert msgspec.msgpack.decode(b"\xc0", type=kind | None) is None
+
+
+def test_another_file_at_the_drivers_path_is_not_taken_for_its_own(tmp_path):
+    path, other = tmp_path / "head", tmp_path / "other"
+    path.write_text("ours")
+    other.write_text("else")
+    sent = msgspec.msgpack.decode(rpc.pack(SameFile.at(path)), type=SameFile)
+    assert sent.is_here()
+    other.replace(path)
+    assert not sent.is_here()
+    path.unlink()
+    assert not sent.is_here()

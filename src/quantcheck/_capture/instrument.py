@@ -5,6 +5,7 @@ from contextlib import closing
 from typing import Any, Literal
 
 import torch
+from safetensors.torch import load_file
 from torch import Tensor
 
 from quantcheck._capture import experts, probing, streams
@@ -16,6 +17,7 @@ from quantcheck._capture.probe_recording import record_probes
 from quantcheck._capture.prober import Prober
 from quantcheck._capture.ranges import RangeTap
 from quantcheck._capture.replies import Finish, Probed, Stage, Tensors
+from quantcheck._capture.same_file import SameFile
 from quantcheck._capture.scoring import TOKENS_AT_ONCE, StoredHead, score_blocks
 from quantcheck._capture.shortcut import Shortcut
 from quantcheck._capture.substitutes import Substitutes
@@ -76,8 +78,8 @@ class Instrument:
     def handle(self, call: Callable[..., Any], arguments: dict[str, Any]) -> Any:
         with torch.inference_mode():
             reply = call(self, **arguments)
-        # A stage's ranks give the same answer, but for what each has seen of its own shard.
-        is_own = call in (Instrument.end, Instrument.ranges)
+        # A stage's ranks give the same answer, but for what each has seen of its shard or its disk.
+        is_own = call in (Instrument.end, Instrument.ranges, Instrument.map_head)
         return reply if self._host.speaks or is_own else None
 
     def describe(self) -> Stage:
@@ -93,6 +95,12 @@ class Instrument:
 
     def ignore_residual(self) -> None:
         self._anatomy.has_stale_residual = True
+
+    def map_head(self, file: SameFile) -> bool:
+        """False on a machine that lacks the file, which then needs `hold_head`."""
+        if is_here := file.is_here():
+            self._reference_head = load_file(file.path)
+        return is_here
 
     def hold_head(self, name: str, block: Tensor) -> None:
         self._reference_head[name] = block
@@ -264,14 +272,17 @@ class Instrument:
             return self._logits((rows or [])[block])
 
         def blocks() -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+            expected = None
             for start in range(0, len(targets), TOKENS_AT_ONCE):
                 block = slice(start, start + TOKENS_AT_ONCE)
-                expected = own = own_logits(block)
+                own = own_logits(block)
                 if watch_range:
                     self._ranges.add(sites.HEAD, own, may_be_masked=True)
-                if reference is not None:
+                if reference is None:
+                    expected = own
+                else:
                     hidden, finish = reference
-                    expected = self._stored_head(finish).logits(hidden[block].to(device))
+                    expected = self._stored_head(finish).logits(hidden[block].to(device), expected)
                 yield expected, own, torch.tensor(targets[block], device=device)
 
         return score_blocks(blocks())

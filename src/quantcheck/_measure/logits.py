@@ -8,6 +8,7 @@ from torch import Tensor
 
 from quantcheck import _thresholds as thresholds
 from quantcheck._capture.instrument import Instrument, Tap
+from quantcheck._capture.same_file import SameFile
 from quantcheck._engines.interface import Request
 from quantcheck._errors import UnmeasurableError
 from quantcheck._measure import planning
@@ -108,6 +109,9 @@ def record_head(session: Session, manifest: Manifest, files: TensorFiles, hidden
 
 
 def send_head(session: Session, files: TensorFiles) -> None:
+    """Workers that can map its file share one copy of it, and need nothing sent."""
+    if all(session.ask_all(Instrument.map_head, file=SameFile.at(files.path("head")))):
+        return
     for name, block in files.each("head"):
         session.ask_all(Instrument.hold_head, name=name, block=block)
 

@@ -14,19 +14,19 @@ class TensorFiles:
 
     def write(self, name: str, tensors: dict[str, Tensor]) -> None:
         own = {key: tensor.contiguous().clone() for key, tensor in tensors.items()}
-        save_file(own, self._path(name))
+        save_file(own, self.path(name))
 
     def has(self, name: str) -> bool:
-        return self._path(name).exists()
+        return self.path(name).exists()
 
     def read(self, name: str) -> dict[str, Tensor]:
         return dict(self.each(name))
 
     def each(self, name: str) -> Iterator[tuple[str, Tensor]]:
         """One tensor at a time, for files that are large."""
-        with safe_open(self._path(name), framework="pt") as file:
+        with safe_open(self.path(name), framework="pt") as file:
             for key in file.keys():  # noqa: SIM118
                 yield key, file.get_tensor(key)
 
-    def _path(self, name: str) -> Path:
+    def path(self, name: str) -> Path:
         return self._folder / f"{name}.safetensors"
