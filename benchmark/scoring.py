@@ -79,15 +79,12 @@ def _seconds_a_token(recording):
     from quantcheck._measure.session import Session
     from quantcheck._options.flags import EngineFlags
     from quantcheck._recording.store import read_manifest
-    from quantcheck._recording.tensors import TensorFiles
-    from quantcheck._schema.measurements import Measurements
 
     manifest, tokens = read_manifest(recording), ROWS * LENGTH
     flags = EngineFlags(extra=("--max-logprobs", "-1"))
-    engine = VllmEngine(
-        Launch(read_checkpoint(locate(manifest.reference.source)), flags, LENGTH + 64, 2 * tokens)
-    )
-    session = Session(engine, None, LENGTH + 64, lambda **_: None)
+    checkpoint = read_checkpoint(locate(manifest.reference.source))
+    engine = VllmEngine(launch := Launch(checkpoint, flags, LENGTH + 64, 2 * tokens))
+    session = Session(engine, launch, None, lambda **_: None).against(manifest, recording)
     # As a run does, once its engine has started.
     gc.freeze()
     (model,) = engine.core.apply_model(lambda it: it)
@@ -108,9 +105,7 @@ def _seconds_a_token(recording):
     passes = {
         "prefill": lambda: session.run([Request(it.token_ids) for it in manifest.sequences]),
         "head": head,
-        "scoring": lambda: measure_scores(
-            session, manifest, TensorFiles(recording), Measurements(engine=session.info)
-        ),
+        "scoring": lambda: measure_scores(session),
     }
     runs = [{name: _timed(it) / tokens for name, it in passes.items()} for _ in range(REPEATS)]
     best = {name: min(run[name] for run in runs) for name in passes}

@@ -19,30 +19,29 @@ from quantcheck._measure.conventions import find_conventions
 from quantcheck._measure.generation import generate
 from quantcheck._measure.job import Job
 from quantcheck._measure.probes import find_basis
+from quantcheck._measure.session import Session
 from quantcheck._measure.spelling import spell_all
 from quantcheck._measure.tasks import Starter
 from quantcheck._mending.donor import Donor
-from quantcheck._metrics.alignment import StreamMap
 from quantcheck._prompts.encode import encode_to_fit
 from quantcheck._prompts.rows import Prompt
 from quantcheck._recording.manifest import Manifest
 from quantcheck._recording.store import read_manifest
-from quantcheck._recording.tensors import TensorFiles
 from quantcheck._schema.measurements import Answer as Said
 from quantcheck._schema.measurements import Measurements
 
 # Unless --max-model-len says otherwise, a prompt may have this many tokens.
 _LONGEST_PROMPT = 4096
+_OF_THE_MODEL = {"reference", "engine", "head_finish", "kl_floor"}
 
 
 class Desk:
     def __init__(self, job: Job, send: Callable[..., None]) -> None:
         assert job.recording is not None
-        self._job, self._files = job, TensorFiles(job.recording)
-        self._manifest, starter = read_manifest(job.recording), Starter(job, send)
-        self._checkpoint = starter.checkpoint
+        self._job, manifest, starter = job, read_manifest(job.recording), Starter(job, send)
         self._preset = job.preset.model_copy(update={"sampled_answers": 0})
-        self._session = starter.start([*self._manifest.prompt_ids, [0] * _LONGEST_PROMPT])
+        started = starter.start([*manifest.prompt_ids, [0] * _LONGEST_PROMPT])
+        self._session = started.against(manifest, job.recording)
         self._begun: tuple[Prompt, list[int], list[Said]] | None = None
         if not job.streamed:
             find_conventions(self._session)
@@ -57,7 +56,9 @@ class Desk:
                     self._begun = (message.prompt, *self._generated(message.prompt))
                 return None
             case Follow():
-                return self._follow(read_manifest(message.folder), TensorFiles(message.folder))
+                return self._follow(
+                    self._aligned.against(read_manifest(message.folder), message.folder)
+                )
             case Restore():
                 return self._restorer.what_if(message.globs)
             case BuyBack():
@@ -70,58 +71,52 @@ class Desk:
             session.tokenizer,
             context=session.context,
             new_tokens=preset.max_new_tokens,
-            vocabulary=self._checkpoint.size("vocab_size"),
+            vocabulary=session.checkpoint.size("vocab_size"),
         )
         return ids, [] if self._job.streamed else generate(session, [prompt], [ids], preset)
 
     def _answer(self, asked: Answer) -> Measurements:
-        session, prompts, preset = self._session, [asked.prompt], self._preset
-        ids, answers = self._generated(asked.prompt)
+        prompts, (ids, answers) = [asked.prompt], self._generated(asked.prompt)
         sequences = planning.scored_sequences(prompts, [ids], answers)
-        swept = logits.checked_prefill(session, sequences, ["record_layers"])
-        hidden, files = session.take(swept, ["hidden"])["hidden"], TensorFiles(asked.folder)
-        files.write("hidden-0", {"hidden": hidden[planning.scored_rows(sequences)[0]]})
-        tracing.keep_streams(session, files, swept, sequences)
-        kept = self._manifest.model_dump(include={"reference", "engine", "head_finish", "kl_floor"})
+        kept = self._session.manifest.model_dump(include=_OF_THE_MODEL)
         own = {"prompts": prompts, "prompt_ids": [ids], "answers": answers, "sequences": sequences}
-        manifest = Manifest(preset=preset, **kept, **own)
+        manifest = Manifest(preset=self._preset, **kept, **own)
+        session = self._session.against(manifest, asked.folder)
+        swept = logits.checked_prefill(session, sequences, ["record_layers"])
+        logits.keep_hidden(session, session.take(swept, ["hidden"])["hidden"], sequences, 0)
+        tracing.keep_streams(session, swept, sequences)
         (asked.folder / MANIFEST).write_text(manifest.model_dump_json(), encoding="utf-8")
-        return Measurements(engine=session.info)
+        return session.found
 
-    def _follow(self, manifest: Manifest, files: TensorFiles) -> Measurements:
-        session, (sequence,), basis = self._session, manifest.sequences, self._basis
+    def _follow(self, session: Session) -> Measurements:
+        manifest, found, (sequence,) = session.manifest, session.found, session.manifest.sequences
         if len(sequence.token_ids) >= session.context:
             raise QuantcheckError(f"That is over QUANT's context of {session.context:,} tokens.")
-        found = Measurements(engine=session.info)
         if self._begun and self._begun[:2] == (*manifest.prompts, *manifest.prompt_ids):
             found.answers = self._begun[2]
         else:
-            answer_as_users_ask(session, manifest, found)
+            answer_as_users_ask(session)
         swept = logits.checked_prefill(session, [sequence], ["record_layers"])
-        rows, targets = planning.scored_rows([sequence])
-        scored = logits.score(
-            session, manifest, files.read("hidden-0")["hidden"], targets, rows=rows
-        )
-        found.scores, streams = logits.by_prompt([sequence], scored), files.read("traced-0")
-        ids, scores = sequence.token_ids, found.scores[0]
-        found.traces = [tracing.trace(session, ids, swept, streams, basis, scores)]
+        found.scores = logits.scores_of(session, [sequence], 0)
+        streams = session.files.read("traced-0")
+        found.traces = [tracing.trace(session, sequence.token_ids, swept, streams, found.scores[0])]
         spell_all(session.tokenizer, [sequence], [], found)
         return found
 
     @cached_property
-    def _basis(self) -> StreamMap:
+    def _aligned(self) -> Session:
         """With this, QUANT is ready to be held against the recording."""
         for check in ("logits", "layers", "probes"):
-            if why := self._manifest.skipped.get(check):
+            if why := self._session.manifest.skipped.get(check):
                 raise UnmeasurableError(why)
-        logits.send_head(self._session, self._files)
-        return find_basis(self._session, self._manifest, self._files)[0]
+        logits.send_head(self._session)
+        find_basis(self._session)
+        return self._session
 
     @cached_property
     def _restorer(self) -> Restorer:
-        job = self._job
+        job, session, manifest = self._job, self._aligned, self._session.manifest
         assert job.reference_folder is not None
-        reference = read_checkpoint(Located(self._manifest.reference.source, job.reference_folder))
-        survey = survey_of(self._checkpoint, reference, trusts_code=job.flags.trusts_code)
-        donor = Donor(survey, reference, self._manifest, self._files)
-        return Restorer(self._session, self._manifest, self._files, donor, self._basis)
+        reference = read_checkpoint(Located(manifest.reference.source, job.reference_folder))
+        survey = survey_of(session.checkpoint, reference, trusts_code=job.flags.trusts_code)
+        return Restorer(session, Donor(survey, reference, manifest, session.files))

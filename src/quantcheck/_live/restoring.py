@@ -13,14 +13,11 @@ from quantcheck._capture.replies import Tensors
 from quantcheck._errors import QuantcheckError, UnmeasurableError
 from quantcheck._lint.survey import Unit
 from quantcheck._live.messages import Restored
-from quantcheck._measure import logits, planning
+from quantcheck._measure import logits
 from quantcheck._measure.probes import probe_group
 from quantcheck._measure.session import Session
 from quantcheck._mending.donor import Donor, added_bytes
-from quantcheck._metrics.alignment import StreamMap
 from quantcheck._metrics.statistics import mean
-from quantcheck._recording.manifest import Manifest
-from quantcheck._recording.tensors import TensorFiles
 from quantcheck._schema import sites
 from quantcheck._schema.measurements import ProjectionFacts
 
@@ -30,16 +27,8 @@ Losses = dict[int, list[float]]
 
 
 class Restorer:
-    def __init__(
-        self,
-        session: Session,
-        manifest: Manifest,
-        files: TensorFiles,
-        donor: Donor,
-        basis: StreamMap,
-    ) -> None:
-        self.session, self.manifest, self.donor = session, manifest, donor
-        self._files, self._basis = files, basis
+    def __init__(self, session: Session, donor: Donor) -> None:
+        self.session, self.manifest, self.donor = session, session.manifest, donor
         self._held: set[str] = set()
         self._can_resume, self._remembered = dict[str, bool](), 0
         # By unit that has answered as the reference's: whether its rows go head by head.
@@ -93,12 +82,7 @@ class Restorer:
         for number, batch in enumerate(session.through("scoring", manifest.batches)):
             sequences = [manifest.sequences[index] for index in batch]
             self.prefill(str(number), [it.token_ids for it in sequences])
-            rows, targets = planning.scored_rows(sequences)
-            hidden = self._files.read(f"hidden-{number}")["hidden"]
-            kl = logits.score(session, manifest, hidden, targets, rows=rows)["kl"]
-            counts = [len(it.token_ids) - it.first_scored for it in sequences]
-            parts = zip(sequences, kl.split(counts), strict=True)
-            found |= {it.prompt: part.tolist() for it, part in parts}
+            found |= {it.prompt: it.kl for it in logits.scores_of(session, sequences, number)}
         return found
 
     def prefill(self, name: str, token_ids: list[list[int]]) -> None:
@@ -173,8 +157,7 @@ class Restorer:
 
     def _answers_rightly(self, facts: list[ProjectionFacts]) -> bool:
         group, own = sites.group_of(facts[0].site), {it.site for it in facts}
-        recorded = self.manifest.model_copy(update={"projections": facts})
-        probes = probe_group(self.session, recorded, self._files, group, self._basis.scale).probes
+        probes = probe_group(self.session, group, self.session.basis.scale, only=facts).probes
         return {it.site for it in probes if it.score.error < thresholds.RESTORED_ERROR} == own
 
     def _substitute_experts(self, unit: Unit) -> None:

@@ -1,6 +1,5 @@
 """The passes that need no reference."""
 
-from quantcheck._capture.instrument import Instrument
 from quantcheck._measure import logits, pictures, planning
 from quantcheck._measure.albums import Album
 from quantcheck._measure.conventions import find_conventions
@@ -19,7 +18,7 @@ def measure_alone(
     preset: Preset,
     album: Album,
 ) -> Measurements:
-    found = Measurements(engine=session.info)
+    found = session.found
     found.answers = generate(session, prompts, prompt_ids, preset)
     find_conventions(session)
     everything = planning.scored_sequences(prompts, prompt_ids, found.answers)
@@ -27,9 +26,7 @@ def measure_alone(
         for batch in session.through("scoring", planning.batches(everything)):
             sequences = [everything[index] for index in batch]
             logits.checked_prefill(session, sequences, ["ranges"]).require("ranges")
-            rows, targets = planning.scored_rows(sequences)
-            scored = session.ask(Instrument.score, targets=targets, rows=rows, watch_range=True)
-            found.scores += logits.by_prompt(sequences, scored)
+            found.scores += logits.scores_of(session, sequences, None, watch_range=True)
         found.ranges = session.ranges()
         session.ran("self-check", "range")
     if album:
@@ -41,5 +38,4 @@ def measure_alone(
             found.ranges = session.ranges()
             session.ran("images")
     found.spellings = spell(session.tokenizer, everything, found.scores)
-    found.checks = session.checks
     return found

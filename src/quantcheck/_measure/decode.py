@@ -5,42 +5,30 @@ from quantcheck._errors import UnmeasurableError
 from quantcheck._measure import logits, planning
 from quantcheck._measure.layers import Prefilled
 from quantcheck._measure.session import Session
-from quantcheck._recording.manifest import Manifest
-from quantcheck._recording.tensors import TensorFiles
 from quantcheck._schema.measurements import RAN, DecodeRun, not_applicable
 
 # Short enough that no engine splits the prefill, so that each call for logits is a step.
 _LONGEST_PROMPT = 48
 
 
-def measure_decode(
-    session: Session,
-    manifest: Manifest,
-    files: TensorFiles,
-    prefilled: Prefilled | None,
-) -> list[DecodeRun]:
+def measure_decode(session: Session, prefilled: Prefilled | None) -> None:
     """At batch 1 and at an odd batch. Without `prefilled`, the model is compiled and unhooked."""
-    most = manifest.preset.decode_steps
+    most = session.manifest.preset.decode_steps
     plans = [(1, max(1, most // 3)), (planning.ODD_BATCH, most)]
     runs = (
-        _decode(session, manifest, files, prefilled, batch, steps)
+        _decode(session, prefilled, batch, steps)
         for batch, steps in session.through("decoding", plans)
     )
     done, check = [run for run in runs if run is not None], "decode" if prefilled else "compiled"
     result = RAN if done else not_applicable("no sequence is long enough to decode")
-    session.checks.setdefault(check, result)
-    return done
+    session.found.checks.setdefault(check, result)
+    session.found.decode = done
 
 
 def _decode(
-    session: Session,
-    manifest: Manifest,
-    files: TensorFiles,
-    prefilled: Prefilled | None,
-    batch: int,
-    steps: int,
+    session: Session, prefilled: Prefilled | None, batch: int, steps: int
 ) -> DecodeRun | None:
-    replayed = manifest.replayed_ids()
+    replayed = session.manifest.replayed_ids()
     long_enough = [index for index, ids in enumerate(replayed) if 2 * len(ids) >= len(replayed[0])]
     chosen = [long_enough[request % len(long_enough)] for request in range(batch)]
     length = min(len(replayed[index]) for index in chosen)
@@ -65,10 +53,8 @@ def _decode(
     pairs = [(request, step) for request in range(batch) for step in range(1, steps + 1)]
     tokens = [request * (prompt + steps) + prompt + step - 1 for request, step in pairs]
     rows = [sources[token] for token in tokens]
-    hidden = files.read("replayed")["hidden"][rows]
-    kl = logits.score(session, manifest, hidden, [forced[r][s] for r, s in pairs], steps=pairs)[
-        "kl"
-    ]
+    hidden = session.files.read("replayed")["hidden"][rows]
+    kl = logits.score(session, hidden, [forced[r][s] for r, s in pairs], steps=pairs)["kl"]
     run = DecodeRun(
         batch=batch, steps=[step for _, step in pairs], kl=kl.tolist(), compiled=prefilled is None
     )

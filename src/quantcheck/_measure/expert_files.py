@@ -10,7 +10,6 @@ from torch.nn import functional
 
 from quantcheck import _thresholds as thresholds
 from quantcheck._capture.instrument import Instrument
-from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._checkpoint.formats import read_format
 from quantcheck._checkpoint.naming import Naming
 from quantcheck._checkpoint.stored_experts import (
@@ -21,11 +20,9 @@ from quantcheck._checkpoint.stored_experts import (
     stored_experts,
 )
 from quantcheck._measure.session import Session
-from quantcheck._metrics.alignment import StreamMap
 from quantcheck._metrics.profiles import SUMS_ACROSS, Profile, moved_factors, profile, score_profile
-from quantcheck._recording.manifest import Manifest, RecordedMixture
-from quantcheck._recording.tensors import TensorFiles
-from quantcheck._schema.measurements import Measurements, ProbeScore
+from quantcheck._recording.manifest import RecordedMixture
+from quantcheck._schema.measurements import ProbeScore
 
 _GATE, _UP, _DOWN = "gate_proj", "up_proj", "down_proj"
 _EXPERTS_TRIED = 3
@@ -52,12 +49,10 @@ class _Frame:
         return profile(matrix, self.inner_mix, self.stream_mix)
 
 
-def record_profiles(
-    session: Session, manifest: Manifest, files: TensorFiles, checkpoint: Checkpoint
-) -> None:
+def record_profiles(session: Session) -> None:
     """Only of a layer whose files, as they are read here, give the engine's own answers."""
-    recorded, width = files.read("experts"), manifest.width
-    for mixture, stored in _layers(session, manifest, checkpoint):
+    recorded, width = session.files.read("experts"), session.manifest.width
+    for mixture, stored in _layers(session):
         site, inner = mixture.site, stored.inner_width(width) or 0
         fits = {it: _fit(stored, it, inner, recorded, site) for it in stored.readings()}
         reading = max(fits, key=fits.__getitem__)
@@ -68,7 +63,7 @@ def record_profiles(
         if profiles := _profiles(stored, reading, frame, mixture.experts):
             recorded[f"mix/{site}"] = mix
             recorded |= {f"{role}/{site}": it for role, it in profiles.items()}
-    files.write("experts", recorded)
+    session.files.write("experts", recorded)
 
 
 def _profiles(
@@ -90,25 +85,18 @@ def _profiles(
     return found
 
 
-def compare_profiles(
-    session: Session,
-    manifest: Manifest,
-    files: TensorFiles,
-    checkpoint: Checkpoint,
-    basis: StreamMap,
-    into: Measurements,
-) -> None:
-    recorded = files.read("experts")
-    stream_mix = basis.turn(recorded["sketch"][:, :SUMS_ACROSS].T).T
-    for mixture, stored in _layers(session, manifest, checkpoint):
+def compare_profiles(session: Session) -> None:
+    recorded = session.files.read("experts")
+    stream_mix = session.basis.turn(recorded["sketch"][:, :SUMS_ACROSS].T).T
+    for mixture, stored in _layers(session):
         if (mix := recorded.get(f"mix/{mixture.site}")) is None:
             continue
-        frame = _Frame(_gain(session, mixture), mix, stream_mix, basis.scale)
-        layer = _Layer(mixture, stored, frame, recorded, basis.rotation is not None)
+        frame = _Frame(_gain(session, mixture), mix, stream_mix, session.basis.scale)
+        layer = _Layer(mixture, stored, frame, recorded, session.basis.rotation is not None)
         readings = stored.readings()
         reading = min(readings, key=layer.misfit) if readings[1:] else readings[0]
         for expert in range(mixture.experts):
-            into.expert_files |= layer.scores(expert, reading)
+            session.found.expert_files |= layer.scores(expert, reading)
 
 
 @dataclass(frozen=True, slots=True)
@@ -151,12 +139,10 @@ class _Layer:
         return statistics.fmean(errors or [2.0])
 
 
-def _layers(
-    session: Session, manifest: Manifest, checkpoint: Checkpoint
-) -> Iterator[tuple[RecordedMixture, StoredExperts]]:
-    naming, format = Naming(checkpoint), read_format(checkpoint)
-    for mixture in session.through("reading the experts' files", manifest.mixtures):
-        with stored_experts(checkpoint, naming.experts(mixture.site), format) as stored:
+def _layers(session: Session) -> Iterator[tuple[RecordedMixture, StoredExperts]]:
+    naming, format = Naming(session.checkpoint), read_format(session.checkpoint)
+    for mixture in session.through("reading the experts' files", session.manifest.mixtures):
+        with stored_experts(session.checkpoint, naming.experts(mixture.site), format) as stored:
             yield mixture, stored
 
 

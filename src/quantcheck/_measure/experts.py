@@ -7,11 +7,9 @@ from quantcheck._capture.instrument import Instrument
 from quantcheck._errors import UnmeasurableError
 from quantcheck._measure.session import Session, Swept
 from quantcheck._metrics.activations import error_and_gain
-from quantcheck._metrics.alignment import StreamMap
-from quantcheck._recording.manifest import Manifest, RecordedMixture
-from quantcheck._recording.tensors import TensorFiles
+from quantcheck._recording.manifest import RecordedMixture
 from quantcheck._schema import sites
-from quantcheck._schema.measurements import Deviation, Measurements, Routing
+from quantcheck._schema.measurements import Deviation, Routing
 
 # Each answer is stored as this many random projections, since a model has thousands of experts.
 _SKETCH_WIDTH = 64
@@ -22,14 +20,8 @@ def take_routing(session: Session, swept: Swept) -> dict[str, Tensor]:
     return {name.removeprefix("routing/"): it for name, it in session.take(swept, names).items()}
 
 
-def record_experts(
-    session: Session,
-    manifest: Manifest,
-    files: TensorFiles,
-    swept: Swept,
-    reached: dict[str, set[int]],
-) -> None:
-    if not manifest.has_experts:
+def record_experts(session: Session, swept: Swept, reached: dict[str, set[int]]) -> None:
+    if not session.manifest.has_experts:
         return
     if not session.mixtures:
         raise UnmeasurableError("the model's experts could not be found")
@@ -45,24 +37,22 @@ def record_experts(
         tensors |= {f"rows/{site}": rows, f"answers/{site}": answers}
         tensors[f"routing/{site}"] = routing[site]
         unreached = sorted(set(range(session.experts)) - reached.get(site, set()))
-        manifest.mixtures.append(
+        session.manifest.mixtures.append(
             RecordedMixture(
                 site=site, norm=norm, experts=session.experts, unreached=unreached, is_weighted=True
             )
         )
-    files.write("experts", tensors)
+    session.files.write("experts", tensors)
 
 
-def compare_routing(
-    session: Session, manifest: Manifest, files: TensorFiles, swept: Swept, into: Measurements
-) -> None:
+def compare_routing(session: Session, swept: Swept) -> None:
     swept.require("routing")
-    chosen, recorded = take_routing(session, swept), files.read("experts")
-    for mixture in manifest.mixtures:
+    chosen, recorded = take_routing(session, swept), session.files.read("experts")
+    for mixture in session.manifest.mixtures:
         if mixture.site not in chosen:
             raise UnmeasurableError(f"the router of {mixture.site} could not be watched")
         shared = recorded[f"routing/{mixture.site}"][:, :, None] == chosen[mixture.site][:, None]
-        into.routing.append(
+        session.found.routing.append(
             Routing(
                 layer=sites.layer_of(mixture.site) or 0,
                 experts=mixture.experts,
@@ -72,16 +62,14 @@ def compare_routing(
         )
 
 
-def probe_experts(
-    session: Session, manifest: Manifest, files: TensorFiles, basis: StreamMap, into: Measurements
-) -> None:
-    recorded = files.read("experts")
+def probe_experts(session: Session) -> None:
+    recorded = session.files.read("experts")
     # Sketching QUANT's answers with this takes them back to the reference's basis on the way.
-    sketch = basis.turn(recorded["sketch"].T).T / basis.scale
-    for mixture in session.through("probing experts", manifest.mixtures):
+    sketch = session.basis.turn(recorded["sketch"].T).T / session.basis.scale
+    for mixture in session.through("probing experts", session.manifest.mixtures):
         site, norm = mixture.site, None
         if name := mixture.norm:
-            norm = name, files.read(f"probes-{sites.layer_of(site)}")[f"norm/{name}"]
+            norm = name, session.files.read(f"probes-{sites.layer_of(site)}")[f"norm/{name}"]
         replies = session.ask_all(
             Instrument.expert_answers,
             site=site,
@@ -92,12 +80,12 @@ def probe_experts(
         expected = recorded[f"answers/{site}"]
         if not replies or replies[0].shape != expected.shape:
             raise UnmeasurableError(f"QUANT has no experts to match the reference's {site}")
-        factor = manifest.engine.settings.get("routed_scaling_factor")
-        if not mixture.is_weighted and manifest.engine.name == "transformers" and factor:
+        factor = session.manifest.engine.settings.get("routed_scaling_factor")
+        if not mixture.is_weighted and session.manifest.engine.name == "transformers" and factor:
             readings = (expected, expected * factor)
             expected = min(readings, key=lambda it: error_and_gain(replies[0], it)[0])
         for expert, pair in enumerate(zip(replies[0], expected, strict=True)):
             error, gain = error_and_gain(*pair)
             deviation = Deviation(median=error, p90=error, gain=gain)
-            into.expert_probes[f"{site}.experts.{expert}"] = deviation
+            session.found.expert_probes[f"{site}.experts.{expert}"] = deviation
     session.ran("experts")

@@ -8,45 +8,43 @@ from torch import Tensor
 
 from quantcheck import _thresholds as thresholds
 from quantcheck._capture.instrument import Instrument, Tap
+from quantcheck._capture.replies import Tensors
 from quantcheck._capture.same_file import SameFile
 from quantcheck._engines.interface import Request
 from quantcheck._errors import UnmeasurableError
 from quantcheck._measure import planning
 from quantcheck._measure.session import Session, Swept
-from quantcheck._recording.manifest import Manifest, Sequence
-from quantcheck._recording.tensors import TensorFiles
-from quantcheck._schema.measurements import Measurements, TokenScores
+from quantcheck._recording.manifest import Sequence
+from quantcheck._schema.measurements import TokenScores
 
 _BLOCK_BYTES = 2**25
 _COLUMNS_AT_ONCE = 128
 
 
-def measure_scores(
-    session: Session, manifest: Manifest, files: TensorFiles, into: Measurements
-) -> None:
+def measure_scores(session: Session) -> None:
     """QUANT's token statistics and peaks, in the reference's own batches."""
-    send_head(session, files)
+    send_head(session)
     scores = []
-    for number, batch in enumerate(session.through("scoring", manifest.batches)):
-        sequences = [manifest.sequences[index] for index in batch]
-        scores += batch_scores(session, manifest, sequences, files.read(f"hidden-{number}"))
-    into.scores, into.ranges = scores, session.ranges()
+    for number, batch in enumerate(session.through("scoring", session.manifest.batches)):
+        sequences = [session.manifest.sequences[index] for index in batch]
+        scores += batch_scores(session, sequences, number)
+    session.found.scores, session.found.ranges = scores, session.ranges()
     session.ran("self-check", "logits", "range")
 
 
 def batch_scores(
-    session: Session,
-    manifest: Manifest,
-    sequences: list[Sequence],
-    recorded: dict[str, Tensor],
-    requests: list[Request] | None = None,
+    session: Session, sequences: list[Sequence], number: int, requests: list[Request] | None = None
 ) -> list[TokenScores]:
     swept = checked_prefill(session, sequences, ["ranges"], requests)
-    rows, targets = planning.scored_rows(sequences)
-    scored = score(session, manifest, recorded["hidden"], targets, rows=rows, watch_range=True)
+    scores = scores_of(session, sequences, number, watch_range=True)
     with session.attempt("range"):
         swept.require("ranges")
-    return by_prompt(sequences, scored)
+    return scores
+
+
+def keep_hidden(session: Session, hidden: Tensor, sequences: list[Sequence], number: int) -> None:
+    """Of a batch's last hidden states, those that `scores_of` reads."""
+    session.files.write(f"hidden-{number}", {"hidden": hidden[planning.scored_rows(sequences)[0]]})
 
 
 def checked_prefill(
@@ -87,7 +85,7 @@ def checked_prefill(
     return swept
 
 
-def record_head(session: Session, manifest: Manifest, files: TensorFiles, hidden: Tensor) -> None:
+def record_head(session: Session, hidden: Tensor) -> None:
     """Store the head, and require that it rebuilds this engine's logits for the last batch."""
     width = hidden.shape[1]
     replies = [
@@ -95,36 +93,40 @@ def record_head(session: Session, manifest: Manifest, files: TensorFiles, hidden
         for start in range(0, width, _COLUMNS_AT_ONCE)
     ]
     weight = torch.cat([columns for columns, _, _ in replies]).T
-    _, bias, manifest.head_finish = replies[0]
+    _, bias, session.manifest.head_finish = replies[0]
     blocks = weight.split(max(1, _BLOCK_BYTES // (width * weight.element_size())))
     tensors = {f"{index:05}": block for index, block in enumerate(blocks)}
     if bias.any():
         tensors["bias"] = bias
-    files.write("head", tensors)
-    send_head(session, files)
+    session.files.write("head", tensors)
+    send_head(session)
     rows = list(range(0, len(hidden), max(1, len(hidden) // 16)))
-    kl = score(session, manifest, hidden[rows], [0] * len(rows), rows=rows)["kl"].mean()
+    kl = score(session, hidden[rows], [0] * len(rows), rows=rows)["kl"].mean()
     if not kl < thresholds.REBUILT_KL:
         raise UnmeasurableError(f"the stored head does not rebuild the logits (KL {kl:.3g})")
 
 
-def send_head(session: Session, files: TensorFiles) -> None:
+def send_head(session: Session) -> None:
     """Workers that can map its file share one copy of it, and need nothing sent."""
-    if all(session.ask_all(Instrument.map_head, file=SameFile.at(files.path("head")))):
+    if all(session.ask_all(Instrument.map_head, file=SameFile.at(session.files.path("head")))):
         return
-    for name, block in files.each("head"):
+    for name, block in session.files.each("head"):
         session.ask_all(Instrument.hold_head, name=name, block=block)
 
 
-def score(
-    session: Session, manifest: Manifest, hidden: Tensor, targets: list[int], **which: Any
-) -> dict[str, Tensor]:
+def score(session: Session, hidden: Tensor | None, targets: list[int], **which: Any) -> Tensors:
     """Token statistics for part of the last batch, against the reference's `hidden` states."""
-    reference = (hidden, manifest.head_finish)
+    reference = None if hidden is None else (hidden, session.manifest.head_finish)
     return session.ask(Instrument.score, targets=targets, reference=reference, **which)
 
 
-def by_prompt(sequences: list[Sequence], statistics: dict[str, Tensor]) -> list[TokenScores]:
+def scores_of(
+    session: Session, sequences: list[Sequence], number: int | None, *, watch_range: bool = False
+) -> list[TokenScores]:
+    """The last batch against the recording's of that number, or with none against itself."""
+    rows, targets = planning.scored_rows(sequences)
+    hidden = None if number is None else session.files.read(f"hidden-{number}")["hidden"]
+    statistics = score(session, hidden, targets, rows=rows, watch_range=watch_range)
     counts = [len(sequence.token_ids) - sequence.first_scored for sequence in sequences]
     split = {name: values.split(counts) for name, values in statistics.items()}
     return [

@@ -5,13 +5,12 @@ from collections.abc import Iterator
 
 from quantcheck._engines.interface import Completion, Request
 from quantcheck._errors import UnmeasurableError
-from quantcheck._measure import logits, planning
+from quantcheck._measure import logits
 from quantcheck._measure.albums import Album
 from quantcheck._measure.generation import answer_of
 from quantcheck._measure.session import Session
 from quantcheck._options.presets import Preset
-from quantcheck._recording.manifest import Manifest, Sequence
-from quantcheck._recording.tensors import TensorFiles
+from quantcheck._recording.manifest import Sequence
 from quantcheck._schema.measurements import Answer, TokenScores
 
 
@@ -32,27 +31,23 @@ def answer(session: Session, album: Album, preset: Preset) -> tuple[list[Answer]
     return answers, sequences
 
 
-def record(session: Session, manifest: Manifest, files: TensorFiles, album: Album) -> None:
-    sequences = manifest.picture_sequences
-    for number, sequence in enumerate(session.through("scoring pictures", sequences)):
+def record(session: Session, album: Album) -> None:
+    sequences, first = session.manifest.picture_sequences, len(session.manifest.batches)
+    for number, sequence in enumerate(session.through("scoring pictures", sequences), first):
         swept = logits.checked_prefill(session, [sequence], ["ranges"], _asking(album, sequence))
-        hidden = session.take(swept, ["hidden"])["hidden"][planning.scored_rows([sequence])[0]]
+        hidden = session.take(swept, ["hidden"])["hidden"]
         if not hidden.isfinite().all():
             raise UnmeasurableError(
                 f"the reference gives NaN on a picture, in {session.info.dtype}"
             )
-        files.write(f"hidden-{len(manifest.batches) + number}", {"hidden": hidden})
+        logits.keep_hidden(session, hidden, [sequence], number)
 
 
-def score(
-    session: Session, manifest: Manifest, files: TensorFiles, album: Album
-) -> Iterator[TokenScores]:
-    sequences = manifest.picture_sequences
-    for number, sequence in enumerate(session.through("scoring pictures", sequences)):
+def score(session: Session, album: Album) -> Iterator[TokenScores]:
+    sequences, first = session.manifest.picture_sequences, len(session.manifest.batches)
+    for number, sequence in enumerate(session.through("scoring pictures", sequences), first):
         if sequence.prompt in album.prepared:
-            recorded = files.read(f"hidden-{len(manifest.batches) + number}")
-            asked = _asking(album, sequence)
-            yield from logits.batch_scores(session, manifest, [sequence], recorded, asked)
+            yield from logits.batch_scores(session, [sequence], number, _asking(album, sequence))
 
 
 def score_alone(session: Session, album: Album, sequences: list[Sequence]) -> None:

@@ -4,7 +4,6 @@ from itertools import chain
 
 from quantcheck._capture.instrument import Tap
 from quantcheck._checkpoint.experts import expert_part
-from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._errors import QuantcheckError
 from quantcheck._measure import experts, layers, logits, pictures, planning, probes, tracing
 from quantcheck._measure.albums import Album
@@ -14,13 +13,11 @@ from quantcheck._measure.generation import generate
 from quantcheck._measure.session import Session
 from quantcheck._measure.side_files import record_side_files
 from quantcheck._measure.tower import record_tower
-from quantcheck._recording.manifest import Manifest, Sequence
-from quantcheck._recording.tensors import TensorFiles
+from quantcheck._recording.manifest import Sequence
 
 
-def record_reference(
-    session: Session, manifest: Manifest, files: TensorFiles, checkpoint: Checkpoint, album: Album
-) -> None:
+def record_reference(session: Session, album: Album) -> None:
+    manifest = session.manifest
     if not manifest.streamed:
         manifest.answers = generate(session, manifest.prompts, manifest.prompt_ids, manifest.preset)
         find_conventions(session)
@@ -30,7 +27,9 @@ def record_reference(
     manifest.batches = planning.batches(manifest.sequences)
     manifest.layers, manifest.width = session.layers, session.width
     # A config may count experts that none of its layers has.
-    stores_experts = any("expert" in name or expert_part(name) for name in checkpoint.tensors)
+    stores_experts = any(
+        "expert" in name or expert_part(name) for name in session.checkpoint.tensors
+    )
     manifest.has_experts = bool(session.mixtures) or (session.experts > 1 and stores_experts)
     # For each layer: the stream, the mixer's output and the MLP's, in 16 bits.
     bytes_per_token = 6 * session.width * len(session.layers)
@@ -39,56 +38,54 @@ def record_reference(
     )
     reached: dict[str, set[int]] = {}
     with session.attempt("self-check", "logits", "range", "decode", "compiled"):
-        _record_logits(session, manifest, files, reached)
+        _record_logits(session, reached)
     with session.attempt("layers", "probes", "experts", "decode", "compiled"):
         swept = session.prefill(manifest.replayed_ids(), ["record", "wiring", "routing"])
-        files.write("replayed", session.take(swept, ["hidden"]))
+        session.files.write("replayed", session.take(swept, ["hidden"]))
         with session.attempt("layers"):
-            layers.record_streams(session, manifest, files, swept)
+            layers.record_streams(session, swept)
         with session.attempt("probes", "experts"):
             swept.require("wiring")
-            probes.record_probes(session, manifest, files)
+            probes.record_probes(session)
             with session.attempt("experts"):
-                experts.record_experts(session, manifest, files, swept, reached)
+                experts.record_experts(session, swept, reached)
                 if manifest.mixtures:
-                    record_profiles(session, manifest, files, checkpoint)
+                    record_profiles(session)
     if "layers" not in session.skipped:
         with session.attempt("layers", "self-check"):
-            layers.check_replay(session, manifest, files)
+            layers.check_replay(session)
     # One more sweep of a streamed model would read all of its weights again.
     if not (manifest.streamed or session.skipped.keys() & {"logits", "layers"}):
         with session.attempt():
-            layers.measure_floor(session, manifest, files)
+            layers.measure_floor(session)
     if album:
         with session.attempt("images"):
-            _record_pictures(session, manifest, files, album)
-    record_side_files(session, manifest, files, checkpoint)
+            _record_pictures(session, album)
+    record_side_files(session)
     manifest.skipped = session.skipped
 
 
-def follow(session: Session, sequences: list[Sequence], files: TensorFiles) -> None:
+def follow(session: Session, sequences: list[Sequence]) -> None:
     with session.attempt("logits"):
         for number, batch in enumerate(session.through("scoring", planning.batches(sequences))):
             chosen = [sequences[index] for index in batch]
             hidden = session.take(logits.checked_prefill(session, chosen, []), ["hidden"])["hidden"]
-            files.write(f"hidden-{number}", {"hidden": hidden[planning.scored_rows(chosen)[0]]})
+            logits.keep_hidden(session, hidden, chosen, number)
 
 
-def _record_pictures(
-    session: Session, manifest: Manifest, files: TensorFiles, album: Album
-) -> None:
+def _record_pictures(session: Session, album: Album) -> None:
+    manifest = session.manifest
     album.require_whole()
     manifest.picture_settings = next(iter(album.prepared.values())).processor.settings
     answers, manifest.picture_sequences = pictures.answer(session, album, manifest.preset)
     manifest.answers += answers
-    pictures.record(session, manifest, files, album)
+    pictures.record(session, album)
     manifest.ranges = session.ranges()
-    record_tower(session, manifest, files, album)
+    record_tower(session, album)
 
 
-def _record_logits(
-    session: Session, manifest: Manifest, files: TensorFiles, reached: dict[str, set[int]]
-) -> None:
+def _record_logits(session: Session, reached: dict[str, set[int]]) -> None:
+    manifest = session.manifest
     numbers = list(range(len(manifest.batches)))
     # A sweep of a streamed model reads all of its weights, so there is only one.
     sweeps = [numbers] if manifest.streamed else [[number] for number in numbers]
@@ -106,13 +103,13 @@ def _record_logits(
             )
         parts = hidden.split([sum(len(it.token_ids) for it in batch) for batch in batches])
         for number, batch, part in zip(together, batches, parts, strict=True):
-            files.write(f"hidden-{number}", {"hidden": part[planning.scored_rows(batch)[0]]})
+            logits.keep_hidden(session, part, batch, number)
         with session.attempt():
             if is_small:
-                tracing.keep_streams(session, files, swept, list(chain(*batches)))
+                tracing.keep_streams(session, swept, list(chain(*batches)))
         for site, chosen in experts.take_routing(session, swept).items():
             reached.setdefault(site, set()).update(chosen.unique().tolist())
         with session.attempt("range"):
             swept.require("ranges")
     manifest.ranges = session.ranges()
-    logits.record_head(session, manifest, files, hidden)
+    logits.record_head(session, hidden)

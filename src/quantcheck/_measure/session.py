@@ -1,17 +1,22 @@
-"""A running engine, with its workers' replies put together."""
+"""A running engine, with its workers' replies put together, and what the passes have found."""
 
+import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from pathlib import Path
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from quantcheck import _thresholds as thresholds
 from quantcheck._capture.instrument import Instrument, Tap
 from quantcheck._capture.replies import Tensors
-from quantcheck._engines.interface import Completion, Engine, Request
+from quantcheck._engines.interface import Completion, Engine, Launch, Request
 from quantcheck._errors import UnmeasurableError
-from quantcheck._schema.measurements import RAN, Checks, Range, skipped
+from quantcheck._metrics.alignment import StreamMap
+from quantcheck._recording.manifest import Manifest
+from quantcheck._recording.tensors import TensorFiles
+from quantcheck._schema.measurements import RAN, Measurements, Range, skipped
 
 Item = TypeVar("Item")
 _Arguments = ParamSpec("_Arguments")
@@ -33,12 +38,19 @@ class Swept:
 
 
 class Session:
+    # Its recording, if it has one: the reference fills that, and QUANT is held against it.
+    manifest: Manifest
+    files: TensorFiles
+
     def __init__(
-        self, engine: Engine, tokenizer: Any, context: int, send: Callable[..., None]
+        self, engine: Engine, launch: Launch, tokenizer: Any, send: Callable[..., None]
     ) -> None:
-        self.engine, self.tokenizer, self.context, self._send = engine, tokenizer, context, send
+        self.engine, self.tokenizer, self._send = engine, tokenizer, send
+        self.checkpoint, self.context = launch.checkpoint, launch.context
         self.info = engine.info()
-        self.checks: Checks = {}
+        self.found = Measurements(engine=self.info)
+        # How QUANT's stream is turned against the recording's.
+        self.basis = StreamMap()
         self.layers: list[str] = []
         self.mixtures: list[str] = []
         self.tower: list[str] = []
@@ -53,6 +65,13 @@ class Session:
             self.info.kernels = sorted({name for it in stages for name in it.kernels})
             self.info.emulated = sorted({name for it in stages for name in it.emulated})
 
+    def against(self, manifest: Manifest, folder: Path) -> Self:
+        """The same engine, with the recording in this folder, and no figures yet."""
+        other = copy.copy(self)
+        other.manifest, other.files = manifest, TensorFiles(folder)
+        other.found = Measurements(engine=self.info, checks=self.found.checks)
+        return other
+
     @contextmanager
     def attempt(self, *checks: str) -> Iterator[None]:
         """If what follows can't be measured, these checks are skipped and the run goes on."""
@@ -60,16 +79,17 @@ class Session:
             yield
         except UnmeasurableError as error:
             for check in checks:
-                if self.checks.get(check, RAN) == RAN:
-                    self.checks[check] = skipped(str(error))
+                if self.found.checks.get(check, RAN) == RAN:
+                    self.found.checks[check] = skipped(str(error))
 
     def ran(self, *checks: str) -> None:
         """For a pass that has done its work. It does not undo a part that was skipped."""
-        self.checks = dict.fromkeys(checks, RAN) | self.checks
+        self.found.checks = dict.fromkeys(checks, RAN) | self.found.checks
 
     @property
     def skipped(self) -> dict[str, str]:
-        return {name: it.reason or "" for name, it in self.checks.items() if it.status == "skipped"}
+        checks = self.found.checks.items()
+        return {name: it.reason or "" for name, it in checks if it.status == "skipped"}
 
     def through(self, stage: str, items: Sequence[Item]) -> Iterator[Item]:
         """The items, with each counted as an equal part of a stage's progress."""

@@ -3,22 +3,17 @@
 import torch
 from torch import Tensor
 
-from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._checkpoint.stored_side_parts import SideParts
 from quantcheck._measure.session import Session
 from quantcheck._metrics.profiles import SUMS_ACROSS, Profile, profile, score_profile
-from quantcheck._recording.manifest import Manifest
-from quantcheck._recording.tensors import TensorFiles
-from quantcheck._schema.measurements import Measurements, SideFile
+from quantcheck._schema.measurements import SideFile
 
 _STAGE = "reading what no prompt runs"
 
 
-def record_side_files(
-    session: Session, manifest: Manifest, files: TensorFiles, checkpoint: Checkpoint
-) -> None:
+def record_side_files(session: Session) -> None:
     """The vision tower too, since QUANT may be run without pictures."""
-    parts = SideParts(checkpoint)
+    parts = SideParts(session.checkpoint)
     if not (shapes := parts.shapes()):
         return
     longest = max(map(max, shapes.values()))
@@ -27,29 +22,23 @@ def record_side_files(
     for site in session.through(_STAGE, list(shapes)):
         for it in parts.matrices({site: shapes[site]}):
             profiles[it.site] = _profile(it.weight, mixes).packed()
-    files.write("side", profiles)
-    manifest.side_shapes = shapes
+    session.files.write("side", profiles)
+    session.manifest.side_shapes = shapes
 
 
-def compare_side_files(
-    session: Session,
-    manifest: Manifest,
-    files: TensorFiles,
-    checkpoint: Checkpoint,
-    into: Measurements,
-) -> None:
+def compare_side_files(session: Session) -> None:
     """The quantized ones that no probe has reached. Plain tensors are compared value by value."""
-    probed = {it.site.partition("[")[0] for it in into.probes}
-    if not (left := [site for site in manifest.side_shapes if site not in probed]):
+    probed = {it.site.partition("[")[0] for it in session.found.probes}
+    if not (left := [site for site in session.manifest.side_shapes if site not in probed]):
         return
-    parts, recorded = SideParts(checkpoint), files.read("side")
+    parts, recorded = SideParts(session.checkpoint), session.files.read("side")
     for site in session.through(_STAGE, left):
-        for it in parts.matrices({site: manifest.side_shapes[site]}, only_quantized=True):
+        for it in parts.matrices({site: session.manifest.side_shapes[site]}, only_quantized=True):
             if it.site in recorded:
                 expected = Profile.unpacked(recorded[it.site], len(it.weight))
                 actual = _profile(it.weight, recorded["mixes"])
                 score = score_profile(actual, expected, writes=False, is_turned=False)
-                into.side_files[it.site] = SideFile(tensors=it.tensors, score=score)
+                session.found.side_files[it.site] = SideFile(tensors=it.tensors, score=score)
 
 
 def _profile(weight: Tensor, mixes: Tensor) -> Profile:

@@ -8,40 +8,31 @@ from collections import Counter
 
 from quantcheck._capture.instrument import Instrument
 from quantcheck._capture.probing import band_outputs
-from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._checkpoint.formats import read_format
 from quantcheck._checkpoint.formats.layouts import CODE_LEAVES
 from quantcheck._checkpoint.naming import Naming
 from quantcheck._checkpoint.stored import read_projection
 from quantcheck._measure.session import Session
-from quantcheck._metrics.alignment import StreamMap
 from quantcheck._metrics.probes import score_answers
 from quantcheck._recording.manifest import Manifest
-from quantcheck._recording.tensors import TensorFiles
 from quantcheck._schema import sites
-from quantcheck._schema.measurements import Measurements, Probe, ProbeScore, StoredCheck
+from quantcheck._schema.measurements import Probe, ProbeScore, StoredCheck
 
 _WORST_OF_EACH = 3
 
 
-def check_stored(
-    session: Session,
-    manifest: Manifest,
-    files: TensorFiles,
-    checkpoint: Checkpoint,
-    basis: StreamMap,
-    into: Measurements,
-) -> None:
-    naming, format = Naming(checkpoint), read_format(checkpoint)
-    chosen, facts = _least_healthy(into.probes), {it.site: it for it in manifest.projections}
+def check_stored(session: Session) -> None:
+    manifest, found = session.manifest, session.found
+    naming, format = Naming(session.checkpoint), read_format(session.checkpoint)
+    chosen, facts = _least_healthy(found.probes), {it.site: it for it in manifest.projections}
     for group in session.through("reading the files", sorted(set(map(sites.group_of, chosen)))):
         own = [site for site in chosen if sites.group_of(site) == group]
         shown = session.ask(
             Instrument.rows_and_answers,
             group=group,
             facts=[facts[site] for site in own],
-            recorded=files.read(manifest.probes_file(group)),
-            scale=basis.scale,
+            recorded=session.files.read(manifest.probes_file(group)),
+            scale=session.basis.scale,
         )
         for site, (rows, expected) in zip(own, shown, strict=True):
             start, outputs = _place_in_tensor(manifest, naming, site)
@@ -49,10 +40,10 @@ def check_stored(
             score = None
             if stored := read_projection(naming.module(site), tensors, shape, format):
                 answers = stored(rows)[:, start : start + expected.shape[1]]
-                known = band_outputs(facts[site], basis.rotation)
+                known = band_outputs(facts[site], session.basis.rotation)
                 score = score_answers(answers, expected, rows.shape[1], known)
-            missing = _missing(naming, site, into.probes)
-            into.stored.append(StoredCheck(site=site, score=score, missing=missing))
+            missing = _missing(naming, site, found.probes)
+            found.stored.append(StoredCheck(site=site, score=score, missing=missing))
 
 
 def _place_in_tensor(manifest: Manifest, naming: Naming, site: str) -> tuple[int, int]:

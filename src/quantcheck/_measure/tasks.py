@@ -48,7 +48,7 @@ class Starter:
         # vLLM collects garbage as it starts, and would walk all that was imported.
         gc.freeze()
         engine = _start_engine(self._job, launch, self.tokenizer)
-        session = Session(engine, self.tokenizer, launch.context, self._send)
+        session = Session(engine, launch, self.tokenizer, self._send)
         gc.freeze()
         gc.enable()
         return session
@@ -61,16 +61,15 @@ def perform(job: Job, send: Callable[..., None]) -> Measurements:
     if any(it.pictures for it in job.prompts):
         send(stage="preparing pictures")
     if job.recording and job.task in ("compare", "compiled"):
-        manifest, files = read_manifest(job.recording), TensorFiles(job.recording)
-        if job.task == "compiled":
-            return measure_compiled(start(manifest.prompt_ids), manifest, files)
-        albums = both_albums(job, context, manifest)
-        session = start(manifest.prompt_ids, *albums)
-        return measure_candidate(session, manifest, files, checkpoint, *albums)
+        manifest = read_manifest(job.recording)
+        albums = () if job.task == "compiled" else both_albums(job, context, manifest)
+        session = start(manifest.prompt_ids, *albums).against(manifest, job.recording)
+        return measure_candidate(session, *albums) if albums else measure_compiled(session)
     if job.recording and job.task == "follow":
         session = start([it.token_ids for it in job.followed])
-        follow(session, job.followed, TensorFiles(job.recording))
-        return Measurements(engine=session.info, checks=session.checks)
+        session.files = TensorFiles(job.recording)
+        follow(session, job.followed)
+        return session.found
     album = own_album(job, context)
     prompt_ids = _encode(job, checkpoint, tokenizer, album)
     session = start(prompt_ids, album)
@@ -87,7 +86,7 @@ def perform(job: Job, send: Callable[..., None]) -> Measurements:
         prompt_ids=prompt_ids,
         speculation=job.speculation,
     )
-    record_reference(session, manifest, TensorFiles(job.recording), checkpoint, album)
+    record_reference(session.against(manifest, job.recording), album)
     seal(job.recording, manifest)
     return Measurements(engine=session.info)
 

@@ -8,49 +8,40 @@ from quantcheck._measure import probes
 from quantcheck._measure.albums import Album
 from quantcheck._measure.session import Session, Swept
 from quantcheck._metrics.activations import summarize
-from quantcheck._metrics.alignment import StreamMap
 from quantcheck._recording.manifest import Manifest
-from quantcheck._recording.tensors import TensorFiles
 from quantcheck._schema import sites
-from quantcheck._schema.measurements import Measurements
 
 
-def record_tower(session: Session, manifest: Manifest, files: TensorFiles, album: Album) -> None:
-    swept = _look(session, manifest, album, ["record_tower", "tower_wiring"])
+def record_tower(session: Session, album: Album) -> None:
+    swept = _look(session, album, ["record_tower", "tower_wiring"])
     swept.require("wiring")
     names = list(filter(sites.is_side, swept.names))
     if not any(map(sites.block_of, names)):
         raise UnmeasurableError("the blocks of the model's vision tower could not be found")
-    files.write("tower", session.take(swept, names, at_once=4))
-    manifest.tower = session.tower
-    for group in session.through("probing the tower", manifest.tower):
-        probes.record_group(session, manifest, files, group)
-    manifest.tower_layers = [it for it in names if not it.endswith(sites.INPUT)]
+    session.files.write("tower", session.take(swept, names, at_once=4))
+    session.manifest.tower = session.tower
+    for group in session.through("probing the tower", session.manifest.tower):
+        probes.record_group(session, group)
+    session.manifest.tower_layers = [it for it in names if not it.endswith(sites.INPUT)]
 
 
-def measure_tower(
-    session: Session,
-    manifest: Manifest,
-    files: TensorFiles,
-    album: Album,
-    basis: StreamMap,
-    into: Measurements,
-) -> None:
+def measure_tower(session: Session, album: Album) -> None:
+    manifest = session.manifest
     for group in session.through("probing the tower", manifest.tower):
-        probes.measure_group(session, manifest, files, group, basis.scale, into)
-    for site, rows in files.each("tower"):
+        probes.measure_group(session, group)
+    for site, rows in session.files.each("tower"):
         # What is as wide as the stream, outside the tower's blocks, is on its way there.
         is_written = rows.shape[1] == manifest.width and not site.endswith(sites.INPUT)
         if is_written and not (sites.block_of(site) and _keeps_width(manifest, site)):
-            rows = basis(rows).to(rows.dtype)
+            rows = session.basis(rows).to(rows.dtype)
         session.ask_all(Instrument.hold_stream, site=site, rows=rows)
     passes: list[Tap] = ["compare_tower", "replay_tower"]
     for tap in session.through("replaying the tower", passes):
-        swept = _look(session, manifest, album, [tap])
+        swept = _look(session, album, [tap])
         errors = session.take(swept, [it for it in manifest.tower_layers if it in swept.names])
         if not errors:
             raise UnmeasurableError("QUANT's vision tower has none of the reference's layers")
-        found = into.drift if tap == "compare_tower" else into.own_error
+        found = session.found.drift if tap == "compare_tower" else session.found.own_error
         found |= {site: summarize(values) for site, values in errors.items()}
 
 
@@ -59,9 +50,9 @@ def _keeps_width(manifest: Manifest, block: str) -> bool:
     return not inside or inside[0].in_features == inside[-1].out_features
 
 
-def _look(session: Session, manifest: Manifest, album: Album, taps: list[Tap]) -> Swept:
+def _look(session: Session, album: Album, taps: list[Tap]) -> Swept:
     """At the first built-in picture, which is small."""
-    pictures = next(it for n, it in album.prepared.items() if manifest.prompts[n].cut_to)
+    pictures = next(it for n, it in album.prepared.items() if session.manifest.prompts[n].cut_to)
     request = Request(pictures.token_ids, pictures=pictures, afresh=True)
     swept = session.sweep([request], taps, followed=False)
     swept.require(TAP)

@@ -8,57 +8,48 @@ from quantcheck._capture.instrument import Instrument
 from quantcheck._capture.replies import Tensors
 from quantcheck._measure.session import Session, Swept
 from quantcheck._metrics.activations import token_errors
-from quantcheck._metrics.alignment import StreamMap
-from quantcheck._recording.manifest import Manifest, Sequence
-from quantcheck._recording.tensors import TensorFiles
+from quantcheck._recording.manifest import Sequence
 from quantcheck._schema import sites
-from quantcheck._schema.measurements import Measurements, TokenScores, Trace
+from quantcheck._schema.measurements import TokenScores, Trace
 
 # The cache's recording keeps every sequence's streams if they take no more than this.
 MOST_BYTES = 2**30
 _PROMPTS, _TOKENS, _CHANNELS, _LONGEST = 3, 3, 3, 1024
 
 
-def keep_streams(
-    session: Session, files: TensorFiles, swept: Swept, sequences: list[Sequence]
-) -> None:
+def keep_streams(session: Session, swept: Swept, sequences: list[Sequence]) -> None:
     """From a sweep of these sequences that had the `record_layers` tap."""
     swept.require("streams")
     streams, start = session.take(swept, [sites.EMBEDDING, *session.layers], at_once=4), 0
     for it in sequences:
         rows = slice(start, start + min(len(it.token_ids), _LONGEST))
-        files.write(f"traced-{it.prompt}", {site: whole[rows] for site, whole in streams.items()})
+        session.files.write(
+            f"traced-{it.prompt}", {site: whole[rows] for site, whole in streams.items()}
+        )
         start += len(it.token_ids)
 
 
-def trace_worst(
-    session: Session, manifest: Manifest, files: TensorFiles, basis: StreamMap, into: Measurements
-) -> None:
+def trace_worst(session: Session) -> None:
     def badness(scores: TokenScores) -> float:
         return math.inf if math.isnan(mean := sum(scores.kl) / len(scores.kl)) else mean
 
-    sequences = {it.prompt: it for it in manifest.sequences}
-    kept = [it for it in into.scores if it.kl and files.has(f"traced-{it.prompt}")]
+    sequences = {it.prompt: it for it in session.manifest.sequences}
+    kept = [it for it in session.found.scores if it.kl and session.files.has(f"traced-{it.prompt}")]
     for scores in session.through("tracing", sorted(kept, key=badness)[: -_PROMPTS - 1 : -1]):
-        streams = files.read(f"traced-{scores.prompt}")
+        streams = session.files.read(f"traced-{scores.prompt}")
         ids = sequences[scores.prompt].token_ids[:_LONGEST]
         swept = session.prefill([ids], ["record_layers"])
-        into.traces.append(trace(session, ids, swept, streams, basis, scores))
+        session.found.traces.append(trace(session, ids, swept, streams, scores))
 
 
 def trace(
-    session: Session,
-    token_ids: list[int],
-    swept: Swept,
-    streams: Tensors,
-    basis: StreamMap,
-    scores: TokenScores,
+    session: Session, token_ids: list[int], swept: Swept, streams: Tensors, scores: TokenScores
 ) -> Trace:
     """`swept` is QUANT on these tokens, with `record_layers`. `streams` are the reference's."""
     swept.require("streams")
     layers, length = session.layers, min(len(token_ids), _LONGEST)
     ours = {site: it[:length] for site, it in session.take(swept, layers, at_once=32).items()}
-    theirs = {site: basis(rows).to(rows.dtype) for site, rows in streams.items()}
+    theirs = {site: session.basis(rows).to(rows.dtype) for site, rows in streams.items()}
     for site, rows in theirs.items():
         session.ask_all(Instrument.hold_stream, site=site, rows=rows)
     replayed = session.prefill([token_ids[:length]], ["replay_layers"])
