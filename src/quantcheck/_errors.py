@@ -41,6 +41,26 @@ def blaming_the_machine() -> Iterator[None]:
         raise QuantcheckError(f"{error.strerror}{place}. Free some, and run it again.") from None
 
 
+@contextmanager
+def trying_to(verb: str, path: object, kind: type[Exception] = QuantcheckError) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise kind(f"Can't {verb} {path}: {error.strerror}.") from None
+
+
+@contextmanager
+def explained(failure: str, kind: type[Exception] = QuantcheckError) -> Iterator[None]:
+    """Around a library that raises what it likes. A skipped check's reason has no full stop."""
+    try:
+        yield
+    except Exception as error:
+        said = f"{failure} ({describe(error):.300})"
+        if issubclass(kind, QuantcheckError):
+            raise kind(f"{said}.") from None
+        raise kind(said) from error
+
+
 def describe(error: BaseException) -> str:
     """An exception as one line, with its type unless it is one of ours."""
     text = " ".join(str(error).split())

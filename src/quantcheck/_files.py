@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from quantcheck._errors import QuantcheckError
+from quantcheck._errors import QuantcheckError, trying_to
 
 MB = 10**6
 DEEPEST = 64
@@ -76,17 +76,15 @@ def require_writable(path: Path) -> None:
     if is_stream(path):
         return
     scratch = scratch_beside(path)
-    try:
+    with trying_to("write", path):
         scratch.touch()
         scratch.unlink()
-    except OSError as error:
-        raise QuantcheckError(f"Can't write {path}: {error.strerror}.") from None
 
 
 def write_atomically(path: Path, text: str) -> None:
     """Replace the file whole or not at all."""
     scratch = scratch_beside(path)
-    try:
+    with trying_to("write", path):
         if is_stream(path):
             path.write_text(text, encoding="utf-8")
             return
@@ -95,8 +93,6 @@ def write_atomically(path: Path, text: str) -> None:
             os.replace(scratch, os.path.realpath(path))
         finally:
             scratch.unlink(missing_ok=True)
-    except OSError as error:
-        raise QuantcheckError(f"Can't write {path}: {error.strerror}.") from None
 
 
 def is_stream(path: Path) -> bool:

@@ -6,7 +6,7 @@ from os.path import realpath
 from pathlib import Path
 
 from quantcheck._checkpoint.guard import model_files, require_no_model_file
-from quantcheck._errors import QuantcheckError
+from quantcheck._errors import QuantcheckError, trying_to
 from quantcheck._files import is_stream, require_writable, scratch_beside, write_atomically
 from quantcheck._options.declared import PathLike
 
@@ -30,8 +30,8 @@ def require_safe_outputs(
         taken[path] = f"the file that {flag} writes"
 
 
-def new_folder(name: PathLike, models: list[str], outputs: Mapping[str, PathLike]) -> Path:
-    """For a checkpoint. It must not exist yet, or be empty, and lies in no input."""
+def out_folder(name: PathLike, outputs: Mapping[str, PathLike], models: Iterable[str] = ()) -> Path:
+    """Where `--out` leads, in none of these models. Fail now, not after the engines have run."""
     if not os.fspath(name).strip() or "\0" in os.fspath(name):
         raise QuantcheckError("--out needs the name of a folder.")
     out = Path(realpath(os.path.expanduser(name)))
@@ -40,16 +40,15 @@ def new_folder(name: PathLike, models: list[str], outputs: Mapping[str, PathLike
             raise QuantcheckError(f"--out {name} is in {model}, which is never changed.")
     for flag, path in outputs.items():
         if Path(realpath(os.path.expanduser(path))).is_relative_to(out):
-            raise QuantcheckError(f"{flag} can't be written into {name}, which is not there yet.")
-    try:
-        if out.exists() and (not out.is_dir() or any(out.iterdir())):
-            raise QuantcheckError(f"--out {name} is there already. Name a new folder.")
+            raise QuantcheckError(f"{flag} can't be written into {name}, which is written whole.")
+    with trying_to("write", name):
+        if out.exists() and not out.is_dir():
+            raise QuantcheckError(f"--out {name} is a file. Name a new folder.")
         if os.path.ismount(out) or out == Path.cwd().resolve():
             raise QuantcheckError(f"--out {name} can't be replaced whole. Name a folder inside it.")
-        out.parent.mkdir(parents=True, exist_ok=True)
-        require_writable(scratch_beside(out))
-    except OSError as error:
-        raise QuantcheckError(f"Can't write {name}: {error.strerror}.") from None
+        scratch = scratch_beside(out)
+        scratch.mkdir(parents=True)
+        scratch.rmdir()
     return out
 
 

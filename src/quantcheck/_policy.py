@@ -16,6 +16,7 @@ from quantcheck._options.flags import EngineFlags
 from quantcheck._options.gate import gate_of
 from quantcheck._options.option import options_of, stated
 from quantcheck._options.presets import preset_named
+from quantcheck._wording import did_you_mean
 
 FORMAT_VERSION = 1
 KEYS = {name: it for name, it in options_of(CompareOptions).items() if it.stored}
@@ -138,8 +139,11 @@ def _policy(table: dict[str, Any], path: Path) -> Policy:
     values = {name: table[key] for name, key in spelled.items()}
     _require_readable(values.pop("format_version", FORMAT_VERSION))
     if unknown := [name for name in values if name not in KEYS]:
-        hint = _suggestion(unknown[0], [*KEYS, "format_version"])
-        raise QuantcheckError(f"unknown key {spelled[unknown[0]]}. {hint}")
+        keys = [it.replace("_", "-") for it in (*KEYS, "format_version")]
+        hint = (
+            did_you_mean(unknown[0].replace("_", "-"), keys) or f" The keys are {', '.join(keys)}."
+        )
+        raise QuantcheckError(f"unknown key {spelled[unknown[0]]}.{hint}")
     values = {
         it: KEYS[it].checked(value, f"{spelled[it]} = {value!r}") for it, value in values.items()
     }
@@ -175,9 +179,3 @@ def _paths_beside(values: dict[str, Any], folder: Path) -> dict[str, str]:
 
 def _field(key: str) -> str:
     return key.replace("-", "_").lower()
-
-
-def _suggestion(name: str, known: Iterable[str]) -> str:
-    keys = [it.replace("_", "-") for it in known]
-    close = difflib.get_close_matches(name.replace("_", "-"), keys, n=1)
-    return f"Did you mean {close[0]}?" if close else f"The keys are {', '.join(keys)}."

@@ -9,7 +9,8 @@ from quantcheck._capture.ranges import RangeTap
 from quantcheck._capture.streams import StreamTap
 from quantcheck._capture.sweep import Sweep
 from quantcheck._engines.transformers_engine.host import TransformersHost
-from quantcheck._metrics.logits import TOKEN_STATISTICS, compare_logits
+from quantcheck._metrics.logits import compare_logits
+from quantcheck._schema.measurements import TokenScores
 from zoo import tiny
 
 TOKENS = 5
@@ -50,4 +51,5 @@ def test_a_tap_that_does_wait_is_seen(sweep):
 def test_nor_does_the_comparison_of_logits():
     logits = torch.empty(TOKENS, 1000, dtype=torch.bfloat16, device="meta")
     found = compare_logits(logits, logits, torch.zeros(TOKENS, dtype=torch.long, device="meta"))
-    assert {name: len(it) for name, it in found.items()} == dict.fromkeys(TOKEN_STATISTICS, TOKENS)
+    columns = TokenScores.model_fields.keys() - {"prompt", "first_position", "text"}
+    assert {name: len(it) for name, it in found.items()} == dict.fromkeys(columns, TOKENS)

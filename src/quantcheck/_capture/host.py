@@ -94,7 +94,7 @@ class Host(Protocol):
     def logits(self, hidden: Tensor) -> Tensor:
         """Logits [T, V] by the engine's own path."""
 
-    def filtering_logits(self, logits_filter: LogitsFilter) -> AbstractContextManager[None]:
+    def filtering_logits(self, logits_filter: LogitsFilter) -> AbstractContextManager[Any]:
         """Put a filter between the model and the sampler."""
 
     def outside_step(self, tokens: int) -> AbstractContextManager[Any]:

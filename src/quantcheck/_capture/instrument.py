@@ -1,6 +1,6 @@
 """The calls that a worker answers. One that gives None leaves the answer to another stage."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import closing
 from typing import Any, Literal
 
@@ -18,7 +18,7 @@ from quantcheck._capture.prober import Prober
 from quantcheck._capture.ranges import RangeTap
 from quantcheck._capture.replies import Finish, Probed, Stage, Tensors
 from quantcheck._capture.same_file import SameFile
-from quantcheck._capture.scoring import TOKENS_AT_ONCE, StoredHead, score_blocks
+from quantcheck._capture.scoring import TOKENS_AT_ONCE, StoredHead
 from quantcheck._capture.shortcut import Shortcut
 from quantcheck._capture.substitutes import Substitutes
 from quantcheck._capture.sweep import Sweep
@@ -27,7 +27,7 @@ from quantcheck._capture.wiring import WiringTap
 from quantcheck._errors import UnmeasurableError
 from quantcheck._metrics.activations import worst_channels
 from quantcheck._metrics.alignment import StreamMap
-from quantcheck._metrics.logits import plain_kl
+from quantcheck._metrics.logits import compare_logits, plain_kl
 from quantcheck._metrics.probes import NOISE, probe_rows
 from quantcheck._schema import sites
 from quantcheck._schema.measurements import ProjectionFacts, Range
@@ -271,21 +271,21 @@ class Instrument:
                 return torch.stack([self._forcer.logits[it] for it in steps[block]]).to(device)
             return self._logits((rows or [])[block])
 
-        def blocks() -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-            expected = None
-            for start in range(0, len(targets), TOKENS_AT_ONCE):
-                block = slice(start, start + TOKENS_AT_ONCE)
-                own = own_logits(block)
-                if watch_range:
-                    self._ranges.add(sites.HEAD, own, may_be_masked=True)
-                if reference is None:
-                    expected = own
-                else:
-                    hidden, finish = reference
-                    expected = self._stored_head(finish).logits(hidden[block].to(device), expected)
-                yield expected, own, torch.tensor(targets[block], device=device)
-
-        return score_blocks(blocks())
+        expected, scored = None, []
+        for start in range(0, len(targets), TOKENS_AT_ONCE):
+            block = slice(start, start + TOKENS_AT_ONCE)
+            own = own_logits(block)
+            if watch_range:
+                self._ranges.add(sites.HEAD, own, may_be_masked=True)
+            if reference is None:
+                expected = own
+            else:
+                hidden, finish = reference
+                expected = self._stored_head(finish).logits(hidden[block].to(device), expected)
+            scored.append(
+                compare_logits(expected, own, torch.tensor(targets[block], device=device))
+            )
+        return {name: torch.cat([it[name] for it in scored]).cpu() for name in scored[0]}
 
     def record_probes(self, group: str) -> tuple[list[ProjectionFacts], Tensors] | None:
         if not self._has(group):

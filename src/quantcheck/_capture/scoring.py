@@ -1,13 +1,10 @@
 """KL in the worker. The reference's logits are rebuilt from its last hidden states and its head."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn import functional
-
-from quantcheck._metrics.logits import TOKEN_STATISTICS, compare_logits
 
 TOKENS_AT_ONCE = 256
 
@@ -36,9 +33,3 @@ class StoredHead:
         if self.soft_cap is not None:
             logits = torch.tanh(logits / self.soft_cap) * self.soft_cap
         return logits if self.scale == 1 else logits * self.scale
-
-
-def score_blocks(blocks: Iterable[tuple[Tensor, Tensor, Tensor]]) -> dict[str, Tensor]:
-    """TOKEN_STATISTICS over blocks of (reference logits, QUANT's logits, next tokens)."""
-    scored = [compare_logits(*block) for block in blocks]
-    return {name: torch.cat([block[name] for block in scored]).cpu() for name in TOKEN_STATISTICS}

@@ -1,9 +1,11 @@
 """One batch of sequences going through the model, with each row traced to its token."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -118,15 +120,6 @@ class Sweep:
             self.problems[tap] = describe(error)
 
 
-@contextmanager
-def wrapping(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+def wrapping(owner: Any, name: str, wrapper: Callable[..., Any]) -> AbstractContextManager[Any]:
     """Route one object's method through `wrapper(original, ...)` for a while."""
-    original, was_own = getattr(owner, name), name in vars(owner)
-    setattr(owner, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
-    try:
-        yield
-    finally:
-        if was_own:
-            setattr(owner, name, original)
-        else:
-            delattr(owner, name)
+    return patch.object(owner, name, partial(wrapper, getattr(owner, name)))

@@ -14,7 +14,7 @@ import msgspec
 from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._checkpoint.headers import WIDE_FLOATS, TensorInfo
 from quantcheck._checkpoint.naming import layers_prefix
-from quantcheck._errors import QuantcheckError
+from quantcheck._errors import QuantcheckError, trying_to
 from quantcheck._files import write_atomically
 
 _MOST_READERS = 8
@@ -134,7 +134,7 @@ class Hashes:
         paths = parts.keys() | settings_files(checkpoint.folder)
 
         def digest(path: Path) -> str:
-            with _reading(path):
+            with trying_to("read", path):
                 return self.of(path, parts.get(path, ()))
 
         hashes: dict[str, str] = {}
@@ -150,18 +150,10 @@ def glimpse(checkpoint: Checkpoint) -> str:
     """Equal for equal weights, seldom for others, and known at once: of each file's middle."""
     digest = hashlib.sha256()
     for path in sorted({tensor.file for tensor in checkpoint.tensors.values()}):
-        with _reading(path), path.open("rb") as file:
+        with trying_to("read", path), path.open("rb") as file:
             file.seek(path.stat().st_size // 2)
             digest.update(file.read(_GLIMPSE_BYTES))
     return digest.hexdigest()
-
-
-@contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise QuantcheckError(f"Can't read {path}: {error.strerror}.") from None
 
 
 @contextmanager

@@ -1,12 +1,11 @@
 """Files on the Hugging Face Hub: whole, or a few bytes of one that is too large to fetch."""
 
 import errno
-import textwrap
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
-from quantcheck._errors import QuantcheckError, describe
+from quantcheck._errors import QuantcheckError, describe, explained
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "README.md"]
 # Other exports of the same weights, which some repositories keep beside the ones that vLLM loads.
@@ -25,10 +24,8 @@ class Remote:
     def files(self) -> list[str]:
         from huggingface_hub import list_repo_files
 
-        try:
+        with explained(f"Can't list {self.repo}"):
             return list_repo_files(self.repo, revision=self.commit)
-        except Exception as error:
-            raise QuantcheckError(f"Can't list {self.repo} ({_brief(error)}).") from None
 
     def read(self, name: str, start: int, length: int) -> tuple[bytes, int]:
         """The bytes, and the whole file's size. Raises FileNotFoundError if there is none."""
@@ -37,16 +34,16 @@ class Remote:
 
         url = hub.hf_hub_url(self.repo, name, revision=self.commit)
         headers = build_hf_headers() | {"Range": f"bytes={start}-{start + length - 1}"}
-        try:
-            with hub.get_session().stream(
+        with (
+            explained(f"Can't read {name} of {self.repo}"),
+            hub.get_session().stream(
                 "GET", url, headers=headers, follow_redirects=True, timeout=_TIMEOUT_SECONDS
-            ) as response:
-                status = response.status_code
-                if status == 206:
-                    size = response.headers["content-range"].rpartition("/")[2]
-                    return response.read(), int(size)
-        except Exception as error:
-            raise QuantcheckError(f"Can't read {name} of {self.repo} ({_brief(error)}).") from None
+            ) as response,
+        ):
+            status = response.status_code
+            if status == 206:
+                size = response.headers["content-range"].rpartition("/")[2]
+                return response.read(), int(size)
         if status == 404:
             raise FileNotFoundError(name)
         if status in (401, 403):
@@ -88,7 +85,7 @@ def download(source: str, repo: str, revision: str | None, *, weights: bool, cod
         status = getattr(getattr(error, "response", None), "status_code", None)
         raise QuantcheckError(
             f"There is no folder {source}, and the Hugging Face Hub gave no such model "
-            f"({_brief(error)}).{f' If it is private: {_LOG_IN}' if status == 401 else ''}"
+            f"({describe(error):.300}).{f' If it is private: {_LOG_IN}' if status == 401 else ''}"
         ) from None
     return Path(folder)
 
@@ -96,15 +93,9 @@ def download(source: str, repo: str, revision: str | None, *, weights: bool, cod
 def download_config(repo: str) -> Path:
     from huggingface_hub import hf_hub_download
 
-    try:
+    with explained(f"Can't fetch the config of {repo}"):
         return Path(hf_hub_download(repo, "config.json", etag_timeout=5))
-    except Exception as error:
-        raise QuantcheckError(f"Can't fetch the config of {repo} ({_brief(error)}).") from None
 
 
 def _gated(repo: str) -> QuantcheckError:
     return QuantcheckError(f"{repo} is gated. Accept its terms on the Hub, and then: {_LOG_IN}")
-
-
-def _brief(error: Exception) -> str:
-    return textwrap.shorten(describe(error), 160)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from quantcheck._checkpoint.hub import Remote, download
-from quantcheck._errors import QuantcheckError
+from quantcheck._errors import QuantcheckError, trying_to
 
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*(/\w[\w.-]*)?)(@(?P<revision>\S+))?")
 
@@ -42,7 +42,7 @@ def locate(source: str, *, with_code: bool = False, with_weights: bool = True) -
     if not source.strip():
         raise QuantcheckError("A model's name is empty: give a folder or a Hub id.")
     path = Path(source).expanduser()
-    try:
+    with trying_to("read", source):
         if path.is_dir():
             return Located(source, path.resolve())
         if source.lower().endswith(".gguf") or _starts_as_gguf(path):
@@ -50,8 +50,6 @@ def locate(source: str, *, with_code: bool = False, with_weights: bool = True) -
         if path.exists():
             raise QuantcheckError(f"{source} is a file. Give the checkpoint's folder instead.")
         hub_id = _HUB_ID.fullmatch(source)
-    except OSError as error:
-        raise QuantcheckError(f"Can't read {source}: {error.strerror}.") from None
     if hub_id is None:
         raise QuantcheckError(f"There is no folder {source}.")
     repo, revision = hub_id["repo"], hub_id["revision"]

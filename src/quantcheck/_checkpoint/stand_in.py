@@ -8,7 +8,7 @@ import msgspec
 from quantcheck._checkpoint.files import INDEX, Checkpoint, read_json_object
 from quantcheck._checkpoint.hashes import settings_files
 from quantcheck._checkpoint.headers import TensorInfo
-from quantcheck._errors import DamagedFileError
+from quantcheck._errors import DamagedFileError, explained
 
 _HEADERS = "headers.json"
 SKETCHES = "sketches.safetensors"
@@ -26,10 +26,8 @@ def write_stand_in(checkpoint: Checkpoint, folder: Path) -> None:
 
 def read_stand_in(folder: Path, source: str, revision: str | None) -> Checkpoint:
     path = folder / _HEADERS
-    try:
+    with explained(f"Can't read {path}", DamagedFileError):
         headers = msgspec.json.decode(path.read_bytes(), type=_Headers)
-    except (OSError, msgspec.DecodeError) as error:
-        raise DamagedFileError(f"Can't read {path}: {error}.") from None
     return Checkpoint(
         source,
         folder,

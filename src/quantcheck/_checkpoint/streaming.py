@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._checkpoint.hashes import Digest
 from quantcheck._checkpoint.headers import TensorInfo
-from quantcheck._errors import DamagedFileError
+from quantcheck._errors import DamagedFileError, trying_to
 
 Bits = NDArray[Any]
 # Small enough to stay in the processor's cache between passes.
@@ -93,7 +93,7 @@ class Reader:
         dtype = _UNSIGNED.get(tensor.bits, _UNSIGNED[8])
         step = elements * dtype.itemsize if elements else _BLOCK_BYTES
         start, end = tensor.start, tensor.start + tensor.bytes
-        try:
+        with trying_to("read", tensor.file, DamagedFileError):
             file = self._open(tensor.file)
             if file is None:
                 for position in range(start, end, _REMOTE_BLOCK_BYTES):
@@ -109,8 +109,6 @@ class Reader:
                 if file.readinto(block.data) != len(block):
                     raise DamagedFileError(f"{tensor.file} was cut short while it was being read.")
                 yield block.view(dtype)
-        except OSError as error:
-            raise DamagedFileError(f"Can't read {tensor.file}: {error.strerror}.") from None
 
     def _open(self, path: Path) -> FileIO | None:
         if path not in self._files:

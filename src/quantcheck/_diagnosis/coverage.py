@@ -13,6 +13,7 @@ from quantcheck._diagnosis.unreached import damaged
 from quantcheck._schema import sites
 from quantcheck._schema.measurements import RAN, CheckResult, skipped
 from quantcheck._schema.report import Coverage, Uncovered
+from quantcheck._wording import some
 
 _MOST_NAMED = 3
 # A module may hold more than its product uses, as a router does its bias for choosing.
@@ -80,14 +81,12 @@ def coverage(diagnosis: Diagnosis, unchanged: Collection[str]) -> Coverage:
 
 
 def result(found: Coverage) -> CheckResult:
-    def said(it: Uncovered) -> str:
-        rest = len(it.modules) - _MOST_NAMED
-        more = f" and {rest:,} more" if rest > 0 else ""
-        return f"{', '.join(it.modules[:_MOST_NAMED])}{more} ({it.reason})"
 
     if not found.uncovered:
         return RAN
-    places = "; ".join(map(said, found.uncovered[:_MOST_NAMED]))
+    places = "; ".join(
+        f"{some(it.modules, _MOST_NAMED)} ({it.reason})" for it in found.uncovered[:_MOST_NAMED]
+    )
     return skipped(f"neither measured nor known to equal the reference's: {places}")
 
 

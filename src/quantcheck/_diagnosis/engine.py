@@ -1,6 +1,5 @@
 """Findings about the engine that ran the model."""
 
-import re
 from dataclasses import replace
 
 from quantcheck._diagnosis.evidence import Evidence
@@ -15,7 +14,7 @@ from quantcheck._schema.measurements import (
     Measurements,
     skipped,
 )
-from quantcheck._schema.problems import Problem
+from quantcheck._schema.problems import Problem, release_name, release_of
 from quantcheck._schema.report import Model
 
 VERIFIED = " A rerun that way confirmed it."
@@ -30,9 +29,9 @@ FELL_BACK = Problem(
 
 def engine_notices(info: EngineInfo) -> list[Problem]:
     notices = list(info.notices)
-    release = tuple(map(int, re.findall(r"\d+", info.version)[:2]))
+    release = release_of(info.version) or (0, 0)
     if info.name == "vllm" and not TESTED_VLLM[0] <= release <= TESTED_VLLM[1]:
-        known = " to ".join(".".join(map(str, it)) for it in TESTED_VLLM)
+        known = " to ".join(map(release_name, TESTED_VLLM))
         notices.append(f"quantcheck was written for vLLM {known}, and this is {info.version}.")
     problems = [Problem("engine-notice", notice, "", severity="info") for notice in notices]
     if info.emulated:

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from quantcheck._checkpoint.formats.compressed import CompressedTensors
 from quantcheck._checkpoint.formats.layouts import stored_codes
 from quantcheck._checkpoint.fusion import ALWAYS_CONFIGURED
-from quantcheck._lint.problems import some
 from quantcheck._lint.survey import Member, Survey, Unit
 from quantcheck._schema.problems import Effect, Problem
 from quantcheck._schema.report import Severity
+from quantcheck._wording import some
 
 # The model classes that build their router under the quantization config.
 _QUANTIZED_ROUTERS = ("qwen3_moe", "qwen3_vl_moe_text", "qwen3_omni_moe_text")

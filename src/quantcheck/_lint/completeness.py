@@ -16,11 +16,11 @@ from quantcheck._checkpoint.naming import CACHE_SCALE
 from quantcheck._checkpoint.side_parts import canonical, side_part
 from quantcheck._lint.agreement import is_mixed
 from quantcheck._lint.blueprint import Blueprint
-from quantcheck._lint.problems import some
 from quantcheck._lint.survey import Member, Survey, Unit
 from quantcheck._schema import sites
 from quantcheck._schema.problems import Effect, Problem
 from quantcheck._schema.report import Severity
+from quantcheck._wording import some
 
 _EXPORT_AGAIN = "Export the checkpoint again."
 # vLLM passes over these wherever it has no place for them.

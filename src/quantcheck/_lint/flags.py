@@ -1,18 +1,18 @@
 """What the engine flags mean to lint. One that it can't take into account is named."""
 
-import difflib
 from collections.abc import Iterator
 from dataclasses import replace
 
 from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._checkpoint.hub import Remote
 from quantcheck._errors import QuantcheckError
-from quantcheck._lint.problems import Target, some
+from quantcheck._lint.problems import Target
 from quantcheck._options.flags import EngineFlags, merged
 from quantcheck._options.option import flag
 from quantcheck._options.pasted import every_flag, flag_name
 from quantcheck._options.vllm_names import Kind, known
 from quantcheck._schema.problems import NEWEST, Problem, release_name
+from quantcheck._wording import did_you_mean, some
 
 _VALUED: tuple[Kind, ...] = ("quantization", "kv_cache_dtype")
 _UNDERSTOOD = ("--hf-overrides", "--tokenizer", "--model", "--served-model-name", "--enforce-eager")
@@ -28,8 +28,7 @@ def require_known(target: Target) -> None:
             raise QuantcheckError(f"{flag(kind)} {value}: vLLM knows {', '.join(sorted(ours))}.")
     for name in _named(target.flags):
         if name.startswith("--") and name not in every_flag():
-            close = difflib.get_close_matches(name, every_flag(), n=1)
-            hint = f" Did you mean {close[0]}?" if close else ""
+            hint = did_you_mean(name, every_flag())
             raise QuantcheckError(f"Bad engine flags: vLLM has no {name}.{hint}")
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from quantcheck._checkpoint.dtypes import named_dtype, serving_dtype
 from quantcheck._checkpoint.files import Checkpoint, read_json_object
 from quantcheck._checkpoint.hub import download_config
-from quantcheck._errors import QuantcheckError
+from quantcheck._errors import QuantcheckError, explained
 from quantcheck._files import MB, read_text
 from quantcheck._lint.problems import Target
 from quantcheck._schema.problems import Problem
@@ -48,12 +48,10 @@ def _base_model(checkpoint: Checkpoint) -> tuple[str, str | None]:
 
     path, base = checkpoint.folder / "README.md", None
     if path.is_file():
-        try:
+        with explained("README.md's metadata can't be read"):
             base = ModelCard(read_text(path, 16 * MB), ignore_metadata_errors=True).data.get(
                 "base_model"
             )
-        except Exception:  # Its own errors, and those of its YAML parser.
-            raise QuantcheckError("README.md's metadata can't be read.") from None
     base = base[0] if isinstance(base, list) and base else base
     if not (isinstance(base, str) and _HUB_ID.fullmatch(base := base.strip())):
         raise QuantcheckError("README.md names no base_model on the Hub.")

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from quantcheck._errors import QuantcheckError
 from quantcheck._options.flags import EngineFlags
 from quantcheck._schema.problems import (
     EVERYWHERE,
@@ -15,10 +14,8 @@ from quantcheck._schema.problems import (
     Problem,
     Release,
     Scope,
-    release_name,
 )
-
-_MOST_NAMED = 7
+from quantcheck._wording import some
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,21 +64,6 @@ def grouped(problems: Iterable[Problem], order: Callable[[str], Any]) -> list[Pr
 def natural_order(name: str) -> list[str]:
     """Layer 9 comes before layer 10."""
     return [part.rjust(8, "0") if part.isdigit() else part for part in name.split(".")]
-
-
-def some(names: Iterable[object]) -> str:
-    listed = list(map(str, names))
-    rest = len(listed) - _MOST_NAMED
-    return ", ".join(listed[:_MOST_NAMED]) + (f" and {rest:,} more" if rest > 0 else "")
-
-
-def parse_release(text: str) -> Release:
-    match = re.match(r"\s*v?(\d{1,4})\.(\d{1,4})(?!\d)", text)
-    if match is None:
-        raise QuantcheckError(
-            f"--vllm-version {text}: give a release, such as {release_name(NEWEST)}."
-        )
-    return int(match[1]), int(match[2])
 
 
 def _extent(modules: list[str]) -> str:

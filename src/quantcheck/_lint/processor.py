@@ -12,7 +12,6 @@ from quantcheck._checkpoint.files import (
 from quantcheck._checkpoint.function import changed_settings
 from quantcheck._checkpoint.side_parts import VISION, sees
 from quantcheck._errors import DamagedFileError, UnmeasurableError, blaming_the_reference
-from quantcheck._lint.problems import some
 from quantcheck._lint.skeleton import quietly
 from quantcheck._lint.survey import Survey
 from quantcheck._options.flags import EngineFlags
@@ -22,6 +21,7 @@ from quantcheck._prompts.processor import Pictures, Processor
 from quantcheck._prompts.rows import IMAGE, Prompt
 from quantcheck._schema.measurements import Checks, skipped
 from quantcheck._schema.problems import Problem
+from quantcheck._wording import some
 
 _COPY = (
     "Copy the processor's files from the reference: preprocessor_config.json, "

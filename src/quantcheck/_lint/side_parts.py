@@ -11,10 +11,10 @@ from quantcheck._checkpoint.formats.base import Format
 from quantcheck._checkpoint.side_parts import DRAFT, side_part
 from quantcheck._errors import QuantcheckError
 from quantcheck._files import MB, read_text
-from quantcheck._lint.problems import some
 from quantcheck._lint.survey import Survey, Unit
 from quantcheck._options.flags import EngineFlags
 from quantcheck._schema.problems import Problem
+from quantcheck._wording import some
 
 
 def side_part_problems(

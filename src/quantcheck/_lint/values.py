@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator
 from quantcheck import _thresholds as thresholds
 from quantcheck._checkpoint.formats.layouts import Layout
 from quantcheck._checkpoint.fusion import FUSED_INTO
-from quantcheck._lint.problems import some
 from quantcheck._lint.scan import Codes, Scales, Scanned
 from quantcheck._lint.survey import Member, Survey, Unit
 from quantcheck._schema.problems import Problem
+from quantcheck._wording import some
 
 _FP8_MAX, _FP4_MAX = 448.0, 6.0
 # Attention masks, and bounds that clip nothing.

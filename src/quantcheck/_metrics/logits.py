@@ -3,19 +3,6 @@
 import torch
 from torch import Tensor
 
-TOKEN_STATISTICS = (
-    "kl",
-    "agrees",
-    "nll_reference",
-    "nll_quantized",
-    "entropy_reference",
-    "entropy_quantized",
-    "logit_error",
-    "choices_reference",
-    "probabilities_reference",
-    "choices_quantized",
-    "probabilities_quantized",
-)
 CHOICES = 3
 # Elements that one float32 block may hold: an engine has already taken most of the device.
 _BLOCK_ELEMENTS = {"cpu": 2**19, "accelerator": 2**23}
@@ -25,7 +12,7 @@ _MASKED = -1e30
 
 
 def compare_logits(reference: Tensor, quantized: Tensor, targets: Tensor) -> dict[str, Tensor]:
-    """TOKEN_STATISTICS, each [T] or [T, CHOICES], from logits [T, V] and next tokens [T].
+    """The columns of TokenScores, each [T] or [T, CHOICES], from logits [T, V] and next tokens [T].
 
     KL is KL(reference || quantized) in nats. The vocabularies may differ by padding: columns that
     only the reference has are dropped, and those that only QUANT has keep their probability.

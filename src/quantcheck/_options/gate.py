@@ -1,6 +1,5 @@
 """The user's say in the verdict."""
 
-import difflib
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -10,6 +9,7 @@ from quantcheck._errors import QuantcheckError
 from quantcheck._options.declared import Budgets
 from quantcheck._options.option import checked, stated
 from quantcheck._schema.codes import CHECKS, CODES, OCCASIONAL_CHECKS
+from quantcheck._wording import did_you_mean
 
 _NAMES = (*CODES, *CHECKS, *OCCASIONAL_CHECKS)
 
@@ -36,7 +36,6 @@ def gate_of(values: Mapping[str, Any]) -> Gate:
     allow = tuple(dict.fromkeys(values.get("allow", ())))
     for name in (waiver.partition(":")[0] for waiver in allow):
         if name not in _NAMES:
-            close = difflib.get_close_matches(name, _NAMES, n=1)
-            hint = f" Did you mean {close[0]}?" if close else ""
+            hint = did_you_mean(name, _NAMES)
             raise QuantcheckError(f"--allow {name}: no finding or check has that name.{hint}")
     return Gate(strict=bool(values.get("strict")), allow=allow, **checked(values, Budgets))

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
-from quantcheck._errors import QuantcheckError, describe
+from quantcheck._errors import QuantcheckError, explained
 from quantcheck._files import MB, read_text, require_shallow
 from quantcheck._options.declared import Pasted
 from quantcheck._options.vllm_names import known
@@ -68,10 +68,9 @@ def _from_file(path: Path) -> Iterator[str]:
 
     if path.suffix not in (".yaml", ".yml"):
         raise QuantcheckError(f"--config {path}: vLLM reads only a .yaml or .yml file.")
-    try:
-        settings = yaml.safe_load(read_text(path, MB))
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise QuantcheckError(f"{path} is not YAML ({describe(error):.300}).") from None
+    text = read_text(path, MB)
+    with explained(f"{path} is not YAML"):
+        settings = yaml.safe_load(text)
     if not isinstance(settings, dict):
         raise QuantcheckError(f"{path} holds no flags. Write lines such as `dtype: bfloat16`.")
     require_shallow(settings, str(path))

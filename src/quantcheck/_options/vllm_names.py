@@ -5,7 +5,7 @@ from functools import cache
 from importlib import resources
 from typing import Literal
 
-from quantcheck._schema.problems import Release, Scope
+from quantcheck._schema.problems import NEWEST, OLDEST, Scope, release_of
 
 Kind = Literal[
     "classes",
@@ -21,7 +21,7 @@ Kind = Literal[
 def known(kind: Kind) -> dict[str, Scope]:
     """Each name, with the releases that have it."""
     return {
-        name: Scope(_release(span.split()[0]), _release(span.split()[1]))
+        name: Scope(release_of(span) or OLDEST, release_of(span.split()[1]) or NEWEST)
         for span, names in _tables()[kind].items()
         for name in names.split()
     }
@@ -30,8 +30,3 @@ def known(kind: Kind) -> dict[str, Scope]:
 @cache
 def _tables() -> dict[str, dict[str, str]]:
     return tomllib.loads(resources.files(__package__).joinpath("vllm_names.toml").read_text())
-
-
-def _release(text: str) -> Release:
-    major, minor = text.split(".")
-    return int(major), int(minor)

@@ -1,7 +1,6 @@
 """Conversations and tools, from the ShareGPT and OpenAI layouts into OpenAI's."""
 
 import copy
-import difflib
 import itertools
 import json
 import math
@@ -10,6 +9,7 @@ from typing import Any
 from quantcheck._errors import QuantcheckError
 from quantcheck._files import parse_json
 from quantcheck._prompts.pictures import Folders, carried
+from quantcheck._wording import did_you_mean
 
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
@@ -118,11 +118,11 @@ def _role(role: str, origin: str, *, may_be_custom: bool) -> str:
     """Many templates drop a turn whose role they don't know. A few have roles of their own."""
     if role in _ROLES:
         return _ROLES[role]
-    close = difflib.get_close_matches(role, _ROLES, n=1, cutoff=0.75)
-    if may_be_custom and role.isascii() and role.isidentifier() and not close:
+    hint = did_you_mean(role, _ROLES, cutoff=0.75)
+    if may_be_custom and role.isascii() and role.isidentifier() and not hint:
         return role
-    hint = f"Did you mean {close[0]}?" if close else "Use system, user, assistant or tool."
-    raise QuantcheckError(f"{origin}: unknown role {role[:40]!r}. {hint}")
+    hint = hint or " Use system, user, assistant or tool."
+    raise QuantcheckError(f"{origin}: unknown role {role[:40]!r}.{hint}")
 
 
 def _content(content: Any, origin: str, folders: Folders) -> str | list[dict[str, Any]]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from quantcheck._errors import UnmeasurableError, describe
+from quantcheck._errors import UnmeasurableError, explained
 from quantcheck._prompts.encode import rendered
 from quantcheck._prompts.messages import PICTURE_MARK, message_text
 from quantcheck._prompts.pictures import decoded
@@ -50,22 +50,18 @@ class Processor:
     ) -> "Processor":
         from transformers import AutoProcessor
 
-        try:
+        with explained("can't be loaded", UnmeasurableError):
             loaded = AutoProcessor.from_pretrained(folder, trust_remote_code=trusts_code)
             off = [it for it in _TILING if getattr(loaded.image_processor, it, False) and not tiles]
-        except Exception as error:  # Each processor raises what it likes.
-            raise UnmeasurableError(f"can't be loaded ({describe(error):.300})") from error
         return cls(folder, loaded, dict.fromkeys(off, False) | settings)
 
     def prepare(self, prompt: Prompt) -> Pictures:
         images = list(map(decoded, prompt.pictures))
-        try:
+        with explained("fails on a picture", UnmeasurableError):
             text = self._text(prompt)
             marked = self.loaded.tokenizer(text, add_special_tokens=False, verbose=False)
             filled = self.inputs(text, images)["input_ids"][0].tolist()
             digests = list(map(self._digest, prompt.pictures))
-        except Exception as error:  # So does each template.
-            raise UnmeasurableError(f"fails on a picture ({describe(error):.300})") from error
         if len(filled) <= len(marked["input_ids"]):
             raise UnmeasurableError("gives a picture no place in the prompt")
         return Pictures(self, images, digests, text, list(marked["input_ids"]), filled)

@@ -1,6 +1,5 @@
 """A prompt, in any of its four forms."""
 
-import difflib
 import hashlib
 import json
 import re
@@ -21,6 +20,7 @@ from quantcheck._prompts.messages import (
     unpacked,
 )
 from quantcheck._prompts.pictures import Folders
+from quantcheck._wording import did_you_mean
 
 FORMS = ("text", "token_ids", "prompt", "messages")
 # The columns that are read without being named, each with its form.
@@ -128,8 +128,7 @@ def no_such_column(origin: str, column: str | None, found: Iterable[str]) -> Qua
             f"{origin}: a row needs one of {', '.join(FORMS)}; this has {listed}. "
             "Name another column with --prompts-column."
         )
-    close = difflib.get_close_matches(plain_key(column), names, n=1)
-    hint = f" Did you mean {close[0]}?" if close else ""
+    hint = did_you_mean(plain_key(column), names)
     return QuantcheckError(f"{origin}: there is no column {column}; this has {listed}.{hint}")
 
 

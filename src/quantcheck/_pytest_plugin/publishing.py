@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from quantcheck import QuantcheckError, Report
+from quantcheck._errors import trying_to
 from quantcheck._files import require_writable
 from quantcheck._render.text import number, printable
 
@@ -61,10 +62,8 @@ def report_files(
     if not given:
         return {}
     folder = item.config.invocation_params.dir / os.path.expanduser(given)
-    try:
+    with trying_to("make the folder", folder):
         folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise QuantcheckError(f"Can't make the folder {folder}: {error.strerror}.") from None
     stem = _file_name(item.nodeid) + ("" if ordinal == 1 else f".{ordinal}")
     files = {name: folder / f"{stem}{suffix}" for name, (suffix, _) in FORMATS.items()}
     require_writable(files["json"])

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from quantcheck._checkpoint.locate import MANIFEST, SEAL, STAND_IN, is_recording
-from quantcheck._errors import QuantcheckError
+from quantcheck._checkpoint.locate import MANIFEST, SEAL, STAND_IN
+from quantcheck._errors import QuantcheckError, trying_to
 from quantcheck._files import scratch_beside
 from quantcheck._recording.manifest import Manifest
 from quantcheck._recording.store import seal
@@ -19,27 +19,12 @@ _TENSOR_FILE = re.compile(
 _SWAP_ATTEMPTS = 5
 
 
-def require_replaceable(out: Path) -> None:
-    """Fail now, not after the reference has run. Only a recording is ever replaced."""
-    try:
-        if out.exists() and not out.is_dir():
-            raise QuantcheckError(f"--out {out} is a file. Name a new folder.")
-        if os.path.ismount(out) or out == Path.cwd().resolve():
-            raise QuantcheckError(f"--out {out} can't be replaced whole. Name a folder inside it.")
-        _require_only_ours(out, is_marked=is_recording(out))
-        scratch = scratch_beside(out)
-        scratch.mkdir(parents=True)
-        scratch.rmdir()
-    except OSError as error:
-        raise QuantcheckError(f"Can't write {out}: {error.strerror}.") from None
-
-
 def export(
     source: Path, manifest: Manifest, out: Path, write_stand_in: Callable[[Path], None]
 ) -> int:
     """Returns its size in bytes."""
     partial = scratch_beside(out)
-    try:
+    with trying_to("write", out):
         try:
             (partial / STAND_IN).mkdir(parents=True)
             manifest.files = {
@@ -50,12 +35,10 @@ def export(
             write_stand_in(partial / STAND_IN)
             seal(partial, manifest)
             size = sum(path.stat().st_size for path in partial.rglob("*") if path.is_file())
-            _require_only_ours(out, is_marked=True)
+            require_replaceable(out, is_marked=True)
             _swap(partial, out)
         finally:
             shutil.rmtree(partial, ignore_errors=True)
-    except OSError as error:
-        raise QuantcheckError(f"Can't write {out}: {error.strerror}.") from None
     return size
 
 
@@ -78,8 +61,9 @@ def _swap(partial: Path, out: Path) -> None:
             shutil.rmtree(old, ignore_errors=True)
 
 
-def _require_only_ours(out: Path, *, is_marked: bool) -> None:
-    with suppress(FileNotFoundError):
+def require_replaceable(out: Path, *, is_marked: bool) -> None:
+    """Only a recording is ever replaced."""
+    with trying_to("write", out), suppress(FileNotFoundError):
         for name in sorted(os.listdir(out)):
             is_ours = name in (MANIFEST, SEAL, STAND_IN) or _TENSOR_FILE.fullmatch(name)
             if not (is_marked and is_ours) and name != ".DS_Store":

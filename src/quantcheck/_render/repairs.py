@@ -3,6 +3,7 @@
 from quantcheck._render.tables import Table
 from quantcheck._render.text import number, shortened, size
 from quantcheck._schema.report import Results
+from quantcheck._wording import some
 
 _NAMED, _BAR = 3, 16
 
@@ -11,12 +12,7 @@ def repair_tables(results: Results) -> list[Table]:
     if (repair := results.repair) is None:
         return []
 
-    def some(names: list[str]) -> str:
-        return ", ".join(names[:_NAMED]) + f" and {len(names) - _NAMED} more" * (
-            len(names) > _NAMED
-        )
-
-    changes = [(it.finding, it.change, some(it.modules)) for it in repair.changes]
+    changes = [(it.finding, it.change, some(it.modules, _NAMED)) for it in repair.changes]
     nothing = "Nothing was changed." if repair.out else "Nothing was written."
     top = max((it.kl or 0 for it in repair.steps), default=0) or 1
     steps = [

@@ -1,5 +1,6 @@
 """What a rule says is wrong, from the files or from a run. The judge makes findings of these."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -74,3 +75,8 @@ class Problem:
 
 def release_name(release: Release) -> str:
     return "{}.{}".format(*release)
+
+
+def release_of(version: str) -> Release | None:
+    match = re.match(r"\s*v?(\d{1,4})\.(\d{1,4})(?!\d)", version)
+    return (int(match[1]), int(match[2])) if match else None

@@ -8,9 +8,9 @@ from quantcheck._checkpoint.files import read_checkpoint
 from quantcheck._checkpoint.locate import locate
 from quantcheck._diagnosis.evidence import Evidence
 from quantcheck._engines.discovery import installed_vllm
-from quantcheck._errors import DamagedFileError, blaming_the_reference
+from quantcheck._errors import DamagedFileError, QuantcheckError, blaming_the_reference
 from quantcheck._lint.flags import require_known
-from quantcheck._lint.problems import Target, parse_release
+from quantcheck._lint.problems import Target
 from quantcheck._lint.run import Lint, Linted, LintJob
 from quantcheck._options.declared import Linting, LintOptions
 from quantcheck._options.flags import EngineFlags
@@ -18,7 +18,7 @@ from quantcheck._options.option import spelled, takes
 from quantcheck._preflight.pairing import require_related
 from quantcheck._render.progress import showing_progress
 from quantcheck._report import Report
-from quantcheck._schema.problems import NEWEST, Problem, Release
+from quantcheck._schema.problems import NEWEST, Problem, Release, release_name, release_of
 from quantcheck._workflows.recorded_reference import FOR_LINT, RecordedReference, names_a_recording
 from quantcheck._workflows.settings import identity, noting, settle
 
@@ -60,9 +60,12 @@ def lint(given: LintOptions) -> Report:
 
 
 def release_at_hand(chosen: Linting) -> Release:
-    if chosen.vllm_version is not None:
-        return parse_release(str(chosen.vllm_version))
-    return installed_vllm() or NEWEST
+    if (asked := chosen.vllm_version) is None:
+        return installed_vllm() or NEWEST
+    if (release := release_of(str(asked))) is None:
+        example = release_name(NEWEST)
+        raise QuantcheckError(f"--vllm-version {asked}: give a release, such as {example}.")
+    return release
 
 
 def finished(begun: Lint, shows_progress: bool) -> Linted:

@@ -6,16 +6,18 @@ from functools import partial
 from pathlib import Path
 
 from quantcheck._checkpoint.files import Checkpoint
+from quantcheck._checkpoint.locate import is_recording
 from quantcheck._checkpoint.naming import Naming
 from quantcheck._checkpoint.stand_in import SKETCHES, write_stand_in
 from quantcheck._diagnosis.coverage import outside
 from quantcheck._diagnosis.engine import skip_reason
-from quantcheck._errors import QuantcheckError, blaming_the_reference
+from quantcheck._errors import blaming_the_reference
 from quantcheck._lint.drift.sketches import write_sketches
 from quantcheck._measure.job import EngineFailedError
 from quantcheck._options.declared import Flags, RecordOptions
 from quantcheck._options.flags import EngineFlags
 from quantcheck._options.option import stated, takes
+from quantcheck._outputs import out_folder
 from quantcheck._recording.export import export, require_replaceable
 from quantcheck._recording.manifest import Manifest
 from quantcheck._render.text import size
@@ -35,7 +37,8 @@ def record(given: RecordOptions) -> Report:
     keywords are as for `compare`, and here every engine flag is for the reference.
     """
     source, name = os.fspath(given.reference), os.fspath(given.out)
-    folder = _output_folder(name, given)
+    folder = out_folder(name, given.outputs())
+    require_replaceable(folder, is_marked=is_recording(folder))
     settings = settle(given, [source])
     flags = settings.ref_flags.changed(stated(given, Flags)).followed_by(given.engine_args)
     settings, chosen = replace(settings, flags=EngineFlags(), ref_flags=flags), settings.chosen
@@ -63,17 +66,6 @@ def record(given: RecordOptions) -> Report:
     evidence = noting(evidence, engine=manifest.engine.name, **info)
     notice = _stored_notice(name, manifest, stored)
     return settings.report(replace(evidence, manifest=manifest, problems=(notice,)))
-
-
-def _output_folder(name: str, given: RecordOptions) -> Path:
-    if not name.strip() or "\0" in name:
-        raise QuantcheckError("--out needs the name of a folder.")
-    folder = Path(name).expanduser().resolve()
-    for flag, path in given.outputs().items():
-        if Path(path).expanduser().resolve().is_relative_to(folder):
-            raise QuantcheckError(f"{flag} can't be written into {name}, which is the recording.")
-    require_replaceable(folder)
-    return folder
 
 
 def _stand_in(checkpoint: Checkpoint, manifest: Manifest, folder: Path) -> None:

@@ -9,13 +9,13 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from quantcheck._engines.server import is_url
-from quantcheck._errors import QuantcheckError
+from quantcheck._errors import QuantcheckError, trying_to
 from quantcheck._options.declared import (
     Budgets,
     RepairOptions,
 )
 from quantcheck._options.option import flag, stated, takes
-from quantcheck._outputs import new_folder
+from quantcheck._outputs import out_folder
 from quantcheck._report import Report, saved
 from quantcheck._schema.report import Results
 from quantcheck._scratch import scratch_folder
@@ -38,7 +38,9 @@ def repair(given: RepairOptions) -> Report:
         raise QuantcheckError(f"{flag(next(iter(asked)))} needs the reference: repair REF QUANT.")
     if isinstance(given.prompts, Iterator):
         given = replace(given, prompts=list(given.prompts))
-    out, started = new_folder(given.out, models, given.outputs()), time.monotonic()
+    out, started = out_folder(given.out, given.outputs(), models), time.monotonic()
+    if any(out.glob("*")):
+        raise QuantcheckError(f"--out {given.out} is there already. Name a new folder.")
     with warnings.catch_warnings():
         # It imports torch, and tqdm, which asks a notebook for widgets that are not needed.
         warnings.filterwarnings("ignore", "IProgress not found")
@@ -53,10 +55,8 @@ def repair(given: RepairOptions) -> Report:
                 "changes": [it.model_dump() for it in shop.changes],
             }
             (shop.folder / LOG).write_text(json.dumps(log, indent=1) + "\n", encoding="utf-8")
-            try:
+            with trying_to("write", out):
                 shop.folder.rename(out)
-            except OSError as error:
-                raise QuantcheckError(f"Can't write {out}: {error.strerror}.") from None
             # It was checked before it had its name.
             text = results.model_dump_json()
             old, new = (

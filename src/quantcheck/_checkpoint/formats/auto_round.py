@@ -54,8 +54,7 @@ class AutoRound(Format):
         self.exclusions = [name for name, it in self._extra.items() if (it.bits or 0) >= 16]
         # vLLM passes over a key that only looks like a pattern.
         likely = (key for key in self._extra if not _REGEX_CHARACTERS.isdisjoint(key))
-        self._regexes = list(filter(is_pattern, likely))
-        self._patterns = Patterns(self._regexes)
+        self._patterns = Patterns({it: it for it in likely if is_pattern(it)}, anywhere=True)
         if not (parsed.sym or self._is_awq) and parsed.bits in (4, 8):
             fix = "Quantize with sym=True, or export with format auto_round:auto_awq."
             self.reject("asymmetric weights in GPTQ's packing", fix, Scope(since=(0, 22)))
@@ -82,6 +81,4 @@ class AutoRound(Format):
         for ending in (".".join(parts[start:]) for start in range(len(parts))):
             if ending in self._extra:
                 return ending
-        return next(
-            (it for it in self._regexes if self._patterns.match(it, name, anywhere=True)), None
-        )
+        return self._patterns.first(name)

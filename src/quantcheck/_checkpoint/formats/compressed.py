@@ -17,7 +17,7 @@ from quantcheck._checkpoint.formats.base import (
     UnknownSchemeError,
 )
 from quantcheck._checkpoint.formats.layouts import PLAIN, Layout
-from quantcheck._checkpoint.formats.patterns import Patterns
+from quantcheck._checkpoint.formats.patterns import Patterns, marked
 from quantcheck._checkpoint.schemes import Numbers
 from quantcheck._schema.problems import NEWEST, OLDEST, Release, Scope
 
@@ -108,8 +108,6 @@ class CompressedTensors(Format):
             if group.weights.actorder in (True, "group", "dynamic"):
                 fix = 'Quantize with actorder="weight", or none.'
                 self.reject("a group activation order", fix, Scope(since=(0, 30)))
-        entries = (*self.exclusions, *self._targets)
-        self._patterns = Patterns(it[3:] for it in entries if it.startswith("re:"))
         self._ignored, self._targeted = _Entries(self.exclusions), _Entries(list(self._targets))
 
     def choose(self, query: Query) -> Choice:
@@ -119,7 +117,7 @@ class CompressedTensors(Format):
             why = "its class for this model never quantizes the tower"
             return Choice(PLAIN, advice=(why, "Quantize again with the tower left out."))
         if query.kind == "embedding" and not self._names_embedding:
-            entry = self._targeted.first(names, self._patterns)
+            entry = self._targeted.first(names)
             if entry and not any(
                 it.lower() in _CLASSES["embedding"] for it in self._targeted.words
             ):
@@ -128,10 +126,10 @@ class CompressedTensors(Format):
                     PLAIN,
                     advice=(why, f'Replace the target "{entry}" with "Embedding" in {self.file}.'),
                 )
-        if entry := self._ignored.first(names, self._patterns):
+        if entry := self._ignored.first(names):
             return Choice(PLAIN, entry)
         class_name = _CLASSES.get(query.kind, "linear")
-        entry = self._targeted.first(names, self._patterns) or next(
+        entry = self._targeted.first(names) or next(
             (it for it in self._targeted.words if it.lower() in class_name), None
         )
         return Choice(self._targets[entry] if entry else PLAIN)
@@ -172,17 +170,14 @@ class _Entries:
 
     def __init__(self, entries: list[str]) -> None:
         self._names = set(entries)
-        self._regexes = [it for it in entries if it.startswith("re:")]
+        self._patterns = Patterns(marked(entries))
         self.words = [it for it in entries if it.isidentifier()]
 
-    def first(self, names: tuple[str, ...], patterns: Patterns) -> str | None:
-        for name in dict.fromkeys(names):
-            if name in self._names:
-                return name
-            for entry in self._regexes:
-                if patterns.match(entry[3:], name):
-                    return entry
-        return None
+    def first(self, names: tuple[str, ...]) -> str | None:
+        found = (
+            it if it in self._names else self._patterns.first(it) for it in dict.fromkeys(names)
+        )
+        return next(filter(None, found), None)
 
 
 def _layout(group: _Group, weights: _Numbers, default_format: str | None) -> Layout:

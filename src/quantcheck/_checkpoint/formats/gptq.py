@@ -48,7 +48,7 @@ class Gptq(Format):
         self._lists_experts = release >= _EXPERTS_HONOUR_THE_LIST
         listed = parsed.modules_in_block_to_quantize or []
         self._listed = [it for part in listed for it in ([part] if isinstance(part, str) else part)]
-        self._patterns = Patterns(map(_pattern, parsed.dynamic or ()))
+        self._patterns = Patterns({it: _pattern(it) for it in parsed.dynamic or ()})
         self._rules: dict[str, _Config] = {}
         for entry, override in (parsed.dynamic or {}).items():
             changes = (
@@ -63,14 +63,11 @@ class Gptq(Format):
     def choose(self, query: Query) -> Choice:
         if query.kind == "embedding" or (query.kind == "head" and not self._config.lm_head):
             return Choice(PLAIN)
-        settings = self._config
         # vLLM holds these rules to the fused name alone.
-        for entry, override in self._rules.items():
-            if self._patterns.match(_pattern(entry), query.unit):
-                if entry.startswith("-:"):
-                    return Choice(PLAIN, entry)
-                settings = override
-                break
+        entry = self._patterns.first(query.unit)
+        if entry and entry.startswith("-:"):
+            return Choice(PLAIN, entry)
+        settings = self._config if entry is None else self._rules[entry]
         if not self._is_listed(query):
             return Choice(PLAIN)
         return Choice(packed_words("gptq", settings.bits, settings.group_size, not settings.sym))

@@ -6,7 +6,7 @@ import re
 import subprocess
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import regex
@@ -35,10 +35,12 @@ _TRIAL_SECONDS = 2
 
 
 class Patterns:
-    def __init__(self, patterns: Iterable[str]) -> None:
-        self._compiled = {pattern: _compile(pattern) for pattern in patterns}
+    def __init__(self, patterns: Mapping[str, str], *, anywhere: bool = False) -> None:
+        """By the config's entry that each stands for. It matches at the start, or `anywhere`."""
+        self._compiled = {entry: _compile(pattern) for entry, pattern in patterns.items()}
+        self._anywhere = anywhere
         self._left = _BUDGET_SECONDS
-        if risky := [it for it in self._compiled if _is_risky(it)]:
+        if risky := list(filter(_is_risky, patterns.values())):
             command = [sys.executable, "-I", "-S", "-c", _TRIAL]
             sent = json.dumps(risky).encode()
             try:
@@ -49,17 +51,31 @@ class Patterns:
                     stuck = risky[begun - 1]
                     raise RejectedError(f"the pattern {stuck:.200} never finishes") from None
 
-    def match(self, pattern: str, name: str, *, anywhere: bool = False) -> bool:
-        compiled, started = self._compiled[pattern], time.process_time()
+    def first(self, *names: str) -> str | None:
+        """The first entry that matches one of the names."""
+        tried = ((entry, name) for name in dict.fromkeys(names) for entry in self._compiled)
+        return next((it for it, name in tried if self._matches(self._compiled[it], name)), None)
+
+    def _matches(self, compiled: Any, name: str) -> bool:
+        started = time.process_time()
         try:
-            found = (compiled.search if anywhere else compiled.match)(name, timeout=self._left)
+            found = (compiled.search if self._anywhere else compiled.match)(
+                name, timeout=self._left
+            )
         except (TimeoutError, MemoryError):
             self._left = 0
         if (spent := time.process_time() - started) > _SLOW_SECONDS:
             self._left -= spent
         if self._left <= 0:
-            raise RejectedError(f"the pattern {pattern:.200} never finishes on {name:.200}")
+            raise RejectedError(
+                f"the pattern {compiled.pattern:.200} never finishes on {name:.200}"
+            )
         return found is not None
+
+
+def marked(entries: Iterable[str]) -> dict[str, str]:
+    """The entries that start with `re:`, each with its pattern."""
+    return {it: it[3:] for it in entries if it.startswith("re:")}
 
 
 def is_pattern(text: str) -> bool:

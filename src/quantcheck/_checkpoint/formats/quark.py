@@ -17,7 +17,7 @@ from quantcheck._checkpoint.formats.base import (
 )
 from quantcheck._checkpoint.formats.fp8 import ExactList
 from quantcheck._checkpoint.formats.layouts import PLAIN, Layout
-from quantcheck._checkpoint.formats.patterns import Patterns
+from quantcheck._checkpoint.formats.patterns import Patterns, marked
 from quantcheck._checkpoint.schemes import Numbers
 from quantcheck._schema.problems import Release
 
@@ -68,16 +68,14 @@ class Quark(Format):
         parsed = _Config.model_validate(config)
         self.exclusions = parsed.exclude or []
         self._excluded = ExactList(self.exclusions)
-        self._regexes = [it for it in self.exclusions if it.startswith("re:")]
-        self._patterns = Patterns(it[3:] for it in self._regexes)
+        self._patterns = Patterns(marked(self.exclusions))
         self.has_fp8_cache = bool(parsed.export.kv_cache_group)
         self._usual = _layout(parsed.global_quant_config)
         self._own = {name: _layout(it) for name, it in (parsed.layer_quant_config or {}).items()}
 
     def choose(self, query: Query) -> Choice:
         names = (query.unit, query.name)
-        matching = (it for it in self._regexes for n in names if self._patterns.match(it[3:], n))
-        entry = self._excluded.entry_for(query) or next(matching, None)
+        entry = self._excluded.entry_for(query) or self._patterns.first(*names)
         if entry or query.kind in ("head", "embedding"):
             return Choice(PLAIN, entry)
         own = (it for key, it in self._own.items() for name in names if fnmatchcase(name, key))

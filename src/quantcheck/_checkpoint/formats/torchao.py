@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._checkpoint.formats.base import Choice, Format, Query, UnknownSchemeError
 from quantcheck._checkpoint.formats.layouts import PLAIN, Layout
-from quantcheck._checkpoint.formats.patterns import Patterns
+from quantcheck._checkpoint.formats.patterns import Patterns, marked
 from quantcheck._checkpoint.fusion import FUSED_INTO
 from quantcheck._checkpoint.schemes import FP8, Numbers
 from quantcheck._schema.problems import Release
@@ -56,8 +56,7 @@ class TorchAo(Format):
             listed = by_module.module_fqn_to_config or by_module.fqn_to_config or {}
         self._layouts = {name: _layout(it) if it else PLAIN for name, it in listed.items()}
         # A pattern must match the whole name.
-        self._regexes = {f"(?:{it[3:]})$": it for it in listed if it.startswith("re:")}
-        self._patterns = Patterns(self._regexes)
+        self._patterns = Patterns({entry: f"(?:{it})$" for entry, it in marked(listed).items()})
 
     def choose(self, query: Query) -> Choice:
         if query.kind in ("head", "embedding", "experts"):
@@ -65,11 +64,8 @@ class TorchAo(Format):
             return Choice(PLAIN, advice=(why, f"Quantize again with {query.unit} left out."))
         if entry := next((it for it in self.exclusions if f".{it}." in f".{query.unit}."), None):
             return Choice(PLAIN, entry)
-        matching = (
-            key for it, key in self._regexes.items() if self._patterns.match(it, query.unit)
-        )
-        key = query.unit if query.unit in self._layouts else next(matching, _DEFAULT)
-        return Choice(self._layouts.get(key, PLAIN))
+        key = query.unit if query.unit in self._layouts else self._patterns.first(query.unit)
+        return Choice(self._layouts.get(key or _DEFAULT, PLAIN))
 
     def entries_for(self, names: list[str], endings: list[str] | None) -> Any:
         """vLLM looks for the fused module's name, and transformers for each part's."""

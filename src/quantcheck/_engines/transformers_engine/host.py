@@ -1,10 +1,11 @@
 """A transformers model, as the instruments see it."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -107,13 +108,8 @@ class TransformersHost:
         logits, (cap, scale) = self.head(hidden), self.head_finish()
         return (logits if cap is None else torch.tanh(logits / cap) * cap) * scale
 
-    @contextmanager
-    def filtering_logits(self, logits_filter: LogitsFilter) -> Iterator[None]:
-        self.logits_filter = logits_filter
-        try:
-            yield
-        finally:
-            self.logits_filter = None
+    def filtering_logits(self, logits_filter: LogitsFilter) -> AbstractContextManager[Any]:
+        return patch.object(self, "logits_filter", logits_filter)
 
     def outside_step(self, tokens: int) -> AbstractContextManager[Any]:
         return nullcontext()

@@ -1,7 +1,7 @@
 """A vLLM worker, as the instruments see it."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, ExitStack
 from functools import cached_property, partial
 from itertools import accumulate, pairwise
 from typing import Any
@@ -132,14 +132,12 @@ class VllmHost:
     def logits(self, hidden: Tensor) -> Tensor:
         return self._require_logits(self._model.compute_logits(hidden))
 
-    @contextmanager
-    def filtering_logits(self, logits_filter: LogitsFilter) -> Iterator[None]:
+    def filtering_logits(self, logits_filter: LogitsFilter) -> AbstractContextManager[Any]:
         def filtered(compute: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             logits = compute(*args, **kwargs)
             return None if logits is None else logits_filter(logits, self._requests())
 
-        with wrapping(self._model, "compute_logits", filtered):
-            yield
+        return wrapping(self._model, "compute_logits", filtered)
 
     def outside_step(self, tokens: int) -> AbstractContextManager[Any]:
         config = self._runner.vllm_config

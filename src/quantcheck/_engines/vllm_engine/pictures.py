@@ -10,7 +10,7 @@ from typing import Any
 from vllm.multimodal import MULTIMODAL_REGISTRY
 
 from quantcheck._engines.interface import Launch, Request
-from quantcheck._errors import UnmeasurableError, describe
+from quantcheck._errors import UnmeasurableError, explained
 
 
 class PictureFeed:
@@ -52,8 +52,5 @@ class PictureFeed:
         config.model = str(folder)
         config.multimodal_config = copy.copy(config.multimodal_config)
         config.multimodal_config.mm_processor_kwargs = None
-        try:
+        with explained("vLLM can't take the reference's processor", UnmeasurableError):
             return MULTIMODAL_REGISTRY.create_processor(config, tokenizer=self._core.tokenizer)
-        except Exception as error:  # An error of ours must not pass for the model's.
-            why = f"vLLM can't take the reference's processor ({describe(error):.200})"
-            raise UnmeasurableError(why) from error

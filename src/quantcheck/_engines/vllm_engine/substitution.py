@@ -2,10 +2,11 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from types import SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -16,32 +17,26 @@ from vllm.model_executor.layers.linear import ColumnParallelLinear, RowParallelL
 from quantcheck._errors import UnmeasurableError
 
 
-@contextmanager
 def projection(
     layer: Any,
     weights: list[Tensor],
     biases: list[Tensor],
     device: torch.device,
     as_rows: Callable[[Any], Tensor],
-) -> Iterator[None]:
-    weight, own = _this_ranks(layer, weights).to(device), layer.quant_method
+) -> AbstractContextManager[Any]:
+    weight = _this_ranks(layer, weights).to(device)
     own_bias = _this_ranks(layer, biases).to(device) if biases else None
 
     def apply(_: Any, rows: Any, bias: Tensor | None = None) -> Tensor:
         # Of the ranks that add their answers up, only one is given a bias.
         return nn.functional.linear(as_rows(rows), weight, None if bias is None else own_bias)
 
-    layer.quant_method = SimpleNamespace(apply=apply)
-    try:
-        yield
-    finally:
-        layer.quant_method = own
+    return patch.object(layer, "quant_method", SimpleNamespace(apply=apply))
 
 
-@contextmanager
 def experts(
     mixture: nn.Module, tensors: list[dict[str, Tensor]], config: VllmConfig
-) -> Iterator[None]:
+) -> AbstractContextManager[Any]:
     """In vLLM's own 16-bit kernel, so that they round as in a copy that stores them so."""
     runner: Any = next((it for it in mixture.modules() if hasattr(it, "routed_experts")), None)
     if runner is None:
@@ -50,11 +45,7 @@ def experts(
     if own.use_ep:
         raise UnmeasurableError("experts can't be restored under expert parallelism")
     with set_current_vllm_config(config):
-        runner.routed_experts = _unquantized(own, tensors)
-    try:
-        yield
-    finally:
-        runner.routed_experts = own
+        return patch.object(runner, "routed_experts", _unquantized(own, tensors))
 
 
 def _unquantized(layer: Any, tensors: list[dict[str, Tensor]]) -> RoutedExperts:

@@ -5,13 +5,13 @@ from typing import Any
 
 from quantcheck._errors import DamagedFileError, UnmeasurableError
 from quantcheck._lint.loading.tokenizer import COPY, TokenizerFiles, loaded
-from quantcheck._lint.problems import some
 from quantcheck._lint.skeleton import quietly
 from quantcheck._options.presets import PRESETS
 from quantcheck._prompts.encode import encode
 from quantcheck._prompts.rows import Prompt
 from quantcheck._prompts.sources import load_prompts
 from quantcheck._schema.problems import Problem
+from quantcheck._wording import some
 
 # The keys of tokenizer_config.json that change nothing in what is encoded.
 _HARMLESS = ("is_local", "local_files_only", "chat_template", "padding_side")

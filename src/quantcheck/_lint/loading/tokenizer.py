@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from quantcheck._checkpoint.files import Checkpoint, read_json_object
-from quantcheck._errors import DamagedFileError, UnmeasurableError, describe
+from quantcheck._errors import DamagedFileError, UnmeasurableError, describe, explained
 from quantcheck._lint.loading.ordinary import is_ordinary_tokenizer
 from quantcheck._lint.skeleton import quietly
 from quantcheck._prompts.encode import load_tokenizer
@@ -63,10 +63,8 @@ def read_tokenizer(checkpoint: Checkpoint) -> TokenizerFiles:
     optional("added_tokens.json")
     template, own_file = settings.get("chat_template"), checkpoint.folder / "chat_template.jinja"
     if own_file.is_file():
-        try:
+        with explained(f"Can't read {own_file}", DamagedFileError):
             template = own_file.read_text(encoding="utf-8")
-        except (OSError, ValueError) as error:
-            raise DamagedFileError(f"Can't read {own_file} ({describe(error)}).") from None
     template = template or optional("chat_template.json").get("chat_template")
     is_present = any(any(checkpoint.folder.glob(pattern)) for pattern in _FILES)
     return TokenizerFiles(checkpoint, is_present, optional("tokenizer.json"), settings, template)
@@ -109,11 +107,9 @@ def require_loadable(files: TokenizerFiles, trust_remote_code: bool) -> None:
     template = loaded(files, trust_remote_code).chat_template
     from transformers.utils.chat_template_utils import _compile_jinja_template
 
-    try:
+    with explained("The chat template is broken", DamagedFileError):
         for text in template.values() if isinstance(template, dict) else filter(None, [template]):
             _compile_jinja_template(text)
-    except Exception as error:  # Jinja's own errors, and TypeError for what is not text.
-        raise DamagedFileError(f"The chat template is broken ({describe(error):.300}).") from None
 
 
 def _is_ordinary(files: TokenizerFiles) -> bool:

@@ -1,0 +1,16 @@
+"""Phrases that many messages share."""
+
+import difflib
+from collections.abc import Iterable
+
+
+def some(names: Iterable[object], most: int = 7) -> str:
+    listed = list(map(str, names))
+    rest = len(listed) - most
+    return ", ".join(listed[:most]) + (f" and {rest:,} more" if rest > 0 else "")
+
+
+def did_you_mean(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:
+    """A sentence to add to a message, or nothing."""
+    close = difflib.get_close_matches(word, list(known), n=1, cutoff=cutoff)
+    return f" Did you mean {close[0]}?" if close else ""
