@@ -1,10 +1,8 @@
-"""The public Report, and several of them side by side.
-
-pandas, plotly and jinja2 are slow to import, so what needs them is imported on use.
-"""
+"""The public Report, and several of them side by side."""
 
 import json
 import os
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -12,10 +10,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from pydantic import ValidationError
 from rich.console import Console, ConsoleOptions, RenderResult
 
+from quantcheck import _render
 from quantcheck._diagnosis.rejudging import rejudged
 from quantcheck._errors import QuantcheckError
 from quantcheck._files import MB, parse_json, read_text
-from quantcheck._options.declared import Governed, JudgeOptions, PathLike
+from quantcheck._options.declared import Governed, JudgeOptions, Outputs, PathLike, outputs_of
+from quantcheck._options.option import stated
 from quantcheck._outputs import require_safe_outputs, write_output
 from quantcheck._policy import Policy, load_policy
 from quantcheck._render import candidates, passages, views
@@ -97,37 +97,27 @@ class Report:
     @property
     def layers(self) -> "pd.DataFrame":
         """A row for each layer: own error, its limit, drift and peaks."""
-        from quantcheck._render import frames
-
-        return frames.layers(self._results)
+        return _render.frames.layers(self._results)
 
     @property
     def modules(self) -> "pd.DataFrame":
         """A row for each probed projection: its error, what its format should cost, and gain."""
-        from quantcheck._render import frames
-
-        return frames.modules(self._results)
+        return _render.frames.modules(self._results)
 
     @property
     def tokens(self) -> "pd.DataFrame":
         """A row for each scored token: KL, entropy, and each model's top choice."""
-        from quantcheck._render import frames
-
-        return frames.tokens(self._results)
+        return _render.frames.tokens(self._results)
 
     @property
     def generations(self) -> "pd.DataFrame":
         """A row for each free answer, beside the reference's."""
-        from quantcheck._render import frames
-
-        return frames.generations(self._results)
+        return _render.frames.generations(self._results)
 
     @property
     def prompts(self) -> "pd.DataFrame":
         """A row for each prompt: its kind, text and mean KL, and whether it has layer figures."""
-        from quantcheck._render import frames
-
-        return frames.prompts(self._results)
+        return _render.frames.prompts(self._results)
 
     def prompt(self, index: int) -> PromptView:
         """One prompt: both answers, KL by token, and error by layer and token."""
@@ -136,9 +126,9 @@ class Report:
 
     def figure(self, name: str = "layers") -> "go.Figure":
         """A Plotly figure: `layers`, `heatmap`, `modules`, `kl`, `entropy`, `peaks` or `size`."""
-        from quantcheck._render import plots, plotting
-
-        return plotting.standalone(plots.plots_of(self._results), name, self._results)
+        return _render.plotting.standalone(
+            _render.plots.plots_of(self._results), name, self._results
+        )
 
     def token_view(self, prompt: int | None = None) -> views.TokenView:
         """The scored text, shaded by KL: the worst prompts, or the whole of one, by its index."""
@@ -162,7 +152,7 @@ class Report:
         """
         given, policy = JudgeOptions(**options), load_policy(options.get("config"))
         values = policy.under(given)
-        require_safe_outputs(given.outputs(), inputs_of(replace(given, **values), policy))
+        require_safe_outputs(outputs_of(given), inputs_of(replace(given, **values), policy))
         return saved(
             rejudged(self._results, given, values, load_baseline(values.get("baseline"))), given
         )
@@ -183,9 +173,7 @@ class Report:
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """Write one page that works offline."""
-        from quantcheck._render.pages import report_page
-
-        write_output(path, report_page(self._results))
+        write_output(path, _render.pages.report_page(self._results))
 
     def save_markdown(self, path: str | os.PathLike[str]) -> None:
         """Write a summary for a pull request."""
@@ -205,7 +193,7 @@ class Report:
         printer.text(str(self))
 
     def _repr_html_(self) -> str:
-        return views.fragment("notebook", results=self._results)
+        return _render.pages.fragment("notebook", results=self._results)
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         yield render(self._results, options.max_width)
@@ -220,21 +208,15 @@ class SideBySide:
     @property
     def table(self) -> "pd.DataFrame":
         """A row for each candidate."""
-        from quantcheck._render import frames
-
-        return frames.candidates(self._candidates)
+        return _render.frames.candidates(self._candidates)
 
     def figure(self, name: str = "layers") -> "go.Figure":
         """A Plotly figure: `layers` or `size`."""
-        from quantcheck._render import candidate_plots, plotting
-
-        return plotting.standalone(candidate_plots.PLOTS, name, self._candidates)
+        return _render.plotting.standalone(_render.candidate_plots.PLOTS, name, self._candidates)
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """Write one page that works offline."""
-        from quantcheck._render.pages import candidates_page
-
-        write_output(path, candidates_page(self._candidates))
+        write_output(path, _render.pages.candidates_page(self._candidates))
 
     def save_markdown(self, path: str | os.PathLike[str]) -> None:
         """Write a summary for a pull request or a model card."""
@@ -244,7 +226,7 @@ class SideBySide:
         return views.as_text(self)
 
     def _repr_html_(self) -> str:
-        return views.fragment("candidates", candidates=self._candidates, in_notebook=True)
+        return _render.pages.fragment("candidates", candidates=self._candidates, in_notebook=True)
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         shown = [candidates.overview(self._candidates), candidates.own_errors(self._candidates)]
@@ -291,12 +273,14 @@ def inputs_of(chosen: Governed, policy: Policy) -> list[tuple[str, object]]:
 
 
 def saved(results: Results, chosen: Governed) -> Report:
-    report = Report(results)
-    savers = {"--json": report.save, "--html": report.save_html, "--markdown": report.save_markdown}
-    savers["--model-card"] = report.save_model_card
-    for flag, path in chosen.outputs().items():
-        savers[flag](path)
+    write_outputs(report := Report(results), stated(chosen, Outputs))
     return report
+
+
+def write_outputs(shown: Report | SideBySide, paths: Mapping[str, PathLike]) -> None:
+    """By their options' names."""
+    for name, path in paths.items():
+        getattr(shown, "save" if name == "json" else f"save_{name}")(path)
 
 
 def _pick(known: dict[int, _Item], index: int, noun: str) -> _Item:

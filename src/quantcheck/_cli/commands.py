@@ -19,6 +19,7 @@ from quantcheck._options.declared import (
     RecordOptions,
     RepairOptions,
     SmokeOptions,
+    outputs_of,
 )
 from quantcheck._outputs import require_safe_outputs
 
@@ -92,7 +93,7 @@ def judge(
     """Give a saved report's verdict under other budgets or waivers, with no engine."""
     if context.obj:
         raise QuantcheckError("judge runs no engine, so nothing can follow `--`.")
-    require_safe_outputs(JudgeOptions(**given(keywords)).outputs(), [("the report", report)])
+    require_safe_outputs(outputs_of(JudgeOptions(**given(keywords))), [("the report", report)])
     _finish(quantcheck.load_report(report).judged(**given(keywords)))
 
 

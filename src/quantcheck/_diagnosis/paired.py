@@ -21,6 +21,8 @@ class PairedKl:
 
 def paired_kl(first: Results, second: Results) -> PairedKl:
     """Prompts differ far more than candidates do, so only the same prompts can be compared."""
+    from quantcheck._metrics.statistics import mean_and_margin  # It imports SciPy.
+
     if first.logits is None or second.logits is None:
         return PairedKl(obstacle="no KL was measured")
     if weights_of(first.run.reference) != weights_of(second.run.reference):
@@ -29,21 +31,10 @@ def paired_kl(first: Results, second: Results) -> PairedKl:
     shared = [key for key in before if key in after]
     if not shared:
         return PairedKl(obstacle="no prompt in common" if before and after else "no prompt digests")
-    tokens = sum(count for _, count in shared)
-    kl = sum(after[key] * key[1] for key in shared) / tokens
-    rises = [(after[key] - before[key], key[1]) for key in shared]
-    difference = sum(rise * count for rise, count in rises) / tokens
-    margin = _margin([(rise - difference) * count / tokens for rise, count in rises])
+    counts = [count for _, count in shared]
+    kl = mean_and_margin([after[it] for it in shared], counts)[0]
+    difference, margin = mean_and_margin([after[it] - before[it] for it in shared], counts)
     return PairedKl(len(shared), kl, difference, (difference - margin, difference + margin))
-
-
-def _margin(residuals: list[float]) -> float:
-    """Half of a 95% interval, as `mean_interval` gives it: each prompt is one observation."""
-    from scipy.special import stdtrit  # Slow to import, and `lint` must start quickly.
-
-    if (count := len(residuals)) < 2:
-        return math.nan
-    return float(stdtrit(count - 1, 0.975)) * math.hypot(*residuals) * (count / (count - 1)) ** 0.5
 
 
 def _scored(results: Results) -> dict[tuple[str, int], float]:

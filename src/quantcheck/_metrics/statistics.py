@@ -19,15 +19,19 @@ def mean_interval(groups: Sequence[Sequence[float]]) -> tuple[float, float]:
     estimator's standard error, with Student's t for the number of prompts.
     """
     groups = [group for group in groups if len(group)]
-    if len(groups) < 2:
-        return math.nan, math.nan
-    counts = np.array([len(group) for group in groups])
+    centre, margin = mean_and_margin(list(map(mean, groups)), list(map(len, groups)))
+    return float(np.maximum(0.0, centre - margin)), centre + margin
+
+
+def mean_and_margin(means: Sequence[float], counts: Sequence[int]) -> tuple[float, float]:
+    """Over all the groups' values, and half of that interval."""
+    if len(means) < 2:
+        return mean(means), math.nan
     with np.errstate(invalid="ignore", over="ignore"):
-        sums = np.array([np.sum(group) for group in groups])
-        centre = sums.sum() / counts.sum()
-        error = np.std(sums - centre * counts, ddof=1) / counts.mean() / math.sqrt(len(groups))
-        margin = special.stdtrit(len(groups) - 1, 0.975) * error
-        return float(np.maximum(0.0, centre - margin)), float(centre + margin)
+        centre = np.average(means, weights=counts)
+        residuals = np.subtract(means, centre) * counts
+        error = np.std(residuals, ddof=1) / np.mean(counts) / math.sqrt(len(means))
+        return float(centre), float(special.stdtrit(len(means) - 1, 0.975) * error)
 
 
 def sign_test(worse: int, better: int) -> float:

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 from quantcheck._errors import QuantcheckError
 from quantcheck._options import values
-from quantcheck._options.option import Option
+from quantcheck._options.option import Option, flag, stated
 
 PathLike = str | os.PathLike[str]
 PromptSource = PathLike | Iterable[Any] | None
@@ -88,12 +88,27 @@ class Governed:
         PathLike | None, Option("The policy file. Default: the nearest one.", "PATH", Path)
     ] = None
 
-    def outputs(self) -> dict[str, PathLike]:
-        return {}
+
+@dataclass(frozen=True, kw_only=True)
+class Pages:
+    html: Annotated[PathLike | None, Option("Write one page that works offline.", "PATH", Path)] = (
+        None
+    )
+    markdown: Annotated[PathLike | None, Option("Write it for a pull request.", "PATH", Path)] = (
+        None
+    )
+    model_card: Annotated[
+        PathLike | None, Option("Write a short section to publish.", "PATH", Path)
+    ] = None
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reported(Governed):
+class Outputs(Pages):
+    json: Annotated[PathLike | None, Option("Write the JSON report.", "PATH", Path)] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reported(Outputs, Governed):
     """For whatever ends in a report."""
 
     strict: Annotated[bool | None, Option("Exit with 1 on a warning too.", None, bool, bool)] = None
@@ -106,21 +121,6 @@ class Reported(Governed):
             values.Words,
         ),
     ] = ()
-    json: Annotated[PathLike | None, Option("Write the JSON report.", "PATH", Path)] = None
-    html: Annotated[PathLike | None, Option("Write one page that works offline.", "PATH", Path)] = (
-        None
-    )
-    markdown: Annotated[PathLike | None, Option("Write it for a pull request.", "PATH", Path)] = (
-        None
-    )
-    model_card: Annotated[
-        PathLike | None, Option("Write a short section to publish.", "PATH", Path)
-    ] = None
-
-    def outputs(self) -> dict[str, PathLike]:
-        named = {"--json": self.json, "--html": self.html, "--markdown": self.markdown}
-        named["--model-card"] = self.model_card
-        return {flag: path for flag, path in named.items() if path is not None}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -194,6 +194,11 @@ class OnServer:
     def require_unused(self) -> None:
         if self.model is not None:
             raise QuantcheckError("--model chooses among a server's models, and needs a URL.")
+
+
+def outputs_of(given: object) -> dict[str, PathLike]:
+    """By flag."""
+    return {flag(name): path for name, path in stated(given, Outputs).items()}
 
 
 def _model(metavar: str, help: str) -> Option:

@@ -13,6 +13,7 @@ from quantcheck._policy import find_policy, load_policy, require_users_own
 from quantcheck._pytest_plugin import publishing
 from quantcheck._pytest_plugin.once import run_once
 from quantcheck._render.text import printable
+from quantcheck._report import write_outputs
 
 Source = str | os.PathLike[str]
 
@@ -64,7 +65,7 @@ class QuantCheck:
             report = run_once(check, models, options, policy, self._shared)
         self._reports.append(report)
         self._item.user_properties += publishing.properties(report, number)
-        publishing.save(report, files)
+        write_outputs(report, files)
         return report
 
 

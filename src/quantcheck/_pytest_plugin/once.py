@@ -11,8 +11,10 @@ from typing import Any
 from filelock import FileLock
 
 from quantcheck import Report, load_report
+from quantcheck._options.declared import Outputs
+from quantcheck._options.option import options_of
 from quantcheck._policy import Policy
-from quantcheck._pytest_plugin import publishing
+from quantcheck._report import write_outputs
 
 _NAMING_FILES = ("prompts", "baseline", "engine_args", "ref_args")
 # Variables that steer an engine. Others come and go as tests import libraries.
@@ -45,7 +47,7 @@ def run_once(
                     report.save(saved)
                 return report
     report = load_report(saved)
-    publishing.save(report, {it: options[it] for it in publishing.FORMATS if options.get(it)})
+    write_outputs(report, {it: options[it] for it in options_of(Outputs) if options.get(it)})
     return report
 
 
@@ -55,7 +57,7 @@ def _key(
     """All that decides a report, or None for a check that must run."""
     if options.get("no_cache"):
         return None
-    unseen = (*publishing.FORMATS, "progress")
+    unseen = (*options_of(Outputs), "progress")
     asked = {name: value for name, value in options.items() if name not in unseen}
     named = [it for name in _NAMING_FILES for it in (options.get(name), policy.values.get(name))]
     identity = {

@@ -3,7 +3,6 @@
 import os
 import re
 import zlib
-from collections.abc import Mapping
 from pathlib import Path
 
 import pytest
@@ -13,12 +12,7 @@ from quantcheck._errors import trying_to
 from quantcheck._files import require_writable
 from quantcheck._render.text import number, printable
 
-# keyword: the suffix, and the Report's method
-FORMATS = {
-    "json": (".json", "save"),
-    "html": (".html", "save_html"),
-    "markdown": (".md", "save_markdown"),
-}
+_SUFFIXES = {"json": ".json", "html": ".html", "markdown": ".md"}
 _FIGURES = (
     "tokens",
     "kl_mean",
@@ -65,18 +59,13 @@ def report_files(
     with trying_to("make the folder", folder):
         folder.mkdir(parents=True, exist_ok=True)
     stem = _file_name(item.nodeid) + ("" if ordinal == 1 else f".{ordinal}")
-    files = {name: folder / f"{stem}{suffix}" for name, (suffix, _) in FORMATS.items()}
+    files = {name: folder / f"{stem}{suffix}" for name, suffix in _SUFFIXES.items()}
     require_writable(files["json"])
     if baseline and Path(baseline).expanduser().resolve() == files["json"].resolve():
         raise QuantcheckError(
             f"--quantcheck-report-dir would overwrite the baseline {baseline}. Keep it elsewhere."
         )
     return files
-
-
-def save(report: Report, files: Mapping[str, str | os.PathLike[str]]) -> None:
-    for name, path in files.items():
-        getattr(report, FORMATS[name][1])(path)
 
 
 def _file_name(nodeid: str) -> str:

@@ -1,4 +1,4 @@
-"""Figures of several candidates. This imports plotly, so it is imported only on use."""
+"""Figures of several candidates."""
 
 import itertools
 

@@ -1,13 +1,14 @@
-"""A report's tables as pandas frames. This imports pandas, so it is imported only on use."""
+"""A report's tables as pandas frames."""
 
 from collections.abc import Iterable, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import pandas as pd
 
 from quantcheck._render.candidates import Candidate
 from quantcheck._render.text import readable
-from quantcheck._schema.report import Choices, Layer, Replay, Results, Series
+from quantcheck._schema.report import Choices, Layer, Replay, Results
 
 _SIDES = ("reference", "quantized")
 _LAYER_FIGURES = (
@@ -109,34 +110,23 @@ def prompts(results: Results) -> pd.DataFrame:
     return frame(rows, columns | {"has_layers": bool}).set_index("prompt")
 
 
-def errors(replay: Replay | None) -> pd.DataFrame:
-    layers = enumerate(zip(replay.own_error, replay.drift, strict=False)) if replay else ()
+def errors(replays: list[Replay]) -> pd.DataFrame:
     rows = (
-        (layer, position, *cells)
-        for layer, both in layers
-        for position, cells in enumerate(zip(replay.text if replay else (), *both, strict=True))
+        (it.prompt, layer, position, *cells)
+        for it in replays
+        for layer, both in enumerate(zip_longest(it.own_error, it.drift, fillvalue=()))
+        for position, cells in enumerate(zip_longest(it.text, *both))
     )
-    columns = {"layer": int, "position": int, "token": None, "own_error": float, "drift": float}
-    return frame(rows, columns)
+    places = {"prompt": int, "layer": int, "position": int, "token": None}
+    return frame(rows, places | {"own_error": float, "drift": float})
 
 
 def replayed_tokens(results: Results, layer: int) -> pd.DataFrame:
     """The worst first."""
-
-    def row(by_layer: list[Series], length: int) -> Series:
-        return by_layer[layer] if layer < len(by_layer) else [None] * length
-
-    rows = (
-        (it.prompt, position, *cells)
-        for it in results.replays
-        for position, cells in enumerate(
-            zip(it.text, row(it.own_error, len(it.text)), row(it.drift, len(it.text)), strict=True)
-        )
-    )
-    columns = {"prompt": int, "position": int, "token": None, "own_error": float, "drift": float}
-    return frame(rows, columns).sort_values(
-        ["own_error", "drift"], ascending=False, na_position="first", ignore_index=True
-    )
+    whole = errors(results.replays)
+    own = whole[whole["layer"] == layer].drop(columns="layer")
+    by = ["own_error", "drift"]
+    return own.sort_values(by, ascending=False, na_position="first", ignore_index=True)
 
 
 def candidates(lined_up: list[Candidate]) -> pd.DataFrame:

@@ -2,24 +2,16 @@
 
 import base64
 import hashlib
-from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 import jinja2
 from markupsafe import Markup
 
+from quantcheck import _render
 from quantcheck._render import passages, repairs, summary, tables, text
 from quantcheck._render.candidates import Candidate, coverage, overview, own_errors
 from quantcheck._schema.report import Results
-
-
-@dataclass(frozen=True, slots=True)
-class Drawn:
-    title: str
-    caption: str
-    # A Plotly figure.
-    figure: Any
 
 
 def fragment(template: str, **content: Any) -> str:
@@ -27,26 +19,18 @@ def fragment(template: str, **content: Any) -> str:
 
 
 def report_page(results: Results) -> str:
-    from quantcheck._render.plots import plots_of
-
     title = f"{results.verdict.upper()}: {results.run.quantized.source}"
-    return _page("report", title, _drawn(plots_of(results), results), results=results)
+    return _page("report", title, _render.plots.plots_of(results), results, results=results)
 
 
 def candidates_page(candidates: list[Candidate]) -> str:
-    from quantcheck._render.candidate_plots import PLOTS
-
     content = {"candidates": candidates, "in_notebook": False}
-    return _page("candidates", "Side by side", _drawn(PLOTS, candidates), **content)
+    return _page("candidates", "Side by side", _render.candidate_plots.PLOTS, candidates, **content)
 
 
-def _drawn(plots: dict[str, Any], subject: Any) -> dict[str, Drawn]:
-    figures = ((name, plot, plot.draw(subject)) for name, plot in plots.items())
-    return {name: Drawn(it.title, it.caption, drawn) for name, it, drawn in figures if drawn}
-
-
-def _page(template: str, title: str, drawn: dict[str, Drawn], **content: Any) -> str:
+def _page(template: str, title: str, plots: dict[str, Any], subject: Any, **content: Any) -> str:
     """The policy lets only these scripts run, and lets nothing be fetched."""
+    drawn = {name: (it, figure) for name, it in plots.items() if (figure := it.draw(subject))}
     scripts = []
     if drawn:
         from plotly.offline import get_plotlyjs

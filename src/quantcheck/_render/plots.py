@@ -1,4 +1,4 @@
-"""A report's figures. This imports plotly, so it is imported only on use."""
+"""A report's figures."""
 
 import math
 from dataclasses import replace
@@ -8,7 +8,7 @@ import plotly.graph_objects as go
 
 from quantcheck._render import plotting, summary
 from quantcheck._render.plotting import BLACK, BLUE, GREY, HEAT, ORANGE, RED, Plot, label
-from quantcheck._render.tables import badness
+from quantcheck._render.tables import excess
 from quantcheck._render.text import number, percent, quoted, shortened
 from quantcheck._schema.report import End, Layer, Module, Results
 from quantcheck._thresholds import FP16_MAX, PROBE_MARGIN
@@ -105,8 +105,6 @@ def _heatmap(results: Results) -> go.Figure | None:
 
 
 def _modules(results: Results) -> go.Figure | None:
-    def excess(it: Module) -> float:
-        return badness(it.error) / (it.expected_error or 1e-9)
 
     # Parts of one fused tensor share a name, and the worst of them is shown.
     cells: dict[str, dict[int, Module]] = {}

@@ -1,4 +1,4 @@
-"""What every Plotly figure shares. This imports plotly, so it is imported only on use."""
+"""What every Plotly figure shares."""
 
 import html
 from collections.abc import Callable, Sequence

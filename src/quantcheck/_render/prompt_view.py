@@ -3,11 +3,12 @@
 import bisect
 from typing import TYPE_CHECKING
 
+from quantcheck import _render
 from quantcheck._errors import QuantcheckError
 from quantcheck._render import passages
 from quantcheck._render.tables import Table
 from quantcheck._render.text import number, percent, quoted, shortened
-from quantcheck._render.views import as_text, for_terminal, fragment
+from quantcheck._render.views import as_text, for_terminal
 from quantcheck._schema.report import Replay, Results
 
 if TYPE_CHECKING:
@@ -52,21 +53,15 @@ class PromptView:
     @property
     def tokens(self) -> "pd.DataFrame":
         """Its rows of `Report.tokens`."""
-        from quantcheck._render import frames
-
-        return frames.tokens(self._results)
+        return _render.frames.tokens(self._results)
 
     @property
     def errors(self) -> "pd.DataFrame":
         """A row for each layer and position: own error and drift."""
-        from quantcheck._render import frames
-
-        return frames.errors(self._replay)
+        return _render.frames.errors(self._results.replays).drop(columns="prompt")
 
     def channels(self, position: int) -> "pd.DataFrame":
         """At this position: the layer with most own error, and the channels that hold it."""
-        from quantcheck._render import frames
-
         if self._replay is None or not self._replay.channels:
             raise QuantcheckError(_ABSENT)
         if position not in range(len(self._replay.channels)):
@@ -74,16 +69,16 @@ class PromptView:
         rows = [
             (self._replay.worst_layers[position], *it) for it in self._replay.channels[position]
         ]
-        return frames.frame(rows, {"layer": int, "channel": int, "share": float})
+        return _render.frames.frame(rows, {"layer": int, "channel": int, "share": float})
 
     def figure(self) -> "go.Figure":
         """Own error and drift by layer and token, in Plotly."""
-        from quantcheck._render import plots, plotting
-
-        return plotting.standalone(plots.plots_of(self._results), "heatmap", self._results)
+        return _render.plotting.standalone(
+            _render.plots.plots_of(self._results), "heatmap", self._results
+        )
 
     def _repr_html_(self) -> str:
-        return fragment(
+        return _render.pages.fragment(
             "prompt",
             results=self._results,
             answers=self._answers,

@@ -189,11 +189,12 @@ def is_on_its_own_text(results: Results) -> bool:
     return results.server is not None and results.server.scoring == "generated"
 
 
+def is_unremarkable(it: Generation) -> bool:
+    return not set(it.quantized.symptoms) - set(it.reference.symptoms if it.reference else ())
+
+
 def notable_answers(results: Results) -> list[Generation]:
     """Answers with a symptom that the reference's lacks come first, and next those to pictures."""
-
-    def is_unremarkable(it: Generation) -> bool:
-        return not set(it.quantized.symptoms) - set(it.reference.symptoms if it.reference else ())
 
     return sorted(
         results.generations,

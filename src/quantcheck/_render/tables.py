@@ -131,8 +131,6 @@ def kl_by_position(results: Results) -> Table:
 
 
 def worst_modules(results: Results, count: int) -> Table:
-    def excess(it: Module) -> float:
-        return badness(it.error) / (it.expected_error or 1e-9)
 
     named = summary.defective_modules(results)
     worst = sorted(results.modules, key=lambda it: (it.module not in named, -excess(it)))[:count]
@@ -188,6 +186,10 @@ def answers(results: Results, count: int, length: int) -> Table:
 def badness(value: float | None) -> float:
     """For sorting: a figure that is not finite is the worst."""
     return math.inf if value is None else value
+
+
+def excess(module: Module) -> float:
+    return badness(module.error) / (module.expected_error or 1e-9)
 
 
 def _slices(title: str, header: str, parts: list[Slice]) -> Table:

@@ -1,18 +1,16 @@
 """A report on one screen. Everything goes through Text, so nothing in it is read as markup."""
 
-import io
 import re
 
 from rich.cells import cell_len, set_cell_size
-from rich.console import Console, Group, RenderableType
+from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from quantcheck._render import chart
+from quantcheck._render import chart, summary, views
 from quantcheck._render.repairs import ignore_lists, repair_tables
 from quantcheck._render.summary import coverage, is_on_its_own_text, relation, unseen
 from quantcheck._render.text import number, printable, shortened
-from quantcheck._render.views import for_terminal
 from quantcheck._schema.report import Finding, Generation, Logits, Parallel, Results
 
 _COLOURS = {
@@ -44,10 +42,7 @@ def render(results: Results, width: int) -> RenderableType:
 
 
 def as_text(results: Results, width: int = 100) -> str:
-    output = io.StringIO()
-    console = Console(file=output, width=width, color_system=None, force_jupyter=False)
-    console.print(render(results, width))
-    return "\n".join(line.rstrip() for line in output.getvalue().splitlines())
+    return views.as_text(render(results, width), width)
 
 
 def _repairs(results: Results) -> RenderableType | None:
@@ -57,7 +52,7 @@ def _repairs(results: Results) -> RenderableType | None:
         Text(f"\nFor {name}:\n", "bold") + Text(printable(it))
         for name, it in ignore_lists(results).items()
     )
-    return Group(for_terminal([], repair_tables(results)), *lists)
+    return Group(views.for_terminal([], repair_tables(results)), *lists)
 
 
 def _headline(results: Results, width: int) -> Text:
@@ -91,16 +86,15 @@ def _ending(source: str, room: int) -> str:
 
 def _findings(results: Results, width: int) -> RenderableType | None:
     table = _grid()
-    roots = [(i, it) for i, it in enumerate(results.findings) if it.caused_by is None]
-    serious = [(index, it) for index, it in roots if it.severity != "info"]
+    threads = summary.threads(results)
+    serious = [it for it in threads if it.finding.severity != "info"]
     most = _MOST_FINDINGS if results.layers or results.generations else _MOST_FINDINGS_ALONE
-    for index, finding in serious[:most]:
-        label = "WAIVED" if finding.allowed else finding.severity.upper()
-        style = "dim" if finding.allowed else f"bold {_COLOURS[finding.severity]}"
-        said = _finding(finding, _descendants(results, index), width - _LABELS_WIDTH)
-        table.add_row(Text(label, style), said)
-    if rest := serious[most:]:
-        places = (it.location.module if it.location else it.code for _, it in rest)
+    for it in serious[:most]:
+        style = "dim" if it.label == "waived" else f"bold {_COLOURS[it.label]}"
+        said = _finding(it.finding, it.symptoms, width - _LABELS_WIDTH)
+        table.add_row(Text(it.label.upper(), style), said)
+    if rest := [it.finding for it in serious[most:]]:
+        places = (it.location.module if it.location else it.code for it in rest)
         table.add_row("", Text(shortened(f"{len(rest)} more, in --json: {', '.join(places)}", 200)))
     skipped: dict[tuple[str, bool], list[str]] = {}
     for check in (it for it in results.checks if it.status == "skipped"):
@@ -111,7 +105,7 @@ def _findings(results: Results, width: int) -> RenderableType | None:
             which = ", ".join(names) if len(names) < 5 else "Nothing was measured"
             label = "WAIVED" if allowed else "SKIP"
             table.add_row(Text(label, "bold magenta"), Text(printable(f"{which}: {reason}")))
-    for _, finding in (root for root in roots if root[1].severity == "info"):
+    for finding in (it.finding for it in threads if it.finding.severity == "info"):
         note = finding.message + (f" {finding.fix}" if finding.code == "loss-sources" else "")
         table.add_row(Text("INFO", "blue"), Text(printable(note), "dim"))
     return table if table.row_count else None
@@ -146,14 +140,6 @@ def _filled(parts: list[str], between: str, width: int) -> list[str]:
         else:
             lines.append(part)
     return lines
-
-
-def _descendants(results: Results, index: int) -> list[Finding]:
-    found, parents = [], {index}
-    for _ in results.findings:
-        found = [(i, it) for i, it in enumerate(results.findings) if it.caused_by in parents]
-        parents |= {i for i, _ in found}
-    return [finding for _, finding in found]
 
 
 def _figures(results: Results, width: int) -> RenderableType | None:
@@ -239,13 +225,13 @@ def _agreement_line(logits: Logits) -> str:
 
 
 def _samples(results: Results, width: int) -> RenderableType | None:
-    def is_unremarkable(it: Generation) -> bool:
-        return not set(it.quantized.symptoms) - set(it.reference.symptoms if it.reference else ())
 
     def is_brief(it: Generation) -> bool:
         return it.reference is not None and it.reference.stopped
 
-    shown = sorted(results.generations, key=lambda it: (is_unremarkable(it), not is_brief(it)))
+    shown = sorted(
+        results.generations, key=lambda it: (summary.is_unremarkable(it), not is_brief(it))
+    )
     if not shown:
         return None
     headers = ["prompt", *(["reference"] if shown[0].reference else []), "quantized"]
@@ -254,7 +240,7 @@ def _samples(results: Results, width: int) -> RenderableType | None:
         table.add_column(header, ratio=2 if header == "prompt" else 3, overflow="fold")
     unit = 1.7 * (min(width, 160) - 4) / (3 * len(headers) - 1)
     for it in shown[:_SAMPLES]:
-        prompt = results.prompts[it.prompt].text if it.prompt < len(results.prompts) else ""
+        prompt = summary.prompt_text(results, it.prompt)
         answers = [shortened(a.text, int(3 * unit)) for a in (it.reference, it.quantized) if a]
         cells = [Text(answer) if answer else Text("(nothing)", "italic") for answer in answers]
         table.add_row(Text(shortened(prompt, int(2 * unit)), "dim"), *cells)

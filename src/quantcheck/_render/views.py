@@ -1,12 +1,13 @@
 """What `Report.layer` and `Report.token_view` return. Each shows itself in a notebook."""
 
 import io
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from rich.console import Console, Group, RenderableType
 from rich.table import Table as RichTable
 from rich.text import Text
 
+from quantcheck import _render
 from quantcheck._diagnosis.findings import modules_named
 from quantcheck._render import summary, tables
 from quantcheck._render.passages import Passages
@@ -19,13 +20,6 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _WORST_TOKENS = 8
-
-
-def fragment(template: str, **content: Any) -> str:
-    """jinja2 is imported here, when a notebook asks, and not when a command starts."""
-    from quantcheck._render import pages
-
-    return pages.fragment(template, **content)
 
 
 def for_terminal(lines: list[str], shown: list[Table]) -> RenderableType:
@@ -41,9 +35,9 @@ def for_terminal(lines: list[str], shown: list[Table]) -> RenderableType:
     return Group(*parts)
 
 
-def as_text(shown: RenderableType) -> str:
+def as_text(shown: RenderableType, width: int = 120) -> str:
     output = io.StringIO()
-    Console(file=output, width=120, color_system=None, force_jupyter=False).print(shown)
+    Console(file=output, width=width, color_system=None, force_jupyter=False).print(shown)
     return "\n".join(line.rstrip() for line in output.getvalue().splitlines())
 
 
@@ -54,7 +48,7 @@ class TokenView:
         self._view = view
 
     def _repr_html_(self) -> str:
-        return fragment("tokens", view=self._view)
+        return _render.pages.fragment("tokens", view=self._view)
 
     def __repr__(self) -> str:
         headings = [it.heading for it in self._view.shown] or ["This report holds no tokens."]
@@ -70,26 +64,20 @@ class LayerView:
     @property
     def modules(self) -> "pd.DataFrame":
         """Its rows of `Report.modules`."""
-        from quantcheck._render import frames
-
-        return frames.modules(self._results, self._layer.layer)
+        return _render.frames.modules(self._results, self._layer.layer)
 
     @property
     def tokens(self) -> "pd.DataFrame":
         """Its own error and drift on each replayed token, the worst first."""
-        from quantcheck._render import frames
-
-        return frames.replayed_tokens(self._results, self._layer.layer)
+        return _render.frames.replayed_tokens(self._results, self._layer.layer)
 
     @property
     def channels(self) -> "pd.DataFrame":
         """The channels of the residual stream that hold most of its own error."""
-        from quantcheck._render import frames
-
-        return frames.channels(self._layer)
+        return _render.frames.channels(self._layer)
 
     def _repr_html_(self) -> str:
-        return fragment(
+        return _render.pages.fragment(
             "layer",
             layer=self._layer.layer,
             threads=self._threads(),

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
+from quantcheck import _render
 from quantcheck._render.summary import Statistic
 from quantcheck._render.tables import Table
 from quantcheck._render.text import counted, number, printable, size
-from quantcheck._render.views import fragment
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class WhatIf:
     def _repr_html_(self) -> str:
         note = "With whatever vLLM fuses them with, or shares a changed basis with them."
         restored = Table("Restored", ("Module",), [(it,) for it in self.modules], note)
-        return fragment("what_if", statistics=self._statistics(), restored=restored)
+        return _render.pages.fragment("what_if", statistics=self._statistics(), restored=restored)
 
     def _statistics(self) -> list[Statistic]:
         share = self.added_bytes / self.weight_bytes

@@ -14,7 +14,7 @@ from quantcheck._diagnosis.engine import skip_reason
 from quantcheck._errors import blaming_the_reference
 from quantcheck._lint.drift.sketches import write_sketches
 from quantcheck._measure.job import EngineFailedError
-from quantcheck._options.declared import Flags, RecordOptions
+from quantcheck._options.declared import Flags, RecordOptions, outputs_of
 from quantcheck._options.flags import EngineFlags
 from quantcheck._options.option import stated, takes
 from quantcheck._outputs import out_folder
@@ -37,7 +37,7 @@ def record(given: RecordOptions) -> Report:
     keywords are as for `compare`, and here every engine flag is for the reference.
     """
     source, name = os.fspath(given.reference), os.fspath(given.out)
-    folder = out_folder(name, given.outputs())
+    folder = out_folder(name, outputs_of(given))
     require_replaceable(folder, is_marked=is_recording(folder))
     settings = settle(given, [source])
     flags = settings.ref_flags.changed(stated(given, Flags)).followed_by(given.engine_args)

@@ -13,6 +13,7 @@ from quantcheck._errors import QuantcheckError, trying_to
 from quantcheck._options.declared import (
     Budgets,
     RepairOptions,
+    outputs_of,
 )
 from quantcheck._options.option import flag, stated, takes
 from quantcheck._outputs import out_folder
@@ -38,9 +39,10 @@ def repair(given: RepairOptions) -> Report:
         raise QuantcheckError(f"{flag(next(iter(asked)))} needs the reference: repair REF QUANT.")
     if isinstance(given.prompts, Iterator):
         given = replace(given, prompts=list(given.prompts))
-    out, started = out_folder(given.out, given.outputs(), models), time.monotonic()
-    if any(out.glob("*")):
-        raise QuantcheckError(f"--out {given.out} is there already. Name a new folder.")
+    out, started = out_folder(given.out, outputs_of(given), models), time.monotonic()
+    with trying_to("write", out):
+        if out.exists() and any(out.iterdir()):
+            raise QuantcheckError(f"--out {given.out} is there already. Name a new folder.")
     with warnings.catch_warnings():
         # It imports torch, and tqdm, which asks a notebook for widgets that are not needed.
         warnings.filterwarnings("ignore", "IProgress not found")

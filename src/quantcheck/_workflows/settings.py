@@ -11,7 +11,14 @@ from typing import Any, Generic, TypeVar
 from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._diagnosis.evidence import Evidence
 from quantcheck._diagnosis.judge import judge
-from quantcheck._options.declared import Flags, Linting, OnEngines, OnReference, Workload
+from quantcheck._options.declared import (
+    Flags,
+    Linting,
+    OnEngines,
+    OnReference,
+    Workload,
+    outputs_of,
+)
 from quantcheck._options.flags import EngineFlags
 from quantcheck._options.gate import Gate, gate_of
 from quantcheck._options.option import spelled, stated
@@ -83,7 +90,7 @@ def settle(given: _Options, models: list[str], *, has_engine: bool = True) -> Se
         inputs += [
             ("an engine flag's file", it.rpartition("=")[2]) for it in words_of(pasted or ())
         ]
-    require_safe_outputs(chosen.outputs(), inputs)
+    require_safe_outputs(outputs_of(chosen), inputs)
     return Settings(chosen, gate_of(values), flags, ref_flags)
 
 

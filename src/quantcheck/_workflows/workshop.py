@@ -20,9 +20,11 @@ from quantcheck._mending.rounds import Mender
 from quantcheck._options.declared import (
     CompareOptions,
     ExploreOptions,
+    Outputs,
     RepairOptions,
     SmokeOptions,
 )
+from quantcheck._options.option import options_of
 from quantcheck._recording.store import Recording
 from quantcheck._recording.tensors import TensorFiles
 from quantcheck._render.progress import showing_progress
@@ -159,7 +161,7 @@ class Workshop:
         """The caller's options, for another command on the latest folder, and with no outputs."""
         given, names = self._given, {it.name for it in fields(kind)}  # type: ignore[arg-type]
         values = {it.name: getattr(given, it.name) for it in fields(given)}
-        values |= dict.fromkeys(flag.lstrip("-").replace("-", "_") for flag in given.outputs())
+        values |= dict.fromkeys(options_of(Outputs))
         values |= {"reference": self._models[0], "quantized": self.folder} | changed
         return kind(**{name: it for name, it in values.items() if name in names})
 
