@@ -39,6 +39,7 @@ class Case:
     changed: dict[str, float] = field(default_factory=dict)
     # The reference's files, if it was published quantized.
     published: Inventory | None = None
+    _schemes: dict[str, Scheme] = field(default_factory=dict, init=False)
 
     @cached_property
     def naming(self) -> Naming:
@@ -144,10 +145,6 @@ class Case:
     @cached_property
     def _reference(self) -> "Case | None":
         return replace(self, inventory=self.published, published=None) if self.published else None
-
-    @cached_property
-    def _schemes(self) -> dict[str, Scheme]:
-        return {}
 
     @cached_property
     def _probes(self) -> dict[str, Probe]:

@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import traceback
 from contextlib import suppress
 from pathlib import Path
 
@@ -30,15 +31,11 @@ def root_error(error: BaseException) -> str:
     """The bottom of a `raise ... from` chain, with its place if it has no words."""
     while error.__cause__ is not None:
         error = error.__cause__
-    frame = error.__traceback__
-    while frame is not None and frame.tb_next is not None:
-        frame = frame.tb_next
-    if str(error) or frame is None:
+    if str(error) or error.__traceback__ is None:
         return describe(error)
-    code = frame.tb_frame.f_code
-    return (
-        f"{describe(error)} in {code.co_qualname} ({Path(code.co_filename).name}:{frame.tb_lineno})"
-    )
+    *_, (frame, line) = traceback.walk_tb(error.__traceback__)
+    code = frame.f_code
+    return f"{describe(error)} in {code.co_qualname} ({Path(code.co_filename).name}:{line})"
 
 
 def first_logged_error(log: str) -> str | None:

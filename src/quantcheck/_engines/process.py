@@ -133,12 +133,6 @@ class Child:
             on_progress(stage, event.get("done"))
 
 
-def start_child(
-    module: str, job: Path, log: Path, one_machine: bool, shares_cores: bool = False
-) -> Child:
-    return Child(module, [str(job)], log, job.parent, one_machine, shares_cores)
-
-
 def run_child(
     module: str,
     job: Path,
@@ -149,7 +143,7 @@ def run_child(
     spare: Child | None = None,
 ) -> Ending:
     """`spare` is a process of that module that waits for a job."""
-    with spare or start_child(module, job, log, one_machine) as child:
+    with spare or Child(module, [str(job)], log, job.parent, one_machine) as child:
         if spare:
             child.send(json.dumps([str(job), str(log)]))
         return child.follow(on_progress)

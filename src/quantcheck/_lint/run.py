@@ -67,7 +67,7 @@ class Lint:
         checks: Checks = {}
         self.job = job = replace(job, quantized=overridden(job.quantized, job.target.flags))
         blueprint, problems = _blueprint(job, checks)
-        survey, target = _survey(job, blueprint), job.target
+        survey, target = _survey(job.quantized, blueprint, job.target), job.target
         splits = Splits(survey, target)
         problems += [
             *flag_problems(target, is_alone=job.is_alone),
@@ -116,18 +116,14 @@ class Lint:
 def survey_of(checkpoint: Checkpoint, reference: Checkpoint | None, *, trusts_code: bool) -> Survey:
     flags = EngineFlags(trust_remote_code=trusts_code)
     job = LintJob(checkpoint, reference, Target(NEWEST, False, flags))
-    return _survey(job, _blueprint(job, {})[0])
+    return _survey(checkpoint, _blueprint(job, {})[0], job.target)
 
 
 def _quantized_reference(job: LintJob, blueprint: Blueprint | None) -> Inventory | None:
     if job.reference is None or not read_format(job.reference).exclusion_key:
         return None
-    return take_inventory(
-        _survey(
-            LintJob(job.reference, None, Target(job.target.release, False, EngineFlags())),
-            blueprint,
-        )
-    )
+    unflagged = replace(job.target, flags=EngineFlags())
+    return take_inventory(_survey(job.reference, blueprint, unflagged))
 
 
 def _blueprint(job: LintJob, checks: Checks) -> tuple[Blueprint | None, list[Problem]]:
@@ -163,12 +159,12 @@ def _blueprint(job: LintJob, checks: Checks) -> tuple[Blueprint | None, list[Pro
     return blueprint, problems
 
 
-def _survey(job: LintJob, blueprint: Blueprint | None) -> Survey:
-    format = read_format(job.quantized, job.target.release, job.target.flags.quantization)
+def _survey(checkpoint: Checkpoint, blueprint: Blueprint | None, target: Target) -> Survey:
+    format = read_format(checkpoint, target.release, target.flags.quantization)
     try:
-        return Survey(job.quantized, format, blueprint)
+        return Survey(checkpoint, format, blueprint)
     except RejectedError as error:
-        return Survey(job.quantized, unreadable(format, str(error)), blueprint)
+        return Survey(checkpoint, unreadable(format, str(error)), blueprint)
 
 
 def _value_problems(

@@ -8,7 +8,7 @@ from typing import TypeVar
 from pydantic import BaseModel
 
 from quantcheck._engines.crash import explain
-from quantcheck._engines.process import Child, start_child
+from quantcheck._engines.process import Child
 from quantcheck._errors import QuantcheckError
 from quantcheck._measure.job import Job, OnProgress, new_log
 from quantcheck._scratch import scratch_folder
@@ -29,8 +29,8 @@ class LiveEngine:
             path = self._held.enter_context(scratch_folder()) / "job.json"
             path.write_text(self._job.model_dump_json(), encoding="utf-8")
             log = new_log(self._logs, "explore")
-            is_local = self._job.is_on_one_machine
-            child = start_child("quantcheck._live.child", path, log, is_local, shares_cores=True)
+            module, is_local = "quantcheck._live.child", self._job.is_on_one_machine
+            child = Child(module, [str(path)], log, path.parent, is_local, shares_cores=True)
             self._running = self._held.enter_context(child), log
             self._reply(None, on_progress)
 

@@ -86,6 +86,6 @@ def probe_experts(session: Session) -> None:
             expected = min(readings, key=lambda it: error_and_gain(replies[0], it)[0])
         for expert, pair in enumerate(zip(replies[0], expected, strict=True)):
             error, gain = error_and_gain(*pair)
-            deviation = Deviation(median=error, p90=error, gain=gain)
+            deviation = Deviation(median=error, gain=gain)
             session.found.expert_probes[f"{site}.experts.{expert}"] = deviation
     session.ran("experts")

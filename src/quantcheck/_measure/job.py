@@ -4,7 +4,7 @@ import os
 import tempfile
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
@@ -149,9 +149,8 @@ def new_log(logs: Path, task: str) -> Path:
         log.touch()
     except OSError:
         return Path(tempfile.gettempdir(), f"quantcheck-{task}-{uuid.uuid4().hex[:8]}.log")
-    try:
+    # Another run may be tidying up.
+    with suppress(OSError):
         for old in sorted(logs.glob("*.log"), key=lambda it: it.stat().st_mtime)[:-_KEPT_LOGS]:
             old.unlink()
-    except OSError:
-        pass  # Another run is tidying up.
     return log

@@ -31,13 +31,7 @@ def token_errors(actual: Tensor, expected: Tensor, before: Tensor | None = None)
 def summarize(errors: Tensor) -> Deviation:
     """The typical token of `token_errors`. A token that is not finite counts as infinitely off."""
     error, gain = errors[:, :2].nan_to_num(torch.inf, torch.inf, torch.inf).unbind(1)
-    ranked = error.sort().values
-    last = len(ranked) - 1
-    return Deviation(
-        median=float(ranked[round(0.5 * last)]),
-        p90=float(ranked[round(0.9 * last)]),
-        gain=float(gain.median()),
-    )
+    return Deviation(median=float(error.median()), gain=float(gain.median()))
 
 
 def channel_shares(difference: Tensor) -> Tensor:

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from quantcheck import QuantcheckError, Report
+from quantcheck import Report
 from quantcheck._errors import trying_to
-from quantcheck._files import require_writable
+from quantcheck._outputs import require_safe_outputs
 from quantcheck._render.text import number, printable
 
 _SUFFIXES = {"json": ".json", "html": ".html", "markdown": ".md"}
@@ -60,11 +60,7 @@ def report_files(
         folder.mkdir(parents=True, exist_ok=True)
     stem = _file_name(item.nodeid) + ("" if ordinal == 1 else f".{ordinal}")
     files = {name: folder / f"{stem}{suffix}" for name, suffix in _SUFFIXES.items()}
-    require_writable(files["json"])
-    if baseline and Path(baseline).expanduser().resolve() == files["json"].resolve():
-        raise QuantcheckError(
-            f"--quantcheck-report-dir would overwrite the baseline {baseline}. Keep it elsewhere."
-        )
+    require_safe_outputs({"--quantcheck-report-dir": files["json"]}, [("the baseline", baseline)])
     return files
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from itertools import zip_longest
+from operator import attrgetter
 from typing import Any
 
 import pandas as pd
@@ -11,15 +12,6 @@ from quantcheck._render.text import readable
 from quantcheck._schema.report import Choices, Layer, Replay, Results
 
 _SIDES = ("reference", "quantized")
-_LAYER_FIGURES = (
-    "own_error",
-    "own_error_limit",
-    "drift",
-    "absmax",
-    "absmax_reference",
-    "kl_effect",
-    "routing_agreement",
-)
 
 
 class _Frame(pd.DataFrame):  # type: ignore[misc]
@@ -41,23 +33,22 @@ def frame(rows: Iterable[Sequence[Any]], columns: dict[str, Any]) -> pd.DataFram
     return _Frame(list(cells), columns=list(columns)).astype(dtypes)
 
 
+def frame_of(records: Iterable[object], columns: dict[str, Any]) -> pd.DataFrame:
+    """Each column is the field of that name."""
+    return frame(map(attrgetter(*columns), records), columns)
+
+
 def layers(results: Results) -> pd.DataFrame:
-    rows = (
-        (it.layer, *(getattr(it, name) for name in _LAYER_FIGURES), it.non_finite)
-        for it in results.layers
-    )
-    columns = {"layer": int, **dict.fromkeys(_LAYER_FIGURES, float), "non_finite": int}
-    return frame(rows, columns).set_index("layer")
+    errors = ("own_error", "own_error_limit", "drift")
+    figures = (*errors, "absmax", "absmax_reference", "kl_effect", "routing_agreement")
+    columns = {"layer": int, **dict.fromkeys(figures, float), "non_finite": int}
+    return frame_of(results.layers, columns).set_index("layer")
 
 
 def modules(results: Results, layer: int | None = None) -> pd.DataFrame:
-    rows = (
-        (it.layer, it.module, it.scheme, it.error, it.expected_error, it.gain)
-        for it in results.modules
-        if layer in (None, it.layer)
-    )
+    own = (it for it in results.modules if layer in (None, it.layer))
     figures = dict.fromkeys(("error", "expected_error", "gain"), float)
-    return frame(rows, {"layer": "Int64", "module": None, "scheme": None, **figures})
+    return frame_of(own, {"layer": "Int64", "module": None, "scheme": None, **figures})
 
 
 def tokens(results: Results) -> pd.DataFrame:
@@ -144,5 +135,4 @@ def candidates(lined_up: list[Candidate]) -> pd.DataFrame:
 
 
 def channels(layer: Layer) -> pd.DataFrame:
-    rows = ((it.channel, it.share) for it in layer.worst_channels)
-    return frame(rows, {"channel": int, "share": float})
+    return frame_of(layer.worst_channels, {"channel": int, "share": float})

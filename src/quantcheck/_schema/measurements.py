@@ -90,7 +90,6 @@ class Deviation(Record):
     """Per-token relative error against the reference, and how much of the signal came through."""
 
     median: float
-    p90: float
     gain: float
 
 

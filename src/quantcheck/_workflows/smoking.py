@@ -1,25 +1,22 @@
 """smoke: the checks that need no reference, on a checkpoint or a running server."""
 
 import os
-from contextlib import ExitStack
 from dataclasses import replace
 
 from quantcheck._checkpoint.files import read_checkpoint
 from quantcheck._checkpoint.locate import locate
-from quantcheck._diagnosis.evidence import Evidence
 from quantcheck._engines.server import is_url
 from quantcheck._errors import DamagedFileError
 from quantcheck._options.declared import SmokeOptions
 from quantcheck._options.option import takes
 from quantcheck._preflight import memory
 from quantcheck._preflight.pictures import with_pictures
-from quantcheck._prompts.rows import Prompt
 from quantcheck._prompts.sources import source_name, with_prose
 from quantcheck._report import Report
-from quantcheck._workflows.bench import Bench, set_up
+from quantcheck._workflows.bench import set_up
 from quantcheck._workflows.linting import damaged, release_at_hand
 from quantcheck._workflows.running import examine, lint_first
-from quantcheck._workflows.settings import Settings, asking, preset_of, prompts_of, settle
+from quantcheck._workflows.settings import asking, preset_of, prompts_of, settle
 
 
 @takes(SmokeOptions)
@@ -35,29 +32,20 @@ def smoke(given: SmokeOptions) -> Report:
         return smoke_server(given, source)
     given.require_unused()
     settings = settle(given, [source])
-    rows = prompts_of(settings.chosen, preset_of(settings.chosen))
-    bench = set_up(settings.chosen.engine, progress=settings.chosen.progress)
-    with ExitStack() as held:
-        return settings.report(_checkpoint(source, settings, rows, bench, held))
-
-
-def _checkpoint(
-    source: str, settings: Settings[SmokeOptions], rows: list[Prompt], bench: Bench, held: ExitStack
-) -> Evidence:
     chosen, flags, gate = settings.chosen, settings.flags, settings.gate
-    preset = preset_of(chosen)
+    preset, release = preset_of(chosen), release_at_hand(chosen)
+    rows, bench = prompts_of(chosen, preset), set_up(chosen.engine, progress=chosen.progress)
     evidence = settings.opening(["smoke", source], source, bench.engine)
     evidence = asking(evidence, source_name(chosen.prompts), rows, preset)
-    release = release_at_hand(chosen)
     try:
         checkpoint = read_checkpoint(locate(source, with_code=flags.trusts_code))
-        held.enter_context(bench.standing_by(flags, preset))
-        evidence, lint = lint_first(evidence, bench, gate, release, checkpoint)
-        if evidence.halted:
-            return evidence
-        rows = with_prose(with_pictures(rows, preset, checkpoint, flags), preset)
-        rows = memory.fitted(rows, checkpoint, flags, bench.engine, bench.hardware)
-        job = bench.job("smoke", checkpoint, flags, preset, rows)
-        return examine(replace(evidence, prompts=rows), bench, job, gate, lint)
+        with bench.standing_by(flags, preset):
+            evidence, lint = lint_first(evidence, bench, gate, release, checkpoint)
+            if not evidence.halted:
+                rows = with_prose(with_pictures(rows, preset, checkpoint, flags), preset)
+                rows = memory.fitted(rows, checkpoint, flags, bench.engine, bench.hardware)
+                job = bench.job("smoke", checkpoint, flags, preset, rows)
+                evidence = examine(replace(evidence, prompts=rows), bench, job, gate, lint)
     except DamagedFileError as error:
-        return damaged(evidence, error)
+        evidence = damaged(evidence, error)
+    return settings.report(evidence)

@@ -57,14 +57,15 @@ class VllmEngine:
             names = ", ".join("--" + name.replace("_", "-") for name in overridden)
             self._notices.append(f"Set aside while measuring: {names}.")
         settings = _defaults(launch) | given | required | {"enforce_eager": not launch.compiled}
-        self._emulated_cache = cache_dtype_to_emulate(launch.checkpoint, settings)
-        if self._emulated_cache:
+        emulated_cache = cache_dtype_to_emulate(launch.checkpoint, settings)
+        if emulated_cache:
             half = serving_dtype(launch.checkpoint, launch.flags.dtype) == "float16"
             settings["kv_cache_dtype"] = "float16" if half else "bfloat16"
         self.core = LLMEngine.from_engine_args(EngineArgs(**settings))
         self._batches = itertools.count()
         self._pictures = PictureFeed(self.core, launch)
-        self.core.collective_rpc("quantcheck_prepare", args=(self._emulated_cache,))
+        prepared = self.core.collective_rpc("quantcheck_prepare", args=(emulated_cache,))
+        self._implementation, self._cache_dtype = prepared[0]
 
     def info(self) -> EngineInfo:
         config = self.core.vllm_config
@@ -73,9 +74,9 @@ class VllmEngine:
             version=vllm.__version__,
             device=device_name(current_platform.device_type),
             dtype=str(config.model_config.dtype).removeprefix("torch."),
-            implementation=self.core.collective_rpc("quantcheck_implementation")[0],
+            implementation=self._implementation,
             quantization=config.model_config.quantization,
-            kv_cache_dtype=self._emulated_cache or self._cache_dtype(),
+            kv_cache_dtype=self._cache_dtype,
             notices=self._notices,
             draft_tokens=getattr(config.speculative_config, "num_speculative_tokens", 0),
             settings=plain_settings(config.model_config.hf_text_config),
@@ -107,10 +108,6 @@ class VllmEngine:
             "quantcheck_call", args=(call.__name__, rpc.pack(arguments))
         )
         return [rpc.unpack_reply(call, reply) for reply in replies]
-
-    def _cache_dtype(self) -> str:
-        """A checkpoint's own cache scheme is applied in the workers."""
-        return str(self.core.collective_rpc("quantcheck_cache_dtype")[0])
 
 
 def _defaults(launch: Launch) -> dict[str, Any]:

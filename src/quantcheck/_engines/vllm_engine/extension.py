@@ -24,22 +24,20 @@ class WorkerExtension:
     model_runner: Any
     vllm_config: Any
 
-    def quantcheck_prepare(self, emulated_cache: str | None) -> None:
+    def quantcheck_prepare(self, emulated_cache: str | None) -> tuple[str, str]:
+        """Gives the model's class and its cache's dtype, which a checkpoint may set only here."""
+        model = self.model_runner.get_model()
         if emulated_cache:
-            emulate_cache(self.model_runner.get_model(), emulated_cache)
+            emulate_cache(model, emulated_cache)
         self._quantcheck_emulated_cache = emulated_cache
         self._quantcheck_instrument: Instrument | None = None
         stages = self.vllm_config.parallel_config.pipeline_parallel_size
         if current_platform.is_cpu() and stages > 1:
             # In eager mode the CPU worker skips the warm-up that allocates the stages' buffers.
             self.model_runner._dummy_run(8)
-
-    def quantcheck_implementation(self) -> str:
-        return type(self.model_runner.get_model()).__name__
-
-    def quantcheck_cache_dtype(self) -> str:
-        dtypes = {layer.kv_cache_dtype for layer in attention_layers(self.model_runner.get_model())}
-        return str(max(dtypes, default=self.vllm_config.cache_config.cache_dtype))
+        dtypes = {layer.kv_cache_dtype for layer in attention_layers(model)}
+        cache = emulated_cache or max(dtypes, default=self.vllm_config.cache_config.cache_dtype)
+        return type(model).__name__, str(cache)
 
     def quantcheck_call(self, name: str, arguments: bytes) -> bytes | str:
         # An exception here would leave the other ranks' replies unread.
