@@ -224,7 +224,7 @@ def test_one_that_is_replaced_during_a_run_gives_no_verdict(stored, engine_here,
     def replace(*_):
         seal(stored, read_manifest(stored).model_copy(update={"prompts_source": "another"}))
 
-    monkeypatch.setattr(candidate, "spell_all", replace)
+    monkeypatch.setattr(candidate, "trace_worst", replace)
     with pytest.raises(quantcheck.QuantcheckError, match="was replaced during the run"):
         quantcheck.compare(stored, MODEL, **HERE)
 

@@ -50,11 +50,6 @@ class Ending:
     stalled_for: float | None = None
 
 
-def stall_seconds() -> float:
-    chosen = number_from("QUANTCHECK_STALL_SECONDS", most=threading.TIMEOUT_MAX / 2)
-    return chosen or _DEFAULT_STALL_SECONDS
-
-
 def engine_environment(*, one_machine: bool = True) -> dict[str, str]:
     defaults = _ENVIRONMENT | (_LOOPBACK if one_machine and sys.platform == "linux" else {})
     # With the working folder off the path, no file in a checkpoint can pose as a module.
@@ -78,7 +73,8 @@ class Child:
         shares_cores: bool = False,
     ) -> None:
         environment = engine_environment(one_machine=one_machine) | {"TMPDIR": str(scratch)}
-        self._stall, self._shared = stall_seconds(), SharedMemory()
+        stall = number_from("QUANTCHECK_STALL_SECONDS", most=threading.TIMEOUT_MAX / 2)
+        self._stall, self._shared = stall or _DEFAULT_STALL_SECONDS, SharedMemory()
         self._events: queue.Queue[dict[str, Any] | None] = queue.Queue()
         self._has_ended = False
         with log.open("wb") as log_file:

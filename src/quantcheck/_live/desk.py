@@ -20,7 +20,7 @@ from quantcheck._measure.generation import generate
 from quantcheck._measure.job import Job
 from quantcheck._measure.probes import find_basis
 from quantcheck._measure.session import Session
-from quantcheck._measure.spelling import spell_all
+from quantcheck._measure.spelling import spell
 from quantcheck._measure.tasks import Starter
 from quantcheck._mending.donor import Donor
 from quantcheck._prompts.encode import encode_to_fit
@@ -100,7 +100,7 @@ class Desk:
         found.scores = logits.scores_of(session, [sequence], 0)
         streams = session.files.read("traced-0")
         found.traces = [tracing.trace(session, sequence.token_ids, swept, streams, found.scores[0])]
-        spell_all(session.tokenizer, [sequence], [], found)
+        found.spellings = spell(session.tokenizer, [sequence], found.scores)
         return found
 
     @cached_property

@@ -13,7 +13,7 @@ from quantcheck._measure.expert_files import compare_profiles
 from quantcheck._measure.generation import generate
 from quantcheck._measure.session import Session
 from quantcheck._measure.side_files import compare_side_files
-from quantcheck._measure.spelling import spell_all
+from quantcheck._measure.spelling import Speller, spell
 from quantcheck._measure.stored import check_stored
 from quantcheck._measure.tower import measure_tower
 from quantcheck._measure.tracing import trace_worst
@@ -63,7 +63,8 @@ def measure_candidate(session: Session, own: Album, references: Album) -> Measur
         if "layers" not in session.skipped:
             trace_worst(session)
     sequences = [*manifest.sequences, *manifest.picture_sequences]
-    spell_all(session.tokenizer, sequences, manifest.replayed_ids(), found)
+    found.spellings = spell(session.tokenizer, sequences, found.scores)
+    found.replayed_text = list(map(Speller(session.tokenizer).running, manifest.replayed_ids()))
     return found
 
 

@@ -6,7 +6,6 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
@@ -85,7 +84,7 @@ def run_job(job: Job, logs: Path, on_progress: OnProgress) -> Measurements:
     with scratch_folder() as scratch:
         path = Path(scratch, "job.json")
         path.write_text(job.model_dump_json(), encoding="utf-8")
-        spare = _take_spare(job)
+        spare = waiting.taken_for(job) if (waiting := _SPARE.get()) else None
         ending = run_child(
             _CHILD,
             path,
@@ -105,15 +104,26 @@ def run_job(job: Job, logs: Path, on_progress: OnProgress) -> Measurements:
 def standing_by(job: Job) -> Iterator[None]:
     """A process imports this job's engine now, beside whatever comes before the job."""
     with ExitStack() as held:
-        held.callback(_SPARE.reset, _SPARE.set(_Spare(held, _start_spare(job, held), _needs(job))))
+        held.callback(_SPARE.reset, _SPARE.set(_Spare(job, held)))
         yield
 
 
-@dataclass
 class _Spare:
-    held: ExitStack
-    child: Child | None
-    needs: tuple[str, ...]
+    def __init__(self, job: Job, held: ExitStack) -> None:
+        self._needs, self._held = _needs(job), held
+        self._child: Child | None = self._started(job)
+
+    def taken_for(self, job: Job) -> Child | None:
+        if self._child is None or self._needs != _needs(job) or job.streamed:
+            return None
+        # QUANT's run follows the reference's.
+        taken, self._child = self._child, self._started(job) if job.task == "record" else None
+        return taken if taken.is_alive else None
+
+    def _started(self, job: Job) -> Child:
+        words, folder = ["--stand-by", *self._needs[:2]], self._held.enter_context(scratch_folder())
+        child = Child(_CHILD, words, Path(os.devnull), folder, job.is_on_one_machine)
+        return self._held.enter_context(child)
 
 
 _SPARE: ContextVar[_Spare | None] = ContextVar("spare", default=None)
@@ -122,24 +132,6 @@ _SPARE: ContextVar[_Spare | None] = ContextVar("spare", default=None)
 def _needs(job: Job) -> tuple[str, ...]:
     """What a process must know before it imports an engine."""
     return job.engine, str(job.is_uncompiled), str(job.is_on_one_machine)
-
-
-def _start_spare(job: Job, held: ExitStack) -> Child:
-    folder = held.enter_context(scratch_folder())
-    words = ["--stand-by", *_needs(job)[:2]]
-    return held.enter_context(Child(_CHILD, words, Path(os.devnull), folder, job.is_on_one_machine))
-
-
-def _take_spare(job: Job) -> Child | None:
-    spare = _SPARE.get()
-    if spare is None or spare.child is None or spare.needs != _needs(job) or job.streamed:
-        return None
-    # QUANT's run follows the reference's.
-    taken, spare.child = (
-        spare.child,
-        _start_spare(job, spare.held) if job.task == "record" else None,
-    )
-    return taken if taken.is_alive else None
 
 
 def new_log(logs: Path, task: str) -> Path:

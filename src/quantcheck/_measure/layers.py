@@ -82,18 +82,13 @@ def measure_own_error(session: Session) -> None:
 
 def measure_effects(session: Session) -> None:
     """How much KL goes when one layer's own error is taken back out of the stream."""
-    if (whole := _replayed_kl(session, [])) is not None:
+    if (whole := replayed_kl(session, [])) is not None:
         for layer in session.through("weighing each layer", session.manifest.layers):
-            without = _replayed_kl(session, [], layer)
+            without = replayed_kl(session, [], layer)
             session.found.kl_effect[int(layer)] = whole - (without or 0.0)
 
 
-def measure_floor(session: Session) -> None:
-    """The reference against itself, rounded another way, as another kernel would round it."""
-    session.manifest.kl_floor = _replayed_kl(session, ["jitter"])
-
-
-def _replayed_kl(session: Session, taps: list[Tap], undo_layer: str | None = None) -> float | None:
+def replayed_kl(session: Session, taps: list[Tap], undo_layer: str | None = None) -> float | None:
     manifest = session.manifest
     cut = [
         manifest.sequences[it.sequence].model_copy(update={"token_ids": ids})

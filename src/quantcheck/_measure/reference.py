@@ -57,7 +57,8 @@ def record_reference(session: Session, album: Album) -> None:
     # One more sweep of a streamed model would read all of its weights again.
     if not (manifest.streamed or session.skipped.keys() & {"logits", "layers"}):
         with session.attempt():
-            layers.measure_floor(session)
+            # Against itself, rounded another way, as another kernel would round it.
+            manifest.kl_floor = layers.replayed_kl(session, ["jitter"])
     if album:
         with session.attempt("images"):
             _record_pictures(session, album)

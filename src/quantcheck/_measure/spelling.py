@@ -4,7 +4,7 @@ from contextlib import suppress
 from typing import Any
 
 from quantcheck._recording.manifest import Sequence
-from quantcheck._schema.measurements import Measurements, TokenScores
+from quantcheck._schema.measurements import TokenScores
 
 # What a part of a character's bytes decodes to.
 _FRAGMENT = "\ufffd"
@@ -61,13 +61,3 @@ def spell(tokenizer: Any, sequences: list[Sequence], scores: list[TokenScores]) 
         score.text = speller.running(token_ids[score.prompt])[score.first_position :]
         choices.update(*score.choices_reference, *score.choices_quantized)
     return {it: speller.token(it) for it in sorted(choices)}
-
-
-def spell_all(
-    tokenizer: Any, sequences: list[Sequence], replayed: list[list[int]], into: Measurements
-) -> None:
-    speller = Speller(tokenizer)
-    into.spellings = spell(tokenizer, sequences, into.scores)
-    into.replayed_text = list(map(speller.running, replayed))
-    for it in into.traces:
-        it.text = speller.running(it.token_ids)

@@ -7,6 +7,7 @@ import torch
 from quantcheck._capture.instrument import Instrument
 from quantcheck._capture.replies import Tensors
 from quantcheck._measure.session import Session, Swept
+from quantcheck._measure.spelling import Speller
 from quantcheck._metrics.activations import token_errors
 from quantcheck._recording.manifest import Sequence
 from quantcheck._schema import sites
@@ -58,7 +59,7 @@ def trace(
     worst = own.nan_to_num(math.inf).argmax(0).tolist()
     found = Trace(
         prompt=scores.prompt,
-        token_ids=token_ids[:length],
+        text=Speller(session.tokenizer).running(token_ids[:length]),
         own_error=own.tolist(),
         drift=[token_errors(ours[it], theirs[it])[:, 0].tolist() for it in layers],
         worst_layers=worst,

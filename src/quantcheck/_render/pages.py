@@ -56,18 +56,8 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals |= {
-        "passages": passages,
-        "repairs": repairs,
-        "summary": summary,
-        "tables": tables,
-        "text": text,
-    }
-    environment.globals |= {
-        "overview": overview,
-        "coverage": coverage,
-        "own_errors": own_errors,
-    }
+    helpers = (passages, repairs, summary, tables, text, overview, coverage, own_errors)
+    environment.globals |= {it.__name__.rpartition(".")[2]: it for it in helpers}
     environment.filters["figure_json"] = _figure_json
     return environment
 

@@ -37,13 +37,9 @@ class PromptView:
     @property
     def answers(self) -> dict[str, str]:
         """The greedy ones, under `reference` and `quantized`."""
-        greedy = [it for it in self._answers if not it.sampled]
-        sides = (
-            it
-            for one in greedy
-            for it in (("reference", one.reference), ("quantized", one.quantized))
-        )
-        return {side: it.text for side, it in sides if it}
+        greedy = (it for it in self._answers if not it.sampled)
+        sides = ((side, getattr(it, side)) for it in greedy for side in ("reference", "quantized"))
+        return {side: said.text for side, said in sides if said}
 
     @property
     def parts_at(self) -> int | None:
@@ -104,21 +100,13 @@ class PromptView:
 
     def _partings(self) -> Table:
         replay, tokens, rows = self._replay, self._tokens, []
-        for it in replay.partings if replay else ():
-            step, row = it.position - (tokens.first_position if tokens else 0), it.position - 1
-            if (
-                replay
-                and tokens
-                and step in range(len(tokens.kl))
-                and row in range(len(replay.channels))
-            ):
-                shares = (
-                    f"{channel} ({percent(share)})" for channel, share in replay.channels[row]
-                )
-                said = (str(it.position), quoted(tokens.text[step]), number(tokens.kl[step]))
-                rows.append(
-                    (*said, str(it.layer), str(replay.worst_layers[row]), ", ".join(shares))
-                )
+        if replay and tokens:
+            for it in replay.partings:
+                step, row = it.position - tokens.first_position, it.position - 1
+                if step in range(len(tokens.kl)) and row in range(len(replay.channels)):
+                    shares = ", ".join(f"{n} ({percent(part)})" for n, part in replay.channels[row])
+                    said = (str(it.position), quoted(tokens.text[step]), number(tokens.kl[step]))
+                    rows.append((*said, str(it.layer), str(replay.worst_layers[row]), shares))
         return Table(
             "Where the worst predictions part from the reference's",
             ("Position", "Token", "KL", "Parts at layer", "Most own error in", "Its channels"),

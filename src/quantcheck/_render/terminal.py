@@ -170,10 +170,9 @@ def _figures(results: Results, width: int) -> RenderableType | None:
         unreached = sum(len(layer.unreached_experts) for layer in layers)
         said = f"routing agrees {min(routing):.0%} or more; {unreached} that no prompt reached"
         table.add_row(Text("experts", "bold"), Text(said))
-    defects = (it.location for it in results.findings if "blame" in it.evidence and it.location)
-    marked = {place.layer for place in defects if place.layer is not None}
+    marked = summary.defective_layers(results)
     series = {"own error": [it.own_error for it in layers], "drift": [it.drift for it in layers]}
-    if not any(value is not None for values in series.values() for value in values):
+    if not summary.has_layer_errors(results):
         series = {"peak": [it.absmax for it in layers]} if layers else {}
     room = max(8, width - 30)
     for name, values in series.items():

@@ -228,8 +228,7 @@ class Trace(Record):
     """One of the worst prompts, followed through the layers."""
 
     prompt: int
-    token_ids: list[int]
-    text: list[str] = []
+    text: list[str]
     # [layer][token]
     own_error: list[list[float]]
     drift: list[list[float]]

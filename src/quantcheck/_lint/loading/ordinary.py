@@ -113,7 +113,7 @@ class _AddedToken(_Strict, extra="forbid"):
     special: bool = False
 
 
-class _TokenizerConfig(_Strict, extra="forbid"):
+class TokenizerConfig(_Strict, extra="forbid"):
     tokenizer_class: Annotated[
         str, Field(pattern=r"^(TokenizersBackend|(PreTrained|Llama|Qwen2|GPT2)Tokenizer(Fast)?)$")
     ]
@@ -156,10 +156,6 @@ def is_ordinary_config(config: dict[str, Any]) -> bool:
             or len(config["layer_types"]) == config["num_hidden_layers"]
         )
     )
-
-
-def is_ordinary_tokenizer(settings: dict[str, Any]) -> bool:
-    return fits(_TokenizerConfig, settings)
 
 
 def fits(schema: type[BaseModel], data: dict[str, Any]) -> bool:

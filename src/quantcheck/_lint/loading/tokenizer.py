@@ -6,7 +6,7 @@ from typing import Any
 
 from quantcheck._checkpoint.files import Checkpoint, read_json_object
 from quantcheck._errors import DamagedFileError, UnmeasurableError, describe, explained
-from quantcheck._lint.loading.ordinary import is_ordinary_tokenizer
+from quantcheck._lint.loading.ordinary import TokenizerConfig, fits
 from quantcheck._lint.skeleton import quietly
 from quantcheck._prompts.encode import load_tokenizer
 from quantcheck._schema.problems import Problem
@@ -117,7 +117,7 @@ def _is_ordinary(files: TokenizerFiles) -> bool:
     import tokenizers
 
     folder = files.checkpoint.folder
-    if not is_ordinary_tokenizer(files.settings) or "added_tokens" not in files.definition:
+    if not fits(TokenizerConfig, files.settings) or "added_tokens" not in files.definition:
         return False
     try:
         jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).compile(files.template or "")
