@@ -2,8 +2,8 @@
 
 import shlex
 
+from quantcheck._diagnosis.assessment import Order
 from quantcheck._diagnosis.causes import cause_of
-from quantcheck._diagnosis.reading import Order
 from quantcheck._schema import sites
 from quantcheck._schema.codes import CODES
 from quantcheck._schema.problems import Problem

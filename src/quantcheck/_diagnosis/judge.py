@@ -3,9 +3,9 @@
 from typing import Any
 
 from quantcheck._diagnosis import checks, engine, findings, linted
+from quantcheck._diagnosis.assessment import Assessment
 from quantcheck._diagnosis.evidence import Evidence
 from quantcheck._diagnosis.gating import under_gate
-from quantcheck._diagnosis.reading import Reading
 from quantcheck._options.gate import Gate
 from quantcheck._schema.measurements import Crash
 from quantcheck._schema.problems import release_name
@@ -14,11 +14,11 @@ from quantcheck._schema.report import Results, Run
 
 def judge(evidence: Evidence, gate: Gate) -> Results:
     """Detect, link causes, then hold to the budgets, waive, and give the verdict."""
-    reading = _read(evidence)
-    run = _described(evidence).model_copy(update=reading.run)
+    assessed = _read(evidence)
+    run = _described(evidence).model_copy(update=assessed.run)
     problems = [
         *evidence.problems,
-        *linted.beside(reading.problems, evidence),
+        *linted.beside(assessed.problems, evidence),
         *engine.placement_notices(run.reference),
     ]
     found = findings.linked(problems)
@@ -26,20 +26,20 @@ def judge(evidence: Evidence, gate: Gate) -> Results:
         command=evidence.command,
         verdict="inconclusive",
         findings=found,
-        first_divergent=findings.first_divergent(problems, found, reading.order),
-        checks=checks.every_check(evidence, reading.checks),
+        first_divergent=findings.first_divergent(problems, found, assessed.order),
+        checks=checks.every_check(evidence, assessed.checks),
         parallel=evidence.linted.parallel if evidence.linted else [],
         run=run,
-        **reading.tables,
+        **assessed.tables,
     )
     return under_gate(results, gate, evidence.baseline)
 
 
-def _read(evidence: Evidence) -> Reading:
+def _read(evidence: Evidence) -> Assessment:
     if isinstance(evidence.measured, Crash):
-        return Reading(engine.crash_problems(evidence, evidence.measured))
+        return Assessment(engine.crash_problems(evidence, evidence.measured))
     if not (evidence.measured or evidence.served):
-        return Reading()
+        return Assessment()
     # Here, so that lint does not wait for NumPy and SciPy.
     from quantcheck._diagnosis import measured, served
 

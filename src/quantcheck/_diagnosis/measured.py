@@ -4,16 +4,16 @@ from dataclasses import replace
 
 from quantcheck._checkpoint.side_parts import DRAFT, VISION
 from quantcheck._diagnosis import coverage, engine, figures, loss, reruns, speculation, structures
+from quantcheck._diagnosis.assessment import Assessment
 from quantcheck._diagnosis.evidence import Evidence
-from quantcheck._diagnosis.reading import Reading
 from quantcheck._schema.codes import CODES
 from quantcheck._schema.measurements import RAN
 
 
-def read(evidence: Evidence) -> Reading:
+def read(evidence: Evidence) -> Assessment:
     diagnosis = reruns.concluded(evidence)
     if diagnosis is None:
-        return Reading()
+        return Assessment()
     case, info = diagnosis.case, diagnosis.case.measured.engine
     # The gate has the last word on budgets.
     problems = [it for it in diagnosis.problems if CODES[it.code].shows_in != "budget"]
@@ -43,4 +43,4 @@ def read(evidence: Evidence) -> Reading:
         replace(it, modules=it.modules or tuple(dict.fromkeys(map(case.naming.module, it.sites))))
         for it in problems
     ]
-    return Reading(named, checks, tables, run, case.order)
+    return Assessment(named, checks, tables, run, case.order)

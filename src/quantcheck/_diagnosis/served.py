@@ -6,10 +6,10 @@ from dataclasses import replace
 from itertools import takewhile
 
 from quantcheck._diagnosis import conditions, drift, figures, structures, symptoms, token_tables
+from quantcheck._diagnosis.assessment import Assessment
 from quantcheck._diagnosis.budgets import LOSS_FIX
 from quantcheck._diagnosis.case import Case
 from quantcheck._diagnosis.evidence import Evidence
-from quantcheck._diagnosis.reading import Reading
 from quantcheck._lint.inventory import NO_FILES
 from quantcheck._metrics.statistics import mean
 from quantcheck._prompts.markers import unmarked
@@ -31,7 +31,7 @@ _NAN_FIX = "Token 0 over and over is what NaN logits give: try --dtype bfloat16.
 _DRIFT_FIX = "Serve the reference's tokenizer files and template, with no other --chat-template."
 
 
-def read(evidence: Evidence, served: Served) -> Reading:
+def read(evidence: Evidence, served: Served) -> Assessment:
     case, prompts = _case(evidence, served), evidence.prompts
     next_step = _NEXT_STEP.format(evidence.command)
     generations = symptoms.generations(served.answers, prompts, case.reference_answers)
@@ -54,7 +54,9 @@ def read(evidence: Evidence, served: Served) -> Reading:
         "tokens": token_tables.tokens(case),
         "server": served.server.model_copy(update=facts | _greedy_agreement(generations)),
     }
-    return Reading(problems, _checks(evidence, served), tables, {"version": served.server.version})
+    return Assessment(
+        problems, _checks(evidence, served), tables, {"version": served.server.version}
+    )
 
 
 def _case(evidence: Evidence, served: Served) -> Case:

@@ -12,7 +12,7 @@ from quantcheck._measure import planning
 from quantcheck._mending import UnmendableError
 from quantcheck._mending.donor import added_bytes
 from quantcheck._recording.manifest import Sequence
-from quantcheck._schema.report import Purchase, Step
+from quantcheck._schema.report import CurvePoint, Purchase
 
 _Group = list[Unit]
 # Of the tokens that each group is tried on, one in so many goes through the head.
@@ -27,13 +27,13 @@ def buy_back(restorer: Restorer, max_kl: float) -> Bought:
         raise UnmeasurableError("it takes one prompt to choose by, and another to confirm")
     choosing, confirming = sequences[::2], [it.prompt for it in sequences[1::2]]
     ranked = _ranked(restorer, choosing)
-    steps: dict[int, Step] = {}
+    steps: dict[int, CurvePoint] = {}
 
     def is_enough(count: int) -> bool:
         units = [unit for _, group in ranked[:count] for unit in group]
         restorer.hold(units)
         losses = restorer.losses() if count else before
-        steps[count] = step = Step(
+        steps[count] = step = CurvePoint(
             groups=count,
             added_bytes=added_bytes(units),
             kl=pooled(losses),

@@ -11,7 +11,7 @@ from quantcheck._checkpoint.locate import MANIFEST, Located
 from quantcheck._errors import QuantcheckError, UnmeasurableError
 from quantcheck._lint.run import survey_of
 from quantcheck._live.buying import buy_back
-from quantcheck._live.messages import Answer, Begin, BuyBack, Follow, Message, Restore
+from quantcheck._live.messages import Begin, BuyBack, Follow, Lead, Message, Restore
 from quantcheck._live.restoring import Restorer
 from quantcheck._measure import logits, planning, tracing
 from quantcheck._measure.candidate import answer_as_users_ask
@@ -27,8 +27,7 @@ from quantcheck._prompts.encode import encode_to_fit
 from quantcheck._prompts.rows import Prompt
 from quantcheck._recording.manifest import Manifest
 from quantcheck._recording.store import read_manifest
-from quantcheck._schema.measurements import Answer as Said
-from quantcheck._schema.measurements import Measurements
+from quantcheck._schema.measurements import Answer, Measurements
 
 # Unless --max-model-len says otherwise, a prompt may have this many tokens.
 _LONGEST_PROMPT = 4096
@@ -42,14 +41,14 @@ class Desk:
         self._preset = job.preset.model_copy(update={"sampled_answers": 0})
         started = starter.start([*manifest.prompt_ids, [0] * _LONGEST_PROMPT])
         self._session = started.against(manifest, job.recording)
-        self._begun: tuple[Prompt, list[int], list[Said]] | None = None
+        self._begun: tuple[Prompt, list[int], list[Answer]] | None = None
         if not job.streamed:
             find_conventions(self._session)
 
     def answer(self, message: Message) -> BaseModel | None:
         match message:
-            case Answer():
-                return self._answer(message)
+            case Lead():
+                return self._lead(message)
             case Begin():
                 # What is wrong with the prompt is said when it is followed.
                 with suppress(QuantcheckError, UnmeasurableError):
@@ -64,7 +63,7 @@ class Desk:
             case BuyBack():
                 return buy_back(self._restorer, message.max_kl)
 
-    def _generated(self, prompt: Prompt) -> tuple[list[int], list[Said]]:
+    def _generated(self, prompt: Prompt) -> tuple[list[int], list[Answer]]:
         session, preset = self._session, self._preset
         ids = encode_to_fit(
             prompt,
@@ -75,7 +74,7 @@ class Desk:
         )
         return ids, [] if self._job.streamed else generate(session, [prompt], [ids], preset)
 
-    def _answer(self, asked: Answer) -> Measurements:
+    def _lead(self, asked: Lead) -> Measurements:
         prompts, (ids, answers) = [asked.prompt], self._generated(asked.prompt)
         sequences = planning.scored_sequences(prompts, [ids], answers)
         kept = self._session.manifest.model_dump(include=_OF_THE_MODEL)

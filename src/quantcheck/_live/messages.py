@@ -7,10 +7,10 @@ from pydantic import Field
 
 from quantcheck._prompts.rows import Prompt
 from quantcheck._schema.measurements import Record
-from quantcheck._schema.report import Purchase, Step
+from quantcheck._schema.report import CurvePoint, Purchase
 
 
-class Answer(Record):
+class Lead(Record):
     """Of the reference: answer this prompt, and leave a recording of that alone in the folder."""
 
     kind: Literal["answer"] = "answer"
@@ -56,9 +56,9 @@ class Restored(Record):
 class Bought(Record):
     # The best buy first.
     ranking: list[Purchase]
-    steps: list[Step]
+    steps: list[CurvePoint]
     # How many of the ranking are kept, or None if all of it is not enough.
     count: int | None
 
 
-Message = Annotated[Answer | Begin | Follow | Restore | BuyBack, Field(discriminator="kind")]
+Message = Annotated[Lead | Begin | Follow | Restore | BuyBack, Field(discriminator="kind")]

@@ -9,22 +9,22 @@ from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._diagnosis.findings import mend_for, modules_named
 from quantcheck._lint.run import survey_of
 from quantcheck._lint.survey import Survey
-from quantcheck._mending import UnmendableError, settings
+from quantcheck._mending import UnmendableError, small_files
 from quantcheck._mending.donor import Donor
 from quantcheck._mending.draft import Draft
 from quantcheck._mending.listing import relist
 from quantcheck._mending.weights import Weights
 from quantcheck._schema.report import Finding, Results
 
-_OF_SETTINGS = {
-    "dtype": settings.dtype,
-    "prompt-files": settings.prompt_files,
-    "damaged-files": settings.damaged_files,
-    "defaults": settings.defaults,
-    "stop-tokens": settings.stop_tokens,
-    "truncation": settings.truncation,
-    "function": settings.function,
-    "cache": settings.cache,
+_OF_SMALL_FILES = {
+    "dtype": small_files.dtype,
+    "prompt-files": small_files.prompt_files,
+    "damaged-files": small_files.damaged_files,
+    "defaults": small_files.defaults,
+    "stop-tokens": small_files.stop_tokens,
+    "truncation": small_files.truncation,
+    "function": small_files.function,
+    "cache": small_files.cache,
 }
 
 
@@ -50,8 +50,8 @@ class Mender:
                 break
             modules = sorted(modules_named(finding), key=survey.forward_order)
             try:
-                if mend in _OF_SETTINGS:
-                    _OF_SETTINGS[mend](draft, finding, self.reference)
+                if mend in _OF_SMALL_FILES:
+                    _OF_SMALL_FILES[mend](draft, finding, self.reference)
                 elif mend == "weights":
                     weights.mend(finding, modules, results.modules)
                 else:
@@ -88,7 +88,7 @@ class Mender:
     ) -> None:
         match mend:
             case "refused":
-                settings.refused(draft, finding, self.reference, survey.format)
+                small_files.refused(draft, finding, self.reference, survey.format)
             case "listing":
                 weights.unmix(finding, modules)
                 if not draft.widened:

@@ -260,7 +260,7 @@ class Condition(_Entry):
     limit: Figure
 
 
-class Server(_Entry):
+class ServerSummary(_Entry):
     # As it names its own release, and the checkpoint that it loaded.
     version: str | None = None
     root: str | None = None
@@ -293,7 +293,7 @@ class Purchase(_Entry):
     effect: Figure
 
 
-class Step(_Entry):
+class CurvePoint(_Entry):
     """Mean KL with the first `groups` of the ranking in 16 bits."""
 
     groups: int
@@ -308,7 +308,7 @@ class Repair(_Entry):
     changes: list[Change] = []
     unmended: list[Unmended] = []
     ranking: list[Purchase] = []
-    steps: list[Step] = []
+    steps: list[CurvePoint] = []
     # How many of the ranking were kept in 16 bits, and their modules.
     groups: int = 0
     kept: list[str] = []
@@ -375,7 +375,7 @@ class Results(_Entry):
     generations: list[Generation] = []
     behaviours: list[Behaviour] = []
     speculation: Acceptance | None = None
-    server: Server | None = None
+    server: ServerSummary | None = None
     repair: Repair | None = None
     parallel: list[Parallel] = []
     checks: list[Check] = []

@@ -1,7 +1,7 @@
 """What came of the requests to a server."""
 
 from quantcheck._schema.measurements import Answer, Checks, Record, TokenScores
-from quantcheck._schema.report import Server
+from quantcheck._schema.report import ServerSummary
 
 
 class Contrast(Record):
@@ -14,7 +14,7 @@ class Contrast(Record):
 
 
 class Served(Record):
-    server: Server = Server()
+    server: ServerSummary = ServerSummary()
     asked: int = 0
     answers: list[Answer] = []
     # For each request that the server took and failed on.

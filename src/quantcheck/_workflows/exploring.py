@@ -94,7 +94,7 @@ class Explorer:
         """Both models on a question, a list of messages, a row such as `{"text": ...}`, or one of
         this session's prompts by its index."""
         with blaming_the_machine(), scratch_folder() as folder:
-            asked = messages.Answer(prompt=self._parsed(prompt), folder=folder)
+            asked = messages.Lead(prompt=self._parsed(prompt), folder=folder)
             if self._run_together:
                 self._engines["quantized"].tell(messages.Begin(prompt=asked.prompt))
             self._ask("reference", asked, Measurements)

@@ -13,7 +13,7 @@ Order = Callable[[str], tuple[float, float]]
 
 
 @dataclass(frozen=True, slots=True)
-class Reading:
+class Assessment:
     problems: list[Problem] = field(default_factory=list)
     checks: Checks = field(default_factory=dict)
     # Keys of the report, and of its `run`.
