@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
@@ -14,7 +14,7 @@ from quantcheck._checkpoint.formats import read_format
 from quantcheck._checkpoint.headers import TensorInfo
 from quantcheck._checkpoint.locate import Located, locate
 from quantcheck._checkpoint.naming import Naming
-from quantcheck._checkpoint.stored import read_projection
+from quantcheck._checkpoint.stored import dequantized, read_projection
 from quantcheck._errors import DamagedFileError
 from quantcheck._lint.inventory import take_inventory
 from quantcheck._lint.survey import Survey
@@ -128,3 +128,19 @@ def test_any_bytes_in_a_shard_are_called_damaged(tmp_path_factory, length, heade
     (folder / "model.safetensors").write_bytes(length.to_bytes(8, "little") + header)
     with pytest.raises(DamagedFileError):
         read_checkpoint(Located("", folder))
+
+
+@given(st.integers(1, 40), st.integers(1, 40), st.sampled_from([32, 64, 128]))
+@example(30, 6, 128)
+def test_a_partial_last_block_keeps_the_others_at_their_size(rows, columns, block):
+    shape = (32 * rows, 32 * columns)
+    scales = torch.rand(-(-shape[0] // block), -(-shape[1] // block)) + 1
+    tensors = {"weight": torch.ones(shape).to(torch.float8_e4m3fn), "weight_scale_inv": scales}
+    spread = torch.kron(scales, torch.ones(block, block))[: shape[0], : shape[1]]
+    assert dequantized(tensors, shape).equal(spread)
+
+
+def test_groups_that_divide_a_row_need_not_be_a_power_of_two():
+    scales = torch.rand(8, 2) + 1
+    tensors = {"weight": torch.ones(8, 192, dtype=torch.int8), "weight_scale": scales}
+    assert dequantized(tensors, (8, 192)).equal(scales.repeat_interleave(96, 1))

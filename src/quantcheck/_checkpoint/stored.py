@@ -130,10 +130,15 @@ def _scaled(tensors: dict[str, Tensor], shape: tuple[int, int]) -> Tensor:
 
 
 def _spread(values: Tensor, shape: tuple[int, int]) -> Tensor:
-    """One value for each weight. Blocks are a power of two wide if the last one is partial."""
+    """One value for each weight. Groups divide a row, but a last block may be partial."""
     values = values.reshape(-1, 1) if values.ndim < 2 else values
+    has_blocks = len(values) != shape[0]
     for dim, size in enumerate(shape):
         count = values.shape[dim]
-        block = size // count if size % count == 0 else 1 << (size // count).bit_length()
-        values = values.index_select(dim, torch.arange(size) // block) if count > 1 else values
+        step = -(-size // count)
+        # Seven and a half blocks of 128 could pass for eight of 120. Real ones are a power of two.
+        wide = 1 << (step - 1).bit_length()
+        if size % count or (has_blocks and -(-size // wide) == count):
+            step = wide
+        values = values.index_select(dim, torch.arange(size) // step) if count > 1 else values
     return values
