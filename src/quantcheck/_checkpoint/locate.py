@@ -13,10 +13,7 @@ _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*(/\w[\w.-]*)?)(@(?P<revision>\S+))?")
 # What marks a folder as a recording, and not a checkpoint.
 MANIFEST, SEAL, STAND_IN = "recording.json", "recording.sha256", "reference"
 
-GGUF_ADVICE = (
-    "quantcheck compares safetensors checkpoints. For GGUF, use llama.cpp's "
-    "`llama-perplexity --kl-divergence`."
-)
+GGUF_ADVICE = "Serve it, as with llama-server, and give its URL to `compare` or `smoke`."
 
 
 @dataclass(frozen=True, slots=True)
