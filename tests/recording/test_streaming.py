@@ -37,6 +37,8 @@ def test_it_measures_what_a_resident_one_does(
     compare_here, streamed, tiny_model, changed, architecture
 ):
     model, module = tiny_model(architecture), tiny.FAULTY_MODULES[architecture]
+    # Only a resident one is shown pictures.
+    model = changed(model, lambda copy: copy.left_out.append("*processor_config.json"))
     broken = changed(model, lambda copy: copy.multiply(module, 2))
     resident = compare_here(model, broken, prompts=TEXTS)
     streamed()

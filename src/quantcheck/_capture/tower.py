@@ -77,8 +77,7 @@ class TowerTap:
         """Each layer gets the reference's input. results: `token_errors` of its update."""
 
         def feed(site: str, given: Tensor) -> None:
-            name = site + sites.INPUT
-            fed[site] = self._like(given, name if len(self._reference[name]) else list(fed)[-1])
+            fed[site] = self._like(given, site + sites.INPUT)
             given.copy_(fed[site].view(given.shape))
 
         fed: dict[str, Tensor] = {}

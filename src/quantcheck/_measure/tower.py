@@ -1,5 +1,7 @@
 """The vision tower's drift, own error and probes, on one picture."""
 
+import torch
+
 from quantcheck._capture.instrument import Instrument, Tap
 from quantcheck._capture.tower import TAP
 from quantcheck._engines.interface import Request
@@ -29,12 +31,7 @@ def measure_tower(session: Session, album: Album) -> None:
     manifest = session.manifest
     for group in session.through("probing the tower", manifest.tower):
         probes.measure_group(session, group)
-    for site, rows in session.files.each("tower"):
-        # What is as wide as the stream, outside the tower's blocks, is on its way there.
-        is_written = rows.shape[1] == manifest.width and not site.endswith(sites.INPUT)
-        if is_written and not (sites.block_of(site) and _keeps_width(manifest, site)):
-            rows = session.basis(rows).to(rows.dtype)
-        session.ask_all(Instrument.hold_stream, site=site, rows=rows)
+    _send_activations(session)
     passes: list[Tap] = ["compare_tower", "replay_tower"]
     for tap in session.through("replaying the tower", passes):
         swept = _look(session, album, [tap])
@@ -43,6 +40,20 @@ def measure_tower(session: Session, album: Album) -> None:
             raise UnmeasurableError("QUANT's vision tower has none of the reference's layers")
         found = session.found.drift if tap == "compare_tower" else session.found.own_error
         found |= {site: summarize(values) for site, values in errors.items()}
+
+
+def _send_activations(session: Session) -> None:
+    """An input with no rows is the output before it in the reference, whatever QUANT's order is."""
+    manifest, recorded, rows = session.manifest, session.files.read("tower"), torch.empty(0)
+    for site in manifest.tower_layers:
+        if (given := recorded.get(name := site + sites.INPUT)) is not None:
+            session.ask_all(Instrument.hold_stream, site=name, rows=given if len(given) else rows)
+        rows = recorded[site]
+        # What is as wide as the stream, outside the tower's blocks, is on its way there.
+        is_written = rows.shape[1] == manifest.width
+        if is_written and not (sites.block_of(site) and _keeps_width(manifest, site)):
+            rows = session.basis(rows).to(rows.dtype)
+        session.ask_all(Instrument.hold_stream, site=site, rows=rows)
 
 
 def _keeps_width(manifest: Manifest, block: str) -> bool:
