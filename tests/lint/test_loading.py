@@ -110,7 +110,7 @@ def test_drift_is_what_transformers_reads(lint, model, sound, change):
 
 
 @REUSING
-@given(changes({*ordinary._TokenizerConfig.model_fields, "auto_map", "mask_token"}))
+@given(changes({*ordinary.TokenizerConfig.model_fields, "auto_map", "mask_token"}))
 def test_a_tokenizer_that_transformers_refuses_never_passes(lint, model, change):
     folder = model("tokenizer_config.json", change)
     loads = opens(lambda it: load_tokenizer(str(it), trust_remote_code=False), folder)
