@@ -15,6 +15,10 @@ class DamagedFileError(QuantcheckError):
     """A checkpoint's file is missing, cut short or unreadable."""
 
 
+class NoReferenceError(QuantcheckError):
+    """This machine can't run the reference. Where there is a report, it is inconclusive."""
+
+
 class UnmeasurableError(Exception):
     """One instrument can't be trusted on this model, so its check is skipped with this reason."""
 

@@ -13,9 +13,14 @@ import pytest
 import quantcheck
 from quantcheck._engines.discovery import Hardware
 from quantcheck._engines.process import run_child
+from quantcheck._errors import NoReferenceError
 from quantcheck._measure.job import EngineFailedError
+from quantcheck._options.declared import CompareOptions
 from quantcheck._schema.measurements import Crash
 from quantcheck._scratch import scratch_folder
+from quantcheck._workflows.bench import set_up
+from quantcheck._workflows.live_reference import LiveReference
+from quantcheck._workflows.settings import settle
 from tests.recording.test_record import MODEL
 from zoo import short
 from zoo.command import quantcheck as in_a_shell
@@ -102,6 +107,24 @@ def test_a_tight_fit_gets_the_share_of_the_gpu_that_a_server_has(monkeypatch):
     assert quantcheck.smoke(MODEL, **short.KEYWORDS).verdict == "inconclusive"
     quantcheck.smoke(MODEL, gpu_memory_utilization=0.5, **short.KEYWORDS)
     assert shares == [None, 0.92, 0.5]
+
+
+@pytest.mark.parametrize(
+    ("kind", "said", "is_the_machines"),
+    [("crash", "crashed while loading", False), ("hang", "hung while loading", True)],
+)
+def test_a_reference_that_fails_on_a_servers_answers_says_why(
+    monkeypatch, kind, said, is_the_machines
+):
+    def run_job(*_):
+        raise EngineFailedError(Crash(kind=kind, stage="loading", error="", log=""))
+
+    monkeypatch.setattr("quantcheck._workflows.bench.run_job", run_job)
+    settings = settle(CompareOptions(MODEL, MODEL, **short.KEYWORDS), [])
+    reference = LiveReference(str(MODEL), set_up("transformers", progress=False), settings)
+    with pytest.raises(quantcheck.QuantcheckError, match=said) as raised:
+        reference.follow([])
+    assert isinstance(raised.value, NoReferenceError) == is_the_machines
 
 
 @pytest.mark.parametrize(("code", "said"), [("GatedRepo", "is gated"), ("RepoNotFound", "private")])

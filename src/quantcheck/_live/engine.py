@@ -29,7 +29,7 @@ class LiveEngine:
             path = self._held.enter_context(scratch_folder()) / "job.json"
             path.write_text(self._job.model_dump_json(), encoding="utf-8")
             log = new_log(self._logs, "explore")
-            module, is_local = "quantcheck._live.child", self._job.is_on_one_machine
+            module, is_local = "quantcheck._live.child", self._job.flags.is_on_one_machine
             child = Child(module, [str(path)], log, path.parent, is_local, shares_cores=True)
             self._running = self._held.enter_context(child), log
             self._reply(None, on_progress)

@@ -43,7 +43,7 @@ def main(
     try:
         job = Job.model_validate_json(job_path.read_bytes())
         events.send(stage=_STARTING)
-        _before_imports(job.is_uncompiled)
+        _before_imports(job.startup.is_uncompiled)
         work(job, job_path, events)
     except (Exception, SystemExit) as error:
         # The log's disk may be what is full.

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from pydantic import BaseModel
 
@@ -28,6 +28,16 @@ Task = Literal["record", "compare", "compiled", "speculate", "smoke", "follow", 
 RESULT = "result.json"
 _CHILD = "quantcheck._measure.child"
 _KEPT_LOGS = 50
+
+
+class Startup(NamedTuple):
+    """What a process must know before it imports an engine."""
+
+    engine: EngineName
+    # Even in eager mode vLLM compiles a helper of its sampler, which on a CPU takes longer than the
+    # whole run, and needs a C++ compiler.
+    is_uncompiled: bool
+    is_on_one_machine: bool
 
 
 class Job(BaseModel):
@@ -56,14 +66,9 @@ class Job(BaseModel):
     next_context: int | None = None
 
     @property
-    def is_uncompiled(self) -> bool:
-        """Even in eager mode vLLM compiles a helper of its sampler, which on a CPU takes longer
-        than the whole run, and needs a C++ compiler."""
-        return self.on_cpu and self.task != "compiled"
-
-    @property
-    def is_on_one_machine(self) -> bool:
-        return self.flags.extra_value("--distributed-executor-backend") != "ray"
+    def startup(self) -> Startup:
+        is_uncompiled = self.on_cpu and self.task != "compiled"
+        return Startup(self.engine, is_uncompiled, self.flags.is_on_one_machine)
 
 
 class EngineFailedError(Exception):
@@ -89,7 +94,7 @@ def run_job(job: Job, logs: Path, on_progress: OnProgress) -> Measurements:
             _CHILD,
             path,
             log,
-            one_machine=job.is_on_one_machine,
+            one_machine=job.startup.is_on_one_machine,
             on_progress=on_progress,
             spare=spare,
         )
@@ -101,37 +106,34 @@ def run_job(job: Job, logs: Path, on_progress: OnProgress) -> Measurements:
 
 
 @contextmanager
-def standing_by(job: Job) -> Iterator[None]:
-    """A process imports this job's engine now, beside whatever comes before the job."""
+def standing_by(startup: Startup) -> Iterator[None]:
+    """A process imports the engine now, beside whatever comes before the job."""
     with ExitStack() as held:
-        held.callback(_SPARE.reset, _SPARE.set(_Spare(job, held)))
+        held.callback(_SPARE.reset, _SPARE.set(_Spare(startup, held)))
         yield
 
 
 class _Spare:
-    def __init__(self, job: Job, held: ExitStack) -> None:
-        self._needs, self._held = _needs(job), held
-        self._child: Child | None = self._started(job)
+    def __init__(self, startup: Startup, held: ExitStack) -> None:
+        self._startup, self._held = startup, held
+        self._child: Child | None = self._started()
 
     def taken_for(self, job: Job) -> Child | None:
-        if self._child is None or self._needs != _needs(job) or job.streamed:
+        if self._child is None or self._startup != job.startup or job.streamed:
             return None
         # QUANT's run follows the reference's.
-        taken, self._child = self._child, self._started(job) if job.task == "record" else None
+        taken, self._child = self._child, self._started() if job.task == "record" else None
         return taken if taken.is_alive else None
 
-    def _started(self, job: Job) -> Child:
-        words, folder = ["--stand-by", *self._needs[:2]], self._held.enter_context(scratch_folder())
-        child = Child(_CHILD, words, Path(os.devnull), folder, job.is_on_one_machine)
+    def _started(self) -> Child:
+        engine, is_uncompiled, is_on_one_machine = self._startup
+        words = ["--stand-by", engine, str(is_uncompiled)]
+        folder = self._held.enter_context(scratch_folder())
+        child = Child(_CHILD, words, Path(os.devnull), folder, is_on_one_machine)
         return self._held.enter_context(child)
 
 
 _SPARE: ContextVar[_Spare | None] = ContextVar("spare", default=None)
-
-
-def _needs(job: Job) -> tuple[str, ...]:
-    """What a process must know before it imports an engine."""
-    return job.engine, str(job.is_uncompiled), str(job.is_on_one_machine)
 
 
 def new_log(logs: Path, task: str) -> Path:

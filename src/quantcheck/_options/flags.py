@@ -107,6 +107,10 @@ class EngineFlags(Flags):
         return (self.tensor_parallel_size or 1) * (self.pipeline_parallel_size or 1)
 
     @property
+    def is_on_one_machine(self) -> bool:
+        return self.extra_value("--distributed-executor-backend") != "ray"
+
+    @property
     def trusts_code(self) -> bool:
         return bool(self.trust_remote_code)
 

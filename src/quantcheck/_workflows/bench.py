@@ -2,12 +2,11 @@
 
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._checkpoint.hashes import Hashes
 from quantcheck._engines.discovery import Hardware, choose_engine, find_hardware
-from quantcheck._measure.job import EngineFailedError, Job, Task, run_job, standing_by
+from quantcheck._measure.job import EngineFailedError, Job, Startup, Task, run_job, standing_by
 from quantcheck._options.flags import EngineFlags, EngineName
 from quantcheck._options.presets import Preset
 from quantcheck._prompts.rows import Prompt
@@ -52,8 +51,8 @@ class Bench:
             prompts=prompts,
         )
 
-    def standing_by(self, flags: EngineFlags, preset: Preset) -> AbstractContextManager[None]:
-        return standing_by(self.job("compare", Checkpoint("", Path()), flags, preset, []))
+    def standing_by(self, flags: EngineFlags) -> AbstractContextManager[None]:
+        return standing_by(Startup(self.engine, self.on_cpu, flags.is_on_one_machine))
 
     def run(self, title: str, job: Job) -> Measurements:
         try:

@@ -7,13 +7,11 @@ from quantcheck._checkpoint.files import Checkpoint, read_checkpoint
 from quantcheck._checkpoint.hashes import Hashes
 from quantcheck._checkpoint.locate import locate
 from quantcheck._diagnosis import coverage, reruns
-from quantcheck._diagnosis.engine import skip_reason
 from quantcheck._diagnosis.evidence import Evidence
 from quantcheck._engines.server import is_url
-from quantcheck._errors import DamagedFileError
+from quantcheck._errors import DamagedFileError, NoReferenceError
 from quantcheck._lint.drift.sketches import paired
 from quantcheck._lint.run import Lint
-from quantcheck._measure.job import EngineFailedError
 from quantcheck._options.declared import CompareOptions
 from quantcheck._options.gate import Gate
 from quantcheck._options.option import takes
@@ -31,7 +29,7 @@ from quantcheck._workflows.references import (
     require_comparable,
 )
 from quantcheck._workflows.running import examine, halted, lint_first
-from quantcheck._workflows.settings import preset_of, settle
+from quantcheck._workflows.settings import settle
 
 
 @takes(CompareOptions)
@@ -58,7 +56,7 @@ def compare(given: CompareOptions) -> Report:
     chosen, gate = settings.chosen, settings.gate
     release, baseline = release_at_hand(chosen), load_baseline(gate.baseline)
     bench = set_up(chosen.engine, progress=chosen.progress, no_cache=chosen.no_cache)
-    with bench.standing_by(settings.flags, preset_of(chosen)):
+    with bench.standing_by(settings.flags):
         ref, settings = reference_of(models[0], bench, settings)
         place = locate(models[1], with_code=settings.flags.trusts_code)
         evidence = opening(
@@ -94,8 +92,8 @@ def _run(
                 evidence = examine(evidence, bench, job, gate, lint)
             finally:
                 recording.require_unchanged()
-    except EngineFailedError as failure:
-        return halted(evidence, bench, lint, skip_reason(failure.crash, "The reference"))
+    except NoReferenceError as error:
+        return halted(evidence, bench, lint, str(error))
     return _compare_the_rest(evidence, quant, ref.checkpoint, bench.hashes)
 
 

@@ -11,13 +11,11 @@ from pydantic import BaseModel
 
 from quantcheck._checkpoint.files import Checkpoint, read_checkpoint
 from quantcheck._checkpoint.locate import locate
-from quantcheck._diagnosis.engine import skip_reason
 from quantcheck._diagnosis.figures import of_one_prompt
 from quantcheck._engines.process import can_share_cores
 from quantcheck._errors import QuantcheckError, blaming_the_machine
 from quantcheck._live import messages
 from quantcheck._live.engine import LiveEngine
-from quantcheck._measure.job import EngineFailedError
 from quantcheck._options.declared import ExploreOptions
 from quantcheck._options.option import takes
 from quantcheck._preflight import memory
@@ -35,7 +33,7 @@ from quantcheck._scratch import scratch_folder
 from quantcheck._workflows.bench import set_up
 from quantcheck._workflows.live_reference import LiveReference
 from quantcheck._workflows.recorded_reference import names_a_recording
-from quantcheck._workflows.settings import preset_of, prompts_of, settle
+from quantcheck._workflows.settings import settle
 
 _Reply = TypeVar("_Reply", bound=BaseModel)
 
@@ -52,23 +50,18 @@ class Explorer:
         settings = settle(given, [source, quantized])
         self._chosen = chosen = replace(settings.chosen, preset=settings.chosen.preset or "quick")
         bench = set_up(chosen.engine, progress=chosen.progress, no_cache=chosen.no_cache)
-        flags, rows = settings.flags, prompts_of(chosen, preset_of(chosen))
+        flags = settings.flags
         self._quantized: Checkpoint = read_checkpoint(
             locate(quantized, with_code=flags.trusts_code)
         )
         require_usable(flags, bench.engine, self._quantized, on_cpu=bench.on_cpu)
-        self._ref = ref = LiveReference(source, bench, settings.ref_flags, chosen, rows, flags)
+        self._ref = ref = LiveReference(source, bench, replace(settings, chosen=chosen))
         require_related(ref.checkpoint, self._quantized)
-        if why := ref.shortage or memory.shortage(
-            self._quantized, flags, bench.engine, bench.hardware
-        ):
+        if why := memory.shortage(self._quantized, flags, bench.engine, bench.hardware):
             raise QuantcheckError(why)
         self._run = settings.opening(["explore", source, quantized], quantized, bench.engine).run
         with ExitStack() as held:
-            try:
-                recording = held.enter_context(ref.recording(flags))
-            except EngineFailedError as failure:
-                raise QuantcheckError(f"{skip_reason(failure.crash, 'The reference')}.") from None
+            recording = held.enter_context(ref.recording(flags))
             jobs = (
                 ref.job("explore", []),
                 bench.job("explore", self._quantized, flags, ref.preset, []),

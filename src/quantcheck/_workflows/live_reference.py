@@ -11,27 +11,33 @@ from quantcheck._checkpoint.dtypes import published_dtype
 from quantcheck._checkpoint.files import Checkpoint, read_checkpoint
 from quantcheck._checkpoint.hashes import glimpse
 from quantcheck._checkpoint.locate import locate
+from quantcheck._diagnosis.engine import skip_reason
 from quantcheck._engines.discovery import installed_versions
-from quantcheck._errors import QuantcheckError, UnmeasurableError, blaming_the_reference
+from quantcheck._errors import (
+    NoReferenceError,
+    QuantcheckError,
+    UnmeasurableError,
+    blaming_the_reference,
+)
 from quantcheck._measure.job import EngineFailedError, Job, Task, speculating
 from quantcheck._measure.planning import batches
 from quantcheck._measure.serving.recorded import Rows, hidden_states
-from quantcheck._options.declared import Workload
 from quantcheck._options.flags import EngineFlags
 from quantcheck._preflight import memory
 from quantcheck._preflight.flags import require_usable
 from quantcheck._preflight.pictures import with_pictures
-from quantcheck._preflight.placement import Placement, place_reference
+from quantcheck._preflight.placement import place_reference
 from quantcheck._prompts.rows import Prompt
 from quantcheck._prompts.sources import source_name
 from quantcheck._recording.cache import cached_recording, recordings_folder
 from quantcheck._recording.manifest import Sequence
 from quantcheck._recording.store import Recording
+from quantcheck._schema.measurements import Measurements
 from quantcheck._schema.report import Model
 from quantcheck._scratch import scratch_folder
 from quantcheck._workflows.bench import Bench
 from quantcheck._workflows.beside import beside
-from quantcheck._workflows.settings import identity, preset_of
+from quantcheck._workflows.settings import Settings, identity, preset_of, prompts_of
 
 # Raise this when a change to the passes makes earlier recordings hold something else.
 _METHOD = 4
@@ -40,39 +46,25 @@ _METHOD = 4
 class LiveReference:
     """RecordedReference answers to the same names."""
 
-    def __init__(
-        self,
-        source: str,
-        bench: Bench,
-        flags: EngineFlags,
-        chosen: Workload,
-        prompts: list[Prompt],
-        next_flags: EngineFlags,
-    ) -> None:
+    def __init__(self, source: str, bench: Bench, settings: Settings[Any]) -> None:
+        chosen, flags = settings.chosen, settings.ref_flags
+        self.preset, self.prompts_source = preset_of(chosen), source_name(chosen.prompts)
+        prompts = prompts_of(chosen, self.preset)
         with blaming_the_reference():
             located = locate(source, with_code=flags.trusts_code)
             self.checkpoint: Checkpoint = read_checkpoint(located)
         flags = replace(flags, dtype=flags.dtype or published_dtype(self.checkpoint))
         require_usable(flags, bench.engine, self.checkpoint, on_cpu=bench.on_cpu)
-        self.preset = preset_of(chosen)
-        self.prompts_source = source_name(chosen.prompts)
-        self._place: Placement = place_reference(
-            self.checkpoint, flags, bench.engine, bench.hardware
-        )
-        self.shortage, self._bench = self._place.shortage, replace(bench, engine=self._place.engine)
+        self._place = place = place_reference(self.checkpoint, flags, bench.engine, bench.hardware)
+        self.shortage, self._bench = place.shortage, replace(bench, engine=place.engine)
         with blaming_the_reference():
-            both, streamed = (flags, next_flags), self._place.streamed
+            both, streamed = (flags, settings.flags), place.streamed
             prompts = with_pictures(prompts, self.preset, self.checkpoint, *both, streamed=streamed)
         self.prompts = memory.fitted(
-            prompts,
-            self.checkpoint,
-            self._place.flags,
-            self._place.engine,
-            bench.hardware,
-            streamed=streamed,
+            prompts, self.checkpoint, place.flags, place.engine, bench.hardware, streamed=streamed
         )
         # Without the files' hashes.
-        self.named = identity(self.checkpoint, self._place.flags)
+        self.named = identity(self.checkpoint, place.flags)
 
     def identify(self) -> Model:
         """After `recording`, no weight is read for this."""
@@ -85,14 +77,16 @@ class LiveReference:
     def recording(
         self, next_flags: EngineFlags | None = None, next_context: int | None = None
     ) -> Iterator[Recording]:
-        """Raises EngineFailedError if the machine is at fault, and QuantcheckError if REF is."""
+        """Raises NoReferenceError if the machine is at fault, and QuantcheckError if REF is."""
+        if self.shortage:
+            raise NoReferenceError(self.shortage)
         bench, job = self._bench, self.job("record", self.prompts)
         job.identity, job.next_context, job.next_flags = self.named, next_context, next_flags
         with ExitStack() as stack:
             root = recordings_folder()
             if not bench.uses_cache:
                 root = stack.enter_context(scratch_folder()) / "recordings"
-            kind, record = _kind(job, self.checkpoint, bench), partial(_run, bench, job)
+            kind, record = _kind(job, self.checkpoint, bench), partial(self._record, job)
             with self._hashing() as files:
                 found = stack.enter_context(cached_recording(root, kind, files, record))
             yield found
@@ -111,9 +105,25 @@ class LiveReference:
             job = self.job("follow", []).model_copy(
                 update={"followed": sequences, "recording": folder}
             )
-            if failed := self._bench.run("reference", job).checks.get("logits"):
+            if failed := self._run(job).checks.get("logits"):
                 raise UnmeasurableError(failed.reason)
             return hidden_states(folder, [[sequences[n] for n in it] for it in batches(sequences)])
+
+    def _record(self, job: Job, folder: Path) -> None:
+        if job.flags.speculation and job.engine == "vllm":
+            job.speculation = self._run(speculating(job)).speculation
+        self._run(job.model_copy(update={"recording": folder}))
+
+    def _run(self, job: Job) -> Measurements:
+        try:
+            return self._bench.run("reference", job)
+        except EngineFailedError as failure:
+            if (crash := failure.crash).kind != "crash":
+                raise NoReferenceError(skip_reason(crash, "The reference")) from None
+            raise QuantcheckError(
+                f"The reference {job.source} crashed while {crash.stage}: {crash.error} "
+                f"The log is {crash.log}"
+            ) from None
 
 
 def _kind(job: Job, reference: Checkpoint, bench: Bench) -> dict[str, Any]:
@@ -128,18 +138,3 @@ def _kind(job: Job, reference: Checkpoint, bench: Bench) -> dict[str, Any]:
         "versions": installed_versions(job.engine),
         "hardware": bench.hardware.name,
     }
-
-
-def _run(bench: Bench, job: Job, folder: Path) -> None:
-    try:
-        if job.flags.speculation and job.engine == "vllm":
-            job.speculation = bench.run("reference", speculating(job)).speculation
-        bench.run("reference", job.model_copy(update={"recording": folder}))
-    except EngineFailedError as failure:
-        crash = failure.crash
-        if crash.kind != "crash":
-            raise
-        raise QuantcheckError(
-            f"The reference {job.source} crashed while {crash.stage}: {crash.error} "
-            f"The log is {crash.log}"
-        ) from None

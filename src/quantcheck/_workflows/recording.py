@@ -10,10 +10,8 @@ from quantcheck._checkpoint.locate import is_recording
 from quantcheck._checkpoint.naming import Naming
 from quantcheck._checkpoint.stand_in import SKETCHES, write_stand_in
 from quantcheck._diagnosis.coverage import outside
-from quantcheck._diagnosis.engine import skip_reason
-from quantcheck._errors import blaming_the_reference
+from quantcheck._errors import NoReferenceError, blaming_the_reference
 from quantcheck._lint.drift.sketches import write_sketches
-from quantcheck._measure.job import EngineFailedError
 from quantcheck._options.declared import Flags, RecordOptions, outputs_of
 from quantcheck._options.flags import EngineFlags
 from quantcheck._options.option import stated, takes
@@ -26,7 +24,7 @@ from quantcheck._schema.problems import Problem
 from quantcheck._workflows.bench import set_up
 from quantcheck._workflows.live_reference import LiveReference
 from quantcheck._workflows.references import recorded
-from quantcheck._workflows.settings import asking, noting, preset_of, prompts_of, settle
+from quantcheck._workflows.settings import asking, noting, settle
 
 
 @takes(RecordOptions)
@@ -42,13 +40,10 @@ def record(given: RecordOptions) -> Report:
     settings = settle(given, [source])
     flags = settings.ref_flags.changed(stated(given, Flags)).followed_by(given.engine_args)
     settings, chosen = replace(settings, flags=EngineFlags(), ref_flags=flags), settings.chosen
-    rows = prompts_of(chosen, preset_of(chosen))
     bench = set_up(chosen.engine, progress=chosen.progress, no_cache=chosen.no_cache)
-    ref = LiveReference(source, bench, flags, chosen, rows, flags)
+    ref = LiveReference(source, bench, settings)
     evidence = settings.opening(["record", source, "--out", name], name, bench.engine)
     evidence = asking(evidence, ref.prompts_source, ref.prompts, ref.preset)
-    if ref.shortage:
-        return settings.report(replace(evidence, halted=ref.shortage))
     evidence = noting(evidence, reference=ref.named)
     try:
         with ref.recording() as recording:
@@ -58,10 +53,8 @@ def record(given: RecordOptions) -> Report:
             stored = export(
                 recording.folder, manifest, folder, partial(_stand_in, ref.checkpoint, manifest)
             )
-    except EngineFailedError as failure:
-        return settings.report(
-            replace(evidence, halted=skip_reason(failure.crash, "The reference"))
-        )
+    except NoReferenceError as error:
+        return settings.report(replace(evidence, halted=str(error)))
     info = manifest.engine.model_dump(include={"version", "device", "dtype", "kernels"})
     evidence = noting(evidence, engine=manifest.engine.name, **info)
     notice = _stored_notice(name, manifest, stored)

@@ -10,7 +10,7 @@ from quantcheck._schema.report import Results
 from quantcheck._workflows.bench import Bench
 from quantcheck._workflows.live_reference import LiveReference
 from quantcheck._workflows.recorded_reference import RecordedReference, names_a_recording
-from quantcheck._workflows.settings import Settings, asking, noting, preset_of, prompts_of
+from quantcheck._workflows.settings import Settings, asking, noting
 
 Reference = LiveReference | RecordedReference
 _Options = TypeVar("_Options", bound=CompareOptions | RepairOptions)
@@ -20,13 +20,10 @@ def reference_of(
     source: str, bench: Bench, settings: Settings[_Options], files: tuple[str, ...] = ("",)
 ) -> tuple[Reference, Settings[_Options]]:
     """Of a recording, the files whose names start with one of `files` are checked."""
-    chosen = settings.chosen
     if not names_a_recording(source):
-        rows = prompts_of(chosen, preset_of(chosen))
-        live = LiveReference(source, bench, settings.ref_flags, chosen, rows, settings.flags)
-        return live, settings
+        return LiveReference(source, bench, settings), settings
     recorded = RecordedReference(source, files)
-    recorded.require_matching(chosen)
+    recorded.require_matching(settings.chosen)
     # A policy's ref-args were for `record`.
     return recorded, replace(settings, ref_flags=settings.flags.for_reference())
 

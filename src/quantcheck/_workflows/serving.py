@@ -5,12 +5,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from quantcheck._diagnosis.engine import skip_reason
 from quantcheck._diagnosis.evidence import Evidence
 from quantcheck._engines.server import offers
 from quantcheck._engines.server.client import Server
-from quantcheck._errors import QuantcheckError
-from quantcheck._measure.job import EngineFailedError, OnProgress
+from quantcheck._errors import NoReferenceError, QuantcheckError
+from quantcheck._measure.job import OnProgress
 from quantcheck._measure.serving.answers import generate
 from quantcheck._measure.serving.conditions import check_conditions
 from quantcheck._measure.serving.observing import measure_scores
@@ -74,8 +73,8 @@ def compare_server(given: CompareOptions, source: str, url: str) -> Report:
                 if not server.is_down:
                     measure_scores(server, recording, replies, vocabulary, follow, update)
             recording.require_unchanged()
-    except EngineFailedError as failure:
-        evidence = replace(evidence, halted=skip_reason(failure.crash, "The reference"))
+    except NoReferenceError as error:
+        evidence = replace(evidence, halted=str(error))
     return settings.report(_with_replies(evidence, server))
 
 

@@ -39,7 +39,7 @@ def smoke(given: SmokeOptions) -> Report:
     evidence = asking(evidence, source_name(chosen.prompts), rows, preset)
     try:
         checkpoint = read_checkpoint(locate(source, with_code=flags.trusts_code))
-        with bench.standing_by(flags, preset):
+        with bench.standing_by(flags):
             evidence, lint = lint_first(evidence, bench, gate, release, checkpoint)
             if not evidence.halted:
                 rows = with_prose(with_pictures(rows, preset, checkpoint, flags), preset)

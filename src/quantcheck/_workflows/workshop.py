@@ -9,9 +9,8 @@ from typing import Any, TypeVar
 from quantcheck._checkpoint.files import Checkpoint, read_checkpoint
 from quantcheck._checkpoint.locate import Located, locate
 from quantcheck._diagnosis.findings import blame_of, mend_for
-from quantcheck._errors import DamagedFileError, QuantcheckError
+from quantcheck._errors import DamagedFileError, NoReferenceError, QuantcheckError
 from quantcheck._lint.survey import Survey
-from quantcheck._measure.job import EngineFailedError
 from quantcheck._mending import UnmendableError
 from quantcheck._mending.donor import Donor
 from quantcheck._mending.draft import Draft
@@ -171,12 +170,10 @@ class Workshop:
     def _record(self) -> Recording:
         if not isinstance(self._reference, LiveReference):
             raise UnmendableError("it needs the reference's weights")
-        if self._reference.shortage:
-            raise UnmendableError(self._reference.shortage)
         try:
             return self._held.enter_context(self._reference.recording())
-        except EngineFailedError as failure:
-            raise UnmendableError(f"the reference failed: {failure.crash.error}") from None
+        except NoReferenceError as error:
+            raise UnmendableError(str(error)) from None
 
     def _donor(self, survey: Survey) -> Donor:
         recording = self._recording()
