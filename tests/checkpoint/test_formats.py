@@ -144,3 +144,20 @@ def test_groups_that_divide_a_row_need_not_be_a_power_of_two():
     scales = torch.rand(8, 2) + 1
     tensors = {"weight": torch.ones(8, 192, dtype=torch.int8), "weight_scale": scales}
     assert dequantized(tensors, (8, 192)).equal(scales.repeat_interleave(96, 1))
+
+
+@pytest.mark.parametrize(
+    ("rotation", "rotated"),
+    [
+        ({"location": "input", "targets": ["re:.*down_proj$"]}, ["down_proj"]),
+        ({"location": "output", "targets": "Linear", "ignore": "re:.*down_proj"}, ["up_proj"]),
+        ({"location": "weight_input", "targets": ["Linear"]}, []),
+    ],
+)
+def test_the_config_says_where_a_rotation_runs_whatever_is_stored(rotation, rotated):
+    transforms = {"config_groups": {"R": {"type": "hadamard", "apply": [rotation]}}}
+    declared = {"quant_method": "compressed-tensors", "transform_config": transforms}
+    format = read_format(Checkpoint("", Path(), config={"quantization_config": declared}))
+    roles = ("up_proj", "down_proj")
+    assert [it for it in roles if format.has_online_rotation(f"{LAYER}.mlp.{it}")] == rotated
+    assert format.transforms_at_run_time == bool(rotated)

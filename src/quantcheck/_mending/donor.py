@@ -58,11 +58,7 @@ class Donor:
         member, unit = self.members[module], self.units[module]
         if unit.is_stacked or unit.kind in ("embedding", "head"):
             raise UnmendableError(f"{unit.name} is not stored as plain projections of a layer")
-        stored = (it for it in self.survey.checkpoint.tensors if it.startswith(f"{module}."))
-        format = self.survey.format
-        if format.transforms_at_run_time and any(
-            t in it for it in stored for t in format.transforms
-        ):
+        if self.survey.format.has_online_rotation(module):
             raise UnmendableError(f"a rotation runs beside {module}, and its weights depend on it")
         self.originals.weight(member)
         partners = self._places.get(module, _Place()).partners

@@ -69,6 +69,9 @@ class Format:
     def choose(self, query: Query) -> Choice:
         return Choice(PLAIN)
 
+    def has_online_rotation(self, projection: str) -> bool:
+        return False
+
     def entries_for(self, names: list[str], endings: list[str] | None) -> Any:
         """Exclusions for these modules. `endings` names just them too, where such a list exists."""
         return names

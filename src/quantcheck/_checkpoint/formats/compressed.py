@@ -64,13 +64,27 @@ class _Group(BaseModel):
     format: str | None = None
 
 
+class _Rotation(BaseModel):
+    location: str = ""
+    targets: list[str] | str = []
+    ignore: list[str] | str | None = None
+
+
+class _Transform(BaseModel):
+    apply: list[_Rotation] = []
+
+
+class _Transforms(BaseModel):
+    config_groups: dict[str, _Transform] = {}
+
+
 class _Config(BaseModel):
     config_groups: dict[str, _Group] | None = None
     format: str | None = None
     ignore: list[str] | None = None
     kv_cache_scheme: _Numbers | None = None
     sparsity_config: dict[str, Any] | None = None
-    transform_config: dict[str, Any] | None = None
+    transform_config: _Transforms | None = None
 
 
 class CompressedTensors(Format):
@@ -82,13 +96,15 @@ class CompressedTensors(Format):
         self.exclusions = parsed.ignore or []
         self.has_fp8_cache = parsed.kv_cache_scheme is not None
         self.has_cache_scales = bool(parsed.kv_cache_scheme and not parsed.kv_cache_scheme.dynamic)
-        # Rotations that run beside a projection are stored under it, with names of their own.
-        self.transforms = tuple((parsed.transform_config or {}).get("config_groups") or ())
-        places = (f"'location': '{place}'" for place in ("input", "output"))
-        self.transforms_at_run_time = any(it in str(parsed.transform_config) for it in places)
-        if any(
-            f"'location': '{it}'" in str(parsed.transform_config) for it in ("q_attn", "k_cache")
-        ):
+        transforms = (parsed.transform_config or _Transforms()).config_groups
+        rotations = [it for transform in transforms.values() for it in transform.apply]
+        self._online = [
+            (_Entries(it.targets), _Entries(it.ignore or []))
+            for it in rotations
+            if it.location in ("input", "output")
+        ]
+        self.transforms, self.transforms_at_run_time = tuple(transforms), bool(self._online)
+        if any(it.location in ("q_attn", "k_cache") for it in rotations):
             fix = "Quantize again with no rotation of queries and keys (SpinQuant's R3)."
             self.reject("a rotation that runs inside attention", fix)
         family = str(checkpoint.text_config.get("model_type"))
@@ -134,6 +150,14 @@ class CompressedTensors(Format):
         )
         return Choice(self._targets[entry] if entry else PLAIN)
 
+    def has_online_rotation(self, projection: str) -> bool:
+        """The files can't tell: a matrix that modules share is stored under one of them."""
+
+        def covers(entries: _Entries) -> bool:
+            return bool(entries.first((projection,))) or any("Linear" in it for it in entries.words)
+
+        return any(covers(targets) and not covers(ignored) for targets, ignored in self._online)
+
     def entries_for(self, names: list[str], endings: list[str] | None) -> Any:
         def end(name: str) -> str:
             return r"\..*" if name.endswith(".experts") else "$"
@@ -168,7 +192,8 @@ class CompressedTensors(Format):
 class _Entries:
     """Whole names, and patterns that start with `re:`."""
 
-    def __init__(self, entries: list[str]) -> None:
+    def __init__(self, entries: list[str] | str) -> None:
+        entries = [entries] if isinstance(entries, str) else entries
         self._names = set(entries)
         self._patterns = Patterns(marked(entries))
         self.words = [it for it in entries if it.isidentifier()]
