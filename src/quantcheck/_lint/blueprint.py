@@ -29,6 +29,8 @@ class Blueprint:
     unsaved: set[str] = field(default_factory=set)
     # Patterns of stored names that loaders pass over.
     tolerated: list[str] = field(default_factory=list)
+    # A stored module's name in the model that transformers loads, where the two differ.
+    module_names: dict[str, str] = field(default_factory=dict)
     # It was written from vLLM's own model class, so a stray tensor is sure to stop it.
     is_exact: bool = False
 

@@ -80,7 +80,35 @@ def skeleton(checkpoint: Checkpoint, *, trust_remote_code: bool) -> Blueprint:
     blueprint.optional = set(map(canonical, tied))
     blueprint.unsaved = set(map(canonical, buffers - set(state)))
     blueprint.tolerated = list(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ())
+    usual = (name for name, _ in blueprint.tensors.values())
+    blueprint.module_names = _module_names(model, state, [*checkpoint.tensors, *usual])
     return blueprint
+
+
+def _module_names(model: Any, state: dict[str, Any], tensors: list[str]) -> dict[str, str]:
+    """The modules of these stored tensors that transformers renames as it loads them."""
+    try:
+        from transformers.conversion_mapping import get_model_conversion_mapping
+        from transformers.core_model_loading import WeightRenaming, rename_source_key
+    except ImportError:  # They are not public, and no verdict rests on them.
+        return {}
+    renamings = [
+        rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightRenaming)
+    ]
+    weights: dict[str, str] = {}
+    for name in tensors:
+        part, module = expert_part(name), name.rpartition(".")[0]
+        weights.setdefault(part.unit if part else module, part.module if part else module)
+    found = {}
+    for stored, projection in weights.items():
+        key = f"{projection}.weight"
+        if key not in state:
+            key = rename_source_key(key, renamings, [], model.base_model_prefix, state)[0]
+        before, experts, _ = key.partition(".experts.")
+        loaded = f"{before}.experts" if experts else key.rpartition(".")[0]
+        if loaded != stored:
+            found[stored] = loaded
+    return found
 
 
 def _empty_model(config: Any, trust_remote_code: bool) -> Any:

@@ -1,0 +1,211 @@
+"""The modules that stay in 16 bits, in each quantizer's own syntax."""
+
+import ast
+import json
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
+
+from quantcheck._checkpoint.formats.base import RejectedError
+from quantcheck._checkpoint.formats.patterns import Patterns
+from quantcheck._checkpoint.fusion import FUSED_INTO
+from quantcheck._errors import QuantcheckError
+
+LLM_COMPRESSOR, AUTO_ROUND, GPTQ_MODEL = "llm-compressor", "AutoRound", "GPTQModel"
+MODEL_OPT, QUARK = "ModelOpt", "Quark"
+_LAYER = re.compile(r"(?<=\.)(\d+)(?=\.|$)")
+_PROJECTION_QUANTIZERS = ("*weight_quantizer*", "*input_quantizer")
+
+
+class IgnoreList(NamedTuple):
+    # The quantizer's argument up to its value, such as "ignore=".
+    keyword: str
+    entries: list[Any] | dict[str, Any]
+
+    def __str__(self) -> str:
+        """As Python."""
+        return self.keyword + json.dumps(self.entries).replace(": false}", ": False}")
+
+
+@dataclass(frozen=True, slots=True)
+class Recipe:
+    """What a checkpoint shows of how it was quantized. A layer's experts are one module."""
+
+    # None for a tool whose syntax is not known.
+    quantizer: str | None = None
+    # By their stored names.
+    quantized: tuple[str, ...] = ()
+    unquantized: tuple[str, ...] = ()
+    # Stored name: the name in the model that transformers loads, where the two differ.
+    module_names: dict[str, str] = field(default_factory=dict)
+    has_quantized_cache: bool = False
+
+    def module_name(self, stored: str) -> str:
+        return self.module_names.get(stored, stored)
+
+    def ignore_lists(self, kept: Collection[str] = ()) -> dict[str, IgnoreList]:
+        """By quantizer, this checkpoint's first: what is in 16 bits now, and all within `kept`."""
+        selection = _Selection(self, kept)
+        quantizers = sorted(_SYNTAX, key=lambda quantizer: quantizer != self.quantizer)
+        return {quantizer: _SYNTAX[quantizer](selection) for quantizer in quantizers}
+
+
+class _Subtree(NamedTuple):
+    name: str
+    # If not, it is one projection.
+    has_children: bool
+
+
+class _Selection:
+    """The fewest subtrees of the model that hold every 16-bit module and no quantized one."""
+
+    def __init__(self, recipe: Recipe, kept: Collection[str]) -> None:
+        self.recipe, wanted = recipe, set(kept)
+        self.newly_kept = [
+            name for name in recipe.quantized if not wanted.isdisjoint(_lineage(name))
+        ]
+        self.unquantized = [*recipe.unquantized, *self.newly_kept]
+        quantized = set(recipe.quantized) - set(self.newly_kept)
+        self.quantized = sorted(map(recipe.module_name, quantized))
+        mixed = {outer for name in self.quantized for outer in _lineage(name)}
+        subtrees = {}
+        for name in map(recipe.module_name, self.unquantized):
+            root = next((outer for outer in _lineage(name) if outer not in mixed), name)
+            subtrees[root] = _Subtree(root, root != name or name.endswith(".experts"))
+        self.subtrees = list(subtrees.values())
+
+    def by_layer(self) -> list[tuple[_Subtree, list[str] | None]]:
+        """Subtrees that differ only in their layer become one, with "{}" in place of it.
+
+        Its layers are None if no layer has anything quantized there.
+        """
+        layers = defaultdict[_Subtree, list[str]](list)
+        for name, has_children in self.subtrees:
+            layers[_Subtree(_in_any_layer(name), has_children)] += _LAYER.findall(name)[:1]
+        mixed = {outer for name in self.quantized for outer in _lineage(_in_any_layer(name))}
+        return [
+            (subtree, sorted(numbers, key=int) if subtree.name in mixed else None)
+            for subtree, numbers in layers.items()
+        ]
+
+    def regexes(self, escape: Callable[[str], str] = re.escape) -> list[str]:
+        """To be matched from the start of a name."""
+        found = []
+        for subtree, layers in self.by_layer():
+            number = "[0-9]+" if layers is None else f"({'|'.join(layers)})"
+            end = f"{escape('.')}.*" if subtree.has_children else "$"
+            found.append(number.join(map(escape, subtree.name.split("{}"))) + end)
+        return found
+
+    def globs(self) -> list[_Subtree]:
+        """A star spans dots, so it stands for the layer only where it catches nothing more."""
+        found = []
+        for (name, has_children), layers in self.by_layer():
+            starred = name.replace("{}", "*")
+            if layers is not None or any(
+                fnmatchcase(f"{other}.", f"{starred}.*") for other in self.quantized
+            ):
+                own = (each for each in self.subtrees if _in_any_layer(each.name) == name)
+                found += (each for each in own if each.has_children == has_children)
+            else:
+                found.append(_Subtree(starred, has_children))
+        return found
+
+
+def _lineage(name: str) -> list[str]:
+    """A module's ancestors, outermost first, and then itself."""
+    parts = name.split(".")
+    return [".".join(parts[:end]) for end in range(1, len(parts) + 1)]
+
+
+def _in_any_layer(name: str) -> str:
+    return _LAYER.sub("{}", name, count=1)
+
+
+def _for_llm_compressor(selection: _Selection) -> IgnoreList:
+    patterns = selection.regexes()
+    entries = [name[:-1] if re.fullmatch(r"\w+\$", name) else f"re:{name}" for name in patterns]
+    return IgnoreList("ignore=", entries)
+
+
+def _for_auto_round(selection: _Selection) -> IgnoreList:
+    """AutoRound escapes a pattern's dots itself, and searches the whole name."""
+    unquantized = {"bits": 16, "act_bits": 16}
+    return IgnoreList("layer_config=", {f"^{name}": unquantized for name in selection.regexes(str)})
+
+
+def _for_gptq_model(selection: _Selection) -> IgnoreList:
+    """vLLM reads the exported rules too, and holds them to stored names with their shards fused."""
+    recipe = selection.recipe
+    fused = Recipe(
+        None, tuple(map(_fused, recipe.quantized)), tuple(map(_fused, recipe.unquantized))
+    )
+    for_vllm = _Selection(fused, list(map(_fused, selection.newly_kept))).regexes()
+    # To vLLM, a layer's experts are one module.
+    for_vllm = [re.sub(r"(?<=\.experts)\\\.\.\*$", "$", pattern) for pattern in for_vllm]
+    return IgnoreList("dynamic=", {f"-:{name}": {} for name in [*selection.regexes(), *for_vllm]})
+
+
+def _fused(name: str) -> str:
+    parent, dot, last = name.rpartition(".")
+    return parent + dot + FUSED_INTO.get(last, last)
+
+
+def _for_model_opt(selection: _Selection) -> IgnoreList:
+    """Its rules name quantizers, and those of the KV cache lie within a layer too."""
+    entries = []
+    for name, has_children in selection.globs():
+        spares_cache = has_children and selection.recipe.has_quantized_cache
+        ends = _PROJECTION_QUANTIZERS if spares_cache else ("*",)
+        entries += ({"quantizer_name": f"{name}.{end}", "enable": False} for end in ends)
+    return IgnoreList('config["quant_cfg"] += ', entries)
+
+
+def _for_quark(selection: _Selection) -> IgnoreList:
+    globs = selection.globs()
+    return IgnoreList("exclude=", [f"{name}.*" if is_outer else name for name, is_outer in globs])
+
+
+_SYNTAX: dict[str, Callable[[_Selection], IgnoreList]] = {
+    LLM_COMPRESSOR: _for_llm_compressor,
+    AUTO_ROUND: _for_auto_round,
+    GPTQ_MODEL: _for_gptq_model,
+    MODEL_OPT: _for_model_opt,
+    QUARK: _for_quark,
+}
+
+
+def entries_in(given: object) -> list[str]:
+    """The names, globs and patterns in one entry or a whole ignore list, as text or as objects."""
+    if isinstance(given, dict):
+        return entries_in(given.get("quantizer_name") or list(given))
+    if not isinstance(given, str):
+        if not isinstance(given, Collection) or isinstance(given, bytes):
+            raise QuantcheckError('restore takes names or globs, such as "layers.11".')
+        return [entry for item in given for entry in entries_in(item)]
+    value = given.partition("=")[2] if re.match(r"\s*[\w\[\]\"']+\s*\+?=", given) else given
+    if value.lstrip().startswith(("[", "{")):
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError):
+                return entries_in(parse(value.strip().removesuffix(",")))
+    return [given.strip()]
+
+
+def matcher(entry: str) -> Callable[[str], bool]:
+    """Whether an entry of any quantizer's list matches a module's name.
+
+    A glob may name a projection, or whatever holds it, and may leave out how its name starts.
+    """
+    if marked := re.match(r"re:|-:|(?=\^)", entry):
+        try:
+            pattern = Patterns({entry: entry[marked.end() :]})
+        except RejectedError as error:
+            raise QuantcheckError(f"restore: {error}.") from None
+        return lambda name: pattern.first(name) is not None
+    for end in (*_PROJECTION_QUANTIZERS, "*"):
+        entry = entry.removesuffix(f".{end}")
+    return lambda name: fnmatchcase(f".{name}.", f"*.{entry.strip('.')}.*")
