@@ -1,10 +1,18 @@
 """The exceptions that cross module boundaries."""
 
 import errno
+import re
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 _EXHAUSTED = (errno.ENOSPC, errno.EDQUOT, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
+_BUG = "a bug in quantcheck"
+# Packages whose code runs a model. What they raise is never quantcheck's own error.
+_ENGINE_PACKAGES = ("vllm", "transformers", "transformers_modules", "accelerate")
+# A device reports a kernel's failure, or a lack of memory, to whatever code next waits for it.
+_FROM_A_DEVICE = re.compile(r"(?i:memory)|CUDA|CUBLAS|NCCL|HIP error|gloo")
 
 
 class QuantcheckError(Exception):
@@ -19,8 +27,20 @@ class NoReferenceError(QuantcheckError):
     """This machine can't run the reference. Where there is a report, it is inconclusive."""
 
 
+class BugError(QuantcheckError):
+    """quantcheck's own code failed in an engine's process. It says nothing about the model."""
+
+
 class UnmeasurableError(Exception):
     """One instrument can't be trusted on this model, so its check is skipped with this reason."""
+
+    @property
+    def is_bug(self) -> bool:
+        return str(self).startswith(_BUG)
+
+
+class EngineError(RuntimeError):
+    """A failure that an engine reported without raising, or that an emulated kernel stands for."""
 
 
 @contextmanager
@@ -71,3 +91,35 @@ def describe(error: BaseException) -> str:
     if isinstance(error, QuantcheckError | UnmeasurableError):
         return text
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def is_own_bug(error: BaseException) -> bool:
+    """Whether quantcheck's code failed, and not an engine's or the machine.
+
+    A library such as torch raises on behalf of its caller, so the last frame that is quantcheck's
+    or an engine's decides.
+    """
+    meant = (QuantcheckError, UnmeasurableError, EngineError, NotImplementedError)
+    if isinstance(error, (*meant, MemoryError, OSError, ImportError, SystemExit)):
+        return False
+    return _own_place(error) is not None and not _FROM_A_DEVICE.search(describe(error))
+
+
+def why_unmeasured(error: BaseException) -> str:
+    """The reason to give for a check whose hook or worker call raised this."""
+    if is_own_bug(error):
+        return f"{_BUG} ({describe(error):.300} in {_own_place(error)})"
+    return describe(error)
+
+
+def _own_place(error: BaseException) -> str | None:
+    """The last frame of quantcheck's, unless an engine's code ran after it."""
+    place = None
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        # A child process runs its module as `__main__`, so the name can't be used.
+        package = str(frame.f_globals.get("__package__")).partition(".")[0]
+        if package == "quantcheck":
+            place = f"{Path(frame.f_code.co_filename).name}:{line}"
+        elif package in _ENGINE_PACKAGES:
+            place = None
+    return place

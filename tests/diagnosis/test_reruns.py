@@ -9,7 +9,7 @@ from quantcheck._diagnosis.reruns import next_remedy
 from quantcheck._options.flags import EngineFlags
 from quantcheck._options.gate import Gate
 from quantcheck._schema.measurements import Crash, skipped
-from tests.diagnosis.saved import INT8, cause, judged, multiply_kl
+from tests.diagnosis.saved import INT8, cause, judged, multiply_kl, with_lint
 from zoo.command import codes, defects, finding
 from zoo.frozen import thawed
 
@@ -88,6 +88,33 @@ def test_a_crash_is_down_to_the_flags_only_if_it_runs_without_them():
     for rerun, blame in ((thawed(INT8).measured, "flags"), (CRASH, "unknown")):
         report = judged(replace(crashed, reruns=((WITHOUT, rerun),)))
         assert finding(report, "engine-crash")["evidence"]["blame"] == blame
+
+
+UNEXPLAINED = CRASH.model_copy(update={"kind": "unexplained", "error": "RuntimeError: odd"})
+
+
+def test_a_crash_that_nothing_explains_is_inconclusive_even_if_it_runs_without_the_flags():
+    crashed = replace(thawed(INT8), flags=FLAGS, measured=UNEXPLAINED)
+    assert next_remedy(crashed, Gate()) == WITHOUT
+    report = judged(replace(crashed, reruns=((WITHOUT, thawed(INT8).measured),)))
+    assert (report["verdict"], report["exit_code"], report["findings"]) == ("inconclusive", 2, [])
+    reason = next(check["reason"] for check in report["checks"] if check["name"] == "logits")
+    assert "RuntimeError: odd" in reason
+    assert "It runs without --" in reason
+
+
+def test_a_crash_that_lint_foretold_fails_whatever_its_error_says():
+    crashed = replace(thawed(INT8), measured=UNEXPLAINED)
+    report = judged(with_lint(crashed, "wrong-tensor", effect="crash"), allow=["wrong-tensor"])
+    assert report["verdict"] == "fail"
+    assert "Lint explains it as wrong-tensor" in finding(report, "engine-crash")["message"]
+
+
+def test_a_crash_that_nothing_explains_when_compiled_is_inconclusive():
+    report = judged(replace(thawed(INT8), compiled=UNEXPLAINED))
+    (check,) = (check for check in report["checks"] if check["status"] == "skipped")
+    assert (report["verdict"], check["name"]) == ("inconclusive", "compiled")
+    assert "It runs with --enforce-eager" in check["reason"]
 
 
 def test_running_out_of_memory_is_inconclusive_and_not_tried_again():

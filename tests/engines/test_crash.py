@@ -48,7 +48,27 @@ def test_a_bare_assertion_is_given_its_place():
     [
         ("OutOfMemoryError: CUDA out of memory. Tried to allocate 2 GiB", False, "out-of-memory"),
         ("ValueError: Failed to find a kernel that can implement the layer", True, "no-kernel"),
-        ("ValueError: Failed to find a kernel that can implement the layer", False, "crash"),
+        ("ValueError: Failed to find a kernel. Marlin requires capability 75", False, "no-kernel"),
+        (
+            "ValueError: Failed to find a kernel. K=96 not divisible by group size 64",
+            False,
+            "crash",
+        ),
+        ("RuntimeError: OC is not multiple of Group size", False, "crash"),
+        ("AssertionError in QKVLinear.load_qkv_weight (parameter.py:200)", False, "crash"),
+        ("AssertionError: Error in memory profiling. Initial free memory 9 GiB", False, "machine"),
+        ("TimeoutError: RPC call to execute_model timed out.", False, "hang"),
+        ("RuntimeError: DeepGEMM backend is not available or outdated.", False, "machine"),
+        ("RuntimeError: _C::any_quant() expected at most 0 argument(s)", True, "no-kernel"),
+        ("AttributeError: '_OpNamespace' '_C' object has no attribute 'x'", False, "no-kernel"),
+        # Each has a word that a checkpoint's errors have too.
+        (
+            "RuntimeError: the quantization kernel's config is not properly set",
+            False,
+            "unexplained",
+        ),
+        ("RuntimeError: the tokenizer's thread pool has shut down", False, "unexplained"),
+        ("ValueError: Model architectures ['X'] failed to be inspected", False, "unexplained"),
         ("ValueError: current platform cpu does not support ray.", True, "no-kernel"),
         ("KeyError: 'layers.0.mlp.weight_scale'", True, "crash"),
     ],
@@ -73,7 +93,7 @@ def test_only_the_checkpoints_own_fault_is_a_crash(tmp_path, error, on_cpu, kind
             "out-of-memory",
             "seqs",
         ),
-        ("DistBackendError: NCCL error: an illegal memory access", "crash", "out of bounds"),
+        ("DistBackendError: NCCL error: an illegal memory access", "unexplained", "out of bounds"),
         (
             "ValueError: Model architectures ['X'] are not supported for now",
             "crash",
@@ -90,7 +110,8 @@ def test_the_advice_fits_the_root_error(tmp_path, error, kind, advice):
 
 
 def test_an_error_that_is_not_known_does_not_blame_the_quantization(tmp_path):
-    assert explained(tmp_path, "IndexError: list index out of range").advice is None
+    crash = explained(tmp_path, "IndexError: list index out of range")
+    assert (crash.kind, crash.advice) == ("unexplained", None)
 
 
 @pytest.mark.parametrize(
@@ -99,7 +120,7 @@ def test_an_error_that_is_not_known_does_not_blame_the_quantization(tmp_path):
         (-7, "", "machine"),
         (-9, "", "out-of-memory"),
         (-6, "terminate called after throwing an instance of 'std::bad_alloc'", "out-of-memory"),
-        (-11, "INFO 01-02 [shm.py:1] Using /dev/shm", "crash"),
+        (-11, "INFO 01-02 [shm.py:1] Using /dev/shm", "unexplained"),
     ],
 )
 def test_a_death_with_no_word_goes_by_its_signal_and_the_log(tmp_path, code, log, kind):

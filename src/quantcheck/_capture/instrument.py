@@ -195,6 +195,8 @@ class Instrument:
         """KL between rows of two streams, each read through the final norm and the head."""
         if not self._host.is_last:
             return None
+        if sites.FINAL_NORM not in self._anatomy.norms:
+            raise UnmeasurableError("the model's final norm could not be found")
         rows = torch.cat([theirs, ours]).to(self._host.device, self._host.dtype)
         normed = self._anatomy.norms[sites.FINAL_NORM](rows)
         logits = self._host.logits(normed[0] if isinstance(normed, tuple) else normed)

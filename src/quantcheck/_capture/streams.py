@@ -84,6 +84,8 @@ class StreamTap:
 
         def overwrite(site: str, values: list[Any]) -> None:
             parts = self._sweep.per_token(values, self._anatomy.width)
+            if not parts:
+                return
             noise = torch.randn(2, *parts[0].shape, generator=torch.Generator().manual_seed(0))
             parts[0].copy_(noise[0])
             if len(parts) == 2 and parts[0].data_ptr() != parts[1].data_ptr():

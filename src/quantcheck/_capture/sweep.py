@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from quantcheck._capture.host import Host
-from quantcheck._errors import UnmeasurableError, describe
+from quantcheck._errors import UnmeasurableError, why_unmeasured
 
 # The current step's tokens, and its rows with filler. A streamed model has many steps under way.
 _STEP: ContextVar[tuple[Tensor, int]] = ContextVar("step")
@@ -117,7 +117,7 @@ class Sweep:
         try:
             action()
         except Exception as error:
-            self.problems[tap] = describe(error)
+            self.problems[tap] = why_unmeasured(error)
 
 
 def wrapping(owner: Any, name: str, wrapper: Callable[..., Any]) -> AbstractContextManager[Any]:

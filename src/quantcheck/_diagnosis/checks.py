@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from quantcheck._diagnosis.engine import skip_reason
+from quantcheck._diagnosis.engine import why_nothing_ran
 from quantcheck._diagnosis.evidence import Evidence
 from quantcheck._schema import sites
 from quantcheck._schema.codes import CHECKS, ENGINE_CHECKS, LINT_CHECKS
@@ -50,8 +50,7 @@ def every_check(evidence: Evidence, read: Checks) -> list[Check]:
         results |= evidence.manifest.checks()
     why = evidence.halted or "nothing was measured for it"
     if isinstance(evidence.measured, Crash):
-        is_its_own = evidence.measured.kind == "crash"
-        why = "the engine crashed" if is_its_own else skip_reason(evidence.measured, "QUANT")
+        why = why_nothing_ran(evidence, evidence.measured)
     results = dict.fromkeys(_occasioned(evidence), skipped(why)) | results
     return completed(results | read, evidence.command, evidence.run.engine, why)
 

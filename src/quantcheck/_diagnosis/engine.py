@@ -18,6 +18,7 @@ from quantcheck._schema.problems import Problem, release_name, release_of
 from quantcheck._schema.report import Model
 
 VERIFIED = " A rerun that way confirmed it."
+_RUNS_EAGERLY = "It runs with --enforce-eager."
 _UNKNOWN_CRASH = "Read the traceback, and report it to vLLM if the reference runs."
 FELL_BACK = Problem(
     "vllm-untested",
@@ -59,15 +60,29 @@ def placement_notices(reference: Model | None) -> list[Problem]:
     return []
 
 
+def is_shown_to_be_its_own(evidence: Evidence, crash: Crash) -> bool:
+    """Whether the checkpoint caused a crash: the error says so, or lint foretold one."""
+    foretold = any(problem.effect != "misload" for problem in _lint_failures(evidence))
+    return crash.kind == "crash" or (crash.kind == "unexplained" and foretold)
+
+
+def why_nothing_ran(evidence: Evidence, crash: Crash) -> str:
+    """The reason for the checks that QUANT's crash left without a result."""
+    if is_shown_to_be_its_own(evidence, crash):
+        return "the engine crashed"
+    without = f"It runs without {extras(evidence.flags)}." if _ran_without_flags(evidence) else None
+    return skip_reason(crash, "QUANT", without)
+
+
 def crash_problems(evidence: Evidence, crash: Crash) -> list[Problem]:
     """The crash stays a finding of its own, so that waiving lint's does not hide it."""
-    if crash.kind != "crash":
+    if not is_shown_to_be_its_own(evidence, crash):
         return []
     problem = crashed(crash, evidence.run.engine)
-    if any(_is_whole(run) for _, run in evidence.reruns):
+    if _ran_without_flags(evidence):
         fix, facts = f"Serve without {extras(evidence.flags)}.{VERIFIED}", {"verified": True}
         return [replace(problem, fix=fix, blame="flags", evidence=problem.evidence | facts)]
-    failures = [it for it in evidence.linted.problems if it.blamed] if evidence.linted else []
+    failures = _lint_failures(evidence)
     suspects = [it for it in failures if it.effect != "misload"] or [
         it for it in failures if it.sites
     ]
@@ -91,7 +106,7 @@ def compiled_pass(evidence: Evidence) -> tuple[list[Problem], Checks]:
         result = run.checks.get("compiled") if run else None
         return [], {"compiled": result} if run and result and (result != RAN or run.decode) else {}
     if run.kind != "crash":
-        return [], {"compiled": skipped(skip_reason(run, "QUANT, compiled,"))}
+        return [], {"compiled": skipped(skip_reason(run, "QUANT, compiled,", _RUNS_EAGERLY))}
     problem = crashed(run, "vllm")
     message = f"With compilation on, {problem.message}"
     fix = f"Serve with --enforce-eager, under which it ran. The log is {run.log}"
@@ -105,6 +120,14 @@ def extras(flags: EngineFlags) -> str:
 
 def without_extras(flags: EngineFlags) -> EngineFlags:
     return replace(flags, quantization=None, extra=())
+
+
+def _lint_failures(evidence: Evidence) -> list[Problem]:
+    return [it for it in evidence.linted.problems if it.blamed] if evidence.linted else []
+
+
+def _ran_without_flags(evidence: Evidence) -> bool:
+    return any(_is_whole(run) for _, run in evidence.reruns)
 
 
 def _is_whole(run: Measurements | Crash) -> bool:
@@ -123,13 +146,15 @@ def crashed(crash: Crash, engine: str) -> Problem:
     )
 
 
-def skip_reason(crash: Crash, model: str) -> str:
-    """For an engine that ended through no fault of the checkpoint."""
+def skip_reason(crash: Crash, model: str, workaround: str | None = None) -> str:
+    """Why checks were skipped, where nothing shows that the checkpoint ended its engine."""
     what = {
+        "unexplained": "crashed",
         "out-of-memory": "ran out of memory",
         "no-kernel": "has no kernel or emulation on this hardware",
         "hang": "hung",
         "machine": "was stopped by this machine",
     }[crash.kind]
-    remedy = f" {crash.advice}" if crash.advice else ""
+    doubt = "Nothing shows that the checkpoint is the cause." if what == "crashed" else None
+    remedy = "".join(f" {sentence}" for sentence in (doubt, workaround, crash.advice) if sentence)
     return f"{model} {what} while {crash.stage} ({crash.error}).{remedy} The log is {crash.log}"

@@ -8,6 +8,7 @@ from quantcheck._diagnosis.assessment import Assessment
 from quantcheck._diagnosis.evidence import Evidence
 from quantcheck._schema.codes import CODES
 from quantcheck._schema.measurements import RAN
+from quantcheck._schema.problems import Problem
 
 
 def read(evidence: Evidence) -> Assessment:
@@ -22,6 +23,7 @@ def read(evidence: Evidence) -> Assessment:
     crashes, compiled = engine.compiled_pass(evidence)
     rejected, speculated, acceptance = speculation.read(evidence)
     problems += [*crashes, *rejected, *engine.engine_notices(info)]
+    problems += [Problem("not-checked", note, "", severity="info") for note in case.measured.notes]
     checks = diagnosis.checks | compiled | speculated
     tables = figures.tables(case, diagnosis.attribution)
     tables["speculation"] = acceptance

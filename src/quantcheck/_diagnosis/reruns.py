@@ -21,7 +21,8 @@ _OPEN_BLAME = (None, "unknown", "engine")
 
 def next_remedy(evidence: Evidence, gate: Gate) -> Remedy | None:
     flags, remedies = evidence.flags, []
-    is_open = isinstance(evidence.measured, Crash) and evidence.measured.kind == "crash"
+    measured = evidence.measured
+    is_open = isinstance(measured, Crash) and measured.kind in ("crash", "unexplained")
     if diagnosis := concluded(evidence):
         case, problems = diagnosis.case, diagnosis.problems
         # A budget that the user set is no mystery, and takes the default one's place.

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from quantcheck._engines.process import Ending
 from quantcheck._engines.root_errors import HANG, Cause, cause_of
-from quantcheck._errors import describe
+from quantcheck._errors import BugError, describe
 from quantcheck._schema.measurements import Crash
 
 # vLLM's own processes log their error, and the driver raises one of these in its place.
@@ -27,10 +27,16 @@ _LOG_TAIL_BYTES, _LAST_LINES = 2**22, 5
 _NOT_ITS_FAULT = ("machine", "out-of-memory")
 
 
-def root_error(error: BaseException) -> str:
-    """The bottom of a `raise ... from` chain, with its place if it has no words."""
+def root_cause(error: BaseException) -> BaseException:
+    """The bottom of a `raise ... from` chain."""
     while error.__cause__ is not None:
         error = error.__cause__
+    return error
+
+
+def root_error(error: BaseException) -> str:
+    """The root cause as one line, with its place if it has no words."""
+    error = root_cause(error)
     if str(error) or error.__traceback__ is None:
         return describe(error)
     *_, (frame, line) = traceback.walk_tb(error.__traceback__)
@@ -56,6 +62,8 @@ def first_logged_error(log: str) -> str | None:
 
 
 def explain(ending: Ending, log: Path, *, on_cpu: bool) -> Crash:
+    """Why an engine's process gave no result. Raises BugError if quantcheck's own code failed."""
+
     def crash(error: str, cause: Cause) -> Crash:
         said = error[:_LONGEST_ERROR]
         return Crash(
@@ -76,7 +84,13 @@ def explain(ending: Ending, log: Path, *, on_cpu: bool) -> Crash:
             error += f", after {told}" if told else ""
         else:
             error = first_logged_error(tail) or (died and _death(died[1], int(died[2]))) or error
-    return crash(error, cause_of(error, on_cpu))
+    cause = cause_of(error, on_cpu)
+    if ending.last_event.get("is_bug") and cause.kind in ("crash", "unexplained"):
+        raise BugError(
+            f"{error:.{_LONGEST_ERROR}}, while {ending.stage}. This is a bug in quantcheck, and "
+            f"says nothing about the model. The traceback is in {log}"
+        )
+    return crash(error, cause)
 
 
 def _is_the_machines(line: str, on_cpu: bool) -> bool:

@@ -3,10 +3,12 @@
 import importlib.util
 import os
 import platform
+import re
 import subprocess
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib import metadata
+from itertools import takewhile
 from pathlib import Path
 
 import psutil
@@ -17,6 +19,13 @@ from quantcheck._options.flags import EngineName
 from quantcheck._schema.problems import Release, release_of
 
 TESTED_VLLM = ((0, 32), (0, 35))
+# Each driver's device file, and the variables that can hide its devices.
+_ACCELERATORS = {
+    "/dev/nvidiactl": ("CUDA_VISIBLE_DEVICES",),
+    "/dev/kfd": ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"),
+    "/dev/accel": (),
+}
+_DEVICE = re.compile(r"\d+|(GPU|MIG)-\S+")
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +65,10 @@ def find_hardware() -> Hardware:
     if gpus := _nvidia_gpus():
         names, sizes = zip(*gpus, strict=True)
         return Hardware(names[0], sizes, _main_memory())
-    other_accelerator = any(map(os.path.exists, ("/dev/kfd", "/dev/accel", "/dev/nvidiactl")))
+    other_accelerator = any(
+        os.path.exists(device) and all(_visible(name) != [] for name in variables)
+        for device, variables in _ACCELERATORS.items()
+    )
     return Hardware(_processor(), (), None if other_accelerator else _main_memory())
 
 
@@ -68,13 +80,18 @@ def _nvidia_gpus() -> list[tuple[str, int]]:
         gpus = [(name, int(mebibytes) * 2**20) for name, _, mebibytes in rows]
     except (OSError, ValueError, subprocess.SubprocessError):
         return []
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if visible is None:
+    if (chosen := _visible("CUDA_VISIBLE_DEVICES")) is None:
         return gpus
-    chosen = [it for it in map(str.strip, visible.split(",")) if it and not it.startswith("-")]
     if all(it.isdigit() for it in chosen):
         return [gpus[int(it)] for it in chosen if int(it) < len(gpus)]
     return sorted(gpus, key=lambda gpu: -gpu[1])[: len(chosen)]
+
+
+def _visible(variable: str) -> list[str] | None:
+    """The devices that a variable names, up to the first invalid one. None if it is not set."""
+    if (value := os.environ.get(variable)) is None:
+        return None
+    return list(takewhile(_DEVICE.fullmatch, map(str.strip, value.split(","))))
 
 
 def _processor() -> str:

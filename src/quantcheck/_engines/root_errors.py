@@ -1,11 +1,17 @@
-"""The errors that engines die of: whose fault each is, and what mends it."""
+"""The errors that engines die of: whose fault each is, and what fixes it.
+
+Only an error that itself names a fault in the checkpoint's files is of the kind `crash`. One that
+is not listed is `unexplained`, which never fails a checkpoint.
+"""
 
 import re
-from typing import Literal, NamedTuple
+from typing import NamedTuple
+
+from quantcheck._schema.measurements import CrashKind
 
 
 class Cause(NamedTuple):
-    kind: Literal["crash", "out-of-memory", "no-kernel", "hang", "machine"]
+    kind: CrashKind
     pattern: str
     advice: str | None = None
     only_on_cpu: bool = False
@@ -25,6 +31,16 @@ _CAUSES = (
         "Free some disk space, or point TMPDIR and QUANTCHECK_CACHE at a disk that has it.",
     ),
     Cause(
+        "machine",
+        r"Error in memory profiling",
+        "Another process freed GPU memory meanwhile. Run it on GPUs that nothing else uses.",
+    ),
+    Cause(
+        "hang",
+        r"RPC call to \w+ timed out|^TimeoutError",
+        "If it is only slow, raise VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS.",
+    ),
+    Cause(
         "out-of-memory",
         r"Mamba cache blocks",
         "Lower --max-num-seqs, or raise --gpu-memory-utilization.",
@@ -38,7 +54,7 @@ _CAUSES = (
     ),
     # NCCL passes these on, and they are a kernel's doing.
     Cause(
-        "crash",
+        "unexplained",
         r"illegal memory access|device-side assert|misaligned address",
         "A kernel read out of bounds. Run `quantcheck lint` with these flags, and try another "
         "kernel or vLLM release.",
@@ -68,7 +84,8 @@ _CAUSES = (
     ),
     Cause(
         "machine",
-        r"undefined symbol|cannot open shared object|died: Illegal instruction|ModuleNotFoundError",
+        r"undefined symbol|cannot open shared object|died: Illegal instruction|ModuleNotFoundError"
+        r"|ImportError|(?i:deep_?gemm|flashinfer).{0,60}(not |un)(available|installed|found)",
         "Install what is missing, or a build of vLLM that suits this machine.",
     ),
     Cause(
@@ -81,14 +98,16 @@ _CAUSES = (
         "no-kernel",
         r"is not supported for the current GPU|Minimum capability|Min capability"
         r"|quantization is currently not supported in|Forced \w+ kernel \w+ is not supported"
-        r"|No \w+ MoE backend supports|requires .{0,40}(AVX|AMX)|no kernel image is available",
+        r"|No \w+ MoE backend supports|requires .{0,40}(AVX|AMX)|no kernel image is available"
+        # A build declares the operators that it lacks with no arguments, or not at all.
+        r"|expected at most 0 argument|'_OpNamespace' '\w+' object has no attribute",
         "Run it on the hardware that it is meant for.",
     ),
-    # On a GPU this is the checkpoint's shapes; on a CPU, a format that only GPUs run.
+    # A format that only GPUs run.
     Cause(
         "no-kernel",
-        r"Failed to find a kernel|'_OpNamespace' '_\w*C' object has no attribute"
-        r"|from the 'CPU' backend|KeyError: <PlatformEnum.CPU|0 active drivers"
+        r"Failed to find a kernel|from the 'CPU' backend"
+        r"|KeyError: <PlatformEnum.CPU|0 active drivers"
         r"|not compiled with CUDA|does not support ray|MoE backend: NONE"
         r"|is supported only for CUDA",
         "Run it on a GPU.",
@@ -96,34 +115,42 @@ _CAUSES = (
     ),
     Cause(
         "crash",
-        r"architectures? .* (not supported|failed to be inspected)|recognize this architecture",
+        r"architectures? .* not supported|recognize this architecture",
         'Set "architectures" and "model_type" in config.json to the reference\'s, or upgrade vLLM.',
     ),
     Cause(
         "crash",
-        r"(?i)(image|video|pre|load )[ _]?processor|processor_config|feature[ _]extractor",
+        r"(?i)(can't|cannot|failed to) load (the )?((image|video) )?(processor|feature extractor)"
+        r"|Unrecognized (image |video )?(process(or|ing class)|feature extractor)|processor_config",
         "Copy the processor's files (*processor_config.json) from the reference.",
     ),
     Cause(
         "crash",
-        r"(?i)tokenizer|chat.template|jinja",
+        r"(?i)(can't|cannot|couldn't|failed to) (load|instantiate) .{0,20}tokenizer"
+        r"|Tokenizer class \S+ does not exist|^(jinja2\.\S+\.)?(Template\w*|Undefined)Error",
         "Copy the tokenizer files and the chat template from the reference.",
     ),
     Cause(
         "crash",
-        r"(?i)quantiz|scheme|qweight|qzeros|weight_(scale|packed)|no module or parameter named"
-        r"|find a kernel|weight_loader|load_\w*(weight|qkv)|size mismatch|must match the size"
-        r"|exceeds dimension size|group.size|KeyError: '.*layers",
+        r"no module or parameter named|weights were not initialized|Attempted to load weight"
+        r"|KeyError: .*(\.\d+\.|\.(weight|bias)|_scale|qweight|qzeros|g_idx)"
+        r"|in (\w+\.)?(weight_loader\w*|load_\w*(weight|qkv)\w*) \(|size mismatch for"
+        r"|(?i:(not (a )?|must be (a )?)(divisible|multiple) .{0,60}(group|block|thread)[ _])"
+        r"|different quantization schemes|some but not all shards|Unable to find matching target"
+        r"|Unknown quantization method|Cannot find the config file for"
+        r"|Quantization method specified in the model config",
         "Check that the quantization config describes the stored tensors.",
     ),
     Cause(
         "crash",
-        r"(?i)validation ?error|config|rope",
+        r"validation errors? for (Model|Quantization|Transform|Speculative)\w+|StrictDataclass"
+        r"|Unknown RoPE scaling type|greater than the derived max_model_len",
         "Correct the setting that the error names, in config.json or the flags.",
     ),
+    Cause("no-kernel", r"Failed to find a kernel", "Run it on the hardware that it is meant for."),
 )
 
 
 def cause_of(error: str, on_cpu: bool) -> Cause:
     known = (it for it in _CAUSES if on_cpu or not it.only_on_cpu)
-    return next((it for it in known if re.search(it.pattern, error)), Cause("crash", ""))
+    return next((it for it in known if re.search(it.pattern, error)), Cause("unexplained", ""))

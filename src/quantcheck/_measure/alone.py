@@ -20,7 +20,7 @@ def measure_alone(
 ) -> Measurements:
     found = session.found
     found.answers = generate(session, prompts, prompt_ids, preset)
-    find_conventions(session)
+    find_conventions(session, "range")
     everything = planning.scored_sequences(prompts, prompt_ids, found.answers)
     with session.attempt("self-check", "range"):
         for batch in session.through("scoring", planning.batches(everything)):

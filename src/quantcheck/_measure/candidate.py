@@ -38,15 +38,14 @@ def measure_candidate(session: Session, own: Album, references: Album) -> Measur
     # First and unhooked, so that a crash is plainly the model's.
     answer_as_users_ask(session)
     find_conventions(session)
-    with session.attempt():
+    with session.attempt("probes", "layers", "experts"):
         session.ask_all(Instrument.spell_as, projections=[it.site for it in manifest.projections])
     unless_skipped(logits.measure_scores, "logits", "self-check", "range", "decode")
     unless_skipped(probes.measure_probes, "probes", "layers", "experts")
     if references:
         unless_skipped(partial(_look, own=own, references=references), "images")
     compare_side_files(session)
-    # This only says whose fault a defect is, so a verdict doesn't depend on it.
-    with session.attempt():
+    with session.optional("Whether a fault lies in the files or in the engine"):
         check_stored(session)
     unless_skipped(layers.send_streams, "layers")
     with session.attempt("layers", "decode", "experts"):
@@ -59,7 +58,7 @@ def measure_candidate(session: Session, own: Album, references: Album) -> Measur
         unless_skipped(layers.measure_effects, "layers")
     unless_skipped(partial(measure_decode, prefilled=prefilled), "decode")
     # Last, since it replaces the streams that the workers hold. It is only for the reader.
-    with session.attempt():
+    with session.optional("The worst prompts' error by layer"):
         if "layers" not in session.skipped:
             trace_worst(session)
     sequences = [*manifest.sequences, *manifest.picture_sequences]

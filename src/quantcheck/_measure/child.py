@@ -14,9 +14,9 @@ from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 
-from quantcheck._engines.crash import root_error
+from quantcheck._engines.crash import root_cause, root_error
 from quantcheck._engines.process import EventPipe
-from quantcheck._errors import QuantcheckError
+from quantcheck._errors import QuantcheckError, is_own_bug
 from quantcheck._measure.job import RESULT, Job
 
 _STARTING = "starting the engine"
@@ -52,7 +52,7 @@ def main(
         if isinstance(error, QuantcheckError):
             events.send(refusal=str(error))
         else:
-            events.send(crash=root_error(error))
+            events.send(crash=root_error(error), is_bug=is_own_bug(root_cause(error)))
     with suppress(OSError):
         sys.stdout.flush()
         sys.stderr.flush()

@@ -56,7 +56,7 @@ def record_reference(session: Session, album: Album) -> None:
             layers.check_replay(session)
     # One more sweep of a streamed model would read all of its weights again.
     if not (manifest.streamed or session.skipped.keys() & {"logits", "layers"}):
-        with session.attempt():
+        with session.attempt("self-check"):
             # Against itself, rounded another way, as another kernel would round it.
             manifest.kl_floor = layers.replayed_kl(session, ["jitter"])
     if album:
@@ -105,7 +105,7 @@ def _record_logits(session: Session, reached: dict[str, set[int]]) -> None:
         parts = hidden.split([sum(len(it.token_ids) for it in batch) for batch in batches])
         for number, batch, part in zip(together, batches, parts, strict=True):
             logits.keep_hidden(session, part, batch, number)
-        with session.attempt():
+        with session.attempt("layers"):
             if is_small:
                 tracing.keep_streams(session, swept, list(chain(*batches)))
         for site, chosen in experts.take_routing(session, swept).items():

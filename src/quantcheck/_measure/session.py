@@ -73,14 +73,29 @@ class Session:
         return other
 
     @contextmanager
-    def attempt(self, *checks: str) -> Iterator[None]:
+    def attempt(self, check: str, *dependents: str) -> Iterator[None]:
         """If what follows can't be measured, these checks are skipped and the run goes on."""
         try:
             yield
         except UnmeasurableError as error:
-            for check in checks:
-                if self.found.checks.get(check, RAN) == RAN:
-                    self.found.checks[check] = skipped(str(error))
+            for name in (check, *dependents):
+                if self.found.checks.get(name, RAN) == RAN:
+                    self.found.checks[name] = skipped(str(error))
+
+    @contextmanager
+    def optional(self, what: str) -> Iterator[None]:
+        """Around a step that no verdict rests on. If it can't be done, a note says so.
+
+        A bug in it casts doubt on the other instruments, and so skips the self-check.
+        """
+        with self.attempt("self-check"):
+            try:
+                yield
+            except UnmeasurableError as error:
+                if error.is_bug:
+                    raise
+                if (note := f"{what} could not be measured: {error}.") not in self.found.notes:
+                    self.found.notes.append(note)
 
     def ran(self, *checks: str) -> None:
         """For a pass that has done its work. It does not undo a part that was skipped."""

@@ -71,7 +71,7 @@ def trace(
     for step in kl.topk(min(_TOKENS, len(kl))).indices.tolist():
         row = scores.first_position + step - 1
         both = (torch.stack([it[site][row] for site in layers]) for it in (theirs, ours))
-        with session.attempt():
+        with session.optional("The layer where a wrong prediction sets in"):
             read = session.ask(Instrument.read_out, theirs=next(both), ours=next(both))
             if not read[-1] <= 0:
                 close = [n for n, it in enumerate(read) if it < min(read[-1], 1e9) / 2]

@@ -37,6 +37,8 @@ class EngineInfo(Record):
     dtype: str
     implementation: str
     quantization: str | None = None
+    # How many projections, expert layers and embeddings it loaded as quantized, if it can say.
+    quantized_modules: int | None = None
     kv_cache_dtype: str = "auto"
     kernels: list[str] = []
     emulated: list[str] = []
@@ -275,12 +277,18 @@ class Measurements(Record):
     routing: list[Routing] = []
     speculation: Speculation | None = None
     checks: Checks = {}
+    # What could not be measured that no verdict rests on.
+    notes: list[str] = []
+
+
+# Only `crash` is evidence against the checkpoint.
+CrashKind = Literal["crash", "unexplained", "out-of-memory", "no-kernel", "hang", "machine"]
 
 
 class Crash(Record):
     """Why an engine run ended without a result."""
 
-    kind: Literal["crash", "out-of-memory", "no-kernel", "hang", "machine"]
+    kind: CrashKind
     stage: str
     error: str
     log: str

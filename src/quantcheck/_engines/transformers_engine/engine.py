@@ -21,7 +21,7 @@ from quantcheck._engines.interface import (
 )
 from quantcheck._engines.loaded import device_name, plain_settings
 from quantcheck._engines.transformers_engine.host import TransformersHost
-from quantcheck._errors import UnmeasurableError, describe
+from quantcheck._errors import UnmeasurableError, why_unmeasured
 from quantcheck._options.presets import SAMPLING_TEMPERATURE
 from quantcheck._prompts.processor import Pictures
 from quantcheck._schema.measurements import EngineInfo
@@ -64,7 +64,7 @@ class TransformersEngine:
             return [self._instrument.handle(call, arguments)]
         except Exception as error:
             traceback.print_exc()
-            raise UnmeasurableError(describe(error)) from error
+            raise UnmeasurableError(why_unmeasured(error)) from error
 
     def _load(self, launch: Launch) -> Any:
         folder, trust = launch.checkpoint.folder, launch.flags.trusts_code

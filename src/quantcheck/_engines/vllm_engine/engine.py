@@ -24,6 +24,7 @@ from quantcheck._engines.loaded import device_name, plain_settings
 from quantcheck._engines.vllm_engine.flags import engine_settings
 from quantcheck._engines.vllm_engine.kv_emulation import cache_dtype_to_emulate
 from quantcheck._engines.vllm_engine.pictures import PictureFeed
+from quantcheck._errors import EngineError
 from quantcheck._options.flags import EngineFlags
 from quantcheck._options.presets import SAMPLING_TEMPERATURE
 from quantcheck._schema.measurements import EngineInfo
@@ -154,7 +155,7 @@ def _sampling(request: Request) -> SamplingParams:
 
 def _extend(completion: Completion, delta: Any) -> None:
     if delta.finish_reason in ("error", "abort"):
-        raise RuntimeError(f"vLLM ended a request with finish reason {delta.finish_reason!r}")
+        raise EngineError(f"vLLM ended a request with finish reason {delta.finish_reason!r}")
     for token, choices in zip(delta.token_ids, delta.logprobs or (), strict=True):
         if not completion.token_ids:
             completion.first_choices = {int(id_): it.logprob for id_, it in choices.items()}

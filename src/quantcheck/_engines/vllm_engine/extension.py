@@ -11,7 +11,7 @@ from quantcheck._capture.widening import widen_slow_products
 from quantcheck._engines.vllm_engine import stand_ins
 from quantcheck._engines.vllm_engine.host import VllmHost
 from quantcheck._engines.vllm_engine.kv_emulation import attention_layers, emulate_cache
-from quantcheck._errors import describe
+from quantcheck._errors import why_unmeasured
 
 # vLLM imports this module in each worker just before it loads the model, and calls nothing in it
 # until afterwards, so this is the one moment to offer it kernels.
@@ -48,4 +48,4 @@ class WorkerExtension:
             return rpc.answer(self._quantcheck_instrument, name, arguments)
         except Exception as error:
             traceback.print_exc()
-            return describe(error)
+            return why_unmeasured(error)

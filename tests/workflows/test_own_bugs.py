@@ -1,0 +1,72 @@
+"""An error in quantcheck's own code is never the checkpoint's, and never passes unseen."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from quantcheck._capture.streams import StreamTap
+from quantcheck._errors import UnmeasurableError
+from tests.recording.test_record import MODEL
+from zoo import short
+from zoo.command import finding, skipped
+
+BROKEN_PASS = """
+import sys
+if "quantcheck._measure.child" in sys.orig_argv:
+    from quantcheck._measure import planning
+    planning.offsets = lambda lengths: {}["layers.0.weight_scale"]
+"""
+
+
+def test_an_error_in_a_pass_exits_with_2_and_says_whose_it_is(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(BROKEN_PASS)
+    flags = ["--engine", "transformers", "--json", tmp_path / "report.json", *short.flags(tmp_path)]
+    done = subprocess.run(
+        [sys.executable, "-m", "quantcheck", "smoke", *map(str, [MODEL, *flags])],
+        env=os.environ | {"PYTHONPATH": str(tmp_path)},
+        capture_output=True,
+        text=True,
+    )
+    assert (done.returncode, "This is a bug in quantcheck" in done.stderr) == (2, True), done.stderr
+    assert "Traceback" not in done.stderr
+    assert not (tmp_path / "report.json").exists()
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "quantcheck._capture.streams.StreamTap.jitter",
+        "quantcheck._capture.streams.StreamTap.try_residual",
+        "quantcheck._capture.anatomy.Anatomy.spelled_as",
+        "quantcheck._capture.instrument.plain_kl",
+        "quantcheck._capture.instrument.Instrument.token_channels",
+    ],
+)
+def test_an_error_in_a_step_that_has_no_check_of_its_own_is_inconclusive(
+    compare_here, monkeypatch, name
+):
+    monkeypatch.setattr(name, lambda *_, **__: 1 / 0)
+    report = compare_here(MODEL, MODEL, no_cache=True)
+    assert (report["verdict"], report["exit_code"]) == ("inconclusive", 2)
+    assert "a bug in quantcheck (ZeroDivisionError" in json.dumps(skipped(report))
+    assert report["logits"]["kl_mean"] < 1e-6
+
+
+def test_an_error_inside_a_hook_is_named_as_a_bug(compare_here, monkeypatch):
+    monkeypatch.setattr(StreamTap, "_store", lambda *_: [][0])
+    report = compare_here(MODEL, MODEL, no_cache=True)
+    reasons = {check["name"]: check["reason"] for check in skipped(report)}
+    assert reasons["layers"].startswith("a bug in quantcheck (IndexError")
+
+
+def test_a_trace_that_cannot_be_made_is_a_note(compare_here, monkeypatch):
+    def decline(*_):
+        raise UnmeasurableError("the model has no such part")
+
+    monkeypatch.setattr("quantcheck._capture.instrument.plain_kl", decline)
+    report = compare_here(MODEL, MODEL)
+    assert skipped(report) == []
+    assert "the model has no such part" in finding(report, "not-checked")["message"]
