@@ -147,6 +147,20 @@ CONDITION_KL, CONDITION_FACTOR, CONDITION_SHARE = 0.15, 4.0, 0.5
 SAME_ANSWER_KL = 1e-5
 # No rounding gives this, so two faults can't hide each other. Nor does a long text before a count.
 GROSS_KL = 0.6
+# A server's own answers, scored by the reference or by its prompt logprobs. Their mean KL may be
+# the first, plus the second times what its prompt logprobs and the reference's floor predict. Two
+# sets of independent rounding errors are twice as far from each other as from the reference.
+ANSWER_KL, ANSWER_FACTOR = 0.03, 2.0
+# A mean must be this many standard errors past its limit, so that no single token fails a server.
+ANSWER_STANDARD_ERRORS = 2.0
+# Nats by which a greedy token may typically trail the likeliest, where logprobs show that the
+# distribution is right. It leaves room for a repetition penalty that can't be switched off.
+ANSWER_REGRET = 0.3
+# An answer stopped early if every stop token trails the likeliest token by this many nats.
+STOP_REGRET = 4.0
+# With nothing to score it by: an answer of up to this many bytes is cut short if it has no more
+# than this many words, or ends in mid-sentence.
+SHORT_ANSWER_BYTES, SHORT_ANSWER_WORDS = 40, 2
 
 # A symptom is put under a defect that accounts for this share of the loss. A broken budget needs
 # the share that it is broken by.
