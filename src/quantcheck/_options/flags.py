@@ -3,6 +3,7 @@
 import argparse
 import json
 import math
+import shlex
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -11,34 +12,36 @@ from typing import Any, Literal, NoReturn
 from quantcheck._errors import QuantcheckError
 from quantcheck._files import parse_json, require_shallow
 from quantcheck._options.declared import Flags, Pasted
+from quantcheck._options.masking import Masked
 from quantcheck._options.option import checked, flag, options_of, spelled, stated
 from quantcheck._options.pasted import flag_name, spelled_out
 
 EngineName = Literal["vllm", "transformers"]
-_SECRET_FLAGS = ("--api-key", "--hf-token")
 _SPECULATION = ("--speculative-config", "-sc", "--spec-method", "--spec-model", "--spec-tokens")
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class EngineFlags(Flags):
     # Those that only vLLM's parser knows.
     extra: tuple[str, ...] = ()
+    # The `NAME=value` words before a pasted command, as pairs. They are for the engine's process.
+    environment: tuple[tuple[str, str], ...] = ()
+
+    def __repr__(self) -> str:
+        return f"<engine flags {shlex.join(self.shown())}>"
 
     def argv(self) -> list[str]:
         """The flags as a command line."""
         return [*spelled(stated(self, Flags)), *self.extra]
 
     def shown(self) -> list[str]:
-        """`argv` for reports and messages, without the secrets that a pasted command may hold."""
-        words, is_secret = [], False
-        for word in self.argv():
-            name, equals, _ = word.partition("=")
-            if word.startswith("-"):
-                is_secret = name in _SECRET_FLAGS
-                words.append(f"{name}=***" if is_secret and equals else word)
-            else:
-                words.append("***" if is_secret else word)
-        return words
+        """The `NAME=value` words and then `argv`, masked for reports and messages."""
+        masked = Masked(self.argv(), self.environment)
+        return [*masked.assignments, *masked.argv]
+
+    def scrubbed(self, text: str) -> str:
+        """An engine's log or error, without the values that `shown` masks."""
+        return Masked(self.argv(), self.environment).scrubbed(text)
 
     def for_reference(self) -> "EngineFlags":
         """Placement and speculation are inherited, and nothing that changes numbers."""
