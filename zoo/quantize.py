@@ -3,7 +3,8 @@
     python quantize.py SOURCE CALIBRATION.txt RECIPE=OUT [RECIPE=OUT ...]
 
 A recipe that ends in +towers does without --ignore. With --dequantized, each OUT also gets the
-weights as its quantizer reads them back.
+weights as its quantizer reads them back. A recipe such as modelopt-fp8 names a tool of
+`exporters.py`, which must be on PYTHONPATH.
 """
 
 import argparse
@@ -19,6 +20,7 @@ from safetensors.torch import save_file
 
 DEQUANTIZED = "dequantized/weights.safetensors"
 WIDENING = Path(__file__).parents[1] / "src/quantcheck/_capture/widening.py"
+EXPORTERS = runpy.run_path(str(Path(__file__).with_name("exporters.py")))["BY_TOOL"]
 # name: (export format, symmetric)
 AUTO_ROUND = {"awq-export": ("auto_awq", False), "gptq-export": ("auto_gptq", True)}
 
@@ -69,11 +71,15 @@ def _modifiers(recipe, ignore):
     }[recipe]()
 
 
+def _calibration_rows(tokenizer, text):
+    ids = tokenizer(text)["input_ids"][: 16 * 256]
+    return [ids[start : start + 256] for start in range(0, len(ids), 256)]
+
+
 def _calibration(tokenizer, text):
     from datasets import Dataset
 
-    ids = tokenizer(text)["input_ids"][: 16 * 256]
-    rows = [ids[start : start + 256] for start in range(0, len(ids), 256)]
+    rows = _calibration_rows(tokenizer, text)
     return Dataset.from_dict({"input_ids": rows, "attention_mask": [[1] * len(r) for r in rows]})
 
 
@@ -149,7 +155,7 @@ def main():
     parser.add_argument("calibration", type=Path)
     parser.add_argument("jobs", nargs="+")
     parser.add_argument("--dequantized", action="store_true")
-    parser.add_argument("--ignore", action="append", default=[], help="for llm-compressor")
+    parser.add_argument("--ignore", action="append", default=[], help="in the tool's own syntax")
     args = parser.parse_args()
     # Calibration takes minutes otherwise, on a processor with no bf16 instructions.
     widening = runpy.run_path(str(WIDENING))
@@ -167,12 +173,16 @@ def main():
         dtype = torch.float16 if config.dtype == torch.float16 else torch.bfloat16
         model = loader.from_pretrained(args.source, dtype=dtype)
         tokenizer = transformers.AutoTokenizer.from_pretrained(args.source)
-        if recipe in AUTO_ROUND:
+        text = args.calibration.read_text(encoding="utf-8")[:100_000]
+        tool, _, scheme = recipe.partition("-")
+        if tool in EXPORTERS:
+            batches = [torch.tensor([row]) for row in _calibration_rows(tokenizer, text)]
+            EXPORTERS[tool](model, tokenizer, scheme, ignore, batches, out)
+        elif recipe in AUTO_ROUND:
             weights = _with_auto_round(model, tokenizer, recipe, out)
         elif recipe == "native-mxfp4":
             weights = _as_gpt_oss_is_published(model, tokenizer, out)
         else:
-            text = args.calibration.read_text(encoding="utf-8")[:100_000]
             weights = _with_llm_compressor(model, tokenizer, recipe, ignore, text, out)
         if Path(args.source, "preprocessor_config.json").exists():
             transformers.AutoProcessor.from_pretrained(args.source).save_pretrained(out)

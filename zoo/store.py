@@ -1,9 +1,12 @@
 """Checkpoints made by the real quantizers, kept between runs."""
 
 import hashlib
+import os
+import shutil
 import subprocess
 import sys
 import tempfile
+from collections import defaultdict
 from pathlib import Path
 
 from filelock import FileLock
@@ -24,6 +27,9 @@ _OTHER_MODELS = {
     SMOLVLM: ("smolvlm-", "re:.*(vision_model|connector).*"),
 }
 CALIBRATED = ("gptq", "smoothed", "nvfp4")
+# Tools with an environment of their own. A recipe of theirs starts with the name, and calibrates.
+EXPORTERS = ("gptqmodel", "modelopt", "quark")
+QUANTIZERS_PYTHON = ROOT / ".venv-quantizers/bin/python"
 _QUANTIZE = Path(__file__).with_name("quantize.py")
 
 
@@ -31,13 +37,36 @@ def reference(model=MODEL):
     return locate(model).folder
 
 
-def install(requirements, target):
+def install(requirements, target, python=sys.executable):
     """Pinned packages, in a folder for PYTHONPATH and not in the project's environment."""
     command = [ROOT / ".cache/installer/bin/uv", "pip", "install", "--quiet", "--no-deps"]
-    command += ["--python", sys.executable, "--target", target, "--link-mode", "copy"]
+    command += ["--python", python, "--target", target, "--link-mode", "copy"]
     command += ["--compile-bytecode", "--require-hashes"]
     subprocess.run([*command, "-r", ROOT / f"requirements/{requirements}.txt"], check=True)
     return target
+
+
+def environment(tool):
+    """The variables under which QUANTIZERS_PYTHON has this exporter. Installs what is missing."""
+    subprocess.run([ROOT / "scripts/setup", "quantizers"], check=True)
+    if tool is None:
+        return dict(os.environ)
+    pins = hashlib.sha256((ROOT / f"requirements/{tool}.txt").read_bytes()).hexdigest()[:8]
+    folder = ROOT / f".cache/exporters/{tool}-{pins}"
+    with FileLock(ROOT / ".cache/exporters.lock"):
+        if not folder.exists():
+            partial = folder.with_suffix(".partial")
+            shutil.rmtree(partial, ignore_errors=True)
+            install(tool, partial, QUANTIZERS_PYTHON).rename(folder)
+    # Quark and GPTQModel build their C++ extensions with ninja.
+    path = os.pathsep.join([str(folder / "bin"), os.environ["PATH"]])
+    return os.environ | {"PYTHONPATH": str(folder), "PATH": path}
+
+
+def exporter_of(recipe):
+    """None for a recipe of llm-compressor or AutoRound."""
+    tool = recipe.partition("-")[0]
+    return tool if tool in EXPORTERS else None
 
 
 def quantize(source, targets, calibration=None, options=()):
@@ -45,21 +74,23 @@ def quantize(source, targets, calibration=None, options=()):
     if not all(it.exists() for it in targets.values()):
         # Two of the tests' processes may want the same.
         with FileLock(ROOT / ".cache/quantizing.lock"):
-            if jobs := [f"{recipe}={it}" for recipe, it in targets.items() if not it.exists()]:
-                _run_quantizers(source, jobs, calibration, options)
+            jobs = defaultdict(list)
+            for recipe, folder in targets.items():
+                if not folder.exists():
+                    jobs[exporter_of(recipe)].append(f"{recipe}={folder}")
+            for tool in jobs:
+                _run_quantizers(source, jobs[tool], calibration, options, environment(tool))
     return targets
 
 
-def _run_quantizers(source, jobs, calibration, options):
-    subprocess.run([ROOT / "scripts/setup", "quantizers"], check=True)
+def _run_quantizers(source, jobs, calibration, options, env):
     with tempfile.TemporaryDirectory() as scratch:
         if calibration is None:
             calibration = Path(scratch, "calibration.txt")
             prompts = load_prompts(None, PRESETS["standard"])
             calibration.write_text("\n\n".join(it.text or it.preview for it in prompts), "utf-8")
-        python = ROOT / ".venv-quantizers/bin/python"
-        command = [python, _QUANTIZE, source, calibration, *jobs, *options]
-        done = subprocess.run(command, cwd=scratch, capture_output=True, text=True)
+        command = [QUANTIZERS_PYTHON, _QUANTIZE, source, calibration, *jobs, *options]
+        done = subprocess.run(command, cwd=scratch, env=env, capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(f"quantizing failed:\n{done.stderr[-3000:]}")
 
@@ -67,7 +98,10 @@ def _run_quantizers(source, jobs, calibration, options):
 def quantized(*recipes, calibration=None, model=MODEL):
     """Copies of a small real model, by recipe."""
     text = hashlib.sha256(calibration.read_bytes()).hexdigest()[:8] if calibration else "built-in"
-    names = {recipe: f"{recipe}-{text}" if recipe in CALIBRATED else recipe for recipe in recipes}
+    names = {
+        recipe: f"{recipe}-{text}" if recipe in CALIBRATED or exporter_of(recipe) else recipe
+        for recipe in recipes
+    }
     folder, (prefix, left_out) = ROOT / ".cache/checkpoints", _OTHER_MODELS.get(model, ("", None))
     folder.mkdir(parents=True, exist_ok=True)
     targets = {recipe: folder / f"{prefix}{name}" for recipe, name in names.items()}

@@ -1,0 +1,64 @@
+"""ModelOpt, Quark and GPTQModel, each run as its own manual shows. `quantize.py` calls them.
+
+Each takes the recipe less its tool's name, `ignore` in its tool's own syntax, and calibration
+`batches` of token ids, [1, tokens] each.
+"""
+
+import copy
+
+import torch
+
+_MODELOPT = {
+    "fp8": "FP8_DEFAULT_CFG",
+    "fp8-kv": "FP8_DEFAULT_CFG",
+    "nvfp4": "NVFP4_DEFAULT_CFG",
+    "int8-smoothquant": "INT8_SMOOTHQUANT_CFG",
+}
+
+
+def with_modelopt(model, tokenizer, scheme, ignore, batches, out):
+    import modelopt.torch.quantization as mtq
+    from modelopt.torch.export import export_hf_checkpoint
+
+    config = copy.deepcopy(getattr(mtq, _MODELOPT[scheme]))
+    if scheme.endswith("-kv"):
+        config["quant_cfg"] += mtq.FP8_KV_CFG["quant_cfg"]
+    config["quant_cfg"] += [{"quantizer_name": pattern, "enable": False} for pattern in ignore]
+
+    def calibrate(model):
+        for batch in batches:
+            model(batch, logits_to_keep=1)
+
+    with torch.no_grad():
+        export_hf_checkpoint(mtq.quantize(model, config, calibrate), export_dir=out)
+    tokenizer.save_pretrained(out)
+
+
+def with_quark(model, tokenizer, scheme, ignore, batches, out):
+    from quark.torch import LLMTemplate, ModelQuantizer, export_safetensors
+
+    template = LLMTemplate.get(model.config.model_type)
+    quantizer = ModelQuantizer(template.get_config(scheme, exclude_layers=ignore))
+    loader = torch.utils.data.DataLoader(batches, batch_size=None)
+    with torch.no_grad():
+        export_safetensors(quantizer.freeze(quantizer.quantize_model(model, loader)), out)
+    tokenizer.save_pretrained(out)
+
+
+def with_gptqmodel(model, tokenizer, scheme, ignore, batches, out):
+    from gptqmodel import GPTQModel, QuantizeConfig
+
+    config = QuantizeConfig(
+        bits=int(scheme.removeprefix("int")),
+        group_size=32,
+        device="cpu",
+        dynamic={f"-:{pattern}": {} for pattern in ignore if pattern != "lm_head"} or None,
+        offload_to_disk=False,
+    )
+    wrapped = GPTQModel.load(model.name_or_path, config)
+    rows = [{"input_ids": batch, "attention_mask": torch.ones_like(batch)} for batch in batches]
+    wrapped.quantize(rows)
+    wrapped.save(str(out))
+
+
+BY_TOOL = {"modelopt": with_modelopt, "quark": with_quark, "gptqmodel": with_gptqmodel}
