@@ -2,14 +2,16 @@
 
 from collections import defaultdict
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import filterfalse
 
 from quantcheck._checkpoint.experts import expert_part
 from quantcheck._checkpoint.formats.base import Query, RejectedError
 from quantcheck._checkpoint.formats.layouts import CODE_LEAVES, is_stored_quantized
 from quantcheck._checkpoint.headers import WIDE_FLOATS, TensorInfo
+from quantcheck._checkpoint.ignore_lists import Recipe
 from quantcheck._checkpoint.schemes import UNKNOWN, Scheme, narrowest
+from quantcheck._lint.recipe import read_recipe
 from quantcheck._lint.survey import Survey
 
 
@@ -23,6 +25,7 @@ class Inventory:
     # The language model's narrowest. None if the files declare no quantization.
     scheme: Scheme | None
     has_fp8_cache: bool
+    recipe: Recipe = field(default_factory=Recipe)
 
 
 # Where nothing is known of them.
@@ -53,6 +56,7 @@ def take_inventory(survey: Survey) -> Inventory:
         schemes,
         narrowest(known or spoken) if schemes or format.exclusion_key or format.unknown else None,
         format.has_fp8_cache,
+        recipe=read_recipe(survey),
     )
 
 
