@@ -41,14 +41,27 @@ def generations(
     return found
 
 
-def answer_problems(answers: list[Generation], prompts: list[Prompt]) -> list[Problem]:
+def answer_problems(
+    answers: list[Generation], prompts: list[Prompt], *, is_base_model: bool = False
+) -> list[Problem]:
     """Answers to pictures are also judged by themselves, so that the rest can't dilute them."""
+    if is_base_model:
+        answers = list(map(_without_greedy_loop, answers))
     problems = text_problems(answers)
     for it in text_problems([it for it in answers if prompts[it.prompt].pictures]):
         if it.severity == "fail" and it.key not in {known.key for known in problems}:
             problems = [known for known in problems if known.code != it.code]
             problems.append(replace(it, message=f"With pictures, {it.message}"))
     return problems
+
+
+def _without_greedy_loop(answer: Generation) -> Generation:
+    """Healthy base models repeat a phrase under greedy decoding. Only a reference can judge it."""
+    text = answer.quantized
+    if answer.reference or answer.sampled or is_stuck(text.text):
+        return answer
+    others = [code for code in text.symptoms if code != "repetition"]
+    return answer.model_copy(update={"quantized": text.model_copy(update={"symptoms": others})})
 
 
 def text_problems(answers: list[Generation]) -> list[Problem]:

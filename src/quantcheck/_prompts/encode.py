@@ -5,7 +5,7 @@ from datetime import datetime
 from typing import Any
 
 from quantcheck._errors import QuantcheckError, describe
-from quantcheck._prompts.messages import for_template, message_text
+from quantcheck._prompts.messages import for_template
 from quantcheck._prompts.rows import Prompt
 
 # Some templates print today's date. A fixed one keeps a recording valid tomorrow.
@@ -24,9 +24,7 @@ def encode(prompt: Prompt, tokenizer: Any, date: datetime = _TEMPLATE_DATE) -> l
     if prompt.messages is None:
         return list(tokenizer(prompt.text, verbose=False)["input_ids"])
     if tokenizer.chat_template is None:
-        # A base model continues the conversation's text.
-        text = "\n\n".join(map(message_text, prompt.messages)) + "\n\n"
-        return list(tokenizer(text, verbose=False)["input_ids"])
+        return list(tokenizer(prompt.as_text, verbose=False)["input_ids"])
     text = rendered(prompt, tokenizer, date=date)
     return list(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 

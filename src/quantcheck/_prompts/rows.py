@@ -70,6 +70,19 @@ class Prompt(BaseModel):
         return self.kind == "prose" and self.cut_to is not None
 
     @property
+    def as_text(self) -> str:
+        """The chat as text for a base model to continue.
+
+        It never ends in white space: tokenizers attach that to the next word, so a model that has
+        seen it as a token of its own goes on with more white space.
+        """
+        messages = self.messages or []
+        if len(messages) == 1 and self.cut_to is None:
+            return message_text(messages[0]).rstrip()
+        turns = (f"{turn['role'].title()}: {message_text(turn)}\n" for turn in messages)
+        return "".join(turns) + "Assistant:"
+
+    @property
     def preview(self) -> str:
         if self.messages is not None:
             return message_text(self.messages[-1])[:500]
