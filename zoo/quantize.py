@@ -62,6 +62,7 @@ def _modifiers(recipe, ignore):
         "nvfp4a16": lambda: [preset("NVFP4A16")],
         "mxfp4": lambda: [preset("MXFP4A16")],
         "w8a16": lambda: [rounded(8, group_size=None)],
+        "w3a16-asymmetric": lambda: [rounded(3, symmetric=False)],
         "w4a16": lambda: [rounded(4)],
         "w4a16-asymmetric": lambda: [rounded(4, symmetric=False)],
         "w4a16-channel": lambda: [rounded(4, group_size=None)],

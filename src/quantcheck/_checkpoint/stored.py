@@ -10,7 +10,7 @@ from torch import Tensor
 from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._checkpoint.formats.base import Format
 from quantcheck._checkpoint.headers import TensorInfo
-from quantcheck._checkpoint.packing import AWQ_ORDER, unpack_int32
+from quantcheck._checkpoint.packing import AWQ_ORDER, packing_of, unpack_int32
 
 _USUAL_NAMES = {
     "_weight_qdata": "weight",
@@ -110,10 +110,10 @@ def _scaled(tensors: dict[str, Tensor], shape: tuple[int, int]) -> Tensor:
     codes = tensors["weight_packed"] if "weight_packed" in tensors else tensors["weight"]
     zeros = tensors.get("weight_zero_point")
     if codes.dtype == torch.int32:
-        bits = tensors["weight_packed"].shape[1] * 32 // inputs
-        codes = unpack_int32(codes, bits, dim=1)[:, :inputs] - 2 ** (bits - 1)
+        bits, padded = packing_of(codes, inputs)
+        codes = unpack_int32(codes, bits, dim=1, padded=padded)[:, :inputs] - 2 ** (bits - 1)
         if zeros is not None and zeros.dtype == torch.int32:
-            zeros = unpack_int32(zeros, bits, dim=0)[:outputs] - 2 ** (bits - 1)
+            zeros = unpack_int32(zeros, bits, dim=0, padded=padded)[:outputs] - 2 ** (bits - 1)
     elif codes.dtype == torch.uint8:
         codes = unpack_fp4_from_uint8(codes, outputs, inputs, dtype=torch.float32)
     scales = tensors.get("weight_scale", tensors.get("weight_scale_inv"))

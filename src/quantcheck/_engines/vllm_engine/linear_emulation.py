@@ -36,7 +36,7 @@ _NVFP4_GROUP = 16
 
 
 class TorchIntegerKernel(MPLinearKernel):  # type: ignore[misc]
-    """Weight-only int4 and int8, dequantized once at load."""
+    """Weight-only integers of 2 to 8 bits, dequantized once at load."""
 
     @classmethod
     def get_min_capability(cls) -> int:
@@ -46,8 +46,8 @@ class TorchIntegerKernel(MPLinearKernel):  # type: ignore[misc]
     def can_implement(cls, c: Any) -> tuple[bool, str | None]:
         if c.weight_type.is_floating_point() or c.weight_type.is_signed():
             return False, "only packed integer weights are emulated"
-        if 32 % c.weight_type.size_bits or c.act_type.itemsize < 2:
-            return False, "only weight-only formats that fill an int32 are emulated"
+        if c.act_type.itemsize < 2:
+            return False, "only weight-only formats are emulated"
         return True, None
 
     def process_weights_after_loading(self, layer: nn.Module) -> None:
@@ -110,7 +110,7 @@ class _Dequantizing:
         tensors = {name: it.data for name, it in layer.named_parameters(recurse=False)}
         shape = (len(layer.weight), layer.input_size_per_partition)
         if (weight := dequantized(tensors, shape)) is None:
-            raise ValueError("Failed to find a kernel for these tensors")
+            raise NotImplementedError("Failed to find a kernel for these tensors")
         layer.register_buffer("dequantized", weight.to(layer.params_dtype), False)
 
 
