@@ -11,8 +11,10 @@ from quantcheck._checkpoint.formats.layouts import CODE_LEAVES, is_stored_quanti
 from quantcheck._checkpoint.headers import WIDE_FLOATS, TensorInfo
 from quantcheck._checkpoint.ignore_lists import Recipe
 from quantcheck._checkpoint.schemes import UNKNOWN, Scheme, narrowest
+from quantcheck._lint.online import online_schemes
 from quantcheck._lint.recipe import read_recipe
 from quantcheck._lint.survey import Survey
+from quantcheck._options.flags import EngineFlags
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,13 +28,15 @@ class Inventory:
     scheme: Scheme | None
     has_fp8_cache: bool
     recipe: Recipe = field(default_factory=Recipe)
+    # By module, for those that vLLM quantizes as it loads them. None if that is not known.
+    online: dict[str, Scheme] | None = None
 
 
 # Where nothing is known of them.
 NO_FILES = Inventory({}, {}, {}, None, has_fp8_cache=False)
 
 
-def take_inventory(survey: Survey) -> Inventory:
+def take_inventory(survey: Survey, flags: EngineFlags | None = None) -> Inventory:
     checkpoint, format = survey.checkpoint, survey.format
     schemes: dict[str, Scheme] = {}
     for unit in survey.units:
@@ -57,6 +61,7 @@ def take_inventory(survey: Survey) -> Inventory:
         narrowest(known or spoken) if schemes or format.exclusion_key or format.unknown else None,
         format.has_fp8_cache,
         recipe=read_recipe(survey),
+        online=online_schemes(survey, flags or EngineFlags()),
     )
 
 

@@ -56,16 +56,16 @@ def read_format(
         said = {_place(config, it["loc"]): it["msg"].lower() for it in reversed(error.errors())}
         return unreadable(found, *(f"{where}: {why}" for where, why in reversed(said.items())))
     except RejectedError as error:
-        return unreadable(found, str(error))
+        return unreadable(found, str(error), fix=error.fix)
     found.problems += _flag_problems(found, forced)
     return found
 
 
-def unreadable(format: Format, *reasons: str) -> Format:
+def unreadable(format: Format, *reasons: str, fix: str | None = None) -> Format:
     """It keeps the problems that were found before it had to give up."""
     file = format.file
     found = Unknown(file, f"the quantization config in {file} can't be read")
-    fix = f"Correct that entry in {file}, or export again."
+    fix = fix or f"Correct that entry in {file}, or export again."
     found.problems += format.problems
     for reason in reasons:
         message = f"vLLM can't use the quantization config in {file}: {reason}."
@@ -108,8 +108,4 @@ def _flag_problems(found: Format, flag: str | None) -> list[Problem]:
             f'"{found.methods[0]}".'
         )
         return [Problem("config-rejected", message, fix, effect="crash")]
-    if flag is not None and _reader(flag) not in (None, type(found)):
-        message = f"--quantization {flag} contradicts {found.file}, which says {found.methods[0]}."
-        fix = "Serve without --quantization."
-        return [Problem("config-rejected", message, fix, effect="likely-crash")]
-    return []
+    return found.flag_problems(flag) if flag and _reader(flag) else []

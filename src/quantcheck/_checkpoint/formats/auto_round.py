@@ -41,6 +41,7 @@ class _Config(BaseModel):
 
 class AutoRound(Format):
     methods = ("auto-round", "inc")
+    overrides_flag = True
     exclusion_key = "extra_config"
 
     def read(self, config: dict[str, Any], checkpoint: Checkpoint, release: Release) -> None:

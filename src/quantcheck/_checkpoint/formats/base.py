@@ -19,6 +19,10 @@ _LONGEST_LIST = 1500
 class RejectedError(Exception):
     """vLLM could not use this config either."""
 
+    def __init__(self, reason: str, fix: str | None = None) -> None:
+        super().__init__(reason)
+        self.fix = fix
+
 
 class UnknownSchemeError(Exception):
     """A known format, with a scheme that lint has no rules for."""
@@ -48,6 +52,8 @@ class Format:
     methods: ClassVar[tuple[str, ...]] = ("none",)
     # The key that lists what stays unquantized.
     exclusion_key = ""
+    # vLLM takes the method from the config, whatever `--quantization` says.
+    overrides_flag = False
     # Why the format went unchecked, if it did.
     unknown: str | None = None
 
@@ -68,6 +74,18 @@ class Format:
 
     def choose(self, query: Query) -> Choice:
         return Choice(PLAIN)
+
+    @property
+    def is_declared(self) -> bool:
+        return type(self) is not Format
+
+    def flag_problems(self, method: str) -> list[Problem]:
+        """For a `--quantization` that is known not to convert other formats."""
+        if self.overrides_flag or method in self.methods:
+            return []
+        message = f"--quantization {method} contradicts {self.file}, which says {self.methods[0]}."
+        fix = "Serve without --quantization."
+        return [Problem("config-rejected", message, fix, effect="likely-crash")]
 
     def has_online_rotation(self, projection: str) -> bool:
         return False

@@ -6,11 +6,17 @@ from typing import Any
 from pydantic import AliasChoices, BaseModel, Field
 
 from quantcheck._checkpoint.files import Checkpoint, read_json_object
-from quantcheck._checkpoint.formats.base import Choice, Format, Query, UnknownSchemeError
+from quantcheck._checkpoint.formats.base import (
+    Choice,
+    Format,
+    Query,
+    RejectedError,
+    UnknownSchemeError,
+)
 from quantcheck._checkpoint.formats.fp8 import ExactList
 from quantcheck._checkpoint.formats.layouts import PLAIN, Layout
 from quantcheck._checkpoint.schemes import FP4, FP8
-from quantcheck._schema.problems import Release
+from quantcheck._schema.problems import NEWEST, OLDEST, Release, release_name
 
 _MIXED = "MIXED_PRECISION"
 _LAYOUTS = {
@@ -21,6 +27,8 @@ _LAYOUTS = {
     "NVFP4": Layout("fp4", 4, group=16, singles=("weight_scale_2", "input_scale"), activations=FP4),
     "W4A16_NVFP4": Layout("fp4", 4, group=16, singles=("weight_scale_2",), spares=("input_scale",)),
 }
+# The first release with an algorithm's `--quantization` method, for those that came later.
+_SINCE = {"MXFP8": (0, 16), _MIXED: (0, 17), "INT8_PB_WO": (0, 35)}
 
 
 class _Layer(BaseModel):
@@ -38,7 +46,7 @@ class _Config(BaseModel):
 
 
 class ModelOpt(Format):
-    methods = ("modelopt", "modelopt_fp4", "modelopt_mxfp8", "modelopt_mixed")
+    methods = ("modelopt", "modelopt_fp4", "modelopt_mxfp8", "modelopt_mixed", "modelopt_int8")
 
     def read(self, config: dict[str, Any], checkpoint: Checkpoint, release: Release) -> None:
         parsed = _Config.model_validate(config.get("quantization", config))
@@ -48,6 +56,15 @@ class ModelOpt(Format):
             self.file, config = own_file, read_json_object(checkpoint.folder / own_file)
             parsed = _Config.model_validate(config.get("quantization", config))
         self._layers = {name: it.quant_algo.upper() for name, it in parsed.quantized_layers.items()}
+        since = _SINCE.get(self._algorithm, OLDEST if self._algorithm in _LAYOUTS else None)
+        if release <= NEWEST and (since is None or max(release, OLDEST) < since):
+            served = ", ".join(name for name in _LAYOUTS if _SINCE.get(name, OLDEST) <= release)
+            fix = f"Export again with an algorithm that vLLM serves: {served}."
+            if since:
+                fix = f"Serve with vLLM {release_name(since)} or later."
+            raise RejectedError(f'"quant_algo" {self._algorithm:.60} is not supported', fix)
+        # The other FP8 algorithms go by the flag, if there is one.
+        self.overrides_flag = not self._algorithm.startswith("FP8_")
         if unknown := {self._algorithm, *self._layers.values()} - {_MIXED, *_LAYOUTS}:
             raise UnknownSchemeError(f"ModelOpt's algorithm {min(unknown):.60}")
         self.exclusion_key = "ignore" if "ignore" in config else "exclude_modules"

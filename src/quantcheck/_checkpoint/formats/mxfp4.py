@@ -12,6 +12,7 @@ _BLOCKS = Layout("fp4", 4, group=32, codes="blocks", scale="scales")
 
 class Mxfp4(Format):
     methods = ("mxfp4", "gpt_oss_mxfp4")
+    overrides_flag = True
     exclusion_key = "modules_to_not_convert"
 
     def read(self, config: dict[str, Any], checkpoint: Checkpoint, release: Release) -> None:
