@@ -6,6 +6,7 @@ _BY_CLASS = {
     "TorchIntegerKernel": "integer weights",
     "TorchNvFp4Kernel": "NVFP4",
     "TorchMxFp4Kernel": "MXFP4",
+    "TorchFp8Kernel": "per-tensor FP8",
     "TorchBlockFp8Kernel": "block FP8",
     "TorchExperts": "quantized experts",
     "CompressedTensorsEmbeddingWNA16Int": "a packed embedding",
@@ -14,10 +15,12 @@ _BY_CLASS = {
 
 def register() -> None:
     from quantcheck._engines.vllm_engine.expert_emulation import register_missing_experts
+    from quantcheck._engines.vllm_engine.fp8_emulation import register_fp8_kernel
     from quantcheck._engines.vllm_engine.int8_sums import register_exact_sums
     from quantcheck._engines.vllm_engine.linear_emulation import register_missing_kernels
 
     register_missing_kernels()
+    register_fp8_kernel()
     register_missing_experts()
     register_exact_sums()
 
