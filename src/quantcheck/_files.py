@@ -4,8 +4,10 @@ import io
 import itertools
 import json
 import os
+import shutil
 import uuid
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -82,7 +84,7 @@ def require_writable(path: Path) -> None:
 
 
 def write_atomically(path: Path, text: str) -> None:
-    """Replace the file whole or not at all."""
+    """Replace the file whole or not at all. It keeps its mode."""
     scratch = scratch_beside(path)
     with trying_to("write", path):
         if is_stream(path):
@@ -90,6 +92,8 @@ def write_atomically(path: Path, text: str) -> None:
             return
         try:
             scratch.write_text(text, encoding="utf-8")
+            with suppress(FileNotFoundError):
+                shutil.copymode(path, scratch)
             os.replace(scratch, os.path.realpath(path))
         finally:
             scratch.unlink(missing_ok=True)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from os.path import realpath
 from pathlib import Path
 
-from quantcheck._checkpoint.guard import model_files, require_no_model_file
+from quantcheck._checkpoint.guard import protected_files, require_no_model_file
 from quantcheck._errors import QuantcheckError, trying_to
 from quantcheck._files import is_stream, require_writable, scratch_beside, write_atomically
 from quantcheck._options.declared import PathLike
@@ -67,4 +67,4 @@ def _files(what: str, given: object) -> list[Path]:
         return [path]
     if what == "the prompts":
         return list(path.rglob("*"))
-    return model_files(path)
+    return list(protected_files(path))

@@ -1,39 +1,51 @@
 """The files of a checkpoint or a recording, which no output may take the place of."""
 
 import os
-from fnmatch import fnmatchcase
+from os.path import realpath
 from pathlib import Path
 
-from quantcheck._checkpoint.hashes import SETTINGS
+from quantcheck._checkpoint import model_files
 from quantcheck._checkpoint.locate import STAND_IN, is_recording
+from quantcheck._checkpoint.model_files import CARD, CODE, RECIPES, SETTINGS, WEIGHTS
 from quantcheck._errors import QuantcheckError
 
-_WEIGHTS = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.gguf")
-_LOADED = (*SETTINGS, *_WEIGHTS, "*.jinja", "params.json", "tekken.json", "recipe.yaml")
+# A new file of such a name changes the model too.
+_LOADED = (*SETTINGS, *WEIGHTS, *CODE)
 
 
-def model_files(folder: Path) -> list[Path]:
-    """What a run on this folder may read, or a loader would."""
+def protected_files(folder: Path) -> set[Path]:
+    """The model's or the recording's files that are in this folder now."""
     if is_recording(folder):
-        return list(folder.rglob("*"))
-    found = (*folder.glob("*"), *folder.glob("*/*.safetensors"), *folder.glob("*/*.jinja"))
-    return [path for path in found if _is_loaded(path) or path.name == "README.md"]
+        return set(folder.rglob("*"))
+    # vLLM is given a template by its path, and an index may lead to shards in a subfolder.
+    patterns = (*_LOADED, *CARD, *RECIPES, "*.jinja", "*/*.safetensors")
+    named = {folder / name for name in model_files.names_in(folder, patterns)}
+    return named | model_files.settings_files(folder)
 
 
 def require_no_model_file(path: Path, who: str) -> None:
-    """Of any model, named in the command or not. A new file of such a name would change it too."""
-    for it in (Path(os.path.realpath(path.parent), path.name), Path(os.path.realpath(path))):
-        folder = it.parent
-        if is_recording(folder.parent if folder.name == STAND_IN else folder):
+    """Refuse a path that is a file of any model or recording, named in the command or not."""
+    for target in (Path(realpath(path.parent), path.name), Path(realpath(path))):
+        folder = target.parent
+        around = (parent.parent for parent in target.parents if parent.name == STAND_IN)
+        if any(map(is_recording, (folder, *around))):
             raise QuantcheckError(f"{who} can't write {path}, which is inside a recording.")
-        is_model = os.path.exists(folder / "config.json") and any(
-            any(folder.glob(pattern)) for pattern in _WEIGHTS
-        )
         # The Hub's cache keeps a model's files under their hashes.
         is_cached = folder.name == "blobs" and os.path.isdir(folder.parent / "snapshots")
-        if is_cached or (is_model and _is_loaded(it)) or it.suffix == ".safetensors":
+        is_a_models = any(_belongs(target, root) for root in target.parents[:2])
+        if is_cached or is_a_models or target.suffix == ".safetensors":
             raise QuantcheckError(f"{who} would overwrite {path}, which is a checkpoint's file.")
 
 
-def _is_loaded(path: Path) -> bool:
-    return any(fnmatchcase(path.name.lower(), pattern) for pattern in _LOADED)
+def _belongs(path: Path, folder: Path) -> bool:
+    # In lower case, since some file systems take Config.json for config.json.
+    name = path.relative_to(folder).as_posix().lower()
+    if model_files.holds_model(folder):
+        if model_files.matches(name, _LOADED):
+            return True
+    elif not model_files.names_in(folder, ("config.json", "*.safetensors", "*.gguf")):
+        return False
+    # A part of a model, such as a GGUF export or a download of the small files, has a card too.
+    return os.path.isfile(path) and any(
+        os.path.samefile(path, file) for file in protected_files(folder) if os.path.exists(file)
+    )

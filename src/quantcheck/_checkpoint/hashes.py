@@ -13,6 +13,7 @@ import msgspec
 
 from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._checkpoint.headers import WIDE_FLOATS, TensorInfo
+from quantcheck._checkpoint.model_files import settings_files
 from quantcheck._checkpoint.naming import layers_prefix
 from quantcheck._errors import QuantcheckError, trying_to
 from quantcheck._files import write_atomically
@@ -20,28 +21,11 @@ from quantcheck._files import write_atomically
 _MOST_READERS = 8
 _LEAST_REMEMBERED_BYTES = 2**26
 _GLIMPSE_BYTES = 2**16
-# Named, so that a report saved into the folder doesn't make it another checkpoint.
-SETTINGS = (
-    "*config.json",
-    "*.index.json",
-    "token*",
-    "vocab*",
-    "merges.txt",
-    "*_tokens*.json",
-    "chat_template*",
-    "*.model",
-    "*.tiktoken",
-    "*.py",
-)
 
 
 def sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def settings_files(folder: Path) -> set[Path]:
-    return {path for glob in SETTINGS for path in folder.glob(glob) if path.is_file()}
 
 
 class Digest:

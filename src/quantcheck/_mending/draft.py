@@ -12,11 +12,12 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from quantcheck._checkpoint.files import INDEX, Checkpoint, read_json_object
+from quantcheck._checkpoint.model_files import QUANTIZATION_CONFIGS
+from quantcheck._mending.copying import copy_folder, copy_mode
 from quantcheck._schema.report import Change
 
 # Gives tensors by their whole names. It is called only as their shard is written.
 Making = Callable[[], dict[str, Tensor]]
-_OWN_FILES = ("quantize_config.json", "quant_config.json", "quantization_config.json")
 
 
 class Draft:
@@ -61,7 +62,7 @@ class Draft:
     def quantization(self) -> list[dict[str, Any]]:
         """Its quantization config, in each place that holds it."""
         found = [it for it in self.configs() if "quant_method" in it]
-        found += map(self.document, filter(self.path, _OWN_FILES))
+        found += map(self.document, filter(self.path, QUANTIZATION_CONFIGS))
         if self.path("hf_quant_config.json"):
             own = self.document("hf_quant_config.json")
             found.append(own.get("quantization", own))
@@ -79,7 +80,7 @@ class Draft:
 
     def write(self, target: Path, *, may_move: bool) -> None:
         """If `may_move`, the source is a folder of ours, and its unchanged files are moved."""
-        source, shards = self.checkpoint.folder, self._shards()
+        source, shards = self.checkpoint.folder, self.shards()
         target.mkdir()
         places = {name: shard for shard, names in shards.items() for name in names}
         if self.checkpoint.index:
@@ -87,7 +88,7 @@ class Draft:
             places |= {name: it for name, it in listed.items() if name in shards.get(it, ())}
         places = {name: it for name, it in places.items() if name not in self.dropped}
         for shard, names in shards.items():
-            kept = [name for name in names if places.get(name) == shard]
+            kept = [name for name in names if name not in self.dropped]
             makings = [making for home, making in self._made.values() if home == shard]
             if makings or kept != names:
                 anew = target / shard.relative_to(source)
@@ -102,15 +103,24 @@ class Draft:
             if document != (read_json_object(path) if (path := self.path(name)) else {}):
                 text = json.dumps(document, indent=2, ensure_ascii=False) + "\n"
                 (target / name).write_text(text, encoding="utf-8", errors="backslashreplace")
-        for name in {*_files_in(source), *self._copies}:
-            if (path := self.path(name)) and not (target / name).exists():
+        for name, path in self._copies.items():
+            if path and path.is_file() and not (target / name).exists():
                 (target / name).parent.mkdir(parents=True, exist_ok=True)
-                is_ours = may_move and name not in self._copies
-                (os.rename if is_ours else shutil.copyfile)(path, target / name)
+                shutil.copyfile(path, target / name)
+        written = {it.relative_to(target).as_posix() for it in target.rglob("*") if it.is_file()}
+        for name in written:
+            if (source / name).is_file():
+                copy_mode(source / name, target / name)
+        copy_folder(source, target, {*written, *self._copies}, may_move=may_move)
 
-    def _shards(self) -> dict[Path, list[str]]:
+    def shards(self) -> dict[Path, list[str]]:
+        """Each weights file that vLLM loads, with the names of its tensors."""
         listed = self.checkpoint.index.values() if self.checkpoint.index else ()
         paths = {it.file for it in self.checkpoint.tensors.values()}
+        if self.checkpoint.duplicates and not self.checkpoint.index:
+            # A shard whose every tensor is in a later one too is no tensor's file.
+            every = self.checkpoint.folder.glob("*.safetensors")
+            paths |= {path for path in every if not path.name.startswith("consolidated")}
         found = {}
         for path in sorted(paths | {self.checkpoint.folder / it for it in listed}):
             with safe_open(path, framework="pt") as file:
@@ -138,13 +148,4 @@ def _rewrite(shard: Path, kept: list[str], makings: list[Making], path: Path) ->
         if tensors := {name: file.get_tensor(name) for name in kept} | made:
             path.parent.mkdir(parents=True, exist_ok=True)
             save_file(tensors, path, file.metadata() or {"format": "pt"})
-            # The library writes it for its owner alone, and a server may run as another.
-            path.chmod(path.parent.stat().st_mode & 0o666)
     return list(made)
-
-
-def _files_in(folder: Path) -> Iterable[str]:
-    """Hidden folders are a tool's own, such as git's."""
-    for parent, folders, names in os.walk(folder):
-        folders[:] = [it for it in folders if not it.startswith(".")]
-        yield from (Path(parent, it).relative_to(folder).as_posix() for it in names)

@@ -1,26 +1,20 @@
 """Mends to the config, the tokenizer and the other small files."""
 
 import filecmp
-from pathlib import Path
 from typing import Any
 
-import torch
-
+from quantcheck._checkpoint import model_files
 from quantcheck._checkpoint.files import Checkpoint, read_json_object, text_config
 from quantcheck._checkpoint.formats.base import Format
 from quantcheck._checkpoint.function import FUNCTION_SETTINGS
 from quantcheck._checkpoint.naming import CACHE_SCALE
-from quantcheck._checkpoint.stored import read_tensor
+from quantcheck._checkpoint.stand_in import is_known_absent
 from quantcheck._errors import DamagedFileError
 from quantcheck._mending import UnmendableError
 from quantcheck._mending.draft import Draft
 from quantcheck._schema.report import Finding
 
 _GENERATION = "generation_config.json"
-_PROMPT_FILES = (
-    *("token*", "vocab*", "merges.txt", "*_tokens*.json", "*.model", "*.tiktoken"),
-    *("chat_template*", "additional_chat_templates/*", "*processor_config.json"),
-)
 # These say how QUANT is stored, which the reference's config can't.
 _QUANTS_OWN = ("quantization_config", "compression_config", "tie_word_embeddings", "_size")
 _DTYPES = ("dtype", "torch_dtype")
@@ -39,10 +33,18 @@ def dtype(draft: Draft, finding: Finding, _: Checkpoint | None) -> None:
 
 
 def prompt_files(draft: Draft, finding: Finding, reference: Checkpoint | None) -> None:
-    """All of them together, since one that is left over may override another."""
-    folders = (draft.checkpoint.folder, needed(reference).folder)
-    found = (it.relative_to(at) for at in folders for glob in _PROMPT_FILES for it in at.glob(glob))
-    _copy(draft, finding, folders[1], sorted({it.as_posix() for it in found}))
+    """Take the reference's tokenizer, chat templates and processor.
+
+    Each goes whole, since a file that is left over may override another. Of one that the reference
+    lacks altogether, QUANT keeps its own.
+    """
+    ours, theirs = draft.checkpoint.folder, needed(reference).folder
+    names = model_files.tokenizer_code_files(theirs) - model_files.code_files(ours, "Config|Model")
+    tokenizer = (*model_files.TOKENIZER, *model_files.CHAT_TEMPLATES)
+    for patterns in (tokenizer, model_files.PROCESSOR):
+        if found := model_files.names_in(theirs, patterns):
+            names |= found | model_files.names_in(ours, patterns)
+    _copy(draft, finding, needed(reference), sorted(names))
 
 
 def damaged_files(draft: Draft, finding: Finding, reference: Checkpoint | None) -> None:
@@ -54,7 +56,7 @@ def damaged_files(draft: Draft, finding: Finding, reference: Checkpoint | None) 
 
 
 def defaults(draft: Draft, finding: Finding, reference: Checkpoint | None) -> None:
-    _copy(draft, finding, needed(reference).folder, [_GENERATION])
+    _copy(draft, finding, needed(reference), [_GENERATION])
 
 
 def stop_tokens(draft: Draft, finding: Finding, reference: Checkpoint | None) -> None:
@@ -87,15 +89,7 @@ def function(draft: Draft, finding: Finding, reference: Checkpoint | None) -> No
 
 def refused(draft: Draft, finding: Finding, reference: Checkpoint | None, format: Format) -> None:
     """What vLLM refuses for no reason that the weights show."""
-    before = len(draft.changes)
-    for config in draft.quantization():
-        if config.get("desc_act") and _is_in_order(draft.checkpoint):
-            config["desc_act"] = False
-            draft.note(finding.code, 'Set "desc_act": false, as no input is reordered.')
-        if (config.get("sparsity_config") or {}).get("format") == "dense":
-            del config["sparsity_config"]
-            draft.note(finding.code, 'Deleted "sparsity_config", as no weight is stored sparse.')
-    if len(draft.changes) == before and not format.problems:
+    if not format.problems:
         ours, theirs = draft.document("config.json"), needed(reference).config
         pairs = [(ours, theirs), (text_config(ours), text_config(theirs))]
         for own, other in pairs:
@@ -119,15 +113,15 @@ def needed(reference: Checkpoint | None) -> Checkpoint:
     return reference
 
 
-def _is_in_order(checkpoint: Checkpoint) -> bool:
-    orders = (read_tensor(checkpoint, it) for it in checkpoint.tensors if it.endswith(".g_idx"))
-    return all(torch.equal(it, it.sort().values) for it in orders)
-
-
-def _copy(draft: Draft, finding: Finding, folder: Path, names: list[str]) -> None:
+def _copy(draft: Draft, finding: Finding, reference: Checkpoint, names: list[str]) -> None:
+    """Make these files the reference's. Only one that it is known to lack is deleted."""
     changed = []
     for name in names:
-        ours, theirs = draft.path(name), folder / name if (folder / name).is_file() else None
+        ours, theirs = draft.path(name), None
+        if (reference.folder / name).is_file():
+            theirs = reference.folder / name
+        elif not is_known_absent(reference, name):
+            continue
         if not (filecmp.cmp(ours, theirs, shallow=False) if ours and theirs else ours == theirs):
             draft.copy(name, theirs)
             changed.append(name if theirs else f"no {name}")

@@ -21,16 +21,16 @@ from filelock import FileLock, Timeout
 from platformdirs import user_cache_path
 
 from quantcheck._checkpoint.hashes import sha256
-from quantcheck._checkpoint.locate import MANIFEST
+from quantcheck._checkpoint.locate import MANIFEST, SEAL, STAND_IN
 from quantcheck._environment import number_from
 from quantcheck._errors import DamagedFileError, QuantcheckError
+from quantcheck._recording.layout import is_cached_file
 from quantcheck._recording.manifest import FORMAT_VERSION, Manifest
 from quantcheck._recording.store import Recording, open_recording, read_manifest
 
 _DEFAULT_CAP_GB = 50
 _HALF = 16
-# Nothing else is ever removed, since the folder may be one that the user keeps other things in.
-_OURS = re.compile(r"[0-9a-f]{32}(\.partial)?")
+_KEY = re.compile(r"[0-9a-f]{32}(\.partial)?")
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,8 +98,8 @@ def entries(root: Path) -> list[Entry]:
     for folder in root.glob("*"):
         # Another run may be removing it.
         with suppress(OSError):
-            if _OURS.fullmatch(folder.name) and folder.is_dir():
-                size = sum(path.stat().st_size for path in folder.iterdir())
+            if _is_entry(folder):
+                size = sum(path.stat().st_size for path in _own_files(folder))
                 found.append(Entry(folder, size, folder.stat().st_mtime))
     return sorted(found, key=lambda entry: -entry.last_used)
 
@@ -116,6 +116,29 @@ def shrink(root: Path, most_bytes: int | None) -> list[Entry]:
     return removed
 
 
+def _is_entry(folder: Path) -> bool:
+    """The cache may be a folder that holds other things, and a UUID or an MD5 looks like a key."""
+    if not _KEY.fullmatch(folder.name) or folder.is_symlink() or (folder / STAND_IN).exists():
+        return False
+    names = {path.name for path in _own_files(folder)}
+    is_unwritten = bool(folder.suffix) and not any(folder.iterdir())
+    return is_unwritten or bool(names - {MANIFEST})
+
+
+def _own_files(folder: Path) -> list[Path]:
+    """An entry's files. The seal is last, so that it marks the entry until the rest is gone."""
+    paths = (path for path in folder.iterdir() if is_cached_file(path.name) and path.is_file())
+    return sorted(paths, key=lambda path: path.name == SEAL)
+
+
+def _remove(folder: Path) -> None:
+    """Remove an entry's own files, and its folder unless someone has put others into it."""
+    for path in _own_files(folder):
+        path.unlink()
+    if not any(folder.iterdir()):
+        folder.rmdir()
+
+
 def _half(facts: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:_HALF]
 
@@ -126,13 +149,16 @@ def _found_or_made(
     if any(root.glob(kind + "?" * _HALF)):
         with suppress(DamagedFileError):
             return open_recording(root / key(), was_cached=True)
-        shutil.rmtree(root / key(), ignore_errors=True)
+        with suppress(FileNotFoundError):
+            _remove(root / key())
     partial = root / f"{kind}{'0' * _HALF}.partial"
     shutil.rmtree(partial, ignore_errors=True)
     try:
         partial.mkdir()
         record(partial)
-        folder = partial.rename(root / key())
+        (folder := root / key()).mkdir(exist_ok=True)
+        for path in sorted(partial.iterdir(), key=lambda path: path.name == SEAL):
+            path.replace(folder / path.name)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
     return Recording(folder, read_manifest(folder), sha256(folder / MANIFEST))
@@ -145,7 +171,7 @@ def _remove_unless_used(folder: Path) -> bool:
                 with FileLock(reader, timeout=0):
                     pass
                 reader.unlink(missing_ok=True)
-            shutil.rmtree(folder)
+            _remove(folder)
     except (Timeout, OSError):
         return False
     return True

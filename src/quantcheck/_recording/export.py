@@ -1,21 +1,20 @@
 """A recording copied to the user's own folder, which appears whole or not at all."""
 
 import os
-import re
 import shutil
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 from quantcheck._checkpoint.locate import MANIFEST, SEAL, STAND_IN
+from quantcheck._checkpoint.model_files import settings_files
+from quantcheck._checkpoint.stand_in import OWN_FILES
 from quantcheck._errors import QuantcheckError, trying_to
 from quantcheck._files import scratch_beside
+from quantcheck._recording.layout import is_exported_tensor_file
 from quantcheck._recording.manifest import Manifest
-from quantcheck._recording.store import seal
+from quantcheck._recording.store import read_manifest, seal
 
-_TENSOR_FILE = re.compile(
-    r"(hidden-\d+|probes-\w+|head|streams|replayed|experts|embedding|tower|side)\.safetensors"
-)
 _SWAP_ATTEMPTS = 5
 
 
@@ -28,7 +27,9 @@ def export(
         try:
             (partial / STAND_IN).mkdir(parents=True)
             manifest.files = {
-                k: it for k, it in manifest.files.items() if _TENSOR_FILE.fullmatch(k)
+                name: digest
+                for name, digest in manifest.files.items()
+                if is_exported_tensor_file(name)
             }
             for name in manifest.files:
                 shutil.copyfile(source / name, partial / name)
@@ -58,16 +59,38 @@ def _swap(partial: Path, out: Path) -> None:
             if not (attempts_left and isinstance(error, OSError)):
                 raise
         finally:
-            shutil.rmtree(old, ignore_errors=True)
+            # If neither could be put there, the old one is all that is left.
+            if out.exists():
+                shutil.rmtree(old, ignore_errors=True)
 
 
 def require_replaceable(out: Path, *, is_marked: bool) -> None:
-    """Only a recording is ever replaced."""
+    """Only a recording is ever replaced, and only if nothing else has been put into it."""
+    # FileNotFoundError, or a new inode, means that another run is putting its own recording there.
     with trying_to("write", out), suppress(FileNotFoundError):
-        for name in sorted(os.listdir(out)):
-            is_ours = name in (MANIFEST, SEAL, STAND_IN) or _TENSOR_FILE.fullmatch(name)
-            if not (is_marked and is_ours) and name != ".DS_Store":
+        inode = out.stat().st_ino
+        ours = _own_paths(out) if is_marked else set()
+        waiting = sorted(os.listdir(out))
+        for name in waiting:
+            if name in ours and (out / name).is_dir():
+                waiting += (f"{name}/{inner}" for inner in sorted(os.listdir(out / name)))
+            is_ours = name in ours or (is_marked and is_exported_tensor_file(name))
+            if not is_ours and os.path.basename(name) != ".DS_Store" and out.stat().st_ino == inode:
                 raise QuantcheckError(
                     f"--out {out} holds {name}, which is no part of a recording and would be "
                     "lost. Name a new folder."
                 )
+
+
+def _own_paths(folder: Path) -> set[str]:
+    """A recording's files and their folders: those that it lists, or in a damaged one, could."""
+    try:
+        names = set(read_manifest(folder).files)
+    except (OSError, ValueError):
+        if not (folder / SEAL).exists():
+            # Another program's recording.json.
+            return set()
+        names = {path.relative_to(folder).as_posix() for path in settings_files(folder / STAND_IN)}
+        names |= {f"{STAND_IN}/{name}" for name in OWN_FILES}
+    folders = {parent.as_posix() for name in names for parent in Path(name).parents}
+    return {MANIFEST, SEAL, STAND_IN, *names, *folders}

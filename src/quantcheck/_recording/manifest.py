@@ -8,6 +8,7 @@ from quantcheck._schema.measurements import (
     RAN,
     Answer,
     Checks,
+    DecodeRun,
     EngineInfo,
     ProjectionFacts,
     Range,
@@ -18,7 +19,7 @@ from quantcheck._schema.measurements import (
 )
 from quantcheck._schema.report import Model
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 
 
 class Sequence(Record):
@@ -44,6 +45,8 @@ class RecordedMixture(Record):
     unreached: list[int]
     # If not, a recording by transformers may lack the router's scaling factor in its answers.
     is_weighted: bool = False
+    # If not, its routing is the router's largest logits, which a bias or groups may overrule.
+    has_choices: bool = False
 
 
 class Manifest(Record):
@@ -83,6 +86,8 @@ class Manifest(Record):
     head_finish: tuple[float | None, float] = (None, 1.0)
     # What its own rounding costs in KL, where that was measured.
     kl_floor: float | None = None
+    # Its own cached decoding against its prefill.
+    decode: list[DecodeRun] = []
     # check name: why the reference could not be measured for it
     skipped: dict[str, str] = {}
     # file name: SHA-256

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from quantcheck._checkpoint.hashes import settings_files, sha256
+from quantcheck._checkpoint.hashes import sha256
 from quantcheck._checkpoint.locate import MANIFEST, SEAL, STAND_IN
+from quantcheck._checkpoint.model_files import settings_files
 from quantcheck._errors import DamagedFileError, QuantcheckError
 from quantcheck._files import parse_json
 from quantcheck._recording.manifest import FORMAT_VERSION, Manifest
@@ -36,8 +37,8 @@ def seal(folder: Path, manifest: Manifest) -> None:
 
     A file that the manifest lists already keeps its checksum, so a bad copy of it is refused.
     """
-    paths = sorted([*folder.glob("*.safetensors"), *folder.glob(f"{STAND_IN}/*")])
-    names = [path.relative_to(folder).as_posix() for path in paths]
+    paths = sorted([*folder.glob("*.safetensors"), *folder.glob(f"{STAND_IN}/**/*")])
+    names = [path.relative_to(folder).as_posix() for path in paths if path.is_file()]
     manifest.files = {name: manifest.files.get(name) or sha256(folder / name) for name in names}
     (folder / MANIFEST).write_text(manifest.model_dump_json(), encoding="utf-8")
     (folder / SEAL).write_text(f"{sha256(folder / MANIFEST)}  {MANIFEST}\n", encoding="utf-8")
@@ -63,7 +64,7 @@ def open_recording(
             if name.startswith(within) and sha256(_plain_file(folder, name)) != expected:
                 raise ValueError(f"{name} does not match its checksum")
         for path in settings_files(folder / STAND_IN):
-            if (name := f"{STAND_IN}/{path.name}") not in manifest.files:
+            if (name := path.relative_to(folder).as_posix()) not in manifest.files:
                 raise ValueError(f"{name} was added to it")
     except OSError as error:
         reason = f"{error.filename}: {error.strerror}"
@@ -92,8 +93,8 @@ def _require_readable_version(folder: Path, data: bytes) -> None:
 
 
 def _plain_file(folder: Path, name: str) -> Path:
-    leaf = name.removeprefix(f"{STAND_IN}/")
-    if "/" in leaf or "\\" in leaf or ":" in leaf:
+    top, *inner = name.split("/")
+    if (inner and top != STAND_IN) or ".." in inner or "\\" in name or ":" in name:
         raise ValueError(f"it lists {name}, which is outside it")
     if not (folder / name).is_file():
         raise ValueError(f"{name} is missing")
