@@ -4,8 +4,7 @@ import difflib
 import os
 import re
 import tomllib
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from quantcheck._files import DEEPEST, MB, read_text, require_shallow
 from quantcheck._options.declared import CompareOptions, Governed, Reported
 from quantcheck._options.flags import EngineFlags
 from quantcheck._options.gate import gate_of
+from quantcheck._options.masking import MASK
 from quantcheck._options.option import options_of, stated
 from quantcheck._options.presets import preset_named
 from quantcheck._wording import did_you_mean
@@ -25,6 +25,11 @@ _OWN_FILE, _SHARED_FILE = "quantcheck.toml", "pyproject.toml"
 # tomllib's memory grows with the square of a dotted key's length.
 _KEY_PART = r"""[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
 _DEEP_KEY = re.compile(rf"(?:^|[\[{{,])(?:{_KEY_PART}\.){{{DEEPEST}}}", re.MULTILINE)
+# An error quotes a key or a value only if it is too plain to be a secret.
+_PLAIN_KEY = re.compile(r"[A-Za-z]{1,14}\d{0,2}([-_ ][A-Za-z]{1,14}\d{0,2}){0,4}")
+_PLAIN_VALUE = re.compile(r"[\w. -]{0,12}")
+_PASTED = ("engine_args", "ref_args")
+_QUOTED_BY_TOMLLIB = re.compile(r"""(?:\(|(?<=key ))['"].*(?= (?:twice )?\(at )""")
 # `owner/name:subset@revision`, unless it ends as a prompts file does.
 _DATASET_ID = re.compile(
     r"(?!.*\.(txt|jsonl?|[ct]sv|parquet)$)(?P<repo>\w[\w.-]*/\w[\w.-]*)([:@]\S+)?", re.IGNORECASE
@@ -35,7 +40,9 @@ _DATASET_ID = re.compile(
 class Policy:
     path: Path | None = None
     # By their Python keywords.
-    values: dict[str, Any] = field(default_factory=dict)
+    values: dict[str, Any] = field(default_factory=dict, repr=False)
+    # Its path as reports give it: as the user named it, or from the working folder.
+    name: str | None = field(default=None, compare=False)
 
     def under(self, given: Governed) -> dict[str, Any]:
         """The options of one command: the caller's, else the file's. Waivers add up."""
@@ -54,15 +61,16 @@ class Policy:
 
 
 def load_policy(config: str | os.PathLike[str] | None) -> Policy:
-    """The policy in this file, else the nearest one from the working folder upwards, else none."""
-    path = find_policy(Path.cwd()) if config is None else Path(config).expanduser().absolute()
-    if path is None:
+    """The policy in this file. There is none in None or /dev/null."""
+    config = find_policy(Path.cwd()) if config is None else config
+    if config is None or os.fspath(config) == os.devnull:
         return Policy()
+    path = Path(config).expanduser().absolute()
     table = _table(path)
     if table is None:
         raise QuantcheckError(f"{path} has no [tool.quantcheck] table.")
     try:
-        return _policy(table, path)
+        return replace(_policy(table, path), name=os.fspath(config))
     except QuantcheckError as error:
         raise QuantcheckError(f"{path}: {error}") from None
 
@@ -79,10 +87,7 @@ def find_policy(start: Path) -> Path | None:
     return None
 
 
-def require_users_own(
-    policy: Path, models: Iterable[str | os.PathLike[str] | None], option: str
-) -> None:
-    """A policy can waive findings and trust code, so a checkpoint does not get to bring one."""
+def require_users_own(policy: Path, models: list[str], option: str) -> None:
     named = (os.path.expanduser(it) for it in models if it and "\0" not in os.fspath(it))
     if os.path.realpath(policy.parent) in map(os.path.realpath, named):
         raise QuantcheckError(
@@ -100,7 +105,10 @@ def _table(path: Path) -> dict[str, Any] | None:
     except (ValueError, RecursionError) as error:
         if is_shared and "quantcheck" not in text.lower():
             return None
-        reason = f"it is nested over {DEEPEST} deep" if type(error) is RecursionError else error
+        # tomllib quotes a key that is declared twice, and a pasted secret may have become one.
+        reason = _QUOTED_BY_TOMLLIB.sub(MASK, str(error))
+        if type(error) is RecursionError:
+            reason = f"it is nested over {DEEPEST} deep"
         raise QuantcheckError(f"{path} is not TOML: {reason}.{_toml_advice(text)}") from None
     tools = document["tool"] if isinstance(document.get("tool"), dict) else {}
     if "quantcheck" in tools:
@@ -132,10 +140,12 @@ def _toml_advice(text: str) -> str:
 def _policy(table: dict[str, Any], path: Path) -> Policy:
     spelled: dict[str, str] = {}
     for key, value in table.items():
-        require_shallow(value, key)
+        require_shallow(value, _quoted_key(key))
     for key in table:
         if (first := spelled.setdefault(_field(key), key)) != key:
-            raise QuantcheckError(f"{first} and {key} are the same key. Keep one of them.")
+            raise QuantcheckError(
+                f"{_quoted_key(first)} and {_quoted_key(key)} are the same key. Keep one of them."
+            )
     values = {name: table[key] for name, key in spelled.items()}
     _require_readable(values.pop("format_version", FORMAT_VERSION))
     if unknown := [name for name in values if name not in KEYS]:
@@ -143,9 +153,9 @@ def _policy(table: dict[str, Any], path: Path) -> Policy:
         hint = (
             did_you_mean(unknown[0].replace("_", "-"), keys) or f" The keys are {', '.join(keys)}."
         )
-        raise QuantcheckError(f"unknown key {spelled[unknown[0]]}.{hint}")
+        raise QuantcheckError(f"unknown key {_quoted_key(spelled[unknown[0]])}.{hint}")
     values = {
-        it: KEYS[it].checked(value, f"{spelled[it]} = {value!r}") for it, value in values.items()
+        it: KEYS[it].checked(value, _quoted(spelled[it], value)) for it, value in values.items()
     }
     policy = Policy(path, values | _paths_beside(values, path.parent))
     # What the options would refuse later is refused here, where the message can name the file.
@@ -155,9 +165,19 @@ def _policy(table: dict[str, Any], path: Path) -> Policy:
     return policy
 
 
+def _quoted_key(key: str) -> str:
+    return key if _PLAIN_KEY.fullmatch(key) else MASK
+
+
+def _quoted(key: str, value: Any) -> str:
+    """A known key for an error, with its value if that is a number or a short word."""
+    is_plain = isinstance(value, int | float | str) and _PLAIN_VALUE.fullmatch(str(value))
+    return f"{key} = {value!r}" if is_plain and _field(key) not in _PASTED else key
+
+
 def _require_readable(version: Any) -> None:
     if not str(version).removesuffix(".0").isdecimal() or float(version) < 1:
-        raise QuantcheckError(f"format_version = {version!r}: write {FORMAT_VERSION}.")
+        raise QuantcheckError(f"{_quoted('format_version', version)}: write {FORMAT_VERSION}.")
     if float(version) > FORMAT_VERSION:
         raise QuantcheckError(
             f"it has format_version {version}, and this release reads {FORMAT_VERSION}. "

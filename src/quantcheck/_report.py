@@ -18,6 +18,7 @@ from quantcheck._options.declared import Governed, JudgeOptions, Outputs, PathLi
 from quantcheck._options.option import stated
 from quantcheck._outputs import require_safe_outputs, write_output
 from quantcheck._policy import Policy, load_policy
+from quantcheck._preflight.policy import found_policy
 from quantcheck._render import candidates, passages, views
 from quantcheck._render.card import model_card
 from quantcheck._render.markdown import report_markdown
@@ -148,14 +149,21 @@ class Report:
         """This report under other budgets, waivers, `strict` or `baseline`. No engine runs.
 
         The keywords are the options of `quantcheck judge`. One that is left out comes from the
-        policy file, and then from this report's own gate, unless `fresh=True`. Waivers add up.
+        policy that `config` names, and then from this report's own gate. Waivers add up.
+        `fresh=True` forgets that gate, and then the nearest policy applies, as in a run.
         """
-        given, policy = JudgeOptions(**options), load_policy(options.get("config"))
-        values = policy.under(given)
-        require_safe_outputs(outputs_of(given), inputs_of(replace(given, **values), policy))
-        return saved(
-            rejudged(self._results, given, values, load_baseline(values.get("baseline"))), given
-        )
+        given, found = JudgeOptions(**options), Policy()
+        if given.config is None:
+            models = (self.run.quantized, self.run.reference)
+            found = found_policy(Path.cwd(), [model.source for model in models if model])
+        policy, unapplied = load_policy(given.config or os.devnull), found
+        if given.fresh and given.config is None:
+            policy, unapplied = found, Policy()
+        chosen = replace(given, **policy.under(given))
+        inputs = [*inputs_of(chosen, policy), ("the policy", found.path)]
+        require_safe_outputs(outputs_of(given), inputs)
+        baseline = load_baseline(chosen.baseline)
+        return saved(rejudged(self._results, given, policy, unapplied, baseline), given)
 
     def assert_ok(self) -> None:
         """Raise AssertionError, with the report as its message, if the exit code is not 0."""

@@ -57,7 +57,10 @@ def saved(tmp_path, monkeypatch):
 @given(st.sampled_from(NAMES), gates, gates)
 def test_it_gives_the_report_that_the_run_would_have(name, first, second):
     again = report_of(name, **first).judged(fresh=True, config=os.devnull, **second)
-    assert again.to_dict() == report_of(name, **second).to_dict()
+    data, before = again.to_dict(), gate_of(first).values()
+    assert data["run"]["original_gate"] == (None if before == again.run.gate else before)
+    data["run"]["original_gate"] = None
+    assert data == report_of(name, **second).to_dict()
 
 
 def test_the_command_exits_with_the_new_verdict(command, saved):
@@ -71,14 +74,54 @@ def test_the_command_exits_with_the_new_verdict(command, saved):
     assert command("show", "again.json")[0] == 0
 
 
-def test_the_reports_own_gate_stays_unless_it_is_replaced_or_forgotten(saved, tmp_path):
+def test_the_reports_own_gate_stays_unless_it_is_replaced_or_forgotten(saved):
     report = quantcheck.load_report(saved(INT8, max_kl=0.01, allow=["repetition"]))
     kept = report.judged(allow="never-stops")
     assert (kept.verdict, kept.run.allow) == ("fail", ["repetition", "never-stops"])
     assert report.judged(max_kl=0.1).verdict == "pass"
     assert (report.judged(fresh=True).verdict, report.judged(fresh=True).run.gate) == ("pass", {})
+
+
+@pytest.mark.parametrize("found", ["max-kl = 0.2", 'allow = "kl-over-budget"', "max-kl = 0.001"])
+def test_a_policy_that_is_only_found_leaves_the_reports_gate(command, saved, tmp_path, found):
+    path = saved(INT8, max_kl=0.01)
+    (tmp_path / "quantcheck.toml").write_text(found)
+    code, printed = command("judge", path, "--json", "again.json")
+    run = quantcheck.load_report("again.json").run
+    assert (code, run.gate, run.policy, run.original_gate) == (1, {"max_kl": 0.01}, None, None)
+    assert "Not applied: quantcheck.toml, which --config did not name" in printed
+
+
+@pytest.mark.parametrize(
+    ("words", "policy"),
+    [
+        (["--max-kl", "0.2"], None),
+        (["--config", "quantcheck.toml"], "quantcheck.toml"),
+        (["--fresh"], "quantcheck.toml"),
+    ],
+)
+def test_a_changed_gate_is_said_with_the_verdict(command, saved, tmp_path, words, policy):
+    path = saved(INT8, max_kl=0.01)
     (tmp_path / "quantcheck.toml").write_text("max-kl = 0.2")
-    assert (report.judged().run.max_kl, report.verdict) == (0.2, "fail")
+    code, printed = command("judge", path, *words, "--json", "again.json")
+    assert code == 0
+    assert "Budgets: --max-kl 0.2 · Gate changed: the run had --max-kl 0.01" in printed
+    again = quantcheck.load_report("again.json")
+    assert (again.run.policy, again.run.unapplied_policy) == (policy, None)
+    assert again.judged(max_kl=0.3).run.original_gate == {"max_kl": 0.01}
+    assert again.judged(max_kl=0.01).run.original_gate is None
+
+
+@pytest.mark.parametrize("budget", ["max_kl", "max_kl_p99", "min_top1", "max_perplexity_ratio"])
+def test_a_budget_with_no_figure_is_no_pass(budget):
+    evidence = thawed(INT8)
+    evidence.measured.scores = []
+    waivers = ["logits", "self-check", "decode", "coverage"]
+    assert report_of(evidence, allow=waivers).verdict == "pass"
+    held = report_of(evidence, allow=waivers, **{budget: 0.5})
+    assert (held.verdict, held.checks[-1].name) == ("inconclusive", "budgets")
+    assert held.judged(config=os.devnull).checks == held.checks
+    assert held.judged(fresh=True, config=os.devnull, allow=waivers).verdict == "pass"
 
 
 def test_a_baseline_can_be_brought_later_and_its_finding_then_stays(saved, tmp_path):
@@ -139,11 +182,17 @@ def test_every_rendering_has_the_coverage(tmp_path):
         ({}, ["--", "-tp", "2"], "runs no engine"),
         ({}, ["--baseline", RELEASED], "had other weights"),
         ({"command": "smoke"}, ["--max-kl", "1"], "--max-kl needs a report from `compare`"),
+        (
+            {"command": "lint"},
+            ["--config", "gate.toml"],
+            "--max-kl, from gate.toml, needs a report",
+        ),
         ({"gate": {"max_latency": 1}}, [], "--max-latency, which this release does not have"),
     ],
 )
 def test_what_cannot_be_judged_is_refused(command, saved, tmp_path, changes, words, said):
     path = tmp_path / saved(INT8)
+    (tmp_path / "gate.toml").write_text("max-kl = 1")
     data = json.loads(path.read_text())
     (data["run"] if "gate" in changes else data).update(changes)
     path.write_text(json.dumps(data))

@@ -4,16 +4,19 @@ from contextlib import suppress
 from typing import Any
 
 from quantcheck._diagnosis import budgets, findings
+from quantcheck._diagnosis.advice import advised
 from quantcheck._diagnosis.causes import cause_of
 from quantcheck._options.declared import Budgets
 from quantcheck._options.gate import Gate
-from quantcheck._options.option import flag, options_of, spelled
+from quantcheck._options.option import flag, options_of, spelled, stated
 from quantcheck._schema.codes import CODES, ENGINE_CHECKS
 from quantcheck._schema.problems import Problem
 from quantcheck._schema.report import Check, Finding, Results, Run, Verdict
 
 _SEVERITY_ORDER = ("fail", "warn", "info")
 _BUDGET_CODES = {name for name, code in CODES.items() if code.shows_in == "budget"}
+# It is listed only when it is skipped, and has no waiver.
+_BUDGETS_CHECK = "budgets"
 _VALUED_FLAGS = {flag(name): name for name in (*options_of(Budgets), "allow")}
 
 
@@ -33,15 +36,15 @@ def under_gate(results: Results, gate: Gate, baseline: Results | None) -> Result
         )
         for it in (found[n] for n in kept)
     ]
-    found = [
-        it.model_copy(update={"repair": findings.repair_command(it, results.run, gate.max_kl)})
-        for it in found
-    ]
     checks = [
-        it.model_copy(update={"allowed": _is_waived(it, results, gate)}) for it in results.checks
+        it.model_copy(update={"allowed": _is_waived(it, results, gate)})
+        for it in results.checks
+        if it.name != _BUDGETS_CHECK
     ]
+    if _verdict(found, checks) in ("pass", "warn"):
+        checks += _unjudged_budgets(results, gate)
     judged = {"findings": found, "checks": checks, "run": _with_gate(results.run, gate)}
-    return results.model_copy(update=judged | {"verdict": _verdict(found, checks)})
+    return advised(results.model_copy(update=judged | {"verdict": _verdict(found, checks)}), gate)
 
 
 def stored_gate(run: Run) -> dict[str, Any]:
@@ -87,6 +90,14 @@ def _budget_findings(results: Results, gate: Gate, baseline: Results | None) -> 
         return findings.under(problem, results.findings[defects[edge.cause]], defects[edge.cause])
 
     return list(map(finding, broken))
+
+
+def _unjudged_budgets(results: Results, gate: Gate) -> list[Check]:
+    """A budget with no figure has not been met, even if the check that gives one is waived."""
+    if results.logits or not (unjudged := stated(gate, Budgets)):
+        return []
+    reason = f"no token was scored, so nothing was held to {', '.join(map(flag, unjudged))}"
+    return [Check(name=_BUDGETS_CHECK, status="skipped", reason=reason)]
 
 
 def _is_allowed(finding: Finding, found: list[Finding], gate: Gate) -> bool:

@@ -9,7 +9,8 @@ import pytest
 
 import quantcheck
 from quantcheck import QuantcheckError, Report
-from quantcheck._policy import find_policy, load_policy, require_users_own
+from quantcheck._policy import Policy, load_policy
+from quantcheck._preflight.policy import found_policy, require_no_code
 from quantcheck._pytest_plugin import publishing
 from quantcheck._pytest_plugin.once import run_once
 from quantcheck._render.text import printable
@@ -50,9 +51,13 @@ class QuantCheck:
     def _run(self, command: str, models: list[Source], options: dict[str, Any]) -> Report:
         __tracebackhide__ = True
         named = [*models, options.get("reference")]
-        if config := options.get("config") or _policy_file(self._item, named):
-            options["config"] = config
-        policy = load_policy(config)
+        if config := options.get("config"):
+            policy = load_policy(config)
+        else:
+            policy = _projects_policy(self._item, named)
+            # The check below takes it for one that was named.
+            require_no_code(policy, options.get("trust_remote_code"), "config=")
+            options["config"] = policy.name or os.devnull
         number = len(self._reports) + 1
         baseline = options.get("baseline") or policy.values.get("baseline")
         files = publishing.report_files(self._item, number, baseline)
@@ -69,17 +74,14 @@ class QuantCheck:
         return report
 
 
-def _policy_file(item: pytest.Item, models: list[Source | None]) -> Source | None:
-    """The project's, wherever a test has changed directory to."""
+def _projects_policy(item: pytest.Item, models: list[Source | None]) -> Policy:
+    """The project's policy, wherever a test has changed directory to."""
     # pytest takes the folder in `--quantcheck-quant FOLDER` for a test path when it chooses its
     # rootdir, which may then lie above the project, or beside it.
     root = item.config.rootpath
-    found = find_policy(root) if item.path.is_relative_to(root) else None
-    found = found or find_policy(item.config.invocation_params.dir)
-    if found is None:
-        return os.devnull if find_policy(Path.cwd()) else None
-    require_users_own(found, models, "config=")
-    return found
+    if item.path.is_relative_to(root) and (found := found_policy(root, models, "config=")).path:
+        return found
+    return found_policy(item.config.invocation_params.dir, models, "config=")
 
 
 def _engine(wanted: str | None) -> str:

@@ -10,6 +10,7 @@ import pytest
 from quantcheck import Report
 from quantcheck._errors import trying_to
 from quantcheck._outputs import require_safe_outputs
+from quantcheck._render.gate import gate_parts
 from quantcheck._render.text import number, printable
 
 _SUFFIXES = {"json": ".json", "html": ".html", "markdown": ".md"}
@@ -30,15 +31,19 @@ def properties(report: Report, ordinal: int) -> list[tuple[str, object]]:
     serious = (it.code for it in report.findings if it.severity != "info" and not it.allowed)
     codes = " ".join(dict.fromkeys(serious))
     kl = f"KL {number(report.logits.kl_mean)}" if report.logits else None
+    gate = [f"{label}: {said}" for label, said in gate_parts(run).items()]
     values = {
         "verdict": report.verdict,
         "reference": run.reference and run.reference.source,
         "quantized": run.quantized.source,
         "engine": run.engine,
+        "policy": run.policy,
         "first_divergent": place and place.module,
         "findings": codes or None,
         **{name: getattr(report.logits, name, None) for name in _FIGURES},
-        "summary": "  ".join(filter(None, (report.verdict, run.quantized.source, kl, codes))),
+        "summary": "  ".join(
+            filter(None, (report.verdict, run.quantized.source, kl, codes, *gate))
+        ),
     }
     prefix = "quantcheck" if ordinal == 1 else f"quantcheck.{ordinal}"
     return [

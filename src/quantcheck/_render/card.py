@@ -1,11 +1,13 @@
 """A short section for a model card. It has no local path, no prompt and no advice."""
 
 import hashlib
+import itertools
 import os
 import re
 import shlex
 
 from quantcheck._render import summary
+from quantcheck._render.gate import gate_parts
 from quantcheck._render.markdown import code, prose, value
 from quantcheck._render.text import counted, number, percent, shortened, size
 from quantcheck._schema.report import Logits, Model, Results
@@ -27,6 +29,7 @@ def model_card(results: Results) -> str:
         "Tensors": prose(summary.coverage(results)),
         "Not tested": prose(", ".join(_untested(results))),
         "Findings": ", ".join(_findings(results)),
+        **{label: code(said) for label, said in gate_parts(run, os.path.basename).items()},
     }
     lines = [
         "## Quantization check",
@@ -43,13 +46,21 @@ def model_card(results: Results) -> str:
         ),
     ]
     if run.engine != "server" and results.command != "record":
-        flags = (
-            _PATH.sub(lambda it: os.path.basename(it[0]) or "PATH", it)
-            for it in run.quantized.flags
-        )
-        model = run.quantized.source if run.quantized.revision else "MODEL"
-        lines += ["", f"Serve it with {code(shlex.join(['vllm', 'serve', model, *flags]))}."]
+        lines += ["", f"Serve it with {code(shlex.join(_serve_command(run.quantized)))}."]
     return "\n".join(lines) + "\n"
+
+
+def _serve_command(model: Model) -> list[str]:
+    """The variables and flags that were checked, with no local path."""
+    words = [
+        _PATH.sub(lambda path: os.path.basename(path[0]) or "PATH", word) for word in model.flags
+    ]
+    variables = list(itertools.takewhile(lambda word: not word.startswith("-"), words))
+    flags = words[len(variables) :]
+    repo, _, revision = model.source.partition("@") if model.revision else ("MODEL", "", "")
+    if revision and not any(flag.partition("=")[0] == "--revision" for flag in flags):
+        flags = ["--revision", revision, *flags]
+    return [*variables, "vllm", "serve", repo, *flags]
 
 
 def _name(model: Model, otherwise: str) -> str:

@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable
 
 from quantcheck._render import repairs, summary, tables
+from quantcheck._render.gate import gate_parts
 from quantcheck._render.tables import Table
 from quantcheck._render.text import counted, printable, shortened
 from quantcheck._schema.report import Finding, Results
@@ -48,6 +49,8 @@ def opening(results: Results) -> list[str]:
         f"## quantcheck: {results.verdict.upper()}",
         f"{code(run.quantized.source)}{against}. {summary.meaning(results)}",
     ]
+    gate = gate_parts(run).items()
+    blocks.append(" · ".join(f"**{label}:** {code(said)}" for label, said in gate))
     if place := results.first_divergent:
         layer = "" if place.layer is None else f"layer {place.layer}, "
         blocks.append(f"**First divergent:** {layer}{code(place.module)}")

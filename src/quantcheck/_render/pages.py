@@ -11,6 +11,7 @@ from markupsafe import Markup
 from quantcheck import _render
 from quantcheck._render import passages, repairs, summary, tables, text
 from quantcheck._render.candidates import Candidate, coverage, overview, own_errors
+from quantcheck._render.gate import gate_parts
 from quantcheck._schema.report import Results
 
 
@@ -56,7 +57,7 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    helpers = (passages, repairs, summary, tables, text, overview, coverage, own_errors)
+    helpers = (passages, repairs, summary, tables, text, overview, coverage, own_errors, gate_parts)
     environment.globals |= {it.__name__.rpartition(".")[2]: it for it in helpers}
     environment.filters["figure_json"] = _figure_json
     return environment

@@ -8,6 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from quantcheck._render import chart, summary, views
+from quantcheck._render.gate import gate_parts
 from quantcheck._render.repairs import ignore_lists, repair_tables
 from quantcheck._render.summary import coverage, is_on_its_own_text, relation, unseen
 from quantcheck._render.text import number, printable, shortened
@@ -68,8 +69,12 @@ def _headline(results: Results, width: int) -> Text:
         )
     if limit := unseen(results):
         rest.append(Text(f"({limit})", "dim"))
-    fits = Text(" ").join([line, *rest]).cell_len <= width
-    line = Text(" " if fits else "\n" + " " * indent).join([line, *rest])
+    if gate := gate_parts(run):
+        parts = (Text.assemble((f"{label}: ", "bold"), printable(gate[label])) for label in gate)
+        rest.append(Text(" · ").join(parts))
+    for part in rest:
+        fits = line.split()[-1].cell_len + 1 + part.cell_len <= width
+        line = Text.assemble(line, " " if fits else "\n" + " " * indent, part)
     if place := results.first_divergent:
         layer = "" if place.layer is None else f"layer {place.layer}, "
         line.append("\nFirst divergent: ").append(printable(f"{layer}{place.module}"), "bold")

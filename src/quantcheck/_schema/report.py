@@ -351,6 +351,12 @@ class Run(_Entry):
     allow: list[str] = []
     # Those three and every other option of the gate that was set, by their Python keywords.
     gate: Facts | None = None
+    # The policy file that was applied.
+    policy: str | None = None
+    # From `judge`: the run's own gate, if this one differs.
+    original_gate: Facts | None = None
+    # From `judge`: a policy that was found and would have changed the gate, but was not named.
+    unapplied_policy: str | None = None
     seconds: float = 0.0
     # The words of a command that repeats the run.
     command: list[str] = []
@@ -366,6 +372,8 @@ class Results(_Entry):
     verdict: Verdict
     first_divergent: Location | None = None
     findings: list[Finding] = []
+    # The `loss-sources` note. It is among the findings only where the loss calls for advice.
+    loss_sources: Finding | None = None
     logits: Logits | None = None
     layers: list[Layer] = []
     ends: list[End] = []
