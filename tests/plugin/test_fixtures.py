@@ -148,7 +148,8 @@ def test_names_stay_text_in_the_terminal_and_in_junit(session):
 def test_every_report_is_in_the_properties_and_the_summary(session):
     printed, cases = session
     assert cases["test_changed"].properties["quantcheck.2.findings"] == "damaged-file"
-    assert "fail  out/model-w4a16  damaged-file  (test_models.py::test_equal)" in printed
+    gate = "Policy: quantcheck.toml  Budgets: --max-kl 0.25"
+    assert f"fail  out/model-w4a16  damaged-file  {gate}  (test_models.py::test_equal)" in printed
 
 
 def test_figures_are_properties():
