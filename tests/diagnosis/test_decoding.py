@@ -5,13 +5,17 @@ import pytest
 
 from quantcheck._diagnosis.decoding import decode_problems
 from quantcheck._schema.measurements import DecodeRun
+from tests.diagnosis.saved import INT8, judged
+from zoo.frozen import thawed
 
 STEPS = list(range(1, 97)) * 3
 PREFILL = np.random.default_rng(0).exponential(0.3, len(STEPS))
 
 
 def findings(*runs):
-    return decode_problems(SimpleNamespace(measured=SimpleNamespace(decode=runs), compiled=[]))
+    return decode_problems(
+        SimpleNamespace(measured=SimpleNamespace(decode=runs[:1]), compiled=runs[1:], manifest=None)
+    )
 
 
 def eager(kl):
@@ -34,3 +38,28 @@ def test_a_fault_only_under_compilation_advises_eager_mode():
     compiled = DecodeRun(batch=3, steps=STEPS, kl=list(PREFILL + 3), compiled=True)
     (found,) = findings(eager(PREFILL), compiled)
     assert "--enforce-eager" in found.fix
+
+
+def with_decoding(quantized_kl, reference_kl, **reference_engine):
+    evidence = thawed(INT8)
+    evidence.manifest.engine = evidence.manifest.engine.model_copy(update=reference_engine)
+    evidence.measured.decode = [eager(PREFILL + quantized_kl)]
+    evidence.manifest.decode = [eager(PREFILL + reference_kl)]
+    return judged(evidence, max_kl=0.1)
+
+
+@pytest.mark.parametrize(
+    ("quantized_kl", "reference_kl", "reference_engine", "verdict"),
+    [
+        (3, 0, {}, "fail"),
+        (3, 3, {}, "inconclusive"),
+        (0, 3, {}, "inconclusive"),
+        (3, 3, {"device": "Another"}, "inconclusive"),
+        (0, 3, {"device": "Another"}, "pass"),
+        (3, 3, {"name": "transformers"}, "fail"),
+    ],
+)
+def test_decoding_is_judged_only_where_the_reference_passes_it(
+    quantized_kl, reference_kl, reference_engine, verdict
+):
+    assert with_decoding(quantized_kl, reference_kl, **reference_engine)["verdict"] == verdict

@@ -19,6 +19,7 @@ PROBE_ROWS = 16
 _EXPERTS_AT_ONCE = 16
 # A router logit this far from 0 saturates a softmax or a sigmoid.
 _DECISIVE = 30.0
+_Steps = dict[str, list[tuple[Tensor, Tensor]]]
 
 
 def expert_count(config: Any) -> int:
@@ -32,31 +33,44 @@ def experts_per_token(config: Any) -> int:
 
 
 class RoutingTap:
-    """Choices stay on the device until they are read, so watching costs no sync."""
+    """The experts that each token is sent to, after any bias or grouping that the router applies.
+
+    Choices stay on the device until they are read, so watching costs no sync.
+    """
 
     def __init__(self, sweep: Sweep, anatomy: Anatomy) -> None:
         self._sweep = sweep
         # By the mixture's site, for each step: its tokens, and their experts.
-        self._steps: dict[str, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+        self._sent: _Steps = defaultdict(list)
+        # The same from the router's output, for experts that are given dense weights.
+        self._routed: _Steps = defaultdict(list)
         for site, mixture in anatomy.mixtures.items():
+            experts = mixture.module if mixture.is_bare else mixture.module.get_submodule("experts")
+            note = sweep.guarded(TAP, partial(self._note, self._sent[site]))
+            sweep.keep(sweep.host.at_choices(experts, note))
             if mixture.router is not None:
-                sweep.after(TAP, mixture.router, partial(self._note, site))
+                sweep.after(TAP, mixture.router, partial(self._note_router, site))
 
     def choices(self) -> dict[str, Tensor]:
         """Each token's experts [T, k], by the mixture's site."""
         found = {}
-        for site, steps in self._steps.items():
-            tokens, chosen = (torch.cat(parts).cpu() for parts in zip(*steps, strict=True))
-            found[site] = chosen.new_zeros(self._sweep.size, chosen.shape[1])
-            found[site][tokens] = chosen
+        for site, sent in self._sent.items():
+            if steps := sent or self._routed[site]:
+                tokens, chosen = (torch.cat(parts).cpu() for parts in zip(*steps, strict=True))
+                found[site] = chosen.new_zeros(self._sweep.size, chosen.shape[1])
+                found[site][tokens] = chosen
         return found
 
-    def _note(self, site: str, values: list[Any]) -> None:
-        config, tokens = self._sweep.host.config, self._sweep.tokens
+    def _note(self, steps: list[tuple[Tensor, Tensor]], chosen: Tensor) -> None:
+        tokens, chosen = self._sweep.tokens, chosen.reshape(-1, chosen.shape[-1])
+        steps.append((tokens, chosen[: len(tokens)].to(torch.long, copy=True)))
+
+    def _note_router(self, site: str, values: list[Any]) -> None:
+        config = self._sweep.host.config
         indices = [it for it in values if isinstance(it, Tensor) and not it.is_floating_point()]
         logits = self._sweep.per_token(values, expert_count(config))
         chosen = indices[0] if indices else logits[0].topk(experts_per_token(config)).indices
-        self._steps[site].append((tokens, chosen[: len(tokens)].to(torch.long, copy=True)))
+        self._note(self._routed[site], chosen)
 
 
 def expert_answers(host: Host, mixture: Mixture, rows: Tensor, sketch: Tensor) -> Tensor:

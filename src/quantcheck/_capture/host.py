@@ -82,6 +82,11 @@ class Host(Protocol):
     ) -> AbstractContextManager[Any]:
         """Hand a router's logits to `action`, which may change them, before it chooses."""
 
+    def at_choices(
+        self, experts: nn.Module, action: Callable[[Tensor], None]
+    ) -> AbstractContextManager[Any]:
+        """Hand `action` the experts [T, k] that each token is sent to, where the engine says."""
+
     def embed(self, token_ids: Tensor) -> Tensor:
         """Embeddings [T, H]."""
 
@@ -102,6 +107,9 @@ class Host(Protocol):
 
     def as_step_input(self, rows: Tensor) -> Tensor:
         """Rows [T, H] in the shape that the model's blocks take."""
+
+    def native_kernels(self) -> AbstractContextManager[Any]:
+        """Run the engine's own kernels for a while, where exact sums were put in their place."""
 
     def kernels(self) -> tuple[list[str], list[str]]:
         """The kernels in use, and which of them are stand-ins."""

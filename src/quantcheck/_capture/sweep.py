@@ -64,6 +64,10 @@ class Sweep:
 
         self.keep(module.register_forward_hook(hook))
 
+    def guarded(self, tap: str, action: Callable[[Tensor], None]) -> Callable[[Tensor], None]:
+        """`action`, for a hook that the host attaches."""
+        return lambda value: self._guarded(tap, lambda: action(value))
+
     def per_token(self, values: list[Any], width: int | None = None) -> list[Tensor]:
         """Of these values, those with a row of floats for each token, as views [T, width]."""
         tokens, padded = _STEP.get()

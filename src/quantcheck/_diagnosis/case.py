@@ -53,7 +53,8 @@ class Case:
     @property
     def at_load(self) -> Scheme | None:
         """What the engine makes of files that are not quantized, if it quantizes them."""
-        method = self.measured.engine.quantization
+        info = self.measured.engine
+        method = None if info.quantized_modules == 0 else info.quantization
         return AT_LOAD.get(method, UNKNOWN) if method and self.inventory.scheme is None else None
 
     @property

@@ -10,8 +10,8 @@ from quantcheck._schema.problems import Problem
 
 
 def decode_problems(case: Case) -> list[Problem]:
-    runs = [*case.measured.decode, *case.compiled]
-    eager = {run.batch: run for run in runs if not run.compiled}
+    eager = {run.batch: run for run in case.measured.decode}
+    runs = [*(() if engines_fault(case) else case.measured.decode), *case.compiled]
     diverging = []
     for run in runs:
         # A compiled run is held against the same steps in eager mode.
@@ -44,11 +44,33 @@ def decode_problems(case: Case) -> list[Problem]:
     ]
 
 
+def engines_fault(case: Case) -> str | None:
+    """Why QUANT's decoding can't be judged, if the reference's own fails the same check.
+
+    A recording from another release or device counts only where QUANT fails too.
+    """
+    if case.manifest is None or not (failed := _failing(case.manifest.decode)):
+        return None
+    theirs, ours = case.manifest.engine, case.measured.engine
+    is_same_build = (theirs.version, theirs.device) == (ours.version, ours.device)
+    if theirs.name != ours.name or not (is_same_build or _failing(case.measured.decode)):
+        return None
+    return (
+        f"the engine is at fault: in {theirs.name} {theirs.version} on {theirs.device}, the "
+        f"reference's own cached decoding gives KL {mean(failed[0].kl):.3g} against its prefill, "
+        f"at batch {failed[0].batch}. Try another release, device or attention backend"
+    )
+
+
 def decode_kl(case: Case, prefill_kl: float) -> float | None:
     """The prefill's mean KL, plus what decoding adds on the tokens that went through both."""
-    runs = [run for run in case.measured.decode if run.kl_prefill]
+    runs = [] if engines_fault(case) else [run for run in case.measured.decode if run.kl_prefill]
     added = [a - b for run in runs for a, b in zip(run.kl, run.kl_prefill, strict=True)]
     return float(np.maximum(0.0, prefill_kl + mean(added))) if added else None
+
+
+def _failing(runs: list[DecodeRun]) -> list[DecodeRun]:
+    return [run for run in runs if _first_bad_step(run, run.kl_prefill) is not None]
 
 
 def _first_bad_step(run: DecodeRun, baseline: list[float]) -> int | None:

@@ -45,6 +45,21 @@ def engine_notices(info: EngineInfo) -> list[Problem]:
     return problems
 
 
+def kernel_loss(measured: Measurements) -> list[Problem]:
+    """What vLLM's own int8 kernel costs on this processor. The checkpoint is not judged by it."""
+    if measured.int8_kernel_kl is None:
+        return []
+    exact, native = measured.int8_kernel_kl
+    message = (
+        "This processor has no VNNI, so vLLM's int8 kernel saturates its sums. On the replayed "
+        f"tokens, mean KL is {native:.3g} in that kernel, against {exact:.3g} with exact sums. The "
+        "difference is the engine's loss, and the checkpoint is judged on exact sums."
+    )
+    fix = "Serve on a GPU or on a processor with VNNI, or quantize the weights alone."
+    figures = {"kl_exact": exact, "kl_kernel": native}
+    return [Problem("kernel-loss", message, fix, severity="info", evidence=figures)]
+
+
 def placement_notices(reference: Model | None) -> list[Problem]:
     if reference is not None and reference.engine and reference.streamed:
         message = (

@@ -22,7 +22,12 @@ def read(evidence: Evidence) -> Assessment:
         problems += loss.loss_sources(case)
     crashes, compiled = engine.compiled_pass(evidence)
     rejected, speculated, acceptance = speculation.read(evidence)
-    problems += [*crashes, *rejected, *engine.engine_notices(info)]
+    problems += [
+        *crashes,
+        *rejected,
+        *engine.engine_notices(info),
+        *engine.kernel_loss(case.measured),
+    ]
     problems += [Problem("not-checked", note, "", severity="info") for note in case.measured.notes]
     checks = diagnosis.checks | compiled | speculated
     tables = figures.tables(case, diagnosis.attribution)

@@ -6,10 +6,11 @@ from quantcheck._diagnosis import budgets, drift, figures, modules, overflow, st
 from quantcheck._diagnosis.attribution import Attribution, attribute
 from quantcheck._diagnosis.case import Case
 from quantcheck._diagnosis.checks import borne_out
-from quantcheck._diagnosis.decoding import decode_problems
+from quantcheck._diagnosis.decoding import decode_problems, engines_fault
 from quantcheck._diagnosis.layers import layer_defects
 from quantcheck._diagnosis.shares import with_loss_shares
 from quantcheck._diagnosis.side_files import side_file_defects
+from quantcheck._diagnosis.unquantized import nothing_quantized
 from quantcheck._diagnosis.unreached import unreached_defects
 from quantcheck._schema.measurements import Checks, skipped
 from quantcheck._schema.problems import Problem
@@ -36,6 +37,8 @@ def diagnose(case: Case) -> Diagnosis:
     kl_is_sane = (
         logits is not None and kl is not None and kl <= budgets.default_budget(bits, logits)[1]
     )
+    if fault := engines_fault(case):
+        checks["decode"] = skipped(fault)
     drifted, placed, notices = drift.config_drift(case), [], []
     if reason := modules.unexplained_basis(case, attribution, kl_is_sane):
         checks |= dict.fromkeys(("probes", "layers"), skipped(reason))
@@ -56,6 +59,7 @@ def diagnose(case: Case) -> Diagnosis:
     signs.sort(key=lambda it: it.severity != "fail")
     loudest = {it.code: it for it in reversed(signs)}
     problems = [
+        *nothing_quantized(case),
         *drifted,
         *sorted(placed, key=lambda it: case.order(it.sites[0])),
         *overflow.range_problems(case, placed),

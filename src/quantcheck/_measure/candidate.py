@@ -18,7 +18,7 @@ from quantcheck._measure.stored import check_stored
 from quantcheck._measure.tower import measure_tower
 from quantcheck._measure.tracing import trace_worst
 from quantcheck._prompts.encode import encode
-from quantcheck._schema.measurements import RAN, Measurements
+from quantcheck._schema.measurements import EXACT_SUMS, RAN, Measurements
 
 
 def measure_candidate(session: Session, own: Album, references: Album) -> Measurements:
@@ -57,6 +57,9 @@ def measure_candidate(session: Session, own: Album, references: Album) -> Measur
     if manifest.preset.measures_layer_effects and found.scores:
         unless_skipped(layers.measure_effects, "layers")
     unless_skipped(partial(measure_decode, prefilled=prefilled), "decode")
+    if EXACT_SUMS in session.info.emulated and found.scores:
+        with session.optional("What vLLM's own int8 kernel costs"):
+            _measure_int8_kernel(session)
     # Last, since it replaces the streams that the workers hold. It is only for the reader.
     with session.optional("The worst prompts' error by layer"):
         if "layers" not in session.skipped:
@@ -101,6 +104,13 @@ def _look(session: Session, own: Album, references: Album) -> None:
     found.ranges = session.ranges()
     measure_tower(session, references)
     session.ran("images")
+
+
+def _measure_int8_kernel(session: Session) -> None:
+    """The same tokens with exact sums, and in the kernel that a server here would run."""
+    exact, native = layers.replayed_kl(session, []), layers.replayed_kl(session, ["native_kernels"])
+    if exact is not None and native is not None:
+        session.found.int8_kernel_kl = exact, native
 
 
 def _prefill_replayed(session: Session, prefilled: layers.Prefilled) -> None:

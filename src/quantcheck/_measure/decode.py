@@ -1,5 +1,7 @@
 """The reference's tokens, forced through cached decoding."""
 
+import torch
+
 from quantcheck._engines.interface import Request
 from quantcheck._errors import UnmeasurableError
 from quantcheck._measure import logits, planning
@@ -12,17 +14,28 @@ _LONGEST_PROMPT = 48
 
 
 def measure_decode(session: Session, prefilled: Prefilled | None) -> None:
-    """At batch 1 and at an odd batch. Without `prefilled`, the model is compiled and unhooked."""
+    """QUANT's decoding. Without `prefilled`, the model is compiled and unhooked."""
+    done, check = _decode_runs(session, prefilled), "decode" if prefilled else "compiled"
+    result = RAN if done else not_applicable("no sequence is long enough to decode")
+    session.found.checks.setdefault(check, result)
+    session.found.decode = done
+
+
+def record_decode(session: Session) -> None:
+    """The reference's decoding against its own prefill, which shows what the engine alone does."""
+    tokens = sum(replayed.length for replayed in session.manifest.replayed)
+    session.manifest.decode = _decode_runs(session, Prefilled(kl=torch.zeros(tokens)))
+
+
+def _decode_runs(session: Session, prefilled: Prefilled | None) -> list[DecodeRun]:
+    """At batch 1 and at an odd batch."""
     most = session.manifest.preset.decode_steps
     plans = [(1, max(1, most // 3)), (planning.ODD_BATCH, most)]
     runs = (
         _decode(session, prefilled, batch, steps)
         for batch, steps in session.through("decoding", plans)
     )
-    done, check = [run for run in runs if run is not None], "decode" if prefilled else "compiled"
-    result = RAN if done else not_applicable("no sequence is long enough to decode")
-    session.found.checks.setdefault(check, result)
-    session.found.decode = done
+    return [run for run in runs if run is not None]
 
 
 def _decode(

@@ -1,5 +1,7 @@
 """Routing agreement, and a probe of every expert, reached by a prompt or not."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -39,7 +41,12 @@ def record_experts(session: Session, swept: Swept, reached: dict[str, set[int]])
         unreached = sorted(set(range(session.experts)) - reached.get(site, set()))
         session.manifest.mixtures.append(
             RecordedMixture(
-                site=site, norm=norm, experts=session.experts, unreached=unreached, is_weighted=True
+                site=site,
+                norm=norm,
+                experts=session.experts,
+                unreached=unreached,
+                is_weighted=True,
+                has_choices=True,
             )
         )
     session.files.write("experts", tensors)
@@ -52,14 +59,22 @@ def compare_routing(session: Session, swept: Swept) -> None:
         if mixture.site not in chosen:
             raise UnmeasurableError(f"the router of {mixture.site} could not be watched")
         shared = recorded[f"routing/{mixture.site}"][:, :, None] == chosen[mixture.site][:, None]
+        is_known = mixture.has_choices or _routes_by_top_k(session)
         session.found.routing.append(
             Routing(
                 layer=sites.layer_of(mixture.site) or 0,
                 experts=mixture.experts,
-                agreement=float(shared.any(2).float().mean()),
-                unreached=mixture.unreached,
+                agreement=float(shared.any(2).float().mean()) if is_known else math.nan,
+                unreached=mixture.unreached if is_known else [],
             )
         )
+
+
+def _routes_by_top_k(session: Session) -> bool:
+    """Whether the router takes its largest logits, with no groups and no bias to choose by."""
+    has_groups = (session.manifest.engine.settings.get("n_group") or 1) > 1
+    biases = ("correction_bias", "expert_bias")
+    return not (has_groups or any(name.endswith(biases) for name in session.checkpoint.tensors))
 
 
 def probe_experts(session: Session) -> None:

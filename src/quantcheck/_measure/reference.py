@@ -8,6 +8,7 @@ from quantcheck._errors import QuantcheckError
 from quantcheck._measure import experts, layers, logits, pictures, planning, probes, tracing
 from quantcheck._measure.albums import Album
 from quantcheck._measure.conventions import find_conventions
+from quantcheck._measure.decode import record_decode
 from quantcheck._measure.expert_files import record_profiles
 from quantcheck._measure.generation import generate
 from quantcheck._measure.session import Session
@@ -59,6 +60,9 @@ def record_reference(session: Session, album: Album) -> None:
         with session.attempt("self-check"):
             # Against itself, rounded another way, as another kernel would round it.
             manifest.kl_floor = layers.replayed_kl(session, ["jitter"])
+    if not (manifest.streamed or "decode" in session.skipped):
+        with session.attempt("decode"):
+            record_decode(session)
     if album:
         with session.attempt("images"):
             _record_pictures(session, album)

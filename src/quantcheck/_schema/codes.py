@@ -81,6 +81,7 @@ CODES = {
     "loss-sources": Code("note"),
     "basis-changed": Code("note"),
     "emulated-kernel": Code("note"),
+    "kernel-loss": Code("note"),
     "engine-notice": Code("note"),
     "not-checked": Code("note"),
     "recorded": Code("note"),

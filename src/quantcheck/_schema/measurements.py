@@ -30,6 +30,10 @@ def not_applicable(reason: str) -> CheckResult:
     return CheckResult(status="not-applicable", reason=reason)
 
 
+# In `EngineInfo.emulated`, where vLLM's own int8 kernel runs and saturates.
+EXACT_SUMS = "exact int8 sums"
+
+
 class EngineInfo(Record):
     name: str
     version: str
@@ -37,7 +41,7 @@ class EngineInfo(Record):
     dtype: str
     implementation: str
     quantization: str | None = None
-    # How many projections, expert layers and embeddings it loaded as quantized, if it can say.
+    # How many modules its ranks together loaded as quantized, if it can say.
     quantized_modules: int | None = None
     kv_cache_dtype: str = "auto"
     kernels: list[str] = []
@@ -274,6 +278,8 @@ class Measurements(Record):
     kl_effect: dict[int, float] = {}
     traces: list[Trace] = []
     decode: list[DecodeRun] = []
+    # Mean KL on the replayed sequences with exact int8 sums, and in vLLM's own kernel.
+    int8_kernel_kl: tuple[float, float] | None = None
     routing: list[Routing] = []
     speculation: Speculation | None = None
     checks: Checks = {}

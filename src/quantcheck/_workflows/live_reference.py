@@ -40,7 +40,7 @@ from quantcheck._workflows.beside import beside
 from quantcheck._workflows.settings import Settings, identity, preset_of, prompts_of
 
 # Raise this when a change to the passes makes earlier recordings hold something else.
-_METHOD = 4
+_METHOD = 5
 
 
 class LiveReference:

@@ -85,6 +85,17 @@ class TransformersHost:
 
         return wrapping(router, "forward", forward)
 
+    def at_choices(
+        self, experts: nn.Module, action: Callable[[Tensor], None]
+    ) -> AbstractContextManager[Any]:
+        def hook(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            for value in (*args, *kwargs.values()):
+                if isinstance(value, Tensor) and not value.is_floating_point():
+                    return action(value)
+            return None
+
+        return experts.register_forward_pre_hook(hook, with_kwargs=True)
+
     def embed(self, token_ids: Tensor) -> Tensor:
         rows: Tensor = self._model.get_input_embeddings()(token_ids)
         return rows
@@ -116,6 +127,9 @@ class TransformersHost:
 
     def as_step_input(self, rows: Tensor) -> Tensor:
         return rows[None]
+
+    def native_kernels(self) -> AbstractContextManager[Any]:
+        return nullcontext()
 
     def kernels(self) -> tuple[list[str], list[str]]:
         widened = self.device.type == "cpu" and widening.widens(self.dtype)

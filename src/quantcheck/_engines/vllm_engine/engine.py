@@ -66,7 +66,8 @@ class VllmEngine:
         self._batches = itertools.count()
         self._pictures = PictureFeed(self.core, launch)
         prepared = self.core.collective_rpc("quantcheck_prepare", args=(emulated_cache,))
-        self._implementation, self._cache_dtype = prepared[0]
+        self._implementation, self._cache_dtype, _ = prepared[0]
+        self._quantized_modules = sum(count for *_, count in prepared)
 
     def info(self) -> EngineInfo:
         config = self.core.vllm_config
@@ -77,6 +78,7 @@ class VllmEngine:
             dtype=str(config.model_config.dtype).removeprefix("torch."),
             implementation=self._implementation,
             quantization=config.model_config.quantization,
+            quantized_modules=self._quantized_modules,
             kv_cache_dtype=self._cache_dtype,
             notices=self._notices,
             draft_tokens=getattr(config.speculative_config, "num_speculative_tokens", 0),

@@ -3,6 +3,7 @@
 import traceback
 from typing import Any
 
+from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 from vllm.platforms import current_platform
 
 from quantcheck._capture import rpc
@@ -24,8 +25,9 @@ class WorkerExtension:
     model_runner: Any
     vllm_config: Any
 
-    def quantcheck_prepare(self, emulated_cache: str | None) -> tuple[str, str]:
-        """Gives the model's class and its cache's dtype, which a checkpoint may set only here."""
+    def quantcheck_prepare(self, emulated_cache: str | None) -> tuple[str, str, int]:
+        """What only a worker knows: the model's class, its cache's dtype, and how many of its
+        modules are quantized."""
         model = self.model_runner.get_model()
         if emulated_cache:
             emulate_cache(model, emulated_cache)
@@ -37,7 +39,7 @@ class WorkerExtension:
             self.model_runner._dummy_run(8)
         dtypes = {layer.kv_cache_dtype for layer in attention_layers(model)}
         cache = emulated_cache or max(dtypes, default=self.vllm_config.cache_config.cache_dtype)
-        return type(model).__name__, str(cache)
+        return type(model).__name__, str(cache), sum(map(_is_quantized, model.modules()))
 
     def quantcheck_call(self, name: str, arguments: bytes) -> bytes | str:
         # An exception here would leave the other ranks' replies unread.
@@ -49,3 +51,12 @@ class WorkerExtension:
         except Exception as error:
             traceback.print_exc()
             return why_unmeasured(error)
+
+
+def _is_quantized(module: Any) -> bool:
+    """Whether a module's weights are. An attention layer's method is for its KV cache."""
+    method = getattr(module, "quant_method", None)
+    # An online rotation wraps the method that it goes with.
+    method = getattr(method, "quant_method", method)
+    is_plain = isinstance(method, BaseKVCacheMethod) or "Unquantized" in type(method).__name__
+    return method is not None and not is_plain

@@ -1,7 +1,7 @@
 """A vLLM worker, as the instruments see it."""
 
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import cached_property, partial
 from itertools import accumulate, pairwise
 from typing import Any
@@ -117,6 +117,30 @@ class VllmHost:
         projections = (it for it in router.modules() if isinstance(it, LinearBase))
         return next(projections, router).register_forward_hook(hook)
 
+    def at_choices(
+        self, experts: nn.Module, action: Callable[[Tensor], None]
+    ) -> AbstractContextManager[Any]:
+        runner: Any = next((it for it in experts.modules() if hasattr(it, "routed_experts")), None)
+        if runner is None:
+            return nullcontext()
+
+        def select(select_experts: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            weights, chosen = select_experts(*args, **kwargs)
+            action(chosen)
+            return weights, chosen
+
+        def route_too(forward: Callable[..., Any], **given: Any) -> Any:
+            """A monolithic kernel routes inside itself, by the rule of the runner's router."""
+            runner.router.select_experts(
+                given["x"], given["router_logits"], input_ids=given.get("input_ids")
+            )
+            return forward(**given)
+
+        hooks = ExitStack()
+        hooks.enter_context(wrapping(runner.router, "select_experts", select))
+        hooks.enter_context(wrapping(runner.routed_experts, "forward_monolithic", route_too))
+        return hooks
+
     def embed(self, token_ids: Tensor) -> Tensor:
         return self.text_model.embed_input_ids(token_ids)  # type: ignore[operator]
 
@@ -145,6 +169,12 @@ class VllmHost:
 
     def as_step_input(self, rows: Tensor) -> Tensor:
         return rows[None] if "transformers" in type(self._model).__module__ else rows
+
+    def native_kernels(self) -> AbstractContextManager[Any]:
+        # Only a CPU can import it.
+        from quantcheck._engines.vllm_engine.int8_sums import native_kernel
+
+        return native_kernel()
 
     def kernels(self) -> tuple[list[str], list[str]]:
         methods = (getattr(module, "quant_method", None) for module in self._model.modules())

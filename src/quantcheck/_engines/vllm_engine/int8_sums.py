@@ -1,12 +1,15 @@
 """int8 products on processors that have no VNNI.
 
 There, oneDNN adds pairs of products in 16 bits, and large codes saturate. That would show as the
-checkpoint's loss. So the same codes are multiplied in float32.
+checkpoint's loss. So the same codes are multiplied in float32, except while `native_kernel`
+measures what a server on this processor would lose.
 """
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -15,6 +18,7 @@ from vllm import _custom_ops as ops
 from quantcheck._capture.widening import widened_linear
 
 _CREATE, _MULTIPLY = ops.create_onednn_scaled_mm, ops.onednn_scaled_mm
+_is_native = False
 
 
 @cache
@@ -34,13 +38,20 @@ class _Weight:
     codes: Tensor
     scales: Tensor
     n: int
+    # What oneDNN's handler is made from.
+    arguments: tuple[Any, ...]
 
 
 def _create(weight: Tensor, scales: Tensor, *rest: Any) -> Any:
     """`weight` is [K, N], stored by column."""
     if not saturates():
         return _CREATE(weight, scales, *rest)
-    return _Weight(weight.data.t(), scales.data.float().flatten(), weight.shape[1])
+    return _Weight(
+        weight.data.t(),
+        scales.data.float().flatten(),
+        weight.shape[1],
+        (weight.data, scales.data, *rest),
+    )
 
 
 def _multiply(
@@ -52,6 +63,9 @@ def _multiply(
     adjustment: Tensor | None,
     bias: Tensor | None,
 ) -> Any:
+    if _is_native and isinstance(weight, _Weight):
+        # Made for each call, so that the model is never held twice.
+        weight = _CREATE(*weight.arguments)
     if not isinstance(weight, _Weight):
         return _MULTIPLY(weight, codes, out, scales, zero_points, adjustment, bias)
     rows = codes.float() if zero_points is None else codes.float() - zero_points.reshape(-1, 1)
@@ -61,3 +75,8 @@ def _multiply(
 
 def register_exact_sums() -> None:
     ops.create_onednn_scaled_mm, ops.onednn_scaled_mm = _create, _multiply
+
+
+def native_kernel() -> AbstractContextManager[Any]:
+    """Run vLLM's own kernel for a while."""
+    return patch(f"{__name__}._is_native", True)
