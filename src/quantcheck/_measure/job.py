@@ -6,13 +6,14 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from pydantic import BaseModel
 
 from quantcheck._engines.crash import explain
-from quantcheck._engines.process import Child, run_child
+from quantcheck._engines.process import Child, Ending, run_child
 from quantcheck._errors import QuantcheckError
 from quantcheck._options.flags import EngineFlags, EngineName
 from quantcheck._options.presets import Preset
@@ -70,6 +71,12 @@ class Job(BaseModel):
         is_uncompiled = self.on_cpu and self.task != "compiled"
         return Startup(self.engine, is_uncompiled, self.flags.is_on_one_machine)
 
+    def scrubbed(self, text: str) -> str:
+        """An engine's text, without the secrets in any flags that it was given."""
+        for flags in filter(None, (self.flags, self.next_flags, self.failed_flags)):
+            text = flags.scrubbed(text)
+        return text
+
 
 class EngineFailedError(Exception):
     def __init__(self, crash: Crash) -> None:
@@ -90,19 +97,37 @@ def run_job(job: Job, logs: Path, on_progress: OnProgress) -> Measurements:
         path = Path(scratch, "job.json")
         path.write_text(job.model_dump_json(), encoding="utf-8")
         spare = waiting.taken_for(job) if (waiting := _SPARE.get()) else None
-        ending = run_child(
-            _CHILD,
-            path,
-            log,
-            one_machine=job.startup.is_on_one_machine,
-            on_progress=on_progress,
-            spare=spare,
-        )
-        if refusal := ending.last_event.get("refusal"):
-            raise QuantcheckError(refusal)
+        try:
+            ending = run_child(
+                _CHILD,
+                path,
+                log,
+                one_machine=job.startup.is_on_one_machine,
+                on_progress=on_progress,
+                spare=spare,
+            )
+        finally:
+            scrub_log(job, log)
         if not ending.last_event.get("finished"):
-            raise EngineFailedError(explain(ending, log, on_cpu=job.on_cpu))
+            raise EngineFailedError(failure(job, ending, log))
         return Measurements.model_validate_json(Path(scratch, RESULT).read_bytes())
+
+
+def failure(job: Job, ending: Ending, log: Path) -> Crash:
+    """Why a job gave no result, with no secret in it. Raises QuantcheckError for bad input."""
+    event = ending.last_event
+    event = event | {key: job.scrubbed(event[key]) for key in event.keys() & {"refusal", "crash"}}
+    if refusal := event.get("refusal"):
+        raise QuantcheckError(refusal)
+    return explain(replace(ending, last_event=event), log, on_cpu=job.on_cpu)
+
+
+def scrub_log(job: Job, log: Path) -> None:
+    """Mask the secrets that an engine has printed, once it has ended."""
+    with suppress(OSError):
+        text = log.read_text(encoding="utf-8", errors="replace")
+        if (scrubbed := job.scrubbed(text)) != text:
+            log.write_text(scrubbed, encoding="utf-8")
 
 
 @contextmanager

@@ -47,6 +47,7 @@ class Session:
     ) -> None:
         self.engine, self.tokenizer, self._send = engine, tokenizer, send
         self.checkpoint, self.context = launch.checkpoint, launch.context
+        self._scrubbed = launch.flags.scrubbed
         self.info = engine.info()
         self.found = Measurements(engine=self.info)
         # How QUANT's stream is turned against the recording's.
@@ -80,7 +81,7 @@ class Session:
         except UnmeasurableError as error:
             for name in (check, *dependents):
                 if self.found.checks.get(name, RAN) == RAN:
-                    self.found.checks[name] = skipped(str(error))
+                    self.found.checks[name] = skipped(self._scrubbed(str(error)))
 
     @contextmanager
     def optional(self, what: str) -> Iterator[None]:
@@ -94,7 +95,8 @@ class Session:
             except UnmeasurableError as error:
                 if error.is_bug:
                     raise
-                if (note := f"{what} could not be measured: {error}.") not in self.found.notes:
+                note = self._scrubbed(f"{what} could not be measured: {error}.")
+                if note not in self.found.notes:
                     self.found.notes.append(note)
 
     def ran(self, *checks: str) -> None:

@@ -14,7 +14,7 @@ def measure_speculation(
     requests = [Request(ids, preset.max_new_tokens) for ids in prompt_ids]
     (completions,) = map(session.run, session.through("speculating", [requests]))
     found = Speculation(
-        flags=list(flags.speculation),
+        flags=EngineFlags(extra=flags.speculation).shown(),
         draft_tokens=session.info.draft_tokens,
         accepted=[len(it.token_ids) - it.steps for it in completions],
         # The first step is the prefill.
