@@ -1,11 +1,16 @@
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from quantcheck._diagnosis.decoding import decode_problems
-from quantcheck._schema.measurements import DecodeRun
+from quantcheck._diagnosis.reruns import next_remedy
+from quantcheck._options.flags import EngineFlags
+from quantcheck._options.gate import Gate
+from quantcheck._schema.measurements import RAN, DecodeRun, Measurements
 from tests.diagnosis.saved import INT8, judged
+from zoo.command import finding, skipped
 from zoo.frozen import thawed
 
 STEPS = list(range(1, 97)) * 3
@@ -13,9 +18,7 @@ PREFILL = np.random.default_rng(0).exponential(0.3, len(STEPS))
 
 
 def findings(*runs):
-    return decode_problems(
-        SimpleNamespace(measured=SimpleNamespace(decode=runs[:1]), compiled=runs[1:], manifest=None)
-    )
+    return decode_problems(SimpleNamespace(measured=SimpleNamespace(decode=runs), manifest=None))
 
 
 def eager(kl):
@@ -34,10 +37,34 @@ def test_garbage_that_sets_in_late_is_found_with_its_step(garbage):
     assert found.evidence["from_step"] == 70
 
 
-def test_a_fault_only_under_compilation_advises_eager_mode():
-    compiled = DecodeRun(batch=3, steps=STEPS, kl=list(PREFILL + 3), compiled=True)
-    (found,) = findings(eager(PREFILL), compiled)
-    assert "--enforce-eager" in found.fix
+def compiled_run(evidence, added_kl):
+    run = DecodeRun(batch=3, steps=STEPS, kl=list(PREFILL + added_kl), compiled=True)
+    return Measurements(engine=evidence.measured.engine, decode=[run], checks={"compiled": RAN})
+
+
+@pytest.fixture
+def wrong_when_compiled():
+    evidence = thawed(INT8)
+    evidence.measured.decode = evidence.manifest.decode = [eager(PREFILL)]
+    return replace(evidence, compiled=compiled_run(evidence, 3))
+
+
+def test_a_fault_only_under_compilation_advises_eager_mode(wrong_when_compiled):
+    for reference in (None, compiled_run(wrong_when_compiled, 0)):
+        report = judged(replace(wrong_when_compiled, compiled_reference=reference))
+        assert "--enforce-eager" in finding(report, "decode-diverges")["fix"]
+
+
+def test_an_eager_rerun_cannot_blame_a_flag_for_it(wrong_when_compiled):
+    flags = EngineFlags(extra=("--max-num-seqs", "8"))
+    assert next_remedy(replace(wrong_when_compiled, flags=flags), Gate()) is None
+
+
+def test_one_that_the_reference_has_too_is_the_engines(wrong_when_compiled):
+    report = judged(replace(wrong_when_compiled, compiled_reference=wrong_when_compiled.compiled))
+    (check,) = skipped(report)
+    assert (report["verdict"], check["name"]) == ("inconclusive", "compiled")
+    assert check["reason"].startswith("the engine is at fault")
 
 
 def with_decoding(quantized_kl, reference_kl, **reference_engine):

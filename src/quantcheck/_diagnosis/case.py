@@ -18,7 +18,6 @@ from quantcheck._schema import sites
 from quantcheck._schema.measurements import (
     Answer,
     Basis,
-    DecodeRun,
     Measurements,
     Probe,
     ProjectionFacts,
@@ -34,7 +33,6 @@ class Case:
     prompts: list[Prompt]
     # None when there is no reference.
     manifest: Manifest | None = None
-    compiled: list[DecodeRun] = field(default_factory=list)
     # Evidence's.
     changed: dict[str, float] = field(default_factory=dict)
     # The reference's files, if it was published quantized.

@@ -10,12 +10,14 @@ from quantcheck._schema.problems import Problem
 
 
 def decode_problems(case: Case) -> list[Problem]:
-    eager = {run.batch: run for run in case.measured.decode}
-    runs = [*(() if engines_fault(case) else case.measured.decode), *case.compiled]
+    runs = [] if engines_fault(case) else case.measured.decode
+    return divergence([(run, run.kl_prefill) for run in runs])
+
+
+def divergence(runs: list[tuple[DecodeRun, list[float]]]) -> list[Problem]:
+    """One problem for the runs whose KL leaves their baseline's on the same steps."""
     diverging = []
-    for run in runs:
-        # A compiled run is held against the same steps in eager mode.
-        baseline = eager[run.batch].kl if run.compiled and run.batch in eager else run.kl_prefill
+    for run, baseline in runs:
         if (start := _first_bad_step(run, baseline)) is not None:
             diverging.append((run, baseline, start))
     if not diverging:
@@ -23,7 +25,7 @@ def decode_problems(case: Case) -> list[Problem]:
     run, baseline, start = diverging[0]
     late = np.array(run.steps) >= start
     kl, before = mean(np.array(run.kl)[late].tolist()), mean(np.array(baseline)[late].tolist())
-    batches = " and ".join(str(it.batch) for it, _, _ in diverging if it.compiled == run.compiled)
+    batches = " and ".join(str(it.batch) for it, _, _ in diverging)
     onset = f" from about step {start}" if start > 1 else ""
     if run.compiled:
         what, against = "With compilation and CUDA graphs, decoding", "in eager mode"

@@ -6,19 +6,14 @@ from quantcheck._diagnosis.evidence import Evidence
 from quantcheck._engines.discovery import TESTED_VLLM
 from quantcheck._options.flags import EngineFlags
 from quantcheck._schema.measurements import (
-    RAN,
-    CheckResult,
-    Checks,
     Crash,
     EngineInfo,
     Measurements,
-    skipped,
 )
 from quantcheck._schema.problems import Problem, release_name, release_of
 from quantcheck._schema.report import Model
 
 VERIFIED = " A rerun that way confirmed it."
-_RUNS_EAGERLY = "It runs with --enforce-eager."
 _UNKNOWN_CRASH = "Read the traceback, and report it to vLLM if the reference runs."
 FELL_BACK = Problem(
     "vllm-untested",
@@ -112,22 +107,6 @@ def crash_problems(evidence: Evidence, crash: Crash) -> list[Problem]:
     ]
 
 
-def compiled_pass(evidence: Evidence) -> tuple[list[Problem], Checks]:
-    """Its steps are judged with the eager ones."""
-    run = evidence.compiled
-    if isinstance(run, CheckResult):
-        return [], {"compiled": run}
-    if not isinstance(run, Crash):
-        result = run.checks.get("compiled") if run else None
-        return [], {"compiled": result} if run and result and (result != RAN or run.decode) else {}
-    if run.kind != "crash":
-        return [], {"compiled": skipped(skip_reason(run, "QUANT, compiled,", _RUNS_EAGERLY))}
-    problem = crashed(run, "vllm")
-    message = f"With compilation on, {problem.message}"
-    fix = f"Serve with --enforce-eager, under which it ran. The log is {run.log}"
-    return [replace(problem, message=message, fix=fix, blame="engine")], {"compiled": RAN}
-
-
 def extras(flags: EngineFlags) -> str:
     """The flags that a rerun can do without."""
     return " ".join(EngineFlags(quantization=flags.quantization, extra=flags.extra).shown())
@@ -163,6 +142,8 @@ def crashed(crash: Crash, engine: str) -> Problem:
 
 def skip_reason(crash: Crash, model: str, workaround: str | None = None) -> str:
     """Why checks were skipped, where nothing shows that the checkpoint ended its engine."""
+    if crash.kind == "unmeasurable":
+        return f"{model} could not be measured: {crash.error}"
     what = {
         "unexplained": "crashed",
         "out-of-memory": "ran out of memory",

@@ -32,6 +32,8 @@ class Evidence:
     measured: Measurements | Crash | None = None
     # A CheckResult says why it was not run.
     compiled: Measurements | Crash | CheckResult | None = None
+    # The reference's compiled run, which is made only if QUANT's fails.
+    compiled_reference: Measurements | Crash | None = None
     speculated: Measurements | Crash | None = None
     reruns: tuple[tuple[Remedy, Measurements | Crash], ...] = ()
     # Of the tensors that were not measured, those that are equal to the reference's.

@@ -3,7 +3,16 @@
 from dataclasses import replace
 
 from quantcheck._checkpoint.side_parts import DRAFT, VISION
-from quantcheck._diagnosis import coverage, engine, figures, loss, reruns, speculation, structures
+from quantcheck._diagnosis import (
+    compiled,
+    coverage,
+    engine,
+    figures,
+    loss,
+    reruns,
+    speculation,
+    structures,
+)
 from quantcheck._diagnosis.assessment import Assessment
 from quantcheck._diagnosis.evidence import Evidence
 from quantcheck._schema.codes import CODES
@@ -20,16 +29,18 @@ def read(evidence: Evidence) -> Assessment:
     problems = [it for it in diagnosis.problems if CODES[it.code].shows_in != "budget"]
     if diagnosis.is_aligned and not any(it.blamed for it in problems):
         problems += loss.loss_sources(case)
-    crashes, compiled = engine.compiled_pass(evidence)
+    when_compiled, compiled_check = compiled.read(evidence)
+    # One cause gives one finding.
+    known = {problem.code for problem in problems}
+    problems += [problem for problem in when_compiled if problem.code not in known]
     rejected, speculated, acceptance = speculation.read(evidence)
     problems += [
-        *crashes,
         *rejected,
         *engine.engine_notices(info),
         *engine.kernel_loss(case.measured),
     ]
     problems += [Problem("not-checked", note, "", severity="info") for note in case.measured.notes]
-    checks = diagnosis.checks | compiled | speculated
+    checks = diagnosis.checks | compiled_check | speculated
     tables = figures.tables(case, diagnosis.attribution)
     tables["speculation"] = acceptance
     tables |= {"logits": diagnosis.logits, "generations": diagnosis.generations}

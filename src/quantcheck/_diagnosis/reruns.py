@@ -42,14 +42,13 @@ def next_remedy(evidence: Evidence, gate: Gate) -> Remedy | None:
 
 def concluded(evidence: Evidence) -> Diagnosis | None:
     """QUANT's diagnosis, with what its reruns prove. None if nothing was measured."""
-    measured, linted, compiled = evidence.measured, evidence.linted, evidence.compiled
+    measured, linted = evidence.measured, evidence.linted
     if not isinstance(measured, Measurements) or linted is None:
         return None
     if evidence.command == "compare" and evidence.manifest is None:
         return None
 
     def diagnosed(run: Measurements, flags: EngineFlags) -> Diagnosis:
-        steps = compiled.decode if run is measured and isinstance(compiled, Measurements) else []
         return diagnose(
             Case(
                 run,
@@ -57,7 +56,6 @@ def concluded(evidence: Evidence) -> Diagnosis | None:
                 flags,
                 evidence.prompts,
                 evidence.manifest,
-                steps,
                 evidence.changed,
                 linted.reference,
             )

@@ -53,7 +53,7 @@ def diagnose(case: Case) -> Diagnosis:
     # Two rules can see one symptom. The one that knows its cause, or fails, speaks.
     signs = [
         *symptoms.ignored_stop(case),
-        *symptoms.answer_problems(answers, case.prompts),
+        *symptoms.answer_problems(answers, case.prompts, is_base_model=case.measured.is_base_model),
         *symptoms.entropy_problems(case),
     ]
     signs.sort(key=lambda it: it.severity != "fail")

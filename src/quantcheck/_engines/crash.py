@@ -73,6 +73,8 @@ def explain(ending: Ending, log: Path, *, on_cpu: bool) -> Crash:
     if ending.stalled_for is not None:
         return crash(f"no progress for {ending.stalled_for:.0f} seconds", HANG)
     error = ending.last_event.get("crash")
+    if error and ending.last_event.get("is_unmeasurable"):
+        return crash(error, Cause("unmeasurable", ""))
     if error is None or _SECOND_HAND.search(error):
         tail = _tail(log)
         died = _WORKER_DIED.search(tail)

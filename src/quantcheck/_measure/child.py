@@ -16,7 +16,7 @@ from pathlib import Path
 
 from quantcheck._engines.crash import root_cause, root_error
 from quantcheck._engines.process import EventPipe
-from quantcheck._errors import QuantcheckError, is_own_bug
+from quantcheck._errors import QuantcheckError, UnmeasurableError, is_own_bug
 from quantcheck._measure.job import RESULT, Job
 
 _STARTING = "starting the engine"
@@ -51,6 +51,8 @@ def main(
             traceback.print_exc()
         if isinstance(error, QuantcheckError):
             events.send(refusal=str(error))
+        elif isinstance(error, UnmeasurableError):
+            events.send(crash=str(error), is_unmeasurable=True)
         else:
             events.send(crash=root_error(error), is_bug=is_own_bug(root_cause(error)))
     with suppress(OSError):

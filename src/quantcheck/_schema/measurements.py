@@ -250,6 +250,8 @@ class Measurements(Record):
 
     engine: EngineInfo
     answers: list[Answer] = []
+    # It has no chat template, so it continued its chats as text.
+    is_base_model: bool = False
     # Prompts that QUANT's own tokenizer and template encode differently.
     reencoded_prompts: list[int] = []
     scores: list[TokenScores] = []
@@ -288,7 +290,9 @@ class Measurements(Record):
 
 
 # Only `crash` is evidence against the checkpoint.
-CrashKind = Literal["crash", "unexplained", "out-of-memory", "no-kernel", "hang", "machine"]
+CrashKind = Literal[
+    "crash", "unexplained", "unmeasurable", "out-of-memory", "no-kernel", "hang", "machine"
+]
 
 
 class Crash(Record):

@@ -32,7 +32,7 @@ from quantcheck._prompts.sources import source_name
 from quantcheck._recording.cache import cached_recording, recordings_folder
 from quantcheck._recording.manifest import Sequence
 from quantcheck._recording.store import Recording
-from quantcheck._schema.measurements import Measurements
+from quantcheck._schema.measurements import Crash, Measurements
 from quantcheck._schema.report import Model
 from quantcheck._scratch import scratch_folder
 from quantcheck._workflows.bench import Bench
@@ -108,6 +108,14 @@ class LiveReference:
             if failed := self._run(job).checks.get("logits"):
                 raise UnmeasurableError(failed.reason)
             return hidden_states(folder, [[sequences[n] for n in it] for it in batches(sequences)])
+
+    def compiled(self, recording: Recording) -> Measurements | Crash | None:
+        """Its own decoding with compilation on, against its recording. None outside vLLM."""
+        job = self.job("compiled", self.prompts).model_copy(update={"recording": recording.folder})
+        try:
+            return self._bench.run("reference, compiled", job) if job.engine == "vllm" else None
+        except EngineFailedError as failure:
+            return failure.crash
 
     def _record(self, job: Job, folder: Path) -> None:
         if job.flags.speculation and job.engine == "vllm":

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from quantcheck._checkpoint.files import Checkpoint
+from quantcheck._diagnosis import compiled
 from quantcheck._diagnosis.engine import FELL_BACK
 from quantcheck._diagnosis.evidence import Evidence
 from quantcheck._diagnosis.linted import is_certain_crash
@@ -14,11 +15,14 @@ from quantcheck._measure.job import EngineFailedError, Job, speculating
 from quantcheck._options.gate import Gate
 from quantcheck._preflight import memory
 from quantcheck._preflight.flags import require_usable
+from quantcheck._recording.store import Recording
 from quantcheck._schema.measurements import Crash, Measurements, not_applicable
 from quantcheck._schema.problems import Release
 from quantcheck._workflows.bench import Bench
 from quantcheck._workflows.beside import beside
 from quantcheck._workflows.linting import finished
+from quantcheck._workflows.live_reference import LiveReference
+from quantcheck._workflows.references import Reference
 from quantcheck._workflows.settings import identity, noting
 
 _CERTAIN_CRASH = "lint found a certain crash. To run it anyway, waive that finding with --allow"
@@ -64,6 +68,13 @@ def examine(evidence: Evidence, bench: Bench, job: Job, gate: Gate, lint: Lint) 
     return _speculate(_rerun(replace(evidence, linted=linted), bench, job, gate), bench, job)
 
 
+def with_compiled_reference(evidence: Evidence, ref: Reference, recording: Recording) -> Evidence:
+    """If QUANT fails only when compiled, find out whether the reference does too."""
+    if not (isinstance(ref, LiveReference) and compiled.failures(evidence)):
+        return evidence
+    return replace(evidence, compiled_reference=ref.compiled(recording))
+
+
 def _measure(evidence: Evidence, bench: Bench, job: Job) -> Evidence:
     measured, extra = _attempt(bench, "quantized", job), job.flags.extra
     evidence = replace(evidence, measured=measured)
@@ -78,8 +89,8 @@ def _measure(evidence: Evidence, bench: Bench, job: Job) -> Evidence:
         return replace(evidence, compiled=not_applicable(why))
     if not measured.decode:
         return replace(evidence, compiled=measured.checks.get("decode"))
-    compiled = job.model_copy(update={"task": "compiled"})
-    return replace(evidence, compiled=_attempt(bench, "compiled", compiled))
+    job = job.model_copy(update={"task": "compiled"})
+    return replace(evidence, compiled=_attempt(bench, "compiled", job))
 
 
 def _speculate(evidence: Evidence, bench: Bench, job: Job) -> Evidence:
