@@ -22,6 +22,7 @@ TINY_RECIPES = (
     "w4a16",
     "w4a16-asymmetric",
     "w4a16-channel",
+    "w3a16-asymmetric",
     "w8a16",
     "awq-export",
     "gptq-export",

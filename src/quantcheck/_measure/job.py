@@ -1,8 +1,6 @@
 """One engine run: what it is told, and how the parent starts it."""
 
 import os
-import tempfile
-import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
@@ -19,6 +17,7 @@ from quantcheck._options.flags import EngineFlags, EngineName
 from quantcheck._options.presets import Preset
 from quantcheck._prompts.rows import Prompt
 from quantcheck._prompts.sources import load_prompts
+from quantcheck._recording.logs import new_log
 from quantcheck._recording.manifest import Sequence
 from quantcheck._schema.measurements import Crash, Measurements, Speculation
 from quantcheck._schema.report import Model
@@ -28,7 +27,6 @@ OnProgress = Callable[[str, float | None], None]
 Task = Literal["record", "compare", "compiled", "speculate", "smoke", "follow", "explore"]
 RESULT = "result.json"
 _CHILD = "quantcheck._measure.child"
-_KEPT_LOGS = 50
 
 
 class Startup(NamedTuple):
@@ -159,17 +157,3 @@ class _Spare:
 
 
 _SPARE: ContextVar[_Spare | None] = ContextVar("spare", default=None)
-
-
-def new_log(logs: Path, task: str) -> Path:
-    try:
-        logs.mkdir(parents=True, exist_ok=True)
-        log = logs / f"{task}-{uuid.uuid4().hex[:8]}.log"
-        log.touch()
-    except OSError:
-        return Path(tempfile.gettempdir(), f"quantcheck-{task}-{uuid.uuid4().hex[:8]}.log")
-    # Another run may be tidying up.
-    with suppress(OSError):
-        for old in sorted(logs.glob("*.log"), key=lambda it: it.stat().st_mtime)[:-_KEPT_LOGS]:
-            old.unlink()
-    return log

@@ -54,6 +54,7 @@ CODES = {
     "unequal-global-scales": Code("defect", "weights", mend="widen"),
     "cache-scales": Code("defect", "weights", seen_as=("kv-cache-corrupts",), mend="cache"),
     "stop-token-lost": Code("defect", "config", seen_as=("never-stops",), mend="stop-tokens"),
+    "tokens-past-embedding": Code("defect", "config", mend="prompt-files"),
     "tokenizer-truncates": Code("defect", "config", mend="truncation"),
     "tensor-drift": Code("defect", "weights", mend="weights"),
     "draft-head-lost": Code(
