@@ -10,6 +10,7 @@ from quantcheck._checkpoint.headers import TensorInfo, read_header
 from quantcheck._checkpoint.locate import GGUF_ADVICE, Located, is_recording
 from quantcheck._errors import DamagedFileError, QuantcheckError
 from quantcheck._files import parse_json
+from quantcheck._options.flags import EngineFlags
 
 _LARGEST_JSON = 2**28
 _MOST_DAMAGE_NAMED = 5
@@ -36,6 +37,13 @@ class Checkpoint(Located):
     sketches: Path | None = None
     # What `--hf-overrides` has changed in `config`.
     overrides: dict[str, Any] = field(default_factory=dict)
+    # The flags that it is served with, which may name other files than its own.
+    flags: EngineFlags = field(default_factory=EngineFlags)
+
+    @property
+    def config_folder(self) -> Path:
+        """The folder whose config.json vLLM reads."""
+        return Path(self.flags.extra_value("--hf-config-path") or self.folder)
 
     @property
     def text_config(self) -> dict[str, Any]:

@@ -3,6 +3,8 @@
 import json
 from typing import Any
 
+from quantcheck._schema.problems import Problem
+
 # Compared as transformers reads them, so a key that was only renamed or made explicit is equal.
 FUNCTION_SETTINGS = (
     "rope_parameters",
@@ -67,12 +69,26 @@ def changed_settings(before: dict[str, Any], after: dict[str, Any]) -> dict[str,
 
 
 def drift_advice(changed: dict[str, dict[str, Any]]) -> tuple[str, str]:
-    """A message and its fix."""
-
-    def listed(side: str) -> str:
-        return ", ".join(f"{key} = {json.dumps(it[side])[:60]}" for key, it in changed.items())
-
-    fix = f"Restore in config.json: {listed('reference')}."
+    """The message and the fix for settings that config.json changed."""
+    fix = f"Restore in config.json: {_listed(changed, 'reference')}."
     if any(key.startswith("rope_parameters.") and "theta" not in key for key in changed):
         fix += ' A "rope_scaling" takes the place of "rope_parameters": change that, or delete it.'
-    return f"QUANT's config changes the function: {listed('quantized')}.", fix
+    return f"QUANT's config changes the function: {_listed(changed, 'quantized')}.", fix
+
+
+def flagged_drift(changed: dict[str, dict[str, Any]], flags: list[str]) -> Problem:
+    """The finding for settings that these engine flags changed."""
+    names = " with ".join(flags)
+    return Problem(
+        "config-drift",
+        f"{names} changes the function: {_listed(changed, 'quantized')}, in place of "
+        f"{_listed(changed, 'reference')}.",
+        f"Serve without that part of {names}. If the change is meant, compare with the same flag "
+        "in --ref-args.",
+        blame="flags",
+        evidence={"settings": changed, "flag": flags[0]},
+    )
+
+
+def _listed(changed: dict[str, dict[str, Any]], side: str) -> str:
+    return ", ".join(f"{key} = {json.dumps(sides[side])[:60]}" for key, sides in changed.items())

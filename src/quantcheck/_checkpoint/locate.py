@@ -5,10 +5,13 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from quantcheck._checkpoint.hub import Remote, download
+from quantcheck._checkpoint.hub import Access, Remote, download
 from quantcheck._errors import QuantcheckError, trying_to
+from quantcheck._options.masking import masked_url
 
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*(/\w[\w.-]*)?)(@(?P<revision>\S+))?")
+# With its scheme, or without it and with a login or a query.
+_URL = re.compile(r"://|^[^/]*:[^/]*@|\?\w+=")
 
 # What marks a folder as a recording, and not a checkpoint.
 MANIFEST, SEAL, STAND_IN = "recording.json", "recording.sha256", "reference"
@@ -35,9 +38,20 @@ class Located:
         return self.remote.read(path.relative_to(self.folder).as_posix(), start, length)
 
 
-def locate(source: str, *, with_code: bool = False, with_weights: bool = True) -> Located:
+def locate(
+    source: str,
+    *,
+    revision: str | None = None,
+    access: Access | None = None,
+    with_code: bool = False,
+    with_weights: bool = True,
+) -> Located:
+    """`revision` is for a Hub id that names none of its own."""
     if not source.strip():
         raise QuantcheckError("A model's name is empty: give a folder or a Hub id.")
+    if _URL.search(source) and not os.path.exists(source):
+        shown = masked_url(source if "://" in source else f"http://{source}")
+        raise QuantcheckError(f"{shown} is a URL. Give a folder or a Hub id here.")
     path = Path(source).expanduser()
     with trying_to("read", source):
         if path.is_dir():
@@ -46,12 +60,18 @@ def locate(source: str, *, with_code: bool = False, with_weights: bool = True) -
             raise QuantcheckError(f"{source} is a GGUF file. {GGUF_ADVICE}")
         if path.exists():
             raise QuantcheckError(f"{source} is a file. Give the checkpoint's folder instead.")
-        hub_id = _HUB_ID.fullmatch(source)
-    if hub_id is None:
+    if (named := hub_id(source)) is None:
         raise QuantcheckError(f"There is no folder {source}.")
-    repo, revision = hub_id["repo"], hub_id["revision"]
-    folder = download(source, repo, revision, weights=with_weights, code=with_code)
-    return Located(source, folder, folder.name, None if with_weights else Remote(repo, folder.name))
+    repo, revision, access = named[0], named[1] or revision, access or Access()
+    folder = download(repo, revision, access, weights=with_weights, code=with_code)
+    remote = None if with_weights else Remote(repo, folder.name, access)
+    return Located(source, folder, folder.name, remote)
+
+
+def hub_id(source: str) -> tuple[str, str | None] | None:
+    """The repository and revision that `org/model@revision` names, unless it is a path here."""
+    named = _HUB_ID.fullmatch(source)
+    return (named["repo"], named["revision"]) if named and not os.path.exists(source) else None
 
 
 def is_recording(folder: Path) -> bool:

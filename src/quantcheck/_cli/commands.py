@@ -31,6 +31,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+# `_pasted` refuses them, since click's own message would quote them.
+_TAKES_FLAGS = {"allow_extra_args": True}
 
 
 def _print_version(wanted: bool) -> None:
@@ -48,39 +50,39 @@ def _root(
     """Check a quantized language model before you release it."""
 
 
-@app.command()
+@app.command(context_settings=_TAKES_FLAGS)
 @with_options(CompareOptions)
 def compare(context: typer.Context, **keywords: Any) -> None:
     """Run both models on the same prompts: is QUANT broken, where, why, and what to change."""
-    _finish(quantcheck.compare(**given(keywords), engine_args=context.obj or ()))
+    _finish(quantcheck.compare(**given(keywords), engine_args=_pasted(context)))
 
 
-@app.command()
+@app.command(context_settings=_TAKES_FLAGS)
 @with_options(LintOptions)
 def lint(context: typer.Context, **keywords: Any) -> None:
     """Read the files, with no engine or GPU: will it load in vLLM, and what to change."""
-    _finish(quantcheck.lint(**given(keywords), engine_args=context.obj or ()))
+    _finish(quantcheck.lint(**given(keywords), engine_args=_pasted(context)))
 
 
-@app.command()
+@app.command(context_settings=_TAKES_FLAGS)
 @with_options(SmokeOptions)
 def smoke(context: typer.Context, **keywords: Any) -> None:
     """With no reference: look for degenerate output and the first module that is not finite."""
-    _finish(quantcheck.smoke(**given(keywords), engine_args=context.obj or ()))
+    _finish(quantcheck.smoke(**given(keywords), engine_args=_pasted(context)))
 
 
-@app.command()
+@app.command(context_settings=_TAKES_FLAGS)
 @with_options(RecordOptions)
 def record(context: typer.Context, **keywords: Any) -> None:
     """Run the reference once. DIR then stands in for it on any machine, without its weights."""
-    _finish(quantcheck.record(**given(keywords), engine_args=context.obj or ()))
+    _finish(quantcheck.record(**given(keywords), engine_args=_pasted(context)))
 
 
-@app.command()
+@app.command(context_settings=_TAKES_FLAGS)
 @with_options(RepairOptions)
 def repair(context: typer.Context, **keywords: Any) -> None:
     """Write a mended copy of QUANT and check it. With --max-kl, also buy back loss with size."""
-    _finish(quantcheck.repair(**given(keywords), engine_args=context.obj or ()))
+    _finish(quantcheck.repair(**given(keywords), engine_args=_pasted(context)))
 
 
 @app.command()
@@ -114,6 +116,16 @@ def demo(engine: Annotated[str, typer.Option(metavar="auto|vllm|transformers")] 
             exit_codes.append(step.exit_code)
     # It worked if the healthy copy got through and the broken one failed.
     raise typer.Exit(0 if exit_codes == [0, 1] else 2)
+
+
+def _pasted(context: typer.Context) -> list[str]:
+    """What follows `--`."""
+    if context.args:
+        raise QuantcheckError(
+            f"`quantcheck {context.info_name}` got too many arguments. Quote a path that has "
+            "spaces, and put a `vllm serve` command after `--`."
+        )
+    return context.obj or []
 
 
 def _finish(report: "quantcheck.Report") -> None:

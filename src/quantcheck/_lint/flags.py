@@ -2,20 +2,26 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from fnmatch import fnmatch
 
 from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._checkpoint.hub import Remote
+from quantcheck._checkpoint.served import hub_access
 from quantcheck._errors import QuantcheckError
 from quantcheck._lint.problems import Target
-from quantcheck._options.flags import EngineFlags, merged
+from quantcheck._options import roles
+from quantcheck._options.flags import EngineFlags
 from quantcheck._options.option import flag
-from quantcheck._options.pasted import every_flag, flag_name
+from quantcheck._options.pasted import every_flag
 from quantcheck._options.vllm_names import Kind, known
 from quantcheck._schema.problems import NEWEST, Problem, release_name
 from quantcheck._wording import did_you_mean, some
 
 _VALUED: tuple[Kind, ...] = ("quantization", "kv_cache_dtype")
-_UNDERSTOOD = ("--hf-overrides", "--tokenizer", "--model", "--served-model-name", "--enforce-eager")
+_UNDERSTOOD = (
+    *(*roles.ENGINE_INDEPENDENT, *roles.CONFIG, *roles.GENERATION),
+    *("--served-model-name", "--enforce-eager", "--ignore-patterns"),
+)
 
 
 def require_known(target: Target) -> None:
@@ -26,15 +32,15 @@ def require_known(target: Target) -> None:
         if (value := getattr(target.flags, kind)) and value not in known(kind):
             ours = (name for name, scope in known(kind).items() if target.is_in(scope))
             raise QuantcheckError(f"{flag(kind)} {value}: vLLM knows {', '.join(sorted(ours))}.")
-    for name in _named(target.flags):
-        if name.startswith("--") and name not in every_flag():
+    for name in target.flags.names:
+        if name not in every_flag():
             hint = did_you_mean(name, every_flag())
             raise QuantcheckError(f"Bad engine flags: vLLM has no {name}.{hint}")
 
 
 def flag_problems(target: Target, *, is_alone: bool) -> Iterator[Problem]:
     """If lint `is_alone`, no engine will go on to try the flags."""
-    flags, names = target.flags, _named(target.flags)
+    flags, names = target.flags, target.flags.names
     spans = {
         f"{flag(it)} {getattr(flags, it)}": [known(it).get(getattr(flags, it))] for it in _VALUED
     }
@@ -45,31 +51,24 @@ def flag_problems(target: Target, *, is_alone: bool) -> Iterator[Problem]:
             fix = f"Serve without {said}, or with a release that has it."
             yield Problem("config-rejected", message, fix, effect="likely-crash")
     left = [it for it in names if it not in (*_UNDERSTOOD, *known("server_flags"))]
+    left += [name for name, _ in flags.environment if not roles.is_placement(name)]
     if is_alone and left:
         message = f"Lint has no rules for what these flags change: {some(left)}."
         yield Problem("not-checked", message, "Run `quantcheck smoke` with them.", severity="info")
 
 
-def overridden(checkpoint: Checkpoint, flags: EngineFlags) -> Checkpoint:
-    """vLLM merges into a nested model's config, and replaces any other value whole."""
-    overrides = flags.extra_object("--hf-overrides")
-    config = merged(
-        checkpoint.config,
-        overrides,
-        lambda key: key.endswith("_config") and key != "quantization_config",
-    )
-    return replace(checkpoint, config=config, overrides=overrides)
-
-
 def other_weights(checkpoint: Checkpoint, flags: EngineFlags) -> str | None:
     """Why a server would load other files than those that were checked, if it would."""
-    chosen = flags.extra_value("--load-format") or "auto"
-    if chosen not in ("auto", "mistral"):
+    read = {tensor.file.name for tensor in checkpoint.tensors.values()}
+    patterns = flags.extra_values("--ignore-patterns")
+    if ignored := [name for name in read if any(fnmatch(name, glob) for glob in patterns)]:
+        return f"--ignore-patterns keeps vLLM from fetching {min(ignored)}, which was checked"
+    if flags.extra_value("--load-format") not in (None, "auto"):
         return None
     names = [path.name for path in checkpoint.folder.glob("consolidated*.safetensors")]
     if checkpoint.revision and (checkpoint.folder / "params.json").exists():
-        names = Remote(checkpoint.source.partition("@")[0], checkpoint.revision).files()
-    read = {tensor.file.name for tensor in checkpoint.tensors.values()}
+        repository = checkpoint.source.partition("@")[0]
+        names = Remote(repository, checkpoint.revision, hub_access(flags)).files()
     names = [it for it in names if it.startswith("consolidated") and it.endswith(".safetensors")]
     if not set(names) - read:
         return None
@@ -79,10 +78,13 @@ def other_weights(checkpoint: Checkpoint, flags: EngineFlags) -> str | None:
     )
 
 
-def _named(flags: EngineFlags) -> list[str]:
-    """The flags that only vLLM's parser knows, each in its positive form."""
-    words = (it for it in flags.extra if it.lstrip("-")[:1].isalpha() and it.startswith("-"))
-    names = (
-        it if it in every_flag() else it.replace("--no-", "--") for it in map(flag_name, words)
+def blaming(problem: Problem, flags: EngineFlags) -> Problem:
+    """A problem that the checkpoint does not have without these flags, as theirs."""
+    names = " and ".join(flags.names)
+    return replace(
+        problem,
+        message=f"With {names}: {problem.message}",
+        fix=f"Correct what {names} gives, or serve without it.",
+        blame="flags",
+        evidence=problem.evidence | {"flag": flags.names[0]},
     )
-    return list(dict.fromkeys(names))

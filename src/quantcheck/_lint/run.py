@@ -7,11 +7,12 @@ from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._checkpoint.formats import read_format, unreadable
 from quantcheck._checkpoint.formats.base import RejectedError
 from quantcheck._checkpoint.hashes import Hashes
+from quantcheck._checkpoint.served import as_served
 from quantcheck._errors import UnmeasurableError
 from quantcheck._lint.agreement import agreement_problems
 from quantcheck._lint.blueprint import Blueprint, from_shapes
 from quantcheck._lint.completeness import completeness_problems
-from quantcheck._lint.flags import flag_problems, other_weights, overridden
+from quantcheck._lint.flags import blaming, flag_problems, other_weights
 from quantcheck._lint.inventory import Inventory, take_inventory
 from quantcheck._lint.llama_like import llama_like
 from quantcheck._lint.loading.classes import class_problems
@@ -24,12 +25,15 @@ from quantcheck._lint.side_parts import side_part_problems
 from quantcheck._lint.skeleton import ConfigRefusedError, skeleton
 from quantcheck._lint.small_files import setting_problems
 from quantcheck._lint.survey import Survey
+from quantcheck._options import roles
 from quantcheck._options.flags import EngineFlags
 from quantcheck._schema.measurements import RAN, Checks, not_applicable, skipped
 from quantcheck._schema.problems import NEWEST, Problem, Release
 from quantcheck._schema.report import Parallel
 
 _MOST_LAYERS = 2048
+# Each group of flags takes the place of some of a checkpoint's files.
+_REPLACING_FILES = (roles.CONFIG, roles.GENERATION, roles.TOKENIZER)
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,7 +69,8 @@ class Lint:
 
     def __init__(self, job: LintJob) -> None:
         checks: Checks = {}
-        self.job = job = replace(job, quantized=overridden(job.quantized, job.target.flags))
+        as_stored = job
+        self.job = job = replace(job, quantized=as_served(job.quantized, job.target.flags))
         blueprint, problems = _blueprint(job, checks)
         survey, target = _survey(job.quantized, blueprint, job.target), job.target
         splits = Splits(survey, target)
@@ -84,7 +89,8 @@ class Lint:
         checks.setdefault(
             "lint-format", skipped(survey.format.unknown) if survey.format.unknown else RAN
         )
-        self._survey, self._problems = survey, problems
+        problems = _with_flags_blamed(problems, as_stored)
+        self._survey, self.problems = survey, problems
         self.of_headers = Linted(
             self._placed(problems),
             checks | {"lint-values": not_applicable("only the headers were read")},
@@ -100,7 +106,7 @@ class Lint:
         found = _value_problems(self.job, self._survey, on_progress)
         return replace(
             self.of_headers,
-            problems=self._placed([*self._problems, *found]),
+            problems=self._placed([*self.problems, *found]),
             checks=self.of_headers.checks | {"lint-values": RAN},
         )
 
@@ -117,6 +123,26 @@ def survey_of(checkpoint: Checkpoint, reference: Checkpoint | None, *, trusts_co
     flags = EngineFlags(trust_remote_code=trusts_code)
     job = LintJob(checkpoint, reference, Target(NEWEST, False, flags))
     return _survey(checkpoint, _blueprint(job, {})[0], job.target)
+
+
+def _with_flags_blamed(problems: list[Problem], job: LintJob) -> list[Problem]:
+    """Lint again without the flags that replace files. What is gone then is those flags' fault."""
+
+    def is_open(problem: Problem) -> bool:
+        return problem.severity != "info" and "flag" not in problem.evidence
+
+    flags = job.target.flags
+    for names in _REPLACING_FILES:
+        if flags.only(names).names and any(map(is_open, problems)):
+            unflagged = Lint(replace(job, target=replace(job.target, flags=flags.without(names))))
+            own = {(problem.code, problem.modules) for problem in unflagged.problems}
+            problems = [
+                blaming(problem, flags.only(names))
+                if is_open(problem) and (problem.code, problem.modules) not in own
+                else problem
+                for problem in problems
+            ]
+    return problems
 
 
 def _quantized_reference(job: LintJob, blueprint: Blueprint | None) -> Inventory | None:

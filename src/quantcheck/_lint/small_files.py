@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 from quantcheck._checkpoint.files import Checkpoint
-from quantcheck._checkpoint.locate import locate
 from quantcheck._errors import DamagedFileError, UnmeasurableError, blaming_the_reference
 from quantcheck._lint.drift import configs
 from quantcheck._lint.drift.tokenizer import tokenizer_drift
 from quantcheck._lint.loading import tokenizer
-from quantcheck._lint.loading.generation import generation_config, generation_problems
+from quantcheck._lint.loading.generation import SAMPLING, generation_config, generation_problems
 from quantcheck._lint.loading.tokenizer import COPY, TokenizerFiles
 from quantcheck._options.flags import EngineFlags
 from quantcheck._schema.measurements import RAN, Checks, not_applicable, skipped
@@ -21,31 +22,43 @@ def setting_problems(
 ) -> Iterator[Problem]:
     checks["lint-reference"] = RAN if reference else not_applicable("there is no reference")
     with blaming_the_reference():
-        theirs = tokenizer.read_tokenizer(reference) if reference else None
-        generation = generation_config(reference) if reference else {}
-    ours, broken = None, generation_problems(quantized)
+        theirs = tokenizer.read_tokenizer(_tokenizers_home(reference)) if reference else None
+        generation = _served_generation_config(reference) if reference else {}
+    ours, broken = None, generation_problems(_generation_home(quantized))
     yield from broken
     try:
-        ours = tokenizer.read_tokenizer(_tokenizers_home(quantized, flags))
+        ours = tokenizer.read_tokenizer(_tokenizers_home(quantized))
         yield from _tokenizer_problems(ours, theirs, flags.trusts_code)
     except DamagedFileError as error:
         yield Problem("damaged-file", str(error), COPY, effect="crash")
     except UnmeasurableError as error:
         checks["lint-reference" if reference else "lint-format"] = skipped(str(error))
+    yield from configs.config_drift(reference, quantized, trust_remote_code=flags.trusts_code)
     if reference is None or theirs is None:
         return
     yield from configs.context_drift(reference, quantized)
     if not broken:
         stops = (theirs.stops, ours.stops if ours and ours.is_present else theirs.stops)
-        yield from configs.generation_drift(generation, generation_config(quantized), stops)
-    yield from configs.config_drift(reference, quantized, trust_remote_code=flags.trusts_code)
+        yield from configs.generation_drift(generation, _served_generation_config(quantized), stops)
 
 
-def _tokenizers_home(checkpoint: Checkpoint, flags: EngineFlags) -> Checkpoint:
-    if (source := flags.extra_value("--tokenizer")) is None:
-        return checkpoint
-    folder = locate(source, with_code=flags.trusts_code, with_weights=False).folder
-    return replace(checkpoint, source=source, folder=folder)
+def _tokenizers_home(checkpoint: Checkpoint) -> Checkpoint:
+    folder = checkpoint.flags.extra_value("--tokenizer")
+    return checkpoint if folder is None else replace(checkpoint, source=folder, folder=Path(folder))
+
+
+def _generation_home(checkpoint: Checkpoint) -> Checkpoint:
+    folder = dict(checkpoint.flags.folders).get("--generation-config")
+    return replace(checkpoint, folder=Path(folder or checkpoint.config_folder))
+
+
+def _served_generation_config(checkpoint: Checkpoint) -> dict[str, Any]:
+    """vLLM's flags change the sampling defaults, and only another file changes the stop tokens."""
+    settings, flags = generation_config(_generation_home(checkpoint)), checkpoint.flags
+    if flags.extra_value("--generation-config") == "vllm":
+        settings = {key: value for key, value in settings.items() if key not in SAMPLING}
+    overrides = flags.extra_object("--override-generation-config")
+    return settings | {key: value for key, value in overrides.items() if key in SAMPLING}
 
 
 def _tokenizer_problems(

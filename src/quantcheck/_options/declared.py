@@ -5,7 +5,7 @@ One that is None was left out, and the policy may then set it.
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -159,7 +159,7 @@ class Flags:
 class OnEngines(Flags, Governed):
     engine_args: Annotated[
         Pasted, Option("What follows `--`.", typed=None, stored=str | tuple[str, ...])
-    ] = ()
+    ] = field(default=(), repr=False)
     progress: bool = True
 
 
@@ -182,7 +182,7 @@ class Linting:
 class OnReference:
     ref_args: Annotated[
         Pasted, Option("Engine flags for REF.", "FLAGS", stored=str | tuple[str, ...])
-    ] = ()
+    ] = field(default=(), repr=False)
     no_cache: Annotated[bool, Option("Run REF again, and cache nothing.", typed=bool)] = False
 
 

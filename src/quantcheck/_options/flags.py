@@ -1,23 +1,23 @@
 """An engine's flags, from keywords and from a pasted `vllm serve` command."""
 
 import argparse
-import json
 import math
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NoReturn
 
 from quantcheck._errors import QuantcheckError
 from quantcheck._files import parse_json, require_shallow
+from quantcheck._options import roles
+from quantcheck._options.arguments import Argument, arguments_of, argv_of
 from quantcheck._options.declared import Flags, Pasted
-from quantcheck._options.masking import Masked
+from quantcheck._options.masking import Masked, is_harmless_variable
 from quantcheck._options.option import checked, flag, options_of, spelled, stated
-from quantcheck._options.pasted import flag_name, spelled_out
+from quantcheck._options.pasted import serve_command
 
 EngineName = Literal["vllm", "transformers"]
-_SPECULATION = ("--speculative-config", "-sc", "--spec-method", "--spec-model", "--spec-tokens")
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -26,6 +26,10 @@ class EngineFlags(Flags):
     extra: tuple[str, ...] = ()
     # The `NAME=value` words before a pasted command, as pairs. They are for the engine's process.
     environment: tuple[tuple[str, str], ...] = ()
+    # The folder on this machine for each flag that may name a Hub id, such as --tokenizer.
+    folders: tuple[tuple[str, str], ...] = ()
+    # The model that a pasted command names, whose place QUANT takes.
+    pasted_model: str | None = field(default=None, compare=False)
 
     def __repr__(self) -> str:
         return f"<engine flags {shlex.join(self.shown())}>"
@@ -44,53 +48,85 @@ class EngineFlags(Flags):
         return Masked(self.argv(), self.environment).scrubbed(text)
 
     def for_reference(self) -> "EngineFlags":
-        """Placement and speculation are inherited, and nothing that changes numbers."""
+        """Inherit placement, speculation, chat flags and Hub access, and nothing numeric."""
         return replace(
-            self, dtype=None, kv_cache_dtype=None, quantization=None, extra=self.speculation
+            self.only((*roles.SPECULATION, *roles.CHAT, *roles.HUB_ACCESS)),
+            dtype=None,
+            kv_cache_dtype=None,
+            quantization=None,
+            environment=tuple(pair for pair in self.environment if roles.is_placement(pair[0])),
+            pasted_model=None,
         )
+
+    def only(self, names: Container[str]) -> "EngineFlags":
+        """With no other flag than these in `extra`."""
+        kept = (argument for argument in self.arguments if argument.positive_name in names)
+        folders = tuple((name, folder) for name, folder in self.folders if name in names)
+        return replace(self, extra=tuple(argv_of(kept)), folders=folders)
+
+    def without(self, names: Container[str]) -> "EngineFlags":
+        """With none of these flags in `extra`."""
+        return self.only([n for n in (*self.names, *dict(self.folders)) if n not in names])
 
     def changed(self, values: dict[str, Any]) -> "EngineFlags":
         """With these on top. One that is turned off is as if left out."""
         stored: dict[str, Any] = {name: it or None for name, it in checked(values, Flags).items()}
         return replace(self, **stored)
 
-    def followed_by(self, argv: Pasted) -> "EngineFlags":
+    def followed_by(self, pasted: Pasted) -> "EngineFlags":
         """These flags with a pasted command line on top."""
-        known, rest = _known_flags().parse_known_args(spelled_out(argv))
-        return replace(self.changed(vars(known)), extra=(*self.extra, *rest))
+        command = serve_command(pasted)
+        known, rest = _known_flags().parse_known_args(argv_of(command.arguments))
+        return replace(
+            self.changed(vars(known)),
+            extra=(*self.extra, *rest),
+            environment=tuple((dict(self.environment) | command.environment).items()),
+            pasted_model=command.model or self.pasted_model,
+        )
+
+    @property
+    def arguments(self) -> list[Argument]:
+        """`extra`, flag by flag."""
+        return arguments_of(self.extra)
+
+    @property
+    def names(self) -> list[str]:
+        """The flags in `extra`, each once and in its positive form."""
+        return list(dict.fromkeys(argument.positive_name for argument in self.arguments))
+
+    def is_on(self, wanted: str) -> bool:
+        """Whether `extra` turns a switch on. Of `--x` and `--no-x`, the later wins."""
+        named = [argument.name for argument in self.arguments if argument.positive_name == wanted]
+        return named[-1:] == [wanted]
+
+    def extra_values(self, wanted: str) -> tuple[str, ...]:
+        """The values that `extra` gives a flag. Of two mentions, the later wins."""
+        mentions = [found for found in self.arguments if found.name == wanted and not found.key]
+        return mentions[-1].values if mentions else ()
 
     def extra_value(self, wanted: str) -> str | None:
-        """The value that `extra` gives a flag, in either `--flag x` or `--flag=x` form."""
-        return self.extra_values(wanted).get("")
-
-    def extra_values(self, wanted: str) -> dict[str, str | None]:
-        """By dotted key, with "" for the whole flag. Of two, the later wins."""
-        found = {}
-        for word, following in zip(self.extra, (*self.extra[1:], None), strict=False):
-            name, equals, value = word.partition("=")
-            if flag_name(word) == wanted:
-                found[name[len(wanted) + 1 :]] = value if equals else following
-        return found
+        """A flag's value. For one that names a model's files, it is their folder once found."""
+        return dict(self.folders).get(wanted) or next(iter(self.extra_values(wanted)), None)
 
     def extra_object(self, wanted: str) -> dict[str, Any]:
-        """The JSON object that `extra` gives a flag, whole or by dotted keys."""
-        found: dict[str, Any] = {}
-        for key, text in self.extra_values(wanted).items():
-            value: Any = text
-            with suppress(ValueError):
-                value = parse_json(text or "")
-            for part in reversed(key.split(".") if key else ()):
-                value = {part: value}
-            if not isinstance(value, dict):
-                raise QuantcheckError(f"{wanted} needs a JSON object: {json.dumps(text):.80}.")
-            require_shallow(value, wanted)
-            found = merged(found, value)
+        """The JSON object that `extra` gives a flag. As in vLLM, dotted keys replace the whole."""
+        dotted = [found for found in self.arguments if found.name == wanted and found.key]
+        found: Any = {}
+        for argument in dotted:
+            found = merged(found, _nested(argument))
+        if not dotted and (text := self.extra_value(wanted)) not in (None, "", "None"):
+            found = _parsed(text or "")
+        if not isinstance(found, dict):
+            raise QuantcheckError(
+                f"""{wanted} needs a JSON object, in single quotes: '{{"key": "value"}}'."""
+            )
+        require_shallow(found, wanted)
         return found
 
     @property
     def most_pictures(self) -> float:
         """In one prompt."""
-        if "--language-model-only" in self.extra:
+        if self.is_on("--language-model-only"):
             return 0
         limit = self.extra_object("--limit-mm-per-prompt").get("image")
         count = limit.get("count") if isinstance(limit, dict) else limit
@@ -99,11 +135,21 @@ class EngineFlags(Flags):
     @property
     def speculation(self) -> tuple[str, ...]:
         """The words of `extra` that ask for it."""
-        words, is_ours = [], False
-        for word in self.extra:
-            is_ours = flag_name(word) in _SPECULATION if word.startswith("-") else is_ours
-            words += [word] * is_ours
-        return tuple(words)
+        return self.only(roles.SPECULATION).extra
+
+    @property
+    def code_to_run(self) -> list[str]:
+        """The flags and variables that can make an engine run code that is not vLLM's."""
+        variables = (pair[0] for pair in self.environment if not is_harmless_variable(*pair))
+        plugins = (name for name in self.names if name in roles.PLUGINS)
+        return [*(["--trust-remote-code"] if self.trusts_code else []), *plugins, *variables]
+
+    @property
+    def cache_key(self) -> list[str]:
+        """The words that can change what an engine computes."""
+        flags = replace(self.without(roles.HUB_ACCESS), gpu_memory_utilization=None)
+        variables = (pair for pair in self.environment if not roles.is_placement(pair[0]))
+        return [*flags.argv(), *map("=".join, (*variables, *self.folders))]
 
     @property
     def ranks(self) -> int:
@@ -130,6 +176,21 @@ def merged(
     return both
 
 
+def _nested(argument: Argument) -> dict[str, Any]:
+    """The object that `--flag.a.b value` stands for. After `--flag.a+` comes a list."""
+    text = "".join(argument.values[:1])
+    value: Any = text.split(",") if argument.key.endswith("+") else _parsed(text)
+    for part in reversed(argument.key.removesuffix("+").split(".")):
+        value = {part: value}
+    return value
+
+
+def _parsed(text: str) -> Any:
+    with suppress(ValueError):
+        return parse_json(text)
+    return text
+
+
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise QuantcheckError(f"Bad engine flags: {message}.")
@@ -139,5 +200,5 @@ def _known_flags() -> argparse.ArgumentParser:
     parser = _Parser(add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS)
     for name, option in options_of(Flags).items():
         action: Any = argparse.BooleanOptionalAction if option.typed is bool else "store"
-        parser.add_argument(*filter(None, (flag(name), option.short)), action=action)
+        parser.add_argument(flag(name), action=action)
     return parser

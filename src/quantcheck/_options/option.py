@@ -82,8 +82,13 @@ def takes(
     def decorate(run: Callable[[_Given], _Result]) -> Callable[_Keywords, _Result]:
         @wraps(run)
         def public(*args: _Keywords.args, **keywords: _Keywords.kwargs) -> _Result:
-            with blaming_the_machine():
-                return run(group(*args, **keywords))
+            # pytest prints each frame's arguments, and engine flags may hold a key.
+            __tracebackhide__ = True
+            try:
+                with blaming_the_machine():
+                    return run(group(*args, **keywords))
+            except QuantcheckError as error:
+                raise error.with_traceback(None) from None
 
         declared = inspect.signature(group).parameters.values()
         plain = [

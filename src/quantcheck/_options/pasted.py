@@ -1,44 +1,71 @@
 """A pasted `vllm serve` command, spelled out as vLLM's parser would read it."""
 
 import json
-import shlex
+import re
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
-from quantcheck._errors import QuantcheckError, explained
+from quantcheck._errors import QuantcheckError
 from quantcheck._files import MB, read_text, require_shallow
+from quantcheck._options.arguments import Argument, aliases, arguments_of
 from quantcheck._options.declared import Pasted
+from quantcheck._options.masking import masked_url
+from quantcheck._options.shell import command_of, refusal
 from quantcheck._options.vllm_names import known
+from quantcheck._wording import did_you_mean
+
+# With no value, it means the token that `hf auth login` stored.
+_VALUE_IS_OPTIONAL = "--hf-token"
 
 
-def words_of(pasted: Pasted) -> list[str]:
-    try:
-        return shlex.split(pasted.replace("\\\n", " ")) if isinstance(pasted, str) else list(pasted)
-    except ValueError as error:
-        raise QuantcheckError(f"Bad engine flags: {str(error).lower()}.") from None
+@dataclass(frozen=True, slots=True, repr=False)
+class ServeCommand:
+    environment: dict[str, str]
+    # The model that it names, whose place QUANT takes.
+    model: str | None
+    # Each flag by its whole name, and those of `--config` first.
+    arguments: list[Argument]
+    config_file: str | None
 
 
-def spelled_out(pasted: Pasted) -> list[str]:
-    """With no command or model name, each flag by its whole name, and `--config` read."""
-    words = words_of(pasted)
-    if words[:2] == ["vllm", "serve"]:
-        words = words[2:]
-    if words and not words[0].startswith("-"):
-        # The served model's name. QUANT takes its place.
-        words = words[1:]
-    if "--config" in words[:-1]:
-        at = words.index("--config")
-        words = [*_from_file(Path(words[at + 1]).expanduser()), *words[:at], *words[at + 2 :]]
-    words = list(map(_whole, words))
-    if any(flag_name(word) == "--config" for word in words):
-        raise QuantcheckError("Bad engine flags: vLLM reads one `--config FILE`, with no = sign.")
-    return words
-
-
-def flag_name(word: str) -> str:
-    """Without its value, or the dotted key that sets a part of it."""
-    return word.partition("=")[0].partition(".")[0]
+def serve_command(pasted: Pasted) -> ServeCommand:
+    command = command_of(pasted)
+    arguments, model = arguments_of(command.argv), None
+    if not command.has_launcher:
+        for name in command.environment:
+            _require_no_flag(name, is_suspect=not name.isupper())
+    if arguments and not arguments[0].name:
+        model, *stray = arguments.pop(0).values
+        _require_no_flag(model.partition("=")[0], is_suspect=False)
+        if stray or ("=" in model and "/" not in model):
+            raise refusal(
+                "they must start with `vllm serve`, NAME=value or a flag, and name one model at most"
+            )
+    files = [argument for argument in arguments if _whole(argument).name == "--config"]
+    config_file = None
+    if files:
+        if len(files) > 1 or files[0].is_joined or not files[0].values:
+            raise refusal("vLLM reads one `--config FILE`, with no = sign")
+        config_file = files[0].values[0]
+        arguments = [*arguments_of(_from_file(Path(config_file).expanduser())), *arguments]
+    read = []
+    for argument in map(_whole, arguments):
+        argument, stray = _with_its_values(argument)
+        # vLLM takes the model's name after a flag too. A number or "true" was meant as a value.
+        if stray and command.has_launcher and model is None and "/" in stray[0]:
+            model = stray.pop(0)
+        if stray:
+            takes = "no value" if argument.kind == "switch" else "one value"
+            raise refusal(
+                f"{argument.name} takes {takes}, and another word follows. Quote a value that has "
+                "spaces, and start each flag with --"
+            )
+        read.append(argument)
+    named = [argument.values[0] for argument in read if argument.name == "--model"]
+    flags = [argument for argument in read if argument.name not in ("--config", "--model")]
+    return ServeCommand(command.environment, model or (named or [None])[-1], flags, config_file)
 
 
 @cache
@@ -47,34 +74,92 @@ def every_flag() -> frozenset[str]:
     return frozenset({*known("engine_flags"), *known("server_flags")})
 
 
-def _whole(word: str) -> str:
-    """vLLM takes --max_model_len and --max-model-l for --max-model-len."""
-    if not word.startswith("--") or word == "--":
-        return word
-    rest = word[len(flag_name(word)) :]
-    name = flag_name(word).replace("_", "-")
+def _require_no_flag(word: str, *, is_suspect: bool) -> None:
+    """Refuse a flag that has lost its dashes, and would pass for a model or a variable."""
+    name = word.lower().replace("_", "-")
+    meant = aliases().get(f"-{name}") or f"--{name}"
+    is_flag = {meant, meant.replace("--no-", "--")} & every_flag() and meant != "--model"
+    if is_flag:
+        raise refusal(f"{word} has no dashes. Write {meant}")
+    if is_suspect:
+        raise refusal(f"{word}= sets a variable, and no command follows. A flag starts with --")
+
+
+def _whole(argument: Argument) -> Argument:
+    """vLLM takes -tp, --tensor_parallel_size and --tensor-par for --tensor-parallel-size."""
+    name = argument.name.replace("_", "-")
+    if name.startswith("-O"):
+        values = (name[2:], *argument.values) if name[2:] else argument.values
+        is_level = not argument.key and not "".join(values).startswith("{")
+        whole = "--optimization-level" if is_level else "--compilation-config"
+        return Argument(whole, argument.key, values)
+    name = aliases().get(name, name)
+    if not name.startswith("--"):
+        raise refusal(_short_flag_advice(name))
     negation = "--no-" if name.startswith("--no-") else "--"
     start = "--" + name.removeprefix(negation)
     if {name, start} & every_flag():
-        return name + rest
-    meant = sorted(negation + it[2:] for it in every_flag() if it.startswith(start))
+        return replace(argument, name=name)
+    if name[1:] in aliases():
+        raise refusal(f"vLLM has no {name}. Write {name[1:]}")
+    meant = sorted(negation + flag[2:] for flag in every_flag() if flag.startswith(start))
     if len(meant) > 1:
-        raise QuantcheckError(f"Bad engine flags: {name} could be {' or '.join(meant[:6])}.")
-    return (meant[0] if meant else name) + rest
+        raise refusal(f"{name} could be {' or '.join(meant[:6])}")
+    return replace(argument, name=aliases().get(meant[0], meant[0]) if meant else name)
+
+
+def _short_flag_advice(name: str) -> str:
+    if not name:
+        return "a value follows no flag"
+    if f"-{name}" in every_flag():
+        return f"{name} needs two dashes"
+    joined = re.fullmatch(r"(-q)([a-z][a-z\d-]{1,24})|(-[a-z]+)(\d{1,4})", name)
+    if joined and (flag := joined[1] or joined[3]) in aliases():
+        return f"{name} needs a space. Write {flag} {joined[2] or joined[4]}"
+    if hint := did_you_mean(name, [*aliases(), *every_flag()], cutoff=0.75):
+        return f"vLLM has no {name}.{hint.removesuffix('?')}"
+    return "a word starts with one dash, and is none of vLLM's short flags"
+
+
+def _with_its_values(argument: Argument) -> tuple[Argument, list[str]]:
+    """The flag with the values that it takes, and the words that are left over."""
+    if argument.kind is None:
+        return argument, []
+    if argument.kind == "switch":
+        if argument.is_joined:
+            raise refusal(f"{argument.name} takes no value. Give it, or leave it out")
+        return replace(argument, values=()), list(argument.values)
+    if not argument.values and argument.name != _VALUE_IS_OPTIONAL:
+        raise refusal(f"{argument.name} needs a value")
+    if argument.takes_a_list and not argument.is_joined:
+        for value in argument.values[1:]:
+            _require_no_flag(value.partition("=")[0] if "-" in value else "", is_suspect=False)
+        return argument, []
+    return replace(argument, values=argument.values[:1]), list(argument.values[1:])
 
 
 def _from_file(path: Path) -> Iterator[str]:
     import yaml
 
-    if path.suffix not in (".yaml", ".yml"):
-        raise QuantcheckError(f"--config {path}: vLLM reads only a .yaml or .yml file.")
+    if path.suffix not in (".yaml", ".yml") or ":/" in str(path):
+        shown = masked_url(str(path).replace(":/", "://"))
+        raise QuantcheckError(f"--config {shown}: vLLM reads only a .yaml or .yml file.")
     text = read_text(path, MB)
-    with explained(f"{path} is not YAML"):
+    try:
         settings = yaml.safe_load(text)
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        # PyYAML's own message quotes the line, which may hold a key.
+        mark = getattr(error, "problem_mark", None)
+        place = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
+        raise QuantcheckError(f"{path} is not YAML{place}.") from None
     if not isinstance(settings, dict):
         raise QuantcheckError(f"{path} holds no flags. Write lines such as `dtype: bfloat16`.")
     require_shallow(settings, str(path))
-    for key, value in settings.items():
+    for number, (key, value) in enumerate(settings.items(), 1):
+        if not re.fullmatch(r"[a-zA-Z][\w.-]*", str(key), re.ASCII):
+            raise QuantcheckError(
+                f"{path}: key {number} is no flag's name. Write lines such as `dtype: bfloat16`."
+            )
         if isinstance(value, bool):
             name = f"--{key}".replace("_", "-")
             if value or (name in every_flag() and name not in known("flags_with_no_opposite")):

@@ -1,21 +1,53 @@
 """Flags that can't work, whatever the weights hold."""
 
+import os
+import re
 from dataclasses import replace
 
 from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._engines.discovery import installed_vllm
 from quantcheck._errors import QuantcheckError
+from quantcheck._options import roles
 from quantcheck._options.flags import EngineFlags, EngineName
 
 # In this release's CPU build, the experts' kernel ignores their placement and reads out of bounds.
 _NO_EXPERT_PARALLELISM_ON_CPU = (0, 32)
+# These choose which vLLM runs or where models come from, which quantcheck's own process must know.
+_OUR_OWN_VARIABLES = re.compile(
+    r"PATH|PYTHON(PATH|HOME)|HF_ENDPOINT|QUANTCHECK_\w+"
+    r"|VLLM_(USE_MODELSCOPE|MODEL_REDIRECT_PATH|TEST_FORCE_LOAD_FORMAT)"
+)
+_GENERATING = {
+    "--runner": ("auto", "generate"),
+    "--task": ("auto", "generate"),
+    "--convert": ("auto", "none"),
+}
+
+
+def require_checkable(flags: EngineFlags) -> None:
+    """Refuse what no run could honour, whatever the model and the engine."""
+    for name, value in flags.environment:
+        if _OUR_OWN_VARIABLES.fullmatch(name) and os.environ.get(name) != value:
+            raise QuantcheckError(
+                f"{name} must hold for quantcheck itself. Set it before `quantcheck`, and not "
+                "among the engine flags."
+            )
+    for name, values in _GENERATING.items():
+        if flags.extra_value(name) not in (None, *values):
+            shown = " ".join(EngineFlags(extra=flags.only([name]).extra).shown())
+            raise QuantcheckError(
+                f"With {shown} the model generates no text, so it can't be checked."
+            )
+    for argument in flags.arguments:
+        # Older releases take a number for that one.
+        if argument.kind == "settings" and argument.name != "--compilation-config":
+            flags.extra_object(argument.name)
 
 
 def require_usable(
     flags: EngineFlags, engine: EngineName, checkpoint: Checkpoint, *, on_cpu: bool
 ) -> None:
-    rest = replace(flags, dtype=None, max_model_len=None, trust_remote_code=None).shown()
-    if engine == "transformers" and rest:
+    if engine == "transformers" and (rest := needing_vllm(flags)):
         raise QuantcheckError(f"{' '.join(rest)} needs vLLM, and the engine is transformers.")
     heads, ranks = checkpoint.size("num_attention_heads"), flags.tensor_parallel_size
     if heads and ranks and heads % ranks:
@@ -28,7 +60,7 @@ def require_usable(
             "--enable-expert-parallel crashes vLLM's CPU build whatever the checkpoint. Run it on "
             "GPUs, or ask `quantcheck lint` whether the files allow it."
         )
-    stretched = checkpoint.text_config.get("rope_scaling") or flags.extra
+    stretched = checkpoint.text_config.get("rope_scaling") or flags.extra or flags.environment
     stretched = stretched or "factor" in str(checkpoint.text_config.get("rope_parameters"))
     if not stretched and checkpoint.context and (flags.max_model_len or 0) > checkpoint.context:
         raise QuantcheckError(
@@ -39,6 +71,18 @@ def require_usable(
         raise QuantcheckError(
             f"{checkpoint.source} brings its own code. If you trust it, pass --trust-remote-code."
         )
+
+
+def needing_vllm(flags: EngineFlags) -> list[str]:
+    """The words, as they are shown, that the transformers engine can't honour."""
+    rest = replace(
+        flags.without(roles.ENGINE_INDEPENDENT),
+        dtype=None,
+        max_model_len=None,
+        trust_remote_code=None,
+        environment=tuple(pair for pair in flags.environment if pair[0].startswith("VLLM_")),
+    )
+    return rest.shown()
 
 
 def _needs_its_own_code(checkpoint: Checkpoint) -> bool:

@@ -7,6 +7,7 @@ from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._checkpoint.naming import layers_prefix
 from quantcheck._checkpoint.side_parts import side_part
 from quantcheck._engines.discovery import Hardware
+from quantcheck._options import roles
 from quantcheck._options.flags import EngineFlags, EngineName
 from quantcheck._preflight import memory
 
@@ -41,8 +42,19 @@ def place_reference(
         return Placement(
             engine, flags, shortage=memory.shortage(checkpoint, flags, engine, hardware)
         )
-    kept = {name: getattr(flags, name) for name in ("dtype", "max_model_len", "trust_remote_code")}
-    return Placement("transformers", EngineFlags(**kept), streamed=True)
+    if changing := flags.only((*roles.CONFIG, *roles.GENERATION)).names:
+        why = f"the reference does not fit in vLLM here, which {' and '.join(changing)} needs"
+        return Placement(engine, flags, shortage=why)
+    kept = flags.only(roles.ENGINE_INDEPENDENT)
+    streaming = EngineFlags(
+        dtype=flags.dtype,
+        max_model_len=flags.max_model_len,
+        trust_remote_code=flags.trust_remote_code,
+        extra=kept.extra,
+        environment=kept.environment,
+        folders=kept.folders,
+    )
+    return Placement("transformers", streaming, streamed=True)
 
 
 def _resident_bytes(checkpoint: Checkpoint) -> int:

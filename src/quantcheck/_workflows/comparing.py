@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from quantcheck._checkpoint.files import Checkpoint, read_checkpoint
 from quantcheck._checkpoint.hashes import Hashes
-from quantcheck._checkpoint.locate import locate
+from quantcheck._checkpoint.served import locate_served
 from quantcheck._diagnosis import coverage, reruns
 from quantcheck._diagnosis.evidence import Evidence
 from quantcheck._engines.server import is_url
@@ -27,6 +27,7 @@ from quantcheck._workflows.references import (
     recorded,
     reference_of,
     require_comparable,
+    served_reference,
 )
 from quantcheck._workflows.running import examine, halted, lint_first
 from quantcheck._workflows.settings import settle
@@ -58,15 +59,16 @@ def compare(given: CompareOptions) -> Report:
     bench = set_up(chosen.engine, progress=chosen.progress, no_cache=chosen.no_cache)
     with bench.standing_by(settings.flags):
         ref, settings = reference_of(models[0], bench, settings)
-        place = locate(models[1], with_code=settings.flags.trusts_code)
+        place = locate_served(models[1], settings.flags)
         evidence = opening(
             settings.opening(["compare", *models], models[1], bench.engine), ref, baseline
         )
         try:
             quant = read_checkpoint(place)
             require_related(ref.checkpoint, quant)
+            reference = served_reference(ref, settings.ref_flags)
             evidence, lint = lint_first(
-                evidence, bench, gate, release, quant, ref.checkpoint, ref.shortage
+                evidence, bench, gate, release, quant, reference, ref.shortage
             )
             if not evidence.halted:
                 evidence = _run(evidence, bench, ref, quant, gate, lint)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from quantcheck._checkpoint.files import read_checkpoint
-from quantcheck._checkpoint.locate import locate
+from quantcheck._checkpoint.served import as_served, locate_served
 from quantcheck._diagnosis.evidence import Evidence
 from quantcheck._engines.discovery import installed_vllm
 from quantcheck._errors import DamagedFileError, QuantcheckError, blaming_the_reference
@@ -20,6 +20,7 @@ from quantcheck._render.progress import showing_progress
 from quantcheck._report import Report
 from quantcheck._schema.problems import NEWEST, Problem, Release, release_name, release_of
 from quantcheck._workflows.recorded_reference import FOR_LINT, RecordedReference, names_a_recording
+from quantcheck._workflows.references import served_reference
 from quantcheck._workflows.settings import identity, noting, settle
 
 
@@ -36,15 +37,15 @@ def lint(given: LintOptions) -> Report:
     evidence = settings.opening(["lint", source, *words], source, "lint")
     target = Target(release_at_hand(settings.chosen), on_gpu=True, flags=settings.flags)
     require_known(target)
-    trust = settings.flags.trusts_code
 
-    place, ref = locate(source, with_code=trust, with_weights=not given.headers_only), None
+    place, ref = locate_served(source, settings.flags, with_weights=not given.headers_only), None
     if base is not None and names_a_recording(base):
-        ref = RecordedReference(base, FOR_LINT).checkpoint
+        ref = served_reference(RecordedReference(base, FOR_LINT), settings.ref_flags)
     elif base is not None:
         with blaming_the_reference():
             # Its few unquantized tensors are read where they lie.
-            ref = read_checkpoint(locate(base, with_code=trust, with_weights=False))
+            stored = read_checkpoint(locate_served(base, settings.ref_flags, with_weights=False))
+        ref = as_served(stored, settings.ref_flags)
     evidence = noting(evidence, reference=ref and identity(ref, EngineFlags()))
     try:
         quant = read_checkpoint(place)

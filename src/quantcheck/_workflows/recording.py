@@ -12,9 +12,8 @@ from quantcheck._checkpoint.stand_in import SKETCHES, write_stand_in
 from quantcheck._diagnosis.coverage import outside
 from quantcheck._errors import NoReferenceError, blaming_the_reference
 from quantcheck._lint.drift.sketches import write_sketches
-from quantcheck._options.declared import Flags, RecordOptions, outputs_of
-from quantcheck._options.flags import EngineFlags
-from quantcheck._options.option import stated, takes
+from quantcheck._options.declared import RecordOptions, outputs_of
+from quantcheck._options.option import takes
 from quantcheck._outputs import out_folder
 from quantcheck._recording.export import export, require_replaceable
 from quantcheck._recording.manifest import Manifest
@@ -38,8 +37,7 @@ def record(given: RecordOptions) -> Report:
     folder = out_folder(name, outputs_of(given))
     require_replaceable(folder, is_marked=is_recording(folder))
     settings = settle(given, [source])
-    flags = settings.ref_flags.changed(stated(given, Flags)).followed_by(given.engine_args)
-    settings, chosen = replace(settings, flags=EngineFlags(), ref_flags=flags), settings.chosen
+    chosen = settings.chosen
     bench = set_up(chosen.engine, progress=chosen.progress, no_cache=chosen.no_cache)
     ref = LiveReference(source, bench, settings)
     evidence = settings.opening(["record", source, "--out", name], name, bench.engine)

@@ -6,29 +6,41 @@ import time
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from quantcheck._checkpoint.files import Checkpoint
+from quantcheck._checkpoint.locate import is_recording
+from quantcheck._checkpoint.served import with_folders
 from quantcheck._diagnosis.evidence import Evidence
 from quantcheck._diagnosis.judge import judge
+from quantcheck._engines.server import is_url
+from quantcheck._errors import QuantcheckError
+from quantcheck._options import roles
 from quantcheck._options.declared import (
     Flags,
     Linting,
     OnEngines,
     OnReference,
+    PathLike,
+    RecordOptions,
+    Reported,
     Workload,
     outputs_of,
 )
 from quantcheck._options.flags import EngineFlags
 from quantcheck._options.gate import Gate, gate_of
 from quantcheck._options.option import spelled, stated
-from quantcheck._options.pasted import words_of
 from quantcheck._options.presets import Preset, preset_named
+from quantcheck._options.shell import words_of
+from quantcheck._options.unchecked import unchecked_flags
 from quantcheck._outputs import require_safe_outputs
 from quantcheck._policy import Policy, load_policy, require_users_own
+from quantcheck._preflight.flags import require_checkable
 from quantcheck._prompts.rows import Prompt
 from quantcheck._prompts.sources import load_prompts
 from quantcheck._report import Report, inputs_of, saved
+from quantcheck._schema.problems import Problem
 from quantcheck._schema.report import Model, Run
 
 _Options = TypeVar("_Options", bound=OnEngines)
@@ -61,6 +73,7 @@ class Settings(Generic[_Options]):
         evidence = noting(
             evidence, created=created, seconds=round(time.monotonic() - self.started, 1)
         )
+        evidence = replace(evidence, problems=(*evidence.problems, *_flag_notices(evidence)))
         return saved(judge(evidence, self.gate), self.chosen)
 
     def _words(self) -> list[str]:
@@ -69,10 +82,12 @@ class Settings(Generic[_Options]):
         if not isinstance(values.get("prompts", ""), str | os.PathLike):
             values["prompts"] = "YOUR-PROMPTS.jsonl"
         words = spelled(values)
-        if isinstance(self.chosen, OnReference) and self.ref_flags != self.flags.for_reference():
+        inherited = self.flags.for_reference().shown()
+        if isinstance(self.chosen, OnReference) and self.ref_flags.shown() != inherited:
             words.append(f"--ref-args={shlex.join(self.ref_flags.shown())}")
-        shown, named = self.flags.shown(), len(self.flags.argv()) - len(self.flags.extra)
-        return [*words, *shown[:named], *(["--", *shown[named:]] if self.flags.extra else [])]
+        pasted = EngineFlags(extra=self.flags.extra, environment=self.flags.environment).shown()
+        own = spelled(stated(self.flags, Flags))
+        return [*words, *own, *(["--", *pasted] if pasted else [])]
 
 
 def settle(given: _Options, models: list[str], *, has_engine: bool = True) -> Settings[_Options]:
@@ -85,13 +100,50 @@ def settle(given: _Options, models: list[str], *, has_engine: bool = True) -> Se
     flags = below.flags().changed(stated(given, Flags)).followed_by(given.engine_args)
     ref_flags = flags.for_reference().followed_by(below.values.get("ref_args", ()))
     ref_flags = ref_flags.followed_by(values.get("ref_args", ()))
+    if isinstance(given, RecordOptions):
+        # There is no QUANT, so every flag that the caller gave is for the reference.
+        ref_flags = ref_flags.changed(stated(given, Flags)).followed_by(given.engine_args)
+        flags = EngineFlags()
     inputs = [*inputs_of(chosen, policy), *(("the model", it) for it in models)]
-    for pasted in (*map(below.values.get, _PASTED), *map(values.get, _PASTED)):
-        inputs += [
-            ("an engine flag's file", it.rpartition("=")[2]) for it in words_of(pasted or ())
-        ]
+    pasted = (*map(below.values.get, _PASTED), *map(values.get, _PASTED))
+    words = [*flags.extra, *ref_flags.extra, *(w for line in pasted for w in words_of(line or ()))]
+    inputs += [("an engine flag's file", word.rpartition("=")[2]) for word in words]
     require_safe_outputs(outputs_of(chosen), inputs)
-    return Settings(chosen, gate_of(values), flags, ref_flags)
+    return Settings(chosen, gate_of(values), *_for_their_models(given, flags, ref_flags))
+
+
+def _for_their_models(
+    given: OnEngines, flags: EngineFlags, ref_flags: EngineFlags
+) -> tuple[EngineFlags, EngineFlags]:
+    """QUANT's flags and the reference's, each with the folders that it names."""
+    named = [getattr(given, name, None) for name in ("reference", "quantized")]
+    models = [model for model in named if model is not None]
+    if not isinstance(given, RecordOptions) and not is_url(os.fspath(quantized := models.pop())):
+        flags = _resolved(flags, quantized, has_verdict=isinstance(given, Reported))
+    if models and not is_recording(Path(models[0]).expanduser()):
+        ref_flags = _resolved(ref_flags, models[0], has_verdict=False)
+    return flags, ref_flags
+
+
+def _resolved(flags: EngineFlags, model: PathLike, *, has_verdict: bool) -> EngineFlags:
+    """With no verdict to say that a flag went unchecked, that flag is refused."""
+    require_checkable(flags)
+    if not has_verdict and (names := unchecked_flags(flags)):
+        raise QuantcheckError(
+            f"quantcheck can't run a model with {' and '.join(names)}. Leave that out of the flags."
+        )
+    return with_folders(flags, model)
+
+
+def _flag_notices(evidence: Evidence) -> list[Problem]:
+    """What a pasted command holds that the run did without."""
+    flags, notices = evidence.flags, []
+    if flags.pasted_model not in (None, evidence.run.quantized.source):
+        shown = EngineFlags(extra=("--model", flags.pasted_model or "")).shown()[-1]
+        notices.append(f"The pasted command names {shown}. QUANT was checked in its place.")
+    if evidence.measured and (names := list(filter(roles.is_deployment, flags.names))):
+        notices.append(f"Run without these flags of a deployment: {', '.join(names)}.")
+    return [Problem("engine-notice", notice, "", severity="info") for notice in notices]
 
 
 def noting(evidence: Evidence, **facts: Any) -> Evidence:

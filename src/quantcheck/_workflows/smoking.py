@@ -4,7 +4,7 @@ import os
 from dataclasses import replace
 
 from quantcheck._checkpoint.files import read_checkpoint
-from quantcheck._checkpoint.locate import locate
+from quantcheck._checkpoint.served import locate_served
 from quantcheck._engines.server import is_url
 from quantcheck._errors import DamagedFileError
 from quantcheck._options.declared import SmokeOptions
@@ -38,7 +38,7 @@ def smoke(given: SmokeOptions) -> Report:
     evidence = settings.opening(["smoke", source], source, bench.engine)
     evidence = asking(evidence, source_name(chosen.prompts), rows, preset)
     try:
-        checkpoint = read_checkpoint(locate(source, with_code=flags.trusts_code))
+        checkpoint = read_checkpoint(locate_served(source, flags))
         with bench.standing_by(flags):
             evidence, lint = lint_first(evidence, bench, gate, release, checkpoint)
             if not evidence.halted:

@@ -12,9 +12,11 @@ from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from quantcheck._errors import QuantcheckError, describe
+from quantcheck._options import roles
 from quantcheck._options.declared import Flags
 from quantcheck._options.flags import EngineFlags
-from quantcheck._options.option import stated
+from quantcheck._options.option import flag, stated
+from quantcheck._options.unchecked import set_aside
 
 # The serve command's parser moves from release to release.
 _SERVE_PARSERS = (
@@ -23,7 +25,8 @@ _SERVE_PARSERS = (
     "vllm.entrypoints.openai.cli_args",
 )
 _ENGINE_FIELDS = {field.name for field in dataclasses.fields(EngineArgs)}
-_MODEL_NAMES = ("model", "model_tag", "served_model_name", "revision")
+# The engine is given folders, which were fetched at these revisions.
+_APPLIED = ("--served-model-name", "--revision", "--tokenizer-revision")
 
 
 def engine_settings(flags: EngineFlags) -> tuple[dict[str, Any], list[str]]:
@@ -32,17 +35,22 @@ def engine_settings(flags: EngineFlags) -> tuple[dict[str, Any], list[str]]:
         raise QuantcheckError(
             f"--quantization {flags.quantization}: vLLM knows {', '.join(QUANTIZATION_METHODS)}."
         )
+    folders = {name[2:].replace("-", "_"): folder for name, folder in flags.folders}
     if not flags.extra and flags.kv_cache_dtype is None:
-        return stated(flags, Flags), []
+        return stated(flags, Flags) | folders, []
     parser = _serve_parser()
-    given, defaults = vars(_parse(parser, flags.argv())), vars(_parse(parser, []))
-    changed = {
+    given, defaults = vars(_parse(parser, flags)), vars(_parse(parser, EngineFlags()))
+    # A flag that repeats vLLM's default still replaces ours.
+    named = {*flags.names, *map(flag, stated(flags, Flags))}
+    left_out = {*_APPLIED, *set_aside(flags)}
+    asked = {
         name: value
         for name, value in given.items()
-        if value != defaults.get(name) and name not in _MODEL_NAMES
+        if (flag(name) in named or value != defaults.get(name)) and flag(name) not in left_out
     }
-    dropped = ["--" + name.replace("_", "-") for name in changed if name not in _ENGINE_FIELDS]
-    return {name: value for name, value in changed.items() if name in _ENGINE_FIELDS}, dropped
+    served = (flag(name) for name in asked if name not in _ENGINE_FIELDS)
+    settings = {name: value for name, value in asked.items() if name in _ENGINE_FIELDS}
+    return settings | folders, [name for name in served if name not in roles.CHAT]
 
 
 def _serve_parser() -> argparse.ArgumentParser:
@@ -53,13 +61,13 @@ def _serve_parser() -> argparse.ArgumentParser:
     return AsyncEngineArgs.add_cli_args(parser)
 
 
-def _parse(parser: argparse.ArgumentParser, argv: list[str]) -> argparse.Namespace:
+def _parse(parser: argparse.ArgumentParser, flags: EngineFlags) -> argparse.Namespace:
     complaint = io.StringIO()
     try:
         with contextlib.redirect_stderr(complaint):
-            return parser.parse_args(argv)
+            return parser.parse_args(flags.argv())
     except SystemExit:
         reason = complaint.getvalue().rpartition("error: ")[2].strip()
     except Exception as error:  # Its type converters raise what they like.
         reason = describe(error)
-    raise QuantcheckError(f"vLLM refuses the engine flags: {reason}")
+    raise QuantcheckError(f"vLLM refuses the engine flags: {flags.scrubbed(reason)}")

@@ -6,10 +6,17 @@ from dataclasses import replace
 from typing import Any
 
 from quantcheck._checkpoint.files import Checkpoint, read_json_object
-from quantcheck._checkpoint.function import changed_settings, drift_advice, function_settings
+from quantcheck._checkpoint.function import (
+    changed_settings,
+    drift_advice,
+    flagged_drift,
+    function_settings,
+)
 from quantcheck._errors import UnmeasurableError
 from quantcheck._lint.loading.generation import SAMPLING
 from quantcheck._lint.skeleton import load_config
+from quantcheck._options import roles
+from quantcheck._options.flags import EngineFlags
 from quantcheck._schema.problems import Problem
 
 # Exporters write these, and they change nothing that the model computes.
@@ -20,19 +27,23 @@ _HARMLESS = (
 
 
 def config_drift(
-    reference: Checkpoint, quantized: Checkpoint, *, trust_remote_code: bool
+    reference: Checkpoint | None, quantized: Checkpoint, *, trust_remote_code: bool
 ) -> Iterator[Problem]:
-    """`--hf-overrides` can undo a change. One that it makes is not the checkpoint's."""
-    if _as_written(reference) == _as_written(quantized):
-        return
-    changed = _changed(reference, quantized, trust_remote_code)
-    if changed and quantized.overrides:
+    """The settings that change the function, by whether config.json or a flag changed them.
+
+    With no reference, the flags are held to config.json. They may be correcting it, so that warns.
+    """
+    stored, flags = quantized, quantized.flags.only(roles.CONFIG).names
+    if flags:
         saved = read_json_object(quantized.folder / "config.json")
-        stored = replace(quantized, config=saved, overrides={})
-        in_files = _changed(reference, stored, trust_remote_code)
-        changed = {key: sides for key, sides in changed.items() if key in in_files}
-    if changed:
-        yield Problem("config-drift", *drift_advice(changed), evidence={"settings": changed})
+        stored = replace(quantized, config=saved, overrides={}, flags=EngineFlags())
+    changed = _changed(reference or stored, quantized, trust_remote_code)
+    in_files = _changed(reference or stored, stored, trust_remote_code) if flags else changed
+    if own := {key: sides for key, sides in changed.items() if in_files.get(key) == sides}:
+        yield Problem("config-drift", *drift_advice(own), evidence={"settings": own})
+    if flagged := {key: sides for key, sides in changed.items() if key not in own}:
+        drift = flagged_drift(flagged, flags)
+        yield drift if reference else replace(drift, severity="warn")
 
 
 def context_drift(reference: Checkpoint, quantized: Checkpoint) -> Iterator[Problem]:
@@ -75,6 +86,8 @@ def _changed(
     reference: Checkpoint, quantized: Checkpoint, trust_remote_code: bool
 ) -> dict[str, dict[str, Any]]:
     """As transformers reads the two, or as they are written where it can't."""
+    if _as_written(reference) == _as_written(quantized):
+        return {}
     try:
         loaded = (
             load_config(it, trust_remote_code=trust_remote_code) for it in (reference, quantized)

@@ -1,0 +1,51 @@
+"""What the engine flags ask for and no run can check, so that the verdict is inconclusive."""
+
+from quantcheck._options import roles
+from quantcheck._options.flags import EngineFlags
+
+# The loaders that read the same safetensors files, and differ only in speed.
+_SAME_FILES = ("auto", "hf", "safetensors", "fastsafetensors", "runai_streamer", "instanttensor")
+
+
+def unchecked(flags: EngineFlags) -> dict[str, str]:
+    """Why each check that the flags call for is skipped, by the check's name."""
+    reasons = {}
+    if lora := _lora_flags(flags):
+        reasons["lora"] = (
+            f"{' and '.join(lora)} asked for LoRA. Only the base model was checked, and no adapter"
+        )
+    if formats := _other_formats(flags):
+        reasons["load-format"] = (
+            f"with {' and '.join(formats)}, vLLM would load other files than the config.json and "
+            "safetensors that were checked"
+        )
+    return reasons
+
+
+def unchecked_flags(flags: EngineFlags) -> list[str]:
+    return [*_lora_flags(flags), *_other_formats(flags)]
+
+
+def set_aside(flags: EngineFlags) -> list[str]:
+    """The flags that an engine is started without."""
+    names = [name for name in flags.names if roles.is_lora(name) or roles.is_deployment(name)]
+    if flags.extra_value("--load-format") not in (None, "auto", "hf", "safetensors"):
+        # The safetensors loader would refuse another loader's options.
+        names.append("--model-loader-extra-config")
+    if _other_formats(flags):
+        names.append("--config-format")
+    return [name for name in names if name in flags.names]
+
+
+def _lora_flags(flags: EngineFlags) -> list[str]:
+    adapters = [name for name in ("--lora-modules", "--default-mm-loras") if name in flags.names]
+    return ["--enable-lora", *adapters] if flags.is_on("--enable-lora") else adapters
+
+
+def _other_formats(flags: EngineFlags) -> list[str]:
+    same = {"--load-format": _SAME_FILES, "--config-format": ("auto", "hf")}
+    return [
+        " ".join(EngineFlags(extra=(name, value)).shown())
+        for name, values in same.items()
+        if (value := flags.extra_value(name)) and value.lower() not in values
+    ]
