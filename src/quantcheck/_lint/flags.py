@@ -20,7 +20,7 @@ from quantcheck._wording import did_you_mean, some
 _VALUED: tuple[Kind, ...] = ("quantization", "kv_cache_dtype")
 _UNDERSTOOD = (
     *(*roles.ENGINE_INDEPENDENT, *roles.CONFIG, *roles.GENERATION),
-    *("--served-model-name", "--enforce-eager", "--ignore-patterns"),
+    *("--served-model-name", "--enforce-eager", "--ignore-patterns", "--quantization-config"),
 )
 
 

@@ -17,6 +17,7 @@ from quantcheck._lint.inventory import Inventory, take_inventory
 from quantcheck._lint.llama_like import llama_like
 from quantcheck._lint.loading.classes import class_problems
 from quantcheck._lint.loading.ordinary import is_ordinary_config
+from quantcheck._lint.online import online_problems
 from quantcheck._lint.precision import precision_problems
 from quantcheck._lint.problems import Target, grouped
 from quantcheck._lint.processor import processor_problems
@@ -78,6 +79,7 @@ class Lint:
             *flag_problems(target, is_alone=job.is_alone),
             *class_problems(job.quantized, target),
             *survey.format.problems,
+            *online_problems(survey, target.flags),
             *agreement_problems(survey),
             *completeness_problems(survey),
             *splits.problems(),
@@ -95,7 +97,7 @@ class Lint:
             self._placed(problems),
             checks | {"lint-values": not_applicable("only the headers were read")},
             target.release,
-            take_inventory(survey),
+            take_inventory(survey, target.flags),
             [] if survey.format.unknown else splits.table,
             sorted(survey.side_parts),
             other_weights(job.quantized, target.flags),

@@ -41,7 +41,7 @@ def serve_command(pasted: Pasted) -> ServeCommand:
         _require_no_flag(model.partition("=")[0], is_suspect=False)
         if stray or ("=" in model and "/" not in model):
             raise refusal(
-                "they must start with `vllm serve`, NAME=value or a flag, and name one model at most"
+                "they must start with `vllm serve`, NAME=value or a flag, and name only one model"
             )
     files = [argument for argument in arguments if _whole(argument).name == "--config"]
     config_file = None
