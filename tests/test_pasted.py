@@ -28,7 +28,7 @@ EIGHT_RANKS = [
     "vllm serve org/model \\ # The small one.\n  -tp 8 \\ --enforce-eager \\",
     "-tp 8\n# -tp 2\n--enforce-eager\n",
     "nohup vllm serve org/model --enforce-eager -tp 8 > 'my log' 2>&1 &",
-    "exec vllm serve org/model --enforce-eager -tp 8>log -tp 8 2>&1 | tee -a serve.log",
+    "exec vllm serve org/model --enforce-eager -tp 8 >log 2>&1 | tee -a serve.log",
     'vllm serve "$MODEL" -tp ${RANKS} $MORE',
     "vllm serve org/model -tp ${UNSET:-8} --enforce-eager;",
 ]
@@ -115,13 +115,6 @@ def test_a_value_keeps_what_would_mean_something_outside_it():
     ):
         assert list(EngineFlags().followed_by(words).extra) == words
         assert list(EngineFlags().followed_by(shlex.join(words)).extra) == words
-
-
-def test_flags_that_bring_code_are_named():
-    flags = EngineFlags().followed_by(
-        "LD_PRELOAD=a.so VLLM_MLA_DISABLE=1 --worker-cls a.B --seed 1"
-    )
-    assert flags.code_to_run == ["--worker-cls", "LD_PRELOAD"]
 
 
 @pytest.mark.parametrize("line", [f"api-key: [{SECRET}", f"api-key: {SECRET}: a", f"a: *{SECRET}"])

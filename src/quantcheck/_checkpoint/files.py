@@ -46,6 +46,15 @@ class Checkpoint(Located):
         return Path(self.flags.extra_value("--hf-config-path") or self.folder)
 
     @property
+    def generation_folder(self) -> Path:
+        """The folder whose generation_config.json vLLM reads."""
+        return Path(dict(self.flags.folders).get("--generation-config") or self.config_folder)
+
+    @property
+    def tokenizer_folder(self) -> Path:
+        return Path(self.flags.extra_value("--tokenizer") or self.folder)
+
+    @property
     def text_config(self) -> dict[str, Any]:
         """The language model's part of the config, however deeply a wrapper nests it."""
         return text_config(self.config)

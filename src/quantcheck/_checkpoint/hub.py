@@ -9,7 +9,7 @@ from pathlib import Path
 from quantcheck._errors import QuantcheckError, describe, explained
 from quantcheck._options.masking import Masked
 
-_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.model.v*", "*.jinja", "*.tiktoken", "README.md"]
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.model.v*", "*.codes", "*.jinja", "*.tiktoken"]
 # A cache that another tool filled may lack the rest, which vLLM does not load either.
 _LOADED_FILES = [
     *("config.json", "generation_config.json", "hf_quant_config.json", "*processor_config.json"),
@@ -96,7 +96,12 @@ def download(repo: str, revision: str | None, access: Access, *, weights: bool, 
         tqdm_class=Delayed,
     )
     source = f"{repo}@{revision}" if revision else repo
-    wanted = [*_SMALL_FILES, *(["*.safetensors"] if weights else []), *(["*.py"] if code else [])]
+    wanted = [
+        *_SMALL_FILES,
+        "README.md",
+        *(["*.safetensors"] if weights else []),
+        *(["*.py"] if code else []),
+    ]
     try:
         try:
             folder = fetch(allow_patterns=wanted, local_files_only=access.is_offline)

@@ -1,9 +1,11 @@
 """The files that `vllm serve` would load under its flags, which may come from several places."""
 
 import os
+import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from quantcheck._checkpoint import model_files
 from quantcheck._checkpoint.files import Checkpoint, read_json_object
 from quantcheck._checkpoint.hub import Access
 from quantcheck._checkpoint.locate import Located, hub_id, locate
@@ -71,6 +73,24 @@ def as_served(checkpoint: Checkpoint, flags: EngineFlags) -> Checkpoint:
         lambda key: key.endswith("_config") and key != "quantization_config",
     )
     return replace(served, config=config)
+
+
+def copy_flagged_files(checkpoint: Checkpoint, stand_in: Path) -> None:
+    """Put the files that its flags name in place of a checkpoint's own, in a recording's copy."""
+    tokenizer_code = model_files.tokenizer_code_files(checkpoint.tokenizer_folder)
+    tokenizer = (*model_files.TOKENIZER, *model_files.CHAT_TEMPLATES, *tokenizer_code)
+    for folder, patterns in (
+        (checkpoint.config_folder, ("config.json",)),
+        (checkpoint.generation_folder, ("generation_config.json",)),
+        (checkpoint.tokenizer_folder, tokenizer),
+    ):
+        if folder == checkpoint.folder:
+            continue
+        for name in model_files.names_in(stand_in, patterns):
+            (stand_in / name).unlink()
+        for name in model_files.names_in(folder, patterns):
+            (stand_in / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(folder / name, stand_in / name)
 
 
 def _repository(source: str, flag: str, revision: str | None) -> str:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from quantcheck._checkpoint.files import Checkpoint
@@ -43,13 +42,11 @@ def setting_problems(
 
 
 def _tokenizers_home(checkpoint: Checkpoint) -> Checkpoint:
-    folder = checkpoint.flags.extra_value("--tokenizer")
-    return checkpoint if folder is None else replace(checkpoint, source=folder, folder=Path(folder))
+    return replace(checkpoint, folder=checkpoint.tokenizer_folder)
 
 
 def _generation_home(checkpoint: Checkpoint) -> Checkpoint:
-    folder = dict(checkpoint.flags.folders).get("--generation-config")
-    return replace(checkpoint, folder=Path(folder or checkpoint.config_folder))
+    return replace(checkpoint, folder=checkpoint.generation_folder)
 
 
 def _served_generation_config(checkpoint: Checkpoint) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from quantcheck._files import parse_json, require_shallow
 from quantcheck._options import roles
 from quantcheck._options.arguments import Argument, arguments_of, argv_of
 from quantcheck._options.declared import Flags, Pasted
-from quantcheck._options.masking import Masked, is_harmless_variable
+from quantcheck._options.masking import Masked
 from quantcheck._options.option import checked, flag, options_of, spelled, stated
 from quantcheck._options.pasted import serve_command
 
@@ -136,13 +136,6 @@ class EngineFlags(Flags):
     def speculation(self) -> tuple[str, ...]:
         """The words of `extra` that ask for it."""
         return self.only(roles.SPECULATION).extra
-
-    @property
-    def code_to_run(self) -> list[str]:
-        """The flags and variables that can make an engine run code that is not vLLM's."""
-        variables = (pair[0] for pair in self.environment if not is_harmless_variable(*pair))
-        plugins = (name for name in self.names if name in roles.PLUGINS)
-        return [*(["--trust-remote-code"] if self.trusts_code else []), *plugins, *variables]
 
     @property
     def cache_key(self) -> list[str]:

@@ -16,12 +16,6 @@ CHAT = (
 TOKENIZER = ("--tokenizer", "--tokenizer-revision")
 # What holds in any engine, since it is applied before one starts.
 ENGINE_INDEPENDENT = (*HUB_ACCESS, *REVISIONS, *TOKENIZER, *CHAT)
-# Each names a class or a file of Python for the engine to import.
-PLUGINS = (
-    *("--worker-cls", "--worker-extension-cls", "--scheduler-cls", "--logits-processors"),
-    *("--model-class-overrides", "--io-processor-plugin", "--reasoning-parser-plugin"),
-    *("--tool-parser-plugin", "--logging-config", "--log-config-file"),
-)
 # What these connect to belongs to a deployment, and a KV connector hides positions as prefix
 # caching does. Data parallelism is turned off, and its other flags with it.
 _DEPLOYMENT = re.compile(

@@ -91,10 +91,17 @@ def words_of(pasted: Pasted) -> list[str]:
 
 
 def _parts(word: str, *, is_alone: bool) -> list[str]:
-    if _is_json(word) or _is_json(word.partition("=")[2]):
+    if _is_verbatim(word):
         return [word]
     is_line = _SEVERAL_WORDS.match(word) or (is_alone and re.search(r"\s", word))
     return _split(word) if is_line else [word]
+
+
+def _is_verbatim(word: str) -> bool:
+    """Whether it is JSON or a Jinja template, alone or after `--flag=`. Those may hold anything."""
+    value = re.sub(r"^-[\w.-]+=", "", word)
+    is_template = re.search(r"\{[{%]", value) and not _SEVERAL_WORDS.match(value.partition("{")[0])
+    return _is_json(value) or bool(is_template)
 
 
 def _is_json(text: str) -> bool:
@@ -105,10 +112,9 @@ def _is_json(text: str) -> bool:
 
 def _require_plain(word: str) -> None:
     """Web pages and word processors put in characters that look like a dash, quote or space."""
-    value = word.partition("=")[2] or word
     if "\0" in word:
         raise refusal("they hold a NUL character")
-    if word.isascii() or _is_json(word) or _is_json(value) or re.search(r"\{[{%]", word):
+    if word.isascii() or _is_verbatim(word):
         return
     # A dash within a file's name is no flag.
     flag = word.partition("=")[0] if word.startswith("-") else word[:1]

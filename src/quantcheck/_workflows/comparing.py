@@ -29,7 +29,7 @@ from quantcheck._workflows.references import (
     require_comparable,
     served_reference,
 )
-from quantcheck._workflows.running import examine, halted, lint_first
+from quantcheck._workflows.running import examine, halted, lint_first, with_compiled_reference
 from quantcheck._workflows.settings import settle
 
 
@@ -92,6 +92,7 @@ def _run(
             _require_room(recording.manifest, context)
             try:
                 evidence = examine(evidence, bench, job, gate, lint)
+                evidence = with_compiled_reference(evidence, ref, recording)
             finally:
                 recording.require_unchanged()
     except NoReferenceError as error:

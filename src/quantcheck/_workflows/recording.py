@@ -8,6 +8,7 @@ from pathlib import Path
 from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._checkpoint.locate import is_recording
 from quantcheck._checkpoint.naming import Naming
+from quantcheck._checkpoint.served import as_served, copy_flagged_files
 from quantcheck._checkpoint.stand_in import SKETCHES, write_stand_in
 from quantcheck._diagnosis.coverage import outside
 from quantcheck._errors import NoReferenceError, blaming_the_reference
@@ -48,8 +49,9 @@ def record(given: RecordOptions) -> Report:
             evidence = recorded(evidence, ref, recording)
             named = {"reference": evidence.run.reference, "prompts_source": ref.prompts_source}
             manifest = recording.manifest.model_copy(update=named)
+            served = as_served(ref.checkpoint, settings.ref_flags)
             stored = export(
-                recording.folder, manifest, folder, partial(_stand_in, ref.checkpoint, manifest)
+                recording.folder, manifest, folder, partial(_stand_in, served, manifest)
             )
     except NoReferenceError as error:
         return settings.report(replace(evidence, halted=str(error)))
@@ -61,6 +63,7 @@ def record(given: RecordOptions) -> Report:
 
 def _stand_in(checkpoint: Checkpoint, manifest: Manifest, folder: Path) -> None:
     write_stand_in(checkpoint, folder)
+    copy_flagged_files(checkpoint, folder)
     probed = [it.site for it in manifest.projections] + [
         f"{it.site}.experts" for it in manifest.mixtures
     ]

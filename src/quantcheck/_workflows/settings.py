@@ -35,8 +35,9 @@ from quantcheck._options.presets import Preset, preset_named
 from quantcheck._options.shell import words_of
 from quantcheck._options.unchecked import unchecked_flags
 from quantcheck._outputs import require_safe_outputs
-from quantcheck._policy import Policy, load_policy, require_users_own
+from quantcheck._policy import Policy
 from quantcheck._preflight.flags import require_checkable
+from quantcheck._preflight.policy import policy_for
 from quantcheck._prompts.rows import Prompt
 from quantcheck._prompts.sources import load_prompts
 from quantcheck._report import Report, inputs_of, saved
@@ -54,6 +55,8 @@ class Settings(Generic[_Options]):
     gate: Gate
     flags: EngineFlags
     ref_flags: EngineFlags
+    # The policy file's name, for the report.
+    policy: str | None = None
     started: float = field(default_factory=time.monotonic)
 
     def opening(self, words: list[str], source: str, engine: str) -> Evidence:
@@ -63,6 +66,7 @@ class Settings(Generic[_Options]):
             created="",
             quantized=Model(source=source),
             engine=engine,
+            policy=self.policy,
             command=["quantcheck", *words, *self._words()],
         )
         return Evidence(words[0], run, self.flags)
@@ -91,9 +95,7 @@ class Settings(Generic[_Options]):
 
 
 def settle(given: _Options, models: list[str], *, has_engine: bool = True) -> Settings[_Options]:
-    policy = load_policy(given.config)
-    if given.config is None and policy.path is not None:
-        require_users_own(policy.path, models, "--config")
+    policy = policy_for(given, models)
     values = policy.under(given)
     chosen = replace(given, **values)
     below = policy if has_engine else Policy()
@@ -109,7 +111,8 @@ def settle(given: _Options, models: list[str], *, has_engine: bool = True) -> Se
     words = [*flags.extra, *ref_flags.extra, *(w for line in pasted for w in words_of(line or ()))]
     inputs += [("an engine flag's file", word.rpartition("=")[2]) for word in words]
     require_safe_outputs(outputs_of(chosen), inputs)
-    return Settings(chosen, gate_of(values), *_for_their_models(given, flags, ref_flags))
+    flags, ref_flags = _for_their_models(given, flags, ref_flags)
+    return Settings(chosen, gate_of(values), flags, ref_flags, policy.name)
 
 
 def _for_their_models(
