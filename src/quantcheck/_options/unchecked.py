@@ -2,6 +2,7 @@
 
 from quantcheck._options import roles
 from quantcheck._options.flags import EngineFlags
+from quantcheck._options.vllm_names import known
 
 # The loaders that read the same safetensors files, and differ only in speed.
 _SAME_FILES = ("auto", "hf", "safetensors", "fastsafetensors", "runai_streamer", "instanttensor")
@@ -35,6 +36,12 @@ def set_aside(flags: EngineFlags) -> list[str]:
     if _other_formats(flags):
         names.append("--config-format")
     return [name for name in names if name in flags.names]
+
+
+def inert(flags: EngineFlags) -> list[str]:
+    """The flags that can't be behind a fault in a run, since its engine does not act on them."""
+    served = (name for name in known("server_flags") if name not in roles.CHAT)
+    return [*served, *roles.HUB_ACCESS, "--revision", "--served-model-name", *set_aside(flags)]
 
 
 def _lora_flags(flags: EngineFlags) -> list[str]:
