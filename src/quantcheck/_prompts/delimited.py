@@ -9,8 +9,8 @@ from pathlib import Path
 from quantcheck._errors import QuantcheckError
 from quantcheck._files import MB
 from quantcheck._prompts.messages import plain_key
-from quantcheck._prompts.rows import COLUMNS, Row, no_such_column
-from quantcheck._prompts.text_files import LARGEST_ROW, read_lines
+from quantcheck._prompts.rows import COLUMNS, LARGEST_ROW, Row, no_such_column
+from quantcheck._prompts.text_files import read_lines
 
 _SEPARATORS = (",", ";", "\t", "|")
 # A file with one column has no separator, and commas in its rows need no quotes.

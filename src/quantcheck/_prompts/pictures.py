@@ -30,7 +30,7 @@ def carried(given: Any, origin: str, folders: Folders) -> str:
     name = f"{origin}: the picture" + (f" {os.fspath(given):.200}" if is_path else "")
     try:
         if hasattr(given, "getbands"):
-            return encoded(_plain(_bounded(given)))
+            return encoded(_bounded(given))
         data = _read(os.fspath(given).strip(), folders) if is_path else _bytes(given)
         picture = _opened(data)
         return _url(data, picture.format) if picture.format in _FORMATS[:3] else encoded(picture)
@@ -42,9 +42,7 @@ def carried(given: Any, origin: str, folders: Folders) -> str:
 
 def decoded(url: str) -> "Image":
     """Upright and in RGB, on white, as vLLM's server reads it."""
-    from PIL import ImageOps
-
-    return _plain(ImageOps.exif_transpose(_opened(_bytes(url))))
+    return _plain(_opened(_bytes(url)))
 
 
 def encoded(picture: "Image", format: str = "PNG") -> str:
@@ -114,9 +112,13 @@ def _bounded(picture: "Image") -> "Image":
 
 
 def _plain(picture: "Image") -> "Image":
-    from PIL import Image
+    """Upright, in RGB and with no metadata, so that nothing turns it a second time."""
+    from PIL import Image, ImageOps
 
+    picture = ImageOps.exif_transpose(picture)
     if picture.has_transparency_data:
         white = Image.new("RGBA", picture.size, "white")
         picture = Image.alpha_composite(white, picture.convert("RGBA"))
-    return picture.convert("RGB")
+    picture = picture.convert("RGB")
+    picture.info = {}
+    return picture

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError
 
 from quantcheck._errors import QuantcheckError
-from quantcheck._files import require_shallow
+from quantcheck._files import MB, require_shallow
 from quantcheck._prompts.messages import (
     message_pictures,
     message_text,
@@ -29,6 +29,8 @@ COLUMNS = {form: form for form in FORMS} | {"conversations": "messages", "conver
 _MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content|from)["']\s*:""")
 # The kind of every prompt that has a picture.
 IMAGE = "image"
+# The most bytes in one line or row.
+LARGEST_ROW = 16 * MB
 # Where it came from, and what it holds.
 Row = tuple[str, Any]
 
@@ -98,6 +100,8 @@ def parse_row(
 ) -> Prompt:
     """A row of any source. Keys that aren't ours are ignored."""
     require_shallow(row, origin)
+    if _size(row) > LARGEST_ROW:
+        raise QuantcheckError(f"{origin}: the row is over the limit of {LARGEST_ROW // MB} MB.")
     if isinstance(row, str | list):
         row = {column or ("prompt" if isinstance(row, str) else _form_of(row)): row}
     if not isinstance(row, dict):
@@ -143,6 +147,19 @@ def no_such_column(origin: str, column: str | None, found: Iterable[str]) -> Qua
         )
     hint = did_you_mean(plain_key(column), names)
     return QuantcheckError(f"{origin}: there is no column {column}; this has {listed}.{hint}")
+
+
+def _size(value: Any) -> int:
+    """About the bytes of a row as JSON. An image given as bytes has a limit of its own."""
+    if isinstance(value, str):
+        return len(value.encode(errors="replace"))
+    if isinstance(value, dict):
+        return sum(_size(key) + _size(item) for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return sum(map(_size, value)) + len(value)
+    if isinstance(value, int | float):
+        return len(f"{value:.18g}") if abs(value) < 2**64 else 20
+    return _size(value.tolist()) if hasattr(value, "tolist") else 0
 
 
 def _column(row: dict[str, Any], keys: list[str], column: str | None, origin: str) -> str:

@@ -9,10 +9,8 @@ from typing import Any
 from quantcheck._errors import QuantcheckError
 from quantcheck._files import MB, parse_json, read_pieces
 from quantcheck._prompts.messages import plain_key
-from quantcheck._prompts.rows import COLUMNS, Row
+from quantcheck._prompts.rows import COLUMNS, LARGEST_ROW, Row
 
-# The most in one line or row. A JSON document of over twice that is streamed.
-LARGEST_ROW = 16 * MB
 _JSON_ROW = re.compile(rf'\s*\{{.*"({"|".join(COLUMNS)})"\s*:')
 # A list of rows, bare or as an object's first value.
 _LIST_START = re.compile(r'\s*(?:\{\s*"([^".\\]*)"\s*:\s*)?\[')
@@ -66,6 +64,7 @@ def _json_rows(pieces: _Lines, path: Path, column: str | None) -> Iterator[Row]:
         return
     rows: Iterable[Any] | None
     if size > 2 * LARGEST_ROW:
+        # A document this large is streamed.
         rows = _streamed(
             (text for _, text in pieces),
             _LIST_START.match("".join(it[1][:999] for it in start)),
