@@ -1,6 +1,5 @@
 """Token ids as text, so that a saved report needs no tokenizer."""
 
-from contextlib import suppress
 from typing import Any
 
 from quantcheck._recording.manifest import Sequence
@@ -9,6 +8,9 @@ from quantcheck._schema.measurements import TokenScores
 # What a part of a character's bytes decodes to.
 _FRAGMENT = "\ufffd"
 _MOST_FRAGMENTS = 12
+# lm_head is often wider than the vocabulary. For such ids SentencePiece and tiktoken raise the
+# first, tokenizers the second, and mistral_common the last.
+_UNKNOWN_ID = (LookupError, OverflowError, ValueError)
 
 
 class Speller:
@@ -16,9 +18,7 @@ class Speller:
         self._tokenizer = tokenizer
         self._known: dict[int, str] = {}
         # SentencePiece drops the space before a text's first token, so another goes before it.
-        self._lead: list[int] = []
-        with suppress(Exception):
-            self._lead = tokenizer.encode("a", add_special_tokens=False)
+        self._lead: list[int] = tokenizer.encode("a", add_special_tokens=False)
 
     def token(self, token_id: int) -> str:
         if token_id not in self._known:
@@ -41,14 +41,16 @@ class Speller:
         return texts
 
     def _decode(self, token_ids: list[int]) -> str:
+        lead: str = self._tokenizer.decode(self._lead, clean_up_tokenization_spaces=False)
+        ids = [*self._lead, *token_ids]
         try:
-            lead, whole = (
-                self._tokenizer.decode(ids, clean_up_tokenization_spaces=False)
-                for ids in (self._lead, [*self._lead, *token_ids])
-            )
-        except Exception:
-            # A head is often wider than its vocabulary, and tokenizers refuse such ids in many
-            # ways. An error here must not pass for the model crashing the engine.
+            whole: str = self._tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+        except _UNKNOWN_ID:
+            return ""
+        except TypeError:
+            # A tokenizer in Python looks an unknown id up as None, and then fails to join it.
+            if max(token_ids) < len(self._tokenizer):
+                raise
             return ""
         return whole.removeprefix(lead)
 
