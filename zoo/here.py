@@ -5,7 +5,8 @@ import json
 from contextlib import nullcontext
 from pathlib import Path
 
-from quantcheck._checkpoint.hashes import settings_files, sha256
+from quantcheck._checkpoint.hashes import sha256
+from quantcheck._checkpoint.model_files import settings_files
 from quantcheck._live.desk import Desk
 from quantcheck._measure.tasks import perform
 from quantcheck._prompts.encode import load_tokenizer

@@ -1,8 +1,10 @@
 """Message layouts, tools and template arguments, as far as the token ids."""
 
 import json
+import os
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -13,8 +15,9 @@ from quantcheck._diagnosis import served
 from quantcheck._diagnosis.evidence import Evidence
 from quantcheck._engines.server.client import Server
 from quantcheck._measure.serving.answers import generate
+from quantcheck._options.flags import EngineFlags
 from quantcheck._options.presets import PRESETS
-from quantcheck._prompts.encode import encode_to_fit
+from quantcheck._prompts.jinja_encoder import JinjaEncoder
 from quantcheck._prompts.markers import answer_text
 from quantcheck._prompts.rows import parse_row
 from quantcheck._prompts.sources import load_prompts
@@ -62,7 +65,8 @@ def tokenizer():
 
 def encoded(row, tokenizer, **options):
     (prompt,) = load_prompts([row], QUICK, **options)
-    return encode_to_fit(prompt, tokenizer, context=None, new_tokens=1, vocabulary=None)
+    encoder = JinjaEncoder(tokenizer, Path(os.devnull), EngineFlags())
+    return encoder.encode_to_fit(prompt, context=None, new_tokens=1, vocabulary=None)
 
 
 def test_every_layout_of_a_conversation_is_the_same_prompt(tokenizer):

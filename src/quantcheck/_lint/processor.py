@@ -56,7 +56,7 @@ def _in_use(
     quantized: Checkpoint, reference: Checkpoint | None, flags: EngineFlags, checks: Checks
 ) -> Iterator[Problem]:
     def load(checkpoint: Checkpoint) -> Processor:
-        return Processor.load(checkpoint.folder, {}, trusts_code=flags.trusts_code)
+        return Processor.load(checkpoint.folder, {}, trusts_code=flags.trusts_code, flags=flags)
 
     check, theirs, before = "lint-reference" if reference else "lint-format", None, None
     try:

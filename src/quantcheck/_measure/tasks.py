@@ -11,11 +11,14 @@ from quantcheck._errors import QuantcheckError, describe
 from quantcheck._measure.albums import Album, both_albums, own_album
 from quantcheck._measure.alone import measure_alone
 from quantcheck._measure.candidate import measure_candidate, measure_compiled
+from quantcheck._measure.encoders import Renderings, load_encoder
 from quantcheck._measure.job import Job
 from quantcheck._measure.reference import follow, record_reference
 from quantcheck._measure.session import Session
 from quantcheck._measure.speculation import measure_speculation
-from quantcheck._prompts.encode import encode_to_fit, load_tokenizer, require_room
+from quantcheck._prompts.encode import load_tokenizer, require_room
+from quantcheck._prompts.encoder import Encoder
+from quantcheck._prompts.templates import tokenizer_folder
 from quantcheck._recording.manifest import Manifest
 from quantcheck._recording.store import read_manifest, seal
 from quantcheck._recording.tensors import TensorFiles
@@ -37,9 +40,10 @@ class Starter:
         self.checkpoint = read_checkpoint(Located(job.source, job.folder))
         _require_working_engine(job)
         self.tokenizer = load_tokenizer(
-            job.flags.extra_value("--tokenizer") or str(job.folder),
-            trust_remote_code=job.flags.trusts_code,
+            str(tokenizer_folder(job.folder, job.flags)), trust_remote_code=job.flags.trusts_code
         )
+        self._in_vllm = job.engine == "vllm"
+        self.encoder = load_encoder(self.tokenizer, job.folder, job.flags, in_vllm=self._in_vllm)
 
     def start(self, prompt_ids: list[list[int]], *albums: Album) -> Session:
         patience = self.checkpoint.weight_bytes / _SLOWEST_LOAD_BYTES_PER_SECOND
@@ -49,6 +53,10 @@ class Starter:
         gc.freeze()
         engine = _start_engine(self._job, launch, self.tokenizer)
         session = Session(engine, launch, self.tokenizer, self._send)
+        session.encoder = self.encoder
+        if folder := self._job.reference_folder:
+            flags = self._job.flags.for_reference()
+            session.reference_renderings = Renderings(folder, flags, in_vllm=self._in_vllm)
         gc.freeze()
         gc.enable()
         return session
@@ -56,7 +64,7 @@ class Starter:
 
 def perform(job: Job, send: Callable[..., None]) -> Measurements:
     starter = Starter(job, send)
-    checkpoint, tokenizer, start = starter.checkpoint, starter.tokenizer, starter.start
+    checkpoint, start = starter.checkpoint, starter.start
     context = job.flags.max_model_len or checkpoint.context
     if any(it.pictures for it in job.prompts):
         send(stage="preparing pictures")
@@ -71,7 +79,7 @@ def perform(job: Job, send: Callable[..., None]) -> Measurements:
         follow(session, job.followed)
         return session.found
     album = own_album(job, context)
-    prompt_ids = _encode(job, checkpoint, tokenizer, album)
+    prompt_ids = _encode(job, checkpoint, starter.encoder, album)
     session = start(prompt_ids, album)
     if job.task == "speculate":
         return measure_speculation(session, prompt_ids, job.flags, job.preset)
@@ -105,7 +113,7 @@ def _require_working_engine(job: Job) -> None:
         engine.engine_settings(flags)  # type: ignore[attr-defined]
 
 
-def _encode(job: Job, checkpoint: Checkpoint, tokenizer: Any, album: Album) -> list[list[int]]:
+def _encode(job: Job, checkpoint: Checkpoint, encoder: Encoder, album: Album) -> list[list[int]]:
     context, new_tokens = job.flags.max_model_len or checkpoint.context, job.preset.max_new_tokens
     vocabulary = checkpoint.size("vocab_size")
     encoded = []
@@ -113,8 +121,8 @@ def _encode(job: Job, checkpoint: Checkpoint, tokenizer: Any, album: Album) -> l
         if prompt.pictures:
             encoded.append(album.prepared[index].token_ids if index in album.prepared else [])
             continue
-        ids = encode_to_fit(
-            prompt, tokenizer, context=context, new_tokens=new_tokens, vocabulary=vocabulary
+        ids = encoder.encode_to_fit(
+            prompt, context=context, new_tokens=new_tokens, vocabulary=vocabulary
         )
         require_room(prompt, len(ids), new_tokens if prompt.messages else 0, job.next_context)
         encoded.append(ids)

@@ -15,7 +15,10 @@ _TEMPLATE_DATE = datetime(2026, 1, 15, 12)
 def load_tokenizer(source: str, *, trust_remote_code: bool) -> Any:
     from transformers import AutoTokenizer
 
-    return AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code)
+    # As in vLLM, which has a class of its own for Mistral's format.
+    return AutoTokenizer.from_pretrained(
+        source, trust_remote_code=trust_remote_code, mistral_format=False
+    )
 
 
 def encode(prompt: Prompt, tokenizer: Any, date: datetime = _TEMPLATE_DATE) -> list[int]:

@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from quantcheck._errors import UnmeasurableError, explained
-from quantcheck._prompts.encode import rendered
-from quantcheck._prompts.messages import PICTURE_MARK, message_text
+from quantcheck._options.flags import EngineFlags
+from quantcheck._prompts.jinja_encoder import rendered
+from quantcheck._prompts.messages import message_text
 from quantcheck._prompts.pictures import decoded
 from quantcheck._prompts.rows import Prompt
+from quantcheck._prompts.templates import given_template, vllm_renderer
 
 # What processors call cutting a picture into tiles, each of which goes through the tower.
 _TILING = ("do_image_splitting", "crop_to_patches", "do_pan_and_scan")
@@ -42,18 +44,26 @@ class Processor:
     loaded: Any
     # For each call, as `--mm-processor-kwargs` gives them.
     settings: dict[str, Any]
+    # Those of them that change how a chat is rendered are used.
+    flags: EngineFlags
     _digests: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def load(
-        cls, folder: Path, settings: dict[str, Any], *, trusts_code: bool, tiles: bool = True
+        cls,
+        folder: Path,
+        settings: dict[str, Any],
+        *,
+        trusts_code: bool,
+        tiles: bool = True,
+        flags: EngineFlags | None = None,
     ) -> "Processor":
         from transformers import AutoProcessor
 
         with explained("can't be loaded", UnmeasurableError):
             loaded = AutoProcessor.from_pretrained(folder, trust_remote_code=trusts_code)
             off = [it for it in _TILING if getattr(loaded.image_processor, it, False) and not tiles]
-        return cls(folder, loaded, dict.fromkeys(off, False) | settings)
+        return cls(folder, loaded, dict.fromkeys(off, False) | settings, flags or EngineFlags())
 
     def prepare(self, prompt: Prompt) -> Pictures:
         images = list(map(decoded, prompt.pictures))
@@ -72,19 +82,20 @@ class Processor:
         return self.loaded(text=[text], images=[images], **self.settings | fixed)
 
     def _text(self, prompt: Prompt) -> str:
-        template = self.loaded.chat_template or self.loaded.tokenizer.chat_template
+        tokenizer = self.loaded.tokenizer
+        template = given_template(self.flags) or self.loaded.chat_template
+        template = template or tokenizer.chat_template
         if isinstance(template, dict):
             template = template["default"]
         if template is None:
+            if renderer := vllm_renderer(self.folder, self.flags, tokenizer):
+                raise UnmeasurableError(f"vLLM renders it with {renderer}, which is not run here")
             # A base model continues the text that follows its pictures.
             mark = getattr(self.loaded, "boi_token", None) or str(self.loaded.image_token)
             return mark * len(prompt.pictures) + "\n\n".join(
                 map(message_text, prompt.messages or ())
             )
-        messages = [it | {"content": _marked(it["content"])} for it in prompt.messages or ()]
-        return rendered(
-            prompt.model_copy(update={"messages": messages}), self.loaded.tokenizer, template
-        )
+        return rendered(prompt, tokenizer, template, self.flags)
 
     def _digest(self, url: str) -> str:
         if url not in self._digests:
@@ -102,9 +113,3 @@ class Processor:
                 digest.update(made[name].astype("float16").tobytes())
             self._digests[url] = digest.hexdigest()
         return self._digests[url]
-
-
-def _marked(content: Any) -> list[dict[str, Any]]:
-    if isinstance(content, str):
-        return [{"type": "text", "text": content}]
-    return [part if "text" in part else PICTURE_MARK for part in content]
