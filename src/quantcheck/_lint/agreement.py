@@ -1,11 +1,13 @@
 """Whether the config and the stored tensors agree on what is quantized."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from quantcheck._checkpoint.formats.compressed import CompressedTensors
 from quantcheck._checkpoint.formats.layouts import stored_codes
 from quantcheck._checkpoint.fusion import ALWAYS_CONFIGURED
+from quantcheck._checkpoint.side_parts import AUDIO, DRAFT, VISION, side_part
 from quantcheck._lint.survey import Member, Survey, Unit
 from quantcheck._schema.problems import Effect, Problem
 from quantcheck._schema.report import Severity
@@ -13,6 +15,18 @@ from quantcheck._wording import some
 
 # The model classes that build their router under the quantization config.
 _QUANTIZED_ROUTERS = ("qwen3_moe", "qwen3_vl_moe_text", "qwen3_omni_moe_text")
+# The model types whose class in vLLM builds the vision tower under the quantization config.
+_CONFIGURED_TOWERS = (
+    *("aria", "blip-2", "cohere2_vision", "dots_ocr", "ernie4_5_moe_vl", "exaone4_5", "gemma3"),
+    *("glm4v", "glm4v_moe", "glm_ocr", "idefics3", "interns1", "internvl", "internvl_chat"),
+    *("lfm2_vl", "llava", "llava_next", "llava_next_video", "llava_onevision", "minicpmv"),
+    *("mistral3", "paligemma", "qwen2_5_omni", "qwen2_5_vl", "qwen2_vl", "qwen3_5", "qwen3_5_moe"),
+    *("qwen3_omni_moe", "qwen3_vl", "qwen3_vl_moe", "smolvlm"),
+)
+# ...and those that do so with the audio tower.
+_CONFIGURED_AUDIO = ("glmasr", "granite_speech")
+# The attention and MLP of a tower's layer.
+_TOWER_BLOCK = re.compile(r"\.(layers|blocks)\.\d+\.(\w*(attn|attention)|mlp|feed_forward)\.")
 
 
 def is_mixed(unit: Unit) -> bool:
@@ -21,7 +35,7 @@ def is_mixed(unit: Unit) -> bool:
     return len(stored) > 1 or len({it.choice.layout for it in unit.members}) > 1
 
 
-def agreement_problems(survey: Survey) -> Iterator[Problem]:
+def agreement_problems(survey: Survey, *, builds_towers: bool = True) -> Iterator[Problem]:
     unlisted: dict[tuple[str, bool], list[Unit]] = defaultdict(list)
     mixed: list[Unit] = []
     for unit in survey.units:
@@ -41,7 +55,8 @@ def agreement_problems(survey: Survey) -> Iterator[Problem]:
         elif is_declared and not first.is_quantized and first.choice.layout.scale in first.tensors:
             yield _uncompressed(unit)
         elif is_declared and not first.is_quantized and (doubt := _doubt(survey, unit)) is not None:
-            unlisted[first.choice.layout.codes, doubt].append(unit)
+            is_left_out = unit.kind == "tower" and not builds_towers
+            unlisted[first.choice.layout.codes, doubt or is_left_out].append(unit)
     for (_, is_doubtful), units in unlisted.items():
         yield _unlisted(survey, units, is_doubtful)
     if mixed:
@@ -170,9 +185,27 @@ def _doubt(survey: Survey, unit: Unit) -> bool | None:
         return False
     if unit.kind == "linear" and unit.role.startswith(("c_", "query_key_value", "dense")):
         return False
+    if _is_in_configured_tower(survey, unit) or _is_configured_mtp_input(survey, unit):
+        return False
     # This format's exporter lists all that it left alone, so a gap means the list has gone astray.
     is_tower_block = unit.kind == "tower" and any(part.isdigit() for part in unit.name.split("."))
     return True if is_tower_block and isinstance(survey.format, CompressedTensors) else None
+
+
+def _is_in_configured_tower(survey: Survey, unit: Unit) -> bool:
+    families = {VISION: _CONFIGURED_TOWERS, AUDIO: _CONFIGURED_AUDIO}.get(
+        side_part(unit.name) or ""
+    )
+    is_configured = survey.checkpoint.config.get("model_type") in (families or ())
+    return is_configured and bool(_TOWER_BLOCK.search(unit.name))
+
+
+def _is_configured_mtp_input(survey: Survey, unit: Unit) -> bool:
+    """`mtp.fc` is built under the config, but for ModelOpt's NVFP4. `eh_proj` never is."""
+    is_exempt = (
+        "modelopt" in survey.format.methods and unit.members[0].choice.layout.packing == "fp4"
+    )
+    return survey.part_of(unit.name) == DRAFT and unit.role == "fc" and not is_exempt
 
 
 def _unlisted(survey: Survey, units: list[Unit], is_doubtful: bool) -> Problem:
@@ -189,7 +222,8 @@ def _unlisted(survey: Survey, units: list[Unit], is_doubtful: bool) -> Problem:
     strays = (it for it in survey.format.exclusions if it not in stored and "*" not in it)
     if near := next((it for it in strays if it.rpartition(".")[2] in roles), None):
         message += f' The entry "{near}" matches nothing.'
-    effect: Effect = "misload" if is_silent else "likely-crash" if is_doubtful else "crash"
+    is_certain = not is_doubtful and all(unit.kind != "tower" for unit in units)
+    effect: Effect = "misload" if is_silent else "crash" if is_certain else "likely-crash"
     fix = f"Add {survey.exclusion_advice(units)}"
     severity: Severity = "warn" if is_doubtful else "fail"
     return Problem("scheme-mismatch", message, fix, modules, severity, effect)

@@ -12,6 +12,7 @@ from quantcheck._checkpoint.formats.layouts import (
     stored_codes,
 )
 from quantcheck._checkpoint.headers import WIDE_FLOATS, TensorInfo
+from quantcheck._checkpoint.inert import is_inert
 from quantcheck._checkpoint.naming import CACHE_SCALE
 from quantcheck._checkpoint.side_parts import canonical, side_part
 from quantcheck._lint.agreement import is_mixed
@@ -178,15 +179,22 @@ def _stray(survey: Survey, name: str) -> Iterator[Problem]:
     is_ours = is_buffer or blueprint.is_exact or name.startswith(survey.layers)
     # An expert's tensor that fits no mapping is dropped, and other models' loaders vary.
     is_sure = is_buffer or (blueprint.is_exact and ".experts." not in name)
+    does_nothing = is_buffer or is_inert(name)
+    fix = "Delete it from the shard and the index: no model computes with it."
+    if not does_nothing:
+        fix = (
+            "Restore the config that it belongs to, or export again in a format that vLLM loads. "
+            "The weights may depend on it, so the model would change without it."
+        )
     yield Problem(
         "unexpected-tensor",
         f"The files hold {_strayness(survey, blueprint, name)}. vLLM has no place for that, and "
         "refuses to load.",
-        "Delete it from the shard and the index, or restore the config that it belongs to.",
+        fix,
         (_module(name),),
         severity="fail" if is_ours else "warn",
         effect="crash" if is_sure else "likely-crash",
-        evidence={"tensor": name},
+        evidence={"tensor": name, "inert": does_nothing},
     )
 
 

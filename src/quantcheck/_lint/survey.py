@@ -24,6 +24,8 @@ from quantcheck._schema import sites
 # vLLM leaves these out unless it is asked for them.
 _NEVER_LOADED = (SPEECH, DRAFT)
 _DRAFT_LAYERS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_layers")
+# An MTP head's copies of the model's own tables, which vLLM shares in their place.
+_SHARED_WITH_MTP = ("embed_tokens", "head", "output")
 # vLLM's name for the language model inside a wrapper, by the checkpoint's.
 _RESPELLINGS = {
     "model.language_model.": "language_model.model.",
@@ -33,6 +35,9 @@ _RESPELLINGS = {
     "model.vis": "vis",
     "model.audio": "audio",
     "model.multi_modal": "multi_modal",
+    "vis": "model.vis",
+    "audio": "model.audio",
+    "multi_modal": "model.multi_modal",
     "language_model.lm_head": "lm_head",
     "lm_head": "language_model.lm_head",
 }
@@ -75,7 +80,17 @@ class Unit:
 
 
 class Survey:
-    def __init__(self, checkpoint: Checkpoint, format: Format, blueprint: Blueprint | None) -> None:
+    """With `of_mtp_head`, it has the MTP head's modules in place of the model's."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        format: Format,
+        blueprint: Blueprint | None,
+        *,
+        of_mtp_head: bool = False,
+    ) -> None:
+        self._of_mtp_head = of_mtp_head
         self.checkpoint, self.format, self.blueprint = checkpoint, format, blueprint
         self.layers = layers_prefix(checkpoint) + "."
         depth = checkpoint.size("num_hidden_layers") or 0
@@ -93,7 +108,8 @@ class Survey:
         return DRAFT if name.startswith(self._draft_layers) else side_part(name)
 
     def is_loaded(self, name: str) -> bool:
-        return self.part_of(name) not in _NEVER_LOADED
+        part = self.part_of(name)
+        return part == DRAFT if self._of_mtp_head else part not in _NEVER_LOADED
 
     def site_of(self, module: str) -> str:
         if part := self.part_of(module):
@@ -133,7 +149,7 @@ class Survey:
         return [name for unit in self.units for name in unit.listed_names]
 
     def _path(self, name: str) -> str:
-        is_in_layer = name.startswith(self.layers)
+        is_in_layer = name.startswith(self.layers) and not self._of_mtp_head
         return name.removeprefix(self.layers).partition(".")[2] if is_in_layer else name
 
     def _sort(self) -> None:
@@ -143,8 +159,8 @@ class Survey:
         for name, tensor in self.checkpoint.tensors.items():
             if part := self.part_of(name):
                 self.side_parts.add(part)
-                if part in _NEVER_LOADED:
-                    continue
+            if part != DRAFT if self._of_mtp_head else part in _NEVER_LOADED:
+                continue
             if (found := expert_part(name)) is None:
                 module, _, leaf = name.rpartition(".")
                 modules[module][leaf] = tensor
@@ -176,9 +192,12 @@ class Survey:
             return None
         if self.blueprint and canonical(f"{module}.weight") not in self.blueprint.tensors:
             return None
-        if side_part(module):
+        if self._of_mtp_head:
+            if module.endswith(_SHARED_WITH_MTP):
+                return None
+        elif side_part(module):
             return "tower"
-        if module.startswith(self.layers):
+        if self._of_mtp_head or module.startswith(self.layers):
             is_router = module.removesuffix(".layer").rpartition(".")[2] in ROUTERS
             return "router" if is_router else "linear"
         kinds: dict[str | None, Kind] = {sites.HEAD: "head", sites.EMBEDDING: "embedding"}
