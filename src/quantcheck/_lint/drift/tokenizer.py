@@ -1,86 +1,82 @@
-"""What two tokenizers encode, and what their chat templates render."""
+"""What two tokenizers encode and decode."""
 
 from collections.abc import Iterator
 from typing import Any
 
-from quantcheck._errors import DamagedFileError, UnmeasurableError
-from quantcheck._lint.loading.tokenizer import COPY, TokenizerFiles, loaded
-from quantcheck._lint.skeleton import quietly
 from quantcheck._options.presets import PRESETS
-from quantcheck._prompts.encode import encode
-from quantcheck._prompts.rows import Prompt
 from quantcheck._prompts.sources import load_prompts
-from quantcheck._schema.problems import Problem
 from quantcheck._wording import some
 
-# The keys of tokenizer_config.json that change nothing in what is encoded.
-_HARMLESS = ("is_local", "local_files_only", "chat_template", "padding_side")
-_USER, _REPLY = (
-    {"role": "user", "content": "Is it raining?"},
-    {"role": "assistant", "content": "No."},
+# What normalizers and pre-tokenizers treat in different ways.
+_AWKWARD = (
+    " It's  1234567.89 , I'LL say:\r\n\n\tcafe\u0301 caf\u00e9 \ufb01n \uff21\u00a0\U0001f642 \n"
 )
-_TOOL = {
-    "name": "forecast",
-    "description": "Today's weather.",
-    "parameters": {"type": "object", "properties": {}},
-}
-_TOOLS = [{"type": "function", "function": _TOOL}]
-_CALL = {"type": "function", "id": "abcdefghi", "function": {"name": "forecast", "arguments": "{}"}}
-_CALLING = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
-_RESULT = {"role": "tool", "content": "Dry.", "tool_call_id": "abcdefghi"}
-# Each is named by its kind.
-_CHATS = (
-    Prompt(kind="a question", messages=[_USER]),
-    Prompt(kind="a system prompt", messages=[{"role": "system", "content": "Be brief."}, _USER]),
-    Prompt(kind="a second turn", messages=[_USER, _REPLY, _USER]),
-    Prompt(kind="no thinking", messages=[_USER], chat_template_kwargs={"enable_thinking": False}),
-    Prompt(kind="a list of tools", messages=[_USER], tools=_TOOLS),
-    Prompt(kind="a tool's result", messages=[_USER, _CALLING, _RESULT], tools=_TOOLS),
-)
+_TOKENS_IN_A_SAMPLE = 1000
 
 
-def tokenizer_drift(
-    reference: TokenizerFiles, quantized: TokenizerFiles, *, trust_remote_code: bool
-) -> Iterator[Problem]:
-    """Raises UnmeasurableError, or DamagedFileError for QUANT's."""
-    if not reference.is_present or (
-        reference.definition and _rules(reference) == _rules(quantized)
-    ):
-        return
-    try:
-        before = loaded(reference, trust_remote_code)
-    except DamagedFileError as error:
-        raise UnmeasurableError(str(error)) from None
-    with quietly():
-        differences = list(_differences(before, loaded(quantized, trust_remote_code)))
-    if differences:
-        message = (
-            f"QUANT's tokenizer or chat template treats these differently: {some(differences)}."
-        )
-        yield Problem("prompt-drift", message, COPY, evidence={"differences": differences})
-
-
-def _rules(files: TokenizerFiles) -> Any:
-    kept = {k: it for k, it in files.definition.items() if k not in ("truncation", "padding")}
-    return kept, {k: it for k, it in files.settings.items() if k not in _HARMLESS}, files.template
-
-
-def _differences(before: Any, after: Any) -> Iterator[str]:
-    words, words_now = before.get_vocab(), after.get_vocab()
-    if moved := [word for word, number in words.items() if words_now.get(word) != number]:
+def tokenizer_differences(before: Any, after: Any, rows: int | None) -> Iterator[str]:
+    """Phrases for how the tokenizers differ. Ids past QUANT's `rows` are another rule's."""
+    vocab, vocab_now = before.get_vocab(), after.get_vocab()
+    if moved := [token for token, number in vocab.items() if vocab_now.get(token) != number]:
         yield f"{len(moved):,} of the vocabulary's tokens, such as {min(moved)!r}"
-    texts = [it.preview for it in load_prompts(None, PRESETS["standard"])]
-    texts.append(" a ".join(before.get_added_vocab()))
-    encoded = (it(texts, verbose=False)["input_ids"] for it in (before, after))
-    if count := sum(old != new for old, new in zip(*encoded, strict=True)):
+    # Quantizers choose or add a padding token for their batches. No model reads or writes it.
+    padding = {after.pad_token} - {before.eos_token, after.eos_token}
+    new = vocab_now.keys() - vocab.keys() - padding
+    if added := sorted(token for token in new if rows is None or vocab_now[token] < rows):
+        yield f"tokens that only QUANT has ({some(added)})"
+    texts = _sample_texts(before, sorted(vocab.values()))
+    ids, ids_now = (tokenizer(texts, verbose=False)["input_ids"] for tokenizer in (before, after))
+    if count := sum(old != new for old, new in zip(ids, ids_now, strict=True)):
         yield f"{count} of {len(texts)} sample texts"
-    for chat in _CHATS:
-        if (ids := _encoded(chat, before)) is not None and ids != _encoded(chat, after):
-            yield f"a chat with {chat.kind}"
+    if not moved:
+        markers = {*before.get_added_vocab(), *after.get_added_vocab()} - padding
+        shared = {token: vocab[token] for token in sorted(markers & vocab.keys())}
+        yield from _decoding_differences(before, after, shared, ids)
 
 
-def _encoded(chat: Prompt, tokenizer: Any) -> list[int] | None:
-    try:
-        return encode(chat, tokenizer)
-    except Exception:  # The template refuses this kind of chat.
-        return None
+def _sample_texts(tokenizer: Any, token_ids: list[int]) -> list[str]:
+    """The built-in prompts, and the whole vocabulary, which reaches every merge."""
+    texts = [prompt.preview for prompt in load_prompts(None, PRESETS["standard"])]
+    texts += [_AWKWARD, " a ".join(tokenizer.get_added_vocab())]
+    for start in range(0, len(token_ids), _TOKENS_IN_A_SAMPLE):
+        texts.append(_decoded(tokenizer, token_ids[start : start + _TOKENS_IN_A_SAMPLE]))
+    return texts
+
+
+def _decoding_differences(
+    before: Any, after: Any, markers: dict[str, int], samples: list[list[int]]
+) -> Iterator[str]:
+    """A server skips special tokens, so its parsers never see a marker that has become one."""
+    dropped, shown = [], []
+    for token, number in markers.items():
+        old, new = _decoded(before, [number]), _decoded(after, [number])
+        if old and not new:
+            dropped.append(token)
+        elif new and not old:
+            shown.append(token)
+    if dropped:
+        yield f"{some(dropped)}, which decoding now drops as special"
+    if shown:
+        yield f"{some(shown)}, which decoding no longer drops as special"
+    added = {*before.get_added_vocab().values(), *after.get_added_vocab().values()}
+    plain = ([number for number in ids if number not in added] for ids in samples)
+    if count := sum(_decoded(before, ids) != _decoded(after, ids) for ids in plain):
+        yield f"the decoding of {count} sample texts"
+
+
+def _decoded(tokenizer: Any, token_ids: list[int]) -> str:
+    """As vLLM decodes an answer."""
+    text: str = tokenizer.decode(
+        token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
+    )
+    return text
+
+
+def tokenizer_drift(theirs: Any, ours: Any, *, trust_remote_code: bool) -> Any:
+    from quantcheck._lint.tokenizers import _drift
+    from quantcheck._options.flags import EngineFlags
+
+    if theirs.is_present and not ours.is_saved_as(theirs):
+        yield from _drift(
+            ours.checkpoint, ours, theirs, EngineFlags(trust_remote_code=trust_remote_code)
+        )

@@ -1,18 +1,27 @@
 """The tokenizer's files and the chat template."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from quantcheck._checkpoint.files import Checkpoint, read_json_object
+from quantcheck._checkpoint.hashes import sha256
+from quantcheck._checkpoint.model_files import VOCABULARIES, names_in
 from quantcheck._errors import DamagedFileError, UnmeasurableError, describe, explained
 from quantcheck._lint.loading.ordinary import TokenizerConfig, fits
 from quantcheck._lint.skeleton import quietly
 from quantcheck._prompts.encode import load_tokenizer
+from quantcheck._prompts.templates import processor_template
 from quantcheck._schema.problems import Problem
 
 COPY = "Copy the tokenizer files and the chat template from the reference."
-_FILES = ("tokenizer.json", "*.model", "vocab.json", "vocab.txt", "*.tiktoken", "tekken.json")
+# What else bears on encoding, where there is a tokenizer.json.
+_BESIDE = (
+    *("added_tokens.json", "chat_template.json", "tekken.json", "tokenizer.model.v*"),
+    *("additional_chat_templates/*.jinja", "tokenization*.py"),
+)
+# The keys of tokenizer_config.json that change nothing in what is encoded.
+_HARMLESS = ("is_local", "local_files_only", "chat_template", "padding_side")
 _SPECIAL_TOKENS = "special_tokens_map.json"
 
 
@@ -25,6 +34,41 @@ class TokenizerFiles:
     definition: dict[str, Any]
     settings: dict[str, Any]
     template: Any
+    added: dict[str, Any]
+    # What `loaded` gave, by whether it could run the checkpoint's code.
+    tokenizers: dict[bool, Any] = field(default_factory=dict, compare=False, repr=False)
+
+    def is_saved_as(self, other: "TokenizerFiles") -> bool:
+        """Whether the files are so alike that nothing need be loaded to compare them."""
+        return bool(self.definition) and self._rules() == other._rules()
+
+    def _rules(self) -> tuple[Any, ...]:
+        folder = self.checkpoint.folder
+        return (
+            {
+                key: it
+                for key, it in self.definition.items()
+                if key not in ("truncation", "padding")
+            },
+            {key: value for key, value in self.settings.items() if key not in _HARMLESS},
+            {name: sha256(folder / name) for name in names_in(folder, _BESIDE)},
+            self.template,
+            processor_template(folder),
+        )
+
+    @property
+    def named_tokens(self) -> set[str]:
+        """The tokens that the files beside tokenizer.json name."""
+        tokens: list[Any] = list(self.added)
+        for key, value in self.settings.items():
+            if key.endswith("_token"):
+                tokens.append(value)
+            elif key.endswith(("special_tokens", "tokens_decoder")) and isinstance(
+                value, list | dict
+            ):
+                tokens += value.values() if isinstance(value, dict) else value
+        texts = (token.get("content") if isinstance(token, dict) else token for token in tokens)
+        return {text for text in texts if isinstance(text, str)}
 
     @property
     def vocabulary(self) -> dict[str, Any]:
@@ -60,14 +104,15 @@ def read_tokenizer(checkpoint: Checkpoint) -> TokenizerFiles:
 
     config = optional("tokenizer_config.json")
     settings = {key: plain(it) for key, it in optional(_SPECIAL_TOKENS).items()} | config
-    optional("added_tokens.json")
+    added = optional("added_tokens.json")
     template, own_file = settings.get("chat_template"), checkpoint.folder / "chat_template.jinja"
     if own_file.is_file():
         with explained(f"Can't read {own_file}", DamagedFileError):
             template = own_file.read_text(encoding="utf-8")
     template = template or optional("chat_template.json").get("chat_template")
-    is_present = any(any(checkpoint.folder.glob(pattern)) for pattern in _FILES)
-    return TokenizerFiles(checkpoint, is_present, optional("tokenizer.json"), settings, template)
+    is_present = bool(names_in(checkpoint.folder, (*VOCABULARIES, "*.model")))
+    definition = optional("tokenizer.json")
+    return TokenizerFiles(checkpoint, is_present, definition, settings, template, added)
 
 
 def truncation_problems(
@@ -87,10 +132,16 @@ def truncation_problems(
 
 def loaded(files: TokenizerFiles, trust_remote_code: bool) -> Any:
     """Raises UnmeasurableError if that would run the checkpoint's code, else DamagedFileError."""
-    source = files.checkpoint.source
+    if trust_remote_code not in files.tokenizers:
+        files.tokenizers[trust_remote_code] = _load(files.checkpoint, trust_remote_code)
+    return files.tokenizers[trust_remote_code]
+
+
+def _load(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
+    source = checkpoint.source
     try:
         with quietly():
-            return load_tokenizer(str(files.checkpoint.folder), trust_remote_code=trust_remote_code)
+            return load_tokenizer(str(checkpoint.folder), trust_remote_code=trust_remote_code)
     except Exception as error:  # Each tokenizer class raises what it likes.
         if isinstance(error, ImportError) or "trust_remote_code" in str(error):
             need = "a package" if isinstance(error, ImportError) else "--trust-remote-code"

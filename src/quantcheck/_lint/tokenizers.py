@@ -1,0 +1,140 @@
+"""Every rule on the tokenizer and the chat template."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from quantcheck._checkpoint.files import Checkpoint, read_json_object
+from quantcheck._checkpoint.hashes import sha256
+from quantcheck._checkpoint.model_files import CHAT_TEMPLATES, names_in
+from quantcheck._checkpoint.stand_in import is_known_absent
+from quantcheck._errors import DamagedFileError, UnmeasurableError
+from quantcheck._lint.drift.chats import chat_differences
+from quantcheck._lint.drift.tokenizer import tokenizer_differences
+from quantcheck._lint.loading.tokenizer import (
+    COPY,
+    TokenizerFiles,
+    loaded,
+    require_loadable,
+    truncation_problems,
+)
+from quantcheck._lint.skeleton import quietly
+from quantcheck._lint.vocabulary import embedding_rows, vocabulary_problems
+from quantcheck._options.flags import EngineFlags
+from quantcheck._prompts.jinja_encoder import JinjaEncoder
+from quantcheck._prompts.templates import given_template, mistral_files
+from quantcheck._schema.problems import Problem
+from quantcheck._wording import some
+
+
+def tokenizer_problems(
+    quantized: Checkpoint, ours: TokenizerFiles, theirs: TokenizerFiles | None, flags: EngineFlags
+) -> Iterator[Problem]:
+    """Raises UnmeasurableError, or DamagedFileError for QUANT's files."""
+    theirs = theirs if theirs and theirs.is_present else None
+    if not ours.is_present:
+        code = "prompt-drift" if theirs else "damaged-file"
+        yield Problem(code, "QUANT has no tokenizer files.", COPY, effect="crash")
+        return
+    yield from truncation_problems(ours, theirs)
+    require_loadable(ours, flags.trusts_code)
+    yield from vocabulary_problems(quantized, ours, theirs, flags.trusts_code)
+    has_flag = given_template(flags) is not None
+    if theirs and (has_flag or not ours.is_saved_as(theirs)):
+        yield from _drift(quantized, ours, theirs, flags)
+
+
+def _drift(
+    quantized: Checkpoint, ours: TokenizerFiles, theirs: TokenizerFiles, flags: EngineFlags
+) -> Iterator[Problem]:
+    try:
+        tokenizer = loaded(theirs, flags.trusts_code)
+        before = JinjaEncoder(tokenizer, theirs.checkpoint.folder, _for_its_own_template(flags))
+    except DamagedFileError as error:
+        raise UnmeasurableError(str(error)) from None
+    after = JinjaEncoder(loaded(ours, flags.trusts_code), quantized.folder, flags)
+    chats, unmeasured = [], None
+    with quietly():
+        rows = embedding_rows(quantized)
+        in_files = list(tokenizer_differences(tokenizer, after.tokenizer, rows))
+        in_files += _mistral_differences(theirs, ours, after)
+        try:
+            _require_recorded(theirs, ours, after)
+            chats = _chat_differences(before, after, flags)
+        except UnmeasurableError as error:
+            unmeasured = error
+    if chats and not in_files and given_template(flags):
+        yield Problem(
+            "prompt-drift",
+            f"--chat-template renders these unlike the reference's template: {some(chats)}.",
+            "Serve without --chat-template. If the change is meant, pass --allow prompt-drift.",
+            blame="flags",
+            evidence={"differences": chats},
+        )
+    elif differences := in_files + chats:
+        message = (
+            f"QUANT's tokenizer or chat template treats these differently: {some(differences)}."
+        )
+        yield Problem("prompt-drift", message, COPY, evidence={"differences": differences})
+    if unmeasured:
+        raise unmeasured
+
+
+def _for_its_own_template(flags: EngineFlags) -> EngineFlags:
+    """The flags that render chats, without those that name other files."""
+    extra = [
+        f"{name}{'.' if key else ''}{key}={value}"
+        for name in ("--chat-template-content-format", "--default-chat-template-kwargs")
+        for key, value in flags.extra_values(name).items()
+    ]
+    if mode := flags.extra_value("--tokenizer-mode"):
+        extra.append(f"--tokenizer-mode={mode}")
+    return replace(flags, extra=tuple(extra))
+
+
+def _require_recorded(theirs: TokenizerFiles, ours: TokenizerFiles, after: JinjaEncoder) -> None:
+    """Early recordings left out some of the files that chats are rendered from."""
+    folder, reference = ours.checkpoint.folder, theirs.checkpoint
+    names = names_in(folder, CHAT_TEMPLATES)
+    if after.vllm_renderer:
+        names |= {path.name for path in mistral_files(folder)}
+    for name in sorted(names):
+        if not ((reference.folder / name).exists() or is_known_absent(reference, name)):
+            raise UnmeasurableError(
+                f"the recording does not say whether the reference has {name}. Record it again"
+            )
+
+
+def _chat_differences(before: JinjaEncoder, after: JinjaEncoder, flags: EngineFlags) -> list[str]:
+    if before.vllm_renderer and after.vllm_renderer:
+        # vLLM's code renders from the tokenizer alone, and that has been compared.
+        return []
+    if before.vllm_renderer and not after.has_template:
+        return ["chats, for which QUANT has no template"]
+    if given_template(flags) and not before.has_template:
+        return []
+    for one, other in ((before, after), (after, before)):
+        if one.vllm_renderer and not one.has_template:
+            raise UnmeasurableError(
+                f"vLLM renders one model's chats with {one.vllm_renderer}, and the other's "
+                f"{'with a Jinja template' if other.has_template else 'not at all'}. Only "
+                "`compare` can hold them to each other"
+            )
+    return list(chat_differences(before.by_its_template(), after.by_its_template()))
+
+
+def _mistral_differences(
+    theirs: TokenizerFiles, ours: TokenizerFiles, after: JinjaEncoder
+) -> Iterator[str]:
+    """Mistral's tokenizer file also says how a chat is rendered."""
+    for path in mistral_files(theirs.checkpoint.folder):
+        own = ours.checkpoint.folder / path.name
+        if own.is_file() and _content(own) != _content(path):
+            yield f"what {path.name} defines"
+        elif after.vllm_renderer and not mistral_files(own.parent):
+            yield f"chats, since QUANT has no {path.name}"
+
+
+def _content(path: Path) -> Any:
+    return read_json_object(path) if path.suffix == ".json" else sha256(path)
