@@ -29,7 +29,7 @@ __all__ = [
     "side_by_side",
     "smoke",
 ]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Imported on first use, so that `import quantcheck` costs nothing.
 _HOMES = {
