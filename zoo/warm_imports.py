@@ -11,6 +11,7 @@ gc.disable()
 for name in (
     "quantcheck._measure.tasks",
     "quantcheck._engines.vllm_engine.engine",
+    "quantcheck._engines.vllm_engine.renderer",
     "transformers.models.auto.tokenization_auto",
     "vllm.v1.worker.cpu_worker",
     "vllm.v1.worker.cpu_model_runner",

@@ -8,7 +8,7 @@ from pathlib import Path
 from quantcheck import _thresholds as thresholds
 from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._checkpoint.naming import Naming
-from quantcheck._checkpoint.schemes import AT_LOAD, UNKNOWN, Scheme, narrowest
+from quantcheck._checkpoint.schemes import UNKNOWN, Scheme, narrowest
 from quantcheck._diagnosis import expected
 from quantcheck._lint.inventory import Inventory
 from quantcheck._options.flags import EngineFlags
@@ -50,10 +50,16 @@ class Case:
 
     @property
     def at_load(self) -> Scheme | None:
-        """What the engine makes of files that are not quantized, if it quantizes them."""
+        """The narrowest scheme that the engine gives unquantized files, if it quantizes them."""
         info = self.measured.engine
-        method = None if info.quantized_modules == 0 else info.quantization
-        return AT_LOAD.get(method, UNKNOWN) if method and self.inventory.scheme is None else None
+        if (
+            not info.quantization
+            or info.quantized_modules == 0
+            or self.inventory.scheme is not None
+        ):
+            return None
+        online = self.inventory.online
+        return UNKNOWN if online is None else narrowest(online.values())
 
     @property
     def narrowest(self) -> Scheme:
@@ -122,13 +128,13 @@ class Case:
     def _find_scheme(self, site: str) -> Scheme:
         if site == sites.HEAD and not self.naming.tensors(site):
             site = sites.EMBEDDING
-        if self.at_load and not site.startswith(sites.TAIL):
-            return Scheme() if site in (sites.EMBEDDING, sites.HEAD) else self.at_load
+        if self.at_load == UNKNOWN and not site.startswith(sites.TAIL):
+            return Scheme() if site in (sites.EMBEDDING, sites.HEAD) else UNKNOWN
         if sites.is_side(site) and ".experts." in site:
             return self.scheme(site.partition(".experts.")[0] + ".experts")
         if (expert := sites.expert_of(site)) and expert[0] != site:
             return self.scheme(expert[0])
-        module, schemes = self.naming.module(site), self.inventory.schemes
+        module, schemes = self.naming.module(site), self._loaded_schemes
         if module in schemes or self.naming.tensors(site).keys() & {"weight"}:
             return schemes.get(module, Scheme())
         # A block, or a projection that the files spell otherwise.
@@ -140,6 +146,12 @@ class Case:
         found = [f"{it.site}.experts" for it in mixtures if sites.is_within(it.site, outer)]
         is_probed = any(sites.is_within(site, outer) for site in self.facts)
         return list(map(self.scheme, found if is_probed else [outer]))
+
+    @cached_property
+    def _loaded_schemes(self) -> dict[str, Scheme]:
+        """By module: as stored, or as the engine quantized it."""
+        online = self.inventory.online if self.measured.engine.quantization else None
+        return self.inventory.schemes | (online or {})
 
     @cached_property
     def _reference(self) -> "Case | None":

@@ -62,7 +62,11 @@ def _prepare(job: Job, folder: Path, whose: str, settings: dict[str, Any]) -> Al
         if 0 < len(prompt.pictures) <= job.flags.most_pictures:
             try:
                 processor = processor or Processor.load(
-                    folder, settings, trusts_code=job.flags.trusts_code, tiles=tiles
+                    folder,
+                    settings,
+                    trusts_code=job.flags.trusts_code,
+                    tiles=tiles,
+                    flags=job.flags,
                 )
                 album.prepared[index] = processor.prepare(prompt)
             except UnmeasurableError as error:

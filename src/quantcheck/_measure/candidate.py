@@ -10,14 +10,13 @@ from quantcheck._measure.albums import Album
 from quantcheck._measure.conventions import find_conventions
 from quantcheck._measure.decode import measure_decode
 from quantcheck._measure.expert_files import compare_profiles
-from quantcheck._measure.generation import generate
+from quantcheck._measure.generation import answer_as_users_ask
 from quantcheck._measure.session import Session
 from quantcheck._measure.side_files import compare_side_files
 from quantcheck._measure.spelling import Speller, spell
 from quantcheck._measure.stored import check_stored
 from quantcheck._measure.tower import measure_tower
 from quantcheck._measure.tracing import trace_worst
-from quantcheck._prompts.encode import encode
 from quantcheck._schema.measurements import EXACT_SUMS, RAN, Measurements
 
 
@@ -68,20 +67,6 @@ def measure_candidate(session: Session, own: Album, references: Album) -> Measur
     found.spellings = spell(session.tokenizer, sequences, found.scores)
     found.replayed_text = list(map(Speller(session.tokenizer).running, manifest.replayed_ids()))
     return found
-
-
-def answer_as_users_ask(session: Session) -> None:
-    """With QUANT's own tokenizer and template."""
-    manifest = session.manifest
-    prompt_ids = list(manifest.prompt_ids)
-    for index, prompt in enumerate(manifest.prompts):
-        own = prompt_ids[index] if prompt.pictures else encode(prompt, session.tokenizer)
-        if prompt.messages is None:
-            own = own[: len(prompt_ids[index])]
-        if own != prompt_ids[index]:
-            session.found.reencoded_prompts.append(index)
-            prompt_ids[index] = own[-(session.context - 2) :] or prompt_ids[index]
-    session.found.answers = generate(session, manifest.prompts, prompt_ids, manifest.preset)
 
 
 def measure_compiled(session: Session) -> Measurements:

@@ -13,7 +13,9 @@ from quantcheck._capture.instrument import Instrument, Tap
 from quantcheck._capture.replies import Tensors
 from quantcheck._engines.interface import Completion, Engine, Launch, Request
 from quantcheck._errors import UnmeasurableError
+from quantcheck._measure.encoders import Renderings
 from quantcheck._metrics.alignment import StreamMap
+from quantcheck._prompts.encoder import Encoder
 from quantcheck._recording.manifest import Manifest
 from quantcheck._recording.tensors import TensorFiles
 from quantcheck._schema.measurements import RAN, Measurements, Range, skipped
@@ -41,6 +43,9 @@ class Session:
     # Its recording, if it has one: the reference fills that, and QUANT is held against it.
     manifest: Manifest
     files: TensorFiles
+    # How this model encodes prompts, and the ways in which the reference's files would.
+    encoder: Encoder
+    reference_renderings: Renderings | None = None
 
     def __init__(
         self, engine: Engine, launch: Launch, tokenizer: Any, send: Callable[..., None]

@@ -29,6 +29,7 @@ from quantcheck._preflight.pictures import with_pictures
 from quantcheck._preflight.placement import place_reference
 from quantcheck._prompts.rows import Prompt
 from quantcheck._prompts.sources import source_name
+from quantcheck._prompts.templates import given_template
 from quantcheck._recording.cache import cached_recording, recordings_folder
 from quantcheck._recording.manifest import Sequence
 from quantcheck._recording.store import Recording
@@ -139,6 +140,7 @@ def _kind(job: Job, reference: Checkpoint, bench: Bench) -> dict[str, Any]:
         "method": _METHOD,
         "weights": glimpse(reference),
         "flags": replace(job.flags, gpu_memory_utilization=None).argv(),
+        "chat_template": given_template(job.flags),
         "preset": job.preset.model_dump(),
         "prompts": [prompt.model_dump(exclude={"origin"}) for prompt in job.prompts],
         "engine": job.engine,
