@@ -68,7 +68,7 @@ def test_faults_are_mended_and_listed(
     assert report.run.quantized.source == report.repair.out == str(tmp_path / "out")
     assert ".qc-" not in json.dumps(report.to_dict())
     log = json.loads((tmp_path / "out/quantcheck-repair.json").read_text())
-    assert log == {"format_version": 1, "changes": report.to_dict()["repair"]["changes"]}
+    assert log["changes"] == report.to_dict()["repair"]["changes"]
     assert all(any(word in it["change"] for it in log["changes"]) for word in said), log
 
 
@@ -92,7 +92,8 @@ def test_only_the_shards_that_change_are_written_again(repair, tiny_quantized, c
     index.write_text(index.read_text().replace("model.safetensors", "first.safetensors"))
     repair(broken).assert_ok()
     before, after = hashes(broken), hashes(tmp_path / "out")
-    assert {name for name in before if before[name] != after[name]} == {
+    assert {name for name in before if before[name] != after.get(name)} == {
+        "recipe.yaml",
         "second.safetensors",
         "model.safetensors.index.json",
     }
@@ -102,7 +103,10 @@ def test_only_the_shards_that_change_are_written_again(repair, tiny_quantized, c
 def test_with_no_reference_it_mends_what_it_can_and_says_the_rest(
     repair, tiny_quantized, changed, tmp_path
 ):
-    some = (faults.stale_second_copy, faults.saved_truncation, faults.tiny_cache_scales)
+    def second_copy(copy, _):
+        copy.second_shard["model.norm.weight"] = copy.tensors["model.norm.weight"]
+
+    some = (second_copy, faults.saved_truncation, faults.tiny_cache_scales)
     broken = changed(tiny_quantized["w8a16"], planted(*some, faults.one_nan_scale))
     report = repair(broken, reference=False)
     mended = {it.finding for it in report.repair.changes}

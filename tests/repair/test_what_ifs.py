@@ -1,10 +1,14 @@
 """A loaded model's answers, on tiny ones, with the transformers engine in this process."""
 
+import re
+
 import pytest
 
 import quantcheck
-from quantcheck._mending.listing import ignore_lists
-from zoo import short, tiny
+from quantcheck._checkpoint.formats.layouts import Layout
+from quantcheck._checkpoint.ignore_lists import entries_in
+from quantcheck._checkpoint.quantizing import quantized
+from zoo import ignore_lists, short, tiny
 
 OPTIONS = short.KEYWORDS | {"engine": "transformers"}
 pytestmark = pytest.mark.usefixtures("engine_here")
@@ -60,7 +64,10 @@ def test_a_budget_is_met_by_what_was_tried(tiny_model, tiny_quantized, tmp_path)
     added = report.run.quantized.weight_bytes - first.run.quantized.weight_bytes
     assert 0 < report.repair.groups < len(report.repair.ranking)
     assert added == step.added_bytes
-    assert report.repair.ignore == ignore_lists(report.repair.kept)
+    lists = ignore_lists.recipe_of(models[1]).ignore_lists(report.repair.kept)
+    assert report.repair.ignore.keys() == lists.keys()
+    for tool in ("ModelOpt", "Quark"):
+        assert set(entries_in(report.repair.ignore[tool])) == set(entries_in(lists[tool].entries))
     assert len(report.figure("size").data) == 4
     lines = card.read_text().splitlines()
     assert len(lines) <= 25
@@ -75,3 +82,65 @@ def test_a_layer_is_restored_around_its_router(changed, tmp_path):
         every = lab.restore("layers.*")
     assert every.kl < 0.01 * every.kl_before
     assert not [it for it in every.modules if it.endswith("mlp.gate")]
+
+
+@pytest.fixture
+def gemma(tmp_path):
+    return tiny.build("gemma3", tmp_path / "gemma", vocab_size=512)
+
+
+def in_w4a16(pattern):
+    """RTN of the projections that `pattern` matches, with no quantizer to start."""
+
+    def change(copy):
+        layout = Layout("int32", 4, 32, codes="weight_packed")
+        for name, weight in list(copy.tensors.items()):
+            if weight.ndim == 2 and re.fullmatch(rf"{pattern}\.weight", name):
+                del copy.tensors[name]
+                packed = quantized(weight, layout, weight.dtype)
+                copy.tensors |= {name.removesuffix("weight") + k: v for k, v in packed.items()}
+        weights = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32}
+        copy.config["quantization_config"] = {
+            "quant_method": "compressed-tensors",
+            "format": "pack-quantized",
+            "quantization_status": "compressed",
+            "config_groups": {"group_0": {"targets": [f"re:{pattern}$"], "weights": weights}},
+            "ignore": ["lm_head"],
+        }
+
+    return change
+
+
+def test_restore_takes_each_ignore_list_that_is_printed(gemma, changed):
+    model = changed(gemma, in_w4a16(".*language_model.*_proj"))
+    lists = ignore_lists.recipe_of(model).ignore_lists(["language_model.model.layers.1"])
+    with quantcheck.explore(gemma, model, **OPTIONS) as lab:
+        wanted = lab.restore("layers.1")
+        assert len(wanted.modules) == 7
+        for listed in lists.values():
+            assert lab.restore(str(listed)) == lab.restore(listed.entries) == wanted
+        for entry in ("re:model.layers.9", "re:(", 7):
+            with pytest.raises(quantcheck.QuantcheckError):
+                lab.restore(entry)
+
+
+def kl_on_images(report):
+    return next(kind.kl_mean for kind in report.logits.by_kind if kind.name == "image")
+
+
+@pytest.mark.parametrize(
+    ("pattern", "is_in_tower"),
+    [(".*language_model.*_proj", False), (r".*visual.*(qkv|attn\.proj|linear_fc\d)", True)],
+)
+def test_a_budget_is_met_where_only_the_images_are_over_it(changed, tmp_path, pattern, is_in_tower):
+    reference = tiny.build("qwen3_vl", tmp_path / "model", vocab_size=320)
+    model = changed(reference, in_w4a16(pattern))
+    first = quantcheck.compare(reference, model, **OPTIONS, max_kl=1e6)
+    overall = max(first.logits.kl_mean, first.logits.kl_decode or 0)
+    print(overall, first.logits.by_kind)
+    budget = (overall / 0.97 + kl_on_images(first)) / 2
+    assert overall < 0.97 * budget < budget < kl_on_images(first)
+    report = quantcheck.repair(reference, model, out=tmp_path / "out", max_kl=budget, **OPTIONS)
+    assert (report.exit_code, report.repair.unmended) == (0, []), report
+    assert kl_on_images(report) <= budget
+    assert {"visual" in name for name in report.repair.kept} == {is_in_tower}

@@ -4,9 +4,9 @@ import ast
 import json
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
@@ -92,13 +92,13 @@ class _Selection:
             for subtree, numbers in layers.items()
         ]
 
-    def regexes(self, escape: Callable[[str], str] = re.escape) -> list[str]:
+    def regexes(self) -> list[str]:
         """To be matched from the start of a name."""
         found = []
         for subtree, layers in self.by_layer():
             number = "[0-9]+" if layers is None else f"({'|'.join(layers)})"
-            end = f"{escape('.')}.*" if subtree.has_children else "$"
-            found.append(number.join(map(escape, subtree.name.split("{}"))) + end)
+            end = r"\..*" if subtree.has_children else "$"
+            found.append(number.join(map(re.escape, subtree.name.split("{}"))) + end)
         return found
 
     def globs(self) -> list[_Subtree]:
@@ -133,9 +133,19 @@ def _for_llm_compressor(selection: _Selection) -> IgnoreList:
 
 
 def _for_auto_round(selection: _Selection) -> IgnoreList:
-    """AutoRound escapes a pattern's dots itself, and searches the whole name."""
-    unquantized = {"bits": 16, "act_bits": 16}
-    return IgnoreList("layer_config=", {f"^{name}": unquantized for name in selection.regexes(str)})
+    """AutoRound's model-free mode matches stored names, and its other modes module names.
+
+    It looks for a plain key anywhere in a name, and escapes a pattern's dots itself. It exports a
+    plain key more faithfully, so a pattern is only for where that would catch too much.
+    """
+    stored = _Selection(replace(selection.recipe, module_names={}), selection.newly_kept)
+    quantized = " ".join(f"{name}." for name in {*selection.quantized, *stored.quantized})
+    keys = []
+    for name, has_children in (*selection.globs(), *stored.globs()):
+        plain = f"{name}." if has_children else name
+        pattern = f"^{plain.replace('*', '[0-9]+')}{'.*' if has_children else '$'}"
+        keys.append(pattern if "*" in name or plain in quantized else plain)
+    return IgnoreList("layer_config=", {key: {"bits": 16, "act_bits": 16} for key in keys})
 
 
 def _for_gptq_model(selection: _Selection) -> IgnoreList:
@@ -184,7 +194,7 @@ def entries_in(given: object) -> list[str]:
     if isinstance(given, dict):
         return entries_in(given.get("quantizer_name") or list(given))
     if not isinstance(given, str):
-        if not isinstance(given, Collection) or isinstance(given, bytes):
+        if not isinstance(given, Iterable) or isinstance(given, bytes):
             raise QuantcheckError('restore takes names or globs, such as "layers.11".')
         return [entry for item in given for entry in entries_in(item)]
     value = given.partition("=")[2] if re.match(r"\s*[\w\[\]\"']+\s*\+?=", given) else given

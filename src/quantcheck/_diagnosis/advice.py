@@ -54,7 +54,8 @@ def _repair_command(finding: Finding, results: Results, gate: Gate) -> str | Non
         return None
     # A recording has no weights to give, so the command names what it was made of.
     words = [run.reference.source] if run.reference else []
-    if not run.reference and mend not in _ALONE:
+    # Of two copies of a tensor, only the reference can show which is stale.
+    if not run.reference and (mend not in _ALONE or (mend, finding.severity) == ("index", "fail")):
         words.append("REF")
     words += [run.quantized.source, "--out", "mended"]
     if is_loss and gate.max_kl is None:

@@ -1,16 +1,11 @@
 """Problems into the report's findings."""
 
-import shlex
-
 from quantcheck._diagnosis.assessment import Order
 from quantcheck._diagnosis.causes import cause_of
 from quantcheck._schema import sites
 from quantcheck._schema.codes import CODES
 from quantcheck._schema.problems import Problem
-from quantcheck._schema.report import Finding, Location, Run
-
-# The mends that need no reference.
-_ALONE = ("dtype", "cache", "truncation", "strays", "index", "listing")
+from quantcheck._schema.report import Finding, Location
 
 
 def linked(problems: list[Problem]) -> list[Finding]:
@@ -74,6 +69,9 @@ def mend_for(finding: Finding) -> str | None:
     code, blame = CODES.get(finding.code), blame_of(finding)
     if code is None or finding.allowed or finding.severity == "info":
         return None
+    # No change to the files undoes an engine flag.
+    if "flag" in finding.evidence or (finding.code, blame) == ("prompt-drift", "flags"):
+        return None
     if (
         code.kind == "symptom"
         or code.mend in ("weights", "widen")
@@ -82,20 +80,3 @@ def mend_for(finding: Finding) -> str | None:
         own = {"never-stops": "config", "flag-corrupts": "dtype", "kernel-shape": "engine"}
         return code.mend if blame in (own.get(finding.code, "weights"), "unknown") else None
     return code.mend
-
-
-def repair_command(finding: Finding, run: Run, max_kl: float | None) -> str | None:
-    """Only where the finding alone says that it can be mended."""
-    mend, flags = mend_for(finding), run.quantized.flags
-    is_loss = finding.code == "kl-over-budget" and finding.caused_by is None
-    is_flagged = {"dtype": "--dtype", "cache": "--kv-cache-dtype"}.get(mend or "") in flags
-    is_sure = mend not in (None, "refused", "damaged-files") and blame_of(finding) != "unknown"
-    if run.engine == "server" or not (is_loss or (is_sure and not is_flagged)):
-        return None
-    if is_loss and not (finding.evidence.get("value") and finding.evidence.get("budget")):
-        return None
-    # A recording has no weights to give, so the command names what it was made of.
-    reference = [run.reference.source] if run.reference else ["REF"] * (mend not in _ALONE)
-    budget = ["--max-kl", f"{max_kl or finding.evidence['budget']:.3g}"] if is_loss else []
-    models = [*reference, run.quantized.source]
-    return shlex.join(["quantcheck", "repair", *models, "--out", "mended", *budget])

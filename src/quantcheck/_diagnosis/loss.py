@@ -1,7 +1,7 @@
 """The layers that the loss comes from."""
 
 import json
-import re
+from typing import Any
 
 from quantcheck import _thresholds as thresholds
 from quantcheck._checkpoint.formats.layouts import stored_codes
@@ -20,8 +20,12 @@ def loss_sources(case: Case) -> list[Problem]:
     if len(ranked) < 2 or case.at_load or not case.narrowest.bits:
         return []
     chosen = ranked[: max(1, round(thresholds.IGNORED_SHARE * len(weights)))]
-    prefix = re.escape(case.naming.module("0").removesuffix("0"))
-    patterns = [f"re:{prefix}({'|'.join(map(str, sorted(chosen)))})\\..*"]
+    recipe, layers = case.inventory.recipe, [case.naming.module(str(n)) for n in sorted(chosen)]
+    entries: list[Any] | dict[str, Any] = layers
+    fix = f"Quantize again with these left out too: {json.dumps(layers)}"
+    if recipe.quantizer:
+        argument = recipe.ignore_lists(layers)[recipe.quantizer]
+        entries, fix = argument.entries, f"Quantize again with, for {recipe.quantizer}: {argument}"
     added = sum(_bytes_to_restore(case, str(layer)) for layer in chosen)
     whole = sum(it.bytes for it in case.inventory.tensors.values())
     basis = "by measured effect on KL" if measured.kl_effect else "by error added to the stream"
@@ -30,12 +34,13 @@ def loss_sources(case: Case) -> list[Problem]:
             "loss-sources",
             f"The costliest layers, {basis}: {', '.join(map(str, chosen))}. Keeping them in 16 "
             f"bits adds {added / 1e6:,.1f} MB ({added / whole:.0%}).",
-            f"Add to the quantizer's ignore list: {json.dumps(patterns)}",
+            fix,
             severity="info",
             evidence={
                 "ranking": ranked,
                 "layers": chosen,
-                "ignore": patterns,
+                "quantizer": recipe.quantizer,
+                "ignore": entries,
                 "added_bytes": added,
             },
         )

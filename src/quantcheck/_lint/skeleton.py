@@ -41,7 +41,8 @@ def load_config(checkpoint: Checkpoint, *, trust_remote_code: bool) -> Any:
     try:
         with quietly():
             config = transformers.AutoConfig.from_pretrained(
-                checkpoint.folder, trust_remote_code=family not in transformers.CONFIG_MAPPING
+                checkpoint.config_folder,
+                trust_remote_code=family not in transformers.CONFIG_MAPPING,
             )
             return _updated(config, checkpoint.overrides)
     except Exception as error:  # Each config class raises what it likes.

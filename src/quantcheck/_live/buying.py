@@ -1,47 +1,75 @@
 """Which fused groups to keep in 16 bits, for the least size that meets a budget."""
 
 import statistics
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 from quantcheck._capture.instrument import Instrument
+from quantcheck._engines.interface import Request
 from quantcheck._errors import UnmeasurableError
 from quantcheck._lint.survey import Unit
-from quantcheck._live.messages import Bought
-from quantcheck._live.restoring import Restorer, pooled
-from quantcheck._measure import planning
+from quantcheck._live.messages import Bought, BuyBack
+from quantcheck._live.restoring import Losses, Restorer, pooled
+from quantcheck._measure import logits, planning
 from quantcheck._mending import UnmendableError
 from quantcheck._mending.donor import added_bytes
 from quantcheck._recording.manifest import Sequence
 from quantcheck._schema.report import CurvePoint, Purchase
 
 _Group = list[Unit]
+# What runs the tokens that each group is tried on, and their rows that are scored.
+_Sample = tuple[Callable[[], object], list[int]]
 # Of the tokens that each group is tried on, one in so many goes through the head.
 _SCORED_EVERY = 2
 _SHORTEST_SAMPLE = 96
 
 
-def buy_back(restorer: Restorer, max_kl: float) -> Bought:
-    """Every other prompt chooses. The rest confirm: their share of the gain must be enough too."""
-    sequences, before = restorer.manifest.sequences, restorer.at_first
-    if len(sequences) < 2:
+def buy_back(restorer: Restorer, asked: BuyBack) -> Bought:
+    """Every other prompt chooses. The rest confirm: their share of the gain must be enough too.
+
+    Mean KL over all prompts is held to the budget, and so is that over the images alone.
+    """
+    manifest, images_before = restorer.manifest, restorer.image_losses()
+    before = restorer.at_first | images_before
+    images = [it for it in manifest.picture_sequences if it.prompt in images_before]
+    if len(before) < 2:
         raise UnmeasurableError("it takes one prompt to choose by, and another to confirm")
-    choosing, confirming = sequences[::2], [it.prompt for it in sequences[1::2]]
-    ranked = _ranked(restorer, choosing)
+    # The groups are weighed on whichever is further over its budget.
+    is_for_images = bool(images) and (
+        not manifest.sequences
+        or pooled(images_before) * asked.max_kl > pooled(before) * asked.max_image_kl
+    )
+    choosing = [*manifest.sequences[::2], *images[::2]]
+    confirming = [prompt for prompt in before if prompt not in {it.prompt for it in choosing}]
+    if is_for_images:
+        ranked = _ranked(restorer, *_image_sample(restorer, images[::2]))
+    else:
+        ranked = _ranked(restorer, *_text_sample(restorer, manifest.sequences[::2]))
     steps: dict[int, CurvePoint] = {}
+    image_kl: dict[int, float] = {}
+
+    def is_within(losses: Losses, prompts: list[int], max_kl: float) -> bool:
+        held_out = [prompt for prompt in prompts if prompt in confirming] or prompts
+        share = pooled(losses, held_out) / (pooled(before, held_out) or 1)
+        return pooled(losses, prompts) <= max_kl and share * pooled(before, prompts) <= max_kl
 
     def is_enough(count: int) -> bool:
         units = [unit for _, group in ranked[:count] for unit in group]
         restorer.hold(units)
-        losses = restorer.losses() if count else before
-        steps[count] = step = CurvePoint(
+        losses = restorer.losses() | restorer.image_losses() if count else before
+        steps[count] = CurvePoint(
             groups=count,
             added_bytes=added_bytes(units),
             kl=pooled(losses),
             kl_choosing=pooled(losses, [it.prompt for it in choosing]),
             kl_confirming=pooled(losses, confirming),
         )
-        share = (step.kl_confirming or 0) / (pooled(before, confirming) or 1)
-        return pooled(losses) <= max_kl and share * pooled(before) <= max_kl
+        if images:
+            image_kl[count] = pooled(losses, list(images_before))
+            if not is_within(losses, list(images_before), asked.max_image_kl):
+                return False
+        return is_within(losses, list(before), asked.max_kl)
 
     try:
         low = high = 0
@@ -54,21 +82,24 @@ def buy_back(restorer: Restorer, max_kl: float) -> Bought:
     finally:
         restorer.hold([])
     curve = [steps[count] for count in sorted(steps)]
-    return Bought(ranking=[it for it, _ in ranked], steps=curve, count=high if found else None)
+    return Bought(
+        ranking=[purchase for purchase, _ in ranked],
+        steps=curve,
+        count=high if found else None,
+        image_kl=image_kl.get(max(steps)),
+    )
 
 
-def _ranked(restorer: Restorer, sequences: list[Sequence]) -> list[tuple[Purchase, _Group]]:
+def _ranked(
+    restorer: Restorer, prefill: Callable[[], object], rows: list[int]
+) -> list[tuple[Purchase, _Group]]:
     """By effect for each byte.
 
     A group's effect is the KL between QUANT with and without it restored. The fall in KL from the
     reference would be the same on average, but takes far more tokens to measure.
     """
-    session, sample = (
-        restorer.session,
-        _sample(sequences, restorer.manifest.preset.replay_tokens * 3 // 4),
-    )
-    ids, rows = [it.token_ids for it in sample], planning.scored_rows(sample)[0][::_SCORED_EVERY]
-    restorer.prefill("sample", ids)
+    session = restorer.session
+    prefill()
     session.ask_all(Instrument.hold_logits, rows=rows)
     effects, seen = [], set[str]()
     quantized = [it for it in restorer.units if any(member.is_quantized for member in it.members)]
@@ -79,7 +110,7 @@ def _ranked(restorer: Restorer, sequences: list[Sequence]) -> list[tuple[Purchas
                 group = restorer.donor.group(unit.members[0].name)
                 seen.update(it.name for it in group)
                 restorer.hold(group)
-                restorer.prefill("sample", ids)
+                prefill()
                 effects.append((session.ask(Instrument.moved, rows=rows), group))
     # Any change makes all that follows round another way, which is no effect of its own.
     floor = statistics.quantiles([it for it, _ in effects], n=20)[0] / 2 if effects[1:] else 0.0
@@ -95,6 +126,23 @@ def _ranked(restorer: Restorer, sequences: list[Sequence]) -> list[tuple[Purchas
         for effect, group in effects
     ]
     return sorted(bought, key=lambda it: -(it[0].effect or 0) / max(it[0].added_bytes, 1))
+
+
+def _text_sample(restorer: Restorer, sequences: list[Sequence]) -> _Sample:
+    sample = _sample(sequences, restorer.manifest.preset.replay_tokens * 3 // 4)
+    prefill = partial(restorer.prefill, "sample", [sequence.token_ids for sequence in sample])
+    return prefill, planning.scored_rows(sample)[0][::_SCORED_EVERY]
+
+
+def _image_sample(restorer: Restorer, sequences: list[Sequence]) -> _Sample:
+    """The prompt that has the longest answer for its length. Images are run one at a time."""
+    sequence = min(sequences, key=lambda own: own.first_scored / len(own.token_ids))
+    images = restorer.images.prepared[sequence.prompt]
+    request = Request(
+        images.token_ids + sequence.token_ids[sequence.first_scored :], pictures=images
+    )
+    prefill = partial(logits.checked_prefill, restorer.session, [sequence], [], [request])
+    return prefill, planning.scored_rows([sequence])[0]
 
 
 def _sample(sequences: list[Sequence], tokens: int) -> list[Sequence]:

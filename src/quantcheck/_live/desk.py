@@ -14,16 +14,15 @@ from quantcheck._live.buying import buy_back
 from quantcheck._live.messages import Begin, BuyBack, Follow, Lead, Message, Restore
 from quantcheck._live.restoring import Restorer
 from quantcheck._measure import logits, planning, tracing
-from quantcheck._measure.candidate import answer_as_users_ask
+from quantcheck._measure.albums import Album, both_albums
 from quantcheck._measure.conventions import find_conventions
-from quantcheck._measure.generation import generate
+from quantcheck._measure.generation import answer_as_users_ask, generate
 from quantcheck._measure.job import Job
 from quantcheck._measure.probes import find_basis
 from quantcheck._measure.session import Session
 from quantcheck._measure.spelling import spell
 from quantcheck._measure.tasks import Starter
 from quantcheck._mending.donor import Donor
-from quantcheck._prompts.encode import encode_to_fit
 from quantcheck._prompts.rows import Prompt
 from quantcheck._recording.manifest import Manifest
 from quantcheck._recording.store import read_manifest
@@ -39,7 +38,11 @@ class Desk:
         assert job.recording is not None
         self._job, manifest, starter = job, read_manifest(job.recording), Starter(job, send)
         self._preset = job.preset.model_copy(update={"sampled_answers": 0})
-        started = starter.start([*manifest.prompt_ids, [0] * _LONGEST_PROMPT])
+        # The job has prompts only if their images are to be scored, on the reference's pixels.
+        context = job.flags.max_model_len or starter.checkpoint.context
+        albums = both_albums(job, context, manifest) if job.prompts else (Album(), Album())
+        self._images = albums[1]
+        started = starter.start([*manifest.prompt_ids, [0] * _LONGEST_PROMPT], *albums)
         self._session = started.against(manifest, job.recording)
         self._begun: tuple[Prompt, list[int], list[Answer]] | None = None
         if not job.streamed:
@@ -61,13 +64,12 @@ class Desk:
             case Restore():
                 return self._restorer.what_if(message.globs)
             case BuyBack():
-                return buy_back(self._restorer, message.max_kl)
+                return buy_back(self._restorer, message)
 
     def _generated(self, prompt: Prompt) -> tuple[list[int], list[Answer]]:
         session, preset = self._session, self._preset
-        ids = encode_to_fit(
+        ids = session.encoder.encode_to_fit(
             prompt,
-            session.tokenizer,
             context=session.context,
             new_tokens=preset.max_new_tokens,
             vocabulary=session.checkpoint.size("vocab_size"),
@@ -118,4 +120,4 @@ class Desk:
         assert job.reference_folder is not None
         reference = read_checkpoint(Located(manifest.reference.source, job.reference_folder))
         survey = survey_of(session.checkpoint, reference, trusts_code=job.flags.trusts_code)
-        return Restorer(session, Donor(survey, reference, manifest, session.files))
+        return Restorer(session, Donor(survey, reference, manifest, session.files), self._images)

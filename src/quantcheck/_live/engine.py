@@ -7,10 +7,10 @@ from typing import TypeVar
 
 from pydantic import BaseModel
 
-from quantcheck._engines.crash import explain
 from quantcheck._engines.process import Child
 from quantcheck._errors import QuantcheckError
-from quantcheck._measure.job import Job, OnProgress, new_log
+from quantcheck._measure.job import Job, OnProgress, failure, scrub_log
+from quantcheck._recording.logs import new_log
 from quantcheck._scratch import scratch_folder
 
 _Reply = TypeVar("_Reply", bound=BaseModel)
@@ -29,6 +29,7 @@ class LiveEngine:
             path = self._held.enter_context(scratch_folder()) / "job.json"
             path.write_text(self._job.model_dump_json(), encoding="utf-8")
             log = new_log(self._logs, "explore")
+            self._held.callback(scrub_log, self._job, log)
             module, is_local = "quantcheck._live.child", self._job.flags.is_on_one_machine
             child = Child(module, [str(path)], log, path.parent, is_local, shares_cores=True)
             self._running = self._held.enter_context(child), log
@@ -56,16 +57,15 @@ class LiveEngine:
             ending = child.follow(on_progress)
             said = ending.last_event
             if not said.keys() & {"reply", "declined"}:
-                crash = None if "refusal" in said else explain(ending, log, on_cpu=self._job.on_cpu)
+                scrub_log(self._job, log)
+                crash = failure(self._job, ending, log)
                 raise QuantcheckError(
                     f"{self._job.source} failed while {crash.stage}: {crash.error} The log is {log}"
-                    if crash
-                    else said["refusal"]
                 )
         except BaseException:
             # It may be in the middle of a request.
             self.end()
             raise
         if "declined" in said:
-            raise QuantcheckError(said["declined"])
+            raise QuantcheckError(self._job.scrubbed(said["declined"]))
         return str(said["reply"])

@@ -44,6 +44,8 @@ class BuyBack(Record):
 
     kind: Literal["buy-back"] = "buy-back"
     max_kl: float
+    # The images are held to this by themselves.
+    max_image_kl: float
 
 
 class Restored(Record):
@@ -59,6 +61,8 @@ class Bought(Record):
     steps: list[CurvePoint]
     # How many of the ranking are kept, or None if all of it is not enough.
     count: int | None
+    # Mean KL on the images with the most groups that were tried, if there are any images.
+    image_kl: float | None = None
 
 
 Message = Annotated[Lead | Begin | Follow | Restore | BuyBack, Field(discriminator="kind")]

@@ -1,7 +1,6 @@
 """The reference's modules in place of QUANT's, in the running engine."""
 
 from collections.abc import Iterator
-from fnmatch import fnmatchcase
 from functools import cached_property
 
 import torch
@@ -10,10 +9,13 @@ from torch import Tensor
 from quantcheck import _thresholds as thresholds
 from quantcheck._capture.instrument import Instrument
 from quantcheck._capture.replies import Tensors
+from quantcheck._checkpoint.ignore_lists import Recipe, matcher
 from quantcheck._errors import QuantcheckError, UnmeasurableError
+from quantcheck._lint.recipe import read_recipe
 from quantcheck._lint.survey import Unit
 from quantcheck._live.messages import Restored
-from quantcheck._measure import logits
+from quantcheck._measure import logits, pictures
+from quantcheck._measure.albums import Album
 from quantcheck._measure.probes import probe_group
 from quantcheck._measure.session import Session
 from quantcheck._mending.donor import Donor, added_bytes
@@ -27,8 +29,9 @@ Losses = dict[int, list[float]]
 
 
 class Restorer:
-    def __init__(self, session: Session, donor: Donor) -> None:
+    def __init__(self, session: Session, donor: Donor, images: Album) -> None:
         self.session, self.manifest, self.donor = session, session.manifest, donor
+        self.images = images
         self._held: set[str] = set()
         self._can_resume, self._remembered = dict[str, bool](), 0
         # By unit that has answered as the reference's: whether its rows go head by head.
@@ -52,12 +55,7 @@ class Restorer:
     def what_if(self, globs: list[str]) -> Restored:
         units: dict[str, Unit] = {}
         for glob in globs:
-            if not (matched := [it for it in self.units if _matches(glob, it)]):
-                example = self.units[0].name if self.units else "it has none"
-                raise QuantcheckError(
-                    f"{glob} matches no projection of a layer, such as {example}."
-                )
-            for unit in (it for it in matched if it.name not in units):
+            for unit in (it for it in self._matched(glob) if it.name not in units):
                 units |= {it.name: it for it in self.donor.group(unit.members[0].name)}
         before = self.at_first
         try:
@@ -72,6 +70,30 @@ class Restorer:
             kl=pooled(after),
         )
 
+    def _matched(self, entry: str) -> list[Unit]:
+        """An entry for what is in 16 bits already, and can't be restored, matches no unit."""
+        matches, recipe = matcher(entry), self._recipe
+
+        def is_named(stored: str) -> bool:
+            names = {stored, recipe.module_name(stored)}
+            if stored.endswith(".experts"):
+                names |= {f"{name}.0.down_proj" for name in names}
+            return any(map(matches, names))
+
+        matched = [
+            unit
+            for unit in self.units
+            if any(map(is_named, {unit.name, *(member.name for member in unit.members)}))
+        ]
+        if not (matched or any(map(is_named, recipe.unquantized))):
+            example = self.units[0].name if self.units else "it has none"
+            raise QuantcheckError(f"{entry} matches no projection of a layer, such as {example}.")
+        return matched
+
+    @cached_property
+    def _recipe(self) -> Recipe:
+        return read_recipe(self.donor.survey)
+
     @cached_property
     def at_first(self) -> Losses:
         return self.losses()
@@ -84,6 +106,9 @@ class Restorer:
             self.prefill(str(number), [it.token_ids for it in sequences])
             found |= {it.prompt: it.kl for it in logits.scores_of(session, sequences, number)}
         return found
+
+    def image_losses(self) -> Losses:
+        return {score.prompt: score.kl for score in pictures.score(self.session, self.images)}
 
     def prefill(self, name: str, token_ids: list[list[int]]) -> None:
         """Layers before the first that is restored run only the first time, if that is safe."""
@@ -183,9 +208,3 @@ def pooled(losses: Losses, prompts: list[int] | None = None) -> float:
     return mean(
         [it for prompt in (losses if prompts is None else prompts) for it in losses[prompt]]
     )
-
-
-def _matches(glob: str, unit: Unit) -> bool:
-    """A glob may name a projection, or whatever holds it, and may leave out how its name starts."""
-    names = (unit.name, *(it.name for it in unit.members))
-    return any(fnmatchcase(f".{it}.", f"*.{glob.strip('.')}.*") for it in names)

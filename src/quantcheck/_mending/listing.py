@@ -1,12 +1,9 @@
 """The config's list of unquantized modules, brought into line with what is stored."""
 
 import json
-import re
-from collections import defaultdict
 from collections.abc import Collection
 from typing import Any
 
-from quantcheck._checkpoint.formats.gptq import Gptq
 from quantcheck._lint.survey import Survey
 from quantcheck._mending.draft import Draft
 
@@ -45,32 +42,6 @@ def relist(draft: Draft, survey: Survey, code: str, widened: Collection[str]) ->
             _once(draft, code, f'Made "{key}" list what is stored in 16 bits.{gone}', names)
         elif is_unlisted and config.pop(_GPTQ_LIST, None):
             _once(draft, code, f'Deleted "{_GPTQ_LIST}", which vLLM then works out itself.', [])
-
-
-def ignore_lists(names: list[str]) -> dict[str, str]:
-    """How each quantizer is told to leave these in 16 bits. A layer's experts go by one name."""
-
-    patterns = [re.escape(it) + (r"\..*" if it.endswith(".experts") else "$") for it in names]
-    listed = _joined([f"re:{it}" for it in patterns])
-    # GPTQModel matches stored names, and vLLM the fused ones, in the config that it exports.
-    dynamic = _joined([*(f"-:{it}" for it in patterns), *Gptq("").entries_for(names, None)])
-    return {
-        "llm-compressor": f"ignore={json.dumps(['lm_head', *listed])}",
-        "AutoRound": f"layer_config={json.dumps({it: {'bits': 16} for it in names})}",
-        "GPTQModel": f"dynamic={json.dumps({it: {} for it in dynamic})}",
-    }
-
-
-def _joined(patterns: list[str]) -> list[str]:
-    """Those that differ only in their layer become one."""
-    layers = defaultdict[tuple[str, str], set[str]](set)
-    for pattern in patterns:
-        before, layer, after = (*re.split(r"(?<=\.)(\d+)(?=\\\.)", pattern, maxsplit=1), "", "")[:3]
-        layers[before, after].add(layer)
-    return [
-        f"{before}({'|'.join(sorted(its, key=int))}){after}" if after else before
-        for (before, after), its in layers.items()
-    ]
 
 
 def _once(draft: Draft, code: str, what: str, modules: list[str]) -> None:

@@ -8,11 +8,16 @@ from functools import cache, partial
 from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._diagnosis.findings import mend_for, modules_named
 from quantcheck._lint.run import survey_of
-from quantcheck._lint.survey import Survey
+from quantcheck._lint.survey import Member, Survey
 from quantcheck._mending import UnmendableError, small_files
+from quantcheck._mending.compressing import compress, uncompressed
 from quantcheck._mending.donor import Donor
 from quantcheck._mending.draft import Draft
+from quantcheck._mending.duplicates import drop_duplicates
+from quantcheck._mending.idle_settings import unset_idle_settings
 from quantcheck._mending.listing import relist
+from quantcheck._mending.log import retire_recipe
+from quantcheck._mending.strays import drop_strays
 from quantcheck._mending.weights import Weights
 from quantcheck._schema.report import Finding, Results
 
@@ -26,6 +31,8 @@ _OF_SMALL_FILES = {
     "function": small_files.function,
     "cache": small_files.cache,
 }
+# The repairs after which the tensors are no longer those that the quantizer made.
+_OF_WEIGHTS = ("weights", "draft-head", "cache")
 
 
 @dataclass
@@ -49,6 +56,7 @@ class Mender:
             if draft.changes and finding.evidence.get("blame") == "unknown":
                 break
             modules = sorted(modules_named(finding), key=survey.forward_order)
+            before = len(draft.changes)
             try:
                 if mend in _OF_SMALL_FILES:
                     _OF_SMALL_FILES[mend](draft, finding, self.reference)
@@ -58,11 +66,14 @@ class Mender:
                     self._otherwise(mend, finding, modules, draft, survey, weights)
             except UnmendableError as error:
                 self.obstacles[finding.code] = str(error)
+            if draft.widened or (mend in _OF_WEIGHTS and len(draft.changes) > before):
+                retire_recipe(draft, finding.code)
         return draft
 
     def widened(self, checkpoint: Checkpoint, modules: list[str]) -> Draft:
         draft, _, weights = self._begin(checkpoint)
         weights.widen("kl-over-budget", modules)
+        retire_recipe(draft, "kl-over-budget")
         return draft
 
     def relisted(self, checkpoint: Checkpoint, earlier: Draft) -> Draft:
@@ -88,7 +99,13 @@ class Mender:
     ) -> None:
         match mend:
             case "refused":
-                small_files.refused(draft, finding, self.reference, survey.format)
+                if not unset_idle_settings(draft, survey, finding.code):
+                    small_files.refused(draft, finding, self.reference, survey.format)
+            case "listing" if _names_any(modules, uncompressed(survey)):
+                compress(draft, survey, finding.code)
+            case "listing" if modules and not survey.is_loaded(modules[0]):
+                head = Survey(survey.checkpoint, survey.format, None, of_mtp_head=True)
+                relist(draft, head, finding.code, ())
             case "listing":
                 weights.unmix(finding, modules)
                 if not draft.widened:
@@ -96,10 +113,17 @@ class Mender:
             case "widen":
                 weights.widen(finding.code, modules)
             case "strays":
-                weights.drop_strays(finding, modules)
+                drop_strays(draft, survey, self.reference, finding.code, modules)
             case "draft-head":
                 weights.copy_draft_head(finding)
-            case "index" if not draft.has_new_index:
-                draft.has_new_index = True
-                said = "Wrote the index again. Of two copies of a tensor, the one it named stays."
-                draft.note(finding.code, said, modules)
+            case "index":
+                drop_duplicates(draft, survey, weights.donor, finding.code)
+                if not (draft.has_new_index or survey.checkpoint.duplicates):
+                    draft.has_new_index = True
+                    draft.note(finding.code, "Wrote the index again.", modules)
+
+
+def _names_any(modules: list[str], members: list[Member]) -> bool:
+    """A layer's experts go by one name."""
+    named = set(modules)
+    return any(member.name in named or member.name.rsplit(".", 2)[0] in named for member in members)

@@ -1,4 +1,4 @@
-"""Mends to the tensors: rescaled, quantized again, restored in 16 bits, copied or dropped."""
+"""Mends to the tensors: rescaled, quantized again, restored in 16 bits or copied."""
 
 import math
 import re
@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from quantcheck._checkpoint.dtypes import published_dtype
-from quantcheck._checkpoint.formats.layouts import CODE_LEAVES
 from quantcheck._checkpoint.quantizing import can_quantize, quantized
 from quantcheck._checkpoint.side_parts import DRAFT, canonical
 from quantcheck._checkpoint.stored import read_tensor
@@ -26,7 +25,6 @@ _RESCALED, _REQUANTIZED = 1, 2
 _NOISE_MARGIN, _LEAST_SHIFT = 1.5, 0.05
 # Each multiplies the weights, to this power. A scale that is a single value loses least.
 _FACTORS = {"weight_global_scale": -1, "weight_scale_2": 1}
-_FUNCTIONAL = (*CODE_LEAVES, "bias", "scales", "qzeros", "g_idx", "weight_scale", "weight_zero")
 
 
 class Weights:
@@ -35,7 +33,7 @@ class Weights:
     def __init__(
         self, draft: Draft, survey: Survey, donor: Callable[[], Donor], tried: Counter[str]
     ) -> None:
-        self._draft, self._survey, self._donor, self._tried = draft, survey, donor, tried
+        self._draft, self._survey, self.donor, self._tried = draft, survey, donor, tried
         self._members = {it.name: it for unit in survey.units for it in unit.members}
         self._done: set[str] = set()
 
@@ -56,7 +54,7 @@ class Weights:
 
     def widen(self, code: str, modules: list[str]) -> None:
         """Each is a projection, or holds some, as a layer's experts do."""
-        donor, named = self._donor(), list[str]()
+        donor, named = self.donor(), list[str]()
         try:
             for outer in modules:
                 if not (within := self._within(outer)):
@@ -78,24 +76,8 @@ class Weights:
         if mixed or finding.code == "quantized-router":
             self.widen(finding.code, mixed or modules)
 
-    def drop_strays(self, finding: Finding, modules: list[str]) -> None:
-        """One that may be part of the function means that the config is wrong, not the files."""
-        first, tensors = str(finding.evidence.get("tensor")), self._survey.checkpoint.tensors
-        leaf = first.removeprefix(f"{modules[0]}.") if modules else ""
-        names = [
-            it for it in dict.fromkeys([first, *(f"{m}.{leaf}" for m in modules)]) if it in tensors
-        ]
-        if first.rpartition(".")[2].startswith(_FUNCTIONAL):
-            known = self._donor().originals.names
-            if any(
-                canonical(it) in known or it.rpartition(".")[0] in self._members for it in names
-            ):
-                raise UnmendableError(f"the model may need {first}")
-        self._draft.drop(names)
-        self._draft.note(finding.code, "Deleted.", names)
-
     def copy_draft_head(self, finding: Finding) -> None:
-        originals = self._donor().originals
+        originals = self.donor().originals
         names = [it for it in originals.names.values() if self._survey.part_of(it) == DRAFT]
         for name in names:
             self._draft.replace(name, [], partial(self._plain, name, None))
@@ -126,7 +108,7 @@ class Weights:
                 return f"Divided its scale by {gain:.3g}.", [name]
         if unit_kind in ("embedding", "head") and not member.is_quantized:
             return "Copied from the reference.", self._copy(name)
-        donor = self._donor()
+        donor = self.donor()
         together = [donor.members[it] for it in donor.companions(name)]
         if self._tried[name] < _REQUANTIZED and all(map(_is_writable, together)):
             for it in together:
@@ -156,7 +138,7 @@ class Weights:
 
     def _requantized(self, member: Member) -> dict[str, Tensor]:
         layout, format = member.choice.layout, self._survey.format
-        tensors, dtype = self._donor().tensors(member.name), self._dtype(member)
+        tensors, dtype = self.donor().tensors(member.name), self._dtype(member)
         weight = tensors.pop("weight")
         made = quantized(weight, layout, dtype, format.zero_point_offset)
         if "g_idx" in member.tensors:
@@ -168,7 +150,7 @@ class Weights:
     def _widen(self, units: list[Unit]) -> list[str]:
         def widened(name: str) -> dict[str, Tensor]:
             dtype = getattr(torch, published_dtype(self._survey.checkpoint))
-            return {f"{name}.{k}": it.to(dtype) for k, it in self._donor().tensors(name).items()}
+            return {f"{name}.{k}": it.to(dtype) for k, it in self.donor().tensors(name).items()}
 
         members = [it for unit in units for it in unit.members]
         for it in members:
@@ -178,7 +160,7 @@ class Weights:
 
     def _copy(self, outer: str) -> list[str]:
         """Its tensors that are no projection's, where they differ or are missing."""
-        donor, checkpoint, copied = self._donor(), self._survey.checkpoint, []
+        donor, checkpoint, copied = self.donor(), self._survey.checkpoint, []
         prefix = canonical(f"{outer}.")
         for key in (it for it in donor.originals.names if it.startswith(prefix)):
             name = f"{outer}.{key.removeprefix(prefix)}"
@@ -194,7 +176,7 @@ class Weights:
         return list(dict.fromkeys(copied))
 
     def _plain(self, name: str, ours: Tensor | None) -> dict[str, Tensor]:
-        theirs = self._donor().plain(name)
+        theirs = self.donor().plain(name)
         if ours is not None and ours.ndim == 2 and ours.shape[1:] == theirs.shape[1:]:
             # Rows that pad a vocabulary stay.
             theirs = torch.cat([theirs, ours[len(theirs) :].to(theirs.dtype).nan_to_num(0, 0, 0)])

@@ -10,7 +10,8 @@ from typing import Any, Self, TypeVar
 from pydantic import BaseModel
 
 from quantcheck._checkpoint.files import Checkpoint, read_checkpoint
-from quantcheck._checkpoint.locate import locate
+from quantcheck._checkpoint.ignore_lists import entries_in
+from quantcheck._checkpoint.served import locate_served
 from quantcheck._diagnosis.figures import of_one_prompt
 from quantcheck._engines.process import can_share_cores
 from quantcheck._errors import QuantcheckError, blaming_the_machine
@@ -41,7 +42,7 @@ _Reply = TypeVar("_Reply", bound=BaseModel)
 class Explorer:
     """Its engines end with `close()`, at the end of a `with` block, and with Python."""
 
-    def __init__(self, given: ExploreOptions) -> None:
+    def __init__(self, given: ExploreOptions, *, scores_images: bool = False) -> None:
         source, quantized = os.fspath(given.reference), os.fspath(given.quantized)
         if names_a_recording(source):
             raise QuantcheckError(
@@ -51,9 +52,7 @@ class Explorer:
         self._chosen = chosen = replace(settings.chosen, preset=settings.chosen.preset or "quick")
         bench = set_up(chosen.engine, progress=chosen.progress, no_cache=chosen.no_cache)
         flags = settings.flags
-        self._quantized: Checkpoint = read_checkpoint(
-            locate(quantized, with_code=flags.trusts_code)
-        )
+        self._quantized: Checkpoint = read_checkpoint(locate_served(quantized, flags))
         require_usable(flags, bench.engine, self._quantized, on_cpu=bench.on_cpu)
         self._ref = ref = LiveReference(source, bench, replace(settings, chosen=chosen))
         require_related(ref.checkpoint, self._quantized)
@@ -64,7 +63,13 @@ class Explorer:
             recording = held.enter_context(ref.recording(flags))
             jobs = (
                 ref.job("explore", []),
-                bench.job("explore", self._quantized, flags, ref.preset, []),
+                bench.job(
+                    "explore",
+                    self._quantized,
+                    flags,
+                    ref.preset,
+                    ref.prompts if scores_images else [],
+                ),
             )
             both = [(ref.checkpoint, jobs[0].flags), (self._quantized, flags)]
             shared = memory.side_by_side(both, bench.engine, bench.hardware)
@@ -94,18 +99,13 @@ class Explorer:
             measured = self._ask("quantized", messages.Follow(folder=folder), Measurements)
             return PromptView(of_one_prompt(measured, read_manifest(folder), self._run), 0)
 
-    def restore(self, globs: str | Iterable[str], *more: str) -> WhatIf:
+    def restore(self, globs: str | Iterable[Any], *more: str) -> WhatIf:
         """KL with these modules from the reference, such as "layers.11" or "*.down_proj".
 
-        QUANT is as it was afterwards.
+        An ignore list that a report prints will do too, whole or by its entries. QUANT is as it
+        was afterwards.
         """
-        wanted = (
-            [globs, *more]
-            if isinstance(globs, str) or not isinstance(globs, Iterable)
-            else [*globs, *more]
-        )
-        if not all(isinstance(it, str) for it in wanted):
-            raise QuantcheckError('restore takes names or globs, such as "layers.11".')
+        wanted = entries_in([globs, *more])
         found = self._ask("quantized", messages.Restore(globs=wanted), messages.Restored)
         return WhatIf(**found.model_dump(), weight_bytes=self._quantized.weight_bytes)
 
@@ -121,8 +121,8 @@ class Explorer:
     def __repr__(self) -> str:
         return f"<quantcheck explorer, {'open' if self._close.alive else 'closed'}>"
 
-    def _buy_back(self, max_kl: float) -> messages.Bought:
-        return self._ask("quantized", messages.BuyBack(max_kl=max_kl), messages.Bought)
+    def _buy_back(self, asked: messages.BuyBack) -> messages.Bought:
+        return self._ask("quantized", asked, messages.Bought)
 
     def _ask(self, side: str, message: BaseModel, kind: type[_Reply]) -> _Reply:
         if not self._close.alive:

@@ -21,8 +21,6 @@ from quantcheck._report import Report, saved
 from quantcheck._schema.report import Results
 from quantcheck._scratch import scratch_folder
 
-LOG, LOG_VERSION = "quantcheck-repair.json", 1
-
 
 @takes(RepairOptions)
 def repair(given: RepairOptions) -> Report:
@@ -46,24 +44,21 @@ def repair(given: RepairOptions) -> Report:
     with warnings.catch_warnings():
         # It imports torch, and tqdm, which asks a notebook for widgets that are not needed.
         warnings.filterwarnings("ignore", "IProgress not found")
+        from quantcheck._mending.log import write_log
         from quantcheck._workflows.workshop import Workshop
 
     with ExitStack() as held:
         shop = Workshop(given, models, held, held.enter_context(scratch_folder(out.parent)))
         results = shop.mended()
         if shop.is_copied:
-            log = {
-                "format_version": LOG_VERSION,
-                "changes": [it.model_dump() for it in shop.changes],
-            }
-            (shop.folder / LOG).write_text(json.dumps(log, indent=1) + "\n", encoding="utf-8")
-            with trying_to("write", out):
-                shop.folder.rename(out)
             # It was checked before it had its name.
             text = results.model_dump_json()
             old, new = (
                 json.dumps(str(it), ensure_ascii=False)[1:-1] for it in (shop.folder, given.out)
             )
             results = Results.model_validate_json(text.replace(old, new))
+            with trying_to("write", out):
+                write_log(shop.folder, results)
+                shop.folder.rename(out)
     run = results.run.model_copy(update={"seconds": round(time.monotonic() - started, 1)})
     return saved(results.model_copy(update={"run": run}), given)

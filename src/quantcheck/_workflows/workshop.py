@@ -7,14 +7,18 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from quantcheck._checkpoint.files import Checkpoint, read_checkpoint
-from quantcheck._checkpoint.locate import Located, locate
+from quantcheck._checkpoint.locate import Located
+from quantcheck._checkpoint.served import LocalCopy, locate_served
+from quantcheck._checkpoint.side_parts import VISION
 from quantcheck._diagnosis.findings import blame_of, mend_for
-from quantcheck._errors import DamagedFileError, NoReferenceError, QuantcheckError
+from quantcheck._errors import BugError, DamagedFileError, NoReferenceError, QuantcheckError
+from quantcheck._lint.recipe import read_recipe
+from quantcheck._lint.run import survey_of
 from quantcheck._lint.survey import Survey
+from quantcheck._live.messages import Bought, BuyBack
 from quantcheck._mending import UnmendableError
-from quantcheck._mending.donor import Donor
+from quantcheck._mending.donor import Donor, added_bytes
 from quantcheck._mending.draft import Draft
-from quantcheck._mending.listing import ignore_lists
 from quantcheck._mending.rounds import Mender
 from quantcheck._options.declared import (
     CompareOptions,
@@ -24,6 +28,7 @@ from quantcheck._options.declared import (
     SmokeOptions,
 )
 from quantcheck._options.option import options_of
+from quantcheck._prompts.rows import IMAGE
 from quantcheck._recording.store import Recording
 from quantcheck._recording.tensors import TensorFiles
 from quantcheck._render.progress import showing_progress
@@ -60,6 +65,21 @@ def _with_what_is_left(results: Results, done: Repair, obstacles: dict[str, str]
     return results.model_copy(update=facts)
 
 
+def _kl_on_images(results: Results) -> float | None:
+    kinds = results.logits.by_kind if results.logits else []
+    return next((kind.kl_mean for kind in kinds if kind.name == IMAGE), None)
+
+
+def _why_none_is_kept(bought: Bought, target: float) -> str:
+    last = bought.steps[-1]
+    if bought.count == 0:
+        return "measured again, KL was within the budget, so nothing showed what to keep in 16 bits"
+    figures = f"mean KL would be {last.kl or 0:.3g}"
+    if bought.image_kl is not None:
+        figures += f", and {bought.image_kl:.3g} on images"
+    return f"with all that can be restored in 16 bits, {figures}, where the aim is {target:.3g}"
+
+
 class Workshop:
     """Each change makes a new folder in `scratch`, and `folder` is the latest."""
 
@@ -69,8 +89,10 @@ class Workshop:
         self._given, self._models, self._held, self._scratch = given, models, held, scratch
         self._settings = settle(given, models)
         self._trusts_code = self._settings.flags.trusts_code
-        self.folder = locate(models[-1], with_code=self._trusts_code).folder
+        self.folder = locate_served(models[-1], self._settings.flags).folder
         self.is_copied, self.changes = False, list[Change]()
+        # What was tried, and kept in 16 bits, to meet the budget.
+        self._plan = Repair()
         self._recording = cache(self._record)
         self._reference: Reference | None = None
         if len(models) == 2:
@@ -92,11 +114,11 @@ class Workshop:
                 break
             self._apply(draft, mender)
             results = self._check()
-        found = Repair()
         if self._is_only_loss(results):
             try:
-                found = self._buy_back(results, mender)
-                results = self._check() if found.kept else results
+                results = self._meet_budget(results, mender)
+            except BugError:
+                raise
             except (QuantcheckError, UnmendableError) as error:
                 mender.obstacles["kl-over-budget"] = str(error).removeprefix("It can't be done: ")
         if not self.is_copied:
@@ -106,31 +128,64 @@ class Workshop:
             command = [str(self.folder) if it == str(first) else it for it in results.run.command]
             run = results.run.model_copy(update={"quantized": moved, "command": command})
             results = results.model_copy(update={"run": run})
-        facts = {"out": str(self.folder), "changes": self.changes}
-        return _with_what_is_left(results, found.model_copy(update=facts), mender.obstacles)
+        facts: dict[str, Any] = {"out": str(self.folder), "changes": self.changes}
+        if self._plan.kept:
+            lists = read_recipe(self._survey()).ignore_lists()
+            facts["ignore"] = {quantizer: str(argument) for quantizer, argument in lists.items()}
+        return _with_what_is_left(results, self._plan.model_copy(update=facts), mender.obstacles)
 
     def _is_only_loss(self, results: Results) -> bool:
         open_ = [it for it in results.findings if not it.allowed]
         is_over = any(it.code == "kl-over-budget" for it in open_)
         return self._settings.gate.max_kl is not None and is_over and not any(map(blame_of, open_))
 
-    def _buy_back(self, results: Results, mender: Mender) -> Repair:
+    def _meet_budget(self, results: Results, mender: Mender) -> Results:
+        """Keep modules in 16 bits until KL is within `--max-kl`, on the images too."""
         self._recording()
+        bought, survey = self._search(results), self._survey()
+        tower = [
+            unit
+            for unit in survey.units
+            if survey.part_of(unit.name) == VISION and any(m.is_quantized for m in unit.members)
+        ]
+        if tower and (_kl_on_images(results) or 0) > self._target(results):
+            # The running engine can't try the tower, so it is kept whole where that costs less.
+            chosen = bought.ranking[: bought.count]
+            if bought.count is None or added_bytes(tower) < sum(g.added_bytes for g in chosen):
+                results = self._keep([name for u in tower for name in u.listed_names], mender)
+                if not self._is_only_loss(results):
+                    return results
+                bought = self._search(results)
+        facts = {"ranking": bought.ranking, "steps": bought.steps, "groups": bought.count or 0}
+        self._plan = self._plan.model_copy(update=facts)
+        if not bought.count:
+            mender.obstacles["kl-over-budget"] = _why_none_is_kept(bought, self._target(results))
+            return results
+        groups = bought.ranking[: bought.count]
+        return self._keep([name for group in groups for name in group.modules], mender)
+
+    def _target(self, results: Results) -> float:
+        """The KL in prefill that leaves room for what decoding adds."""
         max_kl, logits = self._settings.gate.max_kl or 0.0, results.logits
         in_decoding = max(0.0, (logits.kl_decode or 0) - (logits.kl_mean or 0)) if logits else 0
+        return _SAFETY * max_kl - in_decoding
+
+    def _search(self, results: Results) -> Bought:
         options = self._as(ExploreOptions, preset=results.run.prompts["preset"])
-        with Explorer(options) as explorer:
-            bought = explorer._buy_back(_SAFETY * max_kl - in_decoding)
-        found = Repair(ranking=bought.ranking, steps=bought.steps)
-        if not bought.count:
-            least = min(it.kl or 0 for it in bought.steps)
-            why = f"with all that can be restored in 16 bits, KL on text would be {least:.3g}"
-            mender.obstacles["kl-over-budget"] = why
-            return found
-        kept = [name for it in bought.ranking[: bought.count] for name in it.modules]
-        self._apply(mender.widened(self._checkpoint(), kept), mender)
-        facts = {"kept": kept, "groups": bought.count, "ignore": ignore_lists(kept)}
-        return found.model_copy(update=facts)
+        asked = BuyBack(
+            max_kl=self._target(results), max_image_kl=_SAFETY * (self._settings.gate.max_kl or 0.0)
+        )
+        with Explorer(options, scores_images=_kl_on_images(results) is not None) as explorer:
+            return explorer._buy_back(asked)
+
+    def _keep(self, modules: list[str], mender: Mender) -> Results:
+        self._apply(mender.widened(self._checkpoint(), modules), mender)
+        self._plan = self._plan.model_copy(update={"kept": [*self._plan.kept, *modules]})
+        return self._check()
+
+    def _survey(self) -> Survey:
+        reference = self._reference.checkpoint if self._reference else None
+        return survey_of(self._checkpoint(), reference, trusts_code=self._trusts_code)
 
     def _apply(self, draft: Draft, mender: Mender) -> None:
         self._write(draft)
@@ -161,7 +216,10 @@ class Workshop:
         given, names = self._given, {it.name for it in fields(kind)}  # type: ignore[arg-type]
         values = {it.name: getattr(given, it.name) for it in fields(given)}
         values |= dict.fromkeys(options_of(Outputs))
-        values |= {"reference": self._models[0], "quantized": self.folder} | changed
+        values |= {
+            "reference": self._models[0],
+            "quantized": LocalCopy(self.folder, self._models[-1]),
+        } | changed
         return kind(**{name: it for name, it in values.items() if name in names})
 
     def _checkpoint(self) -> Checkpoint:
