@@ -80,7 +80,9 @@ class Lint:
             *class_problems(job.quantized, target),
             *survey.format.problems,
             *online_problems(survey, target.flags),
-            *agreement_problems(survey),
+            *agreement_problems(
+                survey, builds_towers=not target.flags.is_on("--language-model-only")
+            ),
             *completeness_problems(survey),
             *splits.problems(),
             *precision_problems(job.quantized, job.reference, target),
