@@ -13,7 +13,7 @@ from quantcheck._files import DEEPEST, MB, read_text, require_shallow
 from quantcheck._options.declared import CompareOptions, Governed, Reported
 from quantcheck._options.flags import EngineFlags
 from quantcheck._options.gate import gate_of
-from quantcheck._options.masking import MASK
+from quantcheck._options.masking import MASK, masked_url
 from quantcheck._options.option import options_of, stated
 from quantcheck._options.presets import preset_named
 from quantcheck._wording import did_you_mean
@@ -25,11 +25,13 @@ _OWN_FILE, _SHARED_FILE = "quantcheck.toml", "pyproject.toml"
 # tomllib's memory grows with the square of a dotted key's length.
 _KEY_PART = r"""[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
 _DEEP_KEY = re.compile(rf"(?:^|[\[{{,])(?:{_KEY_PART}\.){{{DEEPEST}}}", re.MULTILINE)
-# An error quotes a key or a value only if it is too plain to be a secret.
-_PLAIN_KEY = re.compile(r"[A-Za-z]{1,14}\d{0,2}([-_ ][A-Za-z]{1,14}\d{0,2}){0,4}")
+# An error quotes a value, or a word of the file, only if it is too plain to be a secret.
 _PLAIN_VALUE = re.compile(r"[\w. -]{0,12}")
+_PLAIN_WORD = re.compile(
+    r"[\w-]{1,12}|-*[a-z]{1,14}\d{0,2}([-_][a-z]{1,14}\d{0,2})*", re.IGNORECASE
+)
+_CREDENTIAL_FLAG = re.compile(r"(--[\w-]*(?:token|key)[ =])[^\s'\"]+")
 _PASTED = ("engine_args", "ref_args")
-_QUOTED_BY_TOMLLIB = re.compile(r"""(?:\(|(?<=key ))['"].*(?= (?:twice )?\(at )""")
 # `owner/name:subset@revision`, unless it ends as a prompts file does.
 _DATASET_ID = re.compile(
     r"(?!.*\.(txt|jsonl?|[ct]sv|parquet)$)(?P<repo>\w[\w.-]*/\w[\w.-]*)([:@]\S+)?", re.IGNORECASE
@@ -62,7 +64,6 @@ class Policy:
 
 def load_policy(config: str | os.PathLike[str] | None) -> Policy:
     """The policy in this file. There is none in None or /dev/null."""
-    config = find_policy(Path.cwd()) if config is None else config
     if config is None or os.fspath(config) == os.devnull:
         return Policy()
     path = Path(config).expanduser().absolute()
@@ -72,7 +73,7 @@ def load_policy(config: str | os.PathLike[str] | None) -> Policy:
     try:
         return replace(_policy(table, path), name=os.fspath(config))
     except QuantcheckError as error:
-        raise QuantcheckError(f"{path}: {error}") from None
+        raise QuantcheckError(f"{path}: {_masked(str(error))}") from None
 
 
 def find_policy(start: Path) -> Path | None:
@@ -87,14 +88,6 @@ def find_policy(start: Path) -> Path | None:
     return None
 
 
-def require_users_own(policy: Path, models: list[str], option: str) -> None:
-    named = (os.path.expanduser(it) for it in models if it and "\0" not in os.fspath(it))
-    if os.path.realpath(policy.parent) in map(os.path.realpath, named):
-        raise QuantcheckError(
-            f"{policy} lies inside the checkpoint. If it is yours, name it with {option}."
-        )
-
-
 def _table(path: Path) -> dict[str, Any] | None:
     """None for a pyproject.toml that has nothing for us."""
     text, is_shared = read_text(path, MB), path.name.lower() == _SHARED_FILE
@@ -105,8 +98,7 @@ def _table(path: Path) -> dict[str, Any] | None:
     except (ValueError, RecursionError) as error:
         if is_shared and "quantcheck" not in text.lower():
             return None
-        # tomllib quotes a key that is declared twice, and a pasted secret may have become one.
-        reason = _QUOTED_BY_TOMLLIB.sub(MASK, str(error))
+        reason = _masked(str(error))
         if type(error) is RecursionError:
             reason = f"it is nested over {DEEPEST} deep"
         raise QuantcheckError(f"{path} is not TOML: {reason}.{_toml_advice(text)}") from None
@@ -140,12 +132,10 @@ def _toml_advice(text: str) -> str:
 def _policy(table: dict[str, Any], path: Path) -> Policy:
     spelled: dict[str, str] = {}
     for key, value in table.items():
-        require_shallow(value, _quoted_key(key))
+        require_shallow(value, key)
     for key in table:
         if (first := spelled.setdefault(_field(key), key)) != key:
-            raise QuantcheckError(
-                f"{_quoted_key(first)} and {_quoted_key(key)} are the same key. Keep one of them."
-            )
+            raise QuantcheckError(f"{first} and {key} are the same key. Keep one of them.")
     values = {name: table[key] for name, key in spelled.items()}
     _require_readable(values.pop("format_version", FORMAT_VERSION))
     if unknown := [name for name in values if name not in KEYS]:
@@ -153,7 +143,7 @@ def _policy(table: dict[str, Any], path: Path) -> Policy:
         hint = (
             did_you_mean(unknown[0].replace("_", "-"), keys) or f" The keys are {', '.join(keys)}."
         )
-        raise QuantcheckError(f"unknown key {_quoted_key(spelled[unknown[0]])}.{hint}")
+        raise QuantcheckError(f"unknown key {spelled[unknown[0]]}.{hint}")
     values = {
         it: KEYS[it].checked(value, _quoted(spelled[it], value)) for it, value in values.items()
     }
@@ -165,8 +155,12 @@ def _policy(table: dict[str, Any], path: Path) -> Policy:
     return policy
 
 
-def _quoted_key(key: str) -> str:
-    return key if _PLAIN_KEY.fullmatch(key) else MASK
+def _masked(message: str) -> str:
+    """An error without the secrets that it may quote: one that is mispasted is a key or a value."""
+    message = _CREDENTIAL_FLAG.sub(rf"\1{MASK}", masked_url(message))
+    return re.sub(
+        r"[\w-]+", lambda word: word[0] if _PLAIN_WORD.fullmatch(word[0]) else MASK, message
+    )
 
 
 def _quoted(key: str, value: Any) -> str:

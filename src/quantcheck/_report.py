@@ -152,11 +152,9 @@ class Report:
         policy that `config` names, and then from this report's own gate. Waivers add up.
         `fresh=True` forgets that gate, and then the nearest policy applies, as in a run.
         """
-        given, found = JudgeOptions(**options), Policy()
-        if given.config is None:
-            models = (self.run.quantized, self.run.reference)
-            found = found_policy(Path.cwd(), [model.source for model in models if model])
-        policy, unapplied = load_policy(given.config or os.devnull), found
+        given = JudgeOptions(**options)
+        found = found_policy(Path.cwd(), []) if given.config is None else Policy()
+        policy, unapplied = load_policy(given.config), found
         if given.fresh and given.config is None:
             policy, unapplied = found, Policy()
         chosen = replace(given, **policy.under(given))

@@ -53,12 +53,13 @@ def pytest_terminal_summary(terminalreporter: "pytest.TerminalReporter") -> None
     """A test that passes prints nothing, and its warnings should still be seen."""
     phases = terminalreporter.stats.get("", ())
     endings = [it for it in phases if getattr(it, "when", None) == "teardown"]
-    lines = [
-        f"{value}  ({ending.nodeid})"
-        for ending in endings
-        for name, value in ending.user_properties
-        if str(name).startswith("quantcheck.") and str(name).endswith(".summary")
-    ]
+    lines = []
+    for ending in endings:
+        properties = {str(name): value for name, value in ending.user_properties}
+        for name, summary in properties.items():
+            if name.startswith("quantcheck.") and name.endswith(".summary"):
+                gate = properties.get(name.removesuffix("summary") + "gate", "")
+                lines.append(f"{summary}  ({ending.nodeid})  {gate}".rstrip())
     if lines:
         terminalreporter.section("quantcheck")
         for line in lines:

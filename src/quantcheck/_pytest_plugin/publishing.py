@@ -38,12 +38,11 @@ def properties(report: Report, ordinal: int) -> list[tuple[str, object]]:
         "quantized": run.quantized.source,
         "engine": run.engine,
         "policy": run.policy,
+        "gate": " · ".join(gate) or None,
         "first_divergent": place and place.module,
         "findings": codes or None,
         **{name: getattr(report.logits, name, None) for name in _FIGURES},
-        "summary": "  ".join(
-            filter(None, (report.verdict, run.quantized.source, kl, codes, *gate))
-        ),
+        "summary": "  ".join(filter(None, (report.verdict, run.quantized.source, kl, codes))),
     }
     prefix = "quantcheck" if ordinal == 1 else f"quantcheck.{ordinal}"
     return [

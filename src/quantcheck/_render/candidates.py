@@ -57,6 +57,8 @@ def overview(candidates: list[Candidate]) -> Table:
     if len({summary.gate(it.results) for it in candidates}) > 1:
         gates = (f"{it.name} has {summary.gate(it.results) or 'the default'}" for it in candidates)
         note = f"Their gates differ, so the verdicts can't be compared: {'; '.join(gates)}. {note}"
+    elif shared := summary.gate(candidates[0].results):
+        note = f"Each was judged with {shared}. {note}"
     return Table("Size and loss", headers, [row(it) for it in candidates], note)
 
 

@@ -69,12 +69,12 @@ def _headline(results: Results, width: int) -> Text:
         )
     if limit := unseen(results):
         rest.append(Text(f"({limit})", "dim"))
-    if gate := gate_parts(run):
-        parts = (Text.assemble((f"{label}: ", "bold"), printable(gate[label])) for label in gate)
-        rest.append(Text(" · ").join(parts))
-    for part in rest:
-        fits = line.split()[-1].cell_len + 1 + part.cell_len <= width
-        line = Text.assemble(line, " " if fits else "\n" + " " * indent, part)
+    joined = [(" ", part) for part in rest]
+    for label, said in gate_parts(run).items():
+        joined.append((" · ", Text.assemble((f"{label}: ", "bold"), printable(said))))
+    for between, part in joined:
+        fits = line.split()[-1].cell_len + len(between) + part.cell_len <= width
+        line = Text.assemble(line, between if fits else "\n" + " " * indent, part)
     if place := results.first_divergent:
         layer = "" if place.layer is None else f"layer {place.layer}, "
         line.append("\nFirst divergent: ").append(printable(f"{layer}{place.module}"), "bold")
