@@ -1,5 +1,6 @@
 import re
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -9,6 +10,7 @@ from quantcheck import QuantcheckError
 from quantcheck._options.declared import Flags
 from quantcheck._options.option import options_of
 from quantcheck._policy import KEYS, Policy, load_policy
+from quantcheck._preflight.policy import found_policy
 from zoo.store import ROOT
 
 CLEAN = 'preset = "quick"\nmax-kl = 0.1\nallow = ["fp16-headroom"]\nmax-model-len = 4096\n'
@@ -103,16 +105,51 @@ def test_a_mistake_is_named_with_its_file(tmp_path, text, message):
         loaded(tmp_path, text)
 
 
+SECRET = "hf_Zq7RkV2mXw9LpT4cNb8YsD3fGh6JuA1e"
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "engine-args = --hf-token {}",
+        'engine-args = "--hf-token {}',
+        'engine-args = "--hf-token \'{}"',
+        'engine-args = "--hf-token {}" --port 1',
+        'engine-args = ["--hf-token", "{}", "--port", 1]',
+        'engine-args = {{ hf-token = "{}" }}',
+        'ref-args = [["--api-key={}"]]',
+        'engine-args = "-tp {}"',
+        'dtype = "auto --hf-token {}"',
+        'max-model-len = "4096 --hf-token {}"',
+        'preset = "quick --hf-token {}"',
+        'allow = "--hf-token {}"',
+        'format-version = "{}"',
+        'HF_TOKEN = "{}"',
+        "HF_TOKEN={}",
+        '"--hf-token {}" = true',
+        "{} = 1",
+        "[{0}]\n[{0}]",
+        "a = {{ {0} = 1, {0} = 2 }}",
+        "a = {{ {0} = 1 }}\na.{0}.b = 2",
+    ],
+)
+def test_a_mistake_never_quotes_a_secret(tmp_path, line):
+    with pytest.raises(QuantcheckError, match=r"quantcheck\.toml") as refusal:
+        loaded(tmp_path, line.format(SECRET))
+    assert SECRET[3:11].lower() not in str(refusal.value).lower()
+
+
 def test_the_nearest_policy_upwards_is_used(tmp_path, monkeypatch):
     (deep := tmp_path / "package/tests").mkdir(parents=True)
     monkeypatch.chdir(deep)
-    assert load_policy(None) == Policy()
+    assert found_policy(deep, []) == Policy()
     (tmp_path / "quantcheck.toml").write_text("max-kl = 1")
     (tmp_path / "package/pyproject.toml").write_text("[tool.ruff]")
     (deep / "pyproject.toml").write_text("Another tool's mistake")
-    assert load_policy(None) == Policy(tmp_path / "quantcheck.toml", {"max_kl": 1})
+    found = found_policy(deep, [])
+    assert (found.name, found.values) == ("../../quantcheck.toml", {"max_kl": 1})
     (tmp_path / "package/pyproject.toml").write_text("[tool.quantcheck]\nstrict = true")
-    assert values(load_policy(None)) == {"strict": True}
+    assert values(found_policy(deep, [])) == {"strict": True}
 
 
 @pytest.mark.parametrize(
@@ -129,7 +166,7 @@ def test_a_policy_is_never_passed_over_silently(tmp_path, monkeypatch, files, me
         (tmp_path / name).write_text(text)
     monkeypatch.chdir(tmp_path)
     with pytest.raises(QuantcheckError, match=message):
-        load_policy(None)
+        found_policy(Path.cwd(), [])
 
 
 def test_a_file_that_is_named_must_hold_a_policy(tmp_path):

@@ -105,7 +105,8 @@ def test_a_changed_gate_is_said_with_the_verdict(command, saved, tmp_path, words
     (tmp_path / "quantcheck.toml").write_text("max-kl = 0.2")
     code, printed = command("judge", path, *words, "--json", "again.json")
     assert code == 0
-    assert "Budgets: --max-kl 0.2 · Gate changed: the run had --max-kl 0.01" in printed
+    assert "Budgets: --max-kl 0.2" in printed
+    assert "Gate changed: the run had --max-kl 0.01" in printed
     again = quantcheck.load_report("again.json")
     assert (again.run.policy, again.run.unapplied_policy) == (policy, None)
     assert again.judged(max_kl=0.3).run.original_gate == {"max_kl": 0.01}
@@ -162,6 +163,8 @@ def test_side_by_side_says_when_the_gates_differ():
     assert "gates differ" not in shown()
     assert "gates differ" in shown(min_top1=0.5)
     assert "has --min-top1 0.5" in shown(min_top1=0.5)
+    alike = quantcheck.side_by_side(*(report_of(name, max_kl=9) for name in (INT8, INT4)))
+    assert "Each was judged with --max-kl 9" in " ".join(repr(alike).split())
 
 
 def test_every_rendering_has_the_coverage(tmp_path):

@@ -77,6 +77,16 @@ def test_no_vllm(quant_check, monkeypatch):
 def test_policy_in_checkpoint(quant_check):
     quant_check.lint(".")
 
+def test_policy_that_trusts_code(quant_check):
+    policy = pathlib.Path("quantcheck.toml")
+    before = policy.read_text()
+    policy.write_text("trust-remote-code = true")
+    try:
+        quant_check.lint("varied", config=policy)
+        quant_check.lint("org/model")
+    finally:
+        policy.write_text(before)
+
 def test_no_models(quant_report):
     pass
 
@@ -122,6 +132,7 @@ def session(folder):
         ("test_no_vllm", "failure", ["engine='transformers'"]),
         ("test_no_models", "error", ["needs --quantcheck-ref"]),
         ("test_policy", "passed", []),
+        ("test_policy_that_trusts_code", "failure", ['lint("org/model")', "name it with config="]),
         ("test_policy_in_checkpoint", "failure", ["lies inside the checkpoint"]),
     ],
 )
@@ -148,8 +159,8 @@ def test_names_stay_text_in_the_terminal_and_in_junit(session):
 def test_every_report_is_in_the_properties_and_the_summary(session):
     printed, cases = session
     assert cases["test_changed"].properties["quantcheck.2.findings"] == "damaged-file"
-    gate = "Policy: quantcheck.toml  Budgets: --max-kl 0.25"
-    assert f"fail  out/model-w4a16  damaged-file  {gate}  (test_models.py::test_equal)" in printed
+    gate = "Policy: quantcheck.toml · Budgets: --max-kl 0.25"
+    assert f"fail  out/model-w4a16  damaged-file  (test_models.py::test_equal)  {gate}" in printed
 
 
 def test_figures_are_properties():

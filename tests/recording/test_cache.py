@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from quantcheck._recording.cache import cached_recording, entries
+from quantcheck._recording.logs import new_log
 from quantcheck._recording.store import read_manifest, seal
 from zoo import short
 
@@ -111,6 +112,36 @@ def test_two_runs_at_once_record_once(tmp_path):
     with ThreadPoolExecutor(2) as pool:
         both = list(pool.map(lambda _: use(tmp_path, "a", slowly), range(2)))
     assert sorted(it.was_cached for it in both) == [False, True]
+
+
+@pytest.mark.parametrize("how", ["rotation", "eviction", "clear"])
+def test_other_peoples_files_are_kept(command, tmp_path, monkeypatch, how):
+    monkeypatch.setenv("QUANTCHECK_CACHE", str(tmp_path))
+    root = tmp_path / "recordings"
+    ours = use(root, "a").folder
+    theirs = [
+        *(tmp_path / f"logs/{name}.log" for name in ("train", "compare-20260115", *range(60))),
+        root / ("1" * 32) / "meeting.wav",
+        root / ("2" * 32) / "recording.json",
+        root / f"{'3' * 32}.partial" / "download.bin",
+        shutil.copytree(RECORDING, root / ("4" * 32)) / "head.safetensors",
+        ours / "notes.txt",
+    ]
+    for path in theirs:
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("theirs")
+        os.utime(path, (0, 0))
+    if how == "rotation":
+        logs = [new_log(tmp_path / "logs", "compare") for _ in range(55)]
+        assert sum(log.exists() for log in logs) == 50
+    elif how == "eviction":
+        monkeypatch.setenv("QUANTCHECK_CACHE_GB", "0")
+        use(root, "b")
+    else:
+        assert "Removed 1 recording," in command("cache", "clear")[1]
+    assert {path.read_text() for path in theirs} == {"theirs"}
+    assert use(root, "a").was_cached == (how == "rotation")
+    assert (ours / "notes.txt").exists()
 
 
 def test_the_command_lists_and_clears_only_what_is_ours(command, tmp_path, monkeypatch):

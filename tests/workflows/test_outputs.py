@@ -15,6 +15,11 @@ def here(tmp_path, monkeypatch):
     for name, source in (("model", MODEL), ("other", MODEL), ("recording", RECORDING)):
         shutil.copytree(source, name)
     (tmp_path / "model/README.md").write_text("My model.")
+    (tmp_path / "model/LICENSE").write_text("Mine.")
+    (tmp_path / "model/additional_chat_templates").mkdir()
+    (tmp_path / "export").mkdir()
+    (tmp_path / "export/model.gguf").write_text("GGUF")
+    (tmp_path / "export/README.md").write_text("My export.")
     (tmp_path / "serve.yaml").write_text("dtype: bfloat16")
     (tmp_path / "rows").mkdir()
     (tmp_path / "rows/train.jsonl").write_text('{"prompt": "Hi"}')
@@ -52,6 +57,13 @@ def contents(folder):
         "record model --out new --json model/config.json",
         "show REPORT --html model/model.safetensors",
         "judge REPORT --json model/config.json",
+        "show REPORT --model-card model/README.md",
+        "judge REPORT --model-card linked/README.md",
+        "lint other --model-card model/README.md",
+        "show REPORT --markdown model/LICENSE",
+        "show REPORT --html model/additional_chat_templates/rag.jinja",
+        "judge REPORT --json model/tekken.json",
+        "show REPORT --model-card export/README.md",
     ],
 )
 def test_it_is_refused_and_nothing_changes(command, here, words):
@@ -69,3 +81,11 @@ def test_a_report_may_be_kept_beside_the_model_and_replaced(here):
     assert quantcheck.load_report("model/report.json").verdict == report.verdict
     with pytest.raises(quantcheck.QuantcheckError, match="a checkpoint's file"):
         report.save("model/config.json")
+    with pytest.raises(quantcheck.QuantcheckError, match="a checkpoint's file"):
+        report.save_model_card("model/README.md")
+
+
+def test_a_report_that_is_replaced_keeps_its_mode(here):
+    (path := here / "report.json").touch(0o600)
+    quantcheck.lint("model", json=path)
+    assert (path.stat().st_mode & 0o777, quantcheck.load_report(path).run.engine) == (0o600, "lint")
