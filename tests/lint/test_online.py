@@ -1,0 +1,108 @@
+"""`--quantization` on 16-bit weights, and algorithms that vLLM lacks."""
+
+import json
+
+import pytest
+
+from quantcheck._checkpoint.files import read_checkpoint
+from quantcheck._checkpoint.formats import read_format
+from quantcheck._checkpoint.locate import locate
+from quantcheck._lint.online import online_schemes
+from quantcheck._lint.survey import Survey
+from quantcheck._options.flags import EngineFlags
+from zoo.command import codes, finding
+
+FP8, INT8 = "fp8 weights, fp8 activations", "int8 weights"
+MXFP4 = "fp4/32 weights, fp4/32 activations"
+ATTENTION, EXPERTS = "model.layers.1.self_attn.k_proj", "model.layers.1.mlp.experts"
+
+
+def as_modelopt(algorithm):
+    def change(copy):
+        copy.config["quantization_config"] = {"quant_method": "modelopt", "quant_algo": algorithm}
+
+    return change
+
+
+@pytest.mark.parametrize(
+    "method", ["gptq", "awq", "modelopt", "modelopt_fp4", "compressed-tensors", "quark", "online"]
+)
+def test_a_method_that_needs_a_quantized_checkpoint_is_rejected(lint, tiny_model, method):
+    report = lint(tiny_model(), quantization=method)
+    assert report["verdict"] == "fail"
+    assert f"--quantization {method} " in finding(report, "config-rejected")["message"]
+
+
+@pytest.mark.parametrize("method", ["int8_per_channel_weight_only", "experts_int8"])
+def test_a_method_for_experts_quantizes_nothing_in_a_dense_model(lint, tiny_model, method):
+    dense = lint(tiny_model(), quantization=method)
+    assert (dense["verdict"], codes(dense)) == ("fail", ["nothing-quantized"])
+    assert lint(tiny_model("qwen3_moe"), quantization=method)["verdict"] == "pass"
+
+
+def test_online_fp8_passes_on_16_bit_weights_and_not_on_quantized_ones(lint, tiny_model, changed):
+    assert codes(lint(tiny_model(), quantization="fp8_per_tensor")) == []
+    quantized = changed(tiny_model(), lambda copy: copy.in_int8(".*_proj"))
+    report = lint(quantized, quantization="fp8_per_tensor")
+    assert "contradicts" in finding(report, "config-rejected")["message"]
+
+
+@pytest.mark.parametrize(
+    ("method", "config", "expected"),
+    [
+        ("fp8", {}, (FP8, FP8)),
+        ("int8_per_channel_weight_only", {}, (None, INT8)),
+        ("nvfp4_weight_only", {}, ("fp4/16 weights", None)),
+        ("fp8_per_block", {"moe": "mxfp4"}, (FP8, MXFP4)),
+        ("fp8_per_block", {"ignore": ["*.self_attn.*"]}, (None, FP8)),
+        ("online", {"linear": {"weight": "fp8_per_block_static"}}, (FP8, None)),
+        ("online", {"targets": {"re:.*experts": "mxfp4"}}, (None, MXFP4)),
+    ],
+)
+def test_each_module_gets_the_scheme_that_vllm_gives_it(tiny_model, method, config, expected):
+    checkpoint = read_checkpoint(locate(str(tiny_model("qwen3_moe"))))
+    flags = EngineFlags(quantization=method, extra=("--quantization-config", json.dumps(config)))
+    schemes = online_schemes(Survey(checkpoint, read_format(checkpoint), None), flags)
+    named = {module: str(scheme) for module, scheme in schemes.items()}
+    assert (named.get(ATTENTION), named.get(EXPERTS)) == expected
+    assert not {"lm_head", "model.embed_tokens"} & named.keys()
+
+
+def test_the_installed_vllms_methods_cover_the_same_modules(tiny_model):
+    from vllm.config.quantization import _ONLINE_SHORTHANDS
+
+    checkpoint = read_checkpoint(locate(str(tiny_model("qwen3_moe"))))
+    survey = Survey(checkpoint, read_format(checkpoint), None)
+    for method, theirs in _ONLINE_SHORTHANDS.items():
+        ours = online_schemes(survey, EngineFlags(quantization=method))
+        if ours is not None:
+            assert (ATTENTION in ours, EXPERTS in ours) == (bool(theirs.linear), bool(theirs.moe))
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "release"),
+    [
+        ("W8A8_SQ_PER_CHANNEL", "0.32"),
+        ("W8A8_SQ_PER_CHANNEL", "0.35"),
+        ("W4A16_AWQ", "0.32"),
+        ("W4A8_NVFP4_FP8", "0.32"),
+        ("INT8_PB_WO", "0.32"),
+    ],
+)
+def test_a_modelopt_algorithm_that_vllm_lacks_is_rejected(
+    lint, tiny_model, changed, algorithm, release
+):
+    report = lint(changed(tiny_model(), as_modelopt(algorithm)), vllm_version=release)
+    assert report["verdict"] == "fail"
+    assert algorithm in finding(report, "config-rejected")["message"]
+
+
+@pytest.mark.parametrize(("algorithm", "release"), [("INT8_PB_WO", "0.35"), ("W8A16_FP8", "0.36")])
+def test_one_that_the_release_may_serve_is_not(lint, tiny_model, changed, algorithm, release):
+    report = lint(changed(tiny_model(), as_modelopt(algorithm)), vllm_version=release)
+    assert report["verdict"] == "inconclusive"
+
+
+def test_vllm_takes_modelopts_method_whatever_the_flag_says(tiny_model, changed):
+    checkpoint = read_checkpoint(locate(str(changed(tiny_model(), as_modelopt("FP8")))))
+    assert read_format(checkpoint, forced="fp8").problems == []
