@@ -102,7 +102,7 @@ def test_a_tight_fit_gets_the_share_of_the_gpu_that_a_server_has(monkeypatch):
         raise EngineFailedError(Crash(kind="out-of-memory", stage="loading", error="", log=""))
 
     gpu = Hardware("A GPU", (10**11,), 10**11)
-    monkeypatch.setattr("quantcheck._workflows.bench.find_hardware", lambda: gpu)
+    monkeypatch.setattr("quantcheck._workflows.bench.find_hardware", lambda *_: gpu)
     monkeypatch.setattr("quantcheck._workflows.bench.run_job", run_job)
     assert quantcheck.smoke(MODEL, **short.KEYWORDS).verdict == "inconclusive"
     quantcheck.smoke(MODEL, gpu_memory_utilization=0.5, **short.KEYWORDS)

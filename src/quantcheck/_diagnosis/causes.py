@@ -31,7 +31,7 @@ def cause_of(effect: Problem, problems: list[Problem]) -> Edge | None:
         return Edge(max(able, key=lambda it: (it.blame is not None, it.loss_share or 0)), True)
     for cause in others:
         is_drift = cause.code == "config-drift" and cause.effect is None
-        if is_drift and (effect.code, effect.blame) == ("layer-diverges", "config"):
+        if is_drift and (effect.code, effect.blame) == ("layer-diverges", cause.blamed):
             return Edge(cause, False)
         if cause.effect is not None and cause.severity == "fail" and is_same(cause, effect):
             return Edge(cause, False)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from quantcheck._diagnosis.engine import why_nothing_ran
 from quantcheck._diagnosis.evidence import Evidence
+from quantcheck._options.unchecked import unchecked
 from quantcheck._schema import sites
 from quantcheck._schema.codes import CHECKS, ENGINE_CHECKS, LINT_CHECKS
 from quantcheck._schema.measurements import (
@@ -52,6 +53,7 @@ def every_check(evidence: Evidence, read: Checks) -> list[Check]:
     if isinstance(evidence.measured, Crash):
         why = why_nothing_ran(evidence, evidence.measured)
     results = dict.fromkeys(_occasioned(evidence), skipped(why)) | results
+    results |= {name: skipped(reason) for name, reason in unchecked(evidence.flags).items()}
     return completed(results | read, evidence.command, evidence.run.engine, why)
 
 

@@ -5,6 +5,8 @@ from dataclasses import replace
 from quantcheck._diagnosis.evidence import Evidence
 from quantcheck._engines.discovery import TESTED_VLLM
 from quantcheck._options.flags import EngineFlags
+from quantcheck._options.roles import is_placement
+from quantcheck._options.unchecked import inert
 from quantcheck._schema.measurements import (
     Crash,
     EngineInfo,
@@ -109,11 +111,17 @@ def crash_problems(evidence: Evidence, crash: Crash) -> list[Problem]:
 
 def extras(flags: EngineFlags) -> str:
     """The flags that a rerun can do without."""
-    return " ".join(EngineFlags(quantization=flags.quantization, extra=flags.extra).shown())
+    suspects = EngineFlags(
+        quantization=flags.quantization,
+        extra=flags.without(inert(flags)).extra,
+        environment=tuple(pair for pair in flags.environment if not is_placement(pair[0])),
+    )
+    return " ".join(suspects.shown())
 
 
 def without_extras(flags: EngineFlags) -> EngineFlags:
-    return replace(flags, quantization=None, extra=())
+    placement = flags.for_reference().environment
+    return replace(flags.only(inert(flags)), quantization=None, environment=placement)
 
 
 def _lint_failures(evidence: Evidence) -> list[Problem]:

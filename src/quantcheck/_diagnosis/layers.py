@@ -26,7 +26,10 @@ def layer_defects(case: Case, known: list[Problem], drifted: list[Problem]) -> l
     ]
     finest = list(dict.fromkeys(_narrowed(case, site, high) for site in high))
     defects = [_defect(case, group) for group in group_sites(case, finest, lambda _: True)]
-    return [replace(it, blame="config", fix=drifted[0].fix) if drifted else it for it in defects]
+    return [
+        replace(it, blame=drifted[0].blamed, fix=drifted[0].fix) if drifted else it
+        for it in defects
+    ]
 
 
 def _narrowed(case: Case, site: str, high: list[str]) -> str:

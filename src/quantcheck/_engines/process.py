@@ -11,7 +11,7 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -71,8 +71,10 @@ class Child:
         scratch: Path,
         one_machine: bool,
         shares_cores: bool = False,
+        variables: Iterable[tuple[str, str]] = (),
     ) -> None:
-        environment = engine_environment(one_machine=one_machine) | {"TMPDIR": str(scratch)}
+        environment = engine_environment(one_machine=one_machine) | dict(variables)
+        environment |= {"TMPDIR": str(scratch), "PYTHONSAFEPATH": "1"}
         stall = number_from("QUANTCHECK_STALL_SECONDS", most=threading.TIMEOUT_MAX / 2)
         self._stall, self._shared = stall or _DEFAULT_STALL_SECONDS, SharedMemory()
         self._events: queue.Queue[dict[str, Any] | None] = queue.Queue()
@@ -137,9 +139,12 @@ def run_child(
     one_machine: bool,
     on_progress: Callable[[str, float | None], None],
     spare: Child | None = None,
+    variables: Iterable[tuple[str, str]] = (),
 ) -> Ending:
     """`spare` is a process of that module that waits for a job."""
-    with spare or Child(module, [str(job)], log, job.parent, one_machine) as child:
+    with spare or Child(
+        module, [str(job)], log, job.parent, one_machine, variables=variables
+    ) as child:
         if spare:
             child.send(json.dumps([str(job), str(log)]))
         return child.follow(on_progress)

@@ -37,6 +37,8 @@ class Startup(NamedTuple):
     # whole run, and needs a C++ compiler.
     is_uncompiled: bool
     is_on_one_machine: bool
+    # Those of a pasted command.
+    variables: tuple[tuple[str, str], ...] = ()
 
 
 class Job(BaseModel):
@@ -67,7 +69,9 @@ class Job(BaseModel):
     @property
     def startup(self) -> Startup:
         is_uncompiled = self.on_cpu and self.task != "compiled"
-        return Startup(self.engine, is_uncompiled, self.flags.is_on_one_machine)
+        return Startup(
+            self.engine, is_uncompiled, self.flags.is_on_one_machine, self.flags.environment
+        )
 
     def scrubbed(self, text: str) -> str:
         """An engine's text, without the secrets in any flags that it was given."""
@@ -103,6 +107,7 @@ def run_job(job: Job, logs: Path, on_progress: OnProgress) -> Measurements:
                 one_machine=job.startup.is_on_one_machine,
                 on_progress=on_progress,
                 spare=spare,
+                variables=job.flags.environment,
             )
         finally:
             scrub_log(job, log)
@@ -149,10 +154,12 @@ class _Spare:
         return taken if taken.is_alive else None
 
     def _started(self) -> Child:
-        engine, is_uncompiled, is_on_one_machine = self._startup
+        engine, is_uncompiled, is_on_one_machine, variables = self._startup
         words = ["--stand-by", engine, str(is_uncompiled)]
         folder = self._held.enter_context(scratch_folder())
-        child = Child(_CHILD, words, Path(os.devnull), folder, is_on_one_machine)
+        child = Child(
+            _CHILD, words, Path(os.devnull), folder, is_on_one_machine, variables=variables
+        )
         return self._held.enter_context(child)
 
 

@@ -103,11 +103,13 @@ ENGINE_CHECKS = (
 LINT_CHECKS = ("lint-tensors", "lint-format", "lint-values", "lint-reference")
 CHECKS = (*ENGINE_CHECKS, *LINT_CHECKS, "coverage")
 SERVING_CHECKS = ("prefix-cache", "later-turn", "load", "decode", "long-prompt")
-# A report lists these only if its prompts have pictures, its flags ask for speculation, or it is
+# A report lists these only if its prompts have pictures, its flags ask for that thing, or it is
 # of a server.
 OCCASIONAL_CHECKS = (
     "images",
     "speculation",
+    "lora",
+    "load-format",
     "prompt",
     "answers",
     *(it for it in SERVING_CHECKS if it not in CHECKS),

@@ -52,7 +52,9 @@ class Bench:
         )
 
     def standing_by(self, flags: EngineFlags) -> AbstractContextManager[None]:
-        return standing_by(Startup(self.engine, self.on_cpu, flags.is_on_one_machine))
+        return standing_by(
+            Startup(self.engine, self.on_cpu, flags.is_on_one_machine, flags.environment)
+        )
 
     def run(self, title: str, job: Job) -> Measurements:
         try:
@@ -66,9 +68,13 @@ class Bench:
         return self.run(f"{title}, with more memory", job.model_copy(update={"flags": flags}))
 
 
-def set_up(engine: str | None, *, progress: bool, no_cache: bool = False) -> Bench:
+def set_up(
+    engine: str | None, *, progress: bool, no_cache: bool = False, flags: EngineFlags | None = None
+) -> Bench:
+    """The variables in `flags` may choose the GPUs."""
     engine = engine or "auto"
     chosen = choose_engine(engine)
     fell_back = engine == "auto" and chosen != "vllm"
     hashes = Hashes(None if no_cache else cache_folder() / "hashes")
-    return Bench(chosen, fell_back, find_hardware(), progress, not no_cache, hashes)
+    hardware = find_hardware(flags.environment if flags else ())
+    return Bench(chosen, fell_back, hardware, progress, not no_cache, hashes)

@@ -10,7 +10,7 @@ from typing import Any
 from quantcheck._checkpoint.dtypes import published_dtype
 from quantcheck._checkpoint.files import Checkpoint, read_checkpoint
 from quantcheck._checkpoint.hashes import glimpse
-from quantcheck._checkpoint.locate import locate
+from quantcheck._checkpoint.served import locate_served
 from quantcheck._diagnosis.engine import skip_reason
 from quantcheck._engines.discovery import installed_versions
 from quantcheck._errors import (
@@ -52,7 +52,7 @@ class LiveReference:
         self.preset, self.prompts_source = preset_of(chosen), source_name(chosen.prompts)
         prompts = prompts_of(chosen, self.preset)
         with blaming_the_reference():
-            located = locate(source, with_code=flags.trusts_code)
+            located = locate_served(source, flags)
             self.checkpoint: Checkpoint = read_checkpoint(located)
         flags = replace(flags, dtype=flags.dtype or published_dtype(self.checkpoint))
         require_usable(flags, bench.engine, self.checkpoint, on_cpu=bench.on_cpu)
@@ -139,7 +139,7 @@ def _kind(job: Job, reference: Checkpoint, bench: Bench) -> dict[str, Any]:
     return {
         "method": _METHOD,
         "weights": glimpse(reference),
-        "flags": replace(job.flags, gpu_memory_utilization=None).argv(),
+        "flags": job.flags.cache_key,
         "chat_template": given_template(job.flags),
         "preset": job.preset.model_dump(),
         "prompts": [prompt.model_dump(exclude={"origin"}) for prompt in job.prompts],

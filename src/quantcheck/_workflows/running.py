@@ -82,7 +82,7 @@ def _measure(evidence: Evidence, bench: Bench, job: Job) -> Evidence:
         return evidence
     evidence = replace(evidence, problems=(FELL_BACK,) * bench.fell_back)
     # Hooks need eager mode, and users serve without it.
-    if bench.engine != "vllm" or "--enforce-eager" in extra or job.recording is None:
+    if bench.engine != "vllm" or job.flags.is_on("--enforce-eager") or job.recording is None:
         return replace(evidence, compiled=not_applicable("the model is run in eager mode only"))
     if bench.on_cpu and "--no-enforce-eager" not in extra:
         why = "on a CPU it runs only with `-- --no-enforce-eager`"
