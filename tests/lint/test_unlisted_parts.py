@@ -51,6 +51,15 @@ def test_a_tower_fails_in_fp8_too(lint, tiny_model, changed):
     assert all("visual.blocks" in module for module in found["evidence"]["modules"])
 
 
+def test_a_tensor_that_one_of_a_towers_layers_lacks_fails(lint, tiny_model, changed):
+    def lose(copy):
+        in_w8a8("re:.*visual.*")(copy)
+        del copy.tensors["model.visual.blocks.1.mlp.linear_fc1.weight"]
+
+    report = lint(changed(tiny_model("qwen3_vl"), lose), headers_only=True)
+    assert (report["exit_code"], codes(report)) == (1, ["missing-tensor"])
+
+
 @pytest.fixture
 def with_mtp_head(tiny_model, changed):
     whole = changed(tiny_model("qwen3_5"), with_draft_head)

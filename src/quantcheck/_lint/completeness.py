@@ -14,7 +14,7 @@ from quantcheck._checkpoint.formats.layouts import (
 from quantcheck._checkpoint.headers import WIDE_FLOATS, TensorInfo
 from quantcheck._checkpoint.inert import is_inert
 from quantcheck._checkpoint.naming import CACHE_SCALE
-from quantcheck._checkpoint.side_parts import canonical, side_part
+from quantcheck._checkpoint.side_parts import INDEXED, canonical, side_part
 from quantcheck._lint.agreement import is_mixed
 from quantcheck._lint.blueprint import Blueprint
 from quantcheck._lint.survey import Member, Survey, Unit
@@ -255,9 +255,19 @@ def _missing(survey: Survey, module: str, leaf: str) -> Problem:
     if leaf.startswith("input_"):
         fix = "Calibrate again so that every module sees data, or declare dynamic activations."
     # A tower's names are only transformers', and vLLM may have others.
-    severity: Severity = "warn" if side_part(module) else "fail"
+    is_doubtful = side_part(module) and not _is_gap_in_a_layer(survey, module, leaf)
+    severity: Severity = "warn" if is_doubtful else "fail"
     message = f"Its {leaf} is missing, so vLLM {outcome}."
     return Problem("missing-tensor", message, fix, (module,), severity, effect)
+
+
+def _is_gap_in_a_layer(survey: Survey, module: str, leaf: str) -> bool:
+    """Whether a tower's layer is stored without a tensor that a layer next to it has."""
+    if not (match := INDEXED.match(name := canonical(f"{module}.{leaf}"))):
+        return False
+    stored, layer, path = survey.side_tensors, int(match[2]), name[match.end() :]
+    is_beside = any(f"{match[1]}.{other}.{path}" in stored for other in (layer - 1, layer + 1))
+    return is_beside and any(other.startswith(match[0]) for other in stored)
 
 
 def _misshapen(module: str, leaf: str, tensor: TensorInfo, shape: tuple[int, ...]) -> Problem:

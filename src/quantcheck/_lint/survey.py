@@ -139,6 +139,11 @@ class Survey:
         )
 
     @cached_property
+    def side_tensors(self) -> set[str]:
+        """The canonical names of the tensors outside the language model."""
+        return {canonical(name) for name in self.checkpoint.tensors if side_part(name)}
+
+    @cached_property
     def _ends(self) -> dict[str, str]:
         return {
             self.naming.module(it): it for it in (sites.FINAL_NORM, sites.HEAD, sites.EMBEDDING)
