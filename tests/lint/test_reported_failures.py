@@ -203,6 +203,7 @@ def test_fp8_blocks_split_over_too_many_ranks(headers, tmp_path):
         "quant_method": "fp8",
         "activation_scheme": "dynamic",
         "weight_block_size": [128, 128],
+        "ignored_layers": sorted({name.rpartition(".")[0] for name in tensors if "visual" in name}),
     }
     model = sparse.write(
         tmp_path / "model", config | {"quantization_config": settings}, tensors, 24

@@ -40,6 +40,11 @@ def test_a_tower_that_the_ignore_list_misses_fails(lint, tiny_model, changed, fa
     assert text_only["verdict"] == "warn"
 
 
+def test_a_tower_may_be_listed_by_the_names_of_its_fused_modules(lint, tiny_model, changed):
+    listed = in_w8a8(r"re:.*vision_tower.*(qkv_proj|out_proj|fc[12]|embedding)$")
+    assert lint(changed(tiny_model("gemma3"), listed), headers_only=True)["verdict"] == "pass"
+
+
 def test_a_tower_fails_in_fp8_too(lint, tiny_model, changed):
     def in_fp8(copy):
         ignored = ["lm_head", *(name.rpartition(".")[0] for name in copy.tensors if "lang" in name)]

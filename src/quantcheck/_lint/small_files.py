@@ -7,10 +7,10 @@ from typing import Any
 from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._errors import DamagedFileError, UnmeasurableError, blaming_the_reference
 from quantcheck._lint.drift import configs
-from quantcheck._lint.drift.tokenizer import tokenizer_drift
 from quantcheck._lint.loading import tokenizer
 from quantcheck._lint.loading.generation import SAMPLING, generation_config, generation_problems
-from quantcheck._lint.loading.tokenizer import COPY, TokenizerFiles
+from quantcheck._lint.loading.tokenizer import COPY
+from quantcheck._lint.tokenizers import tokenizer_problems
 from quantcheck._options.flags import EngineFlags
 from quantcheck._schema.measurements import RAN, Checks, not_applicable, skipped
 from quantcheck._schema.problems import Problem
@@ -27,7 +27,7 @@ def setting_problems(
     yield from broken
     try:
         ours = tokenizer.read_tokenizer(_tokenizers_home(quantized))
-        yield from _tokenizer_problems(ours, theirs, flags.trusts_code)
+        yield from tokenizer_problems(quantized, ours, theirs, flags)
     except DamagedFileError as error:
         yield Problem("damaged-file", str(error), COPY, effect="crash")
     except UnmeasurableError as error:
@@ -56,16 +56,3 @@ def _served_generation_config(checkpoint: Checkpoint) -> dict[str, Any]:
         settings = {key: value for key, value in settings.items() if key not in SAMPLING}
     overrides = flags.extra_object("--override-generation-config")
     return settings | {key: value for key, value in overrides.items() if key in SAMPLING}
-
-
-def _tokenizer_problems(
-    ours: TokenizerFiles, theirs: TokenizerFiles | None, trust_remote_code: bool
-) -> Iterator[Problem]:
-    if not ours.is_present:
-        code = "prompt-drift" if theirs and theirs.is_present else "damaged-file"
-        yield Problem(code, "QUANT has no tokenizer files.", COPY, effect="crash")
-        return
-    yield from tokenizer.truncation_problems(ours, theirs)
-    tokenizer.require_loadable(ours, trust_remote_code)
-    if theirs:
-        yield from tokenizer_drift(theirs, ours, trust_remote_code=trust_remote_code)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import product
 
 from quantcheck._checkpoint.experts import expert_part
 from quantcheck._checkpoint.files import Checkpoint
@@ -24,6 +25,8 @@ from quantcheck._schema import sites
 # vLLM leaves these out unless it is asked for them.
 _NEVER_LOADED = (SPEECH, DRAFT)
 _DRAFT_LAYERS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_layers")
+# What vLLM may call a tower's projections, by their stored names.
+_FUSED_IN_TOWERS = FUSED_INTO | {"qkv": "qkv_proj"}
 # An MTP head's copies of the model's own tables, which vLLM shares in their place.
 _SHARED_WITH_MTP = ("embed_tokens", "head", "output")
 # vLLM's name for the language model inside a wrapper, by the checkpoint's.
@@ -229,10 +232,12 @@ class Survey:
         if unit.kind == "experts":
             last = member.role.replace("_up", "") if unit.is_stacked else name.rpartition(".")[2]
             name = f"{unit.name}.0.{last}"
-        choices = []
-        for old, new in [("", ""), *_RESPELLINGS.items()]:
+        choices, unit_names = [], [unit.name]
+        if unit.kind == "tower" and (fused := _FUSED_IN_TOWERS.get(member.role)):
+            unit_names.append(f"{name.rpartition('.')[0]}.{fused}")
+        for (old, new), unit_name in product([("", ""), *_RESPELLINGS.items()], unit_names):
             if name.startswith(old):
-                names = (new + it.removeprefix(old) for it in (name, unit.name))
+                names = (new + it.removeprefix(old) for it in (name, unit_name))
                 query = Query(next(names), next(names), unit.kind, is_quantized)
                 choices.append(self.format.choose(query))
                 if choices[-1].layout.is_plain != member.is_quantized:

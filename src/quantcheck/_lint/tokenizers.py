@@ -1,7 +1,6 @@
 """Every rule on the tokenizer and the chat template."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -40,8 +39,11 @@ def tokenizer_problems(
     yield from truncation_problems(ours, theirs)
     require_loadable(ours, flags.trusts_code)
     yield from vocabulary_problems(quantized, ours, theirs, flags.trusts_code)
-    has_flag = given_template(flags) is not None
-    if theirs and (has_flag or not ours.is_saved_as(theirs)):
+    given = given_template(flags)
+    if theirs is None:
+        return
+    is_replaced = given or given_template(theirs.checkpoint.flags)
+    if is_replaced or ours.templates != theirs.templates or not ours.has_the_tokenizer_of(theirs):
         yield from _drift(quantized, ours, theirs, flags)
 
 
@@ -50,15 +52,16 @@ def _drift(
 ) -> Iterator[Problem]:
     try:
         tokenizer = loaded(theirs, flags.trusts_code)
-        before = JinjaEncoder(tokenizer, theirs.checkpoint.folder, _for_its_own_template(flags))
+        before = JinjaEncoder(tokenizer, theirs.checkpoint.folder, _reference_flags(theirs, flags))
     except DamagedFileError as error:
         raise UnmeasurableError(str(error)) from None
     after = JinjaEncoder(loaded(ours, flags.trusts_code), quantized.folder, flags)
+    in_files: list[str] = []
     chats, unmeasured = [], None
     with quietly():
-        rows = embedding_rows(quantized)
-        in_files = list(tokenizer_differences(tokenizer, after.tokenizer, rows))
-        in_files += _mistral_differences(theirs, ours, after)
+        if not ours.has_the_tokenizer_of(theirs):
+            in_files += tokenizer_differences(tokenizer, after.tokenizer, embedding_rows(quantized))
+            in_files += _mistral_differences(theirs, ours, after)
         try:
             _require_recorded(theirs, ours, after)
             chats = _chat_differences(before, after, flags)
@@ -70,7 +73,7 @@ def _drift(
             f"--chat-template renders these unlike the reference's template: {some(chats)}.",
             "Serve without --chat-template. If the change is meant, pass --allow prompt-drift.",
             blame="flags",
-            evidence={"differences": chats},
+            evidence={"differences": chats, "flag": "--chat-template"},
         )
     elif differences := in_files + chats:
         message = (
@@ -81,16 +84,12 @@ def _drift(
         raise unmeasured
 
 
-def _for_its_own_template(flags: EngineFlags) -> EngineFlags:
-    """The flags that render chats, without those that name other files."""
-    extra = [
-        f"{name}{'.' if key else ''}{key}={value}"
-        for name in ("--chat-template-content-format", "--default-chat-template-kwargs")
-        for key, value in flags.extra_values(name).items()
-    ]
-    if mode := flags.extra_value("--tokenizer-mode"):
-        extra.append(f"--tokenizer-mode={mode}")
-    return replace(flags, extra=tuple(extra))
+def _reference_flags(theirs: TokenizerFiles, flags: EngineFlags) -> EngineFlags:
+    """QUANT's flags for chats, with the reference's own template unless it was given another."""
+    own = theirs.checkpoint.flags
+    if given_template(own) not in (None, given_template(flags)):
+        return own
+    return flags.for_reference().without(("--chat-template",))
 
 
 def _require_recorded(theirs: TokenizerFiles, ours: TokenizerFiles, after: JinjaEncoder) -> None:

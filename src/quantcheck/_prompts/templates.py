@@ -60,7 +60,8 @@ def vllm_renderer(folder: Path, flags: EngineFlags, tokenizer: Any) -> str | Non
     mode, home = flags.extra_value("--tokenizer-mode"), tokenizer_folder(folder, flags)
     if mode not in _JINJA_MODES:
         return f"--tokenizer-mode {mode}"
-    config = _optional(folder / "config.json")
+    config = _optional(Path(flags.extra_value("--hf-config-path") or folder, "config.json"))
+    config |= flags.extra_object("--hf-overrides")
     if config.get("model_type") == "gpt_oss" and speaks_harmony(tokenizer):
         return "Harmony"
     has_template = bool(

@@ -85,6 +85,7 @@ def _online_renderer(folder: Path, flags: EngineFlags, mode: str) -> Any:
         tokenizer=str(tokenizer_folder(folder, flags)),
         tokenizer_mode=mode,
         trust_remote_code=flags.trusts_code,
+        hf_config_path=flags.extra_value("--hf-config-path"),
         hf_overrides=flags.extra_object("--hf-overrides"),
         config_format="hf",
         enforce_eager=True,

@@ -70,13 +70,3 @@ def _decoded(tokenizer: Any, token_ids: list[int]) -> str:
         token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
     )
     return text
-
-
-def tokenizer_drift(theirs: Any, ours: Any, *, trust_remote_code: bool) -> Any:
-    from quantcheck._lint.tokenizers import _drift
-    from quantcheck._options.flags import EngineFlags
-
-    if theirs.is_present and not ours.is_saved_as(theirs):
-        yield from _drift(
-            ours.checkpoint, ours, theirs, EngineFlags(trust_remote_code=trust_remote_code)
-        )

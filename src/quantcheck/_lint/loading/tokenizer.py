@@ -6,7 +6,7 @@ from typing import Any
 
 from quantcheck._checkpoint.files import Checkpoint, read_json_object
 from quantcheck._checkpoint.hashes import sha256
-from quantcheck._checkpoint.model_files import VOCABULARIES, names_in
+from quantcheck._checkpoint.model_files import CHAT_TEMPLATES, VOCABULARIES, names_in
 from quantcheck._errors import DamagedFileError, UnmeasurableError, describe, explained
 from quantcheck._lint.loading.ordinary import TokenizerConfig, fits
 from quantcheck._lint.skeleton import quietly
@@ -16,10 +16,7 @@ from quantcheck._schema.problems import Problem
 
 COPY = "Copy the tokenizer files and the chat template from the reference."
 # What else bears on encoding, where there is a tokenizer.json.
-_BESIDE = (
-    *("added_tokens.json", "chat_template.json", "tekken.json", "tokenizer.model.v*"),
-    *("additional_chat_templates/*.jinja", "tokenization*.py"),
-)
+_BESIDE = ("added_tokens.json", "tekken.json", "tokenizer.model.v*", "tokenization*.py")
 # The keys of tokenizer_config.json that change nothing in what is encoded.
 _HARMLESS = ("is_local", "local_files_only", "chat_template", "padding_side")
 _SPECIAL_TOKENS = "special_tokens_map.json"
@@ -38,9 +35,17 @@ class TokenizerFiles:
     # What `loaded` gave, by whether it could run the checkpoint's code.
     tokenizers: dict[bool, Any] = field(default_factory=dict, compare=False, repr=False)
 
-    def is_saved_as(self, other: "TokenizerFiles") -> bool:
+    def has_the_tokenizer_of(self, other: "TokenizerFiles") -> bool:
         """Whether the files are so alike that nothing need be loaded to compare them."""
         return bool(self.definition) and self._rules() == other._rules()
+
+    @property
+    def templates(self) -> tuple[Any, ...]:
+        """Equal where two models have the same chat templates, saved in the same way."""
+        folder = self.checkpoint.folder
+        files = {name: sha256(folder / name) for name in names_in(folder, CHAT_TEMPLATES)}
+        files.pop("chat_template.jinja", None)
+        return self.template, processor_template(folder), files
 
     def _rules(self) -> tuple[Any, ...]:
         folder = self.checkpoint.folder
@@ -52,8 +57,6 @@ class TokenizerFiles:
             },
             {key: value for key, value in self.settings.items() if key not in _HARMLESS},
             {name: sha256(folder / name) for name in names_in(folder, _BESIDE)},
-            self.template,
-            processor_template(folder),
         )
 
     @property
