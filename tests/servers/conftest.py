@@ -47,7 +47,11 @@ def server():
         threading.Thread(target=servers[-1].serve_forever, args=(0.01,), daemon=True).start()
         return f"http://127.0.0.1:{servers[-1].server_port}/v1"
 
+    def stop():
+        for running in servers:
+            running.shutdown()
+            running.server_close()
+
+    start.stop = stop
     yield start
-    for running in servers:
-        running.shutdown()
-        running.server_close()
+    stop()

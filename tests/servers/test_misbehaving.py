@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import quantcheck
 from quantcheck._diagnosis import served
 from quantcheck._diagnosis.evidence import Evidence
-from quantcheck._engines.server.http import Connection, ServerFailedError
+from quantcheck._engines.server.http import ServerFailedError
 from quantcheck._engines.server.logprobs import read_steps
 from quantcheck._engines.server.replies import read_reply
 from quantcheck._prompts.rows import Prompt
@@ -100,7 +100,7 @@ def without_logprobs(status, message):
 NAN = "Out of range float values are not JSON compliant: nan"
 MODES = {
     "healthy": (lambda _: text(PROSE), "pass", []),
-    "short answers": (lambda _: text("1111"), "pass", []),
+    "short answers": (lambda it: text("1111" if it["seed"] % 2 else PROSE), "pass", []),
     "busy": (lambda it: (429, {}) if it["number"] % 3 == 0 else text(PROSE), "pass", []),
     "marks, then a stop": (lambda _: text("!" * 128), "fail", ["repetition"]),
     "marks, then words": (lambda _: text("!" * 60 + " Thank you."), "fail", ["repetition"]),
@@ -208,13 +208,12 @@ CHOICE = st.fixed_dictionaries(
     {"message": MESSAGE | JSON}, optional={"logprobs": LOGPROBS | JSON, "finish_reason": JSON}
 )
 USAGE = st.fixed_dictionaries({"completion_tokens": LEAVES})
-CLEAN = Connection("http://127.0.0.1", 1).clean
 
 
 @given(JSON | st.fixed_dictionaries({"choices": st.tuples(CHOICE), "usage": USAGE | JSON}))
 def test_any_reply_is_an_answer_that_can_be_judged_or_a_clear_error(reply):
     try:
-        answer = read_reply(reply, CLEAN).answer
+        answer = read_reply(reply, 8).answer
     except (quantcheck.QuantcheckError, ServerFailedError):
         return
     seen = Served.model_validate_json(Served(asked=1, answers=[answer]).model_dump_json())

@@ -1,15 +1,26 @@
 """A running server, of which only the replies can be seen."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import takewhile
 
-from quantcheck._diagnosis import conditions, drift, figures, structures, symptoms, token_tables
+from quantcheck._diagnosis import (
+    conditions,
+    drift,
+    figures,
+    own_answers,
+    structures,
+    symptoms,
+    token_tables,
+)
 from quantcheck._diagnosis.assessment import Assessment
 from quantcheck._diagnosis.budgets import LOSS_FIX
 from quantcheck._diagnosis.case import Case
+from quantcheck._diagnosis.early_stops import early_stops
 from quantcheck._diagnosis.evidence import Evidence
+from quantcheck._engines.server.keys import without_key
 from quantcheck._lint.inventory import NO_FILES
 from quantcheck._metrics.statistics import mean
 from quantcheck._prompts.markers import unmarked
@@ -23,7 +34,7 @@ from quantcheck._schema.measurements import (
     skipped,
 )
 from quantcheck._schema.problems import Problem
-from quantcheck._schema.report import Generation
+from quantcheck._schema.report import Generation, Logits
 from quantcheck._schema.served import Served
 
 _NEXT_STEP = "Run `quantcheck {}` on its checkpoint, with the server's flags, to find the cause."
@@ -38,17 +49,29 @@ def read(evidence: Evidence, served: Served) -> Assessment:
     logits = figures.logits(case)
     if logits:
         estimated = {"is_exact": False, "kl_lower_bound": served.kl_lower_bound}
-        logits = logits.model_copy(update=estimated)
+        decoding = {"kl_decode": own_answers.decode_kl(served, logits.kl_mean)}
+        # Validation turns NaN into null, and a copy is not validated.
+        logits = Logits.model_validate(logits.model_dump() | estimated | decoding)
+    shown = partial(without_key, key=served.api_key.get_secret_value())
+    diverging = [
+        replace(problem, message=shown(problem.message))
+        for problem in conditions.condition_problems(served.contrasts)
+    ]
+    # A fault under load or in decoding is in every answer, and is already named.
+    if not any(problem.spoils_answers and problem.severity == "fail" for problem in diverging):
+        diverging += own_answers.divergence_problems(served, logits)
     problems = [
         *_errors(served, next_step),
-        *conditions.condition_problems(served.contrasts),
+        *diverging,
         *(replace(it, fix=_DRIFT_FIX) for it in drift.prompt_drift(case, "The server's")),
-        *_symptoms(case, generations, next_step),
+        *_symptoms(case, served, generations, next_step),
+        *early_stops(case, served, logits, generations),
     ]
-    facts = {"conditions": conditions.condition_rows(served.contrasts)}
+    rows = conditions.condition_rows(served.contrasts) + own_answers.answers_row(served, logits)
+    facts = {"conditions": rows}
     tables = {
         "logits": logits,
-        "generations": generations,
+        "generations": [_shown(generation, shown) for generation in generations],
         "behaviours": structures.behaviours(generations, prompts),
         "prompts": figures.prompts(case),
         "tokens": token_tables.tokens(case),
@@ -70,7 +93,15 @@ def _case(evidence: Evidence, served: Served) -> Case:
 def _checks(evidence: Evidence, served: Served) -> Checks:
     failure = skipped(served.silence or "the server failed")
     answered = RAN if len(served.answers) == served.asked > 0 else failure
-    names = [*SERVING_CHECKS, *["prompt", "logits"] * (evidence.command == "compare")]
+    if served.withheld:
+        answered = failure = skipped(
+            served.silence
+            or f"the server kept back {len(served.withheld)} of {served.asked} answers, with the "
+            f"finish reason {served.withheld[0]!r:.60}"
+        )
+    names = list(SERVING_CHECKS)
+    if evidence.command == "compare":
+        names += ["prompt", "logits", "answers"]
     checks = dict.fromkeys(names, failure) | {"generation": answered}
     if any(it.pictures for it in evidence.prompts):
         checks["images"] = answered if evidence.manifest is None else failure
@@ -81,18 +112,20 @@ def _checks(evidence: Evidence, served: Served) -> Checks:
     return checks | served.checks
 
 
-def _symptoms(case: Case, generations: list[Generation], next_step: str) -> list[Problem]:
+def _symptoms(
+    case: Case, served: Served, generations: list[Generation], next_step: str
+) -> list[Problem]:
     answers = case.measured.answers
     problems = [
-        *symptoms.answer_problems(generations, case.prompts),
+        *symptoms.answer_problems(generations, case.prompts, is_base_model=served.is_base_model),
         *symptoms.entropy_problems(case),
         *structures.structure_problems(generations, case.prompts),
     ]
     # Token 0 is "!" in many vocabularies, and a special token that prints nothing in others.
     stuck = any(set(unmarked(it.text)) <= {"!"} and (it.text or not it.stopped) for it in answers)
-    if broken := sum(math.isnan(answer.surprisal) for answer in answers):
-        message = f"{broken} of {len(answers)} answers have logprobs that are not finite."
-        problems.insert(0, Problem("non-finite", message, "", spoils_answers=True))
+    if broken := _not_finite(served):
+        message = f"{broken} have logprobs that are not finite."
+        problems.insert(0, Problem("non-finite", message, "", spoils_answers=True, loss_share=1.0))
 
     def fix(problem: Problem) -> str:
         if broken or stuck:
@@ -102,6 +135,25 @@ def _symptoms(case: Case, generations: list[Generation], next_step: str) -> list
     if ignored := symptoms.ignored_stop(case):
         problems = [it for it in problems if it.code != ignored[0].code]
     return [*ignored, *(replace(it, fix=fix(it)) for it in problems)]
+
+
+def _not_finite(served: Served) -> str | None:
+    """Which of its replies hold NaN."""
+    rescored = [answer for answer in served.scored_answers if answer.scorer == "server"]
+    series = {
+        "answers": [answer.surprisal for answer in served.answers],
+        "scored prompts": [sum(score.kl) for score in served.scores],
+        "answers that it scored": [sum(token.regret for token in a.tokens) for a in rescored],
+    }
+    for name, values in series.items():
+        if broken := sum(map(math.isnan, values)):
+            return f"{broken} of {len(values)} {name}"
+    return None
+
+
+def _shown(generation: Generation, shown: Callable[[str], str]) -> Generation:
+    text = generation.quantized.model_copy(update={"text": shown(generation.quantized.text)})
+    return generation.model_copy(update={"quantized": text})
 
 
 def _greedy_agreement(generations: list[Generation]) -> dict[str, float]:
@@ -128,7 +180,7 @@ def _errors(served: Served, next_step: str) -> Iterator[Problem]:
     if errors := served.errors:
         yield Problem("engine-crash", f"The server failed on {count(errors)}: {errors[0]}", fix)
     elif errors := served.passing_errors:
-        message = f"{count(errors)} failed, and worked when sent without logprobs: {errors[0]}"
+        message = f"{count(errors)} failed, and worked when sent again: {errors[0]}"
         yield Problem("engine-crash", message, fix, severity="warn")
     if served.refused_logprobs:
         message = "The server gives no logprobs, so NaN would show only in its text."

@@ -1,5 +1,9 @@
 """What came of the requests to a server."""
 
+from typing import Literal
+
+from pydantic import Field, SecretStr
+
 from quantcheck._schema.measurements import Answer, Checks, Record, TokenScores
 from quantcheck._schema.report import ServerSummary
 
@@ -13,16 +17,44 @@ class Contrast(Record):
     kl: list[float] = []
 
 
+class ScoredToken(Record):
+    """One token of a server's own answer, against the distribution of a scorer."""
+
+    # From the scorer's distribution to the one that the server generated from, if it gave that.
+    kl: float | None
+    # By how many nats the token trails the scorer's likeliest, less what sampling would cost.
+    regret: float
+    # From the reference to the server's prompt logprobs at this position, if both are known.
+    prompt_kl: float | None = None
+
+
+class ScoredAnswer(Record):
+    """A server's greedy answer, read by the reference or by the server's own prompt logprobs."""
+
+    prompt: int
+    scorer: Literal["reference", "server"]
+    tokens: list[ScoredToken]
+    # Where it ended before the limit, if the scorer read that far: for the likeliest stop token.
+    stop: ScoredToken | None = None
+
+
 class Served(Record):
     server: ServerSummary = ServerSummary()
+    # Answers are judged as they came, and it is masked in what the judge says of them.
+    api_key: SecretStr = Field(SecretStr(""), exclude=True)
+    # It has no chat route, so it continued each chat as a text.
+    is_base_model: bool = False
     asked: int = 0
     answers: list[Answer] = []
-    # For each request that the server took and failed on.
+    # For each answer that the server kept back, as a content filter does: its finish reason.
+    withheld: list[str] = []
+    # For each request that the server took, and failed on twice.
     errors: list[str] = []
     # Why the rest got no answer.
     silence: str | None = None
     # These requests were answered only when sent again without asking for logprobs.
     refused_logprobs: list[str] = []
+    # These failed, and then worked.
     passing_errors: list[str] = []
     # By the name of the check.
     contrasts: dict[str, list[Contrast]] = {}
@@ -30,6 +62,7 @@ class Served(Record):
     reencoded_prompts: list[int] = []
     scores: list[TokenScores] = []
     spellings: dict[int, str] = {}
+    scored_answers: list[ScoredAnswer] = []
     # What the mean of the scores' estimated KL can't be below.
     kl_lower_bound: float | None = None
     checks: Checks = {}

@@ -9,10 +9,12 @@ from quantcheck._diagnosis.evidence import Evidence
 from quantcheck._engines.server import offers
 from quantcheck._engines.server.client import Server
 from quantcheck._errors import NoReferenceError, QuantcheckError
+from quantcheck._measure.encoders import Renderings
 from quantcheck._measure.job import OnProgress
 from quantcheck._measure.serving.answers import generate
 from quantcheck._measure.serving.conditions import check_conditions
 from quantcheck._measure.serving.observing import measure_scores
+from quantcheck._measure.serving.same_prompt import match_prompts
 from quantcheck._measure.serving.vocabulary import Vocabulary
 from quantcheck._options.declared import CompareOptions, Flags, OnServer, SmokeOptions
 from quantcheck._options.flags import EngineFlags
@@ -51,8 +53,9 @@ def compare_server(given: CompareOptions, source: str, url: str) -> Report:
     chosen, baseline = settings.chosen, load_baseline(settings.gate.baseline)
     flags = stated(replace(given, trust_remote_code=None), Flags)
     server = _connect(url, chosen, EngineFlags().changed(flags).followed_by(given.engine_args))
-    trusts_code = settings.ref_flags.trusts_code
-    bench = set_up(chosen.engine, progress=chosen.progress, no_cache=chosen.no_cache)
+    bench = set_up(
+        chosen.engine, progress=chosen.progress, no_cache=chosen.no_cache, flags=settings.ref_flags
+    )
     ref, settings = reference_of(source, bench, settings, FOR_A_SERVER)
     words = ["compare", source, *_words(server, chosen)]
     evidence = opening(settings.opening(words, server.url, "server"), ref, baseline)
@@ -65,13 +68,15 @@ def compare_server(given: CompareOptions, source: str, url: str) -> Report:
     try:
         with ref.recording() as recording:
             evidence = recorded(evidence, ref, recording)
-            vocabulary = Vocabulary(ref.checkpoint.folder, trusts_code=trusts_code)
+            vocabulary = Vocabulary(ref.checkpoint.folder, settings.ref_flags)
+            renderings = Renderings(ref.checkpoint.folder, settings.ref_flags)
             follow = ref.follow if isinstance(ref, LiveReference) else None
             with showing_progress("server", enabled=chosen.progress) as update:
                 replies = generate(server, prompts, ref.preset, recording.manifest, update)
                 check_conditions(server, ref.preset, update)
                 if not server.is_down:
-                    measure_scores(server, recording, replies, vocabulary, follow, update)
+                    ids = match_prompts(server, recording.manifest, replies, vocabulary, renderings)
+                    measure_scores(server, recording, replies, ids, vocabulary, follow, update)
             recording.require_unchanged()
     except NoReferenceError as error:
         evidence = replace(evidence, halted=str(error))
@@ -109,6 +114,7 @@ def _within_its_limit(server: Server, prompts: list[Prompt]) -> list[Prompt | No
 
 
 def _with_replies(evidence: Evidence, server: Server) -> Evidence:
-    evidence = noting(evidence, quantized=Model(source=server.url, revision=server.model or None))
+    model = Model(source=server.url, revision=server.shown(server.model) or None)
+    evidence = noting(evidence, quantized=model)
     server.seen.silence = server.seen.silence or evidence.halted
     return replace(evidence, served=server.seen)

@@ -2,11 +2,10 @@
 
 import math
 import re
-from dataclasses import replace
 from typing import Any
 
-from quantcheck._engines.server.client import CHAT, PLAIN, Route, Server
-from quantcheck._engines.server.http import RefusedError, ServerFailedError
+from quantcheck._engines.server.client import CHAT, PLAIN, Route, Server, cold
+from quantcheck._engines.server.http import RefusedError, ServerFailedError, without_surrogates
 from quantcheck._engines.server.logprobs import well_formed
 from quantcheck._engines.server.replies import Reply
 from quantcheck._errors import QuantcheckError
@@ -17,8 +16,10 @@ from quantcheck._schema.report import Scoring
 # vLLM's default limit, and that of OpenAI's older route. With fewer, KL can't be estimated.
 _TOP_TOKENS = (20, 5)
 _QUESTION = "Count to ten."
-# llama-server refuses a picture with a status of 500.
-_UNSUPPORTED = re.compile(r"(not |un)support", re.IGNORECASE)
+# Enough to show what its logprobs are like, though it may be sure of a token or two.
+_PROBE_TOKENS = 4
+# Some servers refuse an image, or a chat with a base model, with a status of 500.
+_UNSUPPORTED = re.compile(r"(not |un)support|chat.template", re.IGNORECASE)
 
 
 def introduce(server: Server, model: str | None) -> None:
@@ -27,17 +28,21 @@ def introduce(server: Server, model: str | None) -> None:
     if server.is_down:
         return
     cards = well_formed(_field(listed, "data"), list[dict[str, Any]]) or []
-    card = next((it for it in cards if model in (None, it.get("id"))), {})
+    card = next((card for card in cards if model in (None, card.get("id"))), {})
     if not isinstance(name := model or card.get("id"), str):
         raise QuantcheckError(f"{server.url} lists no model. Name one with --model.")
-    server.model, server.context = server.clean(name), well_formed(card.get("max_model_len"), int)
+    server.model = without_surrogates(name)
+    server.context = well_formed(card.get("max_model_len"), int)
     version = _field(server.glance("/version", at_root=True), "version")
     for path in (CHAT, PLAIN):
-        if found := _route(server, path):
-            server.routes[path], reply = found
-            version = version or reply.fingerprint
+        route, reply = _route(server, path)
+        if isinstance(reply, Reply):
+            server.routes[path], version = route, version or reply.fingerprint
+        elif path == CHAT and _is_fault(reply):
+            # It is there, and broken. The other route must not stand in for it.
+            server.routes[path] = route
     said = {"version": version, "root": card.get("root")}
-    server.note(**{key: server.clean(it)[:500] for key, it in said.items() if isinstance(it, str)})
+    server.note(**{key: server.shown(v)[:500] for key, v in said.items() if isinstance(v, str)})
 
 
 def best_scoring(server: Server, token_ids: list[int]) -> Scoring | None:
@@ -45,7 +50,7 @@ def best_scoring(server: Server, token_ids: list[int]) -> Scoring | None:
     if server.top(PLAIN):
         for method in ("prompt_logprobs", "echo"):
             steps = server.trial(server.score, token_ids, method)
-            if isinstance(steps, list) and len(steps) == len(token_ids) and steps[-1].top:
+            if isinstance(steps, list) and steps:
                 return method
     return "generated" if server.top(server.chat_path) else None
 
@@ -61,20 +66,28 @@ def most_pictures(server: Server) -> float:
 
     if (error := failure(1)) is None:
         return 1 if isinstance(failure(2), RefusedError) else math.inf
-    if not isinstance(error, ServerFailedError) or _UNSUPPORTED.search(str(error)):
+    if not _is_fault(error):
         return 0
     # It failed on the picture, unless it fails without one too.
     return 0 if failure(0) else 1
 
 
-def _route(server: Server, path: str) -> tuple[Route, Reply] | None:
+def _route(server: Server, path: str) -> tuple[Route, Reply | Exception | None]:
+    """What a route gives, and its reply to a first request or the error."""
     asked = {"messages": _asking(_QUESTION)} if path == CHAT else {"prompt": _QUESTION}
-    wanted = [Route(top, extras) for extras in (True, False) for top in _TOP_TOKENS]
-    for route in (*wanted, Route()):
-        if isinstance(reply := server.trial(server.post, path, asked, route), Reply):
-            is_given = any(len(it.top) >= _TOP_TOKENS[-1] for it in reply.steps)
-            return route if is_given else replace(route, top=0), reply
-    return None
+    optional = {"max_tokens": _PROBE_TOKENS} | cold()
+    for top in (*_TOP_TOKENS, 0):
+        reply = server.trial(server.post, path, asked, Route(top), optional, True)
+        if isinstance(reply, Reply):
+            steps = reply.steps
+            is_given = any(step.listed >= _TOP_TOKENS[-1] and len(step.top) > 1 for step in steps)
+            gives_logits = any(step.is_from_logits for step in steps)
+            return Route(top if is_given else 0, gives_logits), reply
+    return Route(), reply
+
+
+def _is_fault(error: Exception | None) -> bool:
+    return isinstance(error, ServerFailedError) and not _UNSUPPORTED.search(str(error))
 
 
 def _asking(content: Any) -> list[dict[str, Any]]:

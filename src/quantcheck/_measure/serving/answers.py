@@ -2,13 +2,16 @@
 
 from collections.abc import Sequence
 
-from quantcheck._engines.server.client import Server
+from quantcheck._engines.server.client import PLAIN, Server
 from quantcheck._engines.server.replies import Reply
 from quantcheck._measure import planning
 from quantcheck._measure.job import OnProgress
 from quantcheck._options.presets import SAMPLING_TEMPERATURE, Preset
 from quantcheck._prompts.rows import Prompt
 from quantcheck._recording.manifest import Manifest
+
+# vLLM takes a penalty from generation_config.json, and the reference's answers had none.
+_NO_PENALTY = {"repetition_penalty": 1.0}
 
 
 def generate(
@@ -32,19 +35,23 @@ def generate(
 
     async def answer(item: tuple[int, Prompt, bool]) -> Reply:
         index, prompt, sampled = item
+        is_scored = bool(manifest) and not sampled
         reply = await server.complete(
             prompt,
-            top=bool(manifest) and not sampled,
+            top=is_scored,
             max_tokens=preset.max_new_tokens,
             seed=index,
             temperature=SAMPLING_TEMPERATURE if sampled else 0,
-            extras={"mm_processor_kwargs": settings} if settings and prompt.pictures else {},
+            **_NO_PENALTY if is_scored else {},
+            **{"mm_processor_kwargs": settings} if settings and prompt.pictures else {},
         )
         reply.answer.prompt, reply.answer.sampled = index, sampled
         return reply
 
     stage = f"generating, in {len(plan)} requests"
-    replies = server.each(answer, plan, lambda done: on_progress(stage, done)).values()
-    server.seen.asked = len(plan)
+    ended = server.each(answer, plan, lambda done: on_progress(stage, done)).values()
+    replies = [reply for reply in ended if not reply.withheld]
+    server.seen.asked, server.seen.is_base_model = len(plan), server.chat_path == PLAIN
+    server.seen.withheld = [server.shown(reply.withheld) for reply in ended if reply.withheld]
     server.seen.answers = sorted((it.answer for it in replies), key=lambda it: it.sampled)
     return {it.answer.prompt: it for it in replies if not it.answer.sampled}

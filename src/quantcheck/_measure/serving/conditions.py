@@ -9,6 +9,7 @@ from typing import Any
 
 from quantcheck._engines.server.client import AT_ONCE, PLAIN, Server, cold, warm
 from quantcheck._engines.server.http import RefusedError, ServerFailedError
+from quantcheck._engines.server.logprobs import Step
 from quantcheck._engines.server.replies import Reply
 from quantcheck._errors import UnmeasurableError
 from quantcheck._measure.job import OnProgress
@@ -68,7 +69,7 @@ def check_conditions(server: Server, preset: Preset, on_progress: OnProgress) ->
         if server.is_down:
             return
         try:
-            server.seen.contrasts[name], server.seen.checks[name] = list(trial()), RAN
+            server.seen.contrasts[name], server.seen.checks[name] = trials.run(trial), RAN
         except _InapplicableError as error:
             server.seen.checks[name] = not_applicable(str(error))
         except UnmeasurableError as error:
@@ -80,6 +81,16 @@ class _Trials:
     def __init__(self, server: Server, preset: Preset) -> None:
         self._server, self._longest = server, preset.longest_prompt
         self._first_turns: list[_Turn] = []
+        # The finish reason of an answer that the server kept back, in the check that is running.
+        self._withheld: str | None = None
+
+    def run(self, trial: Callable[[], Iterator[Contrast]]) -> list[Contrast]:
+        self._withheld = None
+        contrasts = list(trial())
+        if self._withheld:
+            reason = self._server.shown(self._withheld)
+            raise UnmeasurableError(f"the server ended an answer with {reason!r:.60}")
+        return contrasts
 
     def cache(self) -> Iterator[Contrast]:
         """A hit takes a whole block, which is 16 tokens on a GPU and over 500 in a hybrid model."""
@@ -129,7 +140,7 @@ class _Trials:
             prefilled = self._ask(prompt, cold(), 1)
             # As text, the same words may come out as other tokens.
             if before and prefilled.prompt_tokens == (decoded.prompt_tokens or 0) + len(before):
-                kl = [kl_between(it.top, decoded.steps[-1].top) for it in prefilled.steps if it.top]
+                kl = _kl_until_they_part(prefilled.steps, decoded.steps[-1:])
                 count += len(kl)
                 yield Contrast(plain=prefilled.answer, tested=decoded.answer, kl=kl)
         if not count:
@@ -181,7 +192,10 @@ class _Trials:
         return reply
 
     async def _request(self, prompt: Prompt, extras: dict[str, Any], most: int = _TOKENS) -> Reply:
-        return await self._server.complete(prompt, max_tokens=most, extras=extras)
+        reply = await self._server.complete(prompt, max_tokens=most, **extras)
+        if reply.withheld:
+            self._withheld = reply.withheld
+        return reply
 
     def _require_up(self) -> None:
         if self._server.is_down:
@@ -189,13 +203,18 @@ class _Trials:
 
 
 def _contrast(plain: Reply, tested: Reply) -> Contrast:
+    kl = _kl_until_they_part(plain.steps, tested.steps)
+    return Contrast(plain=plain.answer, tested=tested.answer, kl=kl)
+
+
+def _kl_until_they_part(plain: list[Step], tested: list[Step]) -> list[float]:
     kl = []
-    for ours, theirs in zip(plain.steps, tested.steps, strict=False):
+    for ours, theirs in zip(plain, tested, strict=False):
         if len(ours.top) > 1 and len(theirs.top) > 1:
             kl.append(kl_between(ours.top, theirs.top))
         if ours.token != theirs.token:
             break
-    return Contrast(plain=plain.answer, tested=tested.answer, kl=kl)
+    return kl
 
 
 def _about(question: str, text: str) -> Prompt:

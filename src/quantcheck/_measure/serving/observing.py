@@ -1,24 +1,25 @@
 """Which positions of which sequences a server can be scored on, by what it offers."""
 
-import itertools
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
-from quantcheck._engines.server.client import NOT_FINITE, PLAIN, Server
-from quantcheck._engines.server.http import RefusedError, ServerFailedError
+import numpy as np
+
+from quantcheck._engines.server.client import PLAIN, Server
+from quantcheck._engines.server.http import RefusedError
 from quantcheck._engines.server.logprobs import Step
 from quantcheck._engines.server.offers import best_scoring
 from quantcheck._engines.server.replies import Reply
 from quantcheck._errors import UnmeasurableError
 from quantcheck._measure.job import OnProgress
-from quantcheck._measure.serving.recorded import Rows, hidden_states
-from quantcheck._measure.serving.same_prompt import fits, match_prompts
+from quantcheck._measure.serving.own_scores import AnswerScorer
+from quantcheck._measure.serving.own_tokens import OwnAnswer, own_answer
+from quantcheck._measure.serving.recorded import Rows, hidden_states, logprobs
 from quantcheck._measure.serving.scoring import Observed, score
 from quantcheck._measure.serving.vocabulary import Vocabulary
 from quantcheck._recording.manifest import Manifest, Sequence
 from quantcheck._recording.store import Recording
-from quantcheck._schema.measurements import RAN, skipped
+from quantcheck._schema.measurements import RAN, CheckResult, not_applicable, skipped
 
 # Has a live reference read these sequences, and gives its hidden states by prompt.
 Follow = Callable[[list[Sequence]], dict[int, Rows]]
@@ -29,112 +30,158 @@ _OTHER_PIXELS = (
     "no answer to a picture could be scored: the server gave no top logprobs for it, or made "
     "other tokens of it than the reference did"
 )
+_NEEDS_THE_WEIGHTS = (
+    "they leave the recorded answers, and the server gives no prompt logprobs for them. Give the "
+    "reference itself in place of its recording"
+)
 
 
 def measure_scores(
     server: Server,
     recording: Recording,
     replies: dict[int, Reply],
-    words: Vocabulary,
+    prompt_ids: dict[int, list[int]],
+    vocabulary: Vocabulary,
     follow: Follow | None,
     on_progress: OnProgress,
 ) -> None:
-    manifest, checks = recording.manifest, server.seen.checks
-    matched = match_prompts(server, manifest, replies, words)
+    """Score the server on the reference's text, and then its own answers.
+
+    `prompt_ids` are what its model was given, for each of its greedy `replies` where that is known.
+    """
+    manifest, seen = recording.manifest, server.seen
     if (held := manifest.checks().get("logits", skipped("the recording has none"))) != RAN:
-        checks["logits"] = held
+        seen.checks["logits"] = seen.checks["answers"] = held
         return
     method = best_scoring(server, manifest.sequences[0].token_ids[:4])
-    hidden, observed = _recorded_states(recording.folder, manifest), []
-    try:
-        if method in ("prompt_logprobs", "echo"):
-            observed = _forced(server, manifest, hidden, method, on_progress)
-        elif method and follow:
-            observed = _followed(replies, matched, words, follow)
-    except UnmeasurableError as error:
-        checks["logits"] = skipped(str(error))
-        return
-    done = {it.sequence.prompt for it in observed}
-    for it in (*manifest.sequences, *manifest.picture_sequences):
-        if it.is_answer and it.prompt in replies.keys() & hidden.keys() - done:
-            observed += _while_shared(it, hidden[it.prompt], replies[it.prompt], words)
+    recorded = _recorded_states(recording.folder, manifest)
+    ends = [answer.token_ids[-1] for answer in manifest.answers if answer.stopped]
+    stop_ids = list(dict.fromkeys([*ends, *vocabulary.stop_ids]))
+    answers = {
+        index: own_answer(replies[index], ids, manifest.preset.max_new_tokens, stop_ids, vocabulary)
+        for index, ids in prompt_ids.items()
+    }
+    to_text = {n: answer for n, answer in answers.items() if not manifest.prompts[n].pictures}
+    forced, rescored, unscored = {}, {}, _NEEDS_THE_WEIGHTS
+    if method in ("prompt_logprobs", "echo"):
+        forced = _prompt_steps(server, manifest.sequences, method, "scoring", on_progress)
+        own = [answer.sequence for answer in to_text.values()]
+        rescored = _prompt_steps(server, own, method, "scoring its own answers", on_progress)
     if server.is_down:
         return
+    hidden = _shared_states(answers, manifest, recorded)
+    if follow and (parted := [a for n, a in to_text.items() if len(hidden[n]) < len(a.token_ids)]):
+        try:
+            hidden |= follow([answer.sequence for answer in parted])
+        except UnmeasurableError as error:
+            unscored = str(error)
+
+    on_progress("estimating KL", None)
+    observed = [
+        Observed(sequence, recorded[sequence.prompt], steps, is_its_own=False)
+        for sequence in manifest.sequences
+        if (steps := forced.get(sequence.prompt))
+    ]
+    observed += [
+        Observed(answer.sequence, hidden[index], steps, is_its_own=True)
+        for index, answer in answers.items()
+        if method and not forced.get(index) and (steps := answer.steps[: len(hidden[index])])
+    ]
     if observed:
-        on_progress("estimating KL", None)
         path = server.chat_path if method == "generated" else PLAIN
         server.note(scoring=method, top_tokens=server.top(path))
-        score(observed, recording.folder, manifest, words, server.seen)
-    is_scored = any(not manifest.prompts[it.sequence.prompt].pictures for it in observed)
+        score(observed, recording.folder, manifest, vocabulary, seen)
+    scorer = AnswerScorer(vocabulary, stop_ids, server.is_greedy)
+    _score_answers(server, recording, scorer, to_text, hidden, rescored)
+
+    has_images = {bool(manifest.prompts[one.sequence.prompt].pictures) for one in observed}
     why = "no answer of the server's could be scored" if method else _TEXT_ONLY
-    checks["logits"] = RAN if is_scored else skipped(why)
+    seen.checks["logits"] = RAN if False in has_images else skipped(why)
+    if not all(forced.values()):
+        seen.checks["logits"] = skipped("the server left positions out of a prompt's logprobs")
     if any(manifest.prompts[index].pictures for index in replies):
-        is_seen = any(manifest.prompts[it.sequence.prompt].pictures for it in observed)
-        checks["images"] = RAN if is_seen else skipped(_OTHER_PIXELS)
+        seen.checks["images"] = RAN if True in has_images else skipped(_OTHER_PIXELS)
+    read = {n: max(len(hidden[n]), len(rescored.get(n, ()))) for n in to_text}
+    asked = [index for index in replies if not manifest.prompts[index].pictures]
+    if asked or not seen.withheld:
+        seen.checks["answers"] = _answers_check(asked, to_text, read, unscored)
 
 
 def _recorded_states(folder: Path, manifest: Manifest) -> dict[int, Rows]:
     batches = [[manifest.sequences[index] for index in batch] for batch in manifest.batches]
     pictured = [] if "images" in manifest.skipped else manifest.picture_sequences
-    return hidden_states(folder, [*batches, *([it] for it in pictured)])
+    return hidden_states(folder, [*batches, *([sequence] for sequence in pictured)])
 
 
-def _forced(
-    server: Server,
-    manifest: Manifest,
-    hidden: dict[int, Rows],
-    method: str,
-    on_progress: OnProgress,
-) -> list[Observed]:
-    """The reference's own sequences, as far as the server's context goes."""
+def _prompt_steps(
+    server: Server, sequences: list[Sequence], method: str, stage: str, on_progress: OnProgress
+) -> dict[int, list[Step]]:
+    """By prompt, the server's logprobs for the scored tokens, as far as its context goes.
+
+    A sequence that it refused, or gave only a part of, has none.
+    """
     most = min(_MOST_TOKENS, (server.context or _MOST_TOKENS) - 1)
-    sequences = [it for it in manifest.sequences if it.first_scored < min(most, len(it.token_ids))]
+    asked = [one for one in sequences if one.first_scored < min(most, len(one.token_ids))]
 
-    async def ask(sequence: Sequence) -> Observed:
-        ids = sequence.token_ids[:most]
+    async def ask(sequence: Sequence) -> tuple[int, list[Step]]:
         try:
-            steps = await server.score(ids, method)
-        except (RefusedError, ServerFailedError) as error:
-            if not NOT_FINITE.search(str(error).removeprefix(server.url)):
-                raise
-            steps = [Step(it, {it: math.nan}) for it in ids]
-        scored = steps[sequence.first_scored :] if len(steps) == len(ids) else []
-        return Observed(sequence, hidden[sequence.prompt], scored, is_its_own=False)
+            steps = await server.score(sequence.token_ids[:most], method)
+        except RefusedError:
+            steps = []
+        return sequence.prompt, steps[sequence.first_scored :]
 
-    stage = f"scoring, in {len(sequences)} requests"
-    observed = server.each(ask, sequences, lambda done: on_progress(stage, done)).values()
-    if not all(it.steps and all(step.top for step in it.steps) for it in observed):
-        raise UnmeasurableError("the server left positions out of a prompt's logprobs")
-    return list(observed)
+    stage = f"{stage}, in {len(asked)} requests"
+    return dict(server.each(ask, asked, lambda done: on_progress(stage, done)).values())
 
 
-def _followed(
-    replies: dict[int, Reply], matched: dict[int, list[int]], words: Vocabulary, follow: Follow
-) -> list[Observed]:
-    """The server's own answers, up to the first token that can't be told."""
-    sequences, steps = [], {}
-    for index, prompt_ids in matched.items():
-        known = itertools.takewhile(
-            lambda it: len(it.top) > 1 and words.id_of(it.token) is not None, replies[index].steps
-        )
-        if said := list(known):
-            ids, steps[index] = prompt_ids + [words.id_of(it.token) or 0 for it in said], said
-            start = len(prompt_ids)
-            sequences += [Sequence(prompt=index, token_ids=ids, first_scored=start, is_answer=True)]
-    hidden = follow(sequences) if sequences else {}
-    return [Observed(it, hidden[it.prompt], steps[it.prompt], is_its_own=True) for it in sequences]
+def _shared_states(
+    answers: dict[int, OwnAnswer], manifest: Manifest, recorded: dict[int, Rows]
+) -> dict[int, Rows]:
+    """The recorded states that hold for each answer: to where it leaves the reference's."""
+    found = dict.fromkeys(answers, np.empty((0, 0), np.float32))
+    for theirs in (*manifest.sequences, *manifest.picture_sequences):
+        if theirs.prompt in answers and theirs.prompt in recorded:
+            ours = answers[theirs.prompt].sequence
+            length = min(len(ours.token_ids), len(theirs.token_ids))
+            differing = (n for n in range(length) if ours.token_ids[n] != theirs.token_ids[n])
+            # A state predicts the token after it, so it holds for the first that differs too.
+            end = min(next(differing, length) + 1, length)
+            if theirs.first_scored <= ours.first_scored < end:
+                rows = slice(ours.first_scored - theirs.first_scored, end - theirs.first_scored)
+                found[theirs.prompt] = recorded[theirs.prompt][rows]
+    return found
 
 
-def _while_shared(
-    sequence: Sequence, hidden: Rows, reply: Reply, words: Vocabulary
-) -> Iterator[Observed]:
-    """Up to the first token at which the server's answer leaves the reference's, and with it."""
-    steps: list[Step] = []
-    if fits(reply, sequence.token_ids[: sequence.first_scored]):
-        said = sequence.token_ids[sequence.first_scored :]
-        for step, token in zip(reply.steps, said, strict=False):
-            steps += [step] * (len(step.top) > 1)
-            if len(step.top) < 2 or words.id_of(step.token) != token:
-                break
-    if steps:
-        yield Observed(sequence, hidden, steps, is_its_own=True)
+def _score_answers(
+    server: Server,
+    recording: Recording,
+    scorer: AnswerScorer,
+    answers: dict[int, OwnAnswer],
+    hidden: dict[int, Rows],
+    rescored: dict[int, list[Step]],
+) -> None:
+    scored = server.seen.scored_answers
+    scored += [scorer.by_server(answers[n], steps) for n, steps in rescored.items() if steps]
+    if read := [index for index in answers if len(hidden[index])]:
+        states = np.concatenate([hidden[index] for index in read])
+        rows = logprobs(recording.folder, states, recording.manifest.head_finish)
+        scored += [
+            scorer.by_reference(answers[index], len(hidden[index]), rows, rescored.get(index, []))
+            for index in read
+        ]
+
+
+def _answers_check(
+    asked: list[int], answers: dict[int, OwnAnswer], read: dict[int, int], unscored: str
+) -> CheckResult:
+    """It ran only if every greedy answer was scored to its end. `read` is how far each was."""
+    if not asked:
+        return not_applicable("no prompt is answered")
+    if missed := [index for index in asked if index not in answers]:
+        why = "the tokens of their prompts are not known"
+    elif missed := [index for index in asked if not answers[index].is_whole]:
+        why = "the server's parsers changed their text, and it does not give all of their tokens"
+    else:
+        missed, why = [n for n in asked if read[n] < len(answers[n].token_ids)], unscored
+    count = f"{len(missed)} of the server's {len(asked)} answers"
+    return skipped(f"{count} were not scored to their end: {why}") if missed else RAN
