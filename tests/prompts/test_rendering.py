@@ -29,6 +29,7 @@ ROWS = [
     {"messages": [USER]},
     {"messages": [USER], "system": "Be brief.", "chat_template_kwargs": {"mood": "glad"}},
     {"messages": [USER | {"name": "ann"}, {"role": "developer", "content": "Be brief."}, USER]},
+    {"messages": [{"role": "developer", "content": "Be brief."}, USER]},
     {"messages": [USER, {"role": "assistant", "content": "No", "thinking": "Hm"}, USER]},
     {"messages": [USER, CALLING, RESULT], "tools": [TOOL]},
 ]

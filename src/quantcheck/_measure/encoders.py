@@ -35,7 +35,7 @@ def load_encoder(tokenizer: Any, folder: Path, flags: EngineFlags, *, in_vllm: b
 
 def _from_vllm(tokenizer: Any, folder: Path, flags: EngineFlags, mode: str) -> Encoder:
     # vLLM logs to the standard output, where a report may be due.
-    with redirect_stdout(sys.stderr), explained("it does not start", UnmeasurableError):
+    with redirect_stdout(sys.stderr), explained("its renderer does not start", UnmeasurableError):
         from quantcheck._engines.vllm_engine.renderer import VllmEncoder
 
         return VllmEncoder(tokenizer, folder, flags, mode)

@@ -18,6 +18,7 @@ from quantcheck._measure.session import Session
 from quantcheck._measure.speculation import measure_speculation
 from quantcheck._prompts.encode import load_tokenizer, require_room
 from quantcheck._prompts.encoder import Encoder
+from quantcheck._prompts.jinja_encoder import JinjaEncoder
 from quantcheck._prompts.templates import tokenizer_folder
 from quantcheck._recording.manifest import Manifest
 from quantcheck._recording.store import read_manifest, seal
@@ -54,6 +55,8 @@ class Starter:
         engine = _start_engine(self._job, launch, self.tokenizer)
         session = Session(engine, launch, self.tokenizer, self._send)
         session.encoder = self.encoder
+        if isinstance(self.encoder, JinjaEncoder) and (why := self.encoder.why_not_vllm):
+            session.info.notices.append(f"Chats were not rendered by vLLM: {why}.")
         if folder := self._job.reference_folder:
             flags = self._job.flags.for_reference()
             session.reference_renderings = Renderings(folder, flags, in_vllm=self._in_vllm)

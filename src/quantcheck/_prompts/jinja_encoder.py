@@ -33,7 +33,8 @@ class JinjaEncoder(Encoder):
         self._processors = processor_template(tokenizer_folder(folder, flags))
         # What vLLM uses in place of a template of the model's, if anything.
         self.vllm_renderer = vllm_renderer(folder, flags, tokenizer)
-        self.why_not_vllm = "it is not installed"
+        # Why vLLM's own renderer could not be used, if it was tried.
+        self.why_not_vllm: str | None = None
 
     @property
     def has_template(self) -> bool:
@@ -44,7 +45,8 @@ class JinjaEncoder(Encoder):
         if self.vllm_renderer:
             raise UnmeasurableError(
                 f"vLLM renders this model's chats with {self.vllm_renderer}, and "
-                f"{self.why_not_vllm}. Without it, only --prompts of text or token_ids can be run"
+                f"{self.why_not_vllm or 'it is not installed'}. Without it, only --prompts of "
+                "text or token_ids can be run"
             )
         return not self.has_template
 
@@ -80,10 +82,9 @@ def rendered(
     format = flags.extra_value("--chat-template-content-format") or "auto"
     as_parts = bool(prompt.pictures) or format == "openai"
     as_parts = as_parts or (format == "auto" and _takes_parts(template))
-    messages = prompt.messages or []
+    conversation = [_prepared(message, as_parts) for message in prompt.messages or ()]
     if '"developer"' not in template and "'developer'" not in template:
-        messages = _without_developer(messages)
-    conversation = [_prepared(message, as_parts) for message in messages]
+        conversation = _without_developer(conversation)
     tools = [_tool(tool["function"]) for tool in prompt.tools or ()] or None
     kwargs = flags.extra_object("--default-chat-template-kwargs")
     for name, value in (prompt.chat_template_kwargs or {}).items():
@@ -157,5 +158,7 @@ def _without_developer(messages: list[_Message]) -> list[_Message]:
     if all(message["role"] != "developer" for message in messages):
         return messages
     rest = [message for message in messages if message["role"] not in ("system", "developer")]
+    if rest == messages[1:]:
+        return [messages[0] | {"role": "system"}, *rest]
     texts = [message_text(message) for message in messages if message not in rest]
     return [{"role": "system", "content": "\n\n".join(filter(None, texts))}, *rest]
