@@ -250,7 +250,7 @@ def test_thorough_ranks_first_the_layer_whose_error_costs_most(
     assert_no_defect(report)
     effects = [layer["kl_effect"] for layer in report["layers"]]
     assert min(effects[1:3]) > 5 * max(abs(effects[0]), abs(effects[3]))
-    assert finding(report, "loss-sources")["evidence"]["layers"] == [effects.index(max(effects))]
+    assert report["loss_sources"]["evidence"]["layers"] == [effects.index(max(effects))]
 
 
 @pytest.mark.parametrize("sabotage", ["hidden", "rows"])

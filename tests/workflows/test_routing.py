@@ -4,7 +4,7 @@ import pytest
 
 from zoo import tiny
 
-BIAS = "model.layers.1.mlp.gate.e_score_correction_bias"
+BIAS = "model.layers.3.mlp.gate.e_score_correction_bias"
 
 
 @pytest.mark.parametrize("engine", ["vllm", "transformers"])
@@ -22,6 +22,6 @@ def test_a_routers_bias_moves_the_agreement_though_its_logits_are_the_same(
         report = request.getfixturevalue("run")(other, *tiny.ANY_LOSS, reference=reference)
     else:
         report = request.getfixturevalue("compare_here")(reference, other)
-    layer = report["layers"][1]
+    layer = report["layers"][3]
     assert layer["routing_agreement"] == 0.5, report["stdout"]
     assert layer["unreached_experts"] == list(range(2, 8))

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from quantcheck import _thresholds as thresholds
@@ -62,7 +62,10 @@ _FAULTS = {
 }
 
 
-def condition_problems(contrasts: _Contrasts) -> Iterator[Problem]:
+def condition_problems(
+    contrasts: _Contrasts, shown: Callable[[str], str] = str
+) -> Iterator[Problem]:
+    """`shown` gives an answer's text as it may be quoted."""
     # What it shows without any condition is the model's, and is judged with its answers.
     usual = {code for them in contrasts.values() for it in them for code in _signs(it.plain)}
     failed: set[str] = set()
@@ -78,7 +81,7 @@ def condition_problems(contrasts: _Contrasts) -> Iterator[Problem]:
         is_the_rule = sum(is_off) >= thresholds.CONDITION_SHARE * len(them) > 0
         if not (is_the_rule or any(off and new for off, new in zip(is_off, signs, strict=True))):
             continue
-        kl, sample = _typical(them), them[is_off.index(True)].tested.text
+        kl, sample = _typical(them), shown(them[is_off.index(True)].tested.text)
         size = "" if math.isnan(kl) else f" The typical KL between the two is {kl:.3g}."
         failed |= {name} if is_the_rule else set()
         yield Problem(
