@@ -14,6 +14,8 @@ from vllm.v1.engine.llm_engine import LLMEngine
 
 from quantcheck._capture import rpc
 from quantcheck._checkpoint.dtypes import serving_dtype
+from quantcheck._checkpoint.files import text_config
+from quantcheck._checkpoint.function import FUNCTION_SETTINGS
 from quantcheck._engines.interface import (
     TOP_LOG_PROBABILITIES,
     Completion,
@@ -64,6 +66,9 @@ class VllmEngine:
             settings["kv_cache_dtype"] = "float16" if half else "bfloat16"
         self.core = LLMEngine.from_engine_args(EngineArgs(**settings))
         self._batches = itertools.count()
+        # A recording stores the model's settings, and a flag may have put a secret among them.
+        overrides = launch.flags.extra_object("--hf-overrides")
+        self._private = {*overrides, *text_config(overrides)} - {*FUNCTION_SETTINGS}
         self._pictures = PictureFeed(self.core, launch)
         prepared = self.core.collective_rpc("quantcheck_prepare", args=(emulated_cache,))
         self._implementation, self._cache_dtype, _ = prepared[0]
@@ -71,6 +76,7 @@ class VllmEngine:
 
     def info(self) -> EngineInfo:
         config = self.core.vllm_config
+        settings = plain_settings(config.model_config.hf_text_config)
         return EngineInfo(
             name="vllm",
             version=vllm.__version__,
@@ -82,7 +88,7 @@ class VllmEngine:
             kv_cache_dtype=self._cache_dtype,
             notices=self._notices,
             draft_tokens=getattr(config.speculative_config, "num_speculative_tokens", 0),
-            settings=plain_settings(config.model_config.hf_text_config),
+            settings={key: value for key, value in settings.items() if key not in self._private},
         )
 
     def run(self, requests: list[Request], on_step: Callable[[float], None]) -> list[Completion]:
