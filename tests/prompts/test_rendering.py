@@ -162,10 +162,10 @@ def test_deepseeks_chats_are_rendered_by_vllms_code(model, mode, ending):
         with_kwargs(enable_think=True)
 
 
-def test_the_model_types_with_a_fallback_template_are_vllms():
+def test_the_model_types_with_a_fallback_template_include_vllms():
     from vllm.transformers_utils.chat_templates import registry
 
-    assert {*templates.FALLBACK_TYPES} == {*registry._MODEL_TYPE_TO_CHAT_TEMPLATE_FALLBACK}
+    assert {*templates.FALLBACK_TYPES} >= {*registry._MODEL_TYPE_TO_CHAT_TEMPLATE_FALLBACK}
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """Conversations and tools, from the ShareGPT and OpenAI layouts into OpenAI's."""
 
-import copy
 import itertools
 import json
 import math
@@ -83,14 +82,6 @@ def parse_tools(value: Any, origin: str) -> list[dict[str, Any]]:
     if not isinstance(value, list):
         raise QuantcheckError(f"{origin}: tools must be a list of function definitions.")
     return [{"type": "function", "function": _function(it, "tool", origin)} for it in value]
-
-
-def for_template(message: dict[str, Any]) -> dict[str, Any]:
-    """Templates take a call's arguments as an object, where a server takes JSON text."""
-    message = copy.deepcopy(message)
-    for call in message.get("tool_calls", ()):
-        call["function"]["arguments"] = json.loads(call["function"]["arguments"])
-    return message
 
 
 def _message(given: dict[Any, Any], origin: str, folders: Folders) -> dict[str, Any]:

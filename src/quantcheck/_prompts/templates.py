@@ -10,13 +10,13 @@ from quantcheck._errors import QuantcheckError, trying_to
 from quantcheck._options.flags import EngineFlags
 
 # How the class names start of the models whose chats vLLM renders with code of its own.
-_RENDERED_BY_CODE = ("DeepseekV32", "DeepseekV4", "Inkling", "KimiK3", "MoonshotKimia")
+_RENDERED_BY_CODE = ("DeepseekV32", "DeepseekV4", "HYV4VL", "Inkling", "KimiK3", "MoonshotKimia")
 _JINJA_MODES = (None, "auto", "hf", "slow")
 # The model types for which vLLM has a template, if the checkpoint has none.
 FALLBACK_TYPES = (
     *("blip-2", "clip", "colpali", "deepseek_ocr", "deepseek_ocr2", "deepseek_vl_v2", "minicpmv"),
     *("minicpmv4_6", "minicpmv4_7", "paligemma", "siglip", "siglip2"),
-    *("unlimited-ocr", "unlimited_ocr"),
+    *("unlimited-ocr", "unlimited_ocr", "minicpm_ocr", "openvla", "shieldgemma2"),
 )
 _MISTRAL_FILES = ("tekken.json", "tokenizer.model.v*")
 
