@@ -25,6 +25,7 @@ REPEATS = 20
 _RECIPES = {"w8a8": "W8A8", "w4a16": "int4"}
 _NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3}
 _CONDITIONS = ("prefix-cache", "load", "decode", "long-prompt")
+_NOT_NOISE = ("long-prompt", "answers")
 
 
 def kept(name, make, *arguments):
@@ -131,7 +132,7 @@ def _figures(report):
 
 def _noise(*reports):
     rows = (it for report in reports for it in report["server"]["conditions"])
-    return f"{max(it['kl'] or 0 for it in rows if it['name'] != 'long-prompt'):.2g}"
+    return f"{max(it['kl'] or 0 for it in rows if it['name'] not in _NOT_NOISE):.2g}"
 
 
 def write(llama_folder):

@@ -18,12 +18,12 @@ def server():
     """Starts a server whose `answer(request)` gives a status, and JSON or pieces of bytes."""
     servers = []
 
-    def start(answer, model="model"):
+    def start(answer, model="model", statuses=None):
         numbers = itertools.count()
 
         class Handler(BaseHTTPRequestHandler):
             def do_GET(self):
-                self.reply(200, {"data": [{"id": model}]})
+                self.reply((statuses or {}).get(self.path, 200), {"data": [{"id": model}]})
 
             def do_POST(self):
                 body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))

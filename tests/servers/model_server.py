@@ -49,9 +49,12 @@ class ModelServer:
     chat_model: Callable[[int], torch.nn.Module] | None = None
     # Its choice from the logits, by the same number. None ends the answer with no stop token.
     choose: Callable[[torch.Tensor, int], int | None] = lambda logits, _: int(logits.argmax())
+    refuses: str | None = None
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
     def __call__(self, request):
+        if self.refuses in request:
+            return 200, {"error": {"code": 400, "message": f"Unsupported: {self.refuses}"}}
         with self._lock, torch.inference_mode():
             return self._reply(request)
 

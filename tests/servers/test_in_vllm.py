@@ -7,6 +7,7 @@ import httpx
 import pytest
 
 import quantcheck
+from quantcheck._schema.codes import SERVING_CHECKS
 from zoo import servers, serving_faults, short, store, warm
 
 pytestmark = pytest.mark.long
@@ -72,7 +73,7 @@ def test_the_estimate_is_near_exact_kl_and_every_serving_check_runs(recording, u
     assert logits.entropy_quantized == pytest.approx(exact["entropy_quantized"], rel=0.1)
     assert (facts["scoring"], facts["root"]) == ("prompt_logprobs", str(small["w8a8"].resolve()))
     assert report.run.version == facts["version"] != ""
-    for name in ("prompt", "prefix-cache", "later-turn", "load", "decode", "long-prompt"):
+    for name in ("prompt", "answers", *SERVING_CHECKS):
         assert statuses(report)[name] == "ran"
     assert "estimated" in str(report)
     assert KEY not in json.dumps(report.to_dict())

@@ -71,6 +71,13 @@ def test_a_server_that_goes_away_crashed_only_if_it_held_a_request(
     assert outcome(smoke(server(answer), prompts=FEW)) == expected
 
 
+@pytest.mark.parametrize("status", [500, 502])
+def test_a_route_that_runs_no_model_is_not_held_against_it(server, status):
+    for path, verdict in (("/version", "pass"), ("/v1/models", "inconclusive")):
+        url = server(lambda _: text(PROSE), statuses={path: status})
+        assert outcome(smoke(url, prompts=FEW)) == (verdict, [])
+
+
 def test_a_broken_chat_route_does_not_pass_for_a_base_model(server):
     url = server(lambda request: (500, {}) if "messages" in request else text(PROSE))
     assert outcome(smoke(url, prompts=FEW)) == ("fail", ["engine-crash"])

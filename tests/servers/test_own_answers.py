@@ -162,6 +162,28 @@ def test_answers_that_stop_after_2_tokens_fail(compare, reference, settings):
     assert ("stops-early", "fail") in [(f.code, f.severity) for f in report.findings], report
 
 
+def test_a_server_that_can_only_sample_is_not_held_to_greedy_choices(compare):
+    def sample(logits, count):
+        draw = torch.Generator().manual_seed(count)
+        return int(torch.multinomial(logits.softmax(-1), 1, generator=draw))
+
+    assert outcome(compare(choose=sample, refuses="temperature")) == ("pass", [])
+    assert outcome(compare("recording", choose=sample)) == ("fail", ["answers-diverge"])
+
+
+@pytest.mark.parametrize("is_cut", [False, True])
+def test_an_answer_with_parsed_reasoning_is_scored_by_its_tokens(compare, is_cut):
+    def parse(reply):
+        if message := reply["choices"][0].get("message"):
+            said = message["content"]
+            message.update(reasoning=said[:9], content=said[9 : 12 if is_cut else None])
+            reply["choices"][0]["finish_reason"] = "stop"
+        return reply
+
+    report = compare("recording", change=parse)
+    assert status(report, "answers") == ("skipped" if is_cut else "ran"), report
+
+
 def test_a_budget_holds_for_generated_tokens_too(compare, served):
     other = with_noise(served[1], LOSSY / 4, seed=2)
     report = compare(chat_model=lambda _: other, options={"max_kl": 0.005})

@@ -5,6 +5,7 @@ import uuid
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import as_completed
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -128,7 +129,14 @@ class Server:
         return self.one(tried)
 
     def glance(self, path: str, *, at_root: bool = False) -> Any:
-        return self.trial(self.get, path, None, at_root)
+        """A GET that the run can do without: the reply's JSON, or None."""
+
+        async def get() -> Any:
+            with suppress(RefusedError, ServerFailedError, UnmeasurableError):
+                return await self.get(path, None, at_root)
+            return None
+
+        return self.one(get)
 
     async def complete(self, prompt: Prompt, *, top: bool = True, **optional: Any) -> Reply:
         """Greedily, unless `optional` says otherwise. A field that it refuses is left out."""

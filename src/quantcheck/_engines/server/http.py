@@ -93,7 +93,8 @@ class Connection:
         url = (self.url.removesuffix("/v1") if at_root else self.url) + path
         try:
             with anyio.fail_after(self._timeout):
-                response = await self._with_retries(url, body)
+                # What lies outside the API may be no route of a gateway's, however long it waits.
+                response = await (self._exchange if at_root else self._with_retries)(url, body)
         except TimeoutError:
             raise UnmeasurableError(
                 f"{self.url} gave no answer in {self._timeout:g} seconds"
@@ -110,7 +111,8 @@ class Connection:
         if status >= 400 and body and _says_not_finite(response.text, body):
             raise NotFiniteError(said)
         if status == 500:
-            raise ServerFailedError(said)
+            # A request with no body runs no model.
+            raise ServerFailedError(said) if body else UnmeasurableError(f"{url} answered {said}")
         if status >= 400:
             raise RefusedError(f"{url} answered {said}", status, response.text)
         if status >= 300:

@@ -7,7 +7,7 @@ from quantcheck._engines.server.logprobs import Step
 from quantcheck._engines.server.replies import Reply
 from quantcheck._measure.serving.vocabulary import REPLACEMENT, Vocabulary
 from quantcheck._metrics.text import visible
-from quantcheck._prompts.markers import unmarked
+from quantcheck._prompts.markers import CALL, END_THINK, unmarked
 from quantcheck._recording.manifest import Sequence
 
 # The token limit may cut a character in two, which leaves this many of its bytes unknown.
@@ -35,36 +35,29 @@ def own_answer(
     reply: Reply, prompt_ids: list[int], limit: int, stop_ids: list[int], vocabulary: Vocabulary
 ) -> OwnAnswer:
     """The text is what a user gets, so tokens that don't spell it are not believed."""
-    answer, text = reply.answer, unmarked(reply.answer.text)
+    answer = reply.answer
     said = list(takewhile(vocabulary.has, answer.token_ids))
-    said = said or _identified(reply.steps, text, answer.stopped, vocabulary)
-    spelled, wanted = (
-        visible(unmarked(words)).replace(REPLACEMENT, "")
-        for words in (vocabulary.decode(said, skip_special_tokens=True), text)
-    )
+    said = said or _identified(reply.steps, unmarked(answer.text), answer.stopped, vocabulary)
+    spelled = _letters(vocabulary.decode(said, skip_special_tokens=True))
     token_ids, is_whole = said, True
+    is_early = answer.stopped and max(len(said), len(answer.token_ids)) < limit
     if reply.is_parsed:
-        # Its text is not as the model wrote it, so only the count shows that none is missing.
-        count = len(answer.token_ids)
-        hides_reasoning = max(len(said), len(reply.steps)) + 1 < count
-        token_ids = [] if hides_reasoning else said
-        is_whole = len(token_ids) + (1 if answer.stopped else _CUT_CHARACTER) >= count > 0
+        token_ids, is_whole = _of_parsed(reply, said, spelled)
     # A parser may have taken a header off its start, but nothing off its end.
-    elif not spelled.endswith(wanted):
+    elif not spelled.endswith(_letters(answer.text)):
         intact, _, rest = answer.text.partition(REPLACEMENT)
         token_ids = vocabulary.encode(intact, add_special_tokens=False)
         # Nothing says which bytes were broken, but the limit may cut the last character in two.
         is_whole = not rest.strip(REPLACEMENT)
+        # Encoded again, an answer that reached the limit may come out a little shorter.
+        is_early = 2 * len(token_ids) < limit or (is_early and bool(answer.token_ids))
     steps = []
     for step, token_id, its_own in zip(reply.steps, token_ids, said, strict=False):
         if token_id != its_own or not (step.listed and step.top):
             break
         steps.append(step.identified(token_id))
-    # Encoded again, an answer that reached the limit may come out a little shorter.
-    is_early = answer.stopped and max(len(token_ids), len(answer.token_ids)) < limit
-    is_early |= 2 * len(token_ids) < limit and token_ids != said
     has_stop = bool(is_early and is_whole and stop_ids)
-    if has_stop and (not token_ids or vocabulary.decode(token_ids[-1:], skip_special_tokens=True)):
+    if has_stop and not (token_ids and _is_stop(token_ids[-1], stop_ids, vocabulary)):
         token_ids = [*token_ids, stop_ids[0]]
     sequence = Sequence(
         prompt=answer.prompt,
@@ -72,7 +65,30 @@ def own_answer(
         first_scored=len(prompt_ids),
         is_answer=True,
     )
-    return OwnAnswer(sequence, steps[:limit], has_stop, is_whole)
+    return OwnAnswer(sequence, steps[:limit], has_stop and len(token_ids) <= limit, is_whole)
+
+
+def _of_parsed(reply: Reply, said: list[int], spelled: str) -> tuple[list[int], bool]:
+    """The tokens of an answer whose text is not as the model wrote it, and if they are all."""
+    answer, count = reply.answer, len(reply.answer.token_ids)
+    if max(len(said), len(reply.steps)) + 1 < count:
+        # Its reasoning is hidden, and no token can be scored without that.
+        return [], False
+    if not answer.stopped:
+        return said, len(said) + _CUT_CHARACTER >= count > 0
+    # A tool call is written anew. What follows the reasoning is not.
+    ending = "" if CALL in answer.text else answer.text.rpartition(END_THINK)[2]
+    return said, len(said) + 1 >= count > 0 and spelled.endswith(_letters(ending))
+
+
+def _letters(text: str) -> str:
+    """What a server's parsers and its decoding leave of a text."""
+    return visible(unmarked(text)).replace(REPLACEMENT, "")
+
+
+def _is_stop(token_id: int, stop_ids: list[int], vocabulary: Vocabulary) -> bool:
+    """A server may be told to stop on any special token."""
+    return token_id in stop_ids or not vocabulary.decode([token_id], skip_special_tokens=True)
 
 
 def _identified(steps: list[Step], text: str, stopped: bool, vocabulary: Vocabulary) -> list[int]:
