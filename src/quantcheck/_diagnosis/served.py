@@ -53,10 +53,7 @@ def read(evidence: Evidence, served: Served) -> Assessment:
         # Validation turns NaN into null, and a copy is not validated.
         logits = Logits.model_validate(logits.model_dump() | estimated | decoding)
     shown = partial(without_key, key=served.api_key.get_secret_value())
-    diverging = [
-        replace(problem, message=shown(problem.message))
-        for problem in conditions.condition_problems(served.contrasts)
-    ]
+    diverging = list(conditions.condition_problems(served.contrasts, shown))
     # A fault under load or in decoding is in every answer, and is already named.
     if not any(problem.spoils_answers and problem.severity == "fail" for problem in diverging):
         diverging += own_answers.divergence_problems(served, logits)
