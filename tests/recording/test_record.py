@@ -30,6 +30,8 @@ VERSION_2 = Path(__file__).with_name("version-2.tar.xz")
 VERSION_3 = Path(__file__).with_name("version-3.tar.xz")
 # And for format 4: a projection so wide that its bands' answers are kept for some outputs only.
 VERSION_4 = Path(__file__).with_name("version-4.tar.xz")
+# And for format 5: chat templates, one of them in a subfolder.
+VERSION_5 = Path(__file__).with_name("version-5.tar.xz")
 HERE = {"engine": "transformers", "progress": False}
 
 
@@ -158,6 +160,17 @@ def test_a_recording_of_format_4_still_stands_in(engine_here, changed, tmp_path)
     assert (found["location"]["module"], found["evidence"]["blame"]) == (module, "weights")
 
 
+def test_a_recording_of_format_5_still_stands_in(engine_here, tmp_path):
+    with tarfile.open(VERSION_5) as archive:
+        archive.extractall(tmp_path, filter="data")
+    recording, model = tmp_path / "recording", tmp_path / "model"
+    healthy, manifest = quantcheck.compare(recording, model, **HERE), read_manifest(recording)
+    assert (healthy.verdict, manifest.format_version) == ("pass", 5), healthy
+    (recording / "reference/additional_chat_templates/rag.jinja").write_text("")
+    with pytest.raises(quantcheck.QuantcheckError, match=r"rag\.jinja does not match"):
+        quantcheck.lint(model, reference=recording)
+
+
 def test_a_sample_of_the_outputs_finds_a_dead_group_in_a_rotated_model(
     compare_here, tiny_model, tiny_quantized, changed, monkeypatch, tmp_path
 ):
@@ -248,6 +261,24 @@ def test_out_never_costs_the_user_a_file(command, stored, monkeypatch, out, more
     code, printed = command("record", MODEL, "--out", out, *more)
     assert (code, said in printed) == (2, True), printed
     assert sorted(stored.parent.rglob("*")) == before
+
+
+@pytest.mark.parametrize("name", ["reference/notes.txt", "reference/drafts/a.md"])
+@pytest.mark.parametrize("is_damaged", [False, True])
+def test_a_file_put_deep_into_a_recording_is_not_replaced_with_it(
+    command, stored, name, is_damaged
+):
+    (stored / name).parent.mkdir(exist_ok=True)
+    (stored / name).write_text("mine")
+    if is_damaged:
+        (stored / "recording.json").write_text("{")
+    code, printed = command("record", MODEL, "--out", stored)
+    assert (code, f"holds {'/'.join(name.split('/')[:2])}, which" in printed) == (2, True), printed
+
+
+def test_another_programs_recording_json_is_not_replaced(command, tmp_path):
+    (tmp_path / "recording.json").write_text('{"speaker": 2}')
+    assert "holds recording.json, which" in command("record", MODEL, "--out", tmp_path)[1]
 
 
 def test_a_failed_run_leaves_the_old_recording(record, stored, changed):
