@@ -37,6 +37,17 @@ def test_the_reference_runs_again_only_when_its_result_could_differ(was_cached, 
     assert not was_cached(no_cache=True)
 
 
+def test_a_named_chat_template_is_part_of_the_key_and_a_private_file_is_not(was_cached, tmp_path):
+    model = shutil.copytree(MODEL, tmp_path / "model")
+    (model / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    assert not was_cached(model)
+    (model / "token.txt").write_text("secret")
+    assert was_cached(model)
+    (model / "additional_chat_templates").mkdir()
+    (model / "additional_chat_templates/tool_use.jinja").write_text("{{ messages[-1].content }}")
+    assert not was_cached(model)
+
+
 def test_a_damaged_recording_is_made_again(was_cached, tmp_path):
     was_cached()
     (hidden,) = tmp_path.glob("cache/recordings/*/hidden-0.safetensors")

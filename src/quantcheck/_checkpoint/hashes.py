@@ -28,6 +28,14 @@ def sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def settings_hashes(folder: Path) -> dict[str, str]:
+    """The SHA-256 of each of a model's files but its weights, by name."""
+    with trying_to("read", folder):
+        return {
+            path.relative_to(folder).as_posix(): sha256(path) for path in settings_files(folder)
+        }
+
+
 class Digest:
     """Takes a file's bytes in order, and hashes it and some of its tensors."""
 
