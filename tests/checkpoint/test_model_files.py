@@ -4,6 +4,8 @@ import json
 import shutil
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from quantcheck._checkpoint.files import read_checkpoint
 from quantcheck._checkpoint.hashes import Hashes, settings_hashes
@@ -66,3 +68,14 @@ def test_an_odd_auto_map_names_nothing(tmp_path, auto_map):
     files = {"config.json": json.dumps({"auto_map": auto_map}), "tokenizer_config.json": "{"}
     write(folder := tmp_path / "model", files | {"../outside.py": ""})
     assert settings_files(folder) == {folder / name for name in files}
+
+
+PIECES = ("from ", ".", "..", "outside", "own", " import ", "(", ")", "/", "'", ".py", "\n")
+
+
+@given(st.lists(st.sampled_from(PIECES), max_size=12).map("".join))
+def test_no_source_leads_out_of_the_folder(tmp_path_factory, source):
+    folder = tmp_path_factory.mktemp("code") / "model"
+    config = json.dumps({"auto_map": {"AutoTokenizer": "own.Tokenizer"}})
+    write(folder, {"config.json": config, "own.py": f"from .{source}", "../outside.py": ""})
+    assert settings_files(folder) == {folder / "config.json", folder / "own.py"}

@@ -71,12 +71,15 @@ class Draft:
     def drop(self, names: Iterable[str]) -> None:
         self.dropped.update(names)
 
-    def replace(self, key: str, old: Iterable[str], making: Making) -> None:
-        """The new tensors go where the first old one was. A later change to `key` wins."""
+    def replace(
+        self, key: str, old: Iterable[str], making: Making, shard: Path | None = None
+    ) -> None:
+        """The new tensors go into `shard`, or the first old one's. A later change to `key` wins."""
         tensors = self.checkpoint.tensors
         held = [name for name in old if name in tensors]
         self.drop(held)
-        self._made[key] = tensors[held[0] if held else next(reversed(tensors))].file, making
+        home = shard or tensors[held[0] if held else next(reversed(tensors))].file
+        self._made[key] = home, making
 
     def write(self, target: Path, *, may_move: bool) -> None:
         """If `may_move`, the source is a folder of ours, and its unchanged files are moved."""
