@@ -139,6 +139,8 @@ def test_mistrals_chats_are_rendered_by_mistral_common(model):
         request = ChatCompletionRequest.from_openai(messages, prompt.tools)
         expected = mistrals.encode_chat_completion(request).tokens
         assert ours.encode(prompt.model_copy(update={"messages": messages})) == expected
+    raw = mistrals.instruct_tokenizer.tokenizer.encode("Rain?", bos=True, eos=False)
+    assert ours.encode(parse_row({"text": "Rain?"}, "row")) == raw
 
 
 @pytest.mark.parametrize(
@@ -215,3 +217,9 @@ def test_a_recording_that_was_encoded_the_old_way_is_no_drift(
     drifted = compare_here(recording, model({"chat_template.jinja": STRINGS}))
     (drift,) = (finding for finding in drifted["findings"] if finding["code"] == "prompt-drift")
     assert drift["evidence"]["prompts"] == [0, 1]
+
+
+def test_a_run_whose_chats_cant_be_rendered_is_inconclusive(model, quickly, short_flags):
+    report = quickly("smoke", model({"tekken.json": "{}"}), *short_flags)
+    assert report["verdict"] == "inconclusive"
+    assert "vLLM renders this model's chats with mistral_common" in json.dumps(report["checks"])

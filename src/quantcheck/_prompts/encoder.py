@@ -45,7 +45,9 @@ class Encoder(ABC):
             return prompt.token_ids
         if prompt.messages is not None and not self.is_base_model:
             return self._render(prompt, date)
-        text = prompt.text if prompt.messages is None else prompt.as_text
+        return self._encode_text(prompt.as_text if prompt.messages else prompt.text or "")
+
+    def _encode_text(self, text: str) -> list[int]:
         return list(self.tokenizer(text, verbose=False)["input_ids"])
 
     def encode_if_taken(self, prompt: Prompt, date: datetime = TEMPLATE_DATE) -> list[int] | None:

@@ -54,6 +54,10 @@ class VllmEncoder(Encoder):
         )
         return found
 
+    def _encode_text(self, text: str) -> list[int]:
+        # vLLM corrects some models' tokenizer class, and Mistral's adds its own BOS.
+        return list(self._online.renderer.tokenizer.encode(text))
+
     def _render(self, prompt: Prompt, date: datetime) -> list[int]:
         dated = {"strftime_now": date.strftime} if self._is_jinja else {}
         self._online.default_chat_template_kwargs = self._defaults | dated
