@@ -9,7 +9,7 @@ from typing import Any
 
 from quantcheck._checkpoint.dtypes import published_dtype
 from quantcheck._checkpoint.files import Checkpoint, read_checkpoint
-from quantcheck._checkpoint.hashes import glimpse
+from quantcheck._checkpoint.hashes import glimpse, settings_hashes
 from quantcheck._checkpoint.served import locate_served
 from quantcheck._diagnosis.engine import skip_reason
 from quantcheck._engines.discovery import installed_versions
@@ -141,6 +141,7 @@ def _kind(job: Job, reference: Checkpoint, bench: Bench) -> dict[str, Any]:
         "weights": glimpse(reference),
         "flags": job.flags.cache_key,
         "chat_template": given_template(job.flags),
+        "flagged_files": [settings_hashes(Path(folder)) for _, folder in job.flags.folders],
         "preset": job.preset.model_dump(),
         "prompts": [prompt.model_dump(exclude={"origin"}) for prompt in job.prompts],
         "engine": job.engine,
