@@ -9,6 +9,7 @@ from the files.
 import copy
 import gc
 import json
+import os
 import runpy
 import shutil
 import sys
@@ -69,6 +70,8 @@ def _with_model_opt(model, tokenizer, job):
 
 
 def _with_gptq_model(model, tokenizer, job):
+    # Its default leaves too few on a machine with two cores.
+    os.environ.setdefault("GPTQMODEL_CPU_WORKERS", "2")
     from gptqmodel import GPTQModel, QuantizeConfig
 
     settings = {"bits": 4, "group_size": 32, "device": "cpu", "offload_to_disk": False}

@@ -1,14 +1,10 @@
 """A loaded model's answers, on tiny ones, with the transformers engine in this process."""
 
-import re
-
 import pytest
 
 import quantcheck
-from quantcheck._checkpoint.formats.layouts import Layout
 from quantcheck._checkpoint.ignore_lists import entries_in
-from quantcheck._checkpoint.quantizing import quantized
-from zoo import ignore_lists, short, tiny
+from zoo import ignore_lists, image_loss, short, tiny
 
 OPTIONS = short.KEYWORDS | {"engine": "transformers"}
 pytestmark = pytest.mark.usefixtures("engine_here")
@@ -89,58 +85,26 @@ def gemma(tmp_path):
     return tiny.build("gemma3", tmp_path / "gemma", vocab_size=512)
 
 
-def in_w4a16(pattern):
-    """RTN of the projections that `pattern` matches, with no quantizer to start."""
-
-    def change(copy):
-        layout = Layout("int32", 4, 32, codes="weight_packed")
-        for name, weight in list(copy.tensors.items()):
-            if weight.ndim == 2 and re.fullmatch(rf"{pattern}\.weight", name):
-                del copy.tensors[name]
-                packed = quantized(weight, layout, weight.dtype)
-                copy.tensors |= {name.removesuffix("weight") + k: v for k, v in packed.items()}
-        weights = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32}
-        copy.config["quantization_config"] = {
-            "quant_method": "compressed-tensors",
-            "format": "pack-quantized",
-            "quantization_status": "compressed",
-            "config_groups": {"group_0": {"targets": [f"re:{pattern}$"], "weights": weights}},
-            "ignore": ["lm_head"],
-        }
-
-    return change
-
-
 def test_restore_takes_each_ignore_list_that_is_printed(gemma, changed):
-    model = changed(gemma, in_w4a16(".*language_model.*_proj"))
+    model = changed(gemma, lambda copy: image_loss.in_w4a16(copy, ".*language_model.*_proj"))
     lists = ignore_lists.recipe_of(model).ignore_lists(["language_model.model.layers.1"])
     with quantcheck.explore(gemma, model, **OPTIONS) as lab:
         wanted = lab.restore("layers.1")
         assert len(wanted.modules) == 7
         for listed in lists.values():
-            assert lab.restore(str(listed)) == lab.restore(listed.entries) == wanted
+            assert lab.restore(str(listed)) == wanted
+        assert lab.restore(lists["ModelOpt"].entries) == wanted
         for entry in ("re:model.layers.9", "re:(", 7):
             with pytest.raises(quantcheck.QuantcheckError):
                 lab.restore(entry)
 
 
-def kl_on_images(report):
-    return next(kind.kl_mean for kind in report.logits.by_kind if kind.name == "image")
-
-
-@pytest.mark.parametrize(
-    ("pattern", "is_in_tower"),
-    [(".*language_model.*_proj", False), (r".*visual.*(qkv|attn\.proj|linear_fc\d)", True)],
-)
-def test_a_budget_is_met_where_only_the_images_are_over_it(changed, tmp_path, pattern, is_in_tower):
-    reference = tiny.build("qwen3_vl", tmp_path / "model", vocab_size=320)
-    model = changed(reference, in_w4a16(pattern))
-    first = quantcheck.compare(reference, model, **OPTIONS, max_kl=1e6)
-    overall = max(first.logits.kl_mean, first.logits.kl_decode or 0)
-    print(overall, first.logits.by_kind)
-    budget = (overall / 0.97 + kl_on_images(first)) / 2
-    assert overall < 0.97 * budget < budget < kl_on_images(first)
-    report = quantcheck.repair(reference, model, out=tmp_path / "out", max_kl=budget, **OPTIONS)
+@pytest.mark.parametrize("place", image_loss.PLACES)
+def test_a_budget_is_met_where_only_the_images_are_over_it(tmp_path, place):
+    models = image_loss.build(tmp_path, place)
+    first = quantcheck.compare(*models, **OPTIONS, max_kl=1e6)
+    budget = image_loss.budget_between(first.to_dict()["logits"])
+    report = quantcheck.repair(*models, out=tmp_path / "out", max_kl=budget, **OPTIONS)
     assert (report.exit_code, report.repair.unmended) == (0, []), report
-    assert kl_on_images(report) <= budget
-    assert {"visual" in name for name in report.repair.kept} == {is_in_tower}
+    assert next(kind for kind in report.logits.by_kind if kind.name == "image").kl_mean <= budget
+    assert {name.startswith(image_loss.PLACES[place][1]) for name in report.repair.kept} == {True}

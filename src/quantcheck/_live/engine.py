@@ -31,7 +31,15 @@ class LiveEngine:
             log = new_log(self._logs, "explore")
             self._held.callback(scrub_log, self._job, log)
             module, is_local = "quantcheck._live.child", self._job.flags.is_on_one_machine
-            child = Child(module, [str(path)], log, path.parent, is_local, shares_cores=True)
+            child = Child(
+                module,
+                [str(path)],
+                log,
+                path.parent,
+                is_local,
+                shares_cores=True,
+                variables=self._job.flags.environment,
+            )
             self._running = self._held.enter_context(child), log
             self._reply(None, on_progress)
 

@@ -88,7 +88,7 @@ def _nearest(donor: Donor, module: str, copies: _Copies) -> Path:
 
 
 def _keep(draft: Draft, name: str, shard: Path) -> None:
-    draft.replace(name, [name], lambda: {name: _read(shard, name)})
+    draft.replace(name, [name], lambda: {name: _read(shard, name)}, shard)
 
 
 def _read(shard: Path, name: str) -> Tensor:

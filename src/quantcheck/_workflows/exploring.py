@@ -50,8 +50,10 @@ class Explorer:
             )
         settings = settle(given, [source, quantized])
         self._chosen = chosen = replace(settings.chosen, preset=settings.chosen.preset or "quick")
-        bench = set_up(chosen.engine, progress=chosen.progress, no_cache=chosen.no_cache)
         flags = settings.flags
+        bench = set_up(
+            chosen.engine, progress=chosen.progress, no_cache=chosen.no_cache, flags=flags
+        )
         self._quantized: Checkpoint = read_checkpoint(locate_served(quantized, flags))
         require_usable(flags, bench.engine, self._quantized, on_cpu=bench.on_cpu)
         self._ref = ref = LiveReference(source, bench, replace(settings, chosen=chosen))

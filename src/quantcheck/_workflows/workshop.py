@@ -97,7 +97,12 @@ class Workshop:
         self._reference: Reference | None = None
         if len(models) == 2:
             chosen = self._settings.chosen
-            bench = set_up(chosen.engine, progress=chosen.progress, no_cache=chosen.no_cache)
+            bench = set_up(
+                chosen.engine,
+                progress=chosen.progress,
+                no_cache=chosen.no_cache,
+                flags=self._settings.flags,
+            )
             self._reference = reference_of(models[0], bench, self._settings)[0]
 
     def mended(self) -> Results:
