@@ -42,6 +42,9 @@ class Vocabulary:
     def tokenizer(self) -> Any:
         return load_tokenizer(str(self._folder), trust_remote_code=self._trusts_code)
 
+    def __len__(self) -> int:
+        return len(self.tokenizer)
+
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         ids: Any = (self._quick or self.tokenizer).encode(
             text, add_special_tokens=add_special_tokens
