@@ -1,0 +1,45 @@
+"""A setting that an engine flag changed is that flag's fault, and not the checkpoint's."""
+
+from dataclasses import replace
+
+from quantcheck._options.flags import EngineFlags
+from tests.diagnosis.saved import INT8, judged
+from zoo.command import codes, skipped
+from zoo.frozen import thawed
+
+
+def served_with(pasted, **settings):
+    evidence = thawed(INT8)
+    evidence.measured.engine.settings.update(settings)
+    return judged(replace(evidence, flags=EngineFlags().followed_by(pasted)))
+
+
+def test_each_changed_setting_is_blamed_on_what_changed_it():
+    rope = {"rope_type": "linear", "factor": 4.0}
+    pasted = "--hf-overrides.rope_scaling.factor 4.0"
+    report = served_with(pasted, rope_parameters=rope, rms_norm_eps=0.5)
+    drifts = {
+        finding["evidence"]["blame"]: finding
+        for finding in report["findings"]
+        if finding["code"] == "config-drift"
+    }
+    assert list(drifts["config"]["evidence"]["settings"]) == ["rms_norm_eps"]
+    assert "rope_parameters.factor" in drifts["flags"]["evidence"]["settings"]
+    assert "--hf-overrides" in drifts["flags"]["fix"]
+    assert drifts["flags"]["repair"] is None
+
+
+def test_a_window_that_vllm_replaces_by_a_shorter_context_is_no_drift():
+    evidence = thawed(INT8)
+    evidence.manifest.engine.settings["sliding_window"] = 4096
+    assert "config-drift" in codes(judged(evidence))
+    flags = EngineFlags().followed_by("--disable-sliding-window")
+    assert "config-drift" not in codes(judged(replace(evidence, flags=flags)))
+
+
+def test_a_healthy_base_with_an_adapter_is_inconclusive():
+    report = served_with("--enable-lora --lora-modules a=adapter")
+    assert (report["verdict"], report["exit_code"]) == ("inconclusive", 2)
+    assert [check["name"] for check in skipped(report)] == ["lora"]
+    assert "no adapter" in report["stdout"].replace("\n", " ")
+    assert served_with("--enable-lora --no-enable-lora")["verdict"] == "pass"
