@@ -152,6 +152,7 @@ def test_a_quoted_command_fails_as_the_plain_flag_does(command, tiny_quantized, 
     ("overrides", "key"),
     [
         ({"rms_norm_eps": 0.5}, "rms_norm_eps"),
+        ({"rope_theta": 500.0}, "rope_theta"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"rope_scaling": {"rope_type": "linear", "factor": 4.0}}, "rope_parameters.factor"),
     ],
@@ -178,6 +179,14 @@ def test_overrides_that_the_reference_has_too_are_no_drift(lint, tiny_model, tmp
     (tmp_path / "quantcheck.toml").write_text('ref-args = "--hf-overrides.rms_norm_eps 0.5"')
     pasted = "--hf-overrides.rms_norm_eps 0.5"
     assert codes(lint(tiny_model(), reference=tiny_model(), engine_args=pasted)) == []
+
+
+def test_an_override_that_lint_has_no_rule_for_is_no_pass(lint, tiny_model):
+    report = lint(tiny_model(), engine_args="--hf-overrides.attention_chunk_size 16")
+    assert report["verdict"] == "warn"
+    assert "attention_chunk_size" in finding(report, "config-drift")["message"]
+    unchanged = "--hf-overrides.hidden_size 128 --hf-overrides.use_cache false"
+    assert codes(lint(tiny_model(), engine_args=unchanged)) == []
 
 
 def test_tensors_that_only_overrides_leave_over_blame_the_flag(lint, tiny_model):

@@ -116,6 +116,7 @@ def test_lint_writes_no_secret_from_a_command_or_from_vllms_config(command, tiny
             ["smoke", "MODEL", "--", f"HF_ENDPOINT=https://{SECRET}.invalid"],
             "HF_ENDPOINT must hold",
         ),
+        (["lint", "MODEL", "--", "--config", f"https://me:{SECRET}@x/a.yaml"], "Can't read"),
         (["smoke", "MODEL", "--", "--runner", "pooling"], "--runner pooling"),
         (["smoke", "MODEL", "--engine", "transformers", "--", "VLLM_MLA_DISABLE=1"], "needs vLLM"),
         (["compare", "MODEL", "MODEL", "--ref-args=--enable-lora"], "with --enable-lora"),

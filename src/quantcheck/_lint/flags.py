@@ -83,7 +83,7 @@ def blaming(problem: Problem, flags: EngineFlags) -> Problem:
     names = " and ".join(flags.names)
     return replace(
         problem,
-        message=f"With {names}: {problem.message}",
+        message=f"With {names}: {flags.scrubbed(problem.message)}",
         fix=f"Correct what {names} gives, or serve without it.",
         blame="flags",
         evidence=problem.evidence | {"flag": flags.names[0]},

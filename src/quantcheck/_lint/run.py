@@ -12,6 +12,7 @@ from quantcheck._errors import UnmeasurableError
 from quantcheck._lint.agreement import agreement_problems
 from quantcheck._lint.blueprint import Blueprint, from_shapes
 from quantcheck._lint.completeness import completeness_problems
+from quantcheck._lint.drift.configs import unjudged_overrides
 from quantcheck._lint.flags import blaming, flag_problems, other_weights
 from quantcheck._lint.inventory import Inventory, take_inventory
 from quantcheck._lint.llama_like import llama_like
@@ -90,6 +91,8 @@ class Lint:
             *side_part_problems(survey, job.reference, target.flags),
             *processor_problems(survey, job.reference, target.flags, checks),
         ]
+        if job.is_alone:
+            problems += unjudged_overrides(job.reference or as_stored.quantized, job.quantized)
         checks.setdefault(
             "lint-format", skipped(survey.format.unknown) if survey.format.unknown else RAN
         )

@@ -17,8 +17,9 @@ _NAME = re.compile(r"[\w.:,+*<>/|-]{0,80}")
 # A file, a Hub id or LoRA's `name=path`. A login or a query makes it neither.
 _PATH = re.compile(r"(?!.*:.*@|[A-Z\d_]+=)[^\x00-\x1f?&{}\"]*")
 _PATTERNS = {"number": _NUMBER, "name": _NAME, "path": _PATH}
+# pathlib makes one slash of the two.
 _URL = re.compile(
-    r"(?P<scheme>\b[a-z][a-z\d+.-]{0,30}://)(?P<login>\S*@)?"
+    r"(?P<scheme>\b[a-z][a-z\d+.-]{1,30}://?)(?P<login>\S*@)?"
     r"(?P<host>[^\s/?#'\"]*)(?P<path>[^\s?#'\"]*)(?P<query>[?#][^\s'\"]*)?",
     re.IGNORECASE,
 )
@@ -48,6 +49,9 @@ _NAMED_CHOICE = re.compile(
     r"VLLM_\w*(BACKEND|DTYPE|KERNELS?|LAYOUT|LEVEL|METHOD|PRECISION|QUANTIZATION)"
     r"|CUDA_(VISIBLE_DEVICES|DEVICE_ORDER)|NCCL_DEBUG|(NCCL|GLOO)_SOCKET_IFNAME"
     r"|OMP_WAIT_POLICY|PYTORCH_\w*ALLOC_CONF"
+)
+_FOLDER_VARIABLE = re.compile(
+    r"HF_(HOME|HUB_CACHE)|LD_(PRELOAD|LIBRARY_PATH)|CUDA_HOME|VLLM_CACHE_ROOT"
 )
 _CREDENTIAL = re.compile(r"(^|_)(KEY|TOKEN|SECRET|PASSWORD|PASSWD|PIN|AUTH)(_ID)?$", re.IGNORECASE)
 # A shorter secret is replaced only as a whole word, since it is also a part of other words.
@@ -81,10 +85,12 @@ class Masked:
 
     def __init__(self, argv: Iterable[str], environment: Iterable[tuple[str, str]] = ()) -> None:
         self._secrets: set[str] = set()
-        self.assignments = [
-            f"{name}={value if is_harmless_variable(name, value) else self._hidden(value)}"
-            for name, value in environment
-        ]
+        self._inherited = {
+            value
+            for name, value in os.environ.items()
+            if _CREDENTIAL.search(name) and len(value) >= _DISTINCTIVE
+        }
+        self.assignments = [f"{name}={self._variable(name, value)}" for name, value in environment]
         self.argv = argv_of(map(self._argument, arguments_of(argv)))
 
     def scrubbed(self, text: str) -> str:
@@ -92,12 +98,7 @@ class Masked:
 
         The credentials in this process's environment are left out too.
         """
-        inherited = {
-            value
-            for name, value in os.environ.items()
-            if _CREDENTIAL.search(name) and len(value) >= _DISTINCTIVE
-        }
-        forms = {form for secret in self._secrets | inherited for form in _spellings(secret)}
+        forms = {form for secret in self._secrets | self._inherited for form in _spellings(secret)}
         for form in sorted(forms, key=len, reverse=True):
             if len(form) >= _DISTINCTIVE:
                 # The dots stay, since the end of the same value may follow them.
@@ -105,6 +106,11 @@ class Masked:
             elif form in text:
                 text = re.sub(rf"(?<![\w/-]){re.escape(form)}(?![\w/-])", MASK, text)
         return masked_url(text)
+
+    def _variable(self, name: str, value: str) -> str:
+        if _FOLDER_VARIABLE.fullmatch(name):
+            return self._text(value, _PATH)
+        return value if is_harmless_variable(name, value) else self._hidden(value)
 
     def _argument(self, argument: Argument) -> Argument:
         kind, keys = argument.kind or "private", argument.key.rstrip("+").split(".")
@@ -144,7 +150,8 @@ class Masked:
         return self._hidden(value)
 
     def _text(self, text: str, harmless: re.Pattern[str] | None) -> str:
-        if "://" not in text and harmless and harmless.fullmatch(text):
+        is_suspect = "://" in text or text in self._inherited
+        if harmless and harmless.fullmatch(text) and not is_suspect:
             return text
         return self._hidden(text)
 

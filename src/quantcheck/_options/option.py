@@ -11,6 +11,7 @@ from typing import Any, ParamSpec, TypeVar
 from pydantic import TypeAdapter, ValidationError
 
 from quantcheck._errors import QuantcheckError, blaming_the_machine
+from quantcheck._options.masking import masked_url
 
 _Keywords = ParamSpec("_Keywords")
 _Given = TypeVar("_Given")
@@ -88,6 +89,7 @@ def takes(
                 with blaming_the_machine():
                     return run(group(*args, **keywords))
             except QuantcheckError as error:
+                error.args = (masked_url(str(error)),)
                 raise error.with_traceback(None) from None
 
         declared = inspect.signature(group).parameters.values()

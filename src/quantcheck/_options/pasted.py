@@ -11,7 +11,6 @@ from quantcheck._errors import QuantcheckError
 from quantcheck._files import MB, read_text, require_shallow
 from quantcheck._options.arguments import Argument, aliases, arguments_of
 from quantcheck._options.declared import Pasted
-from quantcheck._options.masking import masked_url
 from quantcheck._options.shell import command_of, refusal
 from quantcheck._options.vllm_names import known
 from quantcheck._wording import did_you_mean
@@ -141,9 +140,8 @@ def _with_its_values(argument: Argument) -> tuple[Argument, list[str]]:
 def _from_file(path: Path) -> Iterator[str]:
     import yaml
 
-    if path.suffix not in (".yaml", ".yml") or ":/" in str(path):
-        shown = masked_url(str(path).replace(":/", "://"))
-        raise QuantcheckError(f"--config {shown}: vLLM reads only a .yaml or .yml file.")
+    if path.suffix not in (".yaml", ".yml"):
+        raise QuantcheckError(f"--config {path}: vLLM reads only a .yaml or .yml file.")
     text = read_text(path, MB)
     try:
         settings = yaml.safe_load(text)

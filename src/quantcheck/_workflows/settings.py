@@ -146,6 +146,11 @@ def _flag_notices(evidence: Evidence) -> list[Problem]:
         notices.append(f"The pasted command names {shown}. QUANT was checked in its place.")
     if evidence.measured and (names := list(filter(roles.is_deployment, flags.names))):
         notices.append(f"Run without these flags of a deployment: {', '.join(names)}.")
+    if evidence.measured and (names := flags.only(roles.GENERATION).names):
+        notices.append(
+            f"Answers were sampled with quantcheck's own settings, and not with the defaults of "
+            f"{' and '.join(names)}. To try those, check the server."
+        )
     return [Problem("engine-notice", notice, "", severity="info") for notice in notices]
 
 

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from quantcheck._checkpoint.files import Checkpoint, read_json_object
+from quantcheck._checkpoint.files import Checkpoint, read_json_object, text_config
 from quantcheck._checkpoint.function import (
+    FUNCTION_SETTINGS,
     changed_settings,
     drift_advice,
     flagged_drift,
@@ -18,6 +19,7 @@ from quantcheck._lint.skeleton import load_config
 from quantcheck._options import roles
 from quantcheck._options.flags import EngineFlags
 from quantcheck._schema.problems import Problem
+from quantcheck._wording import some
 
 # Exporters write these, and they change nothing that the model computes.
 _HARMLESS = (
@@ -44,6 +46,30 @@ def config_drift(
     if flagged := {key: sides for key, sides in changed.items() if key not in own}:
         drift = flagged_drift(flagged, flags)
         yield drift if reference else replace(drift, severity="warn")
+
+
+def unjudged_overrides(baseline: Checkpoint, quantized: Checkpoint) -> Iterator[Problem]:
+    """The keys that --hf-overrides changes and lint has no rule for. A model may compute by any."""
+    judged = (*FUNCTION_SETTINGS, *_HARMLESS, "architectures", "max_position_embeddings")
+    keys = [
+        key
+        for overrides, config in (
+            (quantized.overrides, baseline.config),
+            (text_config(quantized.overrides), baseline.text_config),
+        )
+        for key, value in overrides.items()
+        if key not in judged
+        and value is not text_config(quantized.overrides)
+        and value != config.get(key)
+    ]
+    if keys:
+        yield Problem(
+            "config-drift",
+            f"--hf-overrides changes {some(dict.fromkeys(keys))}, which may change the function.",
+            "Run `quantcheck compare` with the flag, which measures it.",
+            severity="warn",
+            evidence={"flag": "--hf-overrides"},
+        )
 
 
 def context_drift(reference: Checkpoint, quantized: Checkpoint) -> Iterator[Problem]:
@@ -86,7 +112,10 @@ def _changed(
     reference: Checkpoint, quantized: Checkpoint, trust_remote_code: bool
 ) -> dict[str, dict[str, Any]]:
     """As transformers reads the two, or as they are written where it can't."""
-    if _as_written(reference) == _as_written(quantized):
+    if (_as_written(reference), reference.overrides) == (
+        _as_written(quantized),
+        quantized.overrides,
+    ):
         return {}
     try:
         loaded = (
