@@ -56,7 +56,9 @@ def compare(given: CompareOptions) -> Report:
     settings = settle(given, models)
     chosen, gate = settings.chosen, settings.gate
     release, baseline = release_at_hand(chosen), load_baseline(gate.baseline)
-    bench = set_up(chosen.engine, progress=chosen.progress, no_cache=chosen.no_cache)
+    bench = set_up(
+        chosen.engine, progress=chosen.progress, no_cache=chosen.no_cache, flags=settings.flags
+    )
     with bench.standing_by(settings.flags):
         ref, settings = reference_of(models[0], bench, settings)
         place = locate_served(models[1], settings.flags)

@@ -39,7 +39,9 @@ def record(given: RecordOptions) -> Report:
     require_replaceable(folder, is_marked=is_recording(folder))
     settings = settle(given, [source])
     chosen = settings.chosen
-    bench = set_up(chosen.engine, progress=chosen.progress, no_cache=chosen.no_cache)
+    bench = set_up(
+        chosen.engine, progress=chosen.progress, no_cache=chosen.no_cache, flags=settings.ref_flags
+    )
     ref = LiveReference(source, bench, settings)
     evidence = settings.opening(["record", source, "--out", name], name, bench.engine)
     evidence = asking(evidence, ref.prompts_source, ref.prompts, ref.preset)

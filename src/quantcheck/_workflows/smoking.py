@@ -34,7 +34,8 @@ def smoke(given: SmokeOptions) -> Report:
     settings = settle(given, [source])
     chosen, flags, gate = settings.chosen, settings.flags, settings.gate
     preset, release = preset_of(chosen), release_at_hand(chosen)
-    rows, bench = prompts_of(chosen, preset), set_up(chosen.engine, progress=chosen.progress)
+    rows = prompts_of(chosen, preset)
+    bench = set_up(chosen.engine, progress=chosen.progress, flags=flags)
     evidence = settings.opening(["smoke", source], source, bench.engine)
     evidence = asking(evidence, source_name(chosen.prompts), rows, preset)
     try:
