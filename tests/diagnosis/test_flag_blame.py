@@ -41,5 +41,5 @@ def test_a_healthy_base_with_an_adapter_is_inconclusive():
     report = served_with("--enable-lora --lora-modules a=adapter")
     assert (report["verdict"], report["exit_code"]) == ("inconclusive", 2)
     assert [check["name"] for check in skipped(report)] == ["lora"]
-    assert "no adapter" in report["stdout"].replace("\n", " ")
+    assert "no adapter" in " ".join(report["stdout"].split())
     assert served_with("--enable-lora --no-enable-lora")["verdict"] == "pass"
