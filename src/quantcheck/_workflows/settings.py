@@ -86,6 +86,8 @@ class Settings(Generic[_Options]):
         if not isinstance(values.get("prompts", ""), str | os.PathLike):
             values["prompts"] = "YOUR-PROMPTS.jsonl"
         words = spelled(values)
+        if isinstance(self.chosen, OnReference) and self.chosen.no_cache:
+            words.append("--no-cache")
         inherited = self.flags.for_reference().shown()
         if isinstance(self.chosen, OnReference) and self.ref_flags.shown() != inherited:
             words.append(f"--ref-args={shlex.join(self.ref_flags.shown())}")
