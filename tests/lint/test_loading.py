@@ -114,7 +114,9 @@ def test_drift_is_what_transformers_reads(lint, model, sound, change):
 def test_a_tokenizer_that_transformers_refuses_never_passes(lint, model, change):
     folder = model("tokenizer_config.json", change)
     loads = opens(lambda it: load_tokenizer(str(it), trust_remote_code=False), folder)
-    assert (lint(folder, headers_only=True)["exit_code"] == 0) == loads
+    # One that loads may have gained a token from its settings.
+    report = lint(folder, headers_only=True)
+    assert (report["exit_code"] == 0 or codes(report) == ["tokens-past-embedding"]) == loads
 
 
 @REUSING

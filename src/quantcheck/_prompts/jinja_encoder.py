@@ -109,7 +109,7 @@ def _takes_parts(template: str) -> bool:
     chat: Any = [{"role": "user", "content": [{"type": "text", "text": _PROBE}]}]
     tokens = {"bos_token": "", "eos_token": ""}
     try:
-        (text,), _ = render_jinja_template([chat], chat_template=template, **tokens)  # type: ignore[arg-type,misc]
+        (text,), _ = render_jinja_template([chat], chat_template=template, **tokens)
     except Exception:  # A template can raise anything.
         return False
     # One that expects a string drops the list, or prints it.
