@@ -21,6 +21,7 @@ EIGHT_RANKS = [
     ["--tensor-parallel-size=8 --enforce-eager"],
     ["-tp", 8, " --enforce-eager"],
     "$ /opt/venv/bin/vllm serve 'my models/a' -tp=8 --enforce-eager",
+    "vllm serve q4 -tp 8 --enforce-eager",
     "vllm serve -tp 8 org/model --enforce-eager",
     "uv run vllm serve --model org/model --enforce-eager -tp 8",
     "python3 -u -m vllm.entrypoints.openai.api_server --model org/model -tp 8 --enforce-eager",
@@ -63,6 +64,14 @@ REFUSED = [
     ("cd models && vllm serve x -tp 8", "more than one command"),
     ("vllm serve x; vllm serve y -tp 8", "more than one command"),
     ("vllm serve x | tee log -tp 8", "follow a `|`"),
+    ("vllm serve <model> -tp 8", "<placeholder>"),
+    ('["-tp", "8"]', "must start with `vllm serve`"),
+    ("vllm serve 'x -tp 8'", "must start with `vllm serve`"),
+    ("python -m sglang.launch_server --tp 8", "must start with `vllm serve`"),
+    ("tp8", "Write --tensor-parallel-size"),
+    ("--served-model-name x tp=8", "Write --tensor-parallel-size"),
+    ("--dtype.name half", "no dotted key"),
+    ("--no-port 80", "vLLM has no --no-port"),
     ("-tp $UNSET", r"\$UNSET is empty or not exported"),
     ("-tp $(nvidia-smi -L | wc -l)", "runs no command"),
     ('-tp "`nproc`"', "runs no command"),
@@ -104,6 +113,11 @@ def test_variables_are_kept_and_the_reference_inherits_only_placement(pasted):
     assert dict(flags.environment) == {"VLLM_USE_DEEP_GEMM": "0", "CUDA_VISIBLE_DEVICES": "2,3"}
     assert dict(flags.for_reference().environment) == {"CUDA_VISIBLE_DEVICES": "2,3"}
     assert flags.cache_key == ["VLLM_USE_DEEP_GEMM=0"]
+
+
+def test_the_words_that_a_report_shows_can_be_pasted_again():
+    flags = EngineFlags().followed_by(f"HF_TOKEN={SECRET} VLLM_MLA_DISABLE=1 vllm serve x -tp 2")
+    assert EngineFlags().followed_by(flags.shown()).shown() == flags.shown()
 
 
 def test_a_value_keeps_what_would_mean_something_outside_it():

@@ -3,7 +3,7 @@
 import re
 import tomllib
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from importlib import resources
 from typing import Any, Literal
@@ -51,16 +51,21 @@ def is_flag(word: str) -> bool:
 
 
 def arguments_of(argv: Iterable[str]) -> list[Argument]:
-    arguments: list[Argument] = []
+    groups: list[list[str]] = []
     for word in argv:
         if is_flag(word):
-            flag, equals, value = word.partition("=")
-            name, _, key = flag.partition(".")
-            arguments.append(Argument(name, key, (value,) if equals else (), bool(equals)))
+            groups.append([word])
+        elif groups:
+            groups[-1].append(word)
         else:
-            last = arguments.pop() if arguments else Argument("")
-            arguments.append(replace(last, values=(*last.values, word)))
-    return arguments
+            groups.append(["", word])
+    return [_argument(flag, values) for flag, *values in groups]
+
+
+def _argument(word: str, values: list[str]) -> Argument:
+    flag, equals, joined = word.partition("=")
+    name, _, key = flag.partition(".")
+    return Argument(name, key, (joined, *values) if equals else tuple(values), bool(equals))
 
 
 def argv_of(arguments: Iterable[Argument]) -> list[str]:

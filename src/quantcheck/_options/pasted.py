@@ -17,6 +17,8 @@ from quantcheck._wording import did_you_mean
 
 # With no value, it means the token that `hf auth login` stored.
 _VALUE_IS_OPTIONAL = "--hf-token"
+# A stray dash, a JSON list, another program, a setting, or flags inside a model's quotes.
+_NO_MODEL = re.compile(r"^[-\[{]|^python[\d.]*$|^[^/]*=|\s--?[a-z]")
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -33,12 +35,15 @@ def serve_command(pasted: Pasted) -> ServeCommand:
     command = command_of(pasted)
     arguments, model = arguments_of(command.argv), None
     if not command.has_launcher:
-        for name in command.environment:
+        # That one is a variable as well as a flag.
+        for name in sorted(command.environment.keys() - {"HF_TOKEN"}):
             _require_no_flag(name, is_suspect=not name.isupper())
     if arguments and not arguments[0].name:
         model, *stray = arguments.pop(0).values
-        _require_no_flag(model.partition("=")[0], is_suspect=False)
-        if stray or ("=" in model and "/" not in model):
+        is_alone = not (command.has_launcher or arguments or "/" in model)
+        name = model.rstrip("0123456789") if is_alone else model
+        _require_no_flag(name.partition("=")[0], is_suspect=False)
+        if stray or is_alone or _NO_MODEL.search(model):
             raise refusal(
                 "they must start with `vllm serve`, NAME=value or a flag, and name only one model"
             )
@@ -124,6 +129,10 @@ def _with_its_values(argument: Argument) -> tuple[Argument, list[str]]:
     """The flag with the values that it takes, and the words that are left over."""
     if argument.kind is None:
         return argument, []
+    if argument.key and argument.kind not in ("settings", "private"):
+        raise refusal(f"{argument.name} takes no JSON object, and so no dotted key")
+    if argument.name != argument.positive_name and argument.kind != "switch":
+        raise refusal(f"vLLM has no {argument.name}")
     if argument.kind == "switch":
         if argument.is_joined:
             raise refusal(f"{argument.name} takes no value. Give it, or leave it out")
@@ -131,8 +140,9 @@ def _with_its_values(argument: Argument) -> tuple[Argument, list[str]]:
     if not argument.values and argument.name != _VALUE_IS_OPTIONAL:
         raise refusal(f"{argument.name} needs a value")
     if argument.takes_a_list and not argument.is_joined:
-        for value in argument.values[1:]:
-            _require_no_flag(value.partition("=")[0] if "-" in value else "", is_suspect=False)
+        # A plain word, such as `seed`, may well be a value.
+        for value in filter(re.compile(r"[\w-]+(-\w+|=\d+)").fullmatch, argument.values[1:]):
+            _require_no_flag(value.partition("=")[0], is_suspect=False)
         return argument, []
     return replace(argument, values=argument.values[:1]), list(argument.values[1:])
 

@@ -25,7 +25,7 @@ _TOKEN = re.compile(
     |"(?P<double>(?:\\[\s\S]|[^"\\])*+)"
     |\\(?P<escaped>.)
     |(?P<variable>\$(?:\w+|\{[^{}]*\}))
-    |(?P<plain>[^'"])""",
+    |(?P<plain>[\w.,:/=@+-]+|[^'"])""",
     re.VERBOSE,
 )
 _IN_DOUBLE_QUOTES = re.compile(r'\\\r?\n|\\([$`"\\])|(\$(?:\w+|\{[^{}]*\})|\$\(|`)')
@@ -135,7 +135,8 @@ def _split(line: str) -> list[str]:
     has_ended = False
     for kind, text in _tokens(line):
         if kind in ("space", "end") and word is not None:
-            words, word = [*words, word], None
+            words.append(word)
+            word = None
         if kind == "end":
             # `export NAME=value &&` may come before the command.
             has_ended = not all(w in _WRAPPERS or _ASSIGNMENT.fullmatch(w) for w in words)
@@ -147,7 +148,8 @@ def _split(line: str) -> list[str]:
             value = _expanded(text, words)
             first, *rest = [value] if _ASSIGNMENT.match(word or "") else re.split(r"\s+", value)
             *whole, last = [(word or "") + first, *rest]
-            words, word = [*words, *filter(None, whole)], last or None
+            words += filter(None, whole)
+            word = last or None
         elif kind == "double":
             word = (word or "") + _unquoted(text, words)
         elif kind != "space":
@@ -167,6 +169,8 @@ def _tokens(line: str) -> Iterator[tuple[str, str]]:
         kind, position = str(token.lastgroup), token.end()
         if kind == "plain" and line.startswith(("`", "$("), token.start()):
             raise _runs_a_command()
+        if kind == "redirect" and re.search(r"<(?! */dev/null)|> *-\w", token[kind]):
+            raise refusal("they hold a <placeholder>, or a redirect that would swallow a word")
         if kind == "pipe" and re.search(r"\bvllm\s+serve\b|\s--?(tp|\w+-\w+-\w+)\b", token[kind]):
             raise refusal("some of them follow a `|`, where vLLM would not get them")
         if kind != "continuation":
