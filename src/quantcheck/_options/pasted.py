@@ -69,7 +69,9 @@ def serve_command(pasted: Pasted) -> ServeCommand:
         read.append(argument)
     named = [argument.values[0] for argument in read if argument.name == "--model"]
     flags = [argument for argument in read if argument.name not in ("--config", "--model")]
-    return ServeCommand(command.environment, model or (named or [None])[-1], flags, config_file)
+    return ServeCommand(
+        command.environment, model or next(reversed(named), None), flags, config_file
+    )
 
 
 @cache

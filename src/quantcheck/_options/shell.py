@@ -146,10 +146,10 @@ def _split(line: str) -> list[str]:
             word = os.path.expanduser(text)
         elif kind == "variable":
             value = _expanded(text, words)
-            first, *rest = [value] if _ASSIGNMENT.match(word or "") else re.split(r"\s+", value)
-            *whole, last = [(word or "") + first, *rest]
-            words += filter(None, whole)
-            word = last or None
+            parts = [value] if _ASSIGNMENT.match(word or "") else re.split(r"\s+", value)
+            parts[0] = (word or "") + parts[0]
+            words += filter(None, parts[:-1])
+            word = parts[-1] or None
         elif kind == "double":
             word = (word or "") + _unquoted(text, words)
         elif kind != "space":

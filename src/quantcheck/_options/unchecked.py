@@ -45,7 +45,7 @@ def inert(flags: EngineFlags) -> list[str]:
 
 
 def _lora_flags(flags: EngineFlags) -> list[str]:
-    adapters = [name for name in ("--lora-modules", "--default-mm-loras") if name in flags.names]
+    adapters = flags.only(("--lora-modules", "--default-mm-loras")).names
     return ["--enable-lora", *adapters] if flags.is_on("--enable-lora") else adapters
 
 
