@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from quantcheck._options.flags import EngineFlags
-from tests.diagnosis.saved import INT8, judged
-from zoo.command import codes, skipped
+from tests.diagnosis.saved import INT8, cause, judged
+from zoo.command import codes, finding, skipped
 from zoo.frozen import thawed
 
 
@@ -19,14 +19,27 @@ def test_each_changed_setting_is_blamed_on_what_changed_it():
     pasted = "--hf-overrides.rope_scaling.factor 4.0"
     report = served_with(pasted, rope_parameters=rope, rms_norm_eps=0.5)
     drifts = {
-        finding["evidence"]["blame"]: finding
-        for finding in report["findings"]
-        if finding["code"] == "config-drift"
+        found["evidence"]["blame"]: found
+        for found in report["findings"]
+        if found["code"] == "config-drift"
     }
     assert list(drifts["config"]["evidence"]["settings"]) == ["rms_norm_eps"]
     assert "rope_parameters.factor" in drifts["flags"]["evidence"]["settings"]
     assert "--hf-overrides" in drifts["flags"]["fix"]
     assert drifts["flags"]["repair"] is None
+
+
+def test_norms_that_a_changed_epsilon_shrinks_are_not_blamed_on_their_weights():
+    evidence = thawed(INT8)
+    evidence.measured.engine.settings["rms_norm_eps"] = 0.5
+    norm = evidence.measured.norms[0]
+    norm.gain, norm.error = 0.5, 0.5
+    report = judged(
+        replace(evidence, flags=EngineFlags().followed_by("--hf-overrides.rms_norm_eps 0.5"))
+    )
+    diverging = finding(report, "layer-diverges")
+    assert (diverging["evidence"]["blame"], diverging["repair"]) == ("flags", None)
+    assert cause(report, diverging) == "config-drift"
 
 
 def test_a_window_that_vllm_replaces_by_a_shorter_context_is_no_drift():

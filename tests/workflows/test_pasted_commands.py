@@ -57,11 +57,13 @@ def test_vllm_runs_the_revision_without_its_adapter_and_overrides_are_blamed(
 
 
 def test_the_engine_gets_the_variables_and_its_complaint_keeps_their_secret(tiny_model, cache):
-    # vLLM reads this one as it is imported, and quotes a value that it can't use.
-    pasted = f"VLLM_LOG_STATS_INTERVAL=1 VLLM_LOGGING_CONFIG_PATH=/absent/{SECRET} vllm serve x"
-    with pytest.raises(QuantcheckError, match=r"does not exist.*\*\*\*") as refused:
-        quantcheck.smoke(tiny_model(), engine_args=pasted, **short.KEYWORDS)
-    assert SECRET not in str(refused.value)
+    # torch reads this one as it is imported, and quotes a value that it can't use.
+    pasted = f"TORCH_LOGS={SECRET} vllm serve x"
+    report = quantcheck.smoke(tiny_model(), engine_args=pasted, **short.KEYWORDS)
+    logs = "".join(path.read_text() for path in cache.glob("logs/*.log"))
+    assert "Invalid log settings: ***" in logs
+    assert report.verdict == "inconclusive"
+    assert SECRET not in json.dumps(report.to_dict())
     assert leaks(cache) == []
 
 

@@ -1,5 +1,7 @@
 """Config and tokenizer changes that alter what the model computes."""
 
+from dataclasses import replace
+
 from quantcheck._checkpoint.files import text_config
 from quantcheck._checkpoint.function import (
     changed_settings,
@@ -29,6 +31,21 @@ def config_drift(case: Case) -> list[Problem]:
     if flagged:
         problems.append(flagged_drift(flagged, case.flags.only(roles.CONFIG).names))
     return problems
+
+
+def with_epsilon_blamed(defects: list[Problem], drifted: list[Problem]) -> list[Problem]:
+    """A norm computes with its epsilon, so if that has drifted, its weights are not to blame."""
+    causes = (
+        drift for drift in drifted if any("norm_eps" in k for k in drift.evidence["settings"])
+    )
+    if (cause := next(causes, None)) is None:
+        return defects
+    return [
+        replace(defect, blame=cause.blamed, fix=cause.fix)
+        if defect.evidence.get("fault") == "norm"
+        else defect
+        for defect in defects
+    ]
 
 
 def _is_flagged(key: str, flags: EngineFlags) -> bool:
