@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from quantcheck._options.flags import EngineFlags
-from tests.diagnosis.saved import INT8, cause, judged
+from tests.diagnosis.saved import INT8, cause, judged, probe, scale
 from zoo.command import codes, finding, skipped
 from zoo.frozen import thawed
 
@@ -32,8 +32,13 @@ def test_each_changed_setting_is_blamed_on_what_changed_it():
 def test_norms_that_a_changed_epsilon_shrinks_are_not_blamed_on_their_weights():
     evidence = thawed(INT8)
     evidence.measured.engine.settings["rms_norm_eps"] = 0.5
-    norm = evidence.measured.norms[0]
+    norm = next(
+        norm for norm in evidence.measured.norms if norm.site == "7.post_attention_layernorm"
+    )
     norm.gain, norm.error = 0.5, 0.5
+    for reader in (probe(evidence, f"7.mlp.{name}_proj") for name in ("gate", "up")):
+        reader.without_norm = reader.score.model_copy()
+        scale(reader.score, 0.5)
     report = judged(
         replace(evidence, flags=EngineFlags().followed_by("--hf-overrides.rms_norm_eps 0.5"))
     )

@@ -57,11 +57,11 @@ def test_vllm_runs_the_revision_without_its_adapter_and_overrides_are_blamed(
 
 
 def test_the_engine_gets_the_variables_and_its_complaint_keeps_their_secret(tiny_model, cache):
-    # torch reads this one as it is imported, and quotes a value that it can't use.
-    pasted = f"TORCH_LOGS={SECRET} vllm serve x"
+    # Python reads this one as it starts, and quotes a value that it can't use.
+    pasted = f"PYTHONIOENCODING={SECRET} vllm serve x"
     report = quantcheck.smoke(tiny_model(), engine_args=pasted, **short.KEYWORDS)
     logs = "".join(path.read_text() for path in cache.glob("logs/*.log"))
-    assert "Invalid log settings: ***" in logs
+    assert "unknown encoding: ***" in logs
     assert report.verdict == "inconclusive"
     assert SECRET not in json.dumps(report.to_dict())
     assert leaks(cache) == []
