@@ -34,8 +34,8 @@ def test_the_policy_its_budgets_and_its_waivers_are_named(tmp_path, form):
 
 
 def test_the_card_serves_what_was_checked(tmp_path):
-    flags = ["VLLM_USE_DEEP_GEMM=0", "--dtype", "bfloat16"]
+    flags = ["HF_TOKEN=***", "--dtype", "bfloat16"]
     model = Model(source="org/model@v2", revision="0" * 40, flags=flags)
     report_of(quantized=model).save_model_card(tmp_path / "card.md")
-    command = "`VLLM_USE_DEEP_GEMM=0 vllm serve org/model --revision v2 --dtype bfloat16`"
+    command = "`HF_TOKEN='***' vllm serve org/model --revision v2 --dtype bfloat16`"
     assert command in (tmp_path / "card.md").read_text()

@@ -13,10 +13,12 @@ from filelock import FileLock
 from quantcheck import Report, load_report
 from quantcheck._options.declared import Outputs
 from quantcheck._options.option import options_of
+from quantcheck._options.shell import words_of
 from quantcheck._policy import Policy
 from quantcheck._report import write_outputs
 
-_NAMING_FILES = ("prompts", "baseline", "engine_args", "ref_args")
+_NAMING_FILES = ("prompts", "baseline")
+_PASTED = ("engine_args", "ref_args")
 # Variables that steer an engine. Others come and go as tests import libraries.
 _ENVIRONMENT = (
     *("QUANTCHECK_", "VLLM_", "HF_", "PYTHONPATH", "PYTORCH_", "TORCH_", "OMP_"),
@@ -60,6 +62,8 @@ def _key(
     unseen = (*options_of(Outputs), "progress")
     asked = {name: value for name, value in options.items() if name not in unseen}
     named = [it for name in _NAMING_FILES for it in (options.get(name), policy.values.get(name))]
+    pasted = (values.get(name) for name in _PASTED for values in (options, policy.values))
+    named += [words_of(line) for line in pasted if line]
     identity = {
         "check": [command, models, asked, policy.path, policy.values],
         "files": [_state(path) for value in (*models, *named) for path in _paths(value)],
@@ -83,8 +87,7 @@ def _paths(value: Any) -> Iterator[Path]:
     for item in value if isinstance(value, list | tuple) else [value]:
         if isinstance(item, str | os.PathLike):
             text = os.fspath(item)
-            words = [word.strip("'\"") for word in text.replace("=", " ").split()]
-            parts = words if text.lstrip().startswith(("-", "vllm ")) else [text.rpartition(":")[0]]
+            parts = (text.rpartition(":")[0], text.rpartition("=")[2])
             for part in map(os.path.expanduser, (text, *parts)):
                 if os.path.exists(part):
                     yield Path(part)

@@ -46,11 +46,11 @@ def model_card(results: Results) -> str:
         ),
     ]
     if run.engine != "server" and results.command != "record":
-        lines += ["", f"Serve it with {code(shlex.join(_serve_command(run.quantized)))}."]
+        lines += ["", f"Serve it with {code(_serve_command(run.quantized))}."]
     return "\n".join(lines) + "\n"
 
 
-def _serve_command(model: Model) -> list[str]:
+def _serve_command(model: Model) -> str:
     """The variables and flags that were checked, with no local path."""
     words = [
         _PATH.sub(lambda path: os.path.basename(path[0]) or "PATH", word) for word in model.flags
@@ -60,7 +60,10 @@ def _serve_command(model: Model) -> list[str]:
     repo, _, revision = model.source.partition("@") if model.revision else ("MODEL", "", "")
     if revision and not any(flag.partition("=")[0] == "--revision" for flag in flags):
         flags = ["--revision", revision, *flags]
-    return [*variables, "vllm", "serve", repo, *flags]
+    # A shell takes a word that is quoted whole for the command.
+    pairs = (variable.partition("=") for variable in variables)
+    assignments = (f"{shlex.quote(name)}={shlex.quote(value)}" for name, _, value in pairs)
+    return " ".join([*assignments, shlex.join(["vllm", "serve", repo, *flags])])
 
 
 def _name(model: Model, otherwise: str) -> str:
