@@ -70,3 +70,13 @@ def test_a_trace_that_cannot_be_made_is_a_note(compare_here, monkeypatch):
     report = compare_here(MODEL, MODEL)
     assert skipped(report) == []
     assert "the model has no such part" in finding(report, "not-checked")["message"]
+
+
+def test_a_torch_that_does_not_start_is_not_called_our_bug(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys\nif 'quantcheck._measure.child' in sys.orig_argv: sys.modules['torch'] = None"
+    )
+    command = [sys.executable, "-m", "quantcheck", "smoke", str(MODEL), "--preset", "quick"]
+    env = os.environ | {"PYTHONPATH": str(tmp_path)}
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert (done.returncode, "torch is installed but does not start" in done.stderr) == (2, True)

@@ -43,7 +43,7 @@ def diagnose(case: Case) -> Diagnosis:
     if reason := modules.unexplained_basis(case, attribution, kl_is_sane):
         checks |= dict.fromkeys(("probes", "layers"), skipped(reason))
     else:
-        placed = modules.module_defects(case, attribution)
+        placed = drift.with_epsilon_blamed(modules.module_defects(case, attribution), drifted)
         placed += side_file_defects(case)
         placed += unreached_defects(case, attribution)
         placed += layer_defects(case, placed, drifted)

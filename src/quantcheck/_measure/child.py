@@ -11,12 +11,13 @@ import tempfile
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 
 from quantcheck._engines.crash import root_cause, root_error
 from quantcheck._engines.process import EventPipe
-from quantcheck._errors import QuantcheckError, UnmeasurableError, is_own_bug
+from quantcheck._errors import QuantcheckError, UnmeasurableError, describe, is_own_bug
 from quantcheck._measure.job import RESULT, Job
 
 _STARTING = "starting the engine"
@@ -44,6 +45,8 @@ def main(
         job = Job.model_validate_json(job_path.read_bytes())
         events.send(stage=_STARTING)
         _before_imports(job.startup.is_uncompiled)
+        if failure := _torch_failure():
+            raise QuantcheckError(f"torch is installed but does not start ({failure}).")
         work(job, job_path, events)
     except (Exception, SystemExit) as error:
         # The log's disk may be what is full.
@@ -68,7 +71,7 @@ def stand_by(engine: str, is_uncompiled: str) -> None:
     _before_imports(is_uncompiled == "True")
     # The job meets the same error, and reports it.
     with suppress(Exception):
-        for name in ("quantcheck._measure.tasks", *_IMPORTS[engine]):
+        for name in () if _torch_failure() else ("quantcheck._measure.tasks", *_IMPORTS[engine]):
             import_module(name)
     job_path, log = map(Path, json.loads(events.requests.get()))
     with log.open("wb") as file:
@@ -76,6 +79,16 @@ def stand_by(engine: str, is_uncompiled: str) -> None:
             os.dup2(file.fileno(), stream)
     os.environ["TMPDIR"] = tempfile.tempdir = str(job_path.parent)
     main(job_path, events=events)
+
+
+@cache
+def _torch_failure() -> str | None:
+    """Why torch can't be imported. It is tried once, since a second try gives another error."""
+    try:
+        import_module("torch")
+    except Exception as error:  # It reads settings and loads libraries, which raise what they like.
+        return describe(error)
+    return None
 
 
 def _before_imports(is_uncompiled: bool) -> None:
