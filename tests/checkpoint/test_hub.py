@@ -90,3 +90,10 @@ def test_a_download_that_stopped_halfway_is_not_a_damaged_checkpoint(hub, tiny_m
     add_revision(hub, REPO, "main", tiny_model(), ["README.md", "model.safetensors"])
     with pytest.raises(QuantcheckError, match=r"only a part of org/model.*model\.safetensors"):
         linted(REPO)
+
+
+@pytest.mark.parametrize("name", ["smoke", "compare", "explore"])
+def test_each_command_asks_for_the_revision(commits, tiny_model, name):
+    models = [REPO] if name == "smoke" else [tiny_model(), REPO]
+    with pytest.raises(QuantcheckError, match=f"{REPO}@v9"):
+        getattr(quantcheck, name)(*models, engine_args="--revision v9", engine="transformers")
