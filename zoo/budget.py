@@ -15,7 +15,6 @@ from benchmark.timing import table
 from quantcheck._options.presets import PRESETS
 from quantcheck._prompts.sources import load_prompts
 from zoo import store
-from zoo.command import finding
 from zoo.command import quantcheck as command
 from zoo.run import RUNNER
 
@@ -44,7 +43,7 @@ def within(size, ranking):
 def section(model, scratch):
     folder = store.quantized("w4a16", model=model)["w4a16"]
     first = command("compare", model, folder, "--preset", "quick", runner=RUNNER)
-    advice, depth = finding(first, "loss-sources")["evidence"], len(first["layers"])
+    advice, depth = first["loss_sources"]["evidence"], len(first["layers"])
     budget, out = round(_SHARE * first["logits"]["kl_mean"], 3), scratch / "mended"
     flags = ("--out", out, "--preset", "quick", "--max-kl", budget)
     mended = command("repair", model, folder, *flags, runner=RUNNER)

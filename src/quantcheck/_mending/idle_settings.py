@@ -17,7 +17,7 @@ def unset_idle_settings(draft: Draft, survey: Survey, code: str) -> bool:
     """Whether there were any. Raises if one of them is in use."""
     configs = draft.quantization()
     ordered = [rule for config in configs for rule in _rules(config) if rule.get("desc_act")]
-    sparse = [config for config in configs if config.get("sparsity_config")]
+    sparse = [config for config in configs if (config.get("sparsity_config") or {}).get("targets")]
     if ordered:
         _require_inputs_in_order(survey, is_static=all(c.get("static_groups") for c in configs))
         for rule in ordered:
