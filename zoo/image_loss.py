@@ -40,7 +40,8 @@ def build(folder, place):
     for shard in "qkv":
         weight = copy.tensors[f"{_TRUNK}.layers.0.self_attn.{shard}_proj.weight"]
         weight[:, :_GROUP] *= 4
-        weight[:, _GROUP:] /= 4
+        weight[:, _GROUP:] /= 32
+    copy.tensors[f"{_TRUNK}.layers.3.self_attn.o_proj.weight"] /= 16
     reference = copy.save(folder / "reference")
     in_w4a16(copy, PLACES[place][0])
     return reference, copy.save(folder / "quantized")
@@ -50,5 +51,5 @@ def budget_between(logits):
     """One that the prompts meet together, with room to spare, and the images alone do not."""
     images = next(kind["kl_mean"] for kind in logits["by_kind"] if kind["name"] == "image")
     overall = max(logits["kl_mean"], logits["kl_decode"] or 0)
-    assert 1.2 * overall < images
+    assert 1.2 * overall < images, (overall, images)
     return (overall + images) / 2

@@ -97,7 +97,8 @@ def test_only_the_shards_that_change_are_written_again(repair, tiny_quantized, c
         "second.safetensors",
         "model.safetensors.index.json",
     }
-    assert (tmp_path / "out/second.safetensors").stat().st_mode & 0o044
+    modes = {(at / "second.safetensors").stat().st_mode for at in (broken, tmp_path / "out")}
+    assert len(modes) == 1
 
 
 def test_with_no_reference_it_mends_what_it_can_and_says_the_rest(

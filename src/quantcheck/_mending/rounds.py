@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 
 from quantcheck._checkpoint.files import Checkpoint
-from quantcheck._diagnosis.findings import mend_for, modules_named
+from quantcheck._diagnosis.findings import blame_of, mend_for, modules_named
 from quantcheck._lint.run import survey_of
 from quantcheck._lint.survey import Member, Survey
 from quantcheck._mending import UnmendableError, small_files
@@ -49,11 +49,10 @@ class Mender:
         draft, survey, weights = self._begin(checkpoint)
         self.obstacles = {}
         wanted = [(it, mend) for it in results.findings if (mend := mend_for(it))]
-        # A fault that nothing is blamed for may go with the others.
-        for finding, mend in sorted(
-            wanted, key=lambda it: it[0].evidence.get("blame") == "unknown"
-        ):
-            if draft.changes and finding.evidence.get("blame") == "unknown":
+        # Duplicates are settled first. A fault that nothing is blamed for may go with the others.
+        wanted.sort(key=lambda pair: (pair[1] != "index", blame_of(pair[0]) == "unknown"))
+        for finding, mend in wanted:
+            if draft.changes and blame_of(finding) == "unknown":
                 break
             modules = sorted(modules_named(finding), key=survey.forward_order)
             before = len(draft.changes)
@@ -68,6 +67,9 @@ class Mender:
                 self.obstacles[finding.code] = str(error)
             if draft.widened or (mend in _OF_WEIGHTS and len(draft.changes) > before):
                 retire_recipe(draft, finding.code)
+            if mend == "index" and draft.dropped:
+                # The other findings may be of a copy that is now gone.
+                break
         return draft
 
     def widened(self, checkpoint: Checkpoint, modules: list[str]) -> Draft:
