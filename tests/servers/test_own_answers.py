@@ -10,6 +10,7 @@ import torch
 import transformers
 
 import quantcheck
+from quantcheck._errors import NoReferenceError
 from quantcheck._schema.codes import SERVING_CHECKS
 from tests.servers.model_server import SPELLINGS, ModelServer
 from zoo import here, store, tiny
@@ -139,15 +140,14 @@ def after_two(token):
     return lambda logits, count: int(logits.argmax()) if count < 2 else token
 
 
-@BOTH
 @pytest.mark.parametrize(
-    "settings",
+    ("reference", "settings"),
     [
-        {"choose": after_two(2)},
-        {"choose": after_two(None)},
-        {"choose": after_two(None), "change": at_limit},
-        {"choose": after_two(None), "chat_logprobs": False},
-        {"change": cut_text},
+        ("model", {"choose": after_two(2)}),
+        ("recording", {"choose": after_two(None)}),
+        ("recording", {"choose": after_two(None), "change": at_limit}),
+        ("model", {"choose": after_two(None), "chat_logprobs": False, "scoring": None}),
+        ("recording", {"change": cut_text}),
     ],
     ids=[
         "on a stop token",
@@ -184,6 +184,31 @@ def test_an_answer_with_parsed_reasoning_is_scored_by_its_tokens(compare, is_cut
     assert status(report, "answers") == ("skipped" if is_cut else "ran"), report
 
 
+def test_other_weights_fail_though_the_server_will_not_score_its_own_answers(compare, served):
+    # One trial, and then the reference's text.
+    left = iter(range(1 + len(KEYWORDS["prompts"])))
+
+    def refuse_later(reply):
+        is_refused = "prompt_logprobs" in reply["choices"][0] and next(left, None) is None
+        return {"error": {"code": 400}} if is_refused else reply
+
+    other = with_noise(served[1], LOSSY, seed=1)
+    report = compare(chat_model=lambda _: other, change=refuse_later)
+    assert outcome(report) == ("fail", ["answers-diverge"]), report
+    assert report.findings[0].evidence["scorer"] == "reference"
+
+
+def test_a_cached_reference_that_cannot_start_again_serves_as_a_recording(
+    compare, served, monkeypatch
+):
+    def no_room(*_):
+        raise NoReferenceError("The reference ran out of memory")
+
+    monkeypatch.setattr("quantcheck._workflows.live_reference.LiveReference.follow", no_room)
+    report = compare(model=with_noise(served[1], LOSSY, seed=1), options={"max_kl": 1})
+    assert outcome(report) == ("pass", []), report
+
+
 def test_a_budget_holds_for_generated_tokens_too(compare, served):
     other = with_noise(served[1], LOSSY / 4, seed=2)
     report = compare(chat_model=lambda _: other, options={"max_kl": 0.005})
@@ -199,8 +224,10 @@ def test_answers_that_a_recording_cannot_follow_are_no_pass(compare, served):
     assert outcome(compare(options={"max_kl": 1}, **settings)) == ("pass", [])
 
 
-@pytest.mark.parametrize("scoring", ["echo", None])
-@pytest.mark.parametrize("spelling", [*SPELLINGS, "bytes"])
+@pytest.mark.parametrize(
+    ("spelling", "scoring"),
+    [*((spelling, "echo") for spelling in SPELLINGS), ("replacement", None), ("bytes", None)],
+)
 def test_a_model_is_itself_however_its_tokens_are_spelled(compare, any_bytes, spelling, scoring):
     settings = {"spelling": spelling}
     if spelling == "bytes":

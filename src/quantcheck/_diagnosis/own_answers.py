@@ -46,6 +46,7 @@ class _Limits:
     def __init__(self, served: Served, logits: Logits | None) -> None:
         self._floor = (logits and logits.kl_floor) or 0.0
         self._loss = measured_loss(logits)
+        self._has_prompt_logprobs = served.server.scoring in ("prompt_logprobs", "echo")
         # The serving checks show how far this server is from itself on rounding alone.
         rounding = {
             name: mean([kl for contrast in contrasts for kl in contrast.kl])
@@ -63,6 +64,8 @@ class _Limits:
             limit = min(self._above(thresholds.ANSWER_KL, self._loss), self._from_itself)
         elif token.prompt_kl is not None:
             limit = self._above(thresholds.ANSWER_KL, token.prompt_kl)
+        elif self._has_prompt_logprobs:
+            limit = self._above(thresholds.ANSWER_KL, self._loss)
         else:
             # Its KL here is all that is known of it, and the budget judges that.
             loss = self._loss if token.kl is None else token.kl

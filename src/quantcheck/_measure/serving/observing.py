@@ -10,7 +10,7 @@ from quantcheck._engines.server.http import RefusedError
 from quantcheck._engines.server.logprobs import Step
 from quantcheck._engines.server.offers import best_scoring
 from quantcheck._engines.server.replies import Reply
-from quantcheck._errors import UnmeasurableError
+from quantcheck._errors import NoReferenceError, UnmeasurableError
 from quantcheck._measure.job import OnProgress
 from quantcheck._measure.serving.own_scores import AnswerScorer
 from quantcheck._measure.serving.own_tokens import OwnAnswer, own_answer
@@ -19,7 +19,7 @@ from quantcheck._measure.serving.scoring import Observed, score
 from quantcheck._measure.serving.vocabulary import Vocabulary
 from quantcheck._recording.manifest import Manifest, Sequence
 from quantcheck._recording.store import Recording
-from quantcheck._schema.measurements import RAN, CheckResult, not_applicable, skipped
+from quantcheck._schema.measurements import RAN, CheckResult, Checks, not_applicable, skipped
 
 # Has a live reference read these sequences, and gives its hidden states by prompt.
 Follow = Callable[[list[Sequence]], dict[int, Rows]]
@@ -73,7 +73,8 @@ def measure_scores(
     if follow and (parted := [a for n, a in to_text.items() if len(hidden[n]) < len(a.token_ids)]):
         try:
             hidden |= follow([answer.sequence for answer in parted])
-        except UnmeasurableError as error:
+        except (NoReferenceError, UnmeasurableError) as error:
+            # The server may hold the GPUs. Its own prompt logprobs may still cover its answers.
             unscored = str(error)
 
     on_progress("estimating KL", None)
@@ -94,13 +95,9 @@ def measure_scores(
     scorer = AnswerScorer(vocabulary, stop_ids, server.is_greedy)
     _score_answers(server, recording, scorer, to_text, hidden, rescored)
 
-    has_images = {bool(manifest.prompts[one.sequence.prompt].pictures) for one in observed}
-    why = "no answer of the server's could be scored" if method else _TEXT_ONLY
-    seen.checks["logits"] = RAN if False in has_images else skipped(why)
+    seen.checks |= _score_checks(manifest, replies, observed, method)
     if not all(forced.values()):
         seen.checks["logits"] = skipped("the server left positions out of a prompt's logprobs")
-    if any(manifest.prompts[index].pictures for index in replies):
-        seen.checks["images"] = RAN if True in has_images else skipped(_OTHER_PIXELS)
     read = {n: max(len(hidden[n]), len(rescored.get(n, ()))) for n in to_text}
     asked = [index for index in replies if not manifest.prompts[index].pictures]
     if asked or not seen.withheld:
@@ -169,6 +166,19 @@ def _score_answers(
             scorer.by_reference(answers[index], len(hidden[index]), rows, rescored.get(index, []))
             for index in read
         ]
+
+
+def _score_checks(
+    manifest: Manifest, replies: dict[int, Reply], observed: list[Observed], method: str | None
+) -> Checks:
+    """The checks `logits` and `images`, each of which ran if a prompt of its kind was scored."""
+    scored = [manifest.prompts[one.sequence.prompt] for one in observed]
+    why = "no answer of the server's could be scored" if method else _TEXT_ONLY
+    checks = {"logits": RAN if any(not prompt.pictures for prompt in scored) else skipped(why)}
+    if any(manifest.prompts[index].pictures for index in replies):
+        is_seen = any(prompt.pictures for prompt in scored)
+        checks["images"] = RAN if is_seen else skipped(_OTHER_PIXELS)
+    return checks
 
 
 def _answers_check(

@@ -99,6 +99,13 @@ def _identified(steps: list[Step], text: str, stopped: bool, vocabulary: Vocabul
     data, intact = text.replace(REPLACEMENT, "").encode(), text.partition(REPLACEMENT)[0].encode()
     # By the number of the text's bytes that they account for.
     paths: dict[int, list[int]] = {0: []}
+    # Where bytes are lost, a text can be split in several ways. The usual one is likeliest.
+    usual = vocabulary.encode(intact.decode(), add_special_tokens=False)
+    if len(usual) <= len(steps) and all(
+        token_id in vocabulary.candidates(steps[index].token, usual[:index])
+        for index, token_id in enumerate(usual)
+    ):
+        paths, steps = {len(intact): usual}, steps[len(usual) :]
     for step in steps:
         longer: dict[int, list[int]] = {}
         for offset, path in paths.items():
