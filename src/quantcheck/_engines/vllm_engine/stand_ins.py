@@ -2,6 +2,8 @@
 
 from torch import nn
 
+from quantcheck._schema.measurements import EXACT_SUMS
+
 _BY_CLASS = {
     "TorchIntegerKernel": "integer weights",
     "TorchNvFp4Kernel": "NVFP4",
@@ -31,7 +33,8 @@ def in_use(model: nn.Module, classes: set[str]) -> list[str]:
     if "CPUInt8ScaledMMLinearKernel" in classes:
         from quantcheck._engines.vllm_engine.int8_sums import saturates
 
-        found += ["exact int8 sums"] * saturates()
+        if saturates():
+            found.append(EXACT_SUMS)
     turns = (
         it
         for module in model.modules()
