@@ -38,15 +38,6 @@ class Scheme:
 # Quantized in a way that no reader knows. Nothing says what it should cost.
 UNKNOWN = Scheme(Numbers(bits=0))
 FP8, FP4 = Numbers("float", 8), Numbers("float", 4, 16)
-# What vLLM makes of 16-bit files under `--quantization`.
-AT_LOAD = {
-    **dict.fromkeys(
-        ("fp8", "fp8_per_tensor", "fp8_per_channel", "fp8_per_block", "ptpc_fp8", "mxfp8"),
-        Scheme(FP8, FP8),
-    ),
-    **dict.fromkeys(("experts_int8", "int8_per_channel_weight_only"), Scheme(Numbers("int", 8))),
-    "nvfp4_per_token": Scheme(FP4, FP4),
-}
 
 
 def narrowest(schemes: Iterable[Scheme]) -> Scheme:
