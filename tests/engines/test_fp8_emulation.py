@@ -45,8 +45,9 @@ def test_static_fp8_is_measured_with_its_input_scales(run, tiny_model, changed):
     assert_emulation_is_reported(report)
 
 
-def test_online_fp8_is_measured(run, tiny_model):
-    report = run(tiny_model(), "--quantization", "fp8", *tiny.ANY_LOSS, reference=tiny_model())
+def test_online_fp8_is_measured_in_linear_layers_and_experts(run, tiny_model):
+    model = tiny_model("qwen3_moe")
+    report = run(model, "--quantization", "fp8", *tiny.ANY_LOSS, reference=model)
     assert report["verdict"] == "pass", report["stdout"]
     assert report["run"]["format"] == "fp8 weights, fp8 activations"
     assert 0 < report["logits"]["kl_mean"] < 0.01

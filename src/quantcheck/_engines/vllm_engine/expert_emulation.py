@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 from vllm.model_executor.layers.fused_moe.oracle.int_wna16 import WNA16MoEBackend
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.model_executor.utils import replace_parameter
 
 from quantcheck._capture.sweep import wrapping
 from quantcheck._checkpoint.stored import dequantized
@@ -24,6 +25,9 @@ from quantcheck._engines.vllm_engine.rounding import rounded
 _PACKAGE = "vllm.model_executor.layers.quantization."
 # Those whose parameters are laid out as the files are.
 _METHODS = ("compressed_tensors.", "auto_gptq", "auto_awq", "moe_wna16", "fp8", "modelopt", "mxfp4")
+# Of these, only the FP8 methods are.
+_FP8_ONLY = (_PACKAGE + "quark.quark_moe", _PACKAGE + "online.fp8")
+_FP8_CHOOSER = "select_fp8_moe_backend"
 _CHOOSERS = [f"select_{it}_moe_backend" for it in ("int8", "fp8", "wna16", "nvfp4", "mxfp4")]
 
 
@@ -68,6 +72,14 @@ class TorchExperts:
             first = _product(layer, method, "w13_", expert, shards, (inner, width))
             self.products.append([first, _product(layer, method, "w2_", expert, 1, (width, inner))])
 
+    def load_quantized(self, layer: Any, *tensors: Tensor, **named: Tensor | None) -> None:
+        """Takes the arguments of an online FP8 method's `_setup_kernel`."""
+        given = dict(zip(("w13", "w2", "w13_scale", "w2_scale"), tensors, strict=False)) | named
+        for prefix in ("w13", "w2"):
+            replace_parameter(layer, f"{prefix}_weight", given[prefix])
+            replace_parameter(layer, f"{prefix}_weight_scale", given[f"{prefix}_scale"])
+        self.load(layer)
+
     def apply(
         self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **_: Any
     ) -> Tensor:
@@ -102,26 +114,39 @@ def _with_a_stand_in(layer: Any, choose: Callable[..., Any], *args: Any, **kwarg
         method = choose(layer, *args, **kwargs)
     if method is None or getattr(method, "experts_cls", True) is None:
         with ExitStack() as patches:
-            modules = (it for name, it in list(sys.modules.items()) if _is_known(name))
-            for module, name in ((it, name) for it in modules for name in _CHOOSERS):
-                if name in vars(module):
-                    patches.enter_context(wrapping(module, name, _no_backend))
+            for path, module in list(sys.modules.items()):
+                for name in _choosers_in(path):
+                    if name in vars(module):
+                        patches.enter_context(wrapping(module, name, _no_backend))
             method = choose(layer, *args, **kwargs)
     kernel = getattr(method, "experts_cls", None)
-    if kernel is None or not _is_known(type(method).__module__):
+    is_ours = isinstance(kernel, TorchExperts)
+    if kernel is None or not (is_ours or _is_known(type(method).__module__)):
         return method
-    if not isinstance(kernel, TorchExperts):
+    if not is_ours:
         if kernel._supports_current_device():
             return method
         # Some methods name a GPU's kernel without asking.
         kernel = method.experts_cls = TorchExperts()
-    method.process_weights_after_loading, method.apply = kernel.load, kernel.apply
+    if method.uses_meta_device:
+        # An online method quantizes the weights itself, and hands them to this.
+        method._setup_kernel = kernel.load_quantized
+    else:
+        method.process_weights_after_loading = kernel.load
+    method.apply = kernel.apply
     method.get_fused_moe_quant_config = lambda _: None
     return method
 
 
 def _is_known(module: str) -> bool:
     return module.startswith(tuple(_PACKAGE + it for it in _METHODS))
+
+
+def _choosers_in(module: str) -> list[str]:
+    """The functions by which a module of vLLM's chooses a kernel that is emulated here."""
+    if module in _FP8_ONLY:
+        return [_FP8_CHOOSER]
+    return _CHOOSERS if _is_known(module) else []
 
 
 def _no_backend(_: Any, *__: Any, **asked: Any) -> tuple[Any, TorchExperts]:
@@ -146,8 +171,8 @@ def _product(
     parts: list[dict[str, Tensor]] = [{} for _ in range(shards)]
     for leaf, parameter in named.items():
         own = parameter.data[expert]
-        if leaf in ("weight_global_scale", "weight_scale_2"):
-            # They take gate's for up too.
+        if leaf in ("weight_global_scale", "weight_scale_2") or own.numel() == 1:
+            # One scale serves gate and up. Of two global scales, the kernels take gate's.
             own = own.reshape(-1)[:1].repeat(shards)
         across = int(own.ndim == 2 and getattr(parameter, "is_transposed", False))
         for part, piece in zip(parts, torch.atleast_1d(own).chunk(shards, across), strict=True):
