@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from zoo import faults, picture_faults, store
+from zoo import export_faults, faults, picture_faults, store
 
 HADAMARD = "spin:R1,R2:hadamard:64"
 # name: (recipe, or None for the reference's own files; flags)
@@ -27,6 +27,11 @@ HEALTHY = {
     "int4, random Hadamard in blocks, online": ("spin:R1,R2,R4:random-hadamard:64", []),
     "int4, QuIP, Hadamard in blocks": ("quip:v:hadamard:64", []),
     "int4, QuIP on both sides, random Hadamard in blocks": ("quip:v,u:random-hadamard:64", []),
+    "int4, GPTQModel": ("gptqmodel-int4", []),
+    "FP8, ModelOpt": ("modelopt-fp8", []),
+    "FP8 with KV scales, ModelOpt": ("modelopt-fp8-kv", []),
+    "NVFP4, ModelOpt": ("modelopt-nvfp4", []),
+    "FP8, Quark": ("quark-fp8", []),
 }
 
 # (kind, what it is, recipe, fault)
@@ -83,6 +88,30 @@ BROKEN = [
     ("tokenizer", "an end token appended", "w8a16", faults.tokenizer_appends_its_end),
     ("wrong scale", "scale x1.5", HADAMARD, faults.scaled(1.5)),
     ("wrong scale", "scale x1.5", "spin:R1,R2,R4:random-hadamard:64", faults.scaled(1.5)),
+    ("wrong scale", "scale x1.5", "gptqmodel-int4", faults.scaled(1.5)),
+    ("packing", "signed packer", "gptqmodel-int4", faults.signed_packer),
+    ("wrong scale", "scale x1.5", "modelopt-fp8", faults.scaled(1.5)),
+    (
+        "input scale",
+        "input scale /64",
+        "modelopt-fp8",
+        export_faults.multiplied("input_scale", 1 / 64),
+    ),
+    ("KV cache", "cache scales /1000", "modelopt-fp8-kv", export_faults.shrunken_cache_scales),
+    (
+        "wrong scale",
+        "global scale x2",
+        "modelopt-nvfp4",
+        export_faults.multiplied("weight_scale_2", 2),
+    ),
+    ("refused config", "INT8 SmoothQuant", "modelopt-int8-smoothquant", export_faults.as_exported),
+    ("wrong scale", "scale x1.5", "quark-fp8", faults.scaled(1.5)),
+    (
+        "ignore list",
+        "quantized module excluded",
+        "quark-fp8",
+        export_faults.quantized_module_excluded,
+    ),
 ]
 
 # Trained models that no threshold was tuned on: their healthy checkpoints, and their broken ones.

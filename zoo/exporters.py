@@ -5,6 +5,7 @@ Each takes the recipe less its tool's name, `ignore` in its tool's own syntax, a
 """
 
 import copy
+import os
 
 import torch
 
@@ -46,6 +47,10 @@ def with_quark(model, tokenizer, scheme, ignore, batches, out):
 
 
 def with_gptqmodel(model, tokenizer, scheme, ignore, batches, out):
+    # Its default on two cores is one worker, and its loader refuses fewer than two.
+    os.environ.setdefault("GPTQMODEL_CPU_WORKERS", "2")
+    # Its torch packer spares compiling the C++ one.
+    os.environ.setdefault("GPTQMODEL_DISABLE_PACK_EXT", "1")
     from gptqmodel import GPTQModel, QuantizeConfig
 
     config = QuantizeConfig(

@@ -63,6 +63,14 @@ def results(model, sound, faulty, seeds, calibration):
     }
 
 
+def by_name(sound, by_seed, prefix=""):
+    """The reports of the healthy checkpoints and of the first seed, as the tests name them."""
+    faulty = next(iter(by_seed.values()))
+    reports = {result["name"]: result["report"] for result in sound}
+    reports |= {f"{result['name']}, in {result['recipe']}": result["report"] for result in faulty}
+    return {prefix + name: report for name, report in reports.items()}
+
+
 def rules_commit():
     """The commit that last changed a rule or a threshold."""
     log = ["git", "log", "-1", "--format=%h", "--", *RULES]
@@ -95,8 +103,8 @@ def main():
     }
     sound, by_seed = results(store.MODEL, cases.HEALTHY, cases.BROKEN, args.seeds, calibration)
     if args.freeze:
-        named = {it["name"]: it["report"] for it in sound}
-        named |= {f"{it['name']}, in {it['recipe']}": it["report"] for it in by_seed[args.seeds[0]]}
+        named = by_name(sound, by_seed)
+        named |= by_name(*untuned[store.PYTHIA], prefix="Pythia: ")
         frozen.freeze({name: (report["evidence"], report) for name, report in named.items()})
     for number, (result, case) in enumerate(zip(sound, cases.HEALTHY.items(), strict=True)):
         alone = kept(f"smoke-{number}", healthy, store.MODEL, *case, calibration, "smoke")

@@ -5,7 +5,16 @@ import re
 
 from zoo.command import defects
 
-_EIGHT_BITS = (None, "w8a8", "w8a16", "smoothed", "fp8")
+_EIGHT_BITS = (
+    None,
+    "w8a8",
+    "w8a16",
+    "smoothed",
+    "fp8",
+    "modelopt-fp8",
+    "modelopt-fp8-kv",
+    "quark-fp8",
+)
 
 
 def kl(result):
