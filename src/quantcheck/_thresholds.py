@@ -150,13 +150,16 @@ GROSS_KL = 0.6
 # A server's own answers, scored by the reference or by its prompt logprobs. Their mean KL may be
 # the first, plus the second times what its prompt logprobs and the reference's floor predict. Two
 # sets of independent rounding errors are twice as far from each other as from the reference.
+# Served on a CPU, SmolLM2 in int4 has a KL of 0.26, and is 0.000 from its own prompt logprobs.
 ANSWER_KL, ANSWER_FACTOR = 0.03, 2.0
 # A mean must be this many standard errors past its limit, so that no single token fails a server.
 ANSWER_STANDARD_ERRORS = 2.0
 # Nats by which a greedy token may typically trail the likeliest, where logprobs show that the
 # distribution is right. It leaves room for a repetition penalty that can't be switched off.
+# One of 1.1 costs that model 0.25.
 ANSWER_REGRET = 0.3
 # An answer stopped early if every stop token trails the likeliest token by this many nats.
+# That model's own stops trail by 0, and stops after two tokens by 4 to 32.
 STOP_REGRET = 4.0
 # With nothing to score it by: an answer of up to this many bytes is cut short if it has no more
 # than this many words, or ends in mid-sentence.
