@@ -103,7 +103,7 @@ class _Selection:
 
     def globs(self) -> list[_Subtree]:
         """A star spans dots, so it stands for the layer only where it catches nothing more."""
-        found = []
+        found: list[_Subtree] = []
         for (name, has_children), layers in self.by_layer():
             starred = name.replace("{}", "*")
             if layers is not None or any(
@@ -167,7 +167,7 @@ def _fused(name: str) -> str:
 
 def _for_model_opt(selection: _Selection) -> IgnoreList:
     """Its rules name quantizers, and those of the KV cache lie within a layer too."""
-    entries = []
+    entries: list[dict[str, object]] = []
     for name, has_children in selection.globs():
         spares_cache = has_children and selection.recipe.has_quantized_cache
         ends = _PROJECTION_QUANTIZERS if spares_cache else ("*",)

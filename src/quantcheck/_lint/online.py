@@ -77,7 +77,7 @@ def online_schemes(survey: Survey, flags: EngineFlags) -> dict[str, Scheme] | No
     try:
         config = _Config.model_validate(flags.extra_object("--quantization-config"))
         ignored, targets = _Names(config.ignore), _Names(list(config.targets or ()))
-        schemes = {}
+        schemes: dict[str, Scheme] = {}
         for unit in filter(_is_quantizable, survey.units):
             kind = "moe" if unit.kind == "experts" else "linear"
             if config.targets is None:

@@ -27,7 +27,6 @@ from quantcheck._workflows.references import (
     recorded,
     reference_of,
     require_comparable,
-    served_reference,
 )
 from quantcheck._workflows.running import examine, halted, lint_first, with_compiled_reference
 from quantcheck._workflows.settings import settle
@@ -68,7 +67,7 @@ def compare(given: CompareOptions) -> Report:
         try:
             quant = read_checkpoint(place)
             require_related(ref.checkpoint, quant)
-            reference = served_reference(ref, settings.ref_flags)
+            reference = ref.served(settings.ref_flags)
             evidence, lint = lint_first(
                 evidence, bench, gate, release, quant, reference, ref.shortage
             )

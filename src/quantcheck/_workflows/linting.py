@@ -20,7 +20,6 @@ from quantcheck._render.progress import showing_progress
 from quantcheck._report import Report
 from quantcheck._schema.problems import NEWEST, Problem, Release, release_name, release_of
 from quantcheck._workflows.recorded_reference import FOR_LINT, RecordedReference, names_a_recording
-from quantcheck._workflows.references import served_reference
 from quantcheck._workflows.settings import identity, noting, settle
 
 
@@ -40,7 +39,7 @@ def lint(given: LintOptions) -> Report:
 
     place, ref = locate_served(source, settings.flags, with_weights=not given.headers_only), None
     if base is not None and names_a_recording(base):
-        ref = served_reference(RecordedReference(base, FOR_LINT), settings.ref_flags)
+        ref = RecordedReference(base, FOR_LINT).served(settings.ref_flags)
     elif base is not None:
         with blaming_the_reference():
             # Its few unquantized tensors are read where they lie.

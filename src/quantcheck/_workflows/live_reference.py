@@ -10,7 +10,7 @@ from typing import Any
 from quantcheck._checkpoint.dtypes import published_dtype
 from quantcheck._checkpoint.files import Checkpoint, read_checkpoint
 from quantcheck._checkpoint.hashes import glimpse, settings_hashes
-from quantcheck._checkpoint.served import locate_served
+from quantcheck._checkpoint.served import as_served, locate_served
 from quantcheck._diagnosis.engine import skip_reason
 from quantcheck._engines.discovery import installed_versions
 from quantcheck._errors import (
@@ -66,6 +66,10 @@ class LiveReference:
         )
         # Without the files' hashes.
         self.named = identity(self.checkpoint, place.flags)
+
+    def served(self, flags: EngineFlags) -> Checkpoint:
+        """Its checkpoint under these flags."""
+        return as_served(self.checkpoint, flags)
 
     def identify(self) -> Model:
         """After `recording`, no weight is read for this."""

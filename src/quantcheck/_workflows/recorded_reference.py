@@ -7,6 +7,7 @@ from typing import Any
 
 from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._checkpoint.locate import STAND_IN, is_recording
+from quantcheck._checkpoint.served import as_served
 from quantcheck._checkpoint.stand_in import read_stand_in
 from quantcheck._errors import DamagedFileError, QuantcheckError
 from quantcheck._options.declared import CompareOptions, RepairOptions
@@ -74,6 +75,12 @@ class RecordedReference:
                 f"on other prompts ({len(self.prompts):,} from {self.prompts_source}) than this "
                 "run asks for"
             )
+
+    def served(self, _: EngineFlags) -> Checkpoint:
+        """Its checkpoint under the flags that it was recorded with."""
+        # Its files are those that the other flags named.
+        in_place = ("--hf-overrides", "--override-generation-config")
+        return as_served(self.checkpoint, EngineFlags(extra=tuple(self.named.flags)).only(in_place))
 
     def identify(self) -> Model:
         return self.named

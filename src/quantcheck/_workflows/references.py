@@ -3,11 +3,8 @@
 from dataclasses import replace
 from typing import TypeVar
 
-from quantcheck._checkpoint.files import Checkpoint
-from quantcheck._checkpoint.served import as_served
 from quantcheck._diagnosis.evidence import Evidence
 from quantcheck._options.declared import CompareOptions, RepairOptions
-from quantcheck._options.flags import EngineFlags
 from quantcheck._recording.store import Recording
 from quantcheck._schema.report import Results
 from quantcheck._workflows.bench import Bench
@@ -29,15 +26,6 @@ def reference_of(
     recorded.require_matching(settings.chosen)
     # A policy's ref-args were for `record`.
     return recorded, replace(settings, ref_flags=settings.flags.for_reference())
-
-
-def served_reference(ref: Reference, flags: EngineFlags) -> Checkpoint:
-    """The reference's checkpoint under the flags that it runs with, or was recorded with."""
-    if isinstance(ref, RecordedReference):
-        # Its files are those that the other flags named.
-        in_place = ("--hf-overrides", "--override-generation-config")
-        flags = EngineFlags(extra=tuple(ref.named.flags)).only(in_place)
-    return as_served(ref.checkpoint, flags)
 
 
 def opening(evidence: Evidence, ref: Reference, baseline: Results | None) -> Evidence:
