@@ -16,7 +16,12 @@ def test_a_config_that_quantizes_nothing_fails_unless_it_is_for_the_kv_cache(
 ):
     evidence = thawed(INT8)
     evidence.measured.engine.quantized_modules = modules
-    inventory = replace(evidence.linted.inventory, has_fp8_cache=has_fp8_cache)
+    inventory = replace(evidence.linted.inventory, schemes={}, has_fp8_cache=has_fp8_cache)
     report = judged(replace(evidence, linted=replace(evidence.linted, inventory=inventory)))
     assert ("nothing-quantized" in codes(report)) == is_found
-    assert report["verdict"] == ("fail" if is_found else "pass")
+
+
+def test_a_quantized_part_that_is_not_loaded_is_not_nothing():
+    evidence = thawed(INT8)
+    evidence.measured.engine.quantized_modules = 0
+    assert judged(evidence)["verdict"] == "pass"

@@ -7,7 +7,8 @@ from quantcheck._schema.problems import Problem
 def nothing_quantized(case: Case) -> list[Problem]:
     """A checkpoint may mean to quantize its KV cache alone. A flag never does."""
     info = case.measured.engine
-    if info.quantized_modules != 0:
+    # What is stored quantized may be a part that these flags leave out, such as a tower.
+    if info.quantized_modules != 0 or case.inventory.schemes:
         return []
     loaded = "vLLM loaded every module in 16 bits, so no quantization was tested."
     if case.flags.quantization or (info.quantization and case.inventory.scheme is None):

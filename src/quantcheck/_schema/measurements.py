@@ -41,7 +41,8 @@ class EngineInfo(Record):
     dtype: str
     implementation: str
     quantization: str | None = None
-    # How many modules its ranks together loaded as quantized, if it can say.
+    # How many modules its ranks together loaded as quantized. None if it can't say, or if the
+    # config has no targets.
     quantized_modules: int | None = None
     kv_cache_dtype: str = "auto"
     kernels: list[str] = []

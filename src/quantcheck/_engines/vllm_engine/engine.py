@@ -77,6 +77,8 @@ class VllmEngine:
     def info(self) -> EngineInfo:
         config = self.core.vllm_config
         settings = plain_settings(config.model_config.hf_text_config)
+        # A compressed-tensors config may hold only rotations or sparsity.
+        has_targets = getattr(config.quant_config, "target_scheme_map", True)
         return EngineInfo(
             name="vllm",
             version=vllm.__version__,
@@ -84,7 +86,7 @@ class VllmEngine:
             dtype=str(config.model_config.dtype).removeprefix("torch."),
             implementation=self._implementation,
             quantization=config.model_config.quantization,
-            quantized_modules=self._quantized_modules,
+            quantized_modules=self._quantized_modules if has_targets else None,
             kv_cache_dtype=self._cache_dtype,
             notices=self._notices,
             draft_tokens=getattr(config.speculative_config, "num_speculative_tokens", 0),
