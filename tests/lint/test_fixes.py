@@ -85,7 +85,7 @@ def _restore_values(copy, good, found, settings, shadow):
         del copy.config[re.match(r'"(\w+)"', shadow)[1]]
 
 
-@reading(r"Correct that (?:setting|entry) in config\.json|Restore the sizes")
+@reading(r"Correct that (?:setting|entry) in config\.json|Restore the (?:sizes|config that)")
 def _correct(copy, good, found):
     copy.files["config.json"] = good.config
 

@@ -65,6 +65,10 @@ def test_it_gives_the_same_report_without_the_references_weights(
     assert recorded["first_divergent"]["module"] == module
     # The worst prompts are traced only where the reference's weights are.
     assert (len(recorded["traces"]), len(live["traces"])) == (0, 3)
+    # The command to repair it has each run's own options.
+    for report in (recorded, live):
+        command = report["findings"][0].pop("repair")
+        assert command.startswith(f"quantcheck repair {reference} {broken} --out mended")
     for key in set(recorded) - {"run", "traces"}:
         assert recorded[key] == live[key], key
     assert recorded["run"]["reference"] == live["run"]["reference"]

@@ -74,7 +74,7 @@ def test_the_engine_dies_with_a_parent_that_is_killed_outright(started):
 @pytest.mark.parametrize(
     ("number", "code", "words"),
     [
-        (signal.SIGSEGV, 1, "Segmentation fault"),
+        (signal.SIGSEGV, 2, "Segmentation fault"),
         (signal.SIGKILL, 2, "ran out of memory"),
         (signal.SIGSTOP, 2, "no progress for 3 seconds"),
     ],
