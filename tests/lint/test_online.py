@@ -106,3 +106,26 @@ def test_one_that_the_release_may_serve_is_not(lint, tiny_model, changed, algori
 def test_vllm_takes_modelopts_method_whatever_the_flag_says(tiny_model, changed):
     checkpoint = read_checkpoint(locate(str(changed(tiny_model(), as_modelopt("FP8")))))
     assert read_format(checkpoint, forced="fp8").problems == []
+
+
+WEIGHTS = {"num_bits": 8, "type": "int", "strategy": "channel"}
+GROUPS = {"config_groups": {"group_0": {"targets": ["Linear"], "weights": WEIGHTS}}}
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        (GROUPS | {"ignore": ["re:.*"]}, ["nothing-quantized"]),
+        (GROUPS | {"ignore": ["lm_head"]}, ["scheme-mismatch"]),
+        ({"transform_config": {"config_groups": {}}}, []),
+    ],
+    ids=["all ignored", "not compressed", "rotations alone"],
+)
+def test_a_config_that_has_targets_must_reach_a_module(lint, tiny_model, changed, config, expected):
+    def declare(copy):
+        copy.config["quantization_config"] = config | {
+            "quant_method": "compressed-tensors",
+            "format": "pack-quantized",
+        }
+
+    assert sorted({*codes(lint(changed(tiny_model(), declare)))}) == expected

@@ -14,6 +14,7 @@ from quantcheck._lint.blueprint import Blueprint, from_shapes
 from quantcheck._lint.completeness import completeness_problems
 from quantcheck._lint.drift.configs import unjudged_overrides
 from quantcheck._lint.flags import blaming, flag_problems, other_weights
+from quantcheck._lint.idle_config import idle_config_problems
 from quantcheck._lint.inventory import Inventory, take_inventory
 from quantcheck._lint.llama_like import llama_like
 from quantcheck._lint.loading.classes import class_problems
@@ -75,7 +76,7 @@ class Lint:
         self.job = job = replace(job, quantized=as_served(job.quantized, job.target.flags))
         blueprint, problems = _blueprint(job, checks)
         survey, target = _survey(job.quantized, blueprint, job.target), job.target
-        splits = Splits(survey, target)
+        splits, inventory = Splits(survey, target), take_inventory(survey, target.flags)
         problems += [
             *flag_problems(target, is_alone=job.is_alone),
             *class_problems(job.quantized, target),
@@ -84,6 +85,7 @@ class Lint:
             *agreement_problems(
                 survey, builds_towers=not target.flags.is_on("--language-model-only")
             ),
+            *idle_config_problems(survey, inventory),
             *completeness_problems(survey),
             *splits.problems(),
             *precision_problems(job.quantized, job.reference, target),
@@ -102,7 +104,7 @@ class Lint:
             self._placed(problems),
             checks | {"lint-values": not_applicable("only the headers were read")},
             target.release,
-            take_inventory(survey, target.flags),
+            inventory,
             [] if survey.format.unknown else splits.table,
             sorted(survey.side_parts),
             other_weights(job.quantized, target.flags),

@@ -54,6 +54,8 @@ class Format:
     exclusion_key = ""
     # vLLM takes the method from the config, whatever `--quantization` says.
     overrides_flag = False
+    # If not, the config holds only rotations, sparsity or a KV-cache scheme.
+    has_targets = True
     # Why the format went unchecked, if it did.
     unknown: str | None = None
 

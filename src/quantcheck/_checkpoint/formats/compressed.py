@@ -94,6 +94,7 @@ class CompressedTensors(Format):
     def read(self, config: dict[str, Any], checkpoint: Checkpoint, release: Release) -> None:
         parsed = _Config.model_validate(config)
         self.exclusions = parsed.ignore or []
+        self.has_targets = any(group.weights for group in (parsed.config_groups or {}).values())
         self.has_fp8_cache = parsed.kv_cache_scheme is not None
         self.has_cache_scales = bool(parsed.kv_cache_scheme and not parsed.kv_cache_scheme.dynamic)
         transforms = (parsed.transform_config or _Transforms()).config_groups
