@@ -51,6 +51,9 @@ ACTIVATION_GAIN_SHIFT = 0.18
 ERASED_BAND, USED_BAND = 0.01, 0.1
 # Real rows lose their outliers to a static activation scale that is too small.
 REAL_GAIN_SHIFT = 0.25
+# Clipping that takes a probe to its limit lowers the gain by about 0.06. From this on, the
+# files are read to tell it from a fault in the weights.
+CLIPPED_GAIN_SHIFT = 0.02
 # A fault that hits every layer alike shows in the median, which strays less than any one layer.
 MEDIAN_MARGIN = 2.4
 LEAST_MEDIAN_LIMIT = 0.07

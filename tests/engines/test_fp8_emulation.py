@@ -40,6 +40,7 @@ def test_static_fp8_is_measured_with_its_input_scales(run, tiny_model, changed):
 
     report = run(changed(tiny_model(), clip), *tiny.ANY_LOSS, reference=tiny_model())
     assert places(report) == [CLIPPED], report["stdout"]
+    assert "Calibrate its input scale" in finding(report, "layer-diverges")["fix"]
     assert "engine-crash" not in codes(report)
     assert 0 < report["logits"]["kl_mean"] < 1
     assert_emulation_is_reported(report)

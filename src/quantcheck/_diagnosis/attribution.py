@@ -42,6 +42,7 @@ def attribute(case: Case) -> Attribution:
             found.faults.setdefault(site, fault)
     _judge_pairs(case, list(probes.values()), found)
     _judge_medians(case, found)
+    _judge_clipping(case, probes, found)
     _judge_quiet_bands(case, list(probes.values()), found)
     return found
 
@@ -163,6 +164,33 @@ def _judge_medians(case: Case, found: Attribution) -> None:
             text = f"is off by {error:.0%}, where its format should cost about {cost:.1%}"
             for site in too_high:
                 found.faults.setdefault(site, ProbeFailure("error", text))
+
+
+def _judge_clipping(case: Case, probes: dict[str, Probe], found: Attribution) -> None:
+    """Where only a static activation scale puts a projection off, its real inputs decide.
+
+    Noise reaches further than real inputs may, so a healthy scale can clip it.
+    """
+    for stored in case.measured.stored:
+        site, clipped, unclipped = stored.site, stored.score, stored.unclipped
+        if site not in found.faults or site not in probes or not (clipped and unclipped):
+            continue
+        score = probes[site].score
+        has_healthy_weights = unclipped.error <= _median_limit(case, site) and not failure_of(
+            case, site, unclipped
+        )
+        if not (has_healthy_weights and clipped.error > thresholds.STORED_AGREES * score.error):
+            continue
+        cost = case.expected_probe_error(site)
+        is_within_limit = score.real_error <= expected.probe_limit(case.scheme(site), cost)
+        if is_within_limit and score.real_gain >= 1 - thresholds.REAL_GAIN_SHIFT - cost:
+            del found.faults[site]
+        else:
+            found.faults[site] = ProbeFailure(
+                "clipped",
+                f"has an input scale that is too small: real inputs are clipped, and its output is "
+                f"off by {score.real_error:.0%}, where its format should cost about {cost:.1%}",
+            )
 
 
 def _judge_quiet_bands(case: Case, probes: list[Probe], found: Attribution) -> None:

@@ -5,7 +5,10 @@ If the files give the right answer where the engine gives a wrong one, the fault
 
 import math
 from collections import Counter
+from dataclasses import replace
+from functools import partial
 
+from quantcheck import _thresholds as thresholds
 from quantcheck._capture.instrument import Instrument
 from quantcheck._capture.probing import band_outputs
 from quantcheck._checkpoint.formats import read_format
@@ -24,7 +27,8 @@ _WORST_OF_EACH = 3
 def check_stored(session: Session) -> None:
     manifest, found = session.manifest, session.found
     naming, format = Naming(session.checkpoint), read_format(session.checkpoint)
-    chosen, facts = _least_healthy(found.probes), {it.site: it for it in manifest.projections}
+    chosen = dict.fromkeys([*_least_healthy(found.probes), *_maybe_clipped(found.probes, naming)])
+    facts = {it.site: it for it in manifest.projections}
     for group in session.through("reading the files", sorted(set(map(sites.group_of, chosen)))):
         own = [site for site in chosen if sites.group_of(site) == group]
         shown = session.ask(
@@ -37,13 +41,17 @@ def check_stored(session: Session) -> None:
         for site, (rows, expected) in zip(own, shown, strict=True):
             start, outputs = _place_in_tensor(manifest, naming, site)
             tensors, shape = naming.tensors(site), (outputs, rows.shape[1])
-            score = None
+            check = StoredCheck(site=site, score=None, missing=_missing(naming, site, found.probes))
             if stored := read_projection(naming.module(site), tensors, shape, format):
-                answers = stored(rows)[:, start : start + expected.shape[1]]
+                own_outputs = slice(start, start + expected.shape[1])
                 known = band_outputs(facts[site], session.basis.rotation)
-                score = score_answers(answers, expected, rows.shape[1], known)
-            missing = _missing(naming, site, found.probes)
-            found.stored.append(StoredCheck(site=site, score=score, missing=missing))
+                score = partial(
+                    score_answers, expected=expected, in_features=rows.shape[1], known=known
+                )
+                check.score = score(stored(rows)[:, own_outputs])
+                if stored.input_limit is not None:
+                    check.unclipped = score(replace(stored, input_limit=None)(rows)[:, own_outputs])
+            found.stored.append(check)
 
 
 def _place_in_tensor(manifest: Manifest, naming: Naming, site: str) -> tuple[int, int]:
@@ -72,6 +80,16 @@ def _least_healthy(probes: list[Probe]) -> list[str]:
         # Rounding alone gives less than this, in any format.
         chosen |= {site: None for site, figure in ranked[:_WORST_OF_EACH] if figure > 0.02}
     return list(chosen)
+
+
+def _maybe_clipped(probes: list[Probe], naming: Naming) -> list[str]:
+    """Those with a static activation scale whose gain has fallen, as clipping makes it."""
+    return [
+        probe.site
+        for probe in probes
+        if probe.score.gain < 1 - thresholds.CLIPPED_GAIN_SHIFT
+        and any("input" in leaf for leaf in naming.tensors(probe.site))
+    ]
 
 
 def _missing(naming: Naming, site: str, probes: list[Probe]) -> list[str]:

@@ -193,6 +193,8 @@ class StoredCheck(Record):
     # The files' answers against the reference's, or None if they could not be dequantized.
     score: ProbeScore | None
     missing: list[str] = []
+    # The same with no input clipped, where it has a static activation scale.
+    unclipped: ProbeScore | None = None
 
 
 class DecodeRun(Record):
