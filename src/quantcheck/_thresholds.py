@@ -138,6 +138,9 @@ ACCEPTANCE_KEPT = (0.8, 0.5)
 # Decoding and prefill round differently, which moves KL by a part of itself.
 DECODE_FACTOR = 2.0
 DECODE_KL_ALLOWANCE = 0.1
+# Where QUANT fails, this much in the reference shows the engine's part. One fault can leave the two
+# on either side of the allowance: a tiny LFM2's reference is at 0.104.
+SHARED_DECODE_KL = 0.05
 DECODE_DRIFT_FACTOR = 1.5
 DECODE_DRIFT_ALLOWANCE = 0.05
 # One token's KL can jump on rounding alone, so this share of at least so many must be high.

@@ -90,3 +90,14 @@ def test_decoding_is_judged_only_where_the_reference_passes_it(
     quantized_kl, reference_kl, reference_engine, verdict
 ):
     assert with_decoding(quantized_kl, reference_kl, **reference_engine)["verdict"] == verdict
+
+
+def test_one_fault_that_leaves_the_two_on_either_side_of_the_limit_is_the_engines():
+    def run(kl):
+        return [DecodeRun(batch=3, steps=STEPS, kl=[kl] * len(STEPS), kl_prefill=[0] * len(STEPS))]
+
+    evidence = thawed(INT8)
+    evidence.measured.decode, evidence.manifest.decode = run(0.11), run(0.09)
+    assert judged(evidence)["verdict"] == "inconclusive"
+    evidence.manifest.decode = run(0.01)
+    assert judged(evidence)["verdict"] == "fail"

@@ -9,6 +9,7 @@ from quantcheck._engines.discovery import find_hardware
 from tests.recording.test_record import MODEL
 from zoo import tiny
 from zoo.command import codes, defects, finding, skipped
+from zoo.families import making
 
 
 def test_a_method_that_quantizes_no_module_fails(run, tiny_model):
@@ -48,8 +49,9 @@ def test_a_check_that_the_reference_fails_against_itself_blames_the_engine(
 
 
 @pytest.mark.long
-def test_lfm2_is_not_failed_for_how_vllm_decodes_it(run, tiny_model):
-    report = run(tiny_model("lfm2"), *tiny.ANY_LOSS, reference=tiny_model("lfm2"))
+def test_lfm2_is_not_failed_for_how_vllm_decodes_it(run):
+    reference, quantized = making.made("lfm2")
+    report = run(quantized, *tiny.ANY_LOSS, reference=reference)
     assert (report["verdict"] != "fail", defects(report)) == (True, []), report["stdout"]
 
 

@@ -18,7 +18,7 @@ def divergence(runs: list[tuple[DecodeRun, list[float]]]) -> list[Problem]:
     """One problem for the runs whose KL leaves their baseline's on the same steps."""
     diverging = []
     for run, baseline in runs:
-        if (start := _first_bad_step(run, baseline)) is not None:
+        if (start := _first_bad_step(run, baseline, thresholds.DECODE_KL_ALLOWANCE)) is not None:
             diverging.append((run, baseline, start))
     if not diverging:
         return []
@@ -51,11 +51,13 @@ def engines_fault(case: Case) -> str | None:
 
     A recording from another release or device counts only where QUANT fails too.
     """
-    if case.manifest is None or not (failed := _failing(case.manifest.decode)):
+    fails_too = bool(_failing(case.measured.decode, thresholds.DECODE_KL_ALLOWANCE))
+    allowance = thresholds.SHARED_DECODE_KL if fails_too else thresholds.DECODE_KL_ALLOWANCE
+    if case.manifest is None or not (failed := _failing(case.manifest.decode, allowance)):
         return None
     theirs, ours = case.manifest.engine, case.measured.engine
     is_same_build = (theirs.version, theirs.device) == (ours.version, ours.device)
-    if theirs.name != ours.name or not (is_same_build or _failing(case.measured.decode)):
+    if theirs.name != ours.name or not (is_same_build or fails_too):
         return None
     return (
         f"the engine is at fault: in {theirs.name} {theirs.version} on {theirs.device}, the "
@@ -71,16 +73,16 @@ def decode_kl(case: Case, prefill_kl: float) -> float | None:
     return float(np.maximum(0.0, prefill_kl + mean(added))) if added else None
 
 
-def _failing(runs: list[DecodeRun]) -> list[DecodeRun]:
-    return [run for run in runs if _first_bad_step(run, run.kl_prefill) is not None]
+def _failing(runs: list[DecodeRun], allowance: float) -> list[DecodeRun]:
+    return [run for run in runs if _first_bad_step(run, run.kl_prefill, allowance) is not None]
 
 
-def _first_bad_step(run: DecodeRun, baseline: list[float]) -> int | None:
+def _first_bad_step(run: DecodeRun, baseline: list[float], allowance: float) -> int | None:
     """Looks at all the steps, and at each later part of them, for a fault that sets in late."""
     if len(baseline) != len(run.kl) or not np.isfinite(baseline).all():
         return None
     steps, kl, before = np.array(run.steps), np.array(run.kl), np.array(baseline)
-    limit = thresholds.DECODE_FACTOR * before + thresholds.DECODE_KL_ALLOWANCE
+    limit = thresholds.DECODE_FACTOR * before + allowance
     is_high = ~(kl <= limit)
     for start in sorted({1 + steps.max() * eighth // 8 for eighth in range(8)}):
         late = steps >= start
