@@ -104,7 +104,9 @@ def test_a_budget_is_met_where_only_the_images_are_over_it(tmp_path, place):
     models = image_loss.build(tmp_path, place)
     first = quantcheck.compare(*models, **OPTIONS, max_kl=1e6)
     budget = image_loss.budget_between(first.to_dict()["logits"])
-    report = quantcheck.repair(*models, out=tmp_path / "out", max_kl=budget, **OPTIONS)
+    # Only that place is quantized, so a copy that keeps it in 16 bits may have nothing left.
+    gate = {"max_kl": budget, "allow": ["nothing-quantized"]}
+    report = quantcheck.repair(*models, out=tmp_path / "out", **gate, **OPTIONS)
     assert (report.exit_code, report.repair.unmended) == (0, []), report
     assert next(kind for kind in report.logits.by_kind if kind.name == "image").kl_mean <= budget
     assert {name.startswith(image_loss.PLACES[place][1]) for name in report.repair.kept} == {True}
