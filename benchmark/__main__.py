@@ -12,9 +12,9 @@ from pathlib import Path
 from benchmark import (
     experts,
     exploring,
+    images,
     linting,
     more_experts,
-    pictures,
     scaling,
     scoring,
     served,
@@ -27,7 +27,7 @@ from zoo import store
 
 _MODULES = (
     *(linting, scoring, whole_run, served, exploring, wide),
-    *(experts, pictures, scaling, more_experts, streaming),
+    *(experts, images, scaling, more_experts, streaming),
 )
 SECTIONS = {it.__name__.rpartition(".")[2]: it for it in _MODULES}
 REPORT = store.ROOT / "reports/benchmark.md"

@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from unittest.mock import patch
 
 from benchmark.timing import cost
-from quantcheck._engines.process import engine_environment, run_child
+from quantcheck._runner.process import engine_environment, run_child
 from zoo.warm import in_this_process
 
 
@@ -21,8 +21,8 @@ def note_requests(scratch, words):
             return run_child("benchmark.requests_noted", job, log, **keywords)
 
     with (
-        patch("quantcheck._measure.job.run_child", noting),
-        patch("quantcheck._workflows.bench.standing_by", nullcontext),
+        patch("quantcheck._runner.job.run_child", noting),
+        patch("quantcheck._runner.engine_runner.prewarmed", nullcontext),
         patch.dict(os.environ, NOTED_READS=os.getenv("NOTED_READS", os.devnull)),
     ):
         done = in_this_process([*map(str, words), "--no-cache"])

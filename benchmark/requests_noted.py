@@ -17,8 +17,9 @@ def note(value, where="NOTED_REQUESTS"):
 
 def main():
     os.environ["TORCH_COMPILE_DISABLE"] = "1"
-    from quantcheck._engines.vllm_engine import engine
-    from quantcheck._measure import child, stored
+    from quantcheck._checks.probes import from_files as stored
+    from quantcheck._engines.vllm import engine
+    from quantcheck._runner import child
 
     arguments, run = engine.EngineArgs, engine.VllmEngine.run
     engine.EngineArgs = lambda **settings: note(settings) or arguments(**settings)

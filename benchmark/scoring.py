@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 from benchmark.timing import command_cost, table
-from quantcheck._engines.process import engine_environment
+from quantcheck._runner.process import engine_environment
 from zoo import store
 
 TITLE = "Scoring"
@@ -70,13 +70,13 @@ def _seconds_a_token(recording):
     import torch
     from vllm import SamplingParams
 
-    from quantcheck._capture.scoring import TOKENS_AT_ONCE
     from quantcheck._checkpoint.files import read_checkpoint
     from quantcheck._checkpoint.locate import locate
+    from quantcheck._checks.logits.measure import measure_scores
+    from quantcheck._checks.logits.stored_lm_head import TOKENS_AT_ONCE
+    from quantcheck._checks.session import Session
     from quantcheck._engines.interface import Launch, Request
-    from quantcheck._engines.vllm_engine.engine import VllmEngine
-    from quantcheck._measure.logits import measure_scores
-    from quantcheck._measure.session import Session
+    from quantcheck._engines.vllm.engine import VllmEngine
     from quantcheck._options.flags import EngineFlags
     from quantcheck._recording.store import read_manifest
 

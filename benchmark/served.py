@@ -9,8 +9,8 @@ import httpx
 
 import quantcheck
 from benchmark.timing import command_cost, table
-from quantcheck._engines.server.client import Server, cold
-from quantcheck._engines.server.http import Connection
+from quantcheck._engines.openai.client import Server, cold
+from quantcheck._engines.openai.http import Connection
 from zoo import servers, store
 
 TITLE = "A server"

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from unittest.mock import patch
 
 import quantcheck
-from quantcheck._measure.job import run_job
+from quantcheck._runner.job import run_job
 
 
 class Timed(NamedTuple):
@@ -33,6 +33,6 @@ def timed_stages(reference, quantized, **keywords):
         return found
 
     started, usual = time.perf_counter(), {"preset": "quick", "no_cache": True, "progress": False}
-    with patch("quantcheck._workflows.bench.run_job", timing):
+    with patch("quantcheck._runner.engine_runner.run_job", timing):
         report = quantcheck.compare(reference, quantized, **usual | keywords)
     return Timed(time.perf_counter() - started, seconds, report)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from benchmark.stages import timed_stages
 from benchmark.timing import table
-from quantcheck._metrics.probes import BANDS, band_columns
+from quantcheck._checks.probes.metrics import BANDS, band_columns
 from quantcheck._recording.store import read_manifest
 from zoo import store, tiny
 from zoo.command import places, skipped

@@ -36,7 +36,7 @@ EXPERT_RECIPES = (
     *("fp8", "fp8-block", "nvfp4a16", "mxfp4"),
 )
 _ENGINE_FIXTURES = {"quickly", "engine_here"}
-_ENGINE_FOLDERS = ("engines", "gpu", "long", "recording", "repair", "workflows")
+_ENGINE_FOLDERS = ("commands", "engines", "gpu", "long", "recording", "repair", "runner")
 _QUANTIZED_FIXTURES = {"small", "tiny_quantized", "tiny_experts"}
 
 
@@ -164,8 +164,8 @@ def command(monkeypatch, capsys):
         pytest.fail("an engine was started")
 
     def run(*words):
-        monkeypatch.setattr("quantcheck._workflows.bench.run_job", no_engine)
-        monkeypatch.setattr("quantcheck._workflows.bench.standing_by", nullcontext)
+        monkeypatch.setattr("quantcheck._runner.engine_runner.run_job", no_engine)
+        monkeypatch.setattr("quantcheck._runner.engine_runner.prewarmed", nullcontext)
         monkeypatch.setattr(sys, "argv", ["quantcheck", *map(str, words)])
         with pytest.raises(SystemExit) as ended:
             main()

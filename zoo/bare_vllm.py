@@ -11,10 +11,10 @@ import os
 import sys
 from pathlib import Path
 
-from quantcheck._engines.crash import root_error
+from quantcheck._runner.crash import root_error
 
 # It brings the kernels that a processor may lack, and hooks nothing until it is asked to.
-EXTENSION = "quantcheck._engines.vllm_engine.extension.WorkerExtension"
+EXTENSION = "quantcheck._engines.vllm.extension.WorkerExtension"
 
 
 def observe(keywords):

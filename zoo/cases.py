@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from zoo import export_faults, faults, picture_faults, store
+from zoo import export_faults, faults, image_faults, store
 
 HADAMARD = "spin:R1,R2:hadamard:64"
 # name: (recipe, or None for the reference's own files; flags)
@@ -147,5 +147,5 @@ UNTUNED = {
             ("bad rows", "two rows x3", "w8a16", faults.bad_rows),
         ],
     ),
-    store.SMOLVLM: (picture_faults.HEALTHY, picture_faults.BROKEN),
+    store.SMOLVLM: (image_faults.HEALTHY, image_faults.BROKEN),
 }

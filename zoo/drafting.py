@@ -7,7 +7,7 @@ import torch
 _LAYER = "model.language_model.layers"
 
 
-def with_draft_head(copy):
+def with_mtp_head(copy):
     """The model is made to go mostly by the last token, so that a head can foretell it."""
     tensors, text = copy.tensors, copy.config["text_config"]
     for name in tensors:

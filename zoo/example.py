@@ -11,7 +11,7 @@ from pathlib import Path
 from PIL import Image
 
 import quantcheck
-from tests.render import browser
+from tests.report import browser
 from zoo import store
 from zoo.editing import Copy
 
@@ -38,8 +38,8 @@ def photograph(page_path):
     with browser.chromium() as chromium, browser.visiting(chromium, page_path, 1000) as visit:
         box = visit.page.locator("#layers").bounding_box()
         clip = {"x": 0, "y": 0, "width": 1000, "height": box["y"] + box["height"] + 8}
-        picture = Image.open(io.BytesIO(visit.page.screenshot(clip=clip, full_page=True)))
-    picture.quantize(256, Image.Quantize.FASTOCTREE).save(SCREENSHOT, optimize=True)
+        image = Image.open(io.BytesIO(visit.page.screenshot(clip=clip, full_page=True)))
+    image.quantize(256, Image.Quantize.FASTOCTREE).save(SCREENSHOT, optimize=True)
 
 
 def main():

@@ -9,12 +9,12 @@ from unittest.mock import patch
 
 from pydantic import TypeAdapter
 
-from quantcheck._diagnosis.evidence import Evidence
-from quantcheck._diagnosis.judge import judge
+from quantcheck._checks.evidence import Evidence
+from quantcheck._judge.judge import judge
 from zoo.store import ROOT
 
-EVIDENCE = ROOT / "tests/diagnosis/zoo-evidence.json.xz"
-VERDICTS = ROOT / "tests/diagnosis/zoo-verdicts.json"
+EVIDENCE = ROOT / "tests/judge/zoo-evidence.json.xz"
+VERDICTS = ROOT / "tests/judge/zoo-verdicts.json"
 ADAPTER = TypeAdapter(Evidence)
 # Most of the bytes, and only for show.
 _UNJUDGED = {
@@ -38,7 +38,7 @@ def noting():
         noted.append(thinned(evidence))
         return judge(evidence, gate)
 
-    with patch("quantcheck._workflows.settings.judge", judge_and_note):
+    with patch("quantcheck._commands.settings.judge", judge_and_note):
         yield noted
 
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from quantcheck._checkpoint.hashes import sha256
 from quantcheck._checkpoint.model_files import settings_files
-from quantcheck._live.desk import Desk
-from quantcheck._measure.tasks import perform
 from quantcheck._prompts.encode import load_tokenizer
+from quantcheck._runner.explore.worker import ExploreWorker
+from quantcheck._runner.tasks import perform
 
 _NOT_THE_TOKENIZERS = ("config.json", "generation_config.json", "model.safetensors.index.json")
 _TOKENIZERS = {}
@@ -24,22 +24,22 @@ def run_job(job, _, on_progress):
 
 class LiveEngine:
     def __init__(self, job, _):
-        self.job, self.desk = job, None
+        self.job, self.worker = job, None
 
     def start(self, _):
-        self.desk = self.desk or Desk(self.job, lambda **_: None)
+        self.worker = self.worker or ExploreWorker(self.job, lambda **_: None)
         gc.unfreeze()
 
     def ask(self, message, *_):
         self.start(None)
-        return self.desk.answer(message)
+        return self.worker.answer(message)
 
     def tell(self, message):
-        if self.desk:
-            self.desk.answer(message)
+        if self.worker:
+            self.worker.answer(message)
 
     def end(self):
-        self.desk = None
+        self.worker = None
 
 
 def _tokenizer(source, *, trust_remote_code):
@@ -53,7 +53,7 @@ def _tokenizer(source, *, trust_remote_code):
 
 
 def move_in(monkeypatch):
-    monkeypatch.setattr("quantcheck._measure.tasks.load_tokenizer", _tokenizer)
-    monkeypatch.setattr("quantcheck._workflows.bench.run_job", run_job)
-    monkeypatch.setattr("quantcheck._workflows.bench.standing_by", nullcontext)
-    monkeypatch.setattr("quantcheck._workflows.exploring.LiveEngine", LiveEngine)
+    monkeypatch.setattr("quantcheck._runner.startup.load_tokenizer", _tokenizer)
+    monkeypatch.setattr("quantcheck._runner.engine_runner.run_job", run_job)
+    monkeypatch.setattr("quantcheck._runner.engine_runner.prewarmed", nullcontext)
+    monkeypatch.setattr("quantcheck._commands.explore.LiveEngine", LiveEngine)

@@ -5,11 +5,11 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+from quantcheck._checkpoint.auxiliary import canonical
 from quantcheck._checkpoint.files import read_checkpoint
 from quantcheck._checkpoint.locate import locate
-from quantcheck._checkpoint.side_parts import canonical
 from quantcheck._lint.recipe import read_recipe
-from quantcheck._lint.run import survey_of
+from quantcheck._lint.run import module_map_of
 from zoo import store, tiny
 from zoo.editing import Copy
 
@@ -30,7 +30,7 @@ def gemma_3(folder):
 
 
 def recipe_of(folder):
-    return read_recipe(survey_of(read_checkpoint(locate(str(folder))), None, trusts_code=False))
+    return read_recipe(module_map_of(read_checkpoint(locate(str(folder))), None, trusts_code=False))
 
 
 def quantized_in(folder):

@@ -13,7 +13,7 @@ import numpy as np
 
 import quantcheck
 from quantcheck._engines.discovery import installed_versions
-from quantcheck._engines.process import engine_environment
+from quantcheck._runner.process import engine_environment
 from zoo import lint_cases, store, tiny
 
 # A smaller change in every logprob is taken for rounding.

@@ -28,8 +28,8 @@ def processor(architecture, tokenizer):
     return (_gemma if architecture == "gemma3" else _qwen)(architecture, tokenizer)
 
 
-def _with_tokens(tokenizer, tokens, picture):
-    template = _TEMPLATE.replace("PICTURE", picture)
+def _with_tokens(tokenizer, tokens, image):
+    template = _TEMPLATE.replace("PICTURE", image)
     tokenizer.add_special_tokens({"extra_special_tokens": list(tokens.values())})
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizer.backend_tokenizer,

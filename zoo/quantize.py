@@ -19,7 +19,7 @@ import transformers
 from safetensors.torch import save_file
 
 DEQUANTIZED = "dequantized/weights.safetensors"
-WIDENING = Path(__file__).parents[1] / "src/quantcheck/_capture/widening.py"
+WIDENING = Path(__file__).parents[1] / "src/quantcheck/_engines/upcasting.py"
 EXPORTERS = runpy.run_path(str(Path(__file__).with_name("exporters.py")))["BY_TOOL"]
 # name: (export format, symmetric)
 AUTO_ROUND = {"awq-export": ("auto_awq", False), "gptq-export": ("auto_gptq", True)}
@@ -160,7 +160,7 @@ def main():
     args = parser.parse_args()
     # Calibration takes minutes otherwise, on a processor with no bf16 instructions.
     widening = runpy.run_path(str(WIDENING))
-    widening["widen_slow_products"]()
+    widening["upcast_slow_matmuls"]()
     for job in args.jobs:
         recipe, _, target = job.partition("=")
         recipe, whole, _ = recipe.partition("+towers")

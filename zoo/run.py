@@ -16,7 +16,12 @@ from zoo.command import quantcheck
 from zoo.editing import Copy
 
 RESULTS = store.ROOT / ".cache/zoo"
-RULES = ("src/quantcheck/_diagnosis", "src/quantcheck/_lint", "src/quantcheck/_thresholds.py")
+RULES = (
+    "src/quantcheck/_checks",
+    "src/quantcheck/_judge",
+    "src/quantcheck/_lint",
+    "src/quantcheck/_thresholds.py",
+)
 RUNNER = warm.run if warm.can_fork() else warm.in_this_process
 
 

@@ -14,11 +14,11 @@ from pathlib import Path
 import httpx
 
 from quantcheck._checkpoint.locate import locate
-from quantcheck._engines.process import engine_environment
+from quantcheck._runner.process import engine_environment
 from zoo import store
 
 _PATIENCE_SECONDS = 600
-_KERNELS = "quantcheck._engines.vllm_engine.extension.WorkerExtension"
+_KERNELS = "quantcheck._engines.vllm.extension.WorkerExtension"
 _SMALL = ("--enforce-eager", "--max-model-len", 2048, "--kv-cache-memory-bytes", 2**29)
 
 

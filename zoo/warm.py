@@ -17,8 +17,8 @@ from unittest.mock import patch
 
 from quantcheck._cli import main
 from quantcheck._engines.discovery import find_hardware
-from quantcheck._engines.process import Ending
-from quantcheck._measure import child
+from quantcheck._runner import child
+from quantcheck._runner.process import Ending
 
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(["zoo.warm_imports"])
@@ -37,8 +37,8 @@ def run(words):
 @contextmanager
 def forking():
     with (
-        patch("quantcheck._measure.job.run_child", _run_child),
-        patch("quantcheck._workflows.bench.standing_by", nullcontext),
+        patch("quantcheck._runner.job.run_child", _run_child),
+        patch("quantcheck._runner.engine_runner.prewarmed", nullcontext),
     ):
         yield
 

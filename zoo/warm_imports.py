@@ -4,14 +4,14 @@ import gc
 import os
 from importlib import import_module
 
-from quantcheck._engines.process import engine_environment
+from quantcheck._runner.process import engine_environment
 
 os.environ.update(engine_environment() | {"TORCH_COMPILE_DISABLE": "1"})
 gc.disable()
 for name in (
-    "quantcheck._measure.tasks",
-    "quantcheck._engines.vllm_engine.engine",
-    "quantcheck._engines.vllm_engine.renderer",
+    "quantcheck._runner.tasks",
+    "quantcheck._engines.vllm.engine",
+    "quantcheck._engines.vllm.renderer",
     "transformers.models.auto.tokenization_auto",
     "vllm.v1.worker.cpu_worker",
     "vllm.v1.worker.cpu_model_runner",

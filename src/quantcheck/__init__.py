@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 from quantcheck._errors import QuantcheckError
 
 if TYPE_CHECKING:
-    from quantcheck._report import Report, load_report, side_by_side
-    from quantcheck._workflows.comparing import compare
-    from quantcheck._workflows.exploring import explore
-    from quantcheck._workflows.linting import lint
-    from quantcheck._workflows.recording import record
-    from quantcheck._workflows.repairing import repair
-    from quantcheck._workflows.smoking import smoke
+    from quantcheck._commands.compare import compare
+    from quantcheck._commands.explore import explore
+    from quantcheck._commands.lint import lint
+    from quantcheck._commands.record import record
+    from quantcheck._commands.repair import repair
+    from quantcheck._commands.smoke import smoke
+    from quantcheck._report.report import Report, load_report, side_by_side
 
 __all__ = [
     "QuantcheckError",
@@ -33,15 +33,15 @@ __version__ = "0.2.0"
 
 # Imported on first use, so that `import quantcheck` costs nothing.
 _HOMES = {
-    "Report": "_report",
-    "load_report": "_report",
-    "side_by_side": "_report",
-    "lint": "_workflows.linting",
-    "compare": "_workflows.comparing",
-    "record": "_workflows.recording",
-    "explore": "_workflows.exploring",
-    "repair": "_workflows.repairing",
-    "smoke": "_workflows.smoking",
+    "Report": "_report.report",
+    "load_report": "_report.report",
+    "side_by_side": "_report.report",
+    "lint": "_commands.lint",
+    "compare": "_commands.compare",
+    "record": "_commands.record",
+    "explore": "_commands.explore",
+    "repair": "_commands.repair",
+    "smoke": "_commands.smoke",
 }
 
 

@@ -17,7 +17,7 @@ from quantcheck._checkpoint.naming import Naming
 from quantcheck._checkpoint.stored import dequantized, read_projection
 from quantcheck._errors import DamagedFileError
 from quantcheck._lint.inventory import take_inventory
-from quantcheck._lint.survey import Survey
+from quantcheck._lint.module_map import ModuleMap
 
 LAYER = "model.layers.0"
 GPTQ = {"quant_method": "gptq", "group_size": 128, "desc_act": False, "sym": True}
@@ -39,7 +39,7 @@ SCHEMES = {
 
 
 def inventory(checkpoint):
-    return take_inventory(Survey(checkpoint, read_format(checkpoint), None))
+    return take_inventory(ModuleMap(checkpoint, read_format(checkpoint), None))
 
 
 @pytest.mark.parametrize("recipe", SCHEMES)

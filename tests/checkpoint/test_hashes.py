@@ -19,7 +19,7 @@ from quantcheck._checkpoint.headers import TensorInfo
 from quantcheck._checkpoint.locate import locate
 from quantcheck._checkpoint.streaming import HashingReader, Reader
 from quantcheck._lint.drift.sketches import paired
-from quantcheck._lint.run import survey_of
+from quantcheck._lint.run import module_map_of
 from quantcheck._lint.scan import scan
 
 
@@ -96,10 +96,10 @@ def test_a_later_run_knows_a_large_files_hashes_unless_their_note_is_spoilt(
 
 def test_the_scan_and_the_hashes_take_one_reading(tiny_quantized):
     checkpoint, hashes = read_checkpoint(locate(str(tiny_quantized["fp8"]))), Hashes(None)
-    survey = survey_of(checkpoint, None, trusts_code=False)
-    alone, (path,) = scan(survey, None, id), checkpoint.folder.glob("*.safetensors")
+    module_map = module_map_of(checkpoint, None, trusts_code=False)
+    alone, (path,) = scan(module_map, None, id), checkpoint.folder.glob("*.safetensors")
     before = psutil.Process().io_counters().read_chars
-    assert scan(survey, hashes, id) == alone
+    assert scan(module_map, hashes, id) == alone
     found = hashes.of(path)
     assert psutil.Process().io_counters().read_chars - before < 1.05 * path.stat().st_size
     assert found == sha256(path)

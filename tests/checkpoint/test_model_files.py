@@ -11,7 +11,7 @@ from quantcheck._checkpoint.files import read_checkpoint
 from quantcheck._checkpoint.hashes import Hashes, settings_hashes
 from quantcheck._checkpoint.locate import locate
 from quantcheck._checkpoint.model_files import settings_files, tokenizer_code_files
-from quantcheck._checkpoint.stand_in import OWN_FILES, write_stand_in
+from quantcheck._checkpoint.weightless import OWN_FILES, write_weightless
 from tests.recording.test_record import MODEL
 
 THE_MODELS = (
@@ -40,7 +40,7 @@ def test_the_caches_key_and_a_recording_hold_the_models_files_and_no_others(tmp_
     checkpoint, expected = read_checkpoint(locate(str(folder))), names(MODEL) | {*THE_MODELS}
     assert Hashes(None).by_name(checkpoint, lambda _: None).keys() == expected
     assert settings_hashes(folder).keys() == expected - {"model.safetensors"}
-    write_stand_in(checkpoint, tmp_path / "stand-in")
+    write_weightless(checkpoint, tmp_path / "stand-in")
     assert names(tmp_path / "stand-in") - {*OWN_FILES} == expected - {"model.safetensors"}
 
 

@@ -9,19 +9,19 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from quantcheck._capture.anatomy import find_anatomy
 from quantcheck._checkpoint.files import read_checkpoint
 from quantcheck._checkpoint.locate import locate
 from quantcheck._engines.interface import Launch
-from quantcheck._engines.vllm_engine.engine import VllmEngine
-from quantcheck._engines.vllm_engine.host import VllmHost
+from quantcheck._engines.vllm.adapter import VllmAdapter
+from quantcheck._engines.vllm.engine import VllmEngine
+from quantcheck._hooks.structure import find_structure
 from quantcheck._options.flags import EngineFlags
 
 
 def weights_in(worker):
-    host = VllmHost(worker.model_runner, None)
+    host = VllmAdapter(worker.model_runner, None)
     weights = {}
-    for projection in find_anatomy(host).projections.values():
+    for projection in find_structure(host).projections.values():
         if not hasattr(projection.module, "dequantized"):
             continue
         identity = torch.eye(projection.linear.in_features, dtype=host.dtype)

@@ -9,7 +9,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from quantcheck._engines.process import engine_environment
+from quantcheck._runner.process import engine_environment
 from tests.conftest import EXPERT_RECIPES
 from zoo.editing import Copy
 from zoo.store import ROOT

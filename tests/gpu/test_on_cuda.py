@@ -6,11 +6,11 @@ import torch
 import quantcheck
 from quantcheck._checkpoint.files import read_checkpoint
 from quantcheck._checkpoint.locate import locate
+from quantcheck._checks.logits.metrics import compare_logits
+from quantcheck._commands import demo
 from quantcheck._metrics.activations import token_errors
-from quantcheck._metrics.logits import compare_logits
 from quantcheck._options.flags import EngineFlags
-from quantcheck._preflight.placement import Placement
-from quantcheck._workflows import demo
+from quantcheck._runner.preflight.placement import Placement
 from reference import logits as plain
 from tests.recording.test_record import MODEL, RECORDING
 from zoo import short, tiny
@@ -72,7 +72,7 @@ def test_float16_overflow_is_named_and_its_fix_verified(compare_here, build, cha
 
 def test_a_streamed_reference_finds_the_same_expert(compare_here, build, changed, monkeypatch):
     place = Placement("transformers", EngineFlags(dtype="bfloat16"), streamed=True)
-    monkeypatch.setattr("quantcheck._workflows.live_reference.place_reference", lambda *_: place)
+    monkeypatch.setattr("quantcheck._commands.live_reference.place_reference", lambda *_: place)
     model, module = build("qwen3_moe"), tiny.FAULTY_MODULES["qwen3_moe"]
     assert_healthy(compare_here(model, model))
     report = compare_here(model, changed(model, lambda copy: copy.multiply(module, 2)))

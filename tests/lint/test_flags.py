@@ -36,7 +36,7 @@ def _files(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="module")
 def vllms_parser():
-    from quantcheck._engines.vllm_engine.flags import _serve_parser
+    from quantcheck._engines.vllm.flags import _serve_parser
 
     return _serve_parser()
 
@@ -79,7 +79,7 @@ def test_a_json_flag_holds_what_vllms_parser_gives(vllms_parser, pasted):
 
 
 def test_the_engine_gets_every_flag_but_those_that_are_named():
-    from quantcheck._engines.vllm_engine.flags import engine_settings
+    from quantcheck._engines.vllm.flags import engine_settings
 
     flags = EngineFlags(folders=(("--tokenizer", "/snapshot"),)).followed_by(
         "--gpu-memory-utilization 0.92 --tokenizer org/other --tokenizer-revision v2 --port 80 "

@@ -7,8 +7,8 @@ import pytest
 from quantcheck._checkpoint.files import read_checkpoint
 from quantcheck._checkpoint.formats import read_format
 from quantcheck._checkpoint.locate import locate
+from quantcheck._lint.module_map import ModuleMap
 from quantcheck._lint.online import online_schemes
-from quantcheck._lint.survey import Survey
 from quantcheck._options.flags import EngineFlags
 from zoo.command import codes, finding
 
@@ -62,7 +62,7 @@ def test_online_fp8_passes_on_16_bit_weights_and_not_on_quantized_ones(lint, tin
 def test_each_module_gets_the_scheme_that_vllm_gives_it(tiny_model, method, config, expected):
     checkpoint = read_checkpoint(locate(str(tiny_model("qwen3_moe"))))
     flags = EngineFlags(quantization=method, extra=("--quantization-config", json.dumps(config)))
-    schemes = online_schemes(Survey(checkpoint, read_format(checkpoint), None), flags)
+    schemes = online_schemes(ModuleMap(checkpoint, read_format(checkpoint), None), flags)
     named = {module: str(scheme) for module, scheme in schemes.items()}
     assert (named.get(ATTENTION), named.get(EXPERTS)) == expected
     assert not {"lm_head", "model.embed_tokens"} & named.keys()
@@ -72,9 +72,9 @@ def test_the_installed_vllms_methods_cover_the_same_modules(tiny_model):
     from vllm.config.quantization import _ONLINE_SHORTHANDS
 
     checkpoint = read_checkpoint(locate(str(tiny_model("qwen3_moe"))))
-    survey = Survey(checkpoint, read_format(checkpoint), None)
+    module_map = ModuleMap(checkpoint, read_format(checkpoint), None)
     for method, theirs in _ONLINE_SHORTHANDS.items():
-        ours = online_schemes(survey, EngineFlags(quantization=method))
+        ours = online_schemes(module_map, EngineFlags(quantization=method))
         if ours is not None:
             assert (ATTENTION in ours, EXPERTS in ours) == (bool(theirs.linear), bool(theirs.moe))
 

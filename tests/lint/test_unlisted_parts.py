@@ -3,7 +3,7 @@
 import pytest
 
 from zoo.command import codes, finding
-from zoo.drafting import with_draft_head
+from zoo.drafting import with_mtp_head
 
 MTP = ["--speculative-config", '{"method": "mtp", "num_speculative_tokens": 1}']
 TEXT_MODEL = r"(model\.)?(language_model\.)?(model\.)?layers\.[0-3]\..*proj\w*"
@@ -66,22 +66,22 @@ def test_a_tensor_that_one_of_a_towers_layers_lacks_fails(lint, tiny_model, chan
 
 
 @pytest.fixture
-def with_mtp_head(tiny_model, changed):
-    whole = changed(tiny_model("qwen3_5"), with_draft_head)
+def mtp_export(tiny_model, changed):
+    whole = changed(tiny_model("qwen3_5"), with_mtp_head)
     return lambda *ignore: changed(whole, in_w8a8("re:.*visual.*", *ignore))
 
 
 @pytest.mark.parametrize("flags", [MTP, ["--speculative-config.method", "qwen3_next_mtp"]])
-def test_an_mtp_head_that_the_ignore_list_forgets_fails(lint, with_mtp_head, flags):
-    report = lint(with_mtp_head(), engine_args=flags)
+def test_an_mtp_head_that_the_ignore_list_forgets_fails(lint, mtp_export, flags):
+    report = lint(mtp_export(), engine_args=flags)
     modules = finding(report, "scheme-mismatch")["evidence"]["modules"]
     assert (report["exit_code"], len(modules)) == (1, 8)
     assert {"mtp.fc", "mtp.layers.0.self_attn.q_proj"} <= set(modules)
 
 
-def test_an_mtp_head_that_is_listed_or_not_loaded_passes(lint, with_mtp_head):
-    assert lint(with_mtp_head(r"re:mtp\..*"), engine_args=MTP)["exit_code"] == 0
-    forgotten = with_mtp_head()
+def test_an_mtp_head_that_is_listed_or_not_loaded_passes(lint, mtp_export):
+    assert lint(mtp_export(r"re:mtp\..*"), engine_args=MTP)["exit_code"] == 0
+    forgotten = mtp_export()
     for config in ('{"method": "ngram"}', '{"method": "mtp", "model": "org/other-mtp"}'):
         report = lint(forgotten, engine_args=["--speculative-config", config])
         assert "scheme-mismatch" not in codes(report)

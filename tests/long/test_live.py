@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 import quantcheck
-from tests.render import notebook
+from tests.report import notebook
 from zoo import faults, short, store
 
 OPTIONS = short.KEYWORDS | {"engine": "vllm"}

@@ -4,7 +4,7 @@ import shutil
 
 import quantcheck
 from tests import installing
-from tests.plugin.project import examples, run_pytest
+from tests.pytest_plugin.project import examples, run_pytest
 from zoo import store
 
 MODULE = "model.layers.7.mlp.down_proj"

@@ -2,7 +2,7 @@
 
 from zoo import tiny
 from zoo.command import codes, finding, skipped
-from zoo.drafting import with_draft_head
+from zoo.drafting import with_mtp_head
 
 
 def speculating(method):
@@ -12,7 +12,7 @@ def speculating(method):
 
 def test_a_draft_head_that_no_longer_foretells_is_found(run, changed, tmp_path):
     model = tiny.build("qwen3_5", tmp_path / "model", layer_types=["full_attention"] * 4)
-    reference = changed(model, with_draft_head)
+    reference = changed(model, with_mtp_head)
     flags = (*tiny.ANY_LOSS, *speculating("mtp"), "--language-model-only")
     twin = changed(reference, lambda copy: copy.in_int8(r".*layers.*mlp.*_proj"))
     healthy = run(twin, *flags, reference=reference)

@@ -3,10 +3,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from quantcheck._checks.probes.metrics import BANDS, band_columns, probe_rows, score_answers
+from quantcheck._checks.weights.metrics import Profile, profile, score_profile
 from quantcheck._metrics.activations import channel_shares, error_and_gain, summarize, token_errors
 from quantcheck._metrics.alignment import solve_rotation
-from quantcheck._metrics.probes import BANDS, band_columns, probe_rows, score_answers
-from quantcheck._metrics.profiles import Profile, profile, score_profile
 
 sources = st.integers(0, 2**31).map(lambda seed: torch.Generator().manual_seed(seed))
 
@@ -133,6 +133,6 @@ def test_a_profile_places_a_bad_group(seed, factor, group, writes):
     broken = matrix + 0.1 * torch.randn(128, 128, generator=source)
     (broken.T if writes else broken)[:, 32 * group : 32 * group + 32] *= factor
     expected = Profile.unpacked(profile(matrix, *mixes).packed(), 128)
-    score = score_profile(profile(broken, *mixes), expected, writes=writes, is_turned=False)
+    score = score_profile(profile(broken, *mixes), expected, writes=writes, is_rotated=False)
     assert score.band == (32 * group, 32 * group + 32)
     assert score.band_gain == pytest.approx(factor, abs=0.06)

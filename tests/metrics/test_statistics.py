@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
+from quantcheck._checks.generation.metrics import debris_share, longest_loop, scripts
 from quantcheck._metrics.statistics import mean, mean_interval, sign_test
-from quantcheck._metrics.text import debris_share, longest_loop, scripts
 
 
 @given(st.lists(st.lists(st.floats(0, 50), min_size=1, max_size=9), min_size=2, max_size=9))

@@ -11,10 +11,10 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from quantcheck import QuantcheckError
-from quantcheck._diagnosis import served
-from quantcheck._diagnosis.evidence import Evidence
-from quantcheck._engines.server.client import Server
-from quantcheck._measure.serving.answers import generate
+from quantcheck._checks.evidence import Evidence
+from quantcheck._checks.serving import rules as served
+from quantcheck._checks.serving.measure.answers import generate
+from quantcheck._engines.openai.client import Server
 from quantcheck._options.flags import EngineFlags
 from quantcheck._options.presets import PRESETS
 from quantcheck._prompts.jinja_encoder import JinjaEncoder

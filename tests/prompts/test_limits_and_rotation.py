@@ -10,7 +10,7 @@ from PIL import ExifTags, Image
 
 from quantcheck import QuantcheckError
 from quantcheck._options.presets import PRESETS
-from quantcheck._prompts.pictures import carried, decoded
+from quantcheck._prompts.images import carried, decoded
 from quantcheck._prompts.sources import load_prompts
 
 QUICK = PRESETS["quick"]

@@ -9,8 +9,8 @@ import pytest
 
 import quantcheck
 from quantcheck import QuantcheckError
+from quantcheck._engines.encoders import Renderings, load_encoder
 from quantcheck._errors import UnmeasurableError
-from quantcheck._measure.encoders import Renderings, load_encoder
 from quantcheck._options.flags import EngineFlags
 from quantcheck._prompts import templates
 from quantcheck._prompts.encode import load_tokenizer
@@ -79,7 +79,7 @@ def text(encoder, prompt):
 
 @pytest.fixture
 def without_vllm(monkeypatch):
-    monkeypatch.setattr("quantcheck._measure.encoders.find_spec", lambda _: None)
+    monkeypatch.setattr("quantcheck._engines.encoders.find_spec", lambda _: None)
 
 
 @pytest.mark.parametrize(

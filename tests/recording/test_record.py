@@ -16,7 +16,7 @@ from quantcheck._cli.commands import app
 from quantcheck._recording.export import export
 from quantcheck._recording.manifest import FORMAT_VERSION
 from quantcheck._recording.store import open_recording, read_manifest, seal
-from tests.plugin.project import examples
+from tests.pytest_plugin.project import examples
 from zoo import short
 from zoo.command import defects
 from zoo.editing import Copy
@@ -178,7 +178,7 @@ def test_a_recording_of_format_5_still_stands_in(engine_here, tmp_path):
 def test_a_sample_of_the_outputs_finds_a_dead_group_in_a_rotated_model(
     compare_here, tiny_model, tiny_quantized, changed, monkeypatch, tmp_path
 ):
-    monkeypatch.setattr("quantcheck._capture.probe_recording.band_stride", lambda _: 3)
+    monkeypatch.setattr("quantcheck._checks.probes.probe_recording.band_stride", lambda _: 3)
     monkeypatch.setenv("QUANTCHECK_CACHE", str(tmp_path))
     module, rotated = "model.layers.2.mlp.down_proj", tiny_quantized["rotated"]
     assert defects(compare_here(tiny_model(), rotated)) == []
@@ -236,7 +236,7 @@ def test_it_is_no_model_and_no_stand_in_for_another(command, tiny_model):
 
 
 def test_one_that_is_replaced_during_a_run_gives_no_verdict(stored, engine_here, monkeypatch):
-    from quantcheck._measure import candidate
+    from quantcheck._runner import quantized_passes as candidate
 
     def replace(*_):
         seal(stored, read_manifest(stored).model_copy(update={"prompts_source": "another"}))

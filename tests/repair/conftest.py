@@ -3,8 +3,8 @@ import pytest
 import quantcheck
 from quantcheck._checkpoint.files import read_checkpoint
 from quantcheck._checkpoint.locate import locate
-from quantcheck._mending import UnmendableError
-from quantcheck._mending.rounds import Mender
+from quantcheck._repair import UnrepairableError
+from quantcheck._repair.repairer import Repairer
 
 
 @pytest.fixture
@@ -12,13 +12,19 @@ def one_round(tmp_path):
     """Repairs what lint finds, with no engine. Gives the copy, its changes and its refusals."""
 
     def no_weights(_):
-        raise UnmendableError("it needs the reference's weights")
+        raise UnrepairableError("it needs the reference's weights")
 
     def run(folder, reference=None, **options):
         results = quantcheck.lint(folder, reference=reference, progress=False, **options)._results
-        mender = Mender(reference and read_checkpoint(locate(str(reference))), no_weights, False)
-        draft = mender.drafted(read_checkpoint(locate(str(folder))), results)
+        repairer = Repairer(
+            reference and read_checkpoint(locate(str(reference))), no_weights, False
+        )
+        draft = repairer.drafted(read_checkpoint(locate(str(folder))), results)
         draft.write(tmp_path / "repaired", may_move=False)
-        return tmp_path / "repaired", [change.change for change in draft.changes], mender.obstacles
+        return (
+            tmp_path / "repaired",
+            [change.change for change in draft.changes],
+            repairer.obstacles,
+        )
 
     return run

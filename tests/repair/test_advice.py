@@ -8,9 +8,9 @@ import torch
 
 import quantcheck
 from quantcheck._checkpoint.ignore_lists import Recipe
-from quantcheck._diagnosis.judge import judge
+from quantcheck._judge.judge import judge
 from quantcheck._options.gate import gate_of
-from quantcheck._report import Report
+from quantcheck._report.report import Report
 from zoo import ignore_lists, short, tiny
 from zoo.frozen import thawed
 

@@ -8,9 +8,9 @@ import pytest
 import quantcheck
 from quantcheck._checkpoint.files import read_checkpoint
 from quantcheck._checkpoint.locate import locate
-from quantcheck._checkpoint.stand_in import read_stand_in, write_stand_in
-from quantcheck._mending import small_files
-from quantcheck._mending.draft import Draft
+from quantcheck._checkpoint.weightless import read_weightless, write_weightless
+from quantcheck._repair import small_files
+from quantcheck._repair.patch import CheckpointPatch
 from quantcheck._schema.report import Finding
 from tests.checkpoint.test_model_files import names, write
 from tests.recording.test_record import HERE, MODEL, RECORDING
@@ -27,7 +27,7 @@ def model(folder, files):
 
 
 def with_prompt_files(quantized, reference, out):
-    small_files.prompt_files(draft := Draft(quantized), DRIFT, reference)
+    small_files.prompt_files(draft := CheckpointPatch(quantized), DRIFT, reference)
     draft.write(out, may_move=False)
     return out
 
@@ -68,10 +68,10 @@ def test_only_the_tokenizers_own_files_move(engine_here, tmp_path, from_a_record
 def test_a_file_is_deleted_only_if_the_reference_is_known_to_lack_it(tmp_path):
     newer = {RAG, "tekken.json"}
     quantized = model(tmp_path / "quant", dict.fromkeys((*newer, "chat_template.jinja"), "{}"))
-    old = read_stand_in(RECORDING / "reference", "model", None)
+    old = read_weightless(RECORDING / "reference", "model", None)
     assert names(with_prompt_files(quantized, old, tmp_path / "a")) == names(MODEL) | newer
-    write_stand_in(read_checkpoint(locate(str(MODEL))), tmp_path / "stand-in")
-    new = read_stand_in(tmp_path / "stand-in", "model", None)
+    write_weightless(read_checkpoint(locate(str(MODEL))), tmp_path / "stand-in")
+    new = read_weightless(tmp_path / "stand-in", "model", None)
     assert names(with_prompt_files(quantized, new, tmp_path / "b")) == names(MODEL)
 
 
@@ -98,7 +98,9 @@ def test_odd_entries_survive_two_rounds_and_nothing_is_written_through_a_link(tm
     reference = model(tmp_path / "reference", {RAG: "the reference's"})
 
     first = with_prompt_files(quantized, reference, tmp_path / "first")
-    Draft(read_checkpoint(locate(str(first)))).write(out := tmp_path / "out", may_move=True)
+    CheckpointPatch(read_checkpoint(locate(str(first)))).write(
+        out := tmp_path / "out", may_move=True
+    )
     assert names(out) == names(MODEL) | {".git/HEAD", "sealed/notes.md", RAG}
     assert {path.name: os.readlink(path) for path in out.iterdir() if path.is_symlink()} == links
     assert ((out / "empty").is_dir(), mode(out / "sealed")) == (True, 0o755)

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from safetensors.torch import load_file, save_file
 
-from quantcheck._checkpoint.side_parts import side_part
+from quantcheck._checkpoint.auxiliary import auxiliary_part
 from zoo import store, tiny
 from zoo.editing import Copy
 
@@ -97,7 +97,7 @@ def _spoiled(tensor):
 
 
 def layer_of(name):
-    if side_part(name):
+    if auxiliary_part(name):
         # Lint holds each of an unquantized tower's to the reference's, so one can't hide another.
         return name
     match = re.search(r"\.(\d+)\.", name)

@@ -5,7 +5,7 @@ from os.path import realpath
 from pathlib import Path
 
 from quantcheck._checkpoint import model_files
-from quantcheck._checkpoint.locate import STAND_IN, is_recording
+from quantcheck._checkpoint.locate import REFERENCE_FOLDER, is_recording
 from quantcheck._checkpoint.model_files import CARD, CODE, RECIPES, SETTINGS, WEIGHTS
 from quantcheck._errors import QuantcheckError
 
@@ -27,7 +27,7 @@ def require_no_model_file(path: Path, who: str) -> None:
     """Refuse a path that is a file of any model or recording, named in the command or not."""
     for target in (Path(realpath(path.parent), path.name), Path(realpath(path))):
         folder = target.parent
-        around = (parent.parent for parent in target.parents if parent.name == STAND_IN)
+        around = (parent.parent for parent in target.parents if parent.name == REFERENCE_FOLDER)
         if any(map(is_recording, (folder, *around))):
             raise QuantcheckError(f"{who} can't write {path}, which is inside a recording.")
         # The Hub's cache keeps a model's files under their hashes.

@@ -138,7 +138,7 @@ class Hashes:
         return hashes
 
 
-def glimpse(checkpoint: Checkpoint) -> str:
+def fingerprint(checkpoint: Checkpoint) -> str:
     """Equal for equal weights, seldom for others, and known at once: of each file's middle."""
     digest = hashlib.sha256()
     for path in sorted({tensor.file for tensor in checkpoint.tensors.values()}):

@@ -14,7 +14,7 @@ _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*(/\w[\w.-]*)?)(@(?P<revision>\S+))?")
 _URL = re.compile(r"://|^[^/]*:[^/]*@|\?\w+=")
 
 # What marks a folder as a recording, and not a checkpoint.
-MANIFEST, SEAL, STAND_IN = "recording.json", "recording.sha256", "reference"
+MANIFEST, SEAL, REFERENCE_FOLDER = "recording.json", "recording.sha256", "reference"
 
 GGUF_ADVICE = "Serve it, as with llama-server, and give its URL to `compare` or `smoke`."
 

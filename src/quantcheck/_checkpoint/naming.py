@@ -4,11 +4,11 @@ import re
 from collections import Counter, defaultdict
 from functools import cached_property
 
+from quantcheck._checkpoint.auxiliary import INDEXED, MTP_HEAD, auxiliary_part, auxiliary_site
 from quantcheck._checkpoint.experts import ExpertPart, expert_part
 from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._checkpoint.fusion import FUSED_INTO
 from quantcheck._checkpoint.headers import TensorInfo
-from quantcheck._checkpoint.side_parts import DRAFT, INDEXED, side_part, side_site
 from quantcheck._schema import sites
 
 CACHE_SCALE = re.compile(r"(^|\.)([qkv]|kv|prob)_(scale|zero_point)$|_cache\.scale$")
@@ -39,7 +39,7 @@ class Naming:
         site = site.removesuffix(sites.INPUT)
         if site in self._ends:
             return self._ends[site]
-        if sites.is_side(site):
+        if sites.is_auxiliary(site):
             site = site.partition("[")[0]
             while site not in self._side_modules and site.count(".") > 1:
                 site = sites.parent_of(site)
@@ -56,7 +56,7 @@ class Naming:
 
     def exact(self, site: str) -> str | None:
         """The site's module, if the checkpoint has that very one."""
-        if sites.is_side(site):
+        if sites.is_auxiliary(site):
             return self._side_modules.get(site.partition("[")[0])
         name = self._ends.get(site) or self._in_layer(site)
         return self._expert_module(site) or (name if name in self._modules else None)
@@ -70,12 +70,12 @@ class Naming:
 
     def site(self, module: str) -> str:
         part = self.part_of(module)
-        return side_site(module, part) if part else module.removeprefix(f"{self._layers}.")
+        return auxiliary_site(module, part) if part else module.removeprefix(f"{self._layers}.")
 
     def part_of(self, name: str) -> str | None:
         """As `side_part`. Layers past the last one are a draft head's."""
         layer = sites.layer_of(name.removeprefix(f"{self._layers}."))
-        return DRAFT if layer and self._depth and layer >= self._depth else side_part(name)
+        return MTP_HEAD if layer and self._depth and layer >= self._depth else auxiliary_part(name)
 
     def experts(self, site: str) -> dict[str, ExpertPart]:
         """The routed experts' tensors in a site's layer, by their names."""
@@ -151,7 +151,7 @@ class Naming:
         return {
             sites.EMBEDDING: next(iter(tables), "embed_tokens"),
             sites.FINAL_NORM: next(iter(norms), "norm"),
-            sites.HEAD: next(iter(heads), "lm_head"),
+            sites.LM_HEAD: next(iter(heads), "lm_head"),
         }
 
 
@@ -166,6 +166,6 @@ def layers_prefix(checkpoint: Checkpoint) -> str:
     depth = checkpoint.size("num_hidden_layers") or 0
 
     def likelihood(prefix: str) -> tuple[bool, bool, int]:
-        return side_part(prefix) is None, len(indices[prefix]) >= depth, weight[prefix]
+        return auxiliary_part(prefix) is None, len(indices[prefix]) >= depth, weight[prefix]
 
     return max(weight, key=likelihood, default="layers")

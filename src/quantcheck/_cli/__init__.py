@@ -14,7 +14,7 @@ from rich.text import Text
 from quantcheck._cli.commands import app
 from quantcheck._cli.streams import Forgiving
 from quantcheck._errors import QuantcheckError, blaming_the_machine, describe
-from quantcheck._render.text import printable
+from quantcheck._report.text import printable
 
 _NO_REPORT = 2
 # Imports make millions of objects that never die, and each collection walks them again.

@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from quantcheck._render.text import counted, printable, size
+from quantcheck._report.text import counted, printable, size
 
 app = typer.Typer(help="List or clear the cached recordings of references.")
 

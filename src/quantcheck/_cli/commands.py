@@ -106,7 +106,7 @@ app.add_typer(cache.app, name="cache")
 @app.command()
 def demo(engine: Annotated[str, typer.Option(metavar="auto|vllm|transformers")] = "auto") -> None:
     """Quantize a small real model, break a copy, and check both."""
-    from quantcheck._workflows.demo import demo as steps
+    from quantcheck._commands.demo import demo as steps
 
     console, exit_codes = Console(), []
     for step in steps(engine):

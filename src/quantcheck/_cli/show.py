@@ -20,7 +20,7 @@ def show(
     **keywords: Any,
 ) -> None:
     """Show a saved report, or several side by side. It exits with 0 whatever their verdicts."""
-    from quantcheck._report import load_report, side_by_side, write_outputs
+    from quantcheck._report.report import load_report, side_by_side, write_outputs
 
     shown = load_report(reports[0]) if len(reports) == 1 else side_by_side(*reports)
     outputs = outputs_of(Pages(**keywords))

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._options.flags import EngineFlags
-from quantcheck._prompts.processor import Pictures
+from quantcheck._prompts.processor import ProcessedPrompt
 from quantcheck._schema.measurements import EngineInfo
 
 TOP_LOG_PROBABILITIES = 5
@@ -24,7 +24,7 @@ class Launch:
     # For a rerun: the flags of the run that it is to explain.
     failed_flags: EngineFlags | None = None
     # The most that a prompt has.
-    pictures: int = 0
+    images: int = 0
     # Some come from another model's processor.
     has_other_pixels: bool = False
     # With the speculation that the flags ask for, and no hooks.
@@ -39,7 +39,7 @@ class Request:
     seed: int | None = None
     ignore_stop: bool = False
     # With these, `token_ids` starts with theirs, and the engine fills the pictures in.
-    pictures: Pictures | None = None
+    images: ProcessedPrompt | None = None
     # The tower must run, though the engine may have its answer to these pixels at hand.
     afresh: bool = False
 

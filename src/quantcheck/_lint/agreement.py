@@ -4,11 +4,11 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
+from quantcheck._checkpoint.auxiliary import AUDIO, MTP_HEAD, VISION, auxiliary_part
 from quantcheck._checkpoint.formats.compressed import CompressedTensors
 from quantcheck._checkpoint.formats.layouts import stored_codes
 from quantcheck._checkpoint.fusion import ALWAYS_CONFIGURED
-from quantcheck._checkpoint.side_parts import AUDIO, DRAFT, VISION, side_part
-from quantcheck._lint.survey import Member, Survey, Unit
+from quantcheck._lint.module_map import FusedModule, Member, ModuleMap
 from quantcheck._schema.problems import Effect, Problem
 from quantcheck._schema.report import Severity
 from quantcheck._wording import some
@@ -29,16 +29,16 @@ _CONFIGURED_AUDIO = ("glmasr", "granite_speech")
 _TOWER_BLOCK = re.compile(r"\.(layers|blocks)\.\d+\.(\w*(attn|attention)|mlp|feed_forward)\.")
 
 
-def is_mixed(unit: Unit) -> bool:
+def is_mixed(unit: FusedModule) -> bool:
     """Its members are not all stored, or not all declared, in one way."""
     stored = {_storage(member) for member in unit.members} - {None}
     return len(stored) > 1 or len({it.choice.layout for it in unit.members}) > 1
 
 
-def agreement_problems(survey: Survey, *, builds_towers: bool = True) -> Iterator[Problem]:
-    unlisted: dict[tuple[str, bool], list[Unit]] = defaultdict(list)
-    mixed: list[Unit] = []
-    for unit in survey.units:
+def agreement_problems(module_map: ModuleMap, *, builds_towers: bool = True) -> Iterator[Problem]:
+    unlisted: dict[tuple[str, bool], list[FusedModule]] = defaultdict(list)
+    mixed: list[FusedModule] = []
+    for unit in module_map.units:
         first = unit.members[0]
         is_declared = not first.choice.layout.is_plain
         if is_mixed(unit):
@@ -46,21 +46,25 @@ def agreement_problems(survey: Survey, *, builds_towers: bool = True) -> Iterato
                 yield _mixed_experts(unit)
             else:
                 mixed.append(unit)
-        elif survey.format.unknown or not any(map(_storage, unit.members)):
+        elif module_map.format.unknown or not any(map(_storage, unit.members)):
             continue
         elif unit.kind == "router" and first.is_quantized:
-            yield _quantized_router(survey, unit)
+            yield _quantized_router(module_map, unit)
         elif first.is_quantized and not is_declared:
-            yield _undeclared(survey, unit)
+            yield _undeclared(module_map, unit)
         elif is_declared and not first.is_quantized and first.choice.layout.scale in first.tensors:
             yield _uncompressed(unit)
-        elif is_declared and not first.is_quantized and (doubt := _doubt(survey, unit)) is not None:
+        elif (
+            is_declared
+            and not first.is_quantized
+            and (doubt := _doubt(module_map, unit)) is not None
+        ):
             is_left_out = unit.kind == "tower" and not builds_towers
             unlisted[first.choice.layout.codes, doubt or is_left_out].append(unit)
     for (_, is_doubtful), units in unlisted.items():
-        yield _unlisted(survey, units, is_doubtful)
+        yield _unlisted(module_map, units, is_doubtful)
     if mixed:
-        yield _mixed_shards(survey, mixed)
+        yield _mixed_shards(module_map, mixed)
 
 
 def _storage(member: Member) -> str | None:
@@ -78,7 +82,7 @@ def _storage(member: Member) -> str | None:
     return f"int{round(codes[1].bytes * 8 / max(1, member.sizes[0] * member.sizes[1]))}"
 
 
-def _mixed_shards(survey: Survey, units: list[Unit]) -> Problem:
+def _mixed_shards(module_map: ModuleMap, units: list[FusedModule]) -> Problem:
     unit = units[0]
     ways = [_storage(member) or "missing" for member in unit.members]
     verb = "stored"
@@ -90,14 +94,14 @@ def _mixed_shards(survey: Survey, units: list[Unit]) -> Problem:
         f"differently: {parts}."
     )
     fix = "Quantize every shard of a fused module with the same scheme"
-    if survey.format.exclusion_key:
-        fix += f", or leave them all in 16 bits and add them {survey.exclusion_advice(units)}"
+    if module_map.format.exclusion_key:
+        fix += f", or leave them all in 16 bits and add them {module_map.exclusion_advice(units)}"
     modules = tuple(it.name for unit in units for it in _odd_ones(unit))
     fused = {"fused": [unit.name for unit in units]}
     return Problem("fused-mismatch", message, fix, modules, effect="crash", evidence=fused)
 
 
-def _odd_ones(unit: Unit) -> list[Member]:
+def _odd_ones(unit: FusedModule) -> list[Member]:
     """The members that differ from most, or all of them if that is not clear."""
     ways = [(_storage(member), member.choice.layout) for member in unit.members]
     usual, count = Counter(ways).most_common(1)[0]
@@ -105,7 +109,7 @@ def _odd_ones(unit: Unit) -> list[Member]:
     return odd if count > len(odd) > 0 else unit.members
 
 
-def _mixed_experts(unit: Unit) -> Problem:
+def _mixed_experts(unit: FusedModule) -> Problem:
     plain = [it for it in unit.members if not it.is_quantized]
     if 0 < len(plain) < len(unit.members):
         odd, how = plain, "stayed in 16 bits among quantized ones"
@@ -124,10 +128,10 @@ def _mixed_experts(unit: Unit) -> Problem:
     )
 
 
-def _quantized_router(survey: Survey, unit: Unit) -> Problem:
-    takes_it = survey.checkpoint.text_config.get("model_type") in _QUANTIZED_ROUTERS
+def _quantized_router(module_map: ModuleMap, unit: FusedModule) -> Problem:
+    takes_it = module_map.checkpoint.text_config.get("model_type") in _QUANTIZED_ROUTERS
     if takes_it and unit.members[0].choice.layout.is_plain:
-        return _undeclared(survey, unit)
+        return _undeclared(module_map, unit)
     return Problem(
         "quantized-router",
         "The router is quantized. Small errors there send tokens to other experts, and most of "
@@ -139,8 +143,8 @@ def _quantized_router(survey: Survey, unit: Unit) -> Problem:
     )
 
 
-def _undeclared(survey: Survey, unit: Unit) -> Problem:
-    format, entry = survey.format, unit.members[0].choice.entry
+def _undeclared(module_map: ModuleMap, unit: FusedModule) -> Problem:
+    format, entry = module_map.format, unit.members[0].choice.entry
     if advice := unit.members[0].choice.advice:
         why, fix = advice
     elif entry is not None:
@@ -167,7 +171,7 @@ def _undeclared(survey: Survey, unit: Unit) -> Problem:
     )
 
 
-def _uncompressed(unit: Unit) -> Problem:
+def _uncompressed(unit: FusedModule) -> Problem:
     layout = unit.members[0].choice.layout
     message = f"It has scales for {layout}, but its weights were saved in 16 bits, uncompressed."
     fix = "Save it compressed: model.save_pretrained(folder, save_compressed=True)."
@@ -175,55 +179,55 @@ def _uncompressed(unit: Unit) -> Problem:
     return Problem("scheme-mismatch", message, fix, tuple(unit.listed_names), effect=effect)
 
 
-def _is_sure(unit: Unit) -> bool:
+def _is_sure(unit: FusedModule) -> bool:
     return unit.kind == "experts" or (unit.kind == "linear" and unit.role in ALWAYS_CONFIGURED)
 
 
-def _doubt(survey: Survey, unit: Unit) -> bool | None:
+def _doubt(module_map: ModuleMap, unit: FusedModule) -> bool | None:
     """Whether vLLM may build it in 16 bits whatever the config says. None if that is usual."""
     if _is_sure(unit) or unit.kind in ("head", "embedding"):
         return False
     if unit.kind == "linear" and unit.role.startswith(("c_", "query_key_value", "dense")):
         return False
-    if _is_in_configured_tower(survey, unit) or _is_configured_mtp_input(survey, unit):
+    if _is_in_configured_tower(module_map, unit) or _is_configured_mtp_input(module_map, unit):
         return False
     # This format's exporter lists all that it left alone, so a gap means the list has gone astray.
     is_tower_block = unit.kind == "tower" and any(part.isdigit() for part in unit.name.split("."))
-    return True if is_tower_block and isinstance(survey.format, CompressedTensors) else None
+    return True if is_tower_block and isinstance(module_map.format, CompressedTensors) else None
 
 
-def _is_in_configured_tower(survey: Survey, unit: Unit) -> bool:
+def _is_in_configured_tower(module_map: ModuleMap, unit: FusedModule) -> bool:
     families = {VISION: _CONFIGURED_TOWERS, AUDIO: _CONFIGURED_AUDIO}.get(
-        side_part(unit.name) or ""
+        auxiliary_part(unit.name) or ""
     )
-    is_configured = survey.checkpoint.config.get("model_type") in (families or ())
+    is_configured = module_map.checkpoint.config.get("model_type") in (families or ())
     return is_configured and bool(_TOWER_BLOCK.search(unit.name))
 
 
-def _is_configured_mtp_input(survey: Survey, unit: Unit) -> bool:
+def _is_configured_mtp_input(module_map: ModuleMap, unit: FusedModule) -> bool:
     """`mtp.fc` is built under the config, but for ModelOpt's NVFP4. `eh_proj` never is."""
     is_exempt = (
-        "modelopt" in survey.format.methods and unit.members[0].choice.layout.packing == "fp4"
+        "modelopt" in module_map.format.methods and unit.members[0].choice.layout.packing == "fp4"
     )
-    return survey.part_of(unit.name) == DRAFT and unit.role == "fc" and not is_exempt
+    return module_map.part_of(unit.name) == MTP_HEAD and unit.role == "fc" and not is_exempt
 
 
-def _unlisted(survey: Survey, units: list[Unit], is_doubtful: bool) -> Problem:
+def _unlisted(module_map: ModuleMap, units: list[FusedModule], is_doubtful: bool) -> Problem:
     layout = units[0].members[0].choice.layout
     modules = tuple(name for unit in units for name in unit.listed_names)
     # A weight of the right name and shape is cast to the narrow type, and its scale is never set.
     is_silent = layout.codes == "weight" and layout.packing != "fp4"
     outcome = "casts it without a scale, in silence" if is_silent else "has no place for it"
     message = (
-        f"It is stored in 16 bits, but {survey.format.file} declares {layout}: vLLM {outcome}."
+        f"It is stored in 16 bits, but {module_map.format.file} declares {layout}: vLLM {outcome}."
     )
-    stored = {name for unit in survey.units for name in unit.listed_names}
+    stored = {name for unit in module_map.units for name in unit.listed_names}
     roles = {name.rpartition(".")[2] for name in modules}
-    strays = (it for it in survey.format.exclusions if it not in stored and "*" not in it)
+    strays = (it for it in module_map.format.exclusions if it not in stored and "*" not in it)
     if near := next((it for it in strays if it.rpartition(".")[2] in roles), None):
         message += f' The entry "{near}" matches nothing.'
     is_certain = not is_doubtful and all(unit.kind != "tower" for unit in units)
     effect: Effect = "misload" if is_silent else "crash" if is_certain else "likely-crash"
-    fix = f"Add {survey.exclusion_advice(units)}"
+    fix = f"Add {module_map.exclusion_advice(units)}"
     severity: Severity = "warn" if is_doubtful else "fail"
     return Problem("scheme-mismatch", message, fix, modules, severity, effect)

@@ -6,15 +6,15 @@ import numpy as np
 
 from quantcheck._checkpoint.headers import TensorInfo
 from quantcheck._checkpoint.streaming import Bits, Reader
-from quantcheck._lint.survey import Survey
+from quantcheck._lint.module_map import ModuleMap
 from quantcheck._schema.problems import Problem
 
 _INTEGERS = ("I32", "I64")
 
 
-def bookkeeping_problems(survey: Survey) -> Iterator[Problem]:
-    members = (it for unit in survey.units if not unit.is_stacked for it in unit.members)
-    with Reader(survey.checkpoint) as reader:
+def bookkeeping_problems(module_map: ModuleMap) -> Iterator[Problem]:
+    members = (it for unit in module_map.units if not unit.is_stacked for it in unit.members)
+    with Reader(module_map.checkpoint) as reader:
         for member in (it for it in members if it.is_quantized and it.sizes):
             shape, groups = (
                 _read(member.tensors.get(it), reader) for it in ("weight_shape", "g_idx")
@@ -23,7 +23,7 @@ def bookkeeping_problems(survey: Survey) -> Iterator[Problem]:
                 why = (
                     f"Its weight_shape says {shape.tolist()}, and it is {list(member.sizes or ())}."
                 )
-            elif not survey.format.reorders_inputs and (groups[1:] < groups[:-1]).any():
+            elif not module_map.format.reorders_inputs and (groups[1:] < groups[:-1]).any():
                 why = "Its g_idx puts the inputs in another order, and the config declares none."
             else:
                 continue

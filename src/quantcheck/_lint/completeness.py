@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+from quantcheck._checkpoint.auxiliary import INDEXED, auxiliary_part, canonical
 from quantcheck._checkpoint.files import INDEX
 from quantcheck._checkpoint.formats.layouts import (
     CODE_LEAVES,
@@ -14,10 +15,9 @@ from quantcheck._checkpoint.formats.layouts import (
 from quantcheck._checkpoint.headers import WIDE_FLOATS, TensorInfo
 from quantcheck._checkpoint.inert import is_inert
 from quantcheck._checkpoint.naming import CACHE_SCALE
-from quantcheck._checkpoint.side_parts import INDEXED, canonical, side_part
 from quantcheck._lint.agreement import is_mixed
-from quantcheck._lint.blueprint import Blueprint
-from quantcheck._lint.survey import Member, Survey, Unit
+from quantcheck._lint.expected_tensors import ExpectedTensors
+from quantcheck._lint.module_map import FusedModule, Member, ModuleMap
 from quantcheck._schema import sites
 from quantcheck._schema.problems import Effect, Problem
 from quantcheck._schema.report import Severity
@@ -33,24 +33,24 @@ _PASSED_OVER = re.compile(
 _ALIASES = {"weight_scale": "weight_scale_inv", "input_scale": "activation_scale"}
 
 
-def completeness_problems(survey: Survey) -> Iterator[Problem]:
-    yield from _index_problems(survey)
-    for unit in survey.units:
+def completeness_problems(module_map: ModuleMap) -> Iterator[Problem]:
+    yield from _index_problems(module_map)
+    for unit in module_map.units:
         if not is_mixed(unit):
-            yield from _unit_problems(survey, unit)
-    if survey.blueprint is not None:
-        yield from _stray_problems(survey, survey.blueprint)
-        yield from _absent_problems(survey, survey.blueprint)
-    if survey.format.has_cache_scales and not any(
-        map(CACHE_SCALE.search, survey.checkpoint.tensors)
+            yield from _unit_problems(module_map, unit)
+    if module_map.expected_tensors is not None:
+        yield from _stray_problems(module_map, module_map.expected_tensors)
+        yield from _absent_problems(module_map, module_map.expected_tensors)
+    if module_map.format.has_cache_scales and not any(
+        map(CACHE_SCALE.search, module_map.checkpoint.tensors)
     ):
         message = "The config asks for an FP8 KV cache and stores no scales for it, so 1.0 is used."
         fix = "Export k_scale and v_scale, or remove the cache scheme from the config."
         yield Problem("cache-scales", message, fix, severity="warn")
 
 
-def _index_problems(survey: Survey) -> Iterator[Problem]:
-    checkpoint = survey.checkpoint
+def _index_problems(module_map: ModuleMap) -> Iterator[Problem]:
+    checkpoint = module_map.checkpoint
     fix = f"Write the shards and {INDEX} again, into an empty folder."
     if twice := checkpoint.duplicates:
         message = f"More than one shard holds {some(twice)}, and the last one read wins."
@@ -67,29 +67,29 @@ def _index_problems(survey: Survey) -> Iterator[Problem]:
             yield Problem("index-mismatch", message, fix, tuple(map(_module, wrong)), "warn")
 
 
-def _unit_problems(survey: Survey, unit: Unit) -> Iterator[Problem]:
+def _unit_problems(module_map: ModuleMap, unit: FusedModule) -> Iterator[Problem]:
     for member in unit.members:
         layout = member.choice.layout
-        if stored_codes(member.tensors) is None and not survey.format.unknown:
-            yield _missing(survey, member.name, layout.codes)
+        if stored_codes(member.tensors) is None and not module_map.format.unknown:
+            yield _missing(module_map, member.name, layout.codes)
         elif member.sizes is None or (member.is_quantized and layout.is_plain):
             # Either another rule's business, or an unknown format's.
             continue
         elif unit.is_stacked:
             if member.is_quantized or layout.is_plain:
-                yield from _stacked_problems(survey, unit, member, member.sizes)
+                yield from _stacked_problems(module_map, unit, member, member.sizes)
         elif member.is_quantized:
-            yield from _projection_problems(survey, member, needs(layout, *member.sizes))
+            yield from _projection_problems(module_map, member, needs(layout, *member.sizes))
         elif layout.is_plain:
             yield from _projection_problems(
-                survey, member, {"weight": Need(WIDE_FLOATS, member.sizes)}
+                module_map, member, {"weight": Need(WIDE_FLOATS, member.sizes)}
             )
         elif (weight := member.tensors.get("weight")) and weight.shape != member.sizes:
             yield _misshapen(member.name, "weight", weight, member.sizes)
 
 
 def _projection_problems(
-    survey: Survey, member: Member, wanted: dict[str, Need]
+    module_map: ModuleMap, member: Member, wanted: dict[str, Need]
 ) -> Iterator[Problem]:
     tensors, layout = member.tensors, member.choice.layout
     if layout.codes not in tensors:
@@ -97,7 +97,7 @@ def _projection_problems(
         message = (
             f"It is stored as {stored}, and the declared format ({layout}) loads {layout.codes}."
         )
-        fix = f"Make {survey.format.file} declare the format that the quantizer wrote."
+        fix = f"Make {module_map.format.file} declare the format that the quantizer wrote."
         yield Problem("scheme-mismatch", message, fix, (member.name,), effect="crash")
         return
     seen = 0
@@ -107,7 +107,7 @@ def _projection_problems(
         )
         if tensor is None:
             if not need.optional:
-                yield _missing(survey, member.name, leaf)
+                yield _missing(module_map, member.name, leaf)
             continue
         seen += 1
         if need.shape is not None and not same_shape(tensor.shape, need.shape):
@@ -116,21 +116,24 @@ def _projection_problems(
         if tensor.dtype not in need.dtypes:
             message = f"Its {leaf} is {tensor.dtype}, which {layout} does not use: vLLM casts it."
             yield Problem("wrong-tensor", message, _EXPORT_AGAIN, (member.name,))
-    if seen < len(tensors) and not survey.format.unknown:
+    if seen < len(tensors) and not module_map.format.unknown:
         known = {*wanted, *(_ALIASES.values() if layout.per_tensor else ())}
         for name in (f"{member.name}.{leaf}" for leaf in tensors if leaf not in known):
-            if not (survey.blueprint and canonical(name) in survey.blueprint.tensors):
-                yield from _stray(survey, name)
+            if not (
+                module_map.expected_tensors
+                and canonical(name) in module_map.expected_tensors.tensors
+            ):
+                yield from _stray(module_map, name)
 
 
 def _stacked_problems(
-    survey: Survey, unit: Unit, member: Member, sizes: tuple[int, int]
+    module_map: ModuleMap, unit: FusedModule, member: Member, sizes: tuple[int, int]
 ) -> Iterator[Problem]:
     """Exporters stack in either orientation, so only the amounts are held to the blueprint."""
     layout, codes = member.choice.layout, stored_codes(member.tensors)
-    if codes is None or survey.blueprint is None:
+    if codes is None or module_map.expected_tensors is None:
         return
-    count = survey.blueprint.experts[canonical(unit.name)].count
+    count = module_map.expected_tensors.experts[canonical(unit.name)].count
     shape = (count, sizes[0] * (2 if member.role == "gate_up_proj" else 1), sizes[1])
     leaf, tensor = codes
     bits = tensor.bits if layout.is_plain or layout.packing == "int8" else layout.bits
@@ -139,46 +142,46 @@ def _stacked_problems(
     if not layout.is_plain and not any(
         "scale" in it and "input" not in it for it in member.tensors
     ):
-        yield _missing(survey, member.name, layout.scale)
+        yield _missing(module_map, member.name, layout.scale)
 
 
-def _stray_problems(survey: Survey, blueprint: Blueprint) -> Iterator[Problem]:
+def _stray_problems(module_map: ModuleMap, expected_tensors: ExpectedTensors) -> Iterator[Problem]:
     biases = {
         f"{member.name}.bias": member.tensors["bias"]
-        for unit in survey.units
+        for unit in module_map.units
         for member in (unit.members if unit.kind != "experts" else ())
         if "bias" in member.tensors
     }
-    for name, tensor in (survey.others | biases).items():
-        known = blueprint.tensors.get(canonical(name))
+    for name, tensor in (module_map.others | biases).items():
+        known = expected_tensors.tensors.get(canonical(name))
         if known is None:
-            if not (survey.format.unknown and _is_under_a_weight(name, blueprint)):
-                yield from _stray(survey, name)
+            if not (module_map.format.unknown and _is_under_a_weight(name, expected_tensors)):
+                yield from _stray(module_map, name)
         elif tensor.dtype in WIDE_FLOATS and not same_shape(tensor.shape, known[1]):
             yield _misshapen(_module(name), name.rpartition(".")[2], tensor, known[1])
-    for unit in (it for it in survey.units if it.kind == "experts"):
-        experts = blueprint.experts.get(canonical(unit.name))
+    for unit in (it for it in module_map.units if it.kind == "experts"):
+        experts = expected_tensors.experts.get(canonical(unit.name))
         for member in unit.members:
             if experts is None or (member.expert or 0) >= experts.count:
-                yield from _stray(survey, f"{member.name}.{next(iter(member.tensors))}")
+                yield from _stray(module_map, f"{member.name}.{next(iter(member.tensors))}")
 
 
-def _is_under_a_weight(name: str, blueprint: Blueprint) -> bool:
+def _is_under_a_weight(name: str, expected_tensors: ExpectedTensors) -> bool:
     """An unknown format may keep anything there, as in `q_proj.weight.absmax`."""
     owners = (name.rsplit(".", depth)[0] for depth in (1, 2, 3))
-    return any(canonical(f"{owner}.weight") in blueprint.tensors for owner in owners)
+    return any(canonical(f"{owner}.weight") in expected_tensors.tensors for owner in owners)
 
 
-def _stray(survey: Survey, name: str) -> Iterator[Problem]:
-    blueprint = survey.blueprint or Blueprint()
-    if _PASSED_OVER.search(name) or any(re.search(it, name) for it in blueprint.tolerated):
+def _stray(module_map: ModuleMap, name: str) -> Iterator[Problem]:
+    expected_tensors = module_map.expected_tensors or ExpectedTensors()
+    if _PASSED_OVER.search(name) or any(re.search(it, name) for it in expected_tensors.tolerated):
         return
-    if any(f".{transform}_" in name for transform in survey.format.transforms):
+    if any(f".{transform}_" in name for transform in module_map.format.transforms):
         return
-    is_buffer = canonical(name) in blueprint.unsaved
-    is_ours = is_buffer or blueprint.is_exact or name.startswith(survey.layers)
+    is_buffer = canonical(name) in expected_tensors.unsaved
+    is_ours = is_buffer or expected_tensors.is_exact or name.startswith(module_map.layers)
     # An expert's tensor that fits no mapping is dropped, and other models' loaders vary.
-    is_sure = is_buffer or (blueprint.is_exact and ".experts." not in name)
+    is_sure = is_buffer or (expected_tensors.is_exact and ".experts." not in name)
     does_nothing = is_buffer or is_inert(name)
     fix = "Delete it from the shard and the index: no model computes with it."
     if not does_nothing:
@@ -188,8 +191,8 @@ def _stray(survey: Survey, name: str) -> Iterator[Problem]:
         )
     yield Problem(
         "unexpected-tensor",
-        f"The files hold {_strayness(survey, blueprint, name)}. vLLM has no place for that, and "
-        "refuses to load.",
+        f"The files hold {_strayness(module_map, expected_tensors, name)}. vLLM has no place "
+        "for that, and refuses to load.",
         fix,
         (_module(name),),
         severity="fail" if is_ours else "warn",
@@ -198,41 +201,44 @@ def _stray(survey: Survey, name: str) -> Iterator[Problem]:
     )
 
 
-def _strayness(survey: Survey, blueprint: Blueprint, name: str) -> str:
-    if canonical(name) in blueprint.unsaved:
+def _strayness(module_map: ModuleMap, expected_tensors: ExpectedTensors, name: str) -> str:
+    if canonical(name) in expected_tensors.unsaved:
         return f"{name}, a buffer that the model computes for itself"
-    layer, depth = sites.layer_of(survey.site_of(name)), survey.checkpoint.size("num_hidden_layers")
+    layer, depth = (
+        sites.layer_of(module_map.site_of(name)),
+        module_map.checkpoint.size("num_hidden_layers"),
+    )
     if layer is not None and depth is not None and layer >= depth:
         return f"more layers than the config's {depth}"
-    if canonical(f"{_module(name)}.weight") in blueprint.tensors or ".experts." in name:
+    if canonical(f"{_module(name)}.weight") in expected_tensors.tensors or ".experts." in name:
         return f"a tensor {name.rpartition('.')[2]} here that the config does not call for"
     return "a module that the architecture does not have"
 
 
-def _absent_problems(survey: Survey, blueprint: Blueprint) -> Iterator[Problem]:
-    stored = set(map(canonical, survey.others))
+def _absent_problems(module_map: ModuleMap, expected_tensors: ExpectedTensors) -> Iterator[Problem]:
+    stored = set(map(canonical, module_map.others))
     by_key = {}
-    for unit in survey.units:
+    for unit in module_map.units:
         by_key[canonical(unit.name)] = unit
         for member in unit.members if unit.kind != "experts" else ():
             stored.update(canonical(f"{member.name}.{it}") for it in (*member.tensors, "weight"))
-    if survey.format.unknown:
+    if module_map.format.unknown:
         stored |= {f"{_module(name)}.weight" for name in stored if not name.endswith(".bias")}
     lost_parts = set()
-    for key, (name, _) in blueprint.tensors.items():
-        if key in stored or key in blueprint.optional or not survey.is_loaded(name):
+    for key, (name, _) in expected_tensors.tensors.items():
+        if key in stored or key in expected_tensors.optional or not module_map.is_loaded(name):
             continue
-        if (part := side_part(name)) and part not in survey.side_parts:
+        if (part := auxiliary_part(name)) and part not in module_map.side_parts:
             lost_parts.add(part)
         else:
-            yield _missing(survey, _module(name), name.rpartition(".")[2])
+            yield _missing(module_map, _module(name), name.rpartition(".")[2])
     for part in sorted(lost_parts):
         message = f"The config describes {part}, and the files hold none of it."
         fix = "Export the whole model, or have users serve it with --language-model-only."
         yield Problem("missing-tensor", message, fix, severity="warn")
-    for key, experts in blueprint.experts.items():
-        unit = by_key.get(key, Unit(experts.name, "experts"))
-        if not survey.is_loaded(experts.name):
+    for key, experts in expected_tensors.experts.items():
+        unit = by_key.get(key, FusedModule(experts.name, "experts"))
+        if not module_map.is_loaded(experts.name):
             continue
         if unit.is_stacked or not unit.members:
             roles = " ".join(member.role for member in unit.members)
@@ -242,11 +248,11 @@ def _absent_problems(survey: Survey, blueprint: Blueprint) -> Iterator[Problem]:
             wanted = ((n, role) for n in range(min(experts.count, 2**14)) for role in experts.sizes)
             absent = [f"{n}.{role}" for n, role in wanted if (n, role) not in there]
         for path in absent:
-            yield _missing(survey, f"{unit.name}.{path}", "weight")
+            yield _missing(module_map, f"{unit.name}.{path}", "weight")
 
 
-def _missing(survey: Survey, module: str, leaf: str) -> Problem:
-    is_quantized = bool(survey.format.exclusion_key or survey.format.unknown)
+def _missing(module_map: ModuleMap, module: str, leaf: str) -> Problem:
+    is_quantized = bool(module_map.format.exclusion_key or module_map.format.unknown)
     # vLLM's own check sees a layer's experts as one parameter, and is off for a quantized model.
     is_silent = is_quantized or ".experts." in module
     effect: Effect = "misload" if is_silent else "likely-crash"
@@ -255,17 +261,17 @@ def _missing(survey: Survey, module: str, leaf: str) -> Problem:
     if leaf.startswith("input_"):
         fix = "Calibrate again so that every module sees data, or declare dynamic activations."
     # A tower's names are only transformers', and vLLM may have others.
-    is_doubtful = side_part(module) and not _is_gap_in_a_layer(survey, module, leaf)
+    is_doubtful = auxiliary_part(module) and not _is_gap_in_a_layer(module_map, module, leaf)
     severity: Severity = "warn" if is_doubtful else "fail"
     message = f"Its {leaf} is missing, so vLLM {outcome}."
     return Problem("missing-tensor", message, fix, (module,), severity, effect)
 
 
-def _is_gap_in_a_layer(survey: Survey, module: str, leaf: str) -> bool:
+def _is_gap_in_a_layer(module_map: ModuleMap, module: str, leaf: str) -> bool:
     """Whether a tower's layer is stored without a tensor that a layer next to it has."""
     if not (match := INDEXED.match(name := canonical(f"{module}.{leaf}"))):
         return False
-    stored, layer, path = survey.side_tensors, int(match[2]), name[match.end() :]
+    stored, layer, path = module_map.auxiliary_tensors, int(match[2]), name[match.end() :]
     is_beside = any(f"{match[1]}.{other}.{path}" in stored for other in (layer - 1, layer + 1))
     return is_beside and any(other.startswith(match[0]) for other in stored)
 
@@ -276,7 +282,7 @@ def _misshapen(module: str, leaf: str, tensor: TensorInfo, shape: tuple[int, ...
         f"Its {leaf} has the shape {list(tensor.shape)}, and the config calls for {list(shape)}.",
         "Restore the sizes, bits and group size in the config to what was stored, or export again.",
         (module,),
-        severity="warn" if side_part(module) else "fail",
+        severity="warn" if auxiliary_part(module) else "fail",
         # A loader that cuts out its rank's slice takes a tensor that is too large.
         effect="likely-crash",
     )

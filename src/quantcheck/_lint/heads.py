@@ -7,7 +7,7 @@ import numpy as np
 from quantcheck._checkpoint.formats.layouts import stored_codes
 from quantcheck._checkpoint.headers import TensorInfo
 from quantcheck._checkpoint.streaming import Bits, Reader
-from quantcheck._lint.survey import Survey
+from quantcheck._lint.module_map import ModuleMap
 from quantcheck._schema.problems import Problem
 
 _ROLES = ("q_proj", "k_proj", "v_proj", "qkv_proj")
@@ -15,18 +15,18 @@ _ROLES = ("q_proj", "k_proj", "v_proj", "qkv_proj")
 _GLANCE_BYTES, _GLANCE_ROWS = 1024, 16
 
 
-def dead_heads(survey: Survey) -> Iterator[Problem]:
-    checkpoint = survey.checkpoint
+def dead_heads(module_map: ModuleMap) -> Iterator[Problem]:
+    checkpoint = module_map.checkpoint
     heads = checkpoint.size("num_attention_heads") or 1
     size = checkpoint.size("head_dim") or (checkpoint.size("hidden_size") or 0) // heads
-    members = (it for unit in survey.units if unit.kind == "linear" for it in unit.members)
+    members = (it for unit in module_map.units if unit.kind == "linear" for it in unit.members)
     with Reader(checkpoint) as reader:
         for member in (it for it in members if it.role in _ROLES):
             codes, outputs = stored_codes(member.tensors), member.sizes[0] if member.sizes else 0
             if not (codes and codes[1].elements and 0 < size < outputs and outputs % size == 0):
                 continue
-            is_turned = codes[0] == "qweight" or member.choice.layout.packing == "awq"
-            read = _by_columns if is_turned and member.is_quantized else _by_rows
+            is_rotated = codes[0] == "qweight" or member.choice.layout.packing == "awq"
+            read = _by_columns if is_rotated and member.is_quantized else _by_rows
             parts = read(codes[1], outputs // size, reader)
             dead = [head for head, part in enumerate(parts) if (part == part.flat[0]).all()]
             # A module that is dead as a whole has its own finding.

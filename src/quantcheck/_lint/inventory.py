@@ -11,9 +11,9 @@ from quantcheck._checkpoint.formats.layouts import CODE_LEAVES, is_stored_quanti
 from quantcheck._checkpoint.headers import WIDE_FLOATS, TensorInfo
 from quantcheck._checkpoint.ignore_lists import Recipe
 from quantcheck._checkpoint.schemes import UNKNOWN, Scheme, narrowest
+from quantcheck._lint.module_map import ModuleMap
 from quantcheck._lint.online import online_schemes
 from quantcheck._lint.recipe import read_recipe
-from quantcheck._lint.survey import Survey
 from quantcheck._options.flags import EngineFlags
 
 
@@ -36,10 +36,10 @@ class Inventory:
 NO_FILES = Inventory({}, {}, {}, None, has_fp8_cache=False)
 
 
-def take_inventory(survey: Survey, flags: EngineFlags | None = None) -> Inventory:
-    checkpoint, format = survey.checkpoint, survey.format
+def take_inventory(module_map: ModuleMap, flags: EngineFlags | None = None) -> Inventory:
+    checkpoint, format = module_map.checkpoint, module_map.format
     schemes: dict[str, Scheme] = {}
-    for unit in survey.units:
+    for unit in module_map.units:
         layouts = {
             unit.name if unit.kind == "experts" else it.name: it.choice.layout
             for it in unit.members
@@ -47,12 +47,12 @@ def take_inventory(survey: Survey, flags: EngineFlags | None = None) -> Inventor
             if it.is_quantized or "weight_scale" in it.tensors
         }
         schemes |= {name: UNKNOWN if it.is_plain else it.scheme for name, it in layouts.items()}
-    for name, tensor in survey.others.items():
+    for name, tensor in module_map.others.items():
         module, _, leaf = name.rpartition(".")
         if tensor.dtype not in WIDE_FLOATS and (format.unknown or leaf in CODE_LEAVES):
             schemes[module] = UNKNOWN
-    schemes |= _never_loaded(survey)
-    spoken = [scheme for name, scheme in schemes.items() if not survey.part_of(name)]
+    schemes |= _never_loaded(module_map)
+    spoken = [scheme for name, scheme in schemes.items() if not module_map.part_of(name)]
     known = [scheme for scheme in spoken if scheme != UNKNOWN]
     return Inventory(
         checkpoint.tensors,
@@ -60,19 +60,19 @@ def take_inventory(survey: Survey, flags: EngineFlags | None = None) -> Inventor
         schemes,
         narrowest(known or spoken) if schemes or format.exclusion_key or format.unknown else None,
         format.has_fp8_cache,
-        recipe=read_recipe(survey),
-        online=online_schemes(survey, flags or EngineFlags()),
+        recipe=read_recipe(module_map),
+        online=online_schemes(module_map, flags or EngineFlags()),
     )
 
 
-def _never_loaded(survey: Survey) -> dict[str, Scheme]:
+def _never_loaded(module_map: ModuleMap) -> dict[str, Scheme]:
     """The quantized modules of the parts that the survey leaves out."""
     modules: dict[str, dict[str, TensorInfo]] = defaultdict(dict)
-    for name in filterfalse(survey.is_loaded, survey.checkpoint.tensors):
+    for name in filterfalse(module_map.is_loaded, module_map.checkpoint.tensors):
         part = expert_part(name)
         module, _, leaf = name.rpartition(".")
         modules[part.unit if part else module][part.leaf if part else leaf] = (
-            survey.checkpoint.tensors[name]
+            module_map.checkpoint.tensors[name]
         )
     found = {}
     for module in (it for it, tensors in modules.items() if is_stored_quantized(tensors)):
@@ -80,7 +80,7 @@ def _never_loaded(survey: Survey) -> dict[str, Scheme]:
         name = module + ".0.down_proj" * is_experts
         query = Query(name, module, "experts" if is_experts else "linear", stored_quantized=True)
         with suppress(RejectedError):
-            layout = survey.format.choose(query).layout
+            layout = module_map.format.choose(query).layout
             found[module] = UNKNOWN if layout.is_plain else layout.scheme
         found.setdefault(module, UNKNOWN)
     return found

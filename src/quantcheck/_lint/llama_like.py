@@ -1,7 +1,7 @@
 """Blueprints for the commonest architectures, which spare them the import of torch."""
 
 from quantcheck._checkpoint.files import Checkpoint
-from quantcheck._lint.blueprint import Blueprint, Shape, from_shapes
+from quantcheck._lint.expected_tensors import ExpectedTensors, Shape, from_shapes
 
 _CLASSES = {
     "llama": "LlamaForCausalLM",
@@ -13,7 +13,7 @@ _CLASSES = {
 _SIZES = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads")
 
 
-def llama_like(checkpoint: Checkpoint) -> Blueprint | None:
+def llama_like(checkpoint: Checkpoint) -> ExpectedTensors | None:
     """None for another architecture, or a config that leans on its class's defaults."""
     config, size = checkpoint.config, checkpoint.size
     family = str(config.get("model_type"))
@@ -66,10 +66,10 @@ def llama_like(checkpoint: Checkpoint) -> Blueprint | None:
             shapes[f"model.layers.{layer}.{path}.weight"] = shape
             if path.rpartition(".")[2] in biased:
                 shapes[f"model.layers.{layer}.{path}.bias"] = shape[:1]
-    blueprint = from_shapes(shapes, hidden)
-    blueprint.optional = {"lm_head.weight"} if config.get("tie_word_embeddings") else set()
-    blueprint.is_exact = True
-    return blueprint
+    expected_tensors = from_shapes(shapes, hidden)
+    expected_tensors.optional = {"lm_head.weight"} if config.get("tie_word_embeddings") else set()
+    expected_tensors.is_exact = True
+    return expected_tensors
 
 
 def _mlp(hidden: int, width: int) -> dict[str, Shape]:

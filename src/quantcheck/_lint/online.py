@@ -9,7 +9,7 @@ from pydantic import BaseModel, ValidationError
 from quantcheck._checkpoint.formats.base import RejectedError
 from quantcheck._checkpoint.formats.patterns import Patterns, marked
 from quantcheck._checkpoint.schemes import FP4, FP8, Numbers, Scheme
-from quantcheck._lint.survey import Survey, Unit
+from quantcheck._lint.module_map import FusedModule, ModuleMap
 from quantcheck._options.flags import EngineFlags
 from quantcheck._schema.problems import Problem
 
@@ -69,16 +69,16 @@ class _Config(BaseModel):
     targets: dict[str, str] | None = None
 
 
-def online_schemes(survey: Survey, flags: EngineFlags) -> dict[str, Scheme] | None:
+def online_schemes(module_map: ModuleMap, flags: EngineFlags) -> dict[str, Scheme] | None:
     """By module, for those that vLLM quantizes as it loads them. None if that is not known."""
-    method = _Method() if survey.format.is_declared else _METHODS.get(flags.quantization or "")
+    method = _Method() if module_map.format.is_declared else _METHODS.get(flags.quantization or "")
     if method is None:
         return None
     try:
         config = _Config.model_validate(flags.extra_object("--quantization-config"))
         ignored, targets = _Names(config.ignore), _Names(list(config.targets or ()))
         schemes: dict[str, Scheme] = {}
-        for unit in filter(_is_quantizable, survey.units):
+        for unit in filter(_is_quantizable, module_map.units):
             kind = "moe" if unit.kind == "experts" else "linear"
             if config.targets is None:
                 scheme = _scheme(getattr(config, kind), kind) or getattr(method, kind)
@@ -92,8 +92,8 @@ def online_schemes(survey: Survey, flags: EngineFlags) -> dict[str, Scheme] | No
     return None if config.targets and not schemes else schemes
 
 
-def online_problems(survey: Survey, flags: EngineFlags) -> Iterator[Problem]:
-    method, format = flags.quantization, survey.format
+def online_problems(module_map: ModuleMap, flags: EngineFlags) -> Iterator[Problem]:
+    method, format = flags.quantization, module_map.format
     if method is None or format.unknown:
         return
     if format.is_declared:
@@ -114,10 +114,10 @@ def online_problems(survey: Survey, flags: EngineFlags) -> Iterator[Problem]:
         message = "vLLM refuses --quantization online with no --quantization-config."
         fix = "Give --quantization-config, or name a method such as --quantization fp8."
         yield Problem("config-rejected", message, fix, effect="crash")
-    elif (schemes := online_schemes(survey, flags)) is None:
+    elif (schemes := online_schemes(module_map, flags)) is None:
         message = f"Lint has no rules for what --quantization {method} makes of 16-bit weights."
         yield Problem("not-checked", message, "Run `quantcheck smoke` with it.", severity="info")
-    elif not schemes and any(map(_is_quantizable, survey.units)):
+    elif not schemes and any(map(_is_quantizable, module_map.units)):
         why = "it applies to none of this model's modules"
         if _METHODS[method].moe and not _METHODS[method].linear:
             why = "vLLM applies it to the experts of MoE layers only, and finds none to quantize"
@@ -126,7 +126,7 @@ def online_problems(survey: Survey, flags: EngineFlags) -> Iterator[Problem]:
         yield Problem("nothing-quantized", message, fix, effect="misload")
 
 
-def _is_quantizable(unit: Unit) -> bool:
+def _is_quantizable(unit: FusedModule) -> bool:
     is_plain = all(member.choice.layout.is_plain for member in unit.members)
     return is_plain and unit.kind not in ("head", "embedding")
 
@@ -143,7 +143,7 @@ class _Names:
     def __init__(self, entries: list[str]) -> None:
         self._entries, self._patterns = entries, Patterns(marked(entries))
 
-    def first(self, unit: Unit) -> str | None:
+    def first(self, unit: FusedModule) -> str | None:
         names = (unit.name, unit.members[0].name)
         wildcards = (entry for entry in self._entries for name in names if fnmatchcase(name, entry))
         return self._patterns.first(*names) or next(wildcards, None)

@@ -5,19 +5,19 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+from quantcheck._checkpoint.auxiliary import VISION, has_vision
 from quantcheck._checkpoint.files import (
     Checkpoint,
     has_processor,
 )
 from quantcheck._checkpoint.function import changed_settings
-from quantcheck._checkpoint.side_parts import VISION, sees
 from quantcheck._errors import DamagedFileError, UnmeasurableError, blaming_the_reference
+from quantcheck._lint.module_map import ModuleMap
 from quantcheck._lint.skeleton import quietly
-from quantcheck._lint.survey import Survey
 from quantcheck._options.flags import EngineFlags
-from quantcheck._prompts.messages import picture_part
-from quantcheck._prompts.pictures import encoded
-from quantcheck._prompts.processor import Pictures, Processor
+from quantcheck._prompts.images import encoded
+from quantcheck._prompts.messages import image_part
+from quantcheck._prompts.processor import ProcessedPrompt, Processor
 from quantcheck._prompts.rows import IMAGE, Prompt
 from quantcheck._schema.measurements import Checks, skipped
 from quantcheck._schema.problems import Problem
@@ -32,10 +32,10 @@ _SIZES = ((40, 56), (3840, 2160))
 
 
 def processor_problems(
-    survey: Survey, reference: Checkpoint | None, flags: EngineFlags, checks: Checks
+    module_map: ModuleMap, reference: Checkpoint | None, flags: EngineFlags, checks: Checks
 ) -> Iterator[Problem]:
-    quantized = survey.checkpoint
-    if not (sees(quantized.config) and VISION in survey.side_parts and flags.most_pictures):
+    quantized = module_map.checkpoint
+    if not (has_vision(quantized.config) and VISION in module_map.side_parts and flags.max_images):
         return
     with blaming_the_reference():
         if reference and not has_processor(reference):
@@ -82,7 +82,7 @@ def _in_use(
         yield from _drift(before, after)
 
 
-def _drift(before: Pictures, after: Pictures) -> Iterator[Problem]:
+def _drift(before: ProcessedPrompt, after: ProcessedPrompt) -> Iterator[Problem]:
     changed = changed_settings(_settings(before.processor), _settings(after.processor))
     if changed and before.digests == after.digests:
         with suppress(UnmeasurableError):
@@ -106,7 +106,7 @@ def _settings(processor: Processor) -> dict[str, Any]:
 
 
 def _sample(size: tuple[int, int]) -> Prompt:
-    from quantcheck._prompts.drawings import shapes
+    from quantcheck._prompts.builtin_images import shapes
 
-    content = [picture_part(encoded(shapes().resize(size))), {"type": "text", "text": "And this?"}]
+    content = [image_part(encoded(shapes().resize(size))), {"type": "text", "text": "And this?"}]
     return Prompt(kind=IMAGE, messages=[{"role": "user", "content": content}])

@@ -9,8 +9,8 @@ from quantcheck._checkpoint.formats.layouts import Layout
 from quantcheck._checkpoint.fusion import SPLIT_BY_INPUTS, SPLIT_BY_OUTPUTS
 from quantcheck._lint.agreement import is_mixed
 from quantcheck._lint.kernels import Obstacle, expert_obstacles, linear_obstacles
+from quantcheck._lint.module_map import FusedModule, ModuleMap
 from quantcheck._lint.problems import Target
-from quantcheck._lint.survey import Survey, Unit
 from quantcheck._schema.problems import Problem
 from quantcheck._schema.report import Parallel
 
@@ -35,17 +35,17 @@ class _Form:
 
 
 class Splits:
-    def __init__(self, survey: Survey, target: Target) -> None:
-        self._survey, self._target = survey, target
-        self._forms: dict[_Form, list[Unit]] = defaultdict(list)
-        for unit in survey.units:
+    def __init__(self, module_map: ModuleMap, target: Target) -> None:
+        self._module_map, self._target = module_map, target
+        self._forms: dict[_Form, list[FusedModule]] = defaultdict(list)
+        for unit in module_map.units:
             first = unit.members[0]
             if unit.kind in ("linear", "experts") and first.sizes and not is_mixed(unit):
                 members = unit.members[:1] if unit.kind == "experts" else unit.members
                 outputs = tuple(it.sizes[0] for it in members if it.sizes)
                 layout = first.choice.layout if first.is_quantized else Layout()
                 self._forms[_Form(unit.role, layout, outputs, first.sizes[1])].append(unit)
-        has_experts = any(unit.kind == "experts" for unit in survey.units)
+        has_experts = any(unit.kind == "experts" for unit in module_map.units)
         self.table = [
             self._row(ranks, whole)
             for whole in (False, True)[: 1 + has_experts]
@@ -63,7 +63,7 @@ class Splits:
             for form, obstacle in self._obstacles(ranks, whole_experts=whole):
                 if self._matters(obstacle) and not self._is_known(obstacle, on_one.get(form)):
                     yield self._split_problem(ranks, form, obstacle)
-        elif self._survey.checkpoint.weight_bytes > thresholds.ONE_GPU_BYTES:
+        elif self._module_map.checkpoint.weight_bytes > thresholds.ONE_GPU_BYTES:
             for size in _USUAL_SIZES:
                 found = list(self._obstacles(size, whole_experts=whole))
                 # What the architecture itself rules out is no news about the quantization.
@@ -96,7 +96,7 @@ class Splits:
     def _obstacles(
         self, ranks: int, *, whole_experts: bool
     ) -> Iterator[tuple[_Form | None, Obstacle]]:
-        size, method = self._survey.checkpoint.size, self._survey.format.methods[0]
+        size, method = self._module_map.checkpoint.size, self._module_map.format.methods[0]
         kv_heads = size("num_key_value_heads") or size("num_attention_heads") or ranks
         counts = {noun: size(key) or 0 for key, noun in _HEAD_COUNTS.items()}
         # With more ranks than KV heads, each head is copied to several.
@@ -144,7 +144,9 @@ class Splits:
         units = self._forms[form]
         fused = f"Fused as {form.role}, its " if len(form.outputs) > 1 else ""
         message = f"{fused or ('' if form.role == 'experts' else 'Its ')}{obstacle.reason}."
-        fix = f"Quantize again without these, and add them {self._survey.exclusion_advice(units)}"
+        fix = (
+            f"Quantize again without these, and add them {self._module_map.exclusion_advice(units)}"
+        )
         return self._problem("kernel-shape", message[0].upper() + message[1:], fix, form, obstacle)
 
     def _split_problem(self, ranks: int, form: _Form | None, obstacle: Obstacle) -> Problem:
@@ -160,7 +162,7 @@ class Splits:
             if (there := replace(there, flags=flags)).is_in(
                 obstacle.scope
             ) and there != self._target:
-                return Splits(self._survey, there)._split_problem(ranks, form, obstacle)
+                return Splits(self._module_map, there)._split_problem(ranks, form, obstacle)
         fix = f"Use --tensor-parallel-size {usable}." if usable else "Use pipeline parallelism."
         if working(True) not in ("", usable):
             fix += (

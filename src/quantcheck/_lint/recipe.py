@@ -4,11 +4,11 @@ import json
 from itertools import filterfalse
 
 from quantcheck._checkpoint import ignore_lists
+from quantcheck._checkpoint.auxiliary import canonical
 from quantcheck._checkpoint.experts import expert_part
 from quantcheck._checkpoint.headers import WIDE_FLOATS
 from quantcheck._checkpoint.ignore_lists import Recipe
-from quantcheck._checkpoint.side_parts import canonical
-from quantcheck._lint.survey import Member, Survey
+from quantcheck._lint.module_map import Member, ModuleMap
 
 # Tools that export in others' formats sign the config.
 _SIGNATURES = {
@@ -27,10 +27,10 @@ _BY_METHOD = {
 }
 
 
-def read_recipe(survey: Survey) -> Recipe:
+def read_recipe(module_map: ModuleMap) -> Recipe:
     """From the tensors, since the config's own list is in stored names and in vLLM's syntax."""
-    is_quantized = _tied_head(survey) | _never_loaded(survey)
-    for unit in survey.units:
+    is_quantized = _tied_head(module_map) | _never_loaded(module_map)
+    for unit in module_map.units:
         if unit.kind == "experts":
             is_quantized[unit.name] = any(map(_has_scales, unit.members))
         else:
@@ -38,42 +38,46 @@ def read_recipe(survey: Survey) -> Recipe:
             # No quantizer touches an embedding unless it is asked to.
             if unit.kind != "embedding" or any(own.values()):
                 is_quantized |= own
-    renamed = survey.blueprint.module_names if survey.blueprint else {}
+    renamed = module_map.expected_tensors.module_names if module_map.expected_tensors else {}
     return Recipe(
-        _quantizer(survey),
+        _quantizer(module_map),
         tuple(filter(is_quantized.get, is_quantized)),
         tuple(filterfalse(is_quantized.get, is_quantized)),
         {name: renamed[name] for name in is_quantized if name in renamed},
-        survey.format.has_fp8_cache,
+        module_map.format.has_fp8_cache,
     )
 
 
-def _quantizer(survey: Survey) -> str | None:
-    for config in (survey.checkpoint.config, survey.checkpoint.text_config):
+def _quantizer(module_map: ModuleMap) -> str | None:
+    for config in (module_map.checkpoint.config, module_map.checkpoint.text_config):
         if isinstance(own := config.get("quantization_config"), dict):
             signed = json.dumps({key: own[key] for key in _SIGNED_KEYS if key in own}).lower()
             if named := [tool for word, tool in _SIGNATURES.items() if word in signed]:
                 return named[0]
-    return _BY_METHOD.get(survey.format.methods[0])
+    return _BY_METHOD.get(module_map.format.methods[0])
 
 
 def _has_scales(member: Member) -> bool:
     return member.is_quantized or "weight_scale" in member.tensors
 
 
-def _tied_head(survey: Survey) -> dict[str, bool]:
+def _tied_head(module_map: ModuleMap) -> dict[str, bool]:
     """A head that shares the embedding's weight is not stored, and is a module all the same."""
-    if any(unit.kind == "head" for unit in survey.units):
+    if any(unit.kind == "head" for unit in module_map.units):
         return {}
-    known = survey.blueprint.tensors.get(canonical("lm_head.weight")) if survey.blueprint else None
+    known = (
+        module_map.expected_tensors.tensors.get(canonical("lm_head.weight"))
+        if module_map.expected_tensors
+        else None
+    )
     return {known[0].removesuffix(".weight") if known else "lm_head": False}
 
 
-def _never_loaded(survey: Survey) -> dict[str, bool]:
+def _never_loaded(module_map: ModuleMap) -> dict[str, bool]:
     """The projections of the parts that the survey leaves out, such as an MTP head."""
     found: dict[str, bool] = {}
-    for name in filterfalse(survey.is_loaded, survey.checkpoint.tensors):
-        tensor, part = survey.checkpoint.tensors[name], expert_part(name)
+    for name in filterfalse(module_map.is_loaded, module_map.checkpoint.tensors):
+        tensor, part = module_map.checkpoint.tensors[name], expert_part(name)
         if len(tensor.shape) >= 2:
             module = part.unit if part else name.rpartition(".")[0]
             found[module] = found.get(module, False) or tensor.dtype not in WIDE_FLOATS

@@ -10,24 +10,24 @@ from quantcheck._checkpoint.hashes import Hashes
 from quantcheck._checkpoint.served import as_served
 from quantcheck._errors import UnmeasurableError
 from quantcheck._lint.agreement import agreement_problems
-from quantcheck._lint.blueprint import Blueprint, from_shapes
+from quantcheck._lint.auxiliary import auxiliary_problems
 from quantcheck._lint.completeness import completeness_problems
 from quantcheck._lint.drift.configs import unjudged_overrides
+from quantcheck._lint.expected_tensors import ExpectedTensors, from_shapes
 from quantcheck._lint.flags import blaming, flag_problems, other_weights
 from quantcheck._lint.idle_config import idle_config_problems
 from quantcheck._lint.inventory import Inventory, take_inventory
 from quantcheck._lint.llama_like import llama_like
 from quantcheck._lint.loading.classes import class_problems
 from quantcheck._lint.loading.ordinary import is_ordinary_config
+from quantcheck._lint.module_map import ModuleMap
 from quantcheck._lint.online import online_problems
 from quantcheck._lint.precision import precision_problems
 from quantcheck._lint.problems import Target, grouped
 from quantcheck._lint.processor import processor_problems
 from quantcheck._lint.ranks import Splits
-from quantcheck._lint.side_parts import side_part_problems
 from quantcheck._lint.skeleton import ConfigRefusedError, skeleton
 from quantcheck._lint.small_files import setting_problems
-from quantcheck._lint.survey import Survey
 from quantcheck._options import roles
 from quantcheck._options.flags import EngineFlags
 from quantcheck._schema.measurements import RAN, Checks, not_applicable, skipped
@@ -74,45 +74,45 @@ class Lint:
         checks: Checks = {}
         as_stored = job
         self.job = job = replace(job, quantized=as_served(job.quantized, job.target.flags))
-        blueprint, problems = _blueprint(job, checks)
-        survey, target = _survey(job.quantized, blueprint, job.target), job.target
-        splits, inventory = Splits(survey, target), take_inventory(survey, target.flags)
+        expected_tensors, problems = _blueprint(job, checks)
+        module_map, target = _module_map(job.quantized, expected_tensors, job.target), job.target
+        splits, inventory = Splits(module_map, target), take_inventory(module_map, target.flags)
         problems += [
             *flag_problems(target, is_alone=job.is_alone),
             *class_problems(job.quantized, target),
-            *survey.format.problems,
-            *online_problems(survey, target.flags),
+            *module_map.format.problems,
+            *online_problems(module_map, target.flags),
             *agreement_problems(
-                survey, builds_towers=not target.flags.is_on("--language-model-only")
+                module_map, builds_towers=not target.flags.is_on("--language-model-only")
             ),
-            *idle_config_problems(survey, inventory),
-            *completeness_problems(survey),
+            *idle_config_problems(module_map, inventory),
+            *completeness_problems(module_map),
             *splits.problems(),
             *precision_problems(job.quantized, job.reference, target),
             *setting_problems(job.quantized, job.reference, target.flags, checks),
-            *side_part_problems(survey, job.reference, target.flags),
-            *processor_problems(survey, job.reference, target.flags, checks),
+            *auxiliary_problems(module_map, job.reference, target.flags),
+            *processor_problems(module_map, job.reference, target.flags, checks),
         ]
         if job.is_alone:
             problems += unjudged_overrides(job.reference or as_stored.quantized, job.quantized)
         checks.setdefault(
-            "lint-format", skipped(survey.format.unknown) if survey.format.unknown else RAN
+            "lint-format", skipped(module_map.format.unknown) if module_map.format.unknown else RAN
         )
         problems = _with_flags_blamed(problems, as_stored)
-        self._survey, self.problems = survey, problems
+        self._module_map, self.problems = module_map, problems
         self.of_headers = Linted(
             self._placed(problems),
             checks | {"lint-values": not_applicable("only the headers were read")},
             target.release,
             inventory,
-            [] if survey.format.unknown else splits.table,
-            sorted(survey.side_parts),
+            [] if module_map.format.unknown else splits.table,
+            sorted(module_map.side_parts),
             other_weights(job.quantized, target.flags),
-            _quantized_reference(job, blueprint),
+            _quantized_reference(job, expected_tensors),
         )
 
     def whole(self, on_progress: Callable[[float], None]) -> Linted:
-        found = _value_problems(self.job, self._survey, on_progress)
+        found = _value_problems(self.job, self._module_map, on_progress)
         return replace(
             self.of_headers,
             problems=self._placed([*self.problems, *found]),
@@ -120,18 +120,22 @@ class Lint:
         )
 
     def _placed(self, problems: list[Problem]) -> list[Problem]:
-        survey = self._survey
-        met = map(self.job.target.meeting, grouped(problems, survey.forward_order))
+        module_map = self._module_map
+        met = map(self.job.target.meeting, grouped(problems, module_map.forward_order))
         return [
-            replace(it, sites=tuple(map(survey.site_of, it.modules)), effect=it.effect or "misload")
+            replace(
+                it, sites=tuple(map(module_map.site_of, it.modules)), effect=it.effect or "misload"
+            )
             for it in met
         ]
 
 
-def survey_of(checkpoint: Checkpoint, reference: Checkpoint | None, *, trusts_code: bool) -> Survey:
+def module_map_of(
+    checkpoint: Checkpoint, reference: Checkpoint | None, *, trusts_code: bool
+) -> ModuleMap:
     flags = EngineFlags(trust_remote_code=trusts_code)
     job = LintJob(checkpoint, reference, Target(NEWEST, False, flags))
-    return _survey(checkpoint, _blueprint(job, {})[0], job.target)
+    return _module_map(checkpoint, _blueprint(job, {})[0], job.target)
 
 
 def _with_flags_blamed(problems: list[Problem], job: LintJob) -> list[Problem]:
@@ -154,14 +158,16 @@ def _with_flags_blamed(problems: list[Problem], job: LintJob) -> list[Problem]:
     return problems
 
 
-def _quantized_reference(job: LintJob, blueprint: Blueprint | None) -> Inventory | None:
+def _quantized_reference(
+    job: LintJob, expected_tensors: ExpectedTensors | None
+) -> Inventory | None:
     if job.reference is None or not read_format(job.reference).exclusion_key:
         return None
     unflagged = replace(job.target, flags=EngineFlags())
-    return take_inventory(_survey(job.reference, blueprint, unflagged))
+    return take_inventory(_module_map(job.reference, expected_tensors, unflagged))
 
 
-def _blueprint(job: LintJob, checks: Checks) -> tuple[Blueprint | None, list[Problem]]:
+def _blueprint(job: LintJob, checks: Checks) -> tuple[ExpectedTensors | None, list[Problem]]:
     checkpoint, reference, problems = job.quantized, job.reference, []
     checks["lint-tensors"] = RAN
     try:
@@ -186,24 +192,26 @@ def _blueprint(job: LintJob, checks: Checks) -> tuple[Blueprint | None, list[Pro
             )
             return None, problems
     shapes = {name: tensor.shape for name, tensor in reference.tensors.items()}
-    blueprint = from_shapes(shapes, reference.size("hidden_size"))
+    expected_tensors = from_shapes(shapes, reference.size("hidden_size"))
     if checkpoint.text_config.get("tie_word_embeddings", True):
-        blueprint.optional.add("lm_head.weight")
-        if embedding := blueprint.tensors.get("embed_tokens.weight"):
-            blueprint.tensors.setdefault("lm_head.weight", ("lm_head.weight", embedding[1]))
-    return blueprint, problems
+        expected_tensors.optional.add("lm_head.weight")
+        if embedding := expected_tensors.tensors.get("embed_tokens.weight"):
+            expected_tensors.tensors.setdefault("lm_head.weight", ("lm_head.weight", embedding[1]))
+    return expected_tensors, problems
 
 
-def _survey(checkpoint: Checkpoint, blueprint: Blueprint | None, target: Target) -> Survey:
+def _module_map(
+    checkpoint: Checkpoint, expected_tensors: ExpectedTensors | None, target: Target
+) -> ModuleMap:
     format = read_format(checkpoint, target.release, target.flags.quantization)
     try:
-        return Survey(checkpoint, format, blueprint)
+        return ModuleMap(checkpoint, format, expected_tensors)
     except RejectedError as error:
-        return Survey(checkpoint, unreadable(format, str(error)), blueprint)
+        return ModuleMap(checkpoint, unreadable(format, str(error)), expected_tensors)
 
 
 def _value_problems(
-    job: LintJob, survey: Survey, on_progress: Callable[[float], None]
+    job: LintJob, module_map: ModuleMap, on_progress: Callable[[float], None]
 ) -> list[Problem]:
     # Here, so that reading headers alone does not wait for NumPy.
     from quantcheck._lint.bookkeeping import bookkeeping_problems
@@ -213,13 +221,13 @@ def _value_problems(
     from quantcheck._lint.scan import scan
     from quantcheck._lint.values import value_problems
 
-    scanned = scan(survey, job.hashes, on_progress)
-    glanced = [*dead_heads(survey), *bookkeeping_problems(survey)]
+    scanned = scan(module_map, job.hashes, on_progress)
+    glanced = [*dead_heads(module_map), *bookkeeping_problems(module_map)]
     if job.reference is None:
-        return [*value_problems(survey, scanned, lambda _: False), *glanced]
+        return [*value_problems(module_map, scanned, lambda _: False), *glanced]
     with paired(job.quantized, job.reference, job.hashes) as pairing:
         return [
-            *value_problems(survey, scanned, pairing.is_dead_in_reference),
+            *value_problems(module_map, scanned, pairing.is_dead_in_reference),
             *glanced,
-            *tensor_drift(survey, pairing),
+            *tensor_drift(module_map, pairing),
         ]

@@ -18,7 +18,7 @@ from quantcheck._checkpoint.streaming import (
     Reader,
     largest_magnitude,
 )
-from quantcheck._lint.survey import Survey
+from quantcheck._lint.module_map import ModuleMap
 
 _SAMPLE = 2048
 
@@ -46,15 +46,17 @@ Scanned = dict[str, Scales | Codes]
 _Tensors = list[tuple[str, TensorInfo]]
 
 
-def scan(survey: Survey, hashes: Hashes | None, on_progress: Callable[[float], None]) -> Scanned:
+def scan(
+    module_map: ModuleMap, hashes: Hashes | None, on_progress: Callable[[float], None]
+) -> Scanned:
     """In the files' own order. `hashes` learns theirs from the same reading."""
-    checkpoint, files = survey.checkpoint, defaultdict[Path, _Tensors](list)
+    checkpoint, files = module_map.checkpoint, defaultdict[Path, _Tensors](list)
     for name, tensor in sorted(checkpoint.tensors.items(), key=lambda it: it[1].start):
         if tensor.bytes:
             files[tensor.file].append((name, tensor))
     packed = {
         f"{member.name}.{member.choice.layout.codes}": member.choice.layout.bits
-        for unit in survey.units
+        for unit in module_map.units
         for member in unit.members
         if member.choice.layout.is_packed_integer and not member.choice.layout.is_signed
     }

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from quantcheck._checkpoint.auxiliary import canonical
 from quantcheck._checkpoint.experts import expert_part
 from quantcheck._checkpoint.files import Checkpoint
-from quantcheck._checkpoint.side_parts import canonical
 from quantcheck._errors import UnmeasurableError, describe
-from quantcheck._lint.blueprint import Blueprint, from_shapes
+from quantcheck._lint.expected_tensors import ExpectedTensors, from_shapes
 
 
 class ConfigRefusedError(UnmeasurableError):
@@ -56,7 +56,7 @@ def _updated(config: Any, overrides: dict[str, Any]) -> Any:
     return config
 
 
-def skeleton(checkpoint: Checkpoint, *, trust_remote_code: bool) -> Blueprint:
+def skeleton(checkpoint: Checkpoint, *, trust_remote_code: bool) -> ExpectedTensors:
     config = load_config(checkpoint, trust_remote_code=trust_remote_code)
     try:
         with quietly():
@@ -72,18 +72,20 @@ def skeleton(checkpoint: Checkpoint, *, trust_remote_code: bool) -> Blueprint:
             f"its tensors can't be worked out ({describe(error):.300})"
         ) from None
     stored = {canonical(it.rpartition(".")[0]) for it in checkpoint.tensors if not expert_part(it)}
-    blueprint = max(spellings, key=lambda it: _matches(it, stored))
+    expected_tensors = max(spellings, key=lambda it: _matches(it, stored))
     state = model.state_dict(keep_vars=True)
     first: dict[int, str] = {}
     tied = {name for name, tensor in state.items() if first.setdefault(id(tensor), name) != name}
     tied |= set(getattr(model, "all_tied_weights_keys", None) or ())
     buffers = {name for name, _ in model.named_buffers(remove_duplicate=False)}
-    blueprint.optional = set(map(canonical, tied))
-    blueprint.unsaved = set(map(canonical, buffers - set(state)))
-    blueprint.tolerated = list(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ())
-    usual = (name for name, _ in blueprint.tensors.values())
-    blueprint.module_names = _module_names(model, state, [*checkpoint.tensors, *usual])
-    return blueprint
+    expected_tensors.optional = set(map(canonical, tied))
+    expected_tensors.unsaved = set(map(canonical, buffers - set(state)))
+    expected_tensors.tolerated = list(
+        getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
+    )
+    usual = (name for name, _ in expected_tensors.tensors.values())
+    expected_tensors.module_names = _module_names(model, state, [*checkpoint.tensors, *usual])
+    return expected_tensors
 
 
 def _module_names(model: Any, state: dict[str, Any], tensors: list[str]) -> dict[str, str]:
@@ -129,7 +131,7 @@ def _empty_model(config: Any, trust_remote_code: bool) -> Any:
         )
 
 
-def _spellings(model: Any, hidden: int | None) -> list[Blueprint]:
+def _spellings(model: Any, hidden: int | None) -> list[ExpectedTensors]:
     """As transformers holds the tensors, and as it saves them. Checkpoints come in both."""
     state = model.state_dict()
     held = from_shapes({name: tuple(it.shape) for name, it in state.items()}, hidden)
@@ -159,5 +161,5 @@ def _layer(experts: str) -> str:
     return experts.rsplit(".", 2)[0]
 
 
-def _matches(blueprint: Blueprint, stored: set[str]) -> int:
-    return len({name.rpartition(".")[0] for name in blueprint.tensors} & stored)
+def _matches(expected_tensors: ExpectedTensors, stored: set[str]) -> int:
+    return len({name.rpartition(".")[0] for name in expected_tensors.tensors} & stored)

@@ -7,7 +7,7 @@ from typing import Any
 from quantcheck._checkpoint.files import Checkpoint, read_json_object
 from quantcheck._checkpoint.hashes import sha256
 from quantcheck._checkpoint.model_files import CHAT_TEMPLATES, names_in
-from quantcheck._checkpoint.stand_in import is_known_absent
+from quantcheck._checkpoint.weightless import is_known_absent
 from quantcheck._errors import DamagedFileError, UnmeasurableError
 from quantcheck._lint.drift.chats import chat_differences
 from quantcheck._lint.drift.tokenizer import tokenizer_differences

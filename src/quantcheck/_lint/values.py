@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 from quantcheck import _thresholds as thresholds
 from quantcheck._checkpoint.formats.layouts import Layout
 from quantcheck._checkpoint.fusion import FUSED_INTO
+from quantcheck._lint.module_map import FusedModule, Member, ModuleMap
 from quantcheck._lint.scan import Codes, Scales, Scanned
-from quantcheck._lint.survey import Member, Survey, Unit
 from quantcheck._schema.problems import Problem
 from quantcheck._wording import some
 
@@ -22,16 +22,18 @@ _GLOBAL_SCALES = ("weight_global_scale", "weight_scale_2")
 _EXPORT_AGAIN = "Quantize and export again, and check the calibration run for NaN or idle modules."
 
 
-def value_problems(survey: Survey, scanned: Scanned, may_be_dead: _Test) -> Iterator[Problem]:
+def value_problems(
+    module_map: ModuleMap, scanned: Scanned, may_be_dead: _Test
+) -> Iterator[Problem]:
     """`may_be_dead` says whether a module is all zeros in the reference too."""
     for name, found in scanned.items():
         is_finite = found.is_finite if isinstance(found, Codes) else math.isfinite(found.peak)
-        if not is_finite and survey.is_loaded(name) and not name.endswith(_MAY_BE_INFINITE):
+        if not is_finite and module_map.is_loaded(name) and not name.endswith(_MAY_BE_INFINITE):
             module, _, leaf = name.rpartition(".")
             code = "bad-weights" if isinstance(found, Codes) else "bad-scale"
             yield Problem(code, f"Its {leaf} holds NaN or infinity.", _EXPORT_AGAIN, (module,))
     sizes: dict[str, dict[str, float]] = defaultdict(dict)
-    for unit in (it for it in survey.units if not it.is_stacked):
+    for unit in (it for it in module_map.units if not it.is_stacked):
         kind = re.sub(r"\d+", "N", unit.name)
         for member in unit.members:
             own = {
@@ -49,7 +51,7 @@ def value_problems(survey: Survey, scanned: Scanned, may_be_dead: _Test) -> Iter
 
 
 def _weight_problems(
-    unit: Unit, member: Member, own: Scanned, may_be_dead: _Test
+    unit: FusedModule, member: Member, own: Scanned, may_be_dead: _Test
 ) -> Iterator[Problem]:
     layout = member.choice.layout
     leaf = layout.codes if layout.codes in own else "weight"
@@ -162,7 +164,7 @@ def _input_problems(member: Member, own: Scanned) -> Iterator[Problem]:
             yield Problem("bad-scale", message, fix, (member.name,), "warn")
 
 
-def _global_scale_problems(unit: Unit, scanned: Scanned) -> Iterator[Problem]:
+def _global_scale_problems(unit: FusedModule, scanned: Scanned) -> Iterator[Problem]:
     fused: dict[int | None, dict[str, float]] = defaultdict(dict)
     for member in unit.members:
         if member.role in FUSED_INTO and member.choice.layout.packing == "fp4":

@@ -13,14 +13,14 @@ from quantcheck._metrics.activations import error_and_gain
 
 
 @dataclass(frozen=True, slots=True)
-class StreamMap:
+class ResidualMap:
     """QUANT's stream is the reference's, times `rotation` [H, H], times `scale`."""
 
     rotation: Tensor | None = None
     scale: float = 1.0
 
-    def on(self, device: torch.device) -> "StreamMap":
-        return StreamMap(None if self.rotation is None else self.rotation.to(device), self.scale)
+    def on(self, device: torch.device) -> "ResidualMap":
+        return ResidualMap(None if self.rotation is None else self.rotation.to(device), self.scale)
 
     def turn(self, rows: Tensor) -> Tensor:
         rows = rows.float()
@@ -43,17 +43,17 @@ class Fit:
     Centred embeddings have nothing along the all-ones direction, so its sign is always open.
     """
 
-    map: StreamMap
+    map: ResidualMap
     open_from: Tensor
     open_to: Tensor
 
-    def completed(self, source: Tensor, target: Tensor) -> StreamMap:
+    def completed(self, source: Tensor, target: Tensor) -> ResidualMap:
         """With those directions solved from other rows [N, H], each counted equally."""
         assert self.map.rotation is not None
         source, target = (normalize(it.double().nan_to_num(0, 0, 0)) for it in (source, target))
         left, _, right = torch.linalg.svd((source @ self.open_from).T @ (target @ self.open_to))
         change = self.open_from @ (left @ right - torch.eye(len(left))) @ self.open_to.T
-        return StreamMap(self.map.rotation + change.float(), self.map.scale)
+        return ResidualMap(self.map.rotation + change.float(), self.map.scale)
 
 
 def solve_rotation(source: Tensor, target: Tensor) -> Fit:
@@ -61,12 +61,14 @@ def solve_rotation(source: Tensor, target: Tensor) -> Fit:
     left, singular, right = torch.linalg.svd(source.double().T @ target.double())
     scale = singular.sum() / source.double().square().sum()
     is_open = singular < thresholds.OPEN_DIRECTION * singular.mean()
-    return Fit(StreamMap((left @ right).float(), float(scale)), left[:, is_open], right[is_open].T)
+    return Fit(
+        ResidualMap((left @ right).float(), float(scale)), left[:, is_open], right[is_open].T
+    )
 
 
 def suggested_map(
-    actual: Tensor, expected: Tensor, complete: Callable[[Fit], StreamMap]
-) -> tuple[StreamMap, Tensor] | None:
+    actual: Tensor, expected: Tensor, complete: Callable[[Fit], ResidualMap]
+) -> tuple[ResidualMap, Tensor] | None:
     """A map other than the identity, and the reference's rows that it takes to QUANT's."""
     error, gain = error_and_gain(actual, expected)
     if not math.isfinite(error) or (
@@ -74,7 +76,7 @@ def suggested_map(
     ):
         return None
     if gain > 0 and error_and_gain(actual, expected * gain)[0] < thresholds.SAME_TABLE:
-        return StreamMap(scale=gain), expected
+        return ResidualMap(scale=gain), expected
     fits = [(solve_rotation(source, actual), source) for source in (centred(expected), expected)]
     errors = [error_and_gain(actual, fit.map(source))[0] for fit, source in fits]
     fit, source = fits[errors.index(min(errors))]

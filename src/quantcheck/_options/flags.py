@@ -124,7 +124,7 @@ class EngineFlags(Flags):
         return found
 
     @property
-    def most_pictures(self) -> float:
+    def max_images(self) -> float:
         """In one prompt."""
         if self.is_on("--language-model-only"):
             return 0

@@ -57,7 +57,7 @@ def refusal(reason: str) -> QuantcheckError:
 
 
 def command_of(pasted: Pasted) -> Command:
-    words, environment, start = words_of(pasted), {}, 0
+    words, environment, start = argv_of(pasted), {}, 0
     for word in words:
         if assignment := _ASSIGNMENT.fullmatch(word):
             environment[assignment[1]] = assignment[2]
@@ -76,7 +76,7 @@ def command_of(pasted: Pasted) -> Command:
     return Command(environment, words, has_launcher=False)
 
 
-def words_of(pasted: Pasted) -> list[str]:
+def argv_of(pasted: Pasted) -> list[str]:
     """A list's words were split by a shell already, unless one of them is a quoted command."""
     if isinstance(pasted, str):
         words = _split(pasted)

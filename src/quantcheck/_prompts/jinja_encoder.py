@@ -13,7 +13,7 @@ from typing import Any
 from quantcheck._errors import UnmeasurableError, describe
 from quantcheck._options.flags import EngineFlags
 from quantcheck._prompts.encoder import TEMPLATE_DATE, ChatRefusedError, Encoder
-from quantcheck._prompts.messages import PICTURE_MARK, message_text
+from quantcheck._prompts.messages import IMAGE_MARK, message_text
 from quantcheck._prompts.rows import Prompt
 from quantcheck._prompts.templates import (
     given_template,
@@ -80,7 +80,7 @@ def rendered(
 ) -> str:
     """The text of a chat. Raises ChatRefusedError."""
     format = flags.extra_value("--chat-template-content-format") or "auto"
-    as_parts = bool(prompt.pictures) or format == "openai"
+    as_parts = bool(prompt.images) or format == "openai"
     as_parts = as_parts or (format == "auto" and _takes_parts(template))
     conversation = [_prepared(message, as_parts) for message in prompt.messages or ()]
     if '"developer"' not in template and "'developer'" not in template:
@@ -121,7 +121,7 @@ def _prepared(message: _Message, as_parts: bool) -> _Message:
     role, content = message["role"], message["content"]
     if as_parts and role != "tool":
         parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
-        content = [part if "text" in part else PICTURE_MARK for part in parts]
+        content = [part if "text" in part else IMAGE_MARK for part in parts]
     prepared = {"role": role, "content": content}
     if role == "assistant":
         if calls := message.get("tool_calls"):

@@ -7,7 +7,7 @@ from typing import Any
 
 from quantcheck._errors import QuantcheckError
 from quantcheck._files import parse_json
-from quantcheck._prompts.pictures import Folders, carried
+from quantcheck._prompts.images import Folders, carried
 from quantcheck._wording import did_you_mean
 
 _ROLES = {
@@ -18,9 +18,9 @@ _ROLES = {
 }
 # What templates read besides a role, content and calls. Data sets add scores and ids of their own.
 _KEPT_KEYS = ("name", "tool_call_id", "reasoning", "reasoning_content", "thinking")
-_PICTURE_TYPES = ("image_url", "image", "input_image")
-_PICTURE_KEYS = ("image_url", "image", "url", "path")
-PICTURE_MARK = {"type": "image"}
+_IMAGE_TYPES = ("image_url", "image", "input_image")
+_IMAGE_KEYS = ("image_url", "image", "url", "path")
+IMAGE_MARK = {"type": "image"}
 
 
 def plain_key(key: Any) -> str:
@@ -55,13 +55,13 @@ def message_text(message: dict[str, Any]) -> str:
     return str(content)
 
 
-def message_pictures(message: dict[str, Any]) -> list[str]:
+def message_images(message: dict[str, Any]) -> list[str]:
     """Content is a list of parts only where it has a picture."""
     parts = message["content"] if isinstance(message.get("content"), list) else []
     return [part["image_url"]["url"] for part in parts if "image_url" in part]
 
 
-def picture_part(url: str) -> dict[str, Any]:
+def image_part(url: str) -> dict[str, Any]:
     return {"type": "image_url", "image_url": {"url": url}}
 
 
@@ -128,10 +128,10 @@ def _part(part: dict[str, Any], origin: str, folders: Folders) -> dict[str, Any]
     """OpenAI's, or as transformers' chats have it. A bare mark is for the row's `image` column."""
     if isinstance(part.get("text"), str) and part.get("type") != "image":
         return {"type": "text", "text": part["text"]}
-    if part.get("type", "image_url" if "image_url" in part else None) not in _PICTURE_TYPES:
+    if part.get("type", "image_url" if "image_url" in part else None) not in _IMAGE_TYPES:
         raise QuantcheckError(f"{origin}: a message's content must be text or pictures.")
-    sources = [part[key] for key in _PICTURE_KEYS if part.get(key) is not None]
-    return picture_part(carried(sources[0], origin, folders)) if sources else dict(PICTURE_MARK)
+    sources = [part[key] for key in _IMAGE_KEYS if part.get(key) is not None]
+    return image_part(carried(sources[0], origin, folders)) if sources else dict(IMAGE_MARK)
 
 
 def _function(item: Any, name: str, origin: str) -> dict[str, Any]:

@@ -7,9 +7,9 @@ from typing import Any
 
 from quantcheck._errors import UnmeasurableError, explained
 from quantcheck._options.flags import EngineFlags
+from quantcheck._prompts.images import decoded
 from quantcheck._prompts.jinja_encoder import rendered
 from quantcheck._prompts.messages import message_text
-from quantcheck._prompts.pictures import decoded
 from quantcheck._prompts.rows import Prompt
 from quantcheck._prompts.templates import given_template, vllm_renderer
 
@@ -18,7 +18,7 @@ _TILING = ("do_image_splitting", "crop_to_patches", "do_pan_and_scan")
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Pictures:
+class ProcessedPrompt:
     """One prompt's, as one processor prepares them."""
 
     processor: "Processor"
@@ -65,16 +65,16 @@ class Processor:
             off = [it for it in _TILING if getattr(loaded.image_processor, it, False) and not tiles]
         return cls(folder, loaded, dict.fromkeys(off, False) | settings, flags or EngineFlags())
 
-    def prepare(self, prompt: Prompt) -> Pictures:
-        images = list(map(decoded, prompt.pictures))
+    def prepare(self, prompt: Prompt) -> ProcessedPrompt:
+        images = list(map(decoded, prompt.images))
         with explained("fails on a picture", UnmeasurableError):
             text = self._text(prompt)
             marked = self.loaded.tokenizer(text, add_special_tokens=False, verbose=False)
             filled = self.inputs(text, images)["input_ids"][0].tolist()
-            digests = list(map(self._digest, prompt.pictures))
+            digests = list(map(self._digest, prompt.images))
         if len(filled) <= len(marked["input_ids"]):
             raise UnmeasurableError("gives a picture no place in the prompt")
-        return Pictures(self, images, digests, text, list(marked["input_ids"]), filled)
+        return ProcessedPrompt(self, images, digests, text, list(marked["input_ids"]), filled)
 
     def inputs(self, text: str, images: list[Any]) -> Any:
         """What a transformers model takes."""
@@ -92,9 +92,7 @@ class Processor:
                 raise UnmeasurableError(f"vLLM renders it with {renderer}, which is not run here")
             # A base model continues the text that follows its pictures.
             mark = getattr(self.loaded, "boi_token", None) or str(self.loaded.image_token)
-            return mark * len(prompt.pictures) + "\n\n".join(
-                map(message_text, prompt.messages or ())
-            )
+            return mark * len(prompt.images) + "\n\n".join(map(message_text, prompt.messages or ()))
         return rendered(prompt, tokenizer, template, self.flags)
 
     def _digest(self, url: str) -> str:

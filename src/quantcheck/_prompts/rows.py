@@ -10,8 +10,9 @@ from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError
 
 from quantcheck._errors import QuantcheckError
 from quantcheck._files import MB, require_shallow
+from quantcheck._prompts.images import Folders
 from quantcheck._prompts.messages import (
-    message_pictures,
+    message_images,
     message_text,
     parse_messages,
     parse_tools,
@@ -19,7 +20,6 @@ from quantcheck._prompts.messages import (
     plain_keys,
     unpacked,
 )
-from quantcheck._prompts.pictures import Folders
 from quantcheck._wording import did_you_mean
 
 FORMS = ("text", "token_ids", "prompt", "messages")
@@ -55,8 +55,8 @@ class Prompt(BaseModel):
     beside: Any = Field(None, exclude=True, repr=False)
 
     @property
-    def pictures(self) -> list[str]:
-        return [url for message in self.messages or () for url in message_pictures(message)]
+    def images(self) -> list[str]:
+        return [url for message in self.messages or () for url in message_images(message)]
 
     @property
     def digest(self) -> str:
@@ -134,7 +134,7 @@ def parse_row(
         raise QuantcheckError(f"{origin}: {problem['loc'][0]}: {problem['msg']}.") from None
     except ValueError:
         raise QuantcheckError(f"{origin}: {form} holds something that is not text.") from None
-    return prompt.model_copy(update={"kind": IMAGE}) if prompt.pictures else prompt
+    return prompt.model_copy(update={"kind": IMAGE}) if prompt.images else prompt
 
 
 def no_such_column(origin: str, column: str | None, found: Iterable[str]) -> QuantcheckError:

@@ -16,8 +16,8 @@ from quantcheck._options.declared import PromptSource, TemplateKwargs
 from quantcheck._options.presets import PRESETS, Preset
 from quantcheck._prompts import arrow
 from quantcheck._prompts.delimited import delimited_rows
+from quantcheck._prompts.images import Folders
 from quantcheck._prompts.long_document import long_document
-from quantcheck._prompts.pictures import Folders
 from quantcheck._prompts.rows import Prompt, Row, parse_row
 from quantcheck._prompts.text_files import json_rows, text_rows
 

@@ -9,12 +9,12 @@ import pytest
 
 import quantcheck
 from quantcheck import QuantcheckError, Report
-from quantcheck._policy import Policy, load_policy
-from quantcheck._preflight.policy import found_policy, require_no_code
+from quantcheck._options.policy import Policy, load_policy
 from quantcheck._pytest_plugin import publishing
 from quantcheck._pytest_plugin.once import run_once
-from quantcheck._render.text import printable
-from quantcheck._report import write_outputs
+from quantcheck._report.report import write_outputs
+from quantcheck._report.text import printable
+from quantcheck._runner.preflight.policy import found_policy, require_no_code
 
 Source = str | os.PathLike[str]
 

@@ -13,9 +13,9 @@ from filelock import FileLock
 from quantcheck import Report, load_report
 from quantcheck._options.declared import Outputs
 from quantcheck._options.option import options_of
-from quantcheck._options.shell import words_of
-from quantcheck._policy import Policy
-from quantcheck._report import write_outputs
+from quantcheck._options.policy import Policy
+from quantcheck._options.shell import argv_of
+from quantcheck._report.report import write_outputs
 
 _NAMING_FILES = ("prompts", "baseline")
 _PASTED = ("engine_args", "ref_args")
@@ -63,7 +63,7 @@ def _key(
     asked = {name: value for name, value in options.items() if name not in unseen}
     named = [it for name in _NAMING_FILES for it in (options.get(name), policy.values.get(name))]
     pasted = (values.get(name) for name in _PASTED for values in (options, policy.values))
-    named += [words_of(line) for line in pasted if line]
+    named += [argv_of(line) for line in pasted if line]
     identity = {
         "check": [command, models, asked, policy.path, policy.values],
         "files": [_state(path) for value in (*models, *named) for path in _paths(value)],

@@ -10,8 +10,8 @@ import pytest
 from quantcheck import Report
 from quantcheck._errors import trying_to
 from quantcheck._outputs import require_safe_outputs
-from quantcheck._render.gate import gate_parts
-from quantcheck._render.text import number, printable
+from quantcheck._report.gate import gate_parts
+from quantcheck._report.text import number, printable
 
 _SUFFIXES = {"json": ".json", "html": ".html", "markdown": ".md"}
 _FIGURES = (

@@ -21,7 +21,7 @@ from filelock import FileLock, Timeout
 from platformdirs import user_cache_path
 
 from quantcheck._checkpoint.hashes import sha256
-from quantcheck._checkpoint.locate import MANIFEST, SEAL, STAND_IN
+from quantcheck._checkpoint.locate import MANIFEST, REFERENCE_FOLDER, SEAL
 from quantcheck._environment import number_from
 from quantcheck._errors import DamagedFileError, QuantcheckError
 from quantcheck._recording.layout import is_cached_file
@@ -118,7 +118,11 @@ def shrink(root: Path, most_bytes: int | None) -> list[Entry]:
 
 def _is_entry(folder: Path) -> bool:
     """The cache may be a folder that holds other things, and a UUID or an MD5 looks like a key."""
-    if not _KEY.fullmatch(folder.name) or folder.is_symlink() or (folder / STAND_IN).exists():
+    if (
+        not _KEY.fullmatch(folder.name)
+        or folder.is_symlink()
+        or (folder / REFERENCE_FOLDER).exists()
+    ):
         return False
     names = {path.name for path in _own_files(folder)}
     is_unwritten = bool(folder.suffix) and not any(folder.iterdir())

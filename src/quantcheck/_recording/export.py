@@ -6,9 +6,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from quantcheck._checkpoint.locate import MANIFEST, SEAL, STAND_IN
+from quantcheck._checkpoint.locate import MANIFEST, REFERENCE_FOLDER, SEAL
 from quantcheck._checkpoint.model_files import settings_files
-from quantcheck._checkpoint.stand_in import OWN_FILES
+from quantcheck._checkpoint.weightless import OWN_FILES
 from quantcheck._errors import QuantcheckError, trying_to
 from quantcheck._files import scratch_beside
 from quantcheck._recording.layout import is_exported_tensor_file
@@ -19,13 +19,13 @@ _SWAP_ATTEMPTS = 5
 
 
 def export(
-    source: Path, manifest: Manifest, out: Path, write_stand_in: Callable[[Path], None]
+    source: Path, manifest: Manifest, out: Path, write_weightless: Callable[[Path], None]
 ) -> int:
     """Returns its size in bytes."""
     partial = scratch_beside(out)
     with trying_to("write", out):
         try:
-            (partial / STAND_IN).mkdir(parents=True)
+            (partial / REFERENCE_FOLDER).mkdir(parents=True)
             manifest.files = {
                 name: digest
                 for name, digest in manifest.files.items()
@@ -33,7 +33,7 @@ def export(
             }
             for name in manifest.files:
                 shutil.copyfile(source / name, partial / name)
-            write_stand_in(partial / STAND_IN)
+            write_weightless(partial / REFERENCE_FOLDER)
             seal(partial, manifest)
             size = sum(path.stat().st_size for path in partial.rglob("*") if path.is_file())
             require_replaceable(out, is_marked=True)
@@ -90,7 +90,10 @@ def _own_paths(folder: Path) -> set[str]:
         if not (folder / SEAL).exists():
             # Another program's recording.json.
             return set()
-        names = {path.relative_to(folder).as_posix() for path in settings_files(folder / STAND_IN)}
-        names |= {f"{STAND_IN}/{name}" for name in OWN_FILES}
+        names = {
+            path.relative_to(folder).as_posix()
+            for path in settings_files(folder / REFERENCE_FOLDER)
+        }
+        names |= {f"{REFERENCE_FOLDER}/{name}" for name in OWN_FILES}
     folders = {parent.as_posix() for name in names for parent in Path(name).parents}
-    return {MANIFEST, SEAL, STAND_IN, *names, *folders}
+    return {MANIFEST, SEAL, REFERENCE_FOLDER, *names, *folders}

@@ -38,7 +38,7 @@ class Replayed(Record):
     length: int
 
 
-class RecordedMixture(Record):
+class RecordedMoEBlock(Record):
     site: str
     norm: str | None
     experts: int
@@ -72,7 +72,7 @@ class Manifest(Record):
     ranges: list[Range] = []
     projections: list[ProjectionFacts] = []
     has_experts: bool = False
-    mixtures: list[RecordedMixture] = []
+    mixtures: list[RecordedMoEBlock] = []
     embedding_ids: list[int] = []
     # The groups of its vision tower's sites, and the layers whose activations are stored, in order.
     tower: list[str] = []

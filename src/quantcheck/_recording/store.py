@@ -7,7 +7,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from quantcheck._checkpoint.hashes import sha256
-from quantcheck._checkpoint.locate import MANIFEST, SEAL, STAND_IN
+from quantcheck._checkpoint.locate import MANIFEST, REFERENCE_FOLDER, SEAL
 from quantcheck._checkpoint.model_files import settings_files
 from quantcheck._errors import DamagedFileError, QuantcheckError
 from quantcheck._files import parse_json
@@ -37,7 +37,7 @@ def seal(folder: Path, manifest: Manifest) -> None:
 
     A file that the manifest lists already keeps its checksum, so a bad copy of it is refused.
     """
-    paths = sorted([*folder.glob("*.safetensors"), *folder.glob(f"{STAND_IN}/**/*")])
+    paths = sorted([*folder.glob("*.safetensors"), *folder.glob(f"{REFERENCE_FOLDER}/**/*")])
     names = [path.relative_to(folder).as_posix() for path in paths if path.is_file()]
     manifest.files = {name: manifest.files.get(name) or sha256(folder / name) for name in names}
     (folder / MANIFEST).write_text(manifest.model_dump_json(), encoding="utf-8")
@@ -63,7 +63,7 @@ def open_recording(
         for name, expected in manifest.files.items():
             if name.startswith(within) and sha256(_plain_file(folder, name)) != expected:
                 raise ValueError(f"{name} does not match its checksum")
-        for path in settings_files(folder / STAND_IN):
+        for path in settings_files(folder / REFERENCE_FOLDER):
             if (name := path.relative_to(folder).as_posix()) not in manifest.files:
                 raise ValueError(f"{name} was added to it")
     except OSError as error:
@@ -94,7 +94,7 @@ def _require_readable_version(folder: Path, data: bytes) -> None:
 
 def _plain_file(folder: Path, name: str) -> Path:
     top, *inner = name.split("/")
-    if (inner and top != STAND_IN) or ".." in inner or "\\" in name or ":" in name:
+    if (inner and top != REFERENCE_FOLDER) or ".." in inner or "\\" in name or ":" in name:
         raise ValueError(f"it lists {name}, which is outside it")
     if not (folder / name).is_file():
         raise ValueError(f"{name} is missing")

@@ -226,7 +226,7 @@ class Speculation(Record):
     steps: list[int]
 
 
-class SideFile(Record):
+class AuxiliaryScore(Record):
     """A projection that no prompt ran, dequantized from these tensors."""
 
     tensors: list[str]
@@ -268,7 +268,7 @@ class Measurements(Record):
     expert_probes: dict[str, Deviation] = {}
     # Their projections, from the files. A pair that smoothing has tied goes by its expert's site.
     expert_files: dict[str, ProbeScore] = {}
-    side_files: dict[str, SideFile] = {}
+    side_files: dict[str, AuxiliaryScore] = {}
     stored: list[StoredCheck] = []
     drift: dict[str, Deviation] = {}
     own_error: dict[str, Deviation] = {}

@@ -280,12 +280,12 @@ class Change(_Entry):
     modules: list[str] = []
 
 
-class Unmended(_Entry):
+class Unrepaired(_Entry):
     finding: str
     reason: str
 
 
-class Purchase(_Entry):
+class Sensitivity(_Entry):
     """Modules that can only be in 16 bits together, and the KL that their rounding costs."""
 
     modules: list[str]
@@ -306,8 +306,8 @@ class CurvePoint(_Entry):
 class Repair(_Entry):
     out: str | None = None
     changes: list[Change] = []
-    unmended: list[Unmended] = []
-    ranking: list[Purchase] = []
+    unmended: list[Unrepaired] = []
+    ranking: list[Sensitivity] = []
     steps: list[CurvePoint] = []
     # How many of the ranking were kept in 16 bits, and their modules.
     groups: int = 0

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 
 EMBEDDING = "embedding"
 FINAL_NORM = "final_norm"
-HEAD = "head"
+LM_HEAD = "head"
 TOWER, TAIL = "tower", "tail"
 # Appended to a projection's site for what flows into it.
 INPUT = ":input"
@@ -24,18 +24,18 @@ def layer_of(site: str) -> int | None:
     return int(index) if index.isascii() and index.isdigit() and len(index) < 10 else None
 
 
-def is_side(site: str) -> bool:
+def is_auxiliary(site: str) -> bool:
     return site.startswith((f"{TOWER}.", f"{TAIL}."))
 
 
 def block_of(site: str) -> str | None:
     """Outside the language model: the numbered block that a site is in."""
-    return match[0] if is_side(site) and (match := _BLOCK.match(site)) else None
+    return match[0] if is_auxiliary(site) and (match := _BLOCK.match(site)) else None
 
 
 def group_of(site: str) -> str:
     """Its layer or block, or else its end of the model or its tower."""
-    return block_of(site) or ".".join(site.split(".")[: 1 + is_side(site)])
+    return block_of(site) or ".".join(site.split(".")[: 1 + is_auxiliary(site)])
 
 
 def path_of(site: str) -> str:
@@ -64,7 +64,7 @@ def depth_of(site: str) -> float:
 
 def forward_order(site: str) -> tuple[float, float]:
     """For where no run has shown the order: within a layer, attention comes before the MLP."""
-    if is_side(site):
+    if is_auxiliary(site):
         # A connector comes after its tower's blocks.
         return depth_of(site), block_of(site) is None
     is_late = any(word in site for word in ("mlp", "moe", "feed_forward", "post_attention"))

@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quantcheck import _thresholds as thresholds
+from quantcheck._checkpoint.auxiliary import canonical
 from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._checkpoint.hashes import Hashes
 from quantcheck._checkpoint.headers import WIDE_FLOATS, TensorInfo
-from quantcheck._checkpoint.side_parts import canonical
 from quantcheck._checkpoint.streaming import Reader, as_floats
 
 BLOCK_ELEMENTS = 2**16

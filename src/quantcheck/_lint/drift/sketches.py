@@ -16,15 +16,15 @@ import numpy as np
 from safetensors.numpy import load_file, save_file
 
 from quantcheck import _thresholds as thresholds
+from quantcheck._checkpoint.auxiliary import canonical
 from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._checkpoint.formats.base import Format
 from quantcheck._checkpoint.hashes import Hashes
 from quantcheck._checkpoint.headers import WIDE_FLOATS, TensorInfo
-from quantcheck._checkpoint.side_parts import canonical
 from quantcheck._checkpoint.streaming import Reader
 from quantcheck._lint.drift.pairing import BLOCK_ELEMENTS, Floats, Pairing, float_blocks, is_dead
 from quantcheck._lint.drift.tensors import compared_names
-from quantcheck._lint.survey import Survey
+from quantcheck._lint.module_map import ModuleMap
 
 _WIDTH = 512
 # An empty tensor under this prefix marks a weight that is all zeros.
@@ -36,7 +36,7 @@ _DIGEST = "digest/"
 def write_sketches(reference: Checkpoint, unprobed: Iterable[str], path: Path) -> None:
     """`unprobed` names the tensors for which the recording has nothing else."""
     sketches: dict[str, Any] = {}
-    compared = compared_names(Survey(reference, Format(""), None)) | set(unprobed)
+    compared = compared_names(ModuleMap(reference, Format(""), None)) | set(unprobed)
     with Reader(reference) as reader:
         for name, tensor in reference.tensors.items():
             if name in compared:

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator
 from functools import cache
 
 from quantcheck import _thresholds as thresholds
-from quantcheck._checkpoint.side_parts import DRAFT, side_part
+from quantcheck._checkpoint.auxiliary import MTP_HEAD, auxiliary_part
 from quantcheck._lint.drift.pairing import Pairing
-from quantcheck._lint.survey import Survey
+from quantcheck._lint.module_map import ModuleMap
 from quantcheck._schema import sites
 from quantcheck._schema.problems import Problem
 
@@ -23,31 +23,35 @@ _ROUTED_NORM = "post_attention_layernorm.weight"
 _COPY = "Copy it from the reference, or export again."
 
 
-def compared_names(survey: Survey) -> set[str]:
+def compared_names(module_map: ModuleMap) -> set[str]:
     """Every tensor of a reference that `tensor_drift` may ask about."""
-    routers = {f"{unit.name}.weight" for unit in survey.units if unit.kind == "router"}
+    routers = {f"{unit.name}.weight" for unit in module_map.units if unit.kind == "router"}
     return routers | {
         name
-        for name in survey.checkpoint.tensors
-        if survey.part_of(name) != DRAFT
-        and (not name.startswith(survey.layers) or name.endswith((*_NEVER_REBASED, _ROUTED_NORM)))
+        for name in module_map.checkpoint.tensors
+        if module_map.part_of(name) != MTP_HEAD
+        and (
+            not name.startswith(module_map.layers) or name.endswith((*_NEVER_REBASED, _ROUTED_NORM))
+        )
     }
 
 
-def tensor_drift(survey: Survey, pairing: Pairing) -> Iterator[Problem]:
-    tensors = survey.checkpoint.tensors
+def tensor_drift(module_map: ModuleMap, pairing: Pairing) -> Iterator[Problem]:
+    tensors = module_map.checkpoint.tensors
 
     @cache
     def change(name: str) -> float:
         return (pairing.change(name, tensors[name]) if name in tensors else None) or 0.0
 
-    towers = [unit for unit in survey.units if side_part(unit.name)]
-    quantized = {side_part(it.name) for it in towers if any(m.is_quantized for m in it.members)}
-    names = [name for name in tensors if side_part(name) not in (None, DRAFT, *quantized)]
-    names += [it for it in tensors if it.endswith(_NEVER_REBASED) and not side_part(it)]
+    towers = [unit for unit in module_map.units if auxiliary_part(unit.name)]
+    quantized = {
+        auxiliary_part(it.name) for it in towers if any(m.is_quantized for m in it.members)
+    }
+    names = [name for name in tensors if auxiliary_part(name) not in (None, MTP_HEAD, *quantized)]
+    names += [it for it in tensors if it.endswith(_NEVER_REBASED) and not auxiliary_part(it)]
     embedding, norm, head = (
-        f"{survey.naming.module(it)}.weight"
-        for it in (sites.EMBEDDING, sites.FINAL_NORM, sites.HEAD)
+        f"{module_map.naming.module(it)}.weight"
+        for it in (sites.EMBEDDING, sites.FINAL_NORM, sites.LM_HEAD)
     )
     # A rotation or rescaling of the stream changes the embedding and the final norm together.
     if change(norm) > thresholds.TENSOR_DRIFT and change(embedding) > thresholds.TENSOR_DRIFT:
@@ -55,14 +59,14 @@ def tensor_drift(survey: Survey, pairing: Pairing) -> Iterator[Problem]:
         names = [
             name
             for name in names
-            if not side_part(name) or ".blocks." in name or ".layers." in name
+            if not auxiliary_part(name) or ".blocks." in name or ".layers." in name
         ]
     else:
         is_smoothed = change(norm) > thresholds.TENSOR_DRIFT and not _is_unchanged(
-            survey, head, embedding, change
+            module_map, head, embedding, change
         )
         names += [embedding] if is_smoothed else [embedding, norm, head]
-        yield from _forgotten_routers(survey, change)
+        yield from _forgotten_routers(module_map, change)
     for name in names:
         if change(name) > thresholds.TENSOR_DRIFT:
             module, _, leaf = name.rpartition(".")
@@ -71,18 +75,19 @@ def tensor_drift(survey: Survey, pairing: Pairing) -> Iterator[Problem]:
 
 
 def _is_unchanged(
-    survey: Survey, head: str, embedding: str, change: Callable[[str], float]
+    module_map: ModuleMap, head: str, embedding: str, change: Callable[[str], float]
 ) -> bool:
     """Whether the head is known to be as it was. A quantized one may have been smoothed."""
-    if any(unit.kind == "head" and unit.members[0].is_quantized for unit in survey.units):
+    if any(unit.kind == "head" and unit.members[0].is_quantized for unit in module_map.units):
         return False
     return (
-        change(head if head in survey.checkpoint.tensors else embedding) <= thresholds.TENSOR_DRIFT
+        change(head if head in module_map.checkpoint.tensors else embedding)
+        <= thresholds.TENSOR_DRIFT
     )
 
 
-def _forgotten_routers(survey: Survey, change: Callable[[str], float]) -> Iterator[Problem]:
-    for unit in survey.units:
+def _forgotten_routers(module_map: ModuleMap, change: Callable[[str], float]) -> Iterator[Problem]:
+    for unit in module_map.units:
         if unit.kind == "router" and not unit.members[0].is_quantized:
             norm = f"{unit.name.rsplit('.', 2)[0]}.{_ROUTED_NORM}"
             if change(norm) > thresholds.TENSOR_DRIFT and change(f"{unit.name}.weight") == 0:

@@ -1,0 +1,82 @@
+"""The projections outside the language model, as the files define them."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from torch import Tensor
+
+from quantcheck._checkpoint.experts import ExpertPart, expert_part
+from quantcheck._checkpoint.files import Checkpoint
+from quantcheck._checkpoint.formats import read_format
+from quantcheck._checkpoint.formats.layouts import is_stored_quantized
+from quantcheck._checkpoint.headers import TensorInfo
+from quantcheck._checkpoint.naming import Naming
+from quantcheck._checkpoint.stored import read_projection
+from quantcheck._checkpoint.stored_experts import stored_experts
+
+Shapes = dict[str, tuple[int, int]]
+# What dequantizing a weight leaves unread.
+_UNREAD = ("bias", "input_", "output_")
+
+
+class Matrix(NamedTuple):
+    site: str
+    # [outputs, inputs]
+    weight: Tensor
+    tensors: list[str]
+
+
+class AuxiliaryModules:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint, self._format = checkpoint, read_format(checkpoint)
+        self._naming = naming = Naming(checkpoint)
+        self._modules: dict[str, dict[str, TensorInfo]] = defaultdict(dict)
+        self._experts: dict[str, dict[str, ExpertPart]] = defaultdict(dict)
+        for name in filter(naming.part_of, checkpoint.tensors):
+            if part := expert_part(name):
+                self._experts[part.unit][name] = part
+            else:
+                module, _, leaf = name.rpartition(".")
+                self._modules[module][leaf] = checkpoint.tensors[name]
+
+    def shapes(self) -> Shapes:
+        """Of a reference, which stores one value to an element. A table of words is left out."""
+        found, vocabulary = {}, self._checkpoint.size("vocab_size")
+        for module, tensors in self._modules.items():
+            shape = tensors["weight"].shape if "weight" in tensors else ()
+            if len(shape) == 2 and min(shape) and shape[0] != vocabulary:
+                found[self._naming.site(module)] = (shape[0], shape[1])
+        width = self._checkpoint.size("hidden_size") or 1
+        for unit, parts in self._experts.items():
+            with stored_experts(self._checkpoint, parts, self._format) as stored:
+                if inner := stored.inner_width(width):
+                    found[self._naming.site(unit)] = (width, inner)
+        return found
+
+    def matrices(self, shapes: Shapes, *, only_quantized: bool = False) -> Iterator[Matrix]:
+        """Those that are understood, and have these shapes."""
+        for module, tensors in self._modules.items():
+            site = self._naming.site(module)
+            is_wanted = site in shapes and (not only_quantized or is_stored_quantized(tensors))
+            if is_wanted and (it := read_projection(module, tensors, shapes[site], self._format)):
+                read = [f"{module}.{leaf}" for leaf in tensors if not leaf.startswith(_UNREAD)]
+                yield Matrix(site, it.weight, read)
+        for unit, parts in self._experts.items():
+            leaves = {it.leaf: self._checkpoint.tensors[name] for name, it in parts.items()}
+            site = self._naming.site(unit)
+            if site in shapes and (not only_quantized or is_stored_quantized(leaves)):
+                yield from self._of_experts(site, parts, *shapes[site])
+
+    def _of_experts(
+        self, site: str, parts: dict[str, ExpertPart], width: int, inner: int
+    ) -> Iterator[Matrix]:
+        read: dict[int | None, list[str]] = defaultdict(list)
+        for name, part in parts.items():
+            read[part.expert] += [name] * (not part.leaf.startswith(_UNREAD))
+        count = self._checkpoint.tensors[read[None][0]].shape[0] if None in read else 0
+        with stored_experts(self._checkpoint, parts, self._format) as stored:
+            for expert in range(count) or [it for it in read if it is not None]:
+                tried = (stored.weights(expert, width, inner, it) for it in stored.readings())
+                for role, weight in next(filter(None, tried), {}).items():
+                    yield Matrix(f"{site}.{expert}.{role}", weight, read[None if count else expert])

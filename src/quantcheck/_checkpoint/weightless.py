@@ -1,0 +1,72 @@
+"""A checkpoint without its weights: what a recording keeps of the reference's files."""
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from quantcheck._checkpoint import model_files
+from quantcheck._checkpoint.files import Checkpoint, read_json_object
+from quantcheck._checkpoint.headers import TensorInfo
+from quantcheck._errors import DamagedFileError, explained
+
+_HEADERS, _PATTERNS = "headers.json", "patterns.json"
+SKETCHES = "sketches.safetensors"
+OWN_FILES = (_HEADERS, _PATTERNS, SKETCHES)
+# What recordings of formats 1 to 4 looked for. Later ones say so themselves, in patterns.json.
+_FORMAT_4_PATTERNS = (
+    *("*config.json", "*.index.json", "token*", "vocab*", "merges.txt", "*_tokens*.json"),
+    *("chat_template*", "*.model", "*.tiktoken", "*.py"),
+)
+# tensor: (dtype, shape)
+_Headers = dict[str, tuple[str, tuple[int, ...]]]
+
+
+@dataclass(frozen=True)
+class WeightlessCheckpoint(Checkpoint):
+    # Every file of the reference that matched one of these was recorded.
+    patterns: tuple[str, ...] = ()
+
+
+def is_known_absent(checkpoint: Checkpoint, name: str) -> bool:
+    """Whether the model has no such file. A recording shows that only for what it looked for."""
+    if (checkpoint.folder / name).is_file():
+        return False
+    return not isinstance(checkpoint, WeightlessCheckpoint) or model_files.matches(
+        name, checkpoint.patterns
+    )
+
+
+def write_weightless(checkpoint: Checkpoint, folder: Path) -> None:
+    for path in model_files.settings_files(checkpoint.folder):
+        name = path.relative_to(checkpoint.folder).as_posix()
+        if not model_files.matches(name, model_files.INDEXES):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, folder / name)
+    headers = {name: (it.dtype, it.shape) for name, it in checkpoint.tensors.items()}
+    (folder / _HEADERS).write_bytes(msgspec.json.encode(headers))
+    patterns = [pattern for pattern in model_files.SETTINGS if pattern not in model_files.INDEXES]
+    (folder / _PATTERNS).write_bytes(msgspec.json.encode(patterns))
+
+
+def read_weightless(folder: Path, source: str, revision: str | None) -> WeightlessCheckpoint:
+    path = folder / _HEADERS
+    with explained(f"Can't read {path}", DamagedFileError):
+        headers = msgspec.json.decode(path.read_bytes(), type=_Headers)
+    return WeightlessCheckpoint(
+        source,
+        folder,
+        revision,
+        config=read_json_object(folder / "config.json"),
+        tensors={name: TensorInfo(path, *it) for name, it in headers.items()},
+        sketches=folder / SKETCHES,
+        patterns=_patterns(folder / _PATTERNS),
+    )
+
+
+def _patterns(path: Path) -> tuple[str, ...]:
+    if not path.exists():
+        return _FORMAT_4_PATTERNS
+    with explained(f"Can't read {path}", DamagedFileError):
+        return msgspec.json.decode(path.read_bytes(), type=tuple[str, ...])

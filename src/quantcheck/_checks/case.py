@@ -1,0 +1,173 @@
+"""One run of QUANT in an engine, with all that its rules may look at."""
+
+import math
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+
+from quantcheck import _thresholds as thresholds
+from quantcheck._checkpoint.files import Checkpoint
+from quantcheck._checkpoint.naming import Naming
+from quantcheck._checkpoint.schemes import UNKNOWN, Scheme, narrowest
+from quantcheck._checks import expected_error as expected
+from quantcheck._lint.inventory import Inventory
+from quantcheck._options.flags import EngineFlags
+from quantcheck._prompts.rows import Prompt
+from quantcheck._recording.manifest import Manifest
+from quantcheck._schema import sites
+from quantcheck._schema.measurements import (
+    Answer,
+    Basis,
+    Measurements,
+    Probe,
+    ProjectionFacts,
+    Range,
+)
+
+
+@dataclass(frozen=True)
+class Case:
+    measured: Measurements
+    inventory: Inventory
+    flags: EngineFlags
+    prompts: list[Prompt]
+    # None when there is no reference.
+    manifest: Manifest | None = None
+    # Evidence's.
+    changed: dict[str, float] = field(default_factory=dict)
+    # The reference's files, if it was published quantized.
+    published: Inventory | None = None
+    _schemes: dict[str, Scheme] = field(default_factory=dict, init=False)
+
+    @cached_property
+    def naming(self) -> Naming:
+        stored = self.inventory
+        return Naming(Checkpoint("", Path(), config=stored.sizes, tensors=stored.tensors))
+
+    @property
+    def basis(self) -> Basis:
+        return self.measured.basis or Basis()
+
+    @property
+    def at_load(self) -> Scheme | None:
+        """The narrowest scheme that the engine gives unquantized files, if it quantizes them."""
+        info = self.measured.engine
+        if (
+            not info.quantization
+            or info.quantized_modules == 0
+            or self.inventory.scheme is not None
+        ):
+            return None
+        online = self.inventory.online
+        return UNKNOWN if online is None else narrowest(online.values())
+
+    @property
+    def narrowest(self) -> Scheme:
+        return self.at_load or self.inventory.scheme or Scheme()
+
+    @cached_property
+    def facts(self) -> dict[str, ProjectionFacts]:
+        return {fact.site: fact for fact in self.manifest.projections} if self.manifest else {}
+
+    @cached_property
+    def ranges(self) -> dict[str, Range]:
+        return {found.site: found for found in self.measured.ranges}
+
+    @cached_property
+    def reference_ranges(self) -> dict[str, Range]:
+        return {found.site: found for found in self.manifest.ranges} if self.manifest else {}
+
+    def scheme(self, site: str) -> Scheme:
+        """Of a projection, an expert or the embedding: QUANT's, or the reference's if coarser."""
+        if site not in self._schemes:
+            found = [self._find_scheme(site)]
+            if self._reference and (theirs := self._reference.scheme(site)) != UNKNOWN:
+                found.append(theirs)
+            self._schemes[site] = max(found, key=expected.expected_error)
+        return self._schemes[site]
+
+    @property
+    def reference_answers(self) -> list[Answer]:
+        return self.manifest.answers if self.manifest else []
+
+    @property
+    def has_quantized_cache(self) -> bool:
+        return self.measured.engine.kv_cache_dtype not in ("auto", "bfloat16", "float16")
+
+    def expected_probe_error(self, site: str) -> float:
+        scheme = self.scheme(site)
+        crest = self._static_crest(site) if scheme.activations.static else thresholds.PROBE_CREST
+        probe = self._probes.get(site)
+        cost = expected.expected_error(scheme, crest, probe.amplification if probe else 1.0)
+        return math.hypot(cost, self.basis.centring) if site == sites.LM_HEAD else cost
+
+    def expected_layer_error(self, outer: str) -> float:
+        """For a layer or a sublayer: that of the costliest projection in it, on real inputs."""
+        errors = [expected.expected_error(it) for it in self._unprobed_schemes(outer)]
+        for fact in (it for it in self.facts.values() if sites.is_within(it.site, outer)):
+            probe = self._probes.get(fact.site)
+            factor = probe.real_amplification if probe else 1.0
+            errors.append(self.expected_probe_error(fact.site))
+            errors.append(expected.expected_error(self.scheme(fact.site), fact.input_crest, factor))
+        return max(errors)
+
+    def own_error_limit(self, outer: str) -> float:
+        schemes = [self.scheme(site) for site in self.facts if sites.is_within(site, outer)]
+        schemes += self._unprobed_schemes(outer)
+        if narrowest(schemes).bits >= 16 and not self.has_quantized_cache:
+            return thresholds.UNQUANTIZED_OWN_ERROR_LIMIT
+        margin = thresholds.OWN_ERROR_MARGIN * self.expected_layer_error(outer)
+        limit = max(thresholds.LEAST_OWN_ERROR_LIMIT, margin)
+        return limit * thresholds.SUBLAYER_MARGIN if outer != sites.group_of(outer) else limit
+
+    def order(self, site: str) -> tuple[float, float]:
+        """Sorts sites as the model runs them."""
+        position = self._positions.get(site.partition(".experts")[0], float("inf"))
+        return sites.depth_of(site), position
+
+    def _find_scheme(self, site: str) -> Scheme:
+        if site == sites.LM_HEAD and not self.naming.tensors(site):
+            site = sites.EMBEDDING
+        if self.at_load == UNKNOWN and not site.startswith(sites.TAIL):
+            return Scheme() if site in (sites.EMBEDDING, sites.LM_HEAD) else UNKNOWN
+        if sites.is_auxiliary(site) and ".experts." in site:
+            return self.scheme(site.partition(".experts.")[0] + ".experts")
+        if (expert := sites.expert_of(site)) and expert[0] != site:
+            return self.scheme(expert[0])
+        module, schemes = self.naming.module(site), self._loaded_schemes
+        if module in schemes or self.naming.tensors(site).keys() & {"weight"}:
+            return schemes.get(module, Scheme())
+        # A block, or a projection that the files spell otherwise.
+        return narrowest(it for name, it in schemes.items() if sites.is_within(name, module))
+
+    def _unprobed_schemes(self, outer: str) -> list[Scheme]:
+        """Of the experts in a block, or of a block that has no probed projection."""
+        mixtures = self.manifest.mixtures if self.manifest else []
+        found = [f"{it.site}.experts" for it in mixtures if sites.is_within(it.site, outer)]
+        is_probed = any(sites.is_within(site, outer) for site in self.facts)
+        return list(map(self.scheme, found if is_probed else [outer]))
+
+    @cached_property
+    def _loaded_schemes(self) -> dict[str, Scheme]:
+        """By module: as stored, or as the engine quantized it."""
+        online = self.inventory.online if self.measured.engine.quantization else None
+        return self.inventory.schemes | (online or {})
+
+    @cached_property
+    def _reference(self) -> "Case | None":
+        return replace(self, inventory=self.published, published=None) if self.published else None
+
+    @cached_property
+    def _probes(self) -> dict[str, Probe]:
+        return {probe.site: probe for probe in self.measured.probes}
+
+    @cached_property
+    def _positions(self) -> dict[str, float]:
+        known = self.reference_ranges or self.ranges or self.facts
+        return {site: index for index, site in enumerate(known)}
+
+    def _static_crest(self, site: str) -> float:
+        """One scale for all tokens must span the largest input that the reference saw."""
+        fact = self.facts[site]
+        peak = self.reference_ranges.get(fact.norm or site + sites.INPUT)
+        return max(fact.input_crest, peak.absmax / max(fact.probe_rms, 1e-20) if peak else 0)

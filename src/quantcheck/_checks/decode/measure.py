@@ -1,0 +1,81 @@
+"""The reference's tokens, forced through cached decoding."""
+
+import torch
+
+from quantcheck._checks import planning
+from quantcheck._checks.layers.measure import Prefilled
+from quantcheck._checks.logits import measure as logits
+from quantcheck._checks.session import Session
+from quantcheck._engines.interface import Request
+from quantcheck._errors import UnmeasurableError
+from quantcheck._schema.measurements import RAN, DecodeRun, not_applicable
+
+# Short enough that no engine splits the prefill, so that each call for logits is a step.
+_LONGEST_PROMPT = 48
+
+
+def measure_decode(session: Session, prefilled: Prefilled | None) -> None:
+    """QUANT's decoding. Without `prefilled`, the model is compiled and unhooked."""
+    done, check = _decode_runs(session, prefilled), "decode" if prefilled else "compiled"
+    result = RAN if done else not_applicable("no sequence is long enough to decode")
+    session.found.checks.setdefault(check, result)
+    session.found.decode = done
+
+
+def record_decode(session: Session) -> None:
+    """The reference's decoding against its own prefill, which shows what the engine alone does."""
+    tokens = sum(replayed.length for replayed in session.manifest.replayed)
+    session.manifest.decode = _decode_runs(session, Prefilled(kl=torch.zeros(tokens)))
+
+
+def _decode_runs(session: Session, prefilled: Prefilled | None) -> list[DecodeRun]:
+    """At batch 1 and at an odd batch."""
+    most = session.manifest.preset.decode_steps
+    plans = [(1, max(1, most // 3)), (planning.ODD_BATCH, most)]
+    runs = (
+        _decode(session, prefilled, batch, steps)
+        for batch, steps in session.through("decoding", plans)
+    )
+    return [run for run in runs if run is not None]
+
+
+def _decode(
+    session: Session, prefilled: Prefilled | None, batch: int, steps: int
+) -> DecodeRun | None:
+    replayed = session.manifest.replayed_ids()
+    long_enough = [index for index, ids in enumerate(replayed) if 2 * len(ids) >= len(replayed[0])]
+    chosen = [long_enough[request % len(long_enough)] for request in range(batch)]
+    length = min(len(replayed[index]) for index in chosen)
+    steps = min(steps, length - 2)
+    if steps < 1:
+        return None
+    prompt = min(length - steps - 1, _LONGEST_PROMPT)
+    starts = planning.offsets([len(ids) for ids in replayed])
+    forced = [replayed[index][prompt : prompt + steps + 1] for index in chosen]
+    sources = [starts[index] + position for index in chosen for position in range(prompt + steps)]
+    layers = list(prefilled.drift) if prefilled else []
+    swept = session.sweep(
+        [Request(replayed[index][:prompt], steps + 1, ignore_stop=True) for index in chosen],
+        ["compare"] if layers else [],
+        followed=prefilled is not None,
+        sources=sources,
+        forced=forced,
+    )
+    if [completion.token_ids for completion in swept.completions] != forced:
+        raise UnmeasurableError("the engine did not take the forced tokens")
+
+    pairs = [(request, step) for request in range(batch) for step in range(1, steps + 1)]
+    tokens = [request * (prompt + steps) + prompt + step - 1 for request, step in pairs]
+    rows = [sources[token] for token in tokens]
+    hidden = session.files.read("replayed")["hidden"][rows]
+    kl = logits.score(session, hidden, [forced[r][s] for r, s in pairs], steps=pairs)["kl"]
+    run = DecodeRun(
+        batch=batch, steps=[step for _, step in pairs], kl=kl.tolist(), compiled=prefilled is None
+    )
+    if prefilled is not None and prefilled.kl is not None:
+        run.kl_prefill = prefilled.kl[rows].tolist()
+        swept.require("streams")
+        for site, errors in session.take(swept, layers).items():
+            run.drift[int(site)] = errors[tokens, 0].tolist()
+            run.drift_prefill[int(site)] = prefilled.drift[site][rows].tolist()
+    return run

@@ -1,0 +1,71 @@
+"""The symptoms in one answer."""
+
+import re
+
+from quantcheck import _thresholds as thresholds
+from quantcheck._checks.generation import metrics as measures
+from quantcheck._prompts.markers import unmarked
+from quantcheck._schema.measurements import Answer
+
+# A word, or a few marks.
+_ONE_TOKEN = re.compile(r"[^\W\d]{1,12}|[^\w\s]{1,3}")
+
+
+def symptoms(answer: Answer, prompt: str, reference: Answer | None = None) -> list[str]:
+    """Finding codes. Whether an answer should have stopped is known only from the reference's."""
+    found = []
+    if not measures.visible(unmarked(answer.text)):
+        found.append("empty-output")
+    elif _loops(answer.text):
+        found.append("repetition")
+    elif _is_salad(answer, prompt + (reference.text if reference else "")):
+        found.append("word-salad")
+    stopped_early = (
+        reference
+        and reference.stopped
+        and len(reference.token_ids) <= thresholds.EARLY_STOP * len(answer.token_ids)
+    )
+    if stopped_early and not answer.stopped:
+        found.append("never-stops")
+    return found
+
+
+def is_stuck(text: str) -> bool:
+    """One token over and over. Small models loop on phrases, and count in digits, but not this."""
+    text = unmarked(text).strip()
+    piece, length = measures.longest_loop(text)
+    # The piece may start in the middle of its word.
+    if piece.count(" ") > 1 or not _ONE_TOKEN.fullmatch(piece.replace(" ", "")):
+        return False
+    # However short the answer was allowed to be, if there is nothing else in it.
+    least = (
+        thresholds.LEAST_WHOLE_REPEATS if length == len(text) else thresholds.LEAST_STUCK_REPEATS
+    )
+    return length + (" " in piece) >= least * len(piece) and _fills(length, text)
+
+
+def _loops(text: str) -> bool:
+    length = measures.longest_loop(text).length
+    return (
+        (length >= thresholds.LEAST_LOOP_CHARACTERS and _fills(length, text))
+        or is_stuck(text)
+        or measures.compression_ratio(text) > thresholds.LOOP_COMPRESSION
+    )
+
+
+def _fills(length: int, text: str) -> bool:
+    return length >= thresholds.LOOP_SHARE * len(text)
+
+
+def _is_salad(answer: Answer, context: str) -> bool:
+    limit = (
+        thresholds.SALAD_SURPRISAL_SAMPLED if answer.sampled else thresholds.SALAD_SURPRISAL_GREEDY
+    )
+    foreign = measures.scripts(answer.text) - measures.scripts(context) - {"LATIN"}
+    # The token limit may cut the last character in two.
+    text = answer.text if answer.stopped else answer.text.removesuffix("\ufffd")
+    return (
+        (answer.surprisal > limit and len(answer.token_ids) >= thresholds.LEAST_SALAD_TOKENS)
+        or len(foreign) >= thresholds.SALAD_FOREIGN_SCRIPTS
+        or measures.debris_share(text) > thresholds.SALAD_DEBRIS
+    )

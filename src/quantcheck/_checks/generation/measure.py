@@ -1,0 +1,84 @@
+"""Free generation: greedy for every prompt, and seeded sampling for some."""
+
+from quantcheck._checks import planning
+from quantcheck._checks.session import Session
+from quantcheck._engines.interface import Completion, Request
+from quantcheck._metrics.statistics import mean
+from quantcheck._options.presets import Preset
+from quantcheck._prompts.markers import answer_text
+from quantcheck._prompts.rows import Prompt
+from quantcheck._prompts.templates import mistral_files
+from quantcheck._schema.measurements import Answer
+
+
+def answer_as_users_ask(session: Session) -> None:
+    """Generate from the recording's prompts, encoded with QUANT's own tokenizer and template."""
+    manifest, found = session.manifest, session.found
+    prompt_ids, outdated = list(manifest.prompt_ids), 0
+    for index, prompt in enumerate(manifest.prompts):
+        if prompt.images:
+            continue
+        whole, recorded = session.encoder.encode_if_taken(prompt), prompt_ids[index]
+        own = whole[: len(recorded)] if whole and prompt.messages is None else whole
+        if own == recorded:
+            continue
+        with session.attempt("generation"):
+            if _is_as_the_reference_is_now(session, prompt, whole):
+                outdated += 1
+            else:
+                found.reencoded_prompts.append(index)
+        prompt_ids[index] = (own or recorded)[-(session.context - 2) :]
+    if outdated:
+        found.notes.append(
+            f"The recording has {outdated} of its prompts as another release or other flags "
+            "encoded them, and KL was measured on those. Record the reference again."
+        )
+    found.answers = generate(session, manifest.prompts, prompt_ids, manifest.preset)
+
+
+def _is_as_the_reference_is_now(session: Session, prompt: Prompt, own: list[int] | None) -> bool:
+    """Whether the reference's files give the same ids as QUANT's, whatever was once recorded."""
+    if (reference := session.reference_renderings) is None:
+        return False
+    if prompt.messages and reference.is_base_model and not session.encoder.is_base_model:
+        # Early recordings left out Mistral's tokenizer file, and so have no template to compare.
+        return bool(mistral_files(session.checkpoint.folder))
+    return own in reference.of(prompt)
+
+
+def generate(
+    session: Session, prompts: list[Prompt], prompt_ids: list[list[int]], preset: Preset
+) -> list[Answer]:
+    """For the prompts that have no picture."""
+    asked = planning.to_answer(prompts, prompt_ids)
+    if not asked:
+        return []
+    plan = [(index, False) for index in asked]
+    plan += [(index, True) for index in list(asked)[: preset.sampled_answers]]
+    requests = [
+        Request(
+            asked[index],
+            min(preset.max_new_tokens, session.context - len(asked[index])),
+            seed=index if sampled else None,
+        )
+        for index, sampled in plan
+    ]
+    (completions,) = map(session.run, session.through("generating", [requests]))
+    session.ran("generation")
+    if any(prompts[index].messages for index in asked):
+        session.found.is_base_model = session.encoder.is_base_model
+    return [
+        answer_of(session, index, request, completion)
+        for (index, _), request, completion in zip(plan, requests, completions, strict=True)
+    ]
+
+
+def answer_of(session: Session, prompt: int, request: Request, completion: Completion) -> Answer:
+    return Answer(
+        prompt=prompt,
+        sampled=request.seed is not None,
+        token_ids=completion.token_ids,
+        text=answer_text(session.tokenizer, request.token_ids, completion.token_ids),
+        stopped=completion.stopped,
+        surprisal=-mean(completion.log_probabilities),
+    )

@@ -1,0 +1,35 @@
+"""KL in the worker. The reference's logits are rebuilt from its last hidden states and its head."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+TOKENS_AT_ONCE = 256
+
+
+@dataclass(frozen=True, slots=True)
+class StoredLMHead:
+    """Blocks of vocabulary rows stay in main memory, and visit the device one at a time."""
+
+    blocks: list[Tensor]
+    bias: Tensor | None
+    soft_cap: float | None
+    scale: float
+
+    def logits(self, hidden: Tensor, spent: Tensor | None = None) -> Tensor:
+        """[T, V], in the dtype and order of operations that the engine used.
+
+        They are written over `spent`, an earlier result with no fewer rows, to spare fresh pages.
+        """
+        hidden = hidden.to(self.blocks[0].dtype)
+        sizes = [len(block) for block in self.blocks]
+        biases = [None] * len(sizes) if self.bias is None else self.bias.to(hidden).split(sizes)
+        rows = len(hidden)
+        logits = hidden.new_empty(rows, sum(sizes)) if spent is None else spent[:rows]
+        for part, weight, bias in zip(logits.split(sizes, 1), self.blocks, biases, strict=True):
+            part.copy_(functional.linear(hidden, weight.to(hidden), bias))
+        if self.soft_cap is not None:
+            logits = torch.tanh(logits / self.soft_cap) * self.soft_cap
+        return logits if self.scale == 1 else logits * self.scale

@@ -1,0 +1,108 @@
+"""The least healthy projections, worked out again from the files alone.
+
+If the files give the right answer where the engine gives a wrong one, the fault is the engine's.
+"""
+
+import math
+from collections import Counter
+from dataclasses import replace
+from functools import partial
+
+from quantcheck import _thresholds as thresholds
+from quantcheck._checkpoint.formats import read_format
+from quantcheck._checkpoint.formats.layouts import CODE_LEAVES
+from quantcheck._checkpoint.naming import Naming
+from quantcheck._checkpoint.stored import read_projection
+from quantcheck._checks.probes.capture import band_outputs
+from quantcheck._checks.probes.metrics import score_answers
+from quantcheck._checks.session import Session
+from quantcheck._hooks.worker import Instrument
+from quantcheck._recording.manifest import Manifest
+from quantcheck._schema import sites
+from quantcheck._schema.measurements import Probe, ProbeScore, StoredCheck
+
+_WORST_OF_EACH = 3
+
+
+def check_stored(session: Session) -> None:
+    manifest, found = session.manifest, session.found
+    naming, format = Naming(session.checkpoint), read_format(session.checkpoint)
+    chosen = dict.fromkeys([*_least_healthy(found.probes), *_maybe_clipped(found.probes, naming)])
+    facts = {it.site: it for it in manifest.projections}
+    for group in session.through("reading the files", sorted(set(map(sites.group_of, chosen)))):
+        own = [site for site in chosen if sites.group_of(site) == group]
+        shown = session.ask(
+            Instrument.rows_and_answers,
+            group=group,
+            facts=[facts[site] for site in own],
+            recorded=session.files.read(manifest.probes_file(group)),
+            scale=session.basis.scale,
+        )
+        for site, (rows, expected) in zip(own, shown, strict=True):
+            start, outputs = _place_in_tensor(manifest, naming, site)
+            tensors, shape = naming.tensors(site), (outputs, rows.shape[1])
+            check = StoredCheck(site=site, score=None, missing=_missing(naming, site, found.probes))
+            if stored := read_projection(naming.module(site), tensors, shape, format):
+                own_outputs = slice(start, start + expected.shape[1])
+                known = band_outputs(facts[site], session.basis.rotation)
+                score = partial(
+                    score_answers, expected=expected, in_features=rows.shape[1], known=known
+                )
+                check.score = score(stored(rows)[:, own_outputs])
+                if stored.input_limit is not None:
+                    check.unclipped = score(replace(stored, input_limit=None)(rows)[:, own_outputs])
+            found.stored.append(check)
+
+
+def _place_in_tensor(manifest: Manifest, naming: Naming, site: str) -> tuple[int, int]:
+    """Its first output, and how many there are with the parts that it is stored fused with."""
+    whole = naming.whole(site)
+    parts = {
+        it.site: it.out_features for it in manifest.projections if naming.whole(it.site) == whole
+    }
+    return sum(list(parts.values())[: list(parts).index(site)]), sum(parts.values())
+
+
+def _least_healthy(probes: list[Probe]) -> list[str]:
+    def strays(score: ProbeScore) -> list[float]:
+        gains = (score.gain, score.band_gain, score.real_gain)
+        figures = (score.error, score.row_error, score.bias_error, *(abs(it - 1) for it in gains))
+        return [math.inf if math.isnan(figure) else figure for figure in figures]
+
+    # A pair whose errors cancel has only changed basis, and would crowd out the real faults.
+    pairs = [(probe, probe.pair) for probe in probes if probe.pair]
+    rebased = [(it, pair) for it, pair in pairs if pair.score.error < 0.5 * it.score.error]
+    left_out = {site for probe, pair in rebased for site in (probe.site, pair.producer)}
+    table = {probe.site: strays(probe.score) for probe in probes if probe.site not in left_out}
+    chosen: dict[str, None] = {}
+    for column in zip(*table.values(), strict=True):
+        ranked = sorted(zip(table, column, strict=True), key=lambda entry: -entry[1])
+        # Rounding alone gives less than this, in any format.
+        chosen |= {site: None for site, figure in ranked[:_WORST_OF_EACH] if figure > 0.02}
+    return list(chosen)
+
+
+def _maybe_clipped(probes: list[Probe], naming: Naming) -> list[str]:
+    """Those with a static activation scale whose gain has fallen, as clipping makes it."""
+    return [
+        probe.site
+        for probe in probes
+        if probe.score.gain < 1 - thresholds.CLIPPED_GAIN_SHIFT
+        and any("input" in leaf for leaf in naming.tensors(probe.site))
+    ]
+
+
+def _missing(naming: Naming, site: str, probes: list[Probe]) -> list[str]:
+    """Tensors that this projection lacks, and most of those stored the same way have."""
+    own = naming.tensors(site)
+    kind = next(((name, own[name].dtype) for name in CODE_LEAVES if name in own), None)
+    same_path = (it.site for it in probes if sites.path_of(it.site) == sites.path_of(site))
+    peers = [
+        tensors
+        for tensors in map(naming.tensors, same_path)
+        if kind is None or (kind[0] in tensors and tensors[kind[0]].dtype == kind[1])
+    ]
+    counts = Counter(name for tensors in peers for name in tensors)
+    return sorted(
+        name for name, count in counts.items() if 2 * count >= len(peers) and name not in own
+    )

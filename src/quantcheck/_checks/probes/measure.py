@@ -1,0 +1,126 @@
+"""Probing every dense projection, in whichever basis QUANT keeps its stream."""
+
+import statistics
+from functools import partial
+from typing import Literal
+
+import torch
+
+from quantcheck._checks.session import Session
+from quantcheck._errors import UnmeasurableError
+from quantcheck._hooks.replies import Probed
+from quantcheck._hooks.worker import Instrument
+from quantcheck._metrics.activations import error_and_gain
+from quantcheck._metrics.alignment import Fit, ResidualMap, suggested_map
+from quantcheck._schema import sites
+from quantcheck._schema.measurements import Basis, ProjectionFacts
+
+_LEAST_EMBEDDING_ROWS = 2048
+_MOST_PROMPT_TOKENS = 4096
+# Enough that one broken layer is outvoted.
+_LEAST_LAYERS = 5
+
+
+def record_probes(session: Session) -> None:
+    manifest, files = session.manifest, session.files
+    if not session.layers:
+        raise UnmeasurableError("the model's layers could not be found")
+    for group in session.through("probing", [*session.layers, sites.LM_HEAD]):
+        record_group(session, group)
+    # Solving for a rotation takes more rows than the stream is wide.
+    count = max(_LEAST_EMBEDDING_ROWS, 2 * session.width)
+    vocabulary = min(len(session.tokenizer), manifest.projections[-1].out_features)
+    spread = torch.linspace(0, vocabulary - 1, count).long().tolist()
+    used = sorted({token for sequence in manifest.sequences for token in sequence.token_ids})
+    manifest.embedding_ids = sorted({*spread, *used[:_MOST_PROMPT_TOKENS]})
+    files.write(
+        "embedding",
+        {"rows": session.ask(Instrument.embed, token_ids=manifest.embedding_ids)},
+    )
+
+
+def record_group(session: Session, group: str) -> None:
+    facts, tensors = session.ask(Instrument.record_probes, group=group)
+    session.manifest.projections += facts
+    session.files.write(session.manifest.probes_file(group), tensors)
+
+
+def find_basis(session: Session) -> None:
+    """The embeddings suggest a map, and it is taken only if the projections bear it out.
+
+    Otherwise a damaged embedding would be explained away, and every sound layer blamed.
+    """
+    expected = session.files.read("embedding")["rows"].float()
+    actual = session.ask(Instrument.embed, token_ids=session.manifest.embedding_ids).float()
+    if actual.shape != expected.shape:
+        raise UnmeasurableError("the two embeddings have different widths")
+    chosen, source = ResidualMap(), expected
+    if suggestion := suggested_map(actual, expected, partial(_completed, session)):
+        plain, mapped = (_misfit(session, it) for it in (chosen, suggestion[0]))
+        if mapped < plain:
+            chosen, source = suggestion
+    session.ask_all(Instrument.hold_rotation, rotation=chosen.rotation)
+    error, gain = error_and_gain(actual, chosen(source))
+    sizes = chosen(source).norm(dim=1)
+    worst = ((actual - chosen(source)).norm(dim=1) / sizes.clamp(min=sizes.median())).max()
+    rescaled: Literal["same", "rescaled"] = "same" if chosen.scale == 1 else "rescaled"
+    session.basis = chosen
+    session.found.basis = Basis(
+        kind="rotated" if chosen.rotation is not None else rescaled,
+        scale=chosen.scale,
+        centring=error_and_gain(source, expected)[0],
+        embedding_error=error,
+        embedding_gain=gain,
+        worst_row_error=float(worst),
+    )
+
+
+def measure_probes(session: Session) -> None:
+    find_basis(session)
+    for group in session.through("probing", [*session.manifest.layers, sites.LM_HEAD]):
+        # One layer that can't be probed doesn't keep a fault in another from being found.
+        with session.attempt("probes"):
+            measure_group(session, group)
+    session.ran("probes")
+
+
+def measure_group(session: Session, group: str) -> None:
+    probed = probe_group(session, group, session.basis.scale)
+    session.found.norms += probed.norms
+    session.found.probes += probed.probes
+    session.found.unprobed |= probed.unprobed
+
+
+def probe_group(
+    session: Session, group: str, scale: float, only: list[ProjectionFacts] | None = None
+) -> Probed:
+    facts = only or [it for it in session.manifest.projections if sites.group_of(it.site) == group]
+    recorded = session.files.read(session.manifest.probes_file(group))
+    if group not in (*session.layers, *session.manifest.tower, sites.LM_HEAD):
+        raise UnmeasurableError(f"QUANT has no layer {group}")
+    return session.ask(Instrument.probe, group=group, facts=facts, recorded=recorded, scale=scale)
+
+
+def _completed(session: Session, fit: Fit) -> ResidualMap:
+    """What the embeddings leave open is solved from what the projections write to the stream."""
+    manifest = session.manifest
+    if not (count := fit.open_from.shape[1]):
+        return fit.map
+    session.ask_all(Instrument.hold_rotation, rotation=fit.map.rotation)
+    rows = []
+    for group in manifest.layers[:: max(1, len(manifest.layers) // (_LEAST_LAYERS + count // 8))]:
+        facts = [it for it in manifest.projections if sites.is_within(it.site, group)]
+        recorded = session.files.read(f"probes-{group}")
+        rows += session.ask(Instrument.written, group=group, facts=facts, recorded=recorded)
+    if not rows:
+        raise UnmeasurableError("QUANT is rotated, and no projection shows all of how")
+    return fit.completed(*map(torch.cat, zip(*rows, strict=True)))
+
+
+def _misfit(session: Session, basis: ResidualMap) -> float:
+    manifest = session.manifest
+    session.ask_all(Instrument.hold_rotation, rotation=basis.rotation)
+    groups = {manifest.layers[index] for index in (0, len(manifest.layers) // 2, -1)}
+    replies = (probe_group(session, group, basis.scale) for group in groups)
+    errors = (probe.score.error for reply in replies for probe in reply.probes)
+    return statistics.fmean([error if error < 1 else 1 for error in errors] or [1])

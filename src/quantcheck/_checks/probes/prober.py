@@ -1,0 +1,90 @@
+"""One layer's loaded projections and norms, called directly."""
+
+from collections import deque
+
+import torch
+from torch import Tensor
+
+from quantcheck._errors import UnmeasurableError, describe
+from quantcheck._hooks.adapter import ModelAdapter
+from quantcheck._hooks.norms import Affine, measure_norm
+from quantcheck._hooks.ranks import differ
+from quantcheck._hooks.structure import ModelStructure, Projection
+from quantcheck._schema import sites
+
+
+class Prober:
+    """Probes one group of sites: a layer, or the final norm with the head."""
+
+    def __init__(self, host: ModelAdapter, structure: ModelStructure, group: str) -> None:
+        self.host, self.structure = host, structure
+        self._group = group
+        self._recent: deque[tuple[Projection, Tensor, list[Tensor]]] = deque(maxlen=4)
+        self.norms: dict[str, Affine] = {}
+        # block: which of its inner channels are in use, where QUANT has idle ones as padding
+        self.in_use: dict[str, Tensor] = {}
+        # site: why the norm can't be called alone, as a gated one can't
+        self.uncallable: dict[str, str] = {}
+        for site in filter(self.holds, structure.norms):
+            try:
+                norm = measure_norm(host, structure.norms[site])
+            except (TypeError, AttributeError) as error:
+                self.uncallable[site] = f"it can't be called alone ({describe(error):.120})"
+                continue
+            if host.ranks > 1 and differ(host, norm.stacked().to(host.device)):
+                self.uncallable[site] = "each rank holds a part of it"
+            else:
+                self.norms[site] = norm
+
+    def holds(self, site: str) -> bool:
+        if self._group == sites.LM_HEAD:
+            return site in (sites.LM_HEAD, sites.FINAL_NORM)
+        return sites.group_of(site) == self._group
+
+    def answer(self, site: str, rows: Tensor) -> Tensor:
+        """One projection's answer [T, N] in float32, on the device."""
+        inputs = rows.to(self.host.device, self.host.dtype)
+        if site == sites.LM_HEAD:
+            return self.host.head(inputs).float()
+        projections = self.structure.projections
+        # vLLM cuts a fused tensor into parts, where a recording by transformers has it whole.
+        cut = projections.get(f"{site}[0]")
+        owner = cut or next((p for p in projections.values() if site in p.sites), None)
+        used = self.in_use.get(sites.parent_of(site))
+        if owner and used is not None and rows.shape[1] < owner.linear.in_features == len(used):
+            inputs, given = inputs.new_zeros(len(inputs), len(used)), inputs
+            inputs[:, used] = given
+        if owner is None or owner.linear.in_features != inputs.shape[1]:
+            raise UnmeasurableError(f"QUANT has no projection to match the reference's {site}")
+        # Fused parts are asked one after another for the same rows.
+        known = (it for asked, rows, it in self._recent if asked is owner and rows.equal(inputs))
+        answers = next(known, None)
+        if answers is None:
+            try:
+                answers = owner.linear.apply(inputs.clone())
+            except (RuntimeError, AttributeError, AssertionError, TypeError) as error:
+                # An engine may keep a convolution as one, or use only its weight.
+                why = f"it can't be called alone ({describe(error):.120})"
+                raise UnmeasurableError(why) from error
+            self._recent.append((owner, inputs, answers))
+        answer = (torch.cat(answers, -1) if cut else answers[owner.sites.index(site)]).float()
+        # Channels are idle only for a projection that gives nothing in them.
+        if (
+            used is not None
+            and answer.shape[1] == len(used)
+            and not answer[:, ~used].nan_to_num(0).any()
+        ):
+            return answer[:, used]
+        return answer
+
+    def spread_over_heads(self, rows: Tensor, width: int) -> Tensor | None:
+        """A producer's answer as its reader gets it: grouped attention repeats each value head."""
+        if rows.shape[1] == width:
+            return rows
+        config = self.host.config
+        heads = getattr(config, "num_attention_heads", 0)
+        size = width // heads if heads and width % heads == 0 else 0
+        if not size or width % rows.shape[1] or rows.shape[1] % size:
+            return None
+        by_head = rows.unflatten(1, (-1, size))
+        return by_head.repeat_interleave(width // rows.shape[1], dim=1).flatten(1)

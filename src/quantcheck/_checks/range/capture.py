@@ -1,0 +1,75 @@
+"""Peak magnitudes and non-finite counts, in the order that the modules run."""
+
+import math
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quantcheck._checks.layers.capture import read_stream
+from quantcheck._errors import UnmeasurableError
+from quantcheck._hooks.hooked_pass import HookedPass
+from quantcheck._hooks.structure import ModelStructure, Projection
+from quantcheck._schema import sites
+from quantcheck._schema.measurements import Range
+
+TAP = "ranges"
+
+
+class RangeHooks:
+    """Totals stay on the device until `result`, so watching costs no sync."""
+
+    def __init__(self) -> None:
+        self._peaks: dict[str, Tensor] = {}
+        self._counts: dict[str, Tensor | int] = {}
+
+    def attach(self, sweep: HookedPass, structure: ModelStructure) -> None:
+        def outputs(site: str, values: list[Any]) -> None:
+            for rows in sweep.per_token(values[:1]):
+                self.add(site, rows)
+
+        def parts(projection: Projection, values: list[Any]) -> None:
+            widths = list(projection.linear.local_widths)
+            for rows in sweep.per_token(values[:1], sum(widths)):
+                split = rows.split(widths, dim=-1)
+                for site, part in zip(projection.sites, split, strict=True):
+                    self.add(site, part)
+
+        def stream(site: str, values: list[Any]) -> None:
+            try:
+                self.add(site, read_stream(sweep, values, structure))
+            except UnmeasurableError:
+                outputs(site, values)
+
+        for site, projection in structure.projections.items():
+            sweep.before(TAP, projection.module, partial(outputs, site + sites.INPUT))
+            sweep.after(TAP, projection.module, partial(parts, projection))
+        for site, module in (structure.norms | structure.sublayers).items():
+            sweep.after(TAP, module, partial(outputs, site))
+        for site, layer in structure.layers.items():
+            if site == "0":
+                sweep.before(TAP, layer, partial(stream, sites.EMBEDDING))
+            sweep.after(TAP, layer, partial(stream, site))
+
+    def add(self, site: str, values: Tensor, *, may_be_masked: bool = False) -> None:
+        """With `may_be_masked`, -inf is a mask and no fault."""
+        count: Tensor | int = 0
+        # Looking at the peak is free on a CPU, and spares several more passes.
+        if not (values.is_cpu and math.isfinite(peak := _peak(values))):
+            size = (values.masked_fill(values.isneginf(), 0) if may_be_masked else values).abs()
+            count = size.numel() - (size < torch.inf).sum()
+            peak = size.nan_to_num_(0, 0, 0).amax()
+        self._peaks[site] = torch.maximum(self._peaks.get(site, peak), peak)
+        self._counts[site] = self._counts.get(site, 0) + count
+
+    def result(self) -> list[Range]:
+        return [
+            Range(site=site, absmax=float(peak), non_finite=int(self._counts[site]))
+            for site, peak in self._peaks.items()
+        ]
+
+
+def _peak(values: Tensor) -> Tensor:
+    least, most = torch.aminmax(values)
+    return torch.maximum(most, -least)

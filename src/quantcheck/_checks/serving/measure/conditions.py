@@ -1,0 +1,230 @@
+"""The server against itself: each request under one condition, and its like without."""
+
+import random
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from quantcheck._checks.serving.metrics import kl_between
+from quantcheck._engines.openai.client import AT_ONCE, PLAIN, Server, cold, warm
+from quantcheck._engines.openai.http import RefusedError, ServerFailedError
+from quantcheck._engines.openai.logprobs import Step
+from quantcheck._engines.openai.replies import Reply
+from quantcheck._errors import UnmeasurableError
+from quantcheck._options.presets import Preset
+from quantcheck._prompts.long_document import long_document
+from quantcheck._prompts.rows import Prompt
+from quantcheck._runner.job import OnProgress
+from quantcheck._schema.measurements import RAN, not_applicable, skipped
+from quantcheck._schema.served import Contrast
+
+_TOKENS = 8
+_QUESTIONS = (
+    "What kind of document is this?",
+    "Describe the weather on these days.",
+    "Which goods came, and where were they taken?",
+    "Who might have written this, and why?",
+)
+_FOLLOW_UP = "Thank you. Now tell me about the sea."
+_OPENINGS = (
+    "The history of the printing press begins",
+    "When the storm had passed, the fishermen",
+    "A good way to learn a language is",
+    "The recipe calls for three",
+)
+# Any model goes on with this in the same way, whatever came before it.
+_COUNTING = "\n\nNow count upwards: " + "".join(f"{it}, " for it in range(21, 41)).rstrip()
+# A day book's word is under two tokens.
+_WORDS_PER_TOKEN = 0.55
+_FEWEST_WORDS = 20
+_TOO_LONG = re.compile(r"context|too (long|large)|length", re.IGNORECASE)
+
+
+class _InapplicableError(Exception):
+    """The server has no such condition, or no way to show it."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Turn:
+    prompt: Prompt
+    extras: dict[str, Any]
+    reply: Reply
+
+
+def check_conditions(server: Server, preset: Preset, on_progress: OnProgress) -> None:
+    trials = _Trials(server, preset)
+    # Each with the number of requests that it takes.
+    plan: dict[str, tuple[Callable[[], Iterator[Contrast]], int]] = {
+        "prefix-cache": (trials.cache, 2 * len(_QUESTIONS)),
+        "later-turn": (trials.turns, 2 * len(_QUESTIONS)),
+        "load": (trials.load, len(_OPENINGS) + AT_ONCE),
+        "decode": (trials.decode, 2 * len(_OPENINGS)),
+        "long-prompt": (trials.long_prompt, 2),
+    }
+    stage = f"serving checks, in {sum(count for _, count in plan.values())} requests"
+    for number, (name, (trial, _)) in enumerate(plan.items()):
+        on_progress(stage, number / len(plan))
+        if server.is_down:
+            return
+        try:
+            server.seen.contrasts[name], server.seen.checks[name] = trials.run(trial), RAN
+        except _InapplicableError as error:
+            server.seen.checks[name] = not_applicable(str(error))
+        except UnmeasurableError as error:
+            server.seen.checks[name] = skipped(str(error))
+            server.seen.errors = [f"{it}, in the {name} check" for it in server.seen.errors]
+
+
+class _Trials:
+    def __init__(self, server: Server, preset: Preset) -> None:
+        self._server, self._longest = server, preset.longest_prompt
+        self._first_turns: list[_Turn] = []
+        # The finish reason of an answer that the server kept back, in the check that is running.
+        self._withheld: str | None = None
+
+    def run(self, trial: Callable[[], Iterator[Contrast]]) -> list[Contrast]:
+        self._withheld = None
+        contrasts = list(trial())
+        if self._withheld:
+            reason = self._server.shown(self._withheld)
+            raise UnmeasurableError(f"the server ended an answer with {reason!r:.60}")
+        return contrasts
+
+    def cache(self) -> Iterator[Contrast]:
+        """A hit takes a whole block, which is 16 tokens on a GPU and over 500 in a hybrid model."""
+        hits = []
+        for question in _QUESTIONS:
+            first = self._fitting(min(self._longest, 2048), partial(_about, question), room=128)
+            self._first_turns.append(first)
+            again = self._ask(first.prompt, warm(first.extras))
+            hits.append(again.cached_tokens)
+            yield _contrast(first.reply, again)
+        if set(hits) == {0}:
+            raise _InapplicableError("the server says that nothing came from its cache")
+
+    def turns(self) -> Iterator[Contrast]:
+        """The second turn reads what the first left in the cache, while decoding too."""
+        if not self._first_turns:
+            raise UnmeasurableError("no first turn was answered")
+        for first in self._first_turns:
+            said = {"role": "assistant", "content": first.reply.answer.text.strip() or "Well."}
+            messages = [*(first.prompt.messages or ()), said, *(_chat(_FOLLOW_UP).messages or ())]
+            prompt = Prompt(kind="chat", messages=messages)
+            later = self._ask(prompt, warm(first.extras))
+            afresh = _contrast(self._ask(prompt, cold()), later)
+            yield afresh.model_copy(update={"plain": first.reply.answer})
+
+    def load(self) -> Iterator[Contrast]:
+        prompts = [_chat(f"{_novel()} Go on from this: {it}") for it in _OPENINGS]
+        alone = [self._ask(it, cold()) for it in prompts]
+        crowd = [number % len(prompts) for number in range(AT_ONCE)]
+        together = self._server.each(lambda n: self._request(prompts[n], cold()), crowd)
+        self._require_up()
+        return (_contrast(alone[crowd[index]], it) for index, it in together.items())
+
+    def decode(self) -> Iterator[Contrast]:
+        """The last decoded position, against the same position at the end of a prompt."""
+        if not self._server.top(PLAIN):
+            raise _InapplicableError("the server gives no logprobs for a text that it continues")
+        count = 0
+        for number, opening in enumerate(_OPENINGS, start=1):
+            text = f"{_novel()} {opening}"
+            decoded = self._ask(Prompt(kind="text", text=text), cold(), number * _TOKENS // 2)
+            before = [it.token for it in decoded.steps[:-1]]
+            if decoded.prompt_ids and all(isinstance(it, int) for it in before):
+                prompt = Prompt(kind="text", token_ids=[*decoded.prompt_ids, *before])
+            else:
+                prompt = Prompt(kind="text", text=text + "".join(decoded.texts[:-1]))
+            prefilled = self._ask(prompt, cold(), 1)
+            # As text, the same words may come out as other tokens.
+            if before and prefilled.prompt_tokens == (decoded.prompt_tokens or 0) + len(before):
+                kl = _kl_until_they_part(prefilled.steps, decoded.steps[-1:])
+                count += len(kl)
+                yield Contrast(plain=prefilled.answer, tested=decoded.answer, kl=kl)
+        if not count:
+            raise _InapplicableError("the server can't be given its own tokens back")
+
+    def long_prompt(self) -> Iterator[Contrast]:
+        def prompt(text: str) -> Prompt:
+            text = f"{_novel()}\n{text}{_COUNTING}"
+            return Prompt(kind="text", text=text) if is_plain else _chat(text)
+
+        is_plain = PLAIN in self._server.routes
+        short = self._ask(prompt(""), cold())
+        long = self._fitting(max(1024, 2 * self._longest), prompt, room=2 * _TOKENS + 128)
+        found = _contrast(short, long.reply)
+        # In a chat, a model may answer a long text in other words.
+        yield found if is_plain else found.model_copy(update={"kl": []})
+
+    def _fitting(self, tokens: int, prompt_of: Callable[[str], Prompt], room: int) -> _Turn:
+        """A day book of about this length, or as much of it as the server takes."""
+        words = _WORDS_PER_TOKEN * min(tokens, (self._server.context or tokens + room) - room)
+
+        async def attempt(prompt: Prompt, extras: dict[str, Any]) -> Reply | None:
+            try:
+                return await self._request(prompt, extras)
+            except (RefusedError, ServerFailedError) as error:
+                if isinstance(error, RefusedError) or _TOO_LONG.search(str(error)):
+                    return None
+                raise
+
+        while words >= _FEWEST_WORDS:
+            prompt, extras = prompt_of(long_document(int(words))), cold()
+            if reply := self._server.one(attempt, prompt, extras):
+                return _Turn(prompt, extras, reply)
+            self._require_up()
+            words /= 2
+        raise _InapplicableError("the server's context is too short for it")
+
+    def _ask(self, prompt: Prompt, extras: dict[str, Any], tokens: int = _TOKENS) -> Reply:
+        async def refusable() -> Reply | RefusedError:
+            try:
+                return await self._request(prompt, extras, tokens)
+            except RefusedError as error:
+                return error
+
+        reply = self._server.one(refusable)
+        self._require_up()
+        if not isinstance(reply, Reply):
+            raise UnmeasurableError(str(reply))
+        return reply
+
+    async def _request(self, prompt: Prompt, extras: dict[str, Any], most: int = _TOKENS) -> Reply:
+        reply = await self._server.complete(prompt, max_tokens=most, **extras)
+        if reply.withheld:
+            self._withheld = reply.withheld
+        return reply
+
+    def _require_up(self) -> None:
+        if self._server.is_down:
+            raise UnmeasurableError(self._server.seen.silence or "the server failed")
+
+
+def _contrast(plain: Reply, tested: Reply) -> Contrast:
+    kl = _kl_until_they_part(plain.steps, tested.steps)
+    return Contrast(plain=plain.answer, tested=tested.answer, kl=kl)
+
+
+def _kl_until_they_part(plain: list[Step], tested: list[Step]) -> list[float]:
+    kl = []
+    for ours, theirs in zip(plain, tested, strict=False):
+        if len(ours.top) > 1 and len(theirs.top) > 1:
+            kl.append(kl_between(ours.top, theirs.top))
+        if ours.token != theirs.token:
+            break
+    return kl
+
+
+def _about(question: str, text: str) -> Prompt:
+    return _chat(f"{_novel()}\n{text}\n\n{question}")
+
+
+def _chat(text: str) -> Prompt:
+    return Prompt(kind="chat", messages=[{"role": "user", "content": text}])
+
+
+def _novel() -> str:
+    """A start that no cache holds, for servers that can't be told to leave theirs out."""
+    return f"Note {random.SystemRandom().randrange(10**5, 10**6)}."

@@ -1,0 +1,197 @@
+"""Which positions of which sequences a server can be scored on, by what it offers."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from quantcheck._checks.serving.measure.own_scores import AnswerScorer
+from quantcheck._checks.serving.measure.own_tokens import OwnAnswer, own_answer
+from quantcheck._checks.serving.measure.recorded import Rows, hidden_states, logprobs
+from quantcheck._checks.serving.measure.scoring import Observed, score
+from quantcheck._checks.serving.measure.vocabulary import Vocabulary
+from quantcheck._engines.openai.client import PLAIN, Server
+from quantcheck._engines.openai.http import RefusedError
+from quantcheck._engines.openai.logprobs import Step
+from quantcheck._engines.openai.offers import best_scoring
+from quantcheck._engines.openai.replies import Reply
+from quantcheck._errors import NoReferenceError, UnmeasurableError
+from quantcheck._recording.manifest import Manifest, Sequence
+from quantcheck._recording.store import Recording
+from quantcheck._runner.job import OnProgress
+from quantcheck._schema.measurements import RAN, CheckResult, Checks, not_applicable, skipped
+
+# Has a live reference read these sequences, and gives its hidden states by prompt.
+Follow = Callable[[list[Sequence]], dict[int, Rows]]
+# The logprobs of more would pass the limit on a reply.
+_MOST_TOKENS = 16_000
+_TEXT_ONLY = "the server gives no top logprobs, so KL, top-1 and perplexity were not measured"
+_OTHER_PIXELS = (
+    "no answer to a picture could be scored: the server gave no top logprobs for it, or made "
+    "other tokens of it than the reference did"
+)
+_NEEDS_THE_WEIGHTS = (
+    "they leave the recorded answers, and the server gives no prompt logprobs for them. Give the "
+    "reference itself in place of its recording"
+)
+
+
+def measure_scores(
+    server: Server,
+    recording: Recording,
+    replies: dict[int, Reply],
+    prompt_ids: dict[int, list[int]],
+    vocabulary: Vocabulary,
+    follow: Follow | None,
+    on_progress: OnProgress,
+) -> None:
+    """Score the server on the reference's text, and then its own answers.
+
+    `prompt_ids` are what its model was given, for each of its greedy `replies` where that is known.
+    """
+    manifest, seen = recording.manifest, server.seen
+    if (held := manifest.checks().get("logits", skipped("the recording has none"))) != RAN:
+        seen.checks["logits"] = seen.checks["answers"] = held
+        return
+    method = best_scoring(server, manifest.sequences[0].token_ids[:4])
+    recorded = _recorded_states(recording.folder, manifest)
+    ends = [answer.token_ids[-1] for answer in manifest.answers if answer.stopped]
+    stop_ids = list(dict.fromkeys([*ends, *vocabulary.stop_ids]))
+    answers = {
+        index: own_answer(replies[index], ids, manifest.preset.max_new_tokens, stop_ids, vocabulary)
+        for index, ids in prompt_ids.items()
+    }
+    to_text = {n: answer for n, answer in answers.items() if not manifest.prompts[n].images}
+    forced, rescored, unscored = {}, {}, _NEEDS_THE_WEIGHTS
+    if method in ("prompt_logprobs", "echo"):
+        forced = _prompt_steps(server, manifest.sequences, method, "scoring", on_progress)
+        own = [answer.sequence for answer in to_text.values()]
+        rescored = _prompt_steps(server, own, method, "scoring its own answers", on_progress)
+    if server.is_down:
+        return
+    hidden = _shared_states(answers, manifest, recorded)
+    if follow and (parted := [a for n, a in to_text.items() if len(hidden[n]) < len(a.token_ids)]):
+        try:
+            hidden |= follow([answer.sequence for answer in parted])
+        except (NoReferenceError, UnmeasurableError) as error:
+            # The server may hold the GPUs. Its own prompt logprobs may still cover its answers.
+            unscored = str(error)
+
+    on_progress("estimating KL", None)
+    observed = [
+        Observed(sequence, recorded[sequence.prompt], steps, is_its_own=False)
+        for sequence in manifest.sequences
+        if (steps := forced.get(sequence.prompt))
+    ]
+    observed += [
+        Observed(answer.sequence, hidden[index], steps, is_its_own=True)
+        for index, answer in answers.items()
+        if method and not forced.get(index) and (steps := answer.steps[: len(hidden[index])])
+    ]
+    if observed:
+        path = server.chat_path if method == "generated" else PLAIN
+        server.note(scoring=method, top_tokens=server.top(path))
+        score(observed, recording.folder, manifest, vocabulary, seen)
+    scorer = AnswerScorer(vocabulary, stop_ids, server.is_greedy)
+    _score_answers(server, recording, scorer, to_text, hidden, rescored)
+
+    seen.checks |= _score_checks(manifest, replies, observed, method)
+    if not all(forced.values()):
+        seen.checks["logits"] = skipped("the server left positions out of a prompt's logprobs")
+    read = {n: max(len(hidden[n]), len(rescored.get(n, ()))) for n in to_text}
+    asked = [index for index in replies if not manifest.prompts[index].images]
+    if asked or not seen.withheld:
+        seen.checks["answers"] = _answers_check(asked, to_text, read, unscored)
+
+
+def _recorded_states(folder: Path, manifest: Manifest) -> dict[int, Rows]:
+    batches = [[manifest.sequences[index] for index in batch] for batch in manifest.batches]
+    pictured = [] if "images" in manifest.skipped else manifest.picture_sequences
+    return hidden_states(folder, [*batches, *([sequence] for sequence in pictured)])
+
+
+def _prompt_steps(
+    server: Server, sequences: list[Sequence], method: str, stage: str, on_progress: OnProgress
+) -> dict[int, list[Step]]:
+    """By prompt, the server's logprobs for the scored tokens, as far as its context goes.
+
+    A sequence that it refused, or gave only a part of, has none.
+    """
+    most = min(_MOST_TOKENS, (server.context or _MOST_TOKENS) - 1)
+    asked = [one for one in sequences if one.first_scored < min(most, len(one.token_ids))]
+
+    async def ask(sequence: Sequence) -> tuple[int, list[Step]]:
+        try:
+            steps = await server.score(sequence.token_ids[:most], method)
+        except RefusedError:
+            steps = []
+        return sequence.prompt, steps[sequence.first_scored :]
+
+    stage = f"{stage}, in {len(asked)} requests"
+    return dict(server.each(ask, asked, lambda done: on_progress(stage, done)).values())
+
+
+def _shared_states(
+    answers: dict[int, OwnAnswer], manifest: Manifest, recorded: dict[int, Rows]
+) -> dict[int, Rows]:
+    """The recorded states that hold for each answer: to where it leaves the reference's."""
+    found = dict.fromkeys(answers, np.empty((0, 0), np.float32))
+    for theirs in (*manifest.sequences, *manifest.picture_sequences):
+        if theirs.prompt in answers and theirs.prompt in recorded:
+            ours = answers[theirs.prompt].sequence
+            length = min(len(ours.token_ids), len(theirs.token_ids))
+            differing = (n for n in range(length) if ours.token_ids[n] != theirs.token_ids[n])
+            # A state predicts the token after it, so it holds for the first that differs too.
+            end = min(next(differing, length) + 1, length)
+            if theirs.first_scored <= ours.first_scored < end:
+                rows = slice(ours.first_scored - theirs.first_scored, end - theirs.first_scored)
+                found[theirs.prompt] = recorded[theirs.prompt][rows]
+    return found
+
+
+def _score_answers(
+    server: Server,
+    recording: Recording,
+    scorer: AnswerScorer,
+    answers: dict[int, OwnAnswer],
+    hidden: dict[int, Rows],
+    rescored: dict[int, list[Step]],
+) -> None:
+    scored = server.seen.scored_answers
+    scored += [scorer.by_server(answers[n], steps) for n, steps in rescored.items() if steps]
+    if read := [index for index in answers if len(hidden[index])]:
+        states = np.concatenate([hidden[index] for index in read])
+        rows = logprobs(recording.folder, states, recording.manifest.head_finish)
+        scored += [
+            scorer.by_reference(answers[index], len(hidden[index]), rows, rescored.get(index, []))
+            for index in read
+        ]
+
+
+def _score_checks(
+    manifest: Manifest, replies: dict[int, Reply], observed: list[Observed], method: str | None
+) -> Checks:
+    """The checks `logits` and `images`, each of which ran if a prompt of its kind was scored."""
+    scored = [manifest.prompts[one.sequence.prompt] for one in observed]
+    why = "no answer of the server's could be scored" if method else _TEXT_ONLY
+    checks = {"logits": RAN if any(not prompt.images for prompt in scored) else skipped(why)}
+    if any(manifest.prompts[index].images for index in replies):
+        is_seen = any(prompt.images for prompt in scored)
+        checks["images"] = RAN if is_seen else skipped(_OTHER_PIXELS)
+    return checks
+
+
+def _answers_check(
+    asked: list[int], answers: dict[int, OwnAnswer], read: dict[int, int], unscored: str
+) -> CheckResult:
+    """It ran only if every greedy answer was scored to its end. `read` is how far each was."""
+    if not asked:
+        return not_applicable("no prompt is answered")
+    if missed := [index for index in asked if index not in answers]:
+        why = "the tokens of their prompts are not known"
+    elif missed := [index for index in asked if not answers[index].is_whole]:
+        why = "the server's parsers changed their text, and it does not give all of their tokens"
+    else:
+        missed, why = [n for n in asked if read[n] < len(answers[n].token_ids)], unscored
+    count = f"{len(missed)} of the server's {len(asked)} answers"
+    return skipped(f"{count} were not scored to their end: {why}") if missed else RAN

@@ -1,0 +1,81 @@
+"""The server's template and tokenizer against the reference's, by the ids or counts it gives."""
+
+from collections.abc import Iterator
+from datetime import datetime, timedelta
+
+from quantcheck._checks import planning
+from quantcheck._checks.serving.measure.vocabulary import Vocabulary
+from quantcheck._engines.encoders import Renderings
+from quantcheck._engines.openai.client import CHAT, PLAIN, Server
+from quantcheck._engines.openai.replies import Reply
+from quantcheck._errors import UnmeasurableError
+from quantcheck._recording.manifest import Manifest
+from quantcheck._schema.measurements import RAN, not_applicable, skipped
+
+_NO_TEMPLATE = "the server has a chat template, and the reference has none to hold it to"
+
+
+def match_prompts(
+    server: Server,
+    manifest: Manifest,
+    replies: dict[int, Reply],
+    vocabulary: Vocabulary,
+    renderings: Renderings,
+) -> dict[int, list[int]]:
+    """The ids that the server's model was given, for each reply where they are known."""
+    prompts = manifest.prompts
+    chats = {n: r for n, r in replies.items() if prompts[n].messages and not prompts[n].images}
+    matched = _check(server, manifest, chats or _shortest_text(server, manifest), renderings)
+    known = {index: ids for index, ids in matched.items() if index in chats}
+    starts = planning.to_answer(prompts, manifest.prompt_ids)
+    starts |= {one.prompt: one.token_ids[: one.first_scored] for one in manifest.picture_sequences}
+    for index, reply in replies.items():
+        if index not in chats and index in starts and _fits(reply, starts[index]):
+            known[index] = starts[index]
+        elif index in chats and reply.prompt_ids and all(map(vocabulary.has, reply.prompt_ids)):
+            known[index] = reply.prompt_ids
+    return known
+
+
+def _check(
+    server: Server, manifest: Manifest, replies: dict[int, Reply], renderings: Renderings
+) -> dict[int, list[int]]:
+    """The check `prompt`. Gives the ids of each prompt that came out as the reference's does."""
+    prompts, matched = manifest.prompts, {}
+    is_told = any(reply.prompt_tokens for reply in replies.values())
+    result = RAN if is_told else skipped("the server gives neither a prompt's ids nor their count")
+    if not any(prompt.messages or prompt.text for prompt in prompts):
+        result = not_applicable("every prompt is token ids")
+    # A server's template prints the real date, in any time zone.
+    dates = tuple(datetime.now() + timedelta(days) for days in (0, -1, 1))
+
+    def encodings(index: int) -> Iterator[list[int]]:
+        yield manifest.prompt_ids[index]
+        yield from filter(None, renderings.of(prompts[index], dates))
+
+    for index, reply in replies.items():
+        try:
+            if ids := next((ids for ids in encodings(index) if _fits(reply, ids)), None):
+                matched[index] = ids
+            elif prompts[index].messages and server.chat_path == CHAT and renderings.is_base_model:
+                result = skipped(_NO_TEMPLATE)
+            else:
+                server.seen.reencoded_prompts.append(index)
+        except UnmeasurableError as error:
+            result = skipped(str(error))
+    server.seen.checks["prompt"] = result
+    return matched
+
+
+def _fits(reply: Reply, token_ids: list[int]) -> bool:
+    """As far as the reply says."""
+    return reply.prompt_ids in (None, token_ids) and reply.prompt_tokens in (None, len(token_ids))
+
+
+def _shortest_text(server: Server, manifest: Manifest) -> dict[int, Reply]:
+    texts = {index: prompt.text for index, prompt in enumerate(manifest.prompts) if prompt.text}
+    if not texts or PLAIN not in server.routes:
+        return {}
+    index = min(texts, key=lambda index: len(texts[index]))
+    reply = server.one(server.complete, manifest.prompts[index])
+    return {index: reply} if reply else {}

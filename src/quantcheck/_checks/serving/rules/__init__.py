@@ -1,0 +1,178 @@
+"""A running server, of which only the replies can be seen."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import takewhile
+
+from quantcheck._checks.assessment import Assessment
+from quantcheck._checks.case import Case
+from quantcheck._checks.config import rules as drift
+from quantcheck._checks.evidence import Evidence
+from quantcheck._checks.generation import rules as symptoms
+from quantcheck._checks.generation import structures
+from quantcheck._checks.serving.rules import conditions, own_answers
+from quantcheck._checks.serving.rules.early_stops import early_stops
+from quantcheck._engines.openai.keys import without_key
+from quantcheck._judge import figures, token_tables
+from quantcheck._judge.budgets import LOSS_FIX
+from quantcheck._lint.inventory import NO_FILES
+from quantcheck._metrics.statistics import mean
+from quantcheck._prompts.markers import unmarked
+from quantcheck._schema.codes import SERVING_CHECKS
+from quantcheck._schema.measurements import (
+    RAN,
+    Checks,
+    EngineInfo,
+    Measurements,
+    not_applicable,
+    skipped,
+)
+from quantcheck._schema.problems import Problem
+from quantcheck._schema.report import Generation, Logits
+from quantcheck._schema.served import Served
+
+_NEXT_STEP = "Run `quantcheck {}` on its checkpoint, with the server's flags, to find the cause."
+_NAN_FIX = "Token 0 over and over is what NaN logits give: try --dtype bfloat16. "
+_DRIFT_FIX = "Serve the reference's tokenizer files and template, with no other --chat-template."
+
+
+def read(evidence: Evidence, served: Served) -> Assessment:
+    case, prompts = _case(evidence, served), evidence.prompts
+    next_step = _NEXT_STEP.format(evidence.command)
+    generations = symptoms.generations(served.answers, prompts, case.reference_answers)
+    logits = figures.logits(case)
+    if logits:
+        estimated = {"is_exact": False, "kl_lower_bound": served.kl_lower_bound}
+        decoding = {"kl_decode": own_answers.decode_kl(served, logits.kl_mean)}
+        # Validation turns NaN into null, and a copy is not validated.
+        logits = Logits.model_validate(logits.model_dump() | estimated | decoding)
+    shown = partial(without_key, key=served.api_key.get_secret_value())
+    diverging = list(conditions.condition_problems(served.contrasts, shown))
+    # A fault under load or in decoding is in every answer, and is already named.
+    if not any(problem.spoils_answers and problem.severity == "fail" for problem in diverging):
+        diverging += own_answers.divergence_problems(served, logits)
+    problems = [
+        *_errors(served, next_step),
+        *diverging,
+        *(replace(it, fix=_DRIFT_FIX) for it in drift.prompt_drift(case, "The server's")),
+        *_symptoms(case, served, generations, next_step),
+        *early_stops(case, served, logits, generations),
+    ]
+    rows = conditions.condition_rows(served.contrasts) + own_answers.answers_row(served, logits)
+    facts = {"conditions": rows}
+    tables = {
+        "logits": logits,
+        "generations": [_shown(generation, shown) for generation in generations],
+        "behaviours": structures.behaviours(generations, prompts),
+        "prompts": figures.prompts(case),
+        "tokens": token_tables.tokens(case),
+        "server": served.server.model_copy(update=facts | _greedy_agreement(generations)),
+    }
+    return Assessment(
+        problems, _checks(evidence, served), tables, {"version": served.server.version}
+    )
+
+
+def _case(evidence: Evidence, served: Served) -> Case:
+    """Nothing is known of its engine or its files."""
+    engine = EngineInfo(name="server", version="", device="", dtype="", implementation="")
+    shared = ("answers", "reencoded_prompts", "scores", "spellings")
+    measured = Measurements(engine=engine, **{name: getattr(served, name) for name in shared})
+    return Case(measured, NO_FILES, evidence.flags, evidence.prompts, evidence.manifest)
+
+
+def _checks(evidence: Evidence, served: Served) -> Checks:
+    failure = skipped(served.silence or "the server failed")
+    answered = RAN if len(served.answers) == served.asked > 0 else failure
+    if served.withheld:
+        answered = failure = skipped(
+            served.silence
+            or f"the server kept back {len(served.withheld)} of {served.asked} answers, with the "
+            f"finish reason {served.withheld[0]!r:.60}"
+        )
+    names = list(SERVING_CHECKS)
+    if evidence.command == "compare":
+        names += ["prompt", "logits", "answers"]
+    checks = dict.fromkeys(names, failure) | {"generation": answered}
+    if any(it.images for it in evidence.prompts):
+        checks["images"] = answered if evidence.manifest is None else failure
+        if answered == RAN and not any(evidence.prompts[it.prompt].images for it in served.answers):
+            checks["images"] = not_applicable("the server takes no pictures")
+    return checks | served.checks
+
+
+def _symptoms(
+    case: Case, served: Served, generations: list[Generation], next_step: str
+) -> list[Problem]:
+    answers = case.measured.answers
+    problems = [
+        *symptoms.answer_problems(generations, case.prompts, is_base_model=served.is_base_model),
+        *symptoms.entropy_problems(case),
+        *structures.structure_problems(generations, case.prompts),
+    ]
+    # Token 0 is "!" in many vocabularies, and a special token that prints nothing in others.
+    stuck = any(set(unmarked(it.text)) <= {"!"} and (it.text or not it.stopped) for it in answers)
+    if broken := _not_finite(served):
+        message = f"{broken} have logprobs that are not finite."
+        problems.insert(0, Problem("non-finite", message, "", spoils_answers=True, loss_share=1.0))
+
+    def fix(problem: Problem) -> str:
+        if broken or stuck:
+            return _NAN_FIX + next_step
+        return f"{next_step} {LOSS_FIX}" if problem.fix == LOSS_FIX else next_step
+
+    if ignored := symptoms.ignored_stop(case):
+        problems = [it for it in problems if it.code != ignored[0].code]
+    return [*ignored, *(replace(it, fix=fix(it)) for it in problems)]
+
+
+def _not_finite(served: Served) -> str | None:
+    """Which of its replies hold NaN."""
+    rescored = [answer for answer in served.scored_answers if answer.scorer == "server"]
+    series = {
+        "answers": [answer.surprisal for answer in served.answers],
+        "scored prompts": [sum(score.kl) for score in served.scores],
+        "answers that it scored": [sum(token.regret for token in a.tokens) for a in rescored],
+    }
+    for name, values in series.items():
+        if broken := sum(map(math.isnan, values)):
+            return f"{broken} of {len(values)} {name}"
+    return None
+
+
+def _shown(generation: Generation, shown: Callable[[str], str]) -> Generation:
+    text = generation.quantized.model_copy(update={"text": shown(generation.quantized.text)})
+    return generation.model_copy(update={"quantized": text})
+
+
+def _greedy_agreement(generations: list[Generation]) -> dict[str, float]:
+    pairs = [
+        (unmarked(it.reference.text).strip(), unmarked(it.quantized.text).strip())
+        for it in generations
+        if it.reference and not it.sampled
+    ]
+    shares = [_shared_start(*it) for it in pairs]
+    found = {"same_answers": mean([a == b for a, b in pairs]), "shared_start": mean(shares)}
+    return found if pairs else {}
+
+
+def _shared_start(first: str, second: str) -> float:
+    same = sum(takewhile(bool, map(str.__eq__, first, second)))
+    return same / max(len(first), len(second)) if first != second else 1.0
+
+
+def _errors(served: Served, next_step: str) -> Iterator[Problem]:
+    def count(errors: list[str]) -> str:
+        return f"{len(errors)} of {max(served.server.requests, len(errors))} requests"
+
+    fix = f"Read the server's log. {next_step}"
+    if errors := served.errors:
+        yield Problem("engine-crash", f"The server failed on {count(errors)}: {errors[0]}", fix)
+    elif errors := served.passing_errors:
+        message = f"{count(errors)} failed, and worked when sent again: {errors[0]}"
+        yield Problem("engine-crash", message, fix, severity="warn")
+    if served.refused_logprobs:
+        message = "The server gives no logprobs, so NaN would show only in its text."
+        yield Problem("not-checked", message, "", severity="info")

@@ -1,0 +1,128 @@
+"""A server that answers otherwise under some condition of serving."""
+
+import math
+import statistics
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from quantcheck import _thresholds as thresholds
+from quantcheck._checks.generation.answers import symptoms
+from quantcheck._metrics.statistics import mean
+from quantcheck._schema.measurements import Answer
+from quantcheck._schema.problems import Problem
+from quantcheck._schema.report import Condition
+from quantcheck._schema.served import Contrast
+
+_Contrasts = dict[str, list[Contrast]]
+_LONG = "long-prompt"
+# A later turn is a cache hit too.
+_CACHED = ("prefix-cache", "later-turn")
+# Where the second has failed, the first says nothing more.
+_RELIES_ON = {"later-turn": "prefix-cache", _LONG: "decode"}
+
+
+class _Fault(NamedTuple):
+    code: str
+    # Completes "The server answers otherwise...".
+    when: str
+    fix: str
+
+
+_FAULTS = {
+    "prefix-cache": _Fault(
+        "prefix-cache-diverges",
+        "on a prefix-cache hit than it did cold",
+        "Serve with --no-enable-prefix-caching. If that cures it, try --kv-cache-dtype bfloat16 "
+        "in its place.",
+    ),
+    "later-turn": _Fault(
+        "later-turn-diverges",
+        "on a later turn of a conversation",
+        "Serve with --no-enable-prefix-caching, and then without --speculative-config. If neither "
+        "cures it, check how --chat-template writes earlier turns.",
+    ),
+    "load": _Fault(
+        "load-diverges",
+        "under concurrent load than to the same request alone",
+        "Serve with --max-num-seqs 1 to confirm it. Then try --enforce-eager, and another "
+        "--attention-backend or kernel.",
+    ),
+    "decode": _Fault(
+        "decode-diverges",
+        "in cached decoding than in prefill",
+        "Serve with --enforce-eager, then without --speculative-config, then with "
+        "--kv-cache-dtype bfloat16.",
+    ),
+    _LONG: _Fault(
+        "long-prompt-diverges",
+        "after a long prompt",
+        "Serve with --no-enable-chunked-prefill, then with --kv-cache-dtype bfloat16. Check the "
+        "rotary settings and the sliding window against the reference's.",
+    ),
+}
+
+
+def condition_problems(
+    contrasts: _Contrasts, shown: Callable[[str], str] = str
+) -> Iterator[Problem]:
+    """`shown` gives an answer's text as it may be quoted."""
+    # What it shows without any condition is the model's, and is judged with its answers.
+    usual = {code for them in contrasts.values() for it in them for code in _signs(it.plain)}
+    failed: set[str] = set()
+    for name, them in contrasts.items():
+        if _RELIES_ON.get(name) in failed:
+            continue
+        limit, fault = _limit(name, contrasts), _FAULTS[name]
+        signs = [_signs(it.tested) - usual for it in them]
+        is_off = [
+            (mean(it.kl) > limit or _is_new_nan(it)) if it.kl else bool(new)
+            for it, new in zip(them, signs, strict=True)
+        ]
+        is_the_rule = sum(is_off) >= thresholds.CONDITION_SHARE * len(them) > 0
+        if not (is_the_rule or any(off and new for off, new in zip(is_off, signs, strict=True))):
+            continue
+        kl, sample = _typical(them), shown(them[is_off.index(True)].tested.text)
+        size = "" if math.isnan(kl) else f" The typical KL between the two is {kl:.3g}."
+        failed |= {name} if is_the_rule else set()
+        yield Problem(
+            fault.code,
+            f"In {sum(is_off)} of {len(them)} requests, the server answers otherwise {fault.when}."
+            f"{size} One such answer: {sample[:60]!r}.",
+            fault.fix,
+            severity="fail" if is_the_rule else "warn",
+            evidence={"condition": name, "kl": kl, "limit": limit, "requests": sum(is_off)},
+            # The answers and scores were taken under load.
+            loss_share=1.0 if name == "load" else None,
+            spoils_answers=name in ("load", "decode"),
+        )
+
+
+def condition_rows(contrasts: _Contrasts) -> list[Condition]:
+    return [
+        Condition(name=name, requests=len(them), kl=_typical(them), limit=_limit(name, contrasts))
+        for name, them in contrasts.items()
+    ]
+
+
+def _limit(name: str, contrasts: _Contrasts) -> float:
+    """Rounding differs with the kernel, and the quietest other condition shows by how much."""
+    if name == _LONG:
+        return thresholds.GROSS_KL
+    alike = {name, _LONG, *(_CACHED if name in _CACHED else ())}
+    others = (_typical(them) for other, them in contrasts.items() if other not in alike)
+    noise = min((it for it in others if it > thresholds.SAME_ANSWER_KL), default=0.0)
+    return min(thresholds.CONDITION_KL + thresholds.CONDITION_FACTOR * noise, thresholds.GROSS_KL)
+
+
+def _typical(contrasts: list[Contrast]) -> float:
+    means = [it for it in (mean(it.kl) for it in contrasts) if not math.isnan(it)]
+    return statistics.median(means or [math.nan])
+
+
+def _is_new_nan(contrast: Contrast) -> bool:
+    is_broken = math.isnan(mean(contrast.kl) + contrast.tested.surprisal)
+    return is_broken and not math.isnan(contrast.plain.surprisal)
+
+
+def _signs(answer: Answer) -> set[str]:
+    return {*symptoms(answer, ""), *["non-finite"] * math.isnan(answer.surprisal)}

@@ -1,0 +1,196 @@
+"""A running engine, with its workers' replies put together, and what the passes have found."""
+
+import copy
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+
+from quantcheck import _thresholds as thresholds
+from quantcheck._engines.encoders import Renderings
+from quantcheck._engines.interface import Completion, Engine, Launch, Request
+from quantcheck._errors import UnmeasurableError
+from quantcheck._hooks.replies import Tensors
+from quantcheck._hooks.worker import Instrument, Tap
+from quantcheck._metrics.alignment import ResidualMap
+from quantcheck._prompts.encoder import Encoder
+from quantcheck._recording.manifest import Manifest
+from quantcheck._recording.tensors import TensorFiles
+from quantcheck._schema.measurements import RAN, Measurements, Range, skipped
+
+Item = TypeVar("Item")
+_Arguments = ParamSpec("_Arguments")
+_Call = Callable[Concatenate[Instrument, _Arguments], Item | None]
+
+
+@dataclass(frozen=True, slots=True)
+class Captured:
+    completions: list[Completion]
+    # The names of the tensors that can be taken. Those on which ranks disagree are left out.
+    names: list[str]
+    problems: dict[str, str]
+    # Of each tensor, from each rank. Values that are not finite count as zero.
+    checksums: dict[str, list[float]]
+
+    def require(self, tap: str) -> None:
+        if tap in self.problems:
+            raise UnmeasurableError(self.problems[tap])
+
+
+class Session:
+    # Its recording, if it has one: the reference fills that, and QUANT is held against it.
+    manifest: Manifest
+    files: TensorFiles
+    # How this model encodes prompts, and the ways in which the reference's files would.
+    encoder: Encoder
+    reference_renderings: Renderings | None = None
+
+    def __init__(
+        self, engine: Engine, launch: Launch, tokenizer: Any, send: Callable[..., None]
+    ) -> None:
+        self.engine, self.tokenizer, self._send = engine, tokenizer, send
+        self.checkpoint, self.context = launch.checkpoint, launch.context
+        self._scrubbed = launch.flags.scrubbed
+        self.info = engine.info()
+        self.found = Measurements(engine=self.info)
+        # How QUANT's stream is turned against the recording's.
+        self.basis = ResidualMap()
+        self.layers: list[str] = []
+        self.mixtures: list[str] = []
+        self.tower: list[str] = []
+        self.experts = self.width = 0
+        self._stage, self._window = "", (0.0, 1.0)
+        with self.attempt("self-check"):
+            stages = self.ask_all(Instrument.describe)
+            self.layers = sorted({site for it in stages for site in it.layers}, key=int)
+            self.mixtures = list(dict.fromkeys(site for it in stages for site in it.mixtures))
+            self.tower = [site for it in stages for site in it.tower]
+            self.experts, self.width = stages[0].experts, stages[0].width
+            self.info.kernels = sorted({name for it in stages for name in it.kernels})
+            self.info.emulated = sorted({name for it in stages for name in it.emulated})
+
+    def against(self, manifest: Manifest, folder: Path) -> Self:
+        """The same engine, with the recording in this folder, and no figures yet."""
+        other = copy.copy(self)
+        other.manifest, other.files = manifest, TensorFiles(folder)
+        other.found = Measurements(engine=self.info, checks=self.found.checks)
+        return other
+
+    @contextmanager
+    def attempt(self, check: str, *dependents: str) -> Iterator[None]:
+        """If what follows can't be measured, these checks are skipped and the run goes on."""
+        try:
+            yield
+        except UnmeasurableError as error:
+            for name in (check, *dependents):
+                if self.found.checks.get(name, RAN) == RAN:
+                    self.found.checks[name] = skipped(self._scrubbed(str(error)))
+
+    @contextmanager
+    def optional(self, what: str) -> Iterator[None]:
+        """Around a step that no verdict rests on. If it can't be done, a note says so.
+
+        A bug in it casts doubt on the other instruments, and so skips the self-check.
+        """
+        with self.attempt("self-check"):
+            try:
+                yield
+            except UnmeasurableError as error:
+                if error.is_bug:
+                    raise
+                note = self._scrubbed(f"{what} could not be measured: {error}.")
+                if note not in self.found.notes:
+                    self.found.notes.append(note)
+
+    def ran(self, *checks: str) -> None:
+        """For a pass that has done its work. It does not undo a part that was skipped."""
+        self.found.checks = dict.fromkeys(checks, RAN) | self.found.checks
+
+    @property
+    def skipped(self) -> dict[str, str]:
+        checks = self.found.checks.items()
+        return {name: it.reason or "" for name, it in checks if it.status == "skipped"}
+
+    def through(self, stage: str, items: Sequence[Item]) -> Iterator[Item]:
+        """The items, with each counted as an equal part of a stage's progress."""
+        self._stage = stage
+        for index, item in enumerate(items):
+            self._window = (index / len(items), 1 / len(items))
+            self._report(0.0)
+            yield item
+        self._send(stage=stage, done=1.0)
+
+    def run(self, requests: list[Request]) -> list[Completion]:
+        return self.engine.run(requests, self._report)
+
+    def sweep(
+        self,
+        requests: list[Request],
+        taps: list[Tap],
+        *,
+        followed: bool = True,
+        lengths: list[int] | None = None,
+        **options: Any,
+    ) -> Captured:
+        """Run requests with taps attached. Unless `followed`, no row is traced to its token.
+
+        `lengths` is for requests that grow as their pictures are filled in.
+        """
+        lengths = lengths or [len(it.token_ids) + it.max_tokens - 1 for it in requests]
+        taps = [*taps, "steps"] if followed else taps
+        self.ask_all(Instrument.begin, lengths=lengths, taps=taps, **options)
+        completions = self.run(requests)
+        problems: dict[str, str] = {}
+        checksums: dict[str, list[float]] = {}
+        for its_problems, its_sums in self.ask_all(Instrument.end, followed=followed):
+            problems |= its_problems
+            for name, checksum in its_sums.items():
+                checksums.setdefault(name, []).append(checksum)
+        agreed = [
+            name
+            for name, sums in checksums.items()
+            if math.isclose(min(sums), max(sums), rel_tol=thresholds.RANKS_AGREE, abs_tol=1e-6)
+        ]
+        return Captured(completions, agreed, problems, checksums)
+
+    def prefill(self, sequences: list[list[int]], taps: list[Tap], **options: Any) -> Captured:
+        return self.sweep([Request(ids) for ids in sequences], taps, **options)
+
+    def take(self, swept: Captured, names: list[str], *, at_once: int = 256) -> Tensors:
+        if lost := [name for name in names if name not in swept.names]:
+            raise UnmeasurableError(f"{lost[0]} was not captured, or the ranks disagree on it")
+        taken: Tensors = {}
+        for start in range(0, len(names), at_once):
+            for held in self.ask_all(Instrument.take, names=names[start : start + at_once]):
+                taken |= held
+        return taken
+
+    def ranges(self) -> list[Range]:
+        """In forward order, over every rank."""
+        merged: dict[str, Range] = {}
+        for found in (it for rank in self.ask_all(Instrument.ranges) for it in rank):
+            kept = merged.setdefault(found.site, found)
+            kept.absmax = max(kept.absmax, found.absmax)
+            kept.non_finite = max(kept.non_finite, found.non_finite)
+        return list(merged.values())
+
+    def ask(
+        self, call: _Call[_Arguments, Item], /, *_: _Arguments.args, **arguments: _Arguments.kwargs
+    ) -> Item:
+        """The answer of the stage that has one. Arguments go by keyword."""
+        for reply in self.ask_all(call, *_, **arguments):
+            return reply
+        raise UnmeasurableError(f"no part of the model answers to {call.__name__}")
+
+    def ask_all(
+        self, call: _Call[_Arguments, Item], /, *_: _Arguments.args, **arguments: _Arguments.kwargs
+    ) -> list[Item]:
+        replies = self.engine.call(call, arguments)
+        self._send(stage=self._stage or "starting the engine")
+        return [reply for reply in replies if reply is not None]
+
+    def _report(self, share: float) -> None:
+        start, size = self._window
+        self._send(stage=self._stage, done=start + size * share)

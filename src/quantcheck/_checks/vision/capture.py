@@ -1,0 +1,121 @@
+"""A vision tower's activations: recorded on the reference, compared and replayed on QUANT."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from quantcheck._errors import UnmeasurableError
+from quantcheck._hooks.hooked_pass import HookedPass, wrapping
+from quantcheck._hooks.structure import ModelStructure
+from quantcheck._metrics.activations import token_errors
+from quantcheck._schema import sites
+
+TAP = "tower"
+
+
+class TowerPass(HookedPass):
+    """A tower runs before the engine's step, on patches that are traced to no token."""
+
+    def __init__(self, outer: HookedPass) -> None:
+        super().__init__(outer.host, [])
+        self.problems = outer.problems
+
+    # Wrapped, not hooked: vLLM's compile decorator calls a block's forward past any hook.
+    def before(self, tap: str, module: nn.Module, action: Callable[[list[Any]], None]) -> None:
+        def forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            self._guarded(tap, lambda: action([*args, *kwargs.values()]))
+            return original(*args, **kwargs)
+
+        self.keep(wrapping(module, "forward", forward))
+
+    def after(self, tap: str, module: nn.Module, action: Callable[[list[Any]], None]) -> None:
+        def forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            output = original(*args, **kwargs)
+            results = list(output) if isinstance(output, tuple | list) else [output]
+            self._guarded(tap, lambda: action(results))
+            return output
+
+        self.keep(wrapping(module, "forward", forward))
+
+    def per_token(self, values: list[Any], width: int | None = None) -> list[Tensor]:
+        return [it.flatten(0, -2) for it in _activations(values) if width in (None, it.shape[-1])]
+
+    def sample(self, rows: Tensor, count: int) -> Tensor:
+        return rows[:: max(1, len(rows) // count)]
+
+
+class TowerHooks:
+    """For one picture. It leaves tensors by site in `results`, as a ResidualHooks does."""
+
+    def __init__(
+        self, sweep: TowerPass, tower: ModelStructure, reference: dict[str, Tensor]
+    ) -> None:
+        self._sweep, self._tower, self._reference = sweep, tower, reference
+        self.results: dict[str, Tensor] = {}
+
+    def record(self) -> None:
+        """results: each layer's output [T, H], and its input unless that is the last output."""
+
+        def inputs(site: str, given: Tensor) -> None:
+            rows = given.flatten(0, -2).to("cpu", copy=True)
+            # A tensor with no rows stands for the last output.
+            is_passed_on = bool(last) and rows.equal(self.results[last[-1]])
+            self._keep(site + sites.INPUT, rows[:0] if is_passed_on else rows)
+
+        def outputs(site: str, given: Tensor) -> None:
+            self._keep(site, given.flatten(0, -2).to("cpu", copy=True))
+            last.append(site)
+
+        last: list[str] = []
+        self._attach(inputs, outputs)
+
+    def compare(self) -> None:
+        """results: `token_errors` of each layer's output as it runs, which is drift."""
+        self._attach(lambda *_: None, partial(self._keep_errors, {}))
+
+    def replay(self) -> None:
+        """Each layer gets the reference's input. results: `token_errors` of its update."""
+
+        def feed(site: str, given: Tensor) -> None:
+            fed[site] = self._like(given, site + sites.INPUT)
+            given.copy_(fed[site].view(given.shape))
+
+        fed: dict[str, Tensor] = {}
+        self._attach(feed, partial(self._keep_errors, fed))
+
+    def _keep_errors(self, fed: dict[str, Tensor], site: str, given: Tensor) -> None:
+        expected, before = self._like(given, site), fed.get(site)
+        is_update = before is not None and before.shape == expected.shape
+        errors = token_errors(given.flatten(0, -2), expected, before if is_update else None)
+        self._keep(site, errors.cpu())
+
+    def _like(self, given: Tensor, name: str) -> Tensor:
+        if self._reference[name].shape != given.flatten(0, -2).shape:
+            raise UnmeasurableError(f"the reference's {name} has another shape")
+        return self._reference[name].to(given.device)
+
+    def _keep(self, name: str, rows: Tensor) -> None:
+        if name in self.results:
+            raise UnmeasurableError("its tower runs more than once for one picture")
+        self.results[name] = rows
+
+    def _attach(
+        self, on_input: Callable[[str, Tensor], None], on_output: Callable[[str, Tensor], None]
+    ) -> None:
+        def first(action: Callable[[str, Tensor], None], site: str, values: list[Any]) -> None:
+            for given in _activations(values)[:1]:
+                action(site, given)
+
+        for site, layer in self._tower.layers.items():
+            # Two engines need not run the same layers.
+            if not self._reference or site in self._reference:
+                self._sweep.before(TAP, layer, partial(first, on_input, site))
+                self._sweep.after(TAP, layer, partial(first, on_output, site))
+
+
+def _activations(values: list[Any]) -> list[Tensor]:
+    return [
+        it for it in values if isinstance(it, Tensor) and it.is_floating_point() and it.ndim > 1
+    ]

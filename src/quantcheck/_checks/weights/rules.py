@@ -1,0 +1,43 @@
+"""Tensors that no probe reaches, such as sinks and a Mamba's decay, judged from the files."""
+
+from quantcheck import _thresholds as thresholds
+from quantcheck._checks.case import Case
+from quantcheck._checks.grouping import extent, group_sites, layer_or_block
+from quantcheck._checks.probes.attribution import Attribution
+from quantcheck._checks.weights.auxiliary import unaligned
+from quantcheck._schema import sites
+from quantcheck._schema.problems import Problem
+
+
+def damaged(case: Case, attribution: Attribution) -> dict[str, float]:
+    """Those that changed, where no smoothing or rotation could have changed them."""
+    if case.basis.kind != "same" or case.measured.basis is None:
+        return {}
+    moved = (it.site for it in case.measured.norms if not it.error < thresholds.SAME_NORM)
+    rebased = set(map(layer_or_block, (*moved, *attribution.rebased))) | unaligned(case)
+    return {
+        name: change
+        for name, change in case.changed.items()
+        if change > thresholds.TENSOR_DRIFT
+        and layer_or_block(case.naming.site(name)) not in rebased
+    }
+
+
+def unreached_defects(case: Case, attribution: Attribution) -> list[Problem]:
+    changes = damaged(case, attribution)
+    names = {case.naming.site(name): name for name in changes}
+
+    def defect(group: list[str]) -> Problem:
+        first = names[group[0]]
+        return Problem(
+            "layer-diverges",
+            f"Its {first.rpartition('.')[2]} differs from the reference's by {changes[first]:.0%}, "
+            f"and nothing makes up for it.{extent(group)}",
+            "Copy that tensor from the reference, or export again.",
+            modules=tuple(dict.fromkeys(names[it].rpartition(".")[0] for it in group)),
+            sites=tuple(dict.fromkeys(map(sites.parent_of, group))),
+            blame="weights",
+            evidence={"fault": "changed", "tensor": first, "error": changes[first]},
+        )
+
+    return list(map(defect, group_sites(case, list(names), lambda _: True)))

@@ -1,0 +1,161 @@
+"""A reference whose weights are here: placed, run, and kept in the cache."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from quantcheck._checkpoint.dtypes import published_dtype
+from quantcheck._checkpoint.files import Checkpoint, read_checkpoint
+from quantcheck._checkpoint.hashes import fingerprint, settings_hashes
+from quantcheck._checkpoint.served import as_served, locate_served
+from quantcheck._checks.crashes import skip_reason
+from quantcheck._checks.planning import batches
+from quantcheck._checks.serving.measure.recorded import Rows, hidden_states
+from quantcheck._commands.background import beside
+from quantcheck._commands.settings import Settings, identity, preset_of, prompts_of
+from quantcheck._engines.discovery import installed_versions
+from quantcheck._errors import (
+    NoReferenceError,
+    QuantcheckError,
+    UnmeasurableError,
+    blaming_the_reference,
+)
+from quantcheck._options.flags import EngineFlags
+from quantcheck._prompts.rows import Prompt
+from quantcheck._prompts.sources import source_name
+from quantcheck._prompts.templates import given_template
+from quantcheck._recording.cache import cached_recording, recordings_folder
+from quantcheck._recording.manifest import Sequence
+from quantcheck._recording.store import Recording
+from quantcheck._runner.engine_runner import EngineRunner
+from quantcheck._runner.job import EngineFailedError, Job, Task, speculating
+from quantcheck._runner.preflight import memory
+from quantcheck._runner.preflight.flags import require_usable
+from quantcheck._runner.preflight.images import with_vision_prompts
+from quantcheck._runner.preflight.placement import place_reference
+from quantcheck._schema.measurements import Crash, Measurements
+from quantcheck._schema.report import Model
+from quantcheck._scratch import scratch_folder
+
+# Raise this when a change to the passes makes earlier recordings hold something else.
+_METHOD = 5
+
+
+class LiveReference:
+    """RecordedReference answers to the same names."""
+
+    def __init__(self, source: str, runner: EngineRunner, settings: Settings[Any]) -> None:
+        chosen, flags = settings.chosen, settings.ref_flags
+        self.preset, self.prompts_source = preset_of(chosen), source_name(chosen.prompts)
+        prompts = prompts_of(chosen, self.preset)
+        with blaming_the_reference():
+            located = locate_served(source, flags)
+            self.checkpoint: Checkpoint = read_checkpoint(located)
+        flags = replace(flags, dtype=flags.dtype or published_dtype(self.checkpoint))
+        require_usable(flags, runner.engine, self.checkpoint, on_cpu=runner.on_cpu)
+        self._place = place = place_reference(
+            self.checkpoint, flags, runner.engine, runner.hardware
+        )
+        self.shortage, self._runner = place.shortage, replace(runner, engine=place.engine)
+        with blaming_the_reference():
+            both, streamed = (flags, settings.flags), place.streamed
+            prompts = with_vision_prompts(
+                prompts, self.preset, self.checkpoint, *both, streamed=streamed
+            )
+        self.prompts = memory.fitted(
+            prompts, self.checkpoint, place.flags, place.engine, runner.hardware, streamed=streamed
+        )
+        # Without the files' hashes.
+        self.named = identity(self.checkpoint, place.flags)
+
+    def served(self, flags: EngineFlags) -> Checkpoint:
+        """Its checkpoint under these flags."""
+        return as_served(self.checkpoint, flags)
+
+    def identify(self) -> Model:
+        """After `recording`, no weight is read for this."""
+        with self._hashing() as files:
+            return self.named.model_copy(
+                update={"files": files(), "streamed": self._place.streamed}
+            )
+
+    @contextmanager
+    def recording(
+        self, next_flags: EngineFlags | None = None, next_context: int | None = None
+    ) -> Iterator[Recording]:
+        """Raises NoReferenceError if the machine is at fault, and QuantcheckError if REF is."""
+        if self.shortage:
+            raise NoReferenceError(self.shortage)
+        runner, job = self._runner, self.job("record", self.prompts)
+        job.identity, job.next_context, job.next_flags = self.named, next_context, next_flags
+        with ExitStack() as stack:
+            root = recordings_folder()
+            if not runner.uses_cache:
+                root = stack.enter_context(scratch_folder()) / "recordings"
+            kind, record = _kind(job, self.checkpoint, runner), partial(self._record, job)
+            with self._hashing() as files:
+                found = stack.enter_context(cached_recording(root, kind, files, record))
+            yield found
+
+    def _hashing(self) -> AbstractContextManager[Callable[[], dict[str, str]]]:
+        work = partial(self._runner.hashes.by_name, self.checkpoint)
+        return beside(work, "reference", shows_progress=self._runner.shows_progress)
+
+    def job(self, task: Task, prompts: list[Prompt]) -> Job:
+        job = self._runner.job(task, self.checkpoint, self._place.flags, self.preset, prompts)
+        return job.model_copy(update={"streamed": self._place.streamed})
+
+    def follow(self, sequences: list[Sequence]) -> dict[int, Rows]:
+        """Its last hidden states on another model's text, by prompt."""
+        with scratch_folder() as folder:
+            job = self.job("follow", []).model_copy(
+                update={"followed": sequences, "recording": folder}
+            )
+            if failed := self._run(job).checks.get("logits"):
+                raise UnmeasurableError(failed.reason)
+            return hidden_states(folder, [[sequences[n] for n in it] for it in batches(sequences)])
+
+    def compiled(self, recording: Recording) -> Measurements | Crash | None:
+        """Its own decoding with compilation on, against its recording. None outside vLLM."""
+        job = self.job("check", self.prompts).model_copy(
+            update={"recording": recording.folder, "check": "compiled", "mode": "compiled"}
+        )
+        try:
+            return self._runner.run("reference, compiled", job) if job.engine == "vllm" else None
+        except EngineFailedError as failure:
+            return failure.crash
+
+    def _record(self, job: Job, folder: Path) -> None:
+        if job.flags.speculation and job.engine == "vllm":
+            job.recorded = {"speculation": self._run(speculating(job)).speculation}
+        self._run(job.model_copy(update={"recording": folder}))
+
+    def _run(self, job: Job) -> Measurements:
+        try:
+            return self._runner.run("reference", job)
+        except EngineFailedError as failure:
+            if (crash := failure.crash).kind != "crash":
+                raise NoReferenceError(skip_reason(crash, "The reference")) from None
+            raise QuantcheckError(
+                f"The reference {job.source} crashed while {crash.stage}: {crash.error} "
+                f"The log is {crash.log}"
+            ) from None
+
+
+def _kind(job: Job, reference: Checkpoint, runner: EngineRunner) -> dict[str, Any]:
+    return {
+        "method": _METHOD,
+        "weights": fingerprint(reference),
+        "flags": job.flags.cache_key,
+        "chat_template": given_template(job.flags),
+        "flagged_files": [settings_hashes(Path(folder)) for _, folder in job.flags.folders],
+        "preset": job.preset.model_dump(),
+        "prompts": [prompt.model_dump(exclude={"origin"}) for prompt in job.prompts],
+        "engine": job.engine,
+        "streamed": job.streamed,
+        "versions": installed_versions(job.engine),
+        "hardware": runner.hardware.name,
+    }

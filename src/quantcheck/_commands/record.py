@@ -1,0 +1,87 @@
+"""record: the reference's side of a comparison, in a folder that then stands in for it."""
+
+import os
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from quantcheck._checkpoint.files import Checkpoint
+from quantcheck._checkpoint.locate import is_recording
+from quantcheck._checkpoint.naming import Naming
+from quantcheck._checkpoint.served import as_served, copy_flagged_files
+from quantcheck._checkpoint.weightless import SKETCHES, write_weightless
+from quantcheck._checks.coverage.rules import outside
+from quantcheck._commands.live_reference import LiveReference
+from quantcheck._commands.references import recorded
+from quantcheck._commands.settings import asking, noting, resolve_options
+from quantcheck._errors import NoReferenceError, blaming_the_reference
+from quantcheck._lint.drift.sketches import write_sketches
+from quantcheck._options.declared import RecordOptions, outputs_of
+from quantcheck._options.option import takes
+from quantcheck._outputs import out_folder
+from quantcheck._recording.export import export, require_replaceable
+from quantcheck._recording.manifest import Manifest
+from quantcheck._report.report import Report
+from quantcheck._report.text import size
+from quantcheck._runner.engine_runner import set_up
+from quantcheck._schema.problems import Problem
+
+
+@takes(RecordOptions)
+def record(given: RecordOptions) -> Report:
+    """Run the reference once, and store its side in the folder `out`.
+
+    That folder then stands in for the reference in `compare` and `lint`, on any machine. The
+    keywords are as for `compare`, and here every engine flag is for the reference.
+    """
+    source, name = os.fspath(given.reference), os.fspath(given.out)
+    folder = out_folder(name, outputs_of(given))
+    require_replaceable(folder, is_marked=is_recording(folder))
+    settings = resolve_options(given, [source])
+    chosen = settings.chosen
+    runner = set_up(
+        chosen.engine, progress=chosen.progress, no_cache=chosen.no_cache, flags=settings.ref_flags
+    )
+    ref = LiveReference(source, runner, settings)
+    evidence = settings.opening(["record", source, "--out", name], name, runner.engine)
+    evidence = asking(evidence, ref.prompts_source, ref.prompts, ref.preset)
+    evidence = noting(evidence, reference=ref.named)
+    try:
+        with ref.recording() as recording:
+            evidence = recorded(evidence, ref, recording)
+            named = {"reference": evidence.run.reference, "prompts_source": ref.prompts_source}
+            manifest = recording.manifest.model_copy(update=named)
+            served = as_served(ref.checkpoint, settings.ref_flags)
+            stored = export(
+                recording.folder, manifest, folder, partial(_stand_in, served, manifest)
+            )
+    except NoReferenceError as error:
+        return settings.report(replace(evidence, halted=str(error)))
+    info = manifest.engine.model_dump(include={"version", "device", "dtype", "kernels"})
+    evidence = noting(evidence, engine=manifest.engine.name, **info)
+    notice = _stored_notice(name, manifest, stored)
+    return settings.report(replace(evidence, manifest=manifest, problems=(notice,)))
+
+
+def _stand_in(checkpoint: Checkpoint, manifest: Manifest, folder: Path) -> None:
+    write_weightless(checkpoint, folder)
+    copy_flagged_files(checkpoint, folder)
+    probed = [it.site for it in manifest.projections] + [
+        f"{it.site}.experts" for it in manifest.mixtures
+    ]
+    with blaming_the_reference():
+        write_sketches(
+            checkpoint, outside(checkpoint.tensors, Naming(checkpoint), probed), folder / SKETCHES
+        )
+
+
+def _stored_notice(name: str, manifest: Manifest, stored: int) -> Problem:
+    sequences = [*manifest.sequences, *manifest.picture_sequences]
+    tokens = sum(len(it.token_ids) - it.first_scored for it in sequences)
+    message = (
+        f"{name} holds {tokens:,} scored tokens in {size(stored)}. Give it to `compare` or `lint` "
+        "in place of the reference."
+    )
+    return Problem(
+        "recorded", message, "", severity="info", evidence={"tokens": tokens, "bytes": stored}
+    )

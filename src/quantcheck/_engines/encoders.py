@@ -1,0 +1,86 @@
+"""The encoder for a model: vLLM's own renderer, or the model's Jinja template without it."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import redirect_stdout
+from datetime import datetime
+from functools import cached_property
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from quantcheck._errors import UnmeasurableError, explained
+from quantcheck._options.flags import EngineFlags
+from quantcheck._prompts.encode import load_tokenizer
+from quantcheck._prompts.encoder import TEMPLATE_DATE, Encoder
+from quantcheck._prompts.jinja_encoder import JinjaEncoder
+from quantcheck._prompts.rows import Prompt
+from quantcheck._prompts.templates import mistral_files, tokenizer_folder
+
+
+def load_encoder(tokenizer: Any, folder: Path, flags: EngineFlags, *, in_vllm: bool) -> Encoder:
+    """Unless the run is `in_vllm`, vLLM is imported only for chats that it alone can render."""
+    jinja = JinjaEncoder(tokenizer, folder, flags)
+    if not (in_vllm or jinja.vllm_renderer) or not find_spec("vllm"):
+        return jinja
+    # Without Mistral's own weights beside it, vLLM must be told to use Mistral's tokenizer.
+    mode = "mistral" if jinja.vllm_renderer == "mistral_common" else "auto"
+    try:
+        return _from_vllm(tokenizer, folder, flags, flags.extra_value("--tokenizer-mode") or mode)
+    except UnmeasurableError as error:
+        # If it is the config that vLLM refuses, the engine is about to say so.
+        jinja.why_not_vllm = str(error)
+        return jinja
+
+
+def _from_vllm(tokenizer: Any, folder: Path, flags: EngineFlags, mode: str) -> Encoder:
+    # vLLM logs to the standard output, where a report may be due.
+    with redirect_stdout(sys.stderr), explained("its renderer does not start", UnmeasurableError):
+        from quantcheck._engines.vllm.renderer import VllmEncoder
+
+        return VllmEncoder(tokenizer, folder, flags, mode)
+
+
+class Renderings:
+    """Each way in which a healthy deployment may encode prompts with one model's files.
+
+    Nothing is loaded until it is needed. Raises UnmeasurableError as an Encoder does.
+    """
+
+    def __init__(self, folder: Path, flags: EngineFlags, *, in_vllm: bool = False) -> None:
+        self._folder, self._flags, self._in_vllm = folder, flags, in_vllm
+
+    @property
+    def is_base_model(self) -> bool:
+        return self._default.is_base_model
+
+    def of(
+        self, prompt: Prompt, dates: tuple[datetime, ...] = (TEMPLATE_DATE,)
+    ) -> Iterator[list[int] | None]:
+        """The token ids in each way and on each date, or None where the chat is refused."""
+        for encoder in self._encoders():
+            for date in dates:
+                yield encoder.encode_if_taken(prompt, date)
+
+    def _encoders(self) -> Iterator[Encoder]:
+        yield self._default
+        yield from self._others
+
+    @cached_property
+    def _default(self) -> Encoder:
+        home = tokenizer_folder(self._folder, self._flags)
+        with explained("the reference's tokenizer can't be loaded", UnmeasurableError):
+            tokenizer = load_tokenizer(str(home), trust_remote_code=self._flags.trusts_code)
+        return load_encoder(tokenizer, self._folder, self._flags, in_vllm=self._in_vllm)
+
+    @cached_property
+    def _others(self) -> list[Encoder]:
+        """Mistral's models are served with Mistral's tokenizer, or with their Jinja template."""
+        if not mistral_files(self._folder) or self._flags.extra_value("--tokenizer-mode"):
+            return []
+        tokenizer = self._default.tokenizer
+        encoders = []
+        for mode in ("mistral", "hf") if tokenizer.chat_template else ():
+            flags = self._flags.followed_by(["--tokenizer-mode", mode])
+            encoders.append(load_encoder(tokenizer, self._folder, flags, in_vllm=self._in_vllm))
+        return encoders

@@ -1,0 +1,207 @@
+"""Requests to a server: each bounded in time and size, and tried again while the server is busy."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import anyio
+import httpx
+
+from quantcheck._engines.openai.keys import is_loopback, key_advice, key_for, without_key
+from quantcheck._errors import QuantcheckError, UnmeasurableError
+from quantcheck._files import MB, parse_json
+
+_CONNECT_SECONDS = 10
+# 498 is Groq's "at capacity". Every status above 501 is a gateway's, or says the same.
+_BUSY = (408, 409, 425, 429, 498)
+_SAYS_BUSY = re.compile(r"overloaded|rate.?limit|too many requests|at capacity", re.IGNORECASE)
+# How servers say that a logprob can't go into JSON.
+_OUT_OF_RANGE = "out of range float"
+_NOT_FINITE = re.compile(r"\b(nan|inf|infinity)\b", re.IGNORECASE)
+# Seconds before each new try, unless the server says how long.
+_WAITS, _LONGEST_WAIT = (0.25, 0.5, 1, 2, 4, 8), 60
+_LARGEST_REPLY = 32 * MB
+_LONGEST_QUOTE = 300
+
+
+class ServerFailedError(Exception):
+    """The server took a request, and itself failed on it."""
+
+
+class NotFiniteError(ServerFailedError):
+    """The server could not put its logprobs into JSON."""
+
+
+class RefusedError(QuantcheckError):
+    """The server found the request wrong, or has no such route."""
+
+    def __init__(self, message: str, status: int = 200, body: str = "") -> None:
+        super().__init__(message)
+        # The body is unmasked, to be read and never shown.
+        self.status, self.body = status, body
+
+
+class UnreachableError(QuantcheckError):
+    """Nothing listens at the server's address."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Response:
+    # None if the connection was dropped.
+    status: int | None
+    text: str
+    retry_after: str = ""
+    content: Any = None
+
+    @property
+    def is_passing(self) -> bool:
+        """Whether it speaks of load or of the network, and so says nothing about the model."""
+        if self.status == 500:
+            # An inference server writes no HTML, so such a page is a gateway's.
+            return self.text.lstrip().startswith("<") or bool(_SAYS_BUSY.search(self.text))
+        return self.status is None or self.status in _BUSY or self.status > 501
+
+
+class Connection:
+    def __init__(self, url: str, timeout: float) -> None:
+        # Before parsing: a password that holds a slash would be read as a port and a path.
+        if "@" in url or "?" in url:
+            raise QuantcheckError(
+                "Give the server's URL without a password or a query, and set QUANTCHECK_API_KEY."
+            )
+        try:
+            parsed = httpx.URL(url.strip())
+            self._host = parsed.host
+        except (httpx.InvalidURL, UnicodeError):
+            raise QuantcheckError("The server's URL is not valid.") from None
+        path = parsed.path.rstrip("/").removesuffix("/completions").removesuffix("/chat")
+        self.url = str(parsed.copy_with(path=path or "/v1", fragment=None))
+        self.key, self.sent, self.has_answered = key_for(self._host), 0, False
+        # A proxy has another loopback, and can read a key that is not inside TLS.
+        is_exposed = bool(self.key) and parsed.scheme != "https"
+        self._uses_proxy = not (is_loopback(self._host) or is_exposed)
+        self._timeout, self._trust = timeout, httpx.create_ssl_context()
+        self._is_admitted = False
+
+    async def request(
+        self, path: str, body: dict[str, Any] | None = None, at_root: bool = False
+    ) -> Any:
+        """The reply's JSON. Raises UnmeasurableError if the server stays busy or silent."""
+        url = (self.url.removesuffix("/v1") if at_root else self.url) + path
+        try:
+            with anyio.fail_after(self._timeout):
+                # What lies outside the API may be no route of a gateway's, however long it waits.
+                response = await (self._exchange if at_root else self._with_retries)(url, body)
+        except TimeoutError:
+            raise UnmeasurableError(
+                f"{self.url} gave no answer in {self._timeout:g} seconds"
+            ) from None
+        status, said = response.status, self.shown(response.text)[:_LONGEST_QUOTE]
+        said = f"HTTP {status}: {said}" if status else f"the connection was dropped: {said}"
+        if status is None or response.is_passing:
+            raise UnmeasurableError(
+                f"{self.url} is not ready after {len(_WAITS) + 1} tries ({said})"
+            )
+        # A gateway may keep some routes and fields from a key that it has taken.
+        if (status == 401 or (status == 403 and not self._is_admitted)) and not at_root:
+            raise QuantcheckError(f"{self.url} {key_advice(self._host)}")
+        if status >= 400 and body and _says_not_finite(response.text, body):
+            raise NotFiniteError(said)
+        if status == 500:
+            # A request with no body runs no model.
+            raise ServerFailedError(said) if body else UnmeasurableError(f"{url} answered {said}")
+        if status >= 400:
+            raise RefusedError(f"{url} answered {said}", status, response.text)
+        if status >= 300:
+            raise RefusedError(f"{url} redirects elsewhere. Give the server's own URL.", status)
+        if response.content is None:
+            raise RefusedError(f"{url} did not answer with JSON.")
+        self._is_admitted |= body is not None
+        return response.content
+
+    def shown(self, text: str) -> str:
+        """A server's words as they may be printed."""
+        return without_key(without_surrogates(text), self.key)
+
+    async def _with_retries(self, url: str, body: dict[str, Any] | None) -> _Response:
+        response = await self._exchange(url, body)
+        for wait in _WAITS:
+            if not response.is_passing:
+                break
+            asked = response.retry_after
+            is_seconds = asked.isascii() and asked.isdigit()
+            await anyio.sleep(min(float(asked) if is_seconds else wait, _LONGEST_WAIT))
+            try:
+                response = await self._exchange(url, body)
+            except UnreachableError:
+                if response.status is None and self.has_answered:
+                    raise ServerFailedError("it died while it held a request") from None
+                raise
+        return response
+
+    async def _exchange(self, url: str, body: dict[str, Any] | None) -> _Response:
+        """No redirect is followed, so the key goes to this host alone."""
+        self.sent += 1
+        client = httpx.AsyncClient(
+            verify=self._trust,
+            timeout=httpx.Timeout(None, connect=_CONNECT_SECONDS),
+            headers={"Authorization": f"Bearer {self.key}"} if self.key else {},
+            trust_env=self._uses_proxy,
+        )
+        data = bytearray()
+        try:
+            async with client, client.stream("POST" if body else "GET", url, json=body) as reply:
+                async for chunk in reply.aiter_bytes():
+                    data += chunk
+                    if len(data) > _LARGEST_REPLY:
+                        raise UnmeasurableError(f"a reply is over {_LARGEST_REPLY // MB} MB")
+        except (
+            httpx.ConnectError,
+            httpx.ConnectTimeout,
+            httpx.ProxyError,
+            httpx.UnsupportedProtocol,
+        ) as error:
+            raise UnreachableError(f"Can't reach {self.url}: {self.shown(str(error))}.") from None
+        except httpx.HTTPError as error:
+            return _Response(None, str(error))
+        self.has_answered = True
+        text, content = data.decode(errors="replace"), None
+        with suppress(ValueError):
+            content = parse_json(text)
+        status = _status_within(content) if reply.is_success else None
+        retry_after = reply.headers.get("retry-after", "")
+        return _Response(status or reply.status_code, text, retry_after, content)
+
+
+@contextmanager
+def unless_it_died(failure: Exception) -> Iterator[None]:
+    """Around another try. If the server is gone after its own failure, that failure stands."""
+    try:
+        yield
+    except (UnreachableError, UnmeasurableError):
+        if isinstance(failure, ServerFailedError):
+            raise failure from None
+        raise
+
+
+def without_surrogates(text: str) -> str:
+    """JSON can carry lone surrogates, which no file can hold."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def _status_within(content: Any) -> int | None:
+    """The status of an error that a gateway sent as the body of a success."""
+    if not (isinstance(content, dict) and content.get("error")) or content.get("choices"):
+        return None
+    code = content["error"].get("code") if isinstance(content["error"], dict) else None
+    return int(str(code)) if re.fullmatch(r"[45][0-9][0-9]", str(code)) else 500
+
+
+def _says_not_finite(error: str, body: dict[str, Any]) -> bool:
+    """An error may quote the request, so a word that the request holds says nothing."""
+    if _OUT_OF_RANGE in error.lower():
+        return True
+    return bool(_NOT_FINITE.search(error)) and not _NOT_FINITE.search(json.dumps(body))

@@ -1,0 +1,98 @@
+"""What a server offers, found by asking it. A fault is left for the questions that follow."""
+
+import math
+import re
+from typing import Any
+
+from quantcheck._engines.openai.client import CHAT, PLAIN, Route, Server, cold
+from quantcheck._engines.openai.http import RefusedError, ServerFailedError, without_surrogates
+from quantcheck._engines.openai.logprobs import well_formed
+from quantcheck._engines.openai.replies import Reply
+from quantcheck._errors import QuantcheckError
+from quantcheck._prompts.images import encoded
+from quantcheck._prompts.messages import image_part
+from quantcheck._schema.report import Scoring
+
+# vLLM's default limit, and that of OpenAI's older route. With fewer, KL can't be estimated.
+_TOP_TOKENS = (20, 5)
+_QUESTION = "Count to ten."
+# Enough to show what its logprobs are like, though it may be sure of a token or two.
+_PROBE_TOKENS = 4
+# Some servers refuse an image, or a chat with a base model, with a status of 500.
+_UNSUPPORTED = re.compile(r"(not |un)support|chat.template", re.IGNORECASE)
+
+
+def introduce(server: Server, model: str | None) -> None:
+    """Settle which model is asked and by which routes, unless the server is down."""
+    listed = server.one(server.get, "/models") if model is None else server.glance("/models")
+    if server.is_down:
+        return
+    cards = well_formed(_field(listed, "data"), list[dict[str, Any]]) or []
+    card = next((card for card in cards if model in (None, card.get("id"))), {})
+    if not isinstance(name := model or card.get("id"), str):
+        raise QuantcheckError(f"{server.url} lists no model. Name one with --model.")
+    server.model = without_surrogates(name)
+    server.context = well_formed(card.get("max_model_len"), int)
+    version = _field(server.glance("/version", at_root=True), "version")
+    for path in (CHAT, PLAIN):
+        route, reply = _route(server, path)
+        if isinstance(reply, Reply):
+            server.routes[path], version = route, version or reply.fingerprint
+        elif path == CHAT and _is_fault(reply):
+            # It is there, and broken. The other route must not stand in for it.
+            server.routes[path] = route
+    said = {"version": version, "root": card.get("root")}
+    server.note(**{key: server.shown(v)[:500] for key, v in said.items() if isinstance(v, str)})
+
+
+def best_scoring(server: Server, token_ids: list[int]) -> Scoring | None:
+    """How it will give its logprobs for a text. `token_ids` are a few that it should take."""
+    if server.top(PLAIN):
+        for method in ("prompt_logprobs", "echo"):
+            steps = server.trial(server.score, token_ids, method)
+            if isinstance(steps, list) and steps:
+                return method
+    return "generated" if server.top(server.chat_path) else None
+
+
+def max_images(server: Server) -> float:
+    """In one prompt."""
+    from quantcheck._prompts.builtin_images import shapes
+
+    def failure(count: int) -> Exception | None:
+        content = [*[image_part(encoded(shapes()))] * count, {"type": "text", "text": "Hello."}]
+        found = server.trial(server.post, CHAT, {"messages": _asking(content)}, Route())
+        return found if isinstance(found, Exception) else None
+
+    if (error := failure(1)) is None:
+        return 1 if isinstance(failure(2), RefusedError) else math.inf
+    if not _is_fault(error):
+        return 0
+    # It failed on the picture, unless it fails without one too.
+    return 0 if failure(0) else 1
+
+
+def _route(server: Server, path: str) -> tuple[Route, Reply | Exception | None]:
+    """What a route gives, and its reply to a first request or the error."""
+    asked = {"messages": _asking(_QUESTION)} if path == CHAT else {"prompt": _QUESTION}
+    optional = {"max_tokens": _PROBE_TOKENS} | cold()
+    for top in (*_TOP_TOKENS, 0):
+        reply = server.trial(server.post, path, asked, Route(top), optional, True)
+        if isinstance(reply, Reply):
+            steps = reply.steps
+            is_given = any(step.listed >= _TOP_TOKENS[-1] and len(step.top) > 1 for step in steps)
+            gives_logits = any(step.is_from_logits for step in steps)
+            return Route(top if is_given else 0, gives_logits), reply
+    return Route(), reply
+
+
+def _is_fault(error: Exception | None) -> bool:
+    return isinstance(error, ServerFailedError) and not _UNSUPPORTED.search(str(error))
+
+
+def _asking(content: Any) -> list[dict[str, Any]]:
+    return [{"role": "user", "content": content}]
+
+
+def _field(reply: Any, key: str) -> Any:
+    return reply.get(key) if isinstance(reply, dict) else None

@@ -1,0 +1,166 @@
+"""A transformers model, as the instruments see it."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from transformers.pytorch_utils import Conv1D
+
+from quantcheck._checkpoint.fusion import ROUTERS
+from quantcheck._engines import upcasting as widening
+from quantcheck._errors import UnmeasurableError
+from quantcheck._hooks.adapter import Linear, LogitsFilter, Rows
+from quantcheck._hooks.hooked_pass import wrapping
+
+
+class TransformersAdapter:
+    is_first = is_last = is_tp_rank0 = True
+    ranks = 1
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self.stepper: nn.Module = model.get_decoder()
+        self.text_model = self.stepper
+        self.whole_model: nn.Module = model
+        self.config = model.config.get_text_config()
+        self.device: torch.device = model.device
+        self.dtype: torch.dtype = model.get_input_embeddings().weight.dtype
+        # The engine says which requests a step carries, and at which positions.
+        self.requests: list[int] = []
+        self.positions = torch.empty(0, 0, dtype=torch.long)
+        self.logits_filter: LogitsFilter | None = None
+
+    def linear(self, name: str, module: Any) -> Linear | None:
+        if name in ROUTERS and getattr(module, "weight", torch.empty(0)).ndim == 2:
+            experts, inputs = module.weight.shape
+            return Linear(inputs, (name,), (experts,), partial(self._logits, module), lambda x: x)
+        if isinstance(module, Conv1D):
+            inputs, outputs = module.nx, module.nf
+        elif isinstance(getattr(module, "in_features", None), int):
+            inputs, outputs = module.in_features, module.out_features
+        else:
+            return None
+        return Linear(
+            inputs, (name,), (outputs,), lambda rows: [module(rows[None])[0]], lambda x: x
+        )
+
+    def substitute(
+        self, module: nn.Module, weights: list[Tensor], biases: list[Tensor]
+    ) -> AbstractContextManager[Any]:
+        weight = torch.cat(weights).to(self.device)
+        bias = torch.cat(biases).to(self.device) if biases else None
+        return wrapping(module, "forward", lambda _, x: nn.functional.linear(x, weight, bias))
+
+    def substitute_experts(
+        self, mixture: nn.Module, experts: list[dict[str, Tensor]]
+    ) -> AbstractContextManager[Any]:
+        raise UnmeasurableError("experts can be restored only in vLLM")
+
+    def as_rows(self, given: Any) -> Any:
+        return given
+
+    def rows(self, kwargs: Mapping[str, Any]) -> Rows:
+        owners = torch.tensor(self.requests).repeat_interleave(self.positions.shape[1])
+        return Rows(owners, self.positions.flatten(), len(owners))
+
+    def hidden(self, output: Any) -> Tensor:
+        hidden: Tensor = output[0]
+        return hidden.flatten(0, 1)
+
+    def added_over_ranks(self, values: Tensor) -> Tensor:
+        return values
+
+    def at_logits(
+        self, router: nn.Module, action: Callable[[Tensor], None]
+    ) -> AbstractContextManager[Any]:
+        def forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            with _AtProducts(action):
+                return original(*args, **kwargs)
+
+        return wrapping(router, "forward", forward)
+
+    def at_choices(
+        self, experts: nn.Module, action: Callable[[Tensor], None]
+    ) -> AbstractContextManager[Any]:
+        def hook(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            for value in (*args, *kwargs.values()):
+                if isinstance(value, Tensor) and not value.is_floating_point():
+                    return action(value)
+            return None
+
+        return experts.register_forward_pre_hook(hook, with_kwargs=True)
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        rows: Tensor = self._model.get_input_embeddings()(token_ids)
+        return rows
+
+    def head(self, hidden: Tensor, *, with_bias: bool = True) -> Tensor:
+        head = self._model.get_output_embeddings()
+        bias = getattr(head, "bias", None)
+        try:
+            head.bias = bias if with_bias else None
+            logits: Tensor = head(hidden)
+        finally:
+            head.bias = bias
+        return logits.to(self.device)
+
+    def head_finish(self) -> tuple[float | None, float]:
+        scale = getattr(self.config, "logit_scale", None) or 1.0
+        divisor = getattr(self.config, "logits_scaling", None) or 1.0
+        return getattr(self.config, "final_logit_softcapping", None), scale / divisor
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits, (cap, scale) = self.head(hidden), self.head_finish()
+        return (logits if cap is None else torch.tanh(logits / cap) * cap) * scale
+
+    def filtering_logits(self, logits_filter: LogitsFilter) -> AbstractContextManager[Any]:
+        return patch.object(self, "logits_filter", logits_filter)
+
+    def outside_step(self, tokens: int) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def as_step_input(self, rows: Tensor) -> Tensor:
+        return rows[None]
+
+    def native_kernels(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def kernels(self) -> tuple[list[str], list[str]]:
+        widened = self.device.type == "cpu" and widening.widens(self.dtype)
+        return ["transformers", *([widening.NAME] if widened else [])], []
+
+    def _logits(self, router: nn.Module, rows: Tensor) -> list[Tensor]:
+        def stop(logits: Tensor) -> None:
+            raise _ProductReachedError(logits)
+
+        # What else it takes is for choosing, which it does not get to.
+        others = list(inspect.signature(type(router).forward).parameters)[2:]
+        try:
+            with self.at_logits(router, stop):
+                # A quantized one may have a kernel of its own, and so come back.
+                return [router(rows, **dict.fromkeys(others))]
+        except _ProductReachedError as reached:
+            return [reached.args[0]]
+
+
+class _ProductReachedError(Exception):
+    pass
+
+
+class _AtProducts(TorchFunctionMode):
+    """A router here is a bare weight, and chooses before it returns."""
+
+    def __init__(self, action: Callable[[Tensor], None]) -> None:
+        self._action = action
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func is nn.functional.linear:
+            self._action(result)
+        return result

@@ -1,0 +1,162 @@
+"""Runs requests on a transformers model, in this process."""
+
+import itertools
+import math
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from quantcheck._checkpoint.dtypes import serving_dtype
+from quantcheck._engines.interface import (
+    TOP_LOG_PROBABILITIES,
+    Completion,
+    Launch,
+    Request,
+)
+from quantcheck._engines.loaded import device_name, plain_settings
+from quantcheck._engines.transformers.adapter import TransformersAdapter
+from quantcheck._engines.upcasting import upcast_slow_matmuls
+from quantcheck._errors import UnmeasurableError, why_unmeasured
+from quantcheck._hooks.worker import Instrument
+from quantcheck._options.presets import SAMPLING_TEMPERATURE
+from quantcheck._prompts.processor import ProcessedPrompt
+from quantcheck._schema.measurements import EngineInfo
+
+_MOST_SEQUENCES = 16
+
+
+class TransformersEngine:
+    def __init__(self, launch: Launch, stop_token: int | None) -> None:
+        if not torch.cuda.is_available():
+            upcast_slow_matmuls()
+        self._model = self._load(launch)
+        self._host = TransformersAdapter(self._model)
+        self._instrument = Instrument(self._host)
+        # vLLM stops on the tokenizer's end token and on the generation config's.
+        listed = self._model.generation_config.eos_token_id
+        self._stop_tokens = {stop_token, *(listed if isinstance(listed, list) else [listed])}
+
+    def info(self) -> EngineInfo:
+        return EngineInfo(
+            name="transformers",
+            version=transformers.__version__,
+            device=device_name(self._host.device.type),
+            dtype=str(self._host.dtype).removeprefix("torch."),
+            implementation=type(self._model).__name__,
+            settings=plain_settings(self._host.config),
+        )
+
+    def run(self, requests: list[Request], on_step: Callable[[float], None]) -> list[Completion]:
+        completions = [Completion() for _ in requests]
+        batches = _batches(requests)
+        with torch.inference_mode():
+            for number, batch in enumerate(batches):
+                for share in self._complete(batch, requests, completions):
+                    on_step((number + share) / len(batches))
+        return completions
+
+    def call(self, call: Callable[..., Any], arguments: dict[str, Any]) -> list[Any]:
+        try:
+            return [self._instrument.handle(call, arguments)]
+        except Exception as error:
+            traceback.print_exc()
+            raise UnmeasurableError(why_unmeasured(error)) from error
+
+    def _load(self, launch: Launch) -> Any:
+        folder, trust = launch.checkpoint.folder, launch.flags.trusts_code
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust)
+        # Like vLLM, this runs only the part of an omni model that writes text.
+        config = getattr(config, "thinker_config", config)
+        loader: Any = transformers.AutoModelForCausalLM
+        if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+            loader = transformers.AutoModelForImageTextToText
+        model = loader.from_pretrained(
+            folder,
+            config=config,
+            dtype=getattr(torch, serving_dtype(launch.checkpoint, launch.flags.dtype)),
+            use_safetensors=True,
+            trust_remote_code=trust,
+            **self._placement(loader, config, launch),
+        )
+        return model.eval()
+
+    def _placement(self, loader: Any, config: Any, launch: Launch) -> dict[str, Any]:
+        return {"device_map": "auto" if torch.cuda.is_available() else None}
+
+    def _complete(
+        self, batch: list[int], requests: list[Request], completions: list[Completion]
+    ) -> Iterator[float]:
+        """Yields the share done after each step. Prompts are padded on the left."""
+        host, steps = self._host, max(requests[index].max_tokens for index in batch)
+        prompts, seen = [requests[index].token_ids for index in batch], {}
+        if images := requests[batch[0]].images:
+            prompts = [images.filled_ids + prompts[0][len(images.token_ids) :]]
+            completions[batch[0]].filled_ids, seen = prompts[0], self._seen(images, prompts[0])
+        longest = max(map(len, prompts))
+        ids = torch.tensor([[0] * (longest - len(prompt)) + prompt for prompt in prompts])
+        mask = torch.tensor(
+            [[0] * (longest - len(prompt)) + [1] * len(prompt) for prompt in prompts]
+        )
+        sources = {
+            index: torch.Generator().manual_seed(requests[index].seed or 0) for index in batch
+        }
+        cache = None
+        for step in range(steps):
+            host.requests = batch
+            host.positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+            # Around a picture, a model counts positions in its own way.
+            counted = {"attention_mask": mask, "position_ids": host.positions}
+            given = {"input_ids": ids} | (counted if not images else {} if step else seen)
+            output = self._model(
+                **{name: it.to(host.device) for name, it in given.items()},
+                past_key_values=cache,
+                use_cache=steps > 1,
+                logits_to_keep=1,
+            )
+            cache, logits = output.get("past_key_values"), output.logits[:, -1]
+            if host.logits_filter:
+                logits = host.logits_filter(logits, batch)
+            for index, row in zip(batch, logits.float().cpu().log_softmax(-1), strict=True):
+                self._extend(completions[index], requests[index], row, sources[index])
+            yield (step + 1) / steps
+            if all(completions[index].stopped for index in batch):
+                return
+            ids = torch.tensor([completions[index].token_ids[-1:] for index in batch])
+            mask = torch.cat([mask, torch.ones_like(ids)], dim=1)
+
+    def _seen(self, images: ProcessedPrompt, token_ids: list[int]) -> dict[str, Tensor]:
+        """The pixels, and what the processor says of each token. An answer's tokens are text."""
+        inputs = images.processor.inputs(images.text, images.images).to(self._host.dtype)
+        added = (0, len(token_ids) - len(images.filled_ids))
+        return {
+            name: torch.nn.functional.pad(it, added) if name.endswith("token_type_ids") else it
+            for name, it in inputs.items()
+            if name not in ("input_ids", "attention_mask")
+        }
+
+    def _extend(
+        self, completion: Completion, request: Request, row: Tensor, source: torch.Generator
+    ) -> None:
+        if completion.stopped or len(completion.token_ids) == request.max_tokens:
+            return
+        token = int(row.argmax())
+        if request.seed is not None and math.isfinite(row[token]):
+            chances = (row / SAMPLING_TEMPERATURE).softmax(0)
+            token = int(torch.multinomial(chances, 1, generator=source))
+        if not completion.token_ids:
+            values, tokens = row.topk(TOP_LOG_PROBABILITIES)
+            completion.first_choices = dict(zip(tokens.tolist(), values.tolist(), strict=True))
+        completion.token_ids.append(token)
+        completion.log_probabilities.append(float(row[token]))
+        completion.stopped = token in self._stop_tokens and not request.ignore_stop
+
+
+def _batches(requests: list[Request]) -> list[list[int]]:
+    """Scored sequences go alone, since the instruments must see no padding. So do pictures."""
+    indices = iter(range(len(requests)))
+    size = 1 if all(it.max_tokens == 1 or it.images for it in requests) else _MOST_SEQUENCES
+    return list(iter(lambda: list(itertools.islice(indices, size)), []))

@@ -1,0 +1,258 @@
+"""A vLLM worker, as the instruments see it."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import cached_property, partial
+from itertools import accumulate, pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from vllm.distributed import get_pp_group, get_tp_group
+from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers.linear import ColumnParallelLinear, LinearBase, RowParallelLinear
+from vllm.model_executor.layers.logits_processor import LogitsProcessor
+
+from quantcheck._engines import upcasting as widening
+from quantcheck._engines.vllm import emulated_kernels as stand_ins
+from quantcheck._engines.vllm import substitution
+from quantcheck._errors import UnmeasurableError
+from quantcheck._hooks.adapter import Linear, LogitsFilter, Rows
+from quantcheck._hooks.hooked_pass import wrapping
+
+
+class VllmAdapter:
+    def __init__(self, runner: Any, emulated_cache: str | None) -> None:
+        self._runner, self._emulated_cache = runner, emulated_cache
+        self._model: Any = runner.get_model()
+        self._group = get_tp_group()
+        self.stepper: nn.Module = self._model
+        self.whole_model = self.stepper
+        self.text_model: nn.Module = getattr(
+            self._model, "get_language_model", lambda: self._model
+        )()
+        self.config = runner.model_config.hf_text_config
+        self.device: torch.device = runner.device
+        self.dtype: torch.dtype = runner.model_config.dtype
+        self.is_first: bool = get_pp_group().is_first_rank
+        self.is_last: bool = get_pp_group().is_last_rank
+        self.is_tp_rank0: bool = self._group.rank_in_group == 0
+        self.ranks: int = self._group.world_size
+        self._fused: dict[str, list[str]] = {}
+        for module in self._model.modules():
+            self._fused |= getattr(module, "packed_modules_mapping", None) or {}
+        # The V1 runner keeps the current batch. V2 builds one each step and hands it on.
+        self._batch: Any = None
+        self._watching = ExitStack()
+        if hasattr(runner, "prepare_inputs"):
+            self._watching.enter_context(wrapping(runner, "prepare_inputs", self._note_batch))
+
+    def linear(self, name: str, module: nn.Module) -> Linear | None:
+        if not isinstance(module, LinearBase):
+            return None
+        layer: Any = module
+        widths = tuple(getattr(layer, "output_partition_sizes", [layer.output_size]))
+        parts = tuple(self._fused.get(name, [name]))
+        # A tensor may hold several of vLLM's shards, a letter for each: `in_proj_qkv`, `in_proj_z`.
+        counts = [len(part.rpartition("_")[2]) for part in parts]
+        if len(parts) in (1, len(widths)) or sum(counts) != len(widths):
+            counts = [1] * len(widths)
+        if len(parts) != len(counts):
+            # Fused in the checkpoint too.
+            parts = tuple(f"{name}[{i}]" for i in range(len(widths))) if widths[1:] else (name,)
+        spans = [slice(*it) for it in pairwise(accumulate(counts, initial=0))]
+
+        def apply(rows: Tensor) -> list[Tensor]:
+            shards = self._apply(layer, widths, rows)
+            return [torch.cat(shards[span], dim=-1) for span in spans]
+
+        local_widths = tuple(sum(widths[span]) for span in spans)
+        return Linear(
+            layer.input_size, parts, local_widths, apply, partial(self._whole_input, layer)
+        )
+
+    def substitute(
+        self, module: nn.Module, weights: list[Tensor], biases: list[Tensor]
+    ) -> AbstractContextManager[Any]:
+        return substitution.projection(module, weights, biases, self.device, self.as_rows)
+
+    def substitute_experts(
+        self, mixture: nn.Module, experts: list[dict[str, Tensor]]
+    ) -> AbstractContextManager[Any]:
+        return substitution.experts(mixture, experts, self._runner.vllm_config)
+
+    def as_rows(self, given: Any) -> Any:
+        codes, scale = getattr(given, "data", None), getattr(given, "scale", None)
+        if scale is None or codes is None or tuple(codes.shape) != tuple(given.orig_shape):
+            return given
+        is_by_row = scale.numel() in (1, len(codes))
+        return (codes.float() * scale.reshape(-1, 1)).to(self.dtype) if is_by_row else given
+
+    def rows(self, kwargs: Mapping[str, Any]) -> Rows:
+        requests = self._requests()
+        if self._batch is not None:
+            starts = self._batch.query_start_loc_np
+        else:
+            starts = self._runner.query_start_loc.np
+        counts = torch.tensor(starts[: len(requests) + 1].tolist()).diff()
+        positions = kwargs["positions"]
+        if positions.ndim == 2:
+            # M-RoPE's are places in a picture. The runner also has each token's own.
+            positions = (self._batch or self._runner).positions[: positions.shape[1]]
+        owners = torch.tensor(requests).repeat_interleave(counts)
+        return Rows(owners, positions[: len(owners)].to("cpu", torch.long), len(positions))
+
+    def hidden(self, output: Any) -> Tensor:
+        hidden: Tensor = output[0] if isinstance(output, tuple) else output
+        return hidden
+
+    def added_over_ranks(self, values: Tensor) -> Tensor:
+        return self._group.all_reduce(values.contiguous())
+
+    def at_logits(
+        self, router: nn.Module, action: Callable[[Tensor], None]
+    ) -> AbstractContextManager[Any]:
+        def hook(_: nn.Module, __: Any, output: Any) -> None:
+            action(output[0] if isinstance(output, tuple) else output)
+
+        projections = (it for it in router.modules() if isinstance(it, LinearBase))
+        return next(projections, router).register_forward_hook(hook)
+
+    def at_choices(
+        self, experts: nn.Module, action: Callable[[Tensor], None]
+    ) -> AbstractContextManager[Any]:
+        runner: Any = next((it for it in experts.modules() if hasattr(it, "routed_experts")), None)
+        if runner is None:
+            return nullcontext()
+
+        def select(select_experts: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            weights, chosen = select_experts(*args, **kwargs)
+            action(chosen)
+            return weights, chosen
+
+        def route_too(forward: Callable[..., Any], **given: Any) -> Any:
+            """A monolithic kernel routes inside itself, by the rule of the runner's router."""
+            runner.router.select_experts(
+                given["x"], given["router_logits"], input_ids=given.get("input_ids")
+            )
+            return forward(**given)
+
+        hooks = ExitStack()
+        hooks.enter_context(wrapping(runner.router, "select_experts", select))
+        hooks.enter_context(wrapping(runner.routed_experts, "forward_monolithic", route_too))
+        return hooks
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        return self.text_model.embed_input_ids(token_ids)  # type: ignore[operator]
+
+    def head(self, hidden: Tensor, *, with_bias: bool = True) -> Tensor:
+        processor, table, bias = self._head_call
+        logits = processor._get_logits(hidden, table, bias if with_bias else None)
+        return self._require_logits(logits)
+
+    def head_finish(self) -> tuple[float | None, float]:
+        processor = self._head_call[0]
+        return processor.soft_cap, float(processor.scale)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._require_logits(self._model.compute_logits(hidden))
+
+    def filtering_logits(self, logits_filter: LogitsFilter) -> AbstractContextManager[Any]:
+        def filtered(compute: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            logits = compute(*args, **kwargs)
+            return None if logits is None else logits_filter(logits, self._requests())
+
+        return wrapping(self._model, "compute_logits", filtered)
+
+    def outside_step(self, tokens: int) -> AbstractContextManager[Any]:
+        config = self._runner.vllm_config
+        return set_forward_context(None, config, num_tokens=tokens, skip_compiled=True)
+
+    def as_step_input(self, rows: Tensor) -> Tensor:
+        return rows[None] if "transformers" in type(self._model).__module__ else rows
+
+    def native_kernels(self) -> AbstractContextManager[Any]:
+        # Only a CPU can import it.
+        from quantcheck._engines.vllm.cpu.int8_sums import native_kernel
+
+        return native_kernel()
+
+    def kernels(self) -> tuple[list[str], list[str]]:
+        methods = (getattr(module, "quant_method", None) for module in self._model.modules())
+        schemes = (getattr(module, "scheme", None) for module in self._model.modules())
+        owners = [owner for owner in (*methods, *schemes) if owner is not None]
+        # An online rotation wraps the method that it goes with.
+        owners += [it for owner in owners if (it := getattr(owner, "quant_method", None))]
+        inner = {type(value).__name__ for owner in owners for value in vars(owner).values()}
+        outer = {type(owner).__name__ for owner in owners}
+        names = {it for it in inner if it.endswith("Kernel")} | {
+            it for it in outer if "Method" in it
+        }
+        on_cpu = self.device.type == "cpu"
+        emulated = stand_ins.in_use(self._model, inner | outer) if on_cpu else []
+        if self._emulated_cache:
+            emulated.append(f"the {self._emulated_cache} KV cache")
+        if on_cpu and widening.widens(self.dtype):
+            names.add(widening.NAME)
+        return sorted(names), emulated
+
+    def _note_batch(self, prepare: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._batch = prepare(*args, **kwargs)
+        return self._batch
+
+    def _requests(self) -> list[int]:
+        batch = self._runner.input_batch if self._batch is None else self._batch
+        return [int(name.partition("x")[0]) for name in batch.req_ids[: batch.num_reqs]]
+
+    def _apply(self, layer: Any, widths: tuple[int, ...], rows: Tensor) -> list[Tensor]:
+        ranks = getattr(layer, "tp_size", 1)
+        splits_input = ranks > 1 and isinstance(layer, RowParallelLinear)
+        if splits_input and layer.input_is_parallel:
+            rows = rows.chunk(ranks, dim=-1)[layer.tp_rank].contiguous()
+        with self.outside_step(len(rows)):
+            output = layer(rows)
+        output = output[0] if isinstance(output, tuple) else output
+        if splits_input and not layer.reduce_results:
+            output = self._group.all_reduce(output)
+        if ranks == 1 or not isinstance(layer, ColumnParallelLinear):
+            return list(output.split(list(widths), dim=-1))
+        if not layer.gather_output:
+            output = self._group.all_gather(output.contiguous(), dim=-1)
+        by_rank = output.unflatten(-1, (ranks, -1)).split(list(widths), dim=-1)
+        # With fewer key heads than ranks, neighbouring ranks hold copies of k and v.
+        copies = getattr(layer, "num_kv_head_replicas", 1)
+        return [
+            part[:, :: copies if i in (1, 2) else 1].flatten(1) for i, part in enumerate(by_rank)
+        ]
+
+    def _whole_input(self, layer: Any, rows: Tensor) -> Tensor:
+        if rows.shape[-1] == layer.input_size:
+            return rows
+        return self._group.all_gather(rows.contiguous(), dim=-1)
+
+    @cached_property
+    def _head_call(self) -> tuple[Any, Any, Any]:
+        """The logits processor, and the table and bias that this model gives it."""
+        calls = []
+
+        def note(processor: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            given = dict(zip(("lm_head", "hidden_states", "embedding_bias"), args, strict=False))
+            given |= kwargs
+            calls.append((processor, given["lm_head"], given.get("embedding_bias")))
+
+        with ExitStack() as hooks:
+            for module in self._model.modules():
+                if isinstance(module, LogitsProcessor):
+                    hooks.enter_context(module.register_forward_pre_hook(note, with_kwargs=True))
+            self.logits(
+                torch.zeros(1, self.config.hidden_size, dtype=self.dtype, device=self.device)
+            )
+        if len(calls) != 1:
+            raise UnmeasurableError("the model's logits don't come from one head")
+        return calls[0]
+
+    @staticmethod
+    def _require_logits(logits: Tensor | None) -> Tensor:
+        if logits is None:
+            raise UnmeasurableError("this platform gives logits to one rank only")
+        return logits

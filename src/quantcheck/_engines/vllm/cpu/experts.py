@@ -1,0 +1,204 @@
+"""A plain-torch stand-in for the quantized experts' kernels, which on a CPU need AMX.
+
+vLLM's own method still makes the parameters, and its own loader fills them. Only the repacking for
+a kernel, and the kernel, are replaced.
+"""
+
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import partial, partialmethod
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from vllm.model_executor.layers.fused_moe.oracle.int_wna16 import WNA16MoEBackend
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.model_executor.utils import replace_parameter
+
+from quantcheck._checkpoint.stored import dequantized
+from quantcheck._checkpoint.stored_experts import clamped_swiglu
+from quantcheck._engines.vllm.cpu.rounding import rounded
+from quantcheck._hooks.hooked_pass import wrapping
+
+_PACKAGE = "vllm.model_executor.layers.quantization."
+# Those whose parameters are laid out as the files are.
+_METHODS = ("compressed_tensors.", "auto_gptq", "auto_awq", "moe_wna16", "fp8", "modelopt", "mxfp4")
+# Of these, only the FP8 methods are.
+_FP8_ONLY = (_PACKAGE + "quark.quark_moe", _PACKAGE + "online.fp8")
+_FP8_CHOOSER = "select_fp8_moe_backend"
+_CHOOSERS = [f"select_{it}_moe_backend" for it in ("int8", "fp8", "wna16", "nvfp4", "mxfp4")]
+
+
+def _gated(activation: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
+    gate, up = rows.chunk(2, -1)
+    return activation(gate) * up
+
+
+_PLAIN: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "relu2": lambda rows: rows.relu().square(),
+}
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    **{name: partial(_gated, it) for name, it in _PLAIN.items()},
+    **{f"{name}_no_mul": it for name, it in _PLAIN.items()},
+    # Gate and up take turns.
+    "swigluoai": lambda rows: clamped_swiglu(rows[..., ::2], rows[..., 1::2]),
+}
+
+
+class TorchExperts:
+    """It takes the place of the kernel's class."""
+
+    def __init__(self, activation_key: Any = None) -> None:
+        self._activation_key = activation_key
+        # For each expert, its first product and its second: weight, bias, and the input's scale.
+        self.products: list[list[tuple[Tensor, Tensor | None, Tensor | None]]] = []
+
+    @staticmethod
+    def is_monolithic() -> bool:
+        return False
+
+    def load(self, layer: Any) -> None:
+        method, config = layer.quant_method, layer.moe_config
+        if layer.activation.value not in _ACTIVATIONS:
+            raise NotImplementedError(f"No CPU MoE backend supports {layer.activation.value}")
+        inner, width = config.intermediate_size_per_partition, config.hidden_dim
+        shards = 2 if layer.activation.is_gated else 1
+        for expert in range(layer.local_num_experts):
+            first = _product(layer, method, "w13_", expert, shards, (inner, width))
+            self.products.append([first, _product(layer, method, "w2_", expert, 1, (width, inner))])
+
+    def load_quantized(self, layer: Any, *tensors: Tensor, **named: Tensor | None) -> None:
+        """Takes the arguments of an online FP8 method's `_setup_kernel`."""
+        given = dict(zip(("w13", "w2", "w13_scale", "w2_scale"), tensors, strict=False)) | named
+        for prefix in ("w13", "w2"):
+            replace_parameter(layer, f"{prefix}_weight", given[prefix])
+            replace_parameter(layer, f"{prefix}_weight_scale", given[f"{prefix}_scale"])
+        self.load(layer)
+
+    def apply(
+        self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **_: Any
+    ) -> Tensor:
+        activation = _ACTIVATIONS[layer.activation.value]
+        chosen = topk_ids if layer.expert_map is None else layer.expert_map[topk_ids]
+        total = torch.zeros_like(x, dtype=torch.float32)
+        for expert in chosen[chosen >= 0].unique().tolist():
+            tokens, ranks = (chosen == expert).nonzero(as_tuple=True)
+            rows, shares = x[tokens], topk_weights[tokens, ranks, None].float()
+            if layer.apply_router_weight_on_input:
+                rows, shares = (rows * shares).to(x.dtype), torch.ones_like(shares)
+            first, second = self.products[expert]
+            rows = activation(self._linear(rows, *first))
+            total.index_add_(0, tokens, self._linear(rows, *second) * shares)
+        return total.to(x.dtype)
+
+    def _linear(
+        self, rows: Tensor, weight: Tensor, bias: Tensor | None, scale: Tensor | None
+    ) -> Tensor:
+        return functional.linear(rounded(rows, self._activation_key, scale), weight, bias)
+
+
+def register_missing_experts() -> None:
+    RoutedExperts._get_quant_method = partialmethod(
+        _with_a_stand_in, RoutedExperts._get_quant_method
+    )
+
+
+def _with_a_stand_in(layer: Any, choose: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    method = None
+    with suppress(NotImplementedError):
+        method = choose(layer, *args, **kwargs)
+    if method is None or getattr(method, "experts_cls", True) is None:
+        with ExitStack() as patches:
+            for path, module in list(sys.modules.items()):
+                for name in _choosers_in(path):
+                    if name in vars(module):
+                        patches.enter_context(wrapping(module, name, _no_backend))
+            method = choose(layer, *args, **kwargs)
+    kernel = getattr(method, "experts_cls", None)
+    is_ours = isinstance(kernel, TorchExperts)
+    if kernel is None or not (is_ours or _is_known(type(method).__module__)):
+        return method
+    if not is_ours:
+        if kernel._supports_current_device():
+            return method
+        # Some methods name a GPU's kernel without asking.
+        kernel = method.experts_cls = TorchExperts()
+    if method.uses_meta_device:
+        # An online method quantizes the weights itself, and hands them to this.
+        method._setup_kernel = kernel.load_quantized
+    else:
+        method.process_weights_after_loading = kernel.load
+    method.apply = kernel.apply
+    method.get_fused_moe_quant_config = lambda _: None
+    return method
+
+
+def _is_known(module: str) -> bool:
+    return module.startswith(tuple(_PACKAGE + it for it in _METHODS))
+
+
+def _choosers_in(module: str) -> list[str]:
+    """The functions by which a module of vLLM's chooses a kernel that is emulated here."""
+    if module in _FP8_ONLY:
+        return [_FP8_CHOOSER]
+    return _CHOOSERS if _is_known(module) else []
+
+
+def _no_backend(_: Any, *__: Any, **asked: Any) -> tuple[Any, TorchExperts]:
+    # Of the integer kernels, only Marlin takes a scale for each whole row.
+    by_row = getattr(asked.get("quant_config"), "strategy", None) == "channel"
+    return WNA16MoEBackend.MARLIN if by_row else None, TorchExperts(asked.get("activation_key"))
+
+
+def _product(
+    layer: Any, method: Any, prefix: str, expert: int, shards: int, shape: tuple[int, int]
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    named = {
+        name.removeprefix(prefix): it
+        for name, it in layer.named_parameters(recurse=False)
+        if name.startswith(prefix) and it.numel() and not name.endswith("_shape")
+    }
+    bias = named.pop("bias")[expert] if "bias" in named else None
+    # The kernels take one input scale for all of a layer's experts.
+    scale = named.pop("input_scale").max() if "input_scale" in named else None
+    if "input_global_scale" in named:
+        scale = 1 / named.pop("input_global_scale").min()
+    parts: list[dict[str, Tensor]] = [{} for _ in range(shards)]
+    for leaf, parameter in named.items():
+        own = parameter.data[expert]
+        if leaf in ("weight_global_scale", "weight_scale_2") or own.numel() == 1:
+            # One scale serves gate and up. Of two global scales, the kernels take gate's.
+            own = own.reshape(-1)[:1].repeat(shards)
+        across = int(own.ndim == 2 and getattr(parameter, "is_transposed", False))
+        for part, piece in zip(parts, torch.atleast_1d(own).chunk(shards, across), strict=True):
+            part[leaf] = piece
+    weights = [dequantized(_as_in_files(it, method), shape, 0) for it in parts]
+    if any(it is None for it in weights):
+        raise NotImplementedError(f"No CPU MoE backend supports {type(method).__name__}")
+    whole = torch.cat([it for it in weights if it is not None])
+    return whole.to(layer.moe_config.in_dtype), bias, scale
+
+
+def _as_in_files(tensors: dict[str, Tensor], method: Any) -> dict[str, Tensor]:
+    codes = tensors.get("qweight")
+    if codes is None:
+        return tensors
+    if codes.dtype == torch.uint8:
+        # vLLM's fallback for GPTQ and AWQ has packed them as compressed-tensors does.
+        found = {
+            "weight_packed": codes.contiguous().view(torch.int32),
+            "weight_scale": tensors["scales"],
+        }
+        if "qzeros" in tensors:
+            found["weight_zero_point"] = tensors["qzeros"].T.contiguous().view(torch.int32).T
+        return found
+    if getattr(method.quant_config, "is_sym", False):
+        # vLLM ignores the zero points that a symmetric GPTQ stores.
+        centres = 0x88888888 if method.quant_config.weight_bits == 4 else 0x80808080
+        return tensors | {"qzeros": torch.full_like(tensors["qzeros"], centres - 2**32)}
+    return tensors

@@ -1,0 +1,177 @@
+"""The driver's side of vLLM."""
+
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import vllm
+from vllm import SamplingParams
+from vllm.engine.arg_utils import EngineArgs
+from vllm.platforms import current_platform
+from vllm.sampling_params import RequestOutputKind
+from vllm.v1.engine.llm_engine import LLMEngine
+
+from quantcheck._checkpoint.dtypes import serving_dtype
+from quantcheck._checkpoint.files import text_config
+from quantcheck._checkpoint.function import FUNCTION_SETTINGS
+from quantcheck._engines.interface import (
+    TOP_LOG_PROBABILITIES,
+    Completion,
+    Launch,
+    Request,
+)
+from quantcheck._engines.loaded import device_name, plain_settings
+from quantcheck._engines.vllm.cpu.kv_cache import cache_dtype_to_emulate
+from quantcheck._engines.vllm.flags import engine_settings
+from quantcheck._engines.vllm.images import ImageFeed
+from quantcheck._errors import EngineError
+from quantcheck._hooks import rpc
+from quantcheck._options.flags import EngineFlags
+from quantcheck._options.presets import SAMPLING_TEMPERATURE
+from quantcheck._schema.measurements import EngineInfo
+
+_EXTENSION = "quantcheck._engines.vllm.extension.WorkerExtension"
+# Each of these would hide positions from the instruments, or change what logprobs mean.
+_REQUIRED: dict[str, Any] = {
+    "enable_prefix_caching": False,
+    "async_scheduling": False,
+    "data_parallel_size": 1,
+    "logprobs_mode": "raw_logprobs",
+    "worker_extension_cls": _EXTENSION,
+    # Never a pickle.
+    "load_format": "safetensors",
+}
+_NO_SPECULATION = dict.fromkeys(("speculative_config", "spec_method", "spec_model", "spec_tokens"))
+# Below vLLM's default, to leave room for blocks of logits.
+_GPU_SHARE = 0.85
+_MOST_SEQUENCES = 63
+_SHORTCUTS = {"limit_mm_per_prompt", "max_num_seqs"}
+
+
+class VllmEngine:
+    def __init__(self, launch: Launch) -> None:
+        given, dropped = engine_settings(launch.flags)
+        self._notices = []
+        if dropped:
+            self._notices.append(f"Dropped flags that only a server uses: {', '.join(dropped)}.")
+        required = _REQUIRED | ({} if launch.speculates else _NO_SPECULATION)
+        if overridden := [name for name, it in _REQUIRED.items() if given.get(name, it) != it]:
+            names = ", ".join("--" + name.replace("_", "-") for name in overridden)
+            self._notices.append(f"Set aside while measuring: {names}.")
+        settings = _defaults(launch) | given | required | {"enforce_eager": not launch.compiled}
+        emulated_cache = cache_dtype_to_emulate(launch.checkpoint, settings)
+        if emulated_cache:
+            half = serving_dtype(launch.checkpoint, launch.flags.dtype) == "float16"
+            settings["kv_cache_dtype"] = "float16" if half else "bfloat16"
+        self.core = LLMEngine.from_engine_args(EngineArgs(**settings))
+        self._batches = itertools.count()
+        # A recording stores the model's settings, and a flag may have put a secret among them.
+        overrides = launch.flags.extra_object("--hf-overrides")
+        self._private = {*overrides, *text_config(overrides)} - {*FUNCTION_SETTINGS}
+        self._images = ImageFeed(self.core, launch)
+        prepared = self.core.collective_rpc("quantcheck_prepare", args=(emulated_cache,))
+        self._implementation, self._cache_dtype, _ = prepared[0]
+        self._quantized_modules = sum(count for *_, count in prepared)
+
+    def info(self) -> EngineInfo:
+        config = self.core.vllm_config
+        settings = plain_settings(config.model_config.hf_text_config)
+        # A compressed-tensors config may hold only rotations or sparsity.
+        has_targets = getattr(config.quant_config, "target_scheme_map", True)
+        return EngineInfo(
+            name="vllm",
+            version=vllm.__version__,
+            device=device_name(current_platform.device_type),
+            dtype=str(config.model_config.dtype).removeprefix("torch."),
+            implementation=self._implementation,
+            quantization=config.model_config.quantization,
+            quantized_modules=self._quantized_modules if has_targets else None,
+            kv_cache_dtype=self._cache_dtype,
+            notices=self._notices,
+            draft_tokens=getattr(config.speculative_config, "num_speculative_tokens", 0),
+            settings={key: value for key, value in settings.items() if key not in self._private},
+        )
+
+    def run(self, requests: list[Request], on_step: Callable[[float], None]) -> list[Completion]:
+        batch = next(self._batches)
+        for index, request in enumerate(requests):
+            # Workers read the index back out of the request's id.
+            name = f"{index}x{batch}"
+            with self._images.prompt(request, name) as prompt:
+                self.core.add_request(name, prompt, _sampling(request))
+        completions = [Completion() for _ in requests]
+        done = [0.0] * len(requests)
+        while self.core.has_unfinished_requests():
+            for output in self.core.step():
+                index = int(output.request_id.partition("x")[0])
+                completion = completions[index]
+                _extend(completion, output.outputs[0])
+                if requests[index].images and output.prompt_token_ids:
+                    completion.filled_ids = list(output.prompt_token_ids)
+                share = len(completion.token_ids) / requests[index].max_tokens
+                done[index] = 1.0 if output.finished else share
+            on_step(sum(done) / len(done))
+        return completions
+
+    def call(self, call: Callable[..., Any], arguments: dict[str, Any]) -> list[Any]:
+        replies = self.core.collective_rpc(
+            "quantcheck_call", args=(call.__name__, rpc.pack(arguments))
+        )
+        return [rpc.unpack_reply(call, reply) for reply in replies]
+
+
+def _defaults(launch: Launch) -> dict[str, Any]:
+    defaults: dict[str, Any] = {
+        "model": str(launch.checkpoint.folder),
+        "max_model_len": launch.context,
+        "max_num_seqs": _MOST_SEQUENCES,
+        "disable_log_stats": True,
+        "seed": 0,
+    }
+    if launch.checkpoint.text_config is not launch.checkpoint.config:
+        # A tower that no prompt runs needs no memory set aside.
+        defaults["limit_mm_per_prompt"] = {"image": launch.images, "video": 0, "audio": 0}
+    if launch.has_other_pixels:
+        # Or the model would finish them as its own processor's files say.
+        defaults["mm_device_do_normalize"] = False
+    if current_platform.is_cpu():
+        # Its cache is sized here, so a trial on the largest picture would only cost minutes.
+        defaults["skip_mm_profiling"] = True
+        # Left to itself, the CPU build takes nearly all of main memory for its cache.
+        tokens = max(launch.flags.max_model_len or launch.context, launch.cache_tokens) + 512
+        width = 2 if launch.flags.dtype in ("float", "float32") else 1
+        needed = width * tokens * launch.checkpoint.kv_bytes_per_token
+        defaults["kv_cache_memory_bytes"] = max(needed, 2**27)
+    else:
+        defaults["gpu_memory_utilization"] = _GPU_SHARE
+    # Without a flag, a server gets vLLM's default. Ours would leave out what the flag ran.
+    for name in _SHORTCUTS & engine_settings(launch.failed_flags or EngineFlags())[0].keys():
+        defaults.pop(name, None)
+    return defaults
+
+
+def _sampling(request: Request) -> SamplingParams:
+    return SamplingParams(
+        max_tokens=request.max_tokens,
+        temperature=0.0 if request.seed is None else SAMPLING_TEMPERATURE,
+        seed=request.seed,
+        ignore_eos=request.ignore_stop,
+        logprobs=TOP_LOG_PROBABILITIES if request.max_tokens == 1 else 0,
+        detokenize=False,
+        output_kind=RequestOutputKind.DELTA,
+    )
+
+
+def _extend(completion: Completion, delta: Any) -> None:
+    if delta.finish_reason in ("error", "abort"):
+        raise EngineError(f"vLLM ended a request with finish reason {delta.finish_reason!r}")
+    for token, choices in zip(delta.token_ids, delta.logprobs or (), strict=True):
+        if not completion.token_ids:
+            completion.first_choices = {int(id_): it.logprob for id_, it in choices.items()}
+        completion.token_ids.append(token)
+        completion.log_probabilities.append(
+            choices[token].logprob if token in choices else math.nan
+        )
+    completion.steps += bool(delta.token_ids)
+    completion.stopped = delta.finish_reason == "stop"

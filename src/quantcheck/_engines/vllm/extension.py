@@ -1,0 +1,62 @@
+"""The class that vLLM mixes into each worker. Its names are prefixed so that none can collide."""
+
+import traceback
+from typing import Any
+
+from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
+from vllm.platforms import current_platform
+
+from quantcheck._engines.upcasting import upcast_slow_matmuls
+from quantcheck._engines.vllm import emulated_kernels as stand_ins
+from quantcheck._engines.vllm.adapter import VllmAdapter
+from quantcheck._engines.vllm.cpu.kv_cache import attention_layers, emulate_cache
+from quantcheck._errors import why_unmeasured
+from quantcheck._hooks import rpc
+from quantcheck._hooks.worker import Instrument
+
+# vLLM imports this module in each worker just before it loads the model, and calls nothing in it
+# until afterwards, so this is the one moment to offer it kernels.
+if current_platform.is_cpu():
+    stand_ins.register()
+    upcast_slow_matmuls()
+
+
+class WorkerExtension:
+    model_runner: Any
+    vllm_config: Any
+
+    def quantcheck_prepare(self, emulated_cache: str | None) -> tuple[str, str, int]:
+        """What only a worker knows: the model's class, its cache's dtype, and how many of its
+        modules are quantized."""
+        model = self.model_runner.get_model()
+        if emulated_cache:
+            emulate_cache(model, emulated_cache)
+        self._quantcheck_emulated_cache = emulated_cache
+        self._quantcheck_instrument: Instrument | None = None
+        stages = self.vllm_config.parallel_config.pipeline_parallel_size
+        if current_platform.is_cpu() and stages > 1:
+            # In eager mode the CPU worker skips the warm-up that allocates the stages' buffers.
+            self.model_runner._dummy_run(8)
+        dtypes = {layer.kv_cache_dtype for layer in attention_layers(model)}
+        cache = emulated_cache or max(dtypes, default=self.vllm_config.cache_config.cache_dtype)
+        return type(model).__name__, str(cache), sum(map(_is_quantized, model.modules()))
+
+    def quantcheck_call(self, name: str, arguments: bytes) -> bytes | str:
+        # An exception here would leave the other ranks' replies unread.
+        try:
+            if self._quantcheck_instrument is None:
+                host = VllmAdapter(self.model_runner, self._quantcheck_emulated_cache)
+                self._quantcheck_instrument = Instrument(host)
+            return rpc.answer(self._quantcheck_instrument, name, arguments)
+        except Exception as error:
+            traceback.print_exc()
+            return why_unmeasured(error)
+
+
+def _is_quantized(module: Any) -> bool:
+    """Whether a module's weights are. An attention layer's method is for its KV cache."""
+    method = getattr(module, "quant_method", None)
+    # An online rotation wraps the method that it goes with.
+    method = getattr(method, "quant_method", method)
+    is_plain = isinstance(method, BaseKVCacheMethod) or "Unquantized" in type(method).__name__
+    return method is not None and not is_plain

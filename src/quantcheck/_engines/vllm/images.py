@@ -1,0 +1,54 @@
+"""Requests as vLLM's prompts, with their pictures."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from vllm.multimodal import MULTIMODAL_REGISTRY
+
+from quantcheck._engines.interface import Launch, Request
+from quantcheck._errors import UnmeasurableError, explained
+
+
+class ImageFeed:
+    """vLLM makes the pixels itself, with the files of whichever processor a request names."""
+
+    def __init__(self, core: Any, launch: Launch) -> None:
+        self._core, self._own = core, launch.checkpoint.folder
+        self._flagged = launch.flags.extra_object("--mm-processor-kwargs")
+        self._processor_in = cache(self._load)
+        if launch.images:
+            # vLLM hands transformers its tokenizer, which is then copied for every part of a
+            # processor. That takes longer than all the pictures, and one thread needs no copy.
+            vars(core.tokenizer)["__deepcopy__"] = lambda _: core.tokenizer
+
+    @contextmanager
+    def prompt(self, request: Request, name: str) -> Iterator[dict[str, Any]]:
+        prompt: dict[str, Any] = {"prompt_token_ids": request.token_ids}
+        if (images := request.images) is None:
+            yield prompt
+            return
+        # The tower runs once for equal pixels, unless their names differ.
+        names = [it + name * request.afresh for it in images.digests]
+        prompt["multi_modal_data"] = {"image": images.images}
+        prompt["multi_modal_uuids"] = {"image": names}
+        prompt["mm_processor_kwargs"] = images.processor.settings
+        renderer, folder = self._core.renderer, images.processor.folder
+        own = renderer.mm_processor
+        is_own = folder == self._own and self._flagged.items() <= images.processor.settings.items()
+        try:
+            renderer.mm_processor = own if is_own else self._processor_in(folder)
+            yield prompt
+        finally:
+            renderer.mm_processor = own
+
+    def _load(self, folder: Path) -> Any:
+        config = copy.copy(self._core.vllm_config.model_config)
+        config.model = str(folder)
+        config.multimodal_config = copy.copy(config.multimodal_config)
+        config.multimodal_config.mm_processor_kwargs = None
+        with explained("vLLM can't take the reference's processor", UnmeasurableError):
+            return MULTIMODAL_REGISTRY.create_processor(config, tokenizer=self._core.tokenizer)

@@ -1,0 +1,115 @@
+"""What an engine tells the instruments about the model that it has loaded."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True, slots=True)
+class Linear:
+    """A loaded projection, which may be several fused together and may be split over ranks."""
+
+    in_features: int
+    # The last name of each fused part, and its width in this rank's output.
+    parts: tuple[str, ...]
+    local_widths: tuple[int, ...]
+    # Whole rows [T, in_features] to each part's whole answer, on every rank.
+    apply: Callable[[Tensor], list[Tensor]]
+    # This rank's input to the whole input.
+    whole_input: Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True, slots=True)
+class Rows:
+    """Whose tokens one step carries. Rows past len(requests), up to `padded`, are filler."""
+
+    requests: Tensor
+    positions: Tensor
+    padded: int
+
+
+# Logits [R, V] and the R requests that they belong to, to the logits that get sampled.
+LogitsFilter = Callable[[Tensor, list[int]], Tensor]
+
+
+class ModelAdapter(Protocol):
+    # One call of this module's forward is one step of the engine.
+    stepper: nn.Module
+    # The text model, without any vision or audio tower.
+    text_model: nn.Module
+    whole_model: nn.Module
+    config: Any
+    device: torch.device
+    dtype: torch.dtype
+    # Whether this rank holds the embedding, holds the head, and reports for its pipeline stage.
+    is_first: bool
+    is_last: bool
+    is_tp_rank0: bool
+    # How many share each layer.
+    ranks: int
+
+    def linear(self, name: str, module: nn.Module) -> Linear | None:
+        """How to call the module, if it is a projection."""
+
+    def substitute(
+        self, module: nn.Module, weights: list[Tensor], biases: list[Tensor]
+    ) -> AbstractContextManager[Any]:
+        """Have a projection use these whole 16-bit weights, one for each part, for a while."""
+
+    def substitute_experts(
+        self, mixture: nn.Module, experts: list[dict[str, Tensor]]
+    ) -> AbstractContextManager[Any]:
+        """The same for routed experts. Each has tensors such as `weight/up_proj`."""
+
+    def as_rows(self, given: Any) -> Any:
+        """A projection's input as floats, where the step before has quantized it already."""
+
+    def rows(self, kwargs: Mapping[str, Any]) -> Rows:
+        """The current step's rows, given the stepper's keyword arguments."""
+
+    def hidden(self, output: Any) -> Tensor:
+        """The last hidden states [T, H] in the stepper's output."""
+
+    def added_over_ranks(self, values: Tensor) -> Tensor:
+        """The sum of what each rank gives. It may overwrite `values`."""
+
+    def at_logits(
+        self, router: nn.Module, action: Callable[[Tensor], None]
+    ) -> AbstractContextManager[Any]:
+        """Hand a router's logits to `action`, which may change them, before it chooses."""
+
+    def at_choices(
+        self, experts: nn.Module, action: Callable[[Tensor], None]
+    ) -> AbstractContextManager[Any]:
+        """Hand `action` the experts [T, k] that each token is sent to, where the engine says."""
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        """Embeddings [T, H]."""
+
+    def head(self, hidden: Tensor, *, with_bias: bool = True) -> Tensor:
+        """The head's projection alone, [T, V]."""
+
+    def head_finish(self) -> tuple[float | None, float]:
+        """The soft cap and the scale that follow the head."""
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Logits [T, V] by the engine's own path."""
+
+    def filtering_logits(self, logits_filter: LogitsFilter) -> AbstractContextManager[Any]:
+        """Put a filter between the model and the sampler."""
+
+    def outside_step(self, tokens: int) -> AbstractContextManager[Any]:
+        """Whatever a module needs around it to be called directly."""
+
+    def as_step_input(self, rows: Tensor) -> Tensor:
+        """Rows [T, H] in the shape that the model's blocks take."""
+
+    def native_kernels(self) -> AbstractContextManager[Any]:
+        """Run the engine's own kernels for a while, where exact sums were put in their place."""
+
+    def kernels(self) -> tuple[list[str], list[str]]:
+        """The kernels in use, and which of them are stand-ins."""

@@ -1,0 +1,129 @@
+"""One batch of sequences going through the model, with each row traced to its token."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, nn
+
+from quantcheck._errors import UnmeasurableError, why_unmeasured
+from quantcheck._hooks.adapter import ModelAdapter
+
+# The current step's tokens, and its rows with filler. A streamed model has many steps under way.
+_STEP: ContextVar[tuple[Tensor, int]] = ContextVar("step")
+
+
+class HookedPass:
+    """Tokens are numbered through the batch's sequences laid end to end.
+
+    The engine may split, reorder and batch the sequences as it likes. During each of its steps,
+    `tokens` holds the number of each row's token.
+    """
+
+    def __init__(self, host: ModelAdapter, lengths: list[int]) -> None:
+        self.host = host
+        self.size = sum(lengths)
+        self.hidden: Tensor | None = None
+        # tap: what went wrong in it
+        self.problems: dict[str, str] = {}
+        self._lengths = torch.tensor(lengths)
+        self._starts = self._lengths.cumsum(0) - self._lengths
+        self._seen = torch.zeros(self.size, dtype=torch.long)
+        self._undo = ExitStack()
+
+    @property
+    def tokens(self) -> Tensor:
+        return _STEP.get()[0]
+
+    def follow_steps(self) -> None:
+        # Wrapped, not hooked: vLLM's compile decorator calls forward directly, past any hook.
+        self._undo.enter_context(wrapping(self.host.stepper, "forward", self._step))
+
+    def keep(self, context: Any) -> None:
+        """Hold a context open until the sweep ends."""
+        self._undo.enter_context(context)
+
+    def before(self, tap: str, module: nn.Module, action: Callable[[list[Any]], None]) -> None:
+        """Call `action` with the module's arguments, each time that it runs."""
+
+        def hook(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            self._guarded(tap, lambda: action([*args, *kwargs.values()]))
+
+        self.keep(module.register_forward_pre_hook(hook, with_kwargs=True))
+
+    def after(self, tap: str, module: nn.Module, action: Callable[[list[Any]], None]) -> None:
+        """Call `action` with the module's results, each time that it runs."""
+
+        def hook(_: nn.Module, __: Any, output: Any) -> None:
+            results = list(output) if isinstance(output, tuple | list) else [output]
+            self._guarded(tap, lambda: action(results))
+
+        self.keep(module.register_forward_hook(hook))
+
+    def guarded(self, tap: str, action: Callable[[Tensor], None]) -> Callable[[Tensor], None]:
+        """`action`, for a hook that the host attaches."""
+        return lambda value: self._guarded(tap, lambda: action(value))
+
+    def per_token(self, values: list[Any], width: int | None = None) -> list[Tensor]:
+        """Of these values, those with a row of floats for each token, as views [T, width]."""
+        tokens, padded = _STEP.get()
+        return [
+            value.reshape(-1, value.shape[-1])[: len(tokens)]
+            for value in values
+            if isinstance(value, Tensor)
+            and value.is_floating_point()
+            and value.ndim in (2, 3)
+            and width in (None, value.shape[-1])
+            and value.numel() == padded * value.shape[-1]
+        ]
+
+    def sample(self, rows: Tensor, count: int) -> Tensor:
+        """Evenly, so that the whole sweep gives about `count`."""
+        return rows[:: max(1, self.size // count)]
+
+    def close(self) -> None:
+        self._undo.close()
+
+    def require_every_token_once(self) -> None:
+        if problem := self.problems.get("steps"):
+            raise UnmeasurableError(problem)
+        if wrong := int((self._seen != 1).sum()):
+            raise UnmeasurableError(f"{wrong} of {self.size} positions were not captured once")
+
+    def _step(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._guarded("steps", lambda: self._locate(kwargs))
+        output = forward(*args, **kwargs)
+        if self.host.is_last:
+            self._guarded("steps", lambda: self._keep_hidden(output))
+        return output
+
+    def _locate(self, kwargs: dict[str, Any]) -> None:
+        rows = self.host.rows(kwargs)
+        if (rows.positions >= self._lengths[rows.requests]).any():
+            raise UnmeasurableError("the engine ran a position past the end of its sequence")
+        _STEP.set((self._starts[rows.requests] + rows.positions, rows.padded))
+        self._seen.index_add_(0, self.tokens, torch.ones_like(self.tokens))
+
+    def _keep_hidden(self, output: Any) -> None:
+        hidden = self.host.hidden(output)[: len(self.tokens)]
+        if self.hidden is None:
+            self.hidden = torch.zeros(self.size, hidden.shape[1], dtype=hidden.dtype)
+        self.hidden[self.tokens] = hidden.cpu()
+
+    def _guarded(self, tap: str, action: Callable[[], None]) -> None:
+        """An error of ours must not pass for the model crashing the engine."""
+        if tap in self.problems or "steps" in self.problems:
+            return
+        try:
+            action()
+        except Exception as error:
+            self.problems[tap] = why_unmeasured(error)
+
+
+def wrapping(owner: Any, name: str, wrapper: Callable[..., Any]) -> AbstractContextManager[Any]:
+    """Route one object's method through `wrapper(original, ...)` for a while."""
+    return patch.object(owner, name, partial(wrapper, getattr(owner, name)))

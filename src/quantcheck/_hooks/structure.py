@@ -1,0 +1,162 @@
+"""A model's parts, found by structure."""
+
+from dataclasses import dataclass, field, replace
+
+from torch import Tensor, nn
+
+from quantcheck._checkpoint.auxiliary import VISION, auxiliary_part, auxiliary_site
+from quantcheck._hooks.adapter import Linear, ModelAdapter
+from quantcheck._schema import sites
+
+
+@dataclass(frozen=True, slots=True)
+class Projection:
+    module: nn.Module
+    linear: Linear
+    # One site for each fused part.
+    sites: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class MoEBlock:
+    """A block of routed experts."""
+
+    module: nn.Module
+    router: nn.Module | None
+    shared_experts: tuple[nn.Module, ...]
+    # It is the experts alone, with no block around them that calls the router.
+    is_bare: bool = False
+
+
+@dataclass(slots=True)
+class ModelStructure:
+    """The parts that this rank holds, by site. `projections` goes by each one's first site."""
+
+    width: int
+    layers: dict[str, nn.Module] = field(default_factory=dict)
+    sublayers: dict[str, nn.Module] = field(default_factory=dict)
+    norms: dict[str, nn.Module] = field(default_factory=dict)
+    projections: dict[str, Projection] = field(default_factory=dict)
+    mixtures: dict[str, MoEBlock] = field(default_factory=dict)
+    # Layers hand on a residual beside the stream, which the next one does not read.
+    has_stale_residual: bool = False
+
+    def spelled_as(self, known: set[str]) -> "ModelStructure":
+        """With each block called as among these projections, which another engine has named."""
+        own = {site for it in self.projections.values() for site in it.sites}
+        pairs = ((it, sites.respelled(it, known - own)) for it in own - known)
+        blocks = {sites.parent_of(it): sites.parent_of(other) for it, other in pairs if other}
+
+        def spelled(site: str) -> str:
+            block = next((it for it in blocks if sites.is_within(site, it)), None)
+            return site if block is None else blocks[block] + site.removeprefix(block)
+
+        return replace(
+            self,
+            sublayers={spelled(site): it for site, it in self.sublayers.items()},
+            norms={spelled(site): it for site, it in self.norms.items()},
+            projections={
+                spelled(site): replace(it, sites=tuple(map(spelled, it.sites)))
+                for site, it in self.projections.items()
+            },
+            mixtures={spelled(site): it for site, it in self.mixtures.items()},
+        )
+
+
+def find_structure(host: ModelAdapter) -> ModelStructure:
+    structure = ModelStructure(width=host.config.hidden_size)
+    found = _find_layers(host)
+    if found is None:
+        return structure
+    trunk, layers = found
+    for index, layer in enumerate(layers):
+        # Another pipeline stage's layer is an empty placeholder here.
+        if any(True for _ in layer.children()):
+            _add_layer(structure, host, str(index), layer)
+    children = list(trunk.children())
+    norms = [child for child in children if _is_norm(child)]
+    if norms and host.is_last:
+        after = [norm for norm in norms if children.index(norm) > children.index(layers)]
+        structure.norms[sites.FINAL_NORM] = (after or norms[::-1])[0]
+    return structure
+
+
+def find_tower(host: ModelAdapter) -> ModelStructure:
+    """What pictures go through. Its layers are its numbered blocks, and its connectors."""
+    tower, text = ModelStructure(width=host.config.hidden_size), set(host.text_model.modules())
+    modules = {
+        auxiliary_site(name, VISION): module
+        for name, module in host.whole_model.named_modules()
+        if host.is_first and auxiliary_part(f"{name}.") == VISION and module not in text
+    }
+    for site, module in modules.items():
+        _add_part(tower, host, site, module)
+    groups = set(map(sites.group_of, tower.projections))
+    for site in filter(groups.__contains__, modules):
+        # What holds blocks is measured by them.
+        if not any(sites.is_within(it, site) for it in groups - {site}):
+            tower.layers[site] = modules[site]
+    return tower
+
+
+def _add_part(structure: ModelStructure, host: ModelAdapter, site: str, module: nn.Module) -> None:
+    parent, _, name = site.rpartition(".")
+    if linear := host.linear(name, module):
+        names = tuple(f"{parent}.{part}" for part in linear.parts)
+        structure.projections[names[0]] = Projection(module, linear, names)
+    elif _is_norm(module):
+        structure.norms[site] = module
+
+
+def _find_layers(host: ModelAdapter) -> tuple[nn.Module, nn.ModuleList] | None:
+    """The list that is as long as the model is deep, and has most readers of the stream."""
+
+    def readers(layers: nn.ModuleList) -> int:
+        linears = (host.linear(name, module) for name, module in layers.named_modules())
+        return sum(it is not None and it.in_features == host.config.hidden_size for it in linears)
+
+    lists = [
+        (parent, child)
+        for parent in host.text_model.modules()
+        for child in parent.children()
+        if isinstance(child, nn.ModuleList) and len(child) == host.config.num_hidden_layers
+    ]
+    return max(lists, key=lambda found: readers(found[1]), default=None)
+
+
+def _add_layer(structure: ModelStructure, host: ModelAdapter, index: str, layer: nn.Module) -> None:
+    structure.layers[index] = layer
+    for path, module in _walk(layer, index):
+        _add_part(structure, host, path, module)
+        if isinstance(getattr(module, "experts", None), nn.Module):
+            structure.mixtures[path] = _mixture(module)
+    if isinstance(experts := getattr(layer, "experts", None), nn.Module):
+        structure.mixtures[index] = MoEBlock(experts, _mixture(layer).router, (), is_bare=True)
+    inner = [*structure.projections, *structure.mixtures]
+    for name, module in layer.named_children():
+        site = f"{index}.{name}"
+        if site not in structure.projections and any(sites.is_within(it, site) for it in inner):
+            structure.sublayers[site] = module
+
+
+def _mixture(block: nn.Module) -> MoEBlock:
+    children = dict(block.named_children())
+    shared = tuple(child for name, child in children.items() if "shared" in name)
+    return MoEBlock(block, children.get("gate") or children.get("router"), shared)
+
+
+def _walk(module: nn.Module, path: str) -> list[tuple[str, nn.Module]]:
+    """Every module below, once, except inside routed experts: those are probed whole."""
+    found: dict[nn.Module, str] = {}
+    queue = [(path, module)]
+    for parent_path, parent in queue:
+        for name, child in parent.named_children():
+            if name != "experts" and child not in found:
+                found[child] = f"{parent_path}.{name}"
+                queue.append((found[child], child))
+    return [(child_path, child) for child, child_path in found.items()]
+
+
+def _is_norm(module: nn.Module) -> bool:
+    weight = getattr(module, "weight", None)
+    return "Norm" in type(module).__name__ and isinstance(weight, Tensor) and weight.ndim == 1

@@ -1,0 +1,149 @@
+"""Loss, held to the user's budgets or to the default one."""
+
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from decimal import ROUND_CEILING, ROUND_FLOOR, Context
+
+from quantcheck import _thresholds as thresholds
+from quantcheck._options.gate import Gate
+from quantcheck._options.option import flag
+from quantcheck._prompts.rows import IMAGE
+from quantcheck._schema.problems import Problem
+from quantcheck._schema.report import Logits, Severity, Slice
+
+LOSS_FIX = "Use more bits or a smaller group, calibrate, or keep the costliest layers in 16 bits."
+_ON_IMAGES = "Mean KL on answers to pictures"
+
+
+@dataclass(frozen=True, slots=True)
+class _Budget:
+    option: str
+    code: str
+    name: str
+    figure: Callable[[Logits], float | None]
+    # Significant digits of the value that would have passed.
+    digits: int = 2
+    # The figure as an amount that grows in step with KL.
+    as_loss: Callable[[float], float] = float
+    is_least: bool = False
+
+
+def _worse_kl(logits: Logits) -> float | None:
+    return None if logits.kl_mean is None else max(logits.kl_mean, logits.kl_decode or 0.0)
+
+
+def _image_row(logits: Logits) -> Slice | None:
+    return next((it for it in logits.by_kind if it.name == IMAGE), None)
+
+
+def _on_images(logits: Logits) -> tuple[str, float] | None:
+    """It is held to the budget by itself, so that text can't dilute it."""
+    row = _image_row(logits)
+    return (_ON_IMAGES, row.kl_mean) if row and row.kl_mean is not None else None
+
+
+def _top1(logits: Logits) -> float | None:
+    """NaN logits still have a likeliest token, which may agree by luck."""
+    return None if logits.kl_mean is None else logits.top1_agreement
+
+
+def _perplexity_ratio(logits: Logits) -> float | None:
+    before, after = logits.perplexity_reference, logits.perplexity_quantized
+    return after / before if before and after is not None else None
+
+
+_BUDGETS = (
+    _Budget("max_kl", "kl-over-budget", "Mean KL, in prefill or decoding,", _worse_kl),
+    _Budget("max_kl_p99", "kl-p99-over-budget", "The 99th percentile of KL", lambda it: it.kl_p99),
+    _Budget(
+        "min_top1", "top1-under-budget", "Top-1 agreement", _top1, 3, lambda it: (1 - it) ** 2, True
+    ),
+    _Budget(
+        "max_perplexity_ratio",
+        "perplexity-over-budget",
+        "Perplexity over the reference's",
+        _perplexity_ratio,
+        4,
+        lambda it: math.log(max(it, 1)),
+    ),
+)
+
+
+def width(scheme: str | None, cache_dtype: str | None) -> int:
+    """The fewest bits in use, from the names that a report has. 0 for an unknown format."""
+    named = re.findall(r"(?:int|fp)(\d+)", scheme or "")
+    bits = min(map(int, named), default=16 if scheme == "unquantized" else 0)
+    if cache_dtype in (None, "auto", "bfloat16", "float16"):
+        return bits
+    return min(bits, 4 if "4" in str(cache_dtype).replace("e4m3", "") else 8)
+
+
+def default_budget(bits: int, logits: Logits) -> tuple[float, float]:
+    """Above what the reference's own rounding costs, where that is more than it usually does."""
+    warn, fail = thresholds.KL_BUDGET_8_BIT if bits >= 8 else thresholds.KL_BUDGET_NARROWER
+    floor = logits.kl_floor if logits.kl_floor and logits.kl_floor > thresholds.KL_NOISE else 0.0
+    return warn + floor, fail + floor
+
+
+def budget_problems(logits: Logits, gate: Gate, bits: int) -> list[Problem]:
+    problems = default_problems(logits, bits) if gate.max_kl is None else []
+    for budget in _BUDGETS:
+        value, limit = budget.figure(logits), getattr(gate, budget.option)
+        if limit is None:
+            continue
+        if value is None or (value < limit if budget.is_least else value > limit):
+            whose = f"{flag(budget.option)} {limit:g}"
+            problems.append(_broken(budget, logits, (budget.name, value), (whose, limit)))
+        elif budget is _BUDGETS[0] and (seen := _on_images(logits)) and seen[1] > limit:
+            problems.append(_broken(budget, logits, seen, (f"--max-kl {limit:g}", limit)))
+    return problems
+
+
+def default_problems(logits: Logits, bits: int) -> list[Problem]:
+    name, kl = "Mean KL on the reference's answers", logits.kl_answers
+    if kl is None or logits.kl_mean is None:
+        name, kl = "Mean KL", logits.kl_mean
+    elif (seen := _on_images(logits)) and seen[1] > kl:
+        name, kl = seen
+    warn_above, fail_above = default_budget(bits, logits)
+    if kl is not None and kl <= warn_above:
+        return []
+    severity: Severity = "warn" if kl is not None and kl <= fail_above else "fail"
+    limit = warn_above if severity == "warn" else fail_above
+    widths = "8 bits or more" if bits >= 8 else "fewer than 8 bits" if bits else "any width"
+    whose = f"the {limit:.3g} at which formats of {widths} {severity}"
+    return [_broken(_BUDGETS[0], logits, (name, kl), (whose, limit), severity)]
+
+
+def _broken(
+    budget: _Budget,
+    logits: Logits,
+    figure: tuple[str, float | None],
+    bound: tuple[str, float],
+    by_default: Severity | None = None,
+) -> Problem:
+    """The figure and its bound each come with their name."""
+    (name, value), (whose, limit), held = figure, bound, budget.figure(logits)
+    evidence = {"value": value, "budget": limit, "would_pass": None, "users_budget": not by_default}
+    if budget is _BUDGETS[0]:
+        evidence["kl"] = value
+    if value is None or held is None:
+        message = f"{name} is not finite" + ("." if by_default else f", so {whose} can't hold.")
+        return Problem(budget.code, message, "Find the first NaN.", evidence=evidence, excess=1.0)
+    if budget is _BUDGETS[0] and (seen := _on_images(logits)):
+        held = max(held, seen[1])
+    rounding, side = (ROUND_FLOOR, "below") if budget.is_least else (ROUND_CEILING, "above")
+    passing = float(Context(budget.digits, rounding).create_decimal(repr(held)))
+    loss, part = budget.as_loss(value), 1.0
+    if name == _ON_IMAGES and (row := _image_row(logits)) and logits.kl_mean:
+        part = value * row.tokens / (logits.kl_mean * logits.tokens)
+    return Problem(
+        budget.code,
+        f"{name} is {value:.{budget.digits + 1}g}, {side} {whose}.",
+        f"{LOSS_FIX} To accept it, pass {flag(budget.option)} {passing:g}.",
+        severity=by_default or "fail",
+        evidence=evidence | {"would_pass": passing},
+        excess=part * (1 - budget.as_loss(limit) / loss) if loss else 1.0,
+    )

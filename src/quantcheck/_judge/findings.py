@@ -1,0 +1,82 @@
+"""Problems into the report's findings."""
+
+from quantcheck._checks.assessment import Order
+from quantcheck._judge.causes import cause_of
+from quantcheck._schema import sites
+from quantcheck._schema.codes import CODES
+from quantcheck._schema.problems import Problem
+from quantcheck._schema.report import Finding, Location
+
+
+def linked(problems: list[Problem]) -> list[Finding]:
+    """One for each, in the same order."""
+
+    def finding(problem: Problem) -> Finding:
+        edge = cause_of(problem, problems)
+        if edge is None:
+            return finding_of(problem)
+        index = problems.index(edge.cause)
+        if edge.absorbs:
+            return under(problem, finding(edge.cause), index)
+        return finding_of(problem).model_copy(update={"caused_by": index})
+
+    return list(map(finding, problems))
+
+
+def finding_of(problem: Problem) -> Finding:
+    modules = list(problem.modules)
+    facts = {"effect": problem.effect, "blame": problem.blamed, "modules": modules[1:] and modules}
+    place = Location(layer=sites.layer_of(problem.sites[0]), module=modules[0]) if modules else None
+    return Finding(
+        code=problem.code,
+        severity=problem.severity,
+        message=problem.message,
+        fix=problem.fix,
+        location=place,
+        evidence=problem.evidence | {key: fact for key, fact in facts.items() if fact},
+        loss_share=problem.loss_share,
+    )
+
+
+def under(effect: Problem, cause: Finding, index: int) -> Finding:
+    """An effect that its cause absorbs."""
+    own = finding_of(effect)
+    evidence = {key: fact for key, fact in own.evidence.items() if key != "blame"}
+    taken = {"fix": cause.fix, "location": own.location or cause.location, "caused_by": index}
+    return own.model_copy(update=taken | {"evidence": evidence})
+
+
+def first_divergent(problems: list[Problem], found: list[Finding], order: Order) -> Location | None:
+    pairs = zip(problems, found, strict=True)
+    placed = [
+        (order(it.sites[0]), told.location) for it, told in pairs if it.sites and blame_of(told)
+    ]
+    return min(placed, key=lambda it: it[0])[1] if placed else None
+
+
+def blame_of(finding: Finding) -> str | None:
+    return finding.evidence.get("blame")
+
+
+def modules_named(finding: Finding) -> set[str]:
+    others = finding.evidence.get("modules")
+    named = set(map(str, others)) if isinstance(others, list) else set()
+    return named | {finding.location.module} if finding.location else named
+
+
+def repair_for(finding: Finding) -> str | None:
+    """How `repair` goes about it. A symptom goes with its cause, and an engine can't be mended."""
+    code, blame = CODES.get(finding.code), blame_of(finding)
+    if code is None or finding.allowed or finding.severity == "info":
+        return None
+    # No change to the files undoes an engine flag.
+    if "flag" in finding.evidence or (finding.code, blame) == ("prompt-drift", "flags"):
+        return None
+    if (
+        code.kind == "symptom"
+        or code.mend in ("weights", "widen")
+        or finding.code == "flag-corrupts"
+    ):
+        own = {"never-stops": "config", "flag-corrupts": "dtype", "kernel-shape": "engine"}
+        return code.mend if blame in (own.get(finding.code, "weights"), "unknown") else None
+    return code.mend

@@ -1,0 +1,52 @@
+"""Lint's problems, alone or beside what an engine showed."""
+
+from dataclasses import replace
+
+from quantcheck._checks.evidence import Evidence
+from quantcheck._judge.causes import is_same
+from quantcheck._lint.run import Linted
+from quantcheck._options.gate import Gate
+from quantcheck._schema.measurements import Measurements
+from quantcheck._schema.problems import NEWEST, OLDEST, Problem, release_name
+
+
+def is_certain_crash(linted: Linted, gate: Gate) -> bool:
+    crashes = (it for it in linted.problems if it.severity == "fail" and it.effect == "crash")
+    return not all(gate.waives(it.code, it.modules) for it in crashes)
+
+
+def beside(seen: list[Problem], evidence: Evidence) -> list[Problem]:
+    """One fault stays one finding, and a run can refute a crash that was only likely."""
+    linted, measured = evidence.linted, evidence.measured
+    if linted is None:
+        return seen
+    info = measured.engine if isinstance(measured, Measurements) else None
+    release = f"vllm {release_name(linted.release)}."
+    has_loaded = info is not None and f"{info.name} {info.version}".startswith(release)
+
+    def tested(problem: Problem) -> Problem:
+        is_open = has_loaded and (problem.severity, problem.effect) == ("fail", "likely-crash")
+        if not is_open or any(is_same(problem, it) for it in seen):
+            return problem
+        message = f"{problem.message} The vLLM that ran here took it all the same."
+        return replace(problem, severity="warn", message=message)
+
+    kept = [tested(it) for it in linted.problems if all(it.code != other.code for other in seen)]
+    both = [*kept, *seen] if info else [*seen, *kept]
+    return [
+        *both,
+        *(Problem("not-checked", it, "", severity="info") for it in _notes(evidence, linted)),
+    ]
+
+
+def _notes(evidence: Evidence, linted: Linted) -> list[str]:
+    notes = [
+        f"{name} did not run: {it.reason}."
+        for name, it in linted.checks.items()
+        if it.status == "skipped" and evidence.command != "lint"
+    ]
+    if not OLDEST <= linted.release <= NEWEST:
+        known = " to ".join(map(release_name, (OLDEST, NEWEST)))
+        asked = release_name(linted.release)
+        notes.append(f"Lint knows vLLM {known}, and judged {asked} as the nearest of those.")
+    return notes

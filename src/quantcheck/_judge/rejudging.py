@@ -1,0 +1,66 @@
+"""A saved report under another gate."""
+
+from typing import Any
+
+from quantcheck._errors import QuantcheckError
+from quantcheck._judge.check_results import completed
+from quantcheck._judge.gate import stored_gate, under_gate
+from quantcheck._options.declared import Budgets, JudgeOptions
+from quantcheck._options.gate import Gate, gate_of
+from quantcheck._options.option import flag, options_of
+from quantcheck._options.policy import Policy
+from quantcheck._schema.report import Results, Run
+
+
+def rejudged(
+    results: Results,
+    given: JudgeOptions,
+    policy: Policy,
+    unapplied: Policy,
+    baseline: Results | None,
+) -> Results:
+    """The report's own gate, with `policy` and then `given` on top.
+
+    `baseline` is the report that they name. `unapplied` is a policy that was only found, which is
+    reported if it would have changed the gate.
+    """
+    run, gate = results.run, _gate(results.run, given, policy)
+    budgets = [name for name in options_of(Budgets) if getattr(gate, name) is not None]
+    if budgets and results.command != "compare":
+        origin = (
+            f", from {policy.name}," if getattr(given, budgets[0]) is None and policy.name else ""
+        )
+        raise QuantcheckError(
+            f"{flag(budgets[0])}{origin} needs a report from `compare`, and this is from "
+            f"`{results.command}`."
+        )
+    if baseline is not None and results.logits and run.reference:
+        from quantcheck._judge.baseline import require_comparable  # It imports SciPy.
+
+        is_answered = results.logits.kl_answers is not None
+        length = run.prompts.get("max_new_tokens") if is_answered else None
+        digests = {it.digest for it in results.prompts if it.digest}
+        require_comparable(baseline, run.reference, digests, length)
+    known = {it.name for it in results.checks}
+    absent = completed({}, results.command, run.engine, "the release that ran it had no such check")
+    checks = [*results.checks, *(it for it in absent if it.name not in known)]
+    original = stored_gate(run) if run.original_gate is None else run.original_gate
+    is_missed = unapplied.path is not None and _gate(run, given, unapplied) != gate
+    history = {
+        "policy": policy.name or (None if given.fresh else run.policy),
+        "original_gate": None if original == gate.values() else original,
+        "unapplied_policy": unapplied.name if is_missed else None,
+    }
+    results = results.model_copy(update={"checks": checks, "run": run.model_copy(update=history)})
+    return under_gate(results, gate, baseline)
+
+
+def _gate(run: Run, given: JudgeOptions, policy: Policy) -> Gate:
+    kept: dict[str, Any] = {} if given.fresh else stored_gate(run)
+    if later := kept.keys() - {*options_of(Budgets), "strict", "allow"}:
+        raise QuantcheckError(
+            f"It was judged with {flag(min(later))}, which this release does not have. Upgrade "
+            "quantcheck, or pass --fresh."
+        )
+    values = policy.under(given)
+    return gate_of(kept | values | {"allow": (*kept.get("allow", ()), *values["allow"])})

@@ -1,5 +1,0 @@
-"""From findings to a changed copy of a checkpoint."""
-
-
-class UnmendableError(Exception):
-    """The message says why, to follow "It can't be done:"."""

@@ -1,0 +1,87 @@
+"""The engine and hardware of one run."""
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+
+from quantcheck._checkpoint.files import Checkpoint
+from quantcheck._checkpoint.hashes import Hashes
+from quantcheck._engines.discovery import Hardware, choose_engine, find_hardware
+from quantcheck._options.flags import EngineFlags, EngineName
+from quantcheck._options.presets import Preset
+from quantcheck._progress import showing_progress
+from quantcheck._prompts.rows import Prompt
+from quantcheck._recording.cache import cache_folder
+from quantcheck._runner.job import EngineFailedError, Job, Startup, Task, prewarmed, run_job
+from quantcheck._schema.engines import Capabilities
+from quantcheck._schema.measurements import Measurements
+
+# `vllm serve`'s default. A first try takes less, to leave room for blocks of logits.
+_SERVERS_GPU_SHARE = 0.92
+
+
+@dataclass(frozen=True, slots=True)
+class EngineRunner:
+    engine: EngineName
+    # vLLM was wanted if it was there, and it is not.
+    fell_back: bool
+    hardware: Hardware
+    shows_progress: bool
+    uses_cache: bool
+    hashes: Hashes
+
+    @property
+    def capabilities(self) -> Capabilities:
+        if self.engine == "vllm":
+            return Capabilities("vLLM", ("eager", "compiled", "speculative"), True)
+        return Capabilities("transformers")
+
+    @property
+    def on_cpu(self) -> bool:
+        return not self.hardware.gpu_bytes and self.hardware.main_bytes is not None
+
+    def job(
+        self,
+        task: Task,
+        model: Checkpoint,
+        flags: EngineFlags,
+        preset: Preset,
+        prompts: list[Prompt],
+    ) -> Job:
+        return Job(
+            task=task,
+            engine=self.engine,
+            on_cpu=self.on_cpu,
+            source=model.source,
+            folder=model.folder,
+            flags=flags,
+            preset=preset,
+            prompts=prompts,
+        )
+
+    def prewarmed(self, flags: EngineFlags) -> AbstractContextManager[None]:
+        return prewarmed(
+            Startup(self.engine, self.on_cpu, flags.is_on_one_machine, flags.environment)
+        )
+
+    def run(self, title: str, job: Job) -> Measurements:
+        try:
+            with showing_progress(title, enabled=self.shows_progress) as update:
+                return run_job(job, cache_folder() / "logs", update)
+        except EngineFailedError as failure:
+            has_more = job.engine == "vllm" and not (job.on_cpu or job.flags.gpu_memory_utilization)
+            if failure.crash.kind != "out-of-memory" or not has_more:
+                raise
+        flags = replace(job.flags, gpu_memory_utilization=_SERVERS_GPU_SHARE)
+        return self.run(f"{title}, with more memory", job.model_copy(update={"flags": flags}))
+
+
+def set_up(
+    engine: str | None, *, progress: bool, no_cache: bool = False, flags: EngineFlags | None = None
+) -> EngineRunner:
+    """The variables in `flags` may choose the GPUs."""
+    engine = engine or "auto"
+    chosen = choose_engine(engine)
+    fell_back = engine == "auto" and chosen != "vllm"
+    hashes = Hashes(None if no_cache else cache_folder() / "hashes")
+    hardware = find_hardware(flags.environment if flags else ())
+    return EngineRunner(chosen, fell_back, hardware, progress, not no_cache, hashes)

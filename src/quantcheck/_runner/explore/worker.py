@@ -1,0 +1,138 @@
+"""A loaded model, and its answer to each message."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
+
+from pydantic import BaseModel
+
+from quantcheck._checkpoint.files import read_checkpoint
+from quantcheck._checkpoint.locate import MANIFEST, Located
+from quantcheck._checks import planning
+from quantcheck._checks.detokenizer import spell
+from quantcheck._checks.generation.measure import answer_as_users_ask, generate
+from quantcheck._checks.layers import tracing
+from quantcheck._checks.layers.conventions import find_conventions
+from quantcheck._checks.logits import measure as logits
+from quantcheck._checks.probes.measure import find_basis
+from quantcheck._checks.session import Session
+from quantcheck._checks.vision.processed_images import ProcessedImages, process_for_both
+from quantcheck._errors import QuantcheckError, UnmeasurableError
+from quantcheck._lint.run import module_map_of
+from quantcheck._prompts.rows import Prompt
+from quantcheck._recording.manifest import Manifest
+from quantcheck._recording.store import read_manifest
+from quantcheck._repair.aligned_reference import AlignedReference
+from quantcheck._repair.mixed_precision import search_precision
+from quantcheck._repair.restoring import Restorer
+from quantcheck._runner.explore.messages import (
+    Begin,
+    Follow,
+    Lead,
+    Message,
+    Restore,
+    SearchPrecision,
+)
+from quantcheck._runner.job import Job
+from quantcheck._runner.startup import Starter
+from quantcheck._schema.measurements import Answer, Measurements
+
+# Unless --max-model-len says otherwise, a prompt may have this many tokens.
+_LONGEST_PROMPT = 4096
+_OF_THE_MODEL = {"reference", "engine", "head_finish", "kl_floor"}
+
+
+class ExploreWorker:
+    def __init__(self, job: Job, send: Callable[..., None]) -> None:
+        assert job.recording is not None
+        self._job, manifest, starter = job, read_manifest(job.recording), Starter(job, send)
+        self._preset = job.preset.model_copy(update={"sampled_answers": 0})
+        # The job has prompts only if their images are to be scored, on the reference's pixels.
+        context = job.flags.max_model_len or starter.checkpoint.context
+        processed_sets = (
+            process_for_both(job, context, manifest)
+            if job.prompts
+            else (ProcessedImages(), ProcessedImages())
+        )
+        self._images = processed_sets[1]
+        started = starter.start([*manifest.prompt_ids, [0] * _LONGEST_PROMPT], *processed_sets)
+        self._session = started.against(manifest, job.recording)
+        self._begun: tuple[Prompt, list[int], list[Answer]] | None = None
+        if not job.streamed:
+            find_conventions(self._session)
+
+    def answer(self, message: Message) -> BaseModel | None:
+        match message:
+            case Lead():
+                return self._lead(message)
+            case Begin():
+                # What is wrong with the prompt is said when it is followed.
+                with suppress(QuantcheckError, UnmeasurableError):
+                    self._begun = (message.prompt, *self._generated(message.prompt))
+                return None
+            case Follow():
+                return self._follow(
+                    self._aligned.against(read_manifest(message.folder), message.folder)
+                )
+            case Restore():
+                return self._restorer.what_if(message.globs)
+            case SearchPrecision():
+                return search_precision(self._restorer, message)
+
+    def _generated(self, prompt: Prompt) -> tuple[list[int], list[Answer]]:
+        session, preset = self._session, self._preset
+        ids = session.encoder.encode_to_fit(
+            prompt,
+            context=session.context,
+            new_tokens=preset.max_new_tokens,
+            vocabulary=session.checkpoint.size("vocab_size"),
+        )
+        return ids, [] if self._job.streamed else generate(session, [prompt], [ids], preset)
+
+    def _lead(self, asked: Lead) -> Measurements:
+        prompts, (ids, answers) = [asked.prompt], self._generated(asked.prompt)
+        sequences = planning.scored_sequences(prompts, [ids], answers)
+        kept = self._session.manifest.model_dump(include=_OF_THE_MODEL)
+        own = {"prompts": prompts, "prompt_ids": [ids], "answers": answers, "sequences": sequences}
+        manifest = Manifest(preset=self._preset, **kept, **own)
+        session = self._session.against(manifest, asked.folder)
+        swept = logits.checked_prefill(session, sequences, ["record_layers"])
+        logits.keep_hidden(session, session.take(swept, ["hidden"])["hidden"], sequences, 0)
+        tracing.keep_streams(session, swept, sequences)
+        (asked.folder / MANIFEST).write_text(manifest.model_dump_json(), encoding="utf-8")
+        return session.found
+
+    def _follow(self, session: Session) -> Measurements:
+        manifest, found, (sequence,) = session.manifest, session.found, session.manifest.sequences
+        if len(sequence.token_ids) >= session.context:
+            raise QuantcheckError(f"That is over QUANT's context of {session.context:,} tokens.")
+        if self._begun and self._begun[:2] == (*manifest.prompts, *manifest.prompt_ids):
+            found.answers = self._begun[2]
+        else:
+            answer_as_users_ask(session)
+        swept = logits.checked_prefill(session, [sequence], ["record_layers"])
+        found.scores = logits.scores_of(session, [sequence], 0)
+        streams = session.files.read("traced-0")
+        found.traces = [tracing.trace(session, sequence.token_ids, swept, streams, found.scores[0])]
+        found.spellings = spell(session.tokenizer, [sequence], found.scores)
+        return found
+
+    @cached_property
+    def _aligned(self) -> Session:
+        """With this, QUANT is ready to be held against the recording."""
+        for check in ("logits", "layers", "probes"):
+            if why := self._session.manifest.skipped.get(check):
+                raise UnmeasurableError(why)
+        logits.send_head(self._session)
+        find_basis(self._session)
+        return self._session
+
+    @cached_property
+    def _restorer(self) -> Restorer:
+        job, session, manifest = self._job, self._aligned, self._session.manifest
+        assert job.reference_folder is not None
+        reference = read_checkpoint(Located(manifest.reference.source, job.reference_folder))
+        module_map = module_map_of(session.checkpoint, reference, trusts_code=job.flags.trusts_code)
+        return Restorer(
+            session, AlignedReference(module_map, reference, manifest, session.files), self._images
+        )

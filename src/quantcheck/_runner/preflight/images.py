@@ -1,0 +1,27 @@
+"""Whether a model is shown pictures."""
+
+from quantcheck._checkpoint.auxiliary import VISION, auxiliary_part, has_vision
+from quantcheck._checkpoint.files import Checkpoint, has_processor
+from quantcheck._options.flags import EngineFlags
+from quantcheck._options.presets import Preset
+from quantcheck._prompts.image_prompts import with_image_prompts
+from quantcheck._prompts.rows import Prompt
+
+
+def with_vision_prompts(
+    prompts: list[Prompt],
+    preset: Preset,
+    model: Checkpoint,
+    *flags: EngineFlags,
+    streamed: bool = False,
+) -> list[Prompt]:
+    """As many as the model and all of these flags allow."""
+    most = min(it.max_images for it in flags)
+    why = f"the engine's flags allow {most}"
+    if not (has_vision(model.config) and VISION in map(auxiliary_part, model.tensors)):
+        most, why = 0, f"{model.source} has no vision tower"
+    elif not has_processor(model):
+        most, why = 0, f"{model.source} has no files for a processor"
+    elif streamed:
+        most, why = 0, "a reference that is streamed from disk gives no answer to score"
+    return with_image_prompts(prompts, preset, most, why)

@@ -1,0 +1,44 @@
+"""Tensors that no probe reaches, in tiny random models."""
+
+import pytest
+
+import quantcheck
+from zoo import short
+from zoo.command import defects
+
+pytestmark = pytest.mark.engine
+
+GATED_NORM = "model.language_model.layers.1.linear_attn.norm"
+
+
+def uncovered(report):
+    return {name: it["reason"] for it in report["coverage"]["uncovered"] for name in it["modules"]}
+
+
+@pytest.fixture(params=["weights", "recording"])
+def reference(request, engine_here, tiny_model, tmp_path):
+    if request.param == "weights":
+        return tiny_model("qwen3_5")
+    folder = tmp_path / "recording"
+    quantcheck.record(tiny_model("qwen3_5"), folder, engine="transformers", **short.KEYWORDS)
+    return folder
+
+
+def test_what_is_not_probed_must_be_unchanged(compare_here, reference, tiny_model, changed):
+    def in_float16(copy):
+        copy.tensors[f"{GATED_NORM}.weight"] = copy.tensors[f"{GATED_NORM}.weight"].half()
+
+    healthy = compare_here(reference, changed(tiny_model("qwen3_5"), in_float16))
+    counts = healthy["coverage"]
+    assert (healthy["verdict"], counts["uncovered"]) == ("pass", []), healthy["stdout"]
+    assert counts["measured"] + counts["unchanged"] == counts["tensors"]
+    assert counts["unchanged"] == 15
+
+    def slightly(copy):
+        copy.tensors[f"{GATED_NORM}.weight"][0] *= 1.01
+
+    report = compare_here(reference, changed(tiny_model("qwen3_5"), slightly))
+    assert (report["verdict"], report["exit_code"], defects(report)) == ("inconclusive", 2, [])
+    assert uncovered(report).keys() == {GATED_NORM}
+    assert "can't be called alone" in uncovered(report)[GATED_NORM]
+    assert GATED_NORM in report["stdout"]
