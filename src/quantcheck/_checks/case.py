@@ -10,7 +10,7 @@ from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._checkpoint.naming import Naming
 from quantcheck._checkpoint.schemes import UNKNOWN, Scheme, narrowest
 from quantcheck._checks import expected_error as expected
-from quantcheck._lint.inventory import Inventory
+from quantcheck._lint.records import Inventory
 from quantcheck._options.flags import EngineFlags
 from quantcheck._prompts.rows import Prompt
 from quantcheck._recording.manifest import Manifest

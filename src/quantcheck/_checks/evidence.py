@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from quantcheck._lint.run import Linted
+from quantcheck._lint.records import Linted
 from quantcheck._options.flags import EngineFlags
 from quantcheck._prompts.rows import Prompt
 from quantcheck._recording.manifest import Manifest

@@ -13,7 +13,8 @@ from quantcheck._engines.discovery import installed_vllm
 from quantcheck._errors import DamagedFileError, QuantcheckError, blaming_the_reference
 from quantcheck._lint.flags import require_known
 from quantcheck._lint.problems import Target
-from quantcheck._lint.run import Lint, Linted, LintJob
+from quantcheck._lint.records import Linted
+from quantcheck._lint.run import Lint, LintJob
 from quantcheck._options.declared import Linting, LintOptions
 from quantcheck._options.flags import EngineFlags
 from quantcheck._options.option import spelled, takes

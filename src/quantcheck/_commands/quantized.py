@@ -15,7 +15,8 @@ from quantcheck._commands.settings import identity, noting
 from quantcheck._judge.linted import is_certain_crash
 from quantcheck._judge.reruns import next_rerun
 from quantcheck._lint.problems import Target
-from quantcheck._lint.run import Lint, Linted, LintJob
+from quantcheck._lint.records import Linted
+from quantcheck._lint.run import Lint, LintJob
 from quantcheck._options.gate import Gate
 from quantcheck._recording.store import Recording
 from quantcheck._runner.engine_runner import EngineRunner

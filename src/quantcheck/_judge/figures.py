@@ -12,7 +12,7 @@ from quantcheck._checks.decode.rules import decode_kl
 from quantcheck._checks.generation.rules import generations
 from quantcheck._checks.probes.attribution import Attribution
 from quantcheck._judge import token_tables
-from quantcheck._lint.inventory import NO_FILES
+from quantcheck._lint.records import NO_FILES
 from quantcheck._metrics.statistics import mean, mean_interval
 from quantcheck._options.flags import EngineFlags
 from quantcheck._prompts.images import thumbnail

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from quantcheck._checks.evidence import Evidence
 from quantcheck._judge.causes import is_same
-from quantcheck._lint.run import Linted
+from quantcheck._lint.records import Linted
 from quantcheck._options.gate import Gate
 from quantcheck._schema.measurements import Measurements
 from quantcheck._schema.problems import NEWEST, OLDEST, Problem, release_name

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from quantcheck._lint.inventory import Inventory
 from quantcheck._lint.module_map import ModuleMap
+from quantcheck._lint.records import Inventory
 from quantcheck._schema.problems import Problem
 
 

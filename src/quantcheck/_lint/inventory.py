@@ -2,38 +2,18 @@
 
 from collections import defaultdict
 from contextlib import suppress
-from dataclasses import dataclass, field
 from itertools import filterfalse
 
 from quantcheck._checkpoint.experts import expert_part
 from quantcheck._checkpoint.formats.base import Query, RejectedError
 from quantcheck._checkpoint.formats.layouts import CODE_LEAVES, is_stored_quantized
 from quantcheck._checkpoint.headers import WIDE_FLOATS, TensorInfo
-from quantcheck._checkpoint.ignore_lists import Recipe
 from quantcheck._checkpoint.schemes import UNKNOWN, Scheme, narrowest
 from quantcheck._lint.module_map import ModuleMap
 from quantcheck._lint.online import online_schemes
 from quantcheck._lint.recipe import read_recipe
+from quantcheck._lint.records import Inventory
 from quantcheck._options.flags import EngineFlags
-
-
-@dataclass(frozen=True, slots=True)
-class Inventory:
-    tensors: dict[str, TensorInfo]
-    # The config's sizes that Naming goes by.
-    sizes: dict[str, int | None]
-    # By module, for those that are stored quantized. A layer's experts are one module.
-    schemes: dict[str, Scheme]
-    # The language model's narrowest. None if the files declare no quantization.
-    scheme: Scheme | None
-    has_fp8_cache: bool
-    recipe: Recipe = field(default_factory=Recipe)
-    # By module, for those that vLLM quantizes as it loads them. None if that is not known.
-    online: dict[str, Scheme] | None = None
-
-
-# Where nothing is known of them.
-NO_FILES = Inventory({}, {}, {}, None, has_fp8_cache=False)
 
 
 def take_inventory(module_map: ModuleMap, flags: EngineFlags | None = None) -> Inventory:

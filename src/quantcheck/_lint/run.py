@@ -16,7 +16,7 @@ from quantcheck._lint.drift.configs import unjudged_overrides
 from quantcheck._lint.expected_tensors import ExpectedTensors, from_shapes
 from quantcheck._lint.flags import blaming, flag_problems, other_weights
 from quantcheck._lint.idle_config import idle_config_problems
-from quantcheck._lint.inventory import Inventory, take_inventory
+from quantcheck._lint.inventory import take_inventory
 from quantcheck._lint.llama_like import llama_like
 from quantcheck._lint.loading.classes import class_problems
 from quantcheck._lint.loading.ordinary import is_ordinary_config
@@ -26,13 +26,13 @@ from quantcheck._lint.precision import precision_problems
 from quantcheck._lint.problems import Target, grouped
 from quantcheck._lint.processor import processor_problems
 from quantcheck._lint.ranks import Splits
+from quantcheck._lint.records import Inventory, Linted
 from quantcheck._lint.skeleton import ConfigRefusedError, skeleton
 from quantcheck._lint.small_files import setting_problems
 from quantcheck._options import roles
 from quantcheck._options.flags import EngineFlags
 from quantcheck._schema.measurements import RAN, Checks, not_applicable, skipped
-from quantcheck._schema.problems import NEWEST, Problem, Release
-from quantcheck._schema.report import Parallel
+from quantcheck._schema.problems import NEWEST, Problem
 
 _MOST_LAYERS = 2048
 # Each group of flags takes the place of some of a checkpoint's files.
@@ -48,20 +48,6 @@ class LintJob:
     is_alone: bool = False
     # It learns the weight files' hashes while their values are read.
     hashes: Hashes | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class Linted:
-    problems: list[Problem]
-    checks: Checks
-    release: Release
-    inventory: Inventory
-    parallel: list[Parallel]
-    side_parts: list[str]
-    # Why a server would load other files than these, if it would.
-    other_weights: str | None = None
-    # The reference's, if that is quantized too.
-    reference: Inventory | None = None
 
 
 class Lint:

@@ -17,7 +17,7 @@ from quantcheck._checks.serving.rules.early_stops import early_stops
 from quantcheck._engines.openai.keys import without_key
 from quantcheck._judge import figures, token_tables
 from quantcheck._judge.budgets import LOSS_FIX
-from quantcheck._lint.inventory import NO_FILES
+from quantcheck._lint.records import NO_FILES
 from quantcheck._metrics.statistics import mean
 from quantcheck._prompts.markers import unmarked
 from quantcheck._schema.codes import SERVING_CHECKS
