@@ -1,4 +1,4 @@
-"""The reference's modules in place of QUANT's, in the running engine."""
+"""Put the reference's modules in place of QUANT's in the running engine, and measure KL."""
 
 from collections.abc import Iterator
 from functools import cached_property
@@ -11,7 +11,7 @@ from quantcheck._checkpoint.ignore_lists import Recipe, matcher
 from quantcheck._checks.logits import measure as logits
 from quantcheck._checks.probes.measure import probe_group
 from quantcheck._checks.session import Session
-from quantcheck._checks.vision import measure as images
+from quantcheck._checks.vision import measure as vision
 from quantcheck._checks.vision.processed_images import ProcessedImages
 from quantcheck._errors import QuantcheckError, UnmeasurableError
 from quantcheck._hooks.replies import Tensors
@@ -24,57 +24,69 @@ from quantcheck._runner.explore.messages import Restored
 from quantcheck._schema import sites
 from quantcheck._schema.measurements import ProjectionFacts
 
-_MOST_REMEMBERED_BYTES = 2**31
-# Each prompt's KL, token by token.
-Losses = dict[int, list[float]]
+# The limit on the layer outputs that are cached, so that unchanged layers need not run again.
+_MAX_CACHED_BYTES = 2**31
+# The KL of each token, by prompt.
+TokenKL = dict[int, list[float]]
 
 
 class Restorer:
+    """Swaps the reference's weights into a loaded QUANT, one fused module at a time."""
+
     def __init__(
         self, session: Session, aligned: AlignedReference, images: ProcessedImages
     ) -> None:
         self.session, self.manifest, self.aligned = session, session.manifest, aligned
         self.images = images
-        self._held: set[str] = set()
-        self._can_resume, self._remembered = dict[str, bool](), 0
-        # By unit that has answered as the reference's: whether its rows go head by head.
-        self._by_head: dict[str, bool] = {}
+        self._restored: set[str] = set()
+        # By batch: whether a prefill may start from its cached layer outputs.
+        self._can_resume: dict[str, bool] = {}
+        self._cached_bytes = 0
+        # By module whose substitution the probes confirmed: whether its rows go head by head.
+        self._is_interleaved: dict[str, bool] = {}
 
     @cached_property
-    def units(self) -> list[FusedModule]:
-        """Those of the language model's layers, if they are quantized or plain projections."""
+    def restorable(self) -> list[FusedModule]:
+        """The modules of the language model's layers that are quantized or plain projections."""
         module_map = self.aligned.module_map
-        probed = {self.aligned.naming.module(it.site) for it in self.manifest.projections}
+        probed = {self.aligned.naming.module(facts.site) for facts in self.manifest.projections}
         return [
-            unit
-            for unit in module_map.units
-            if unit.name.startswith(module_map.layers)
+            fused
+            for fused in module_map.units
+            if fused.name.startswith(module_map.layers)
             and any(
-                it.is_quantized or (it.name in probed and unit.kind != "router")
-                for it in unit.members
+                projection.is_quantized or (projection.name in probed and fused.kind != "router")
+                for projection in fused.members
             )
         ]
 
     def what_if(self, globs: list[str]) -> Restored:
-        units: dict[str, FusedModule] = {}
+        """Measure mean KL with and without the matching modules restored, then undo that."""
+        by_name: dict[str, FusedModule] = {}
         for glob in globs:
-            for unit in (it for it in self._matched(glob) if it.name not in units):
-                units |= {it.name: it for it in self.aligned.group(unit.members[0].name)}
-        before = self.at_first
+            for matched in self._matching(glob):
+                if matched.name not in by_name:
+                    group = self.aligned.group(matched.members[0].name)
+                    by_name |= {fused.name: fused for fused in group}
+        modules, before = list(by_name.values()), self.initial_kl
         try:
-            self.hold(list(units.values()))
-            after = self.losses()
+            self.restore_only(modules)
+            after = self.text_kl()
         finally:
-            self.hold([])
+            self.restore_only([])
         return Restored(
-            modules=[name for it in units.values() for name in it.listed_names],
-            added_bytes=added_bytes(list(units.values())),
-            kl_before=pooled(before),
-            kl=pooled(after),
+            modules=[name for fused in modules for name in fused.listed_names],
+            added_bytes=added_bytes(modules),
+            kl_before=mean_kl(before),
+            kl=mean_kl(after),
         )
 
-    def _matched(self, entry: str) -> list[FusedModule]:
-        """An entry for what is in 16 bits already, and can't be restored, matches no unit."""
+    def _matching(self, entry: str) -> list[FusedModule]:
+        """Return the restorable modules that an entry of an ignore list names.
+
+        An entry that names only what is already in 16 bits, and can't be restored, gives an empty
+        list. One that names nothing at all is an error.
+        """
         matches, recipe = matcher(entry), self._recipe
 
         def is_named(stored: str) -> bool:
@@ -84,12 +96,12 @@ class Restorer:
             return any(map(matches, names))
 
         matched = [
-            unit
-            for unit in self.units
-            if any(map(is_named, {unit.name, *(member.name for member in unit.members)}))
+            fused
+            for fused in self.restorable
+            if is_named(fused.name) or any(is_named(part.name) for part in fused.members)
         ]
         if not (matched or any(map(is_named, recipe.unquantized))):
-            example = self.units[0].name if self.units else "it has none"
+            example = self.restorable[0].name if self.restorable else "it has none"
             raise QuantcheckError(f"{entry} matches no projection of a layer, such as {example}.")
         return matched
 
@@ -98,27 +110,33 @@ class Restorer:
         return read_recipe(self.aligned.module_map)
 
     @cached_property
-    def at_first(self) -> Losses:
-        return self.losses()
+    def initial_kl(self) -> TokenKL:
+        """KL on the text prompts before any module is restored."""
+        return self.text_kl()
 
-    def losses(self) -> Losses:
-        """On the text prompts, in the batches that `compare` uses."""
-        session, manifest, found = self.session, self.manifest, Losses()
+    def text_kl(self) -> TokenKL:
+        """Measure KL on the text prompts, in the batches that `compare` uses."""
+        session, manifest, token_kl = self.session, self.manifest, TokenKL()
         for number, batch in enumerate(session.through("scoring", manifest.batches)):
             sequences = [manifest.sequences[index] for index in batch]
-            self.prefill(str(number), [it.token_ids for it in sequences])
-            found |= {it.prompt: it.kl for it in logits.scores_of(session, sequences, number)}
-        return found
+            self.prefill(str(number), [sequence.token_ids for sequence in sequences])
+            scores = logits.scores_of(session, sequences, number)
+            token_kl |= {score.prompt: score.kl for score in scores}
+        return token_kl
 
-    def image_losses(self) -> Losses:
-        return {score.prompt: score.kl for score in images.score(self.session, self.images)}
+    def image_kl(self) -> TokenKL:
+        """Measure KL on the image prompts."""
+        return {score.prompt: score.kl for score in vision.score(self.session, self.images)}
 
     def prefill(self, name: str, token_ids: list[list[int]]) -> None:
-        """Layers before the first that is restored run only the first time, if that is safe."""
+        """Prefill the batch called `name`.
+
+        The layers before the first restored one run only the first time, if that is safe.
+        """
         session, site_of = self.session, self.aligned.module_map.site_of
-        if name not in self._can_resume and not self._held:
-            self._remembered += 4 * sum(map(len, token_ids)) * session.width * len(session.layers)
-            self._can_resume[name] = self._remembered <= _MOST_REMEMBERED_BYTES
+        if name not in self._can_resume and not self._restored:
+            self._cached_bytes += 4 * sum(map(len, token_ids)) * session.width * len(session.layers)
+            self._can_resume[name] = self._cached_bytes <= _MAX_CACHED_BYTES
             if self._can_resume[name]:
                 whole = session.prefill(token_ids, [], remember_as=name)
                 # A layer may read more of those before it than their output, such as their cache.
@@ -126,91 +144,107 @@ class Restorer:
                 self._can_resume[name] = not last.problems and last.checksums == whole.checksums
                 if self._can_resume[name]:
                     return
-        first = min((sites.layer_of(site_of(it)) or 0 for it in self._held), default=0)
+        first = min((sites.layer_of(site_of(module)) or 0 for module in self._restored), default=0)
         resume = (name, first) if self._can_resume.get(name) else None
         if session.prefill(token_ids, [], resume=resume).problems:
             self._can_resume[name] = False
             session.prefill(token_ids, [])
 
-    def hold(self, units: list[FusedModule]) -> None:
-        """These, and no others, are the reference's from now on."""
-        for name in self._held - {it.name for it in units}:
-            self._put_back(name)
-        for unit in (it for it in units if it.name not in self._held):
-            if unit.kind == "experts":
-                self._substitute_experts(unit)
+    def restore_only(self, modules: list[FusedModule]) -> None:
+        """Give these modules the reference's weights, and every other module QUANT's."""
+        for name in self._restored - {fused.name for fused in modules}:
+            self._undo(name)
+        for fused in modules:
+            if fused.name in self._restored:
+                continue
+            if fused.kind == "experts":
+                self._substitute_experts(fused)
             else:
-                self._substitute(unit)
+                self._substitute(fused)
 
-    def _put_back(self, name: str) -> None:
+    def _undo(self, name: str) -> None:
         self.session.ask_all(Instrument.put_back, key=name)
-        self._held.discard(name)
+        self._restored.discard(name)
 
-    def _substitute(self, unit: FusedModule) -> None:
-        """The recorded probes say whether it then answers as the reference does."""
-        names, module = {it.name for it in unit.members}, self.aligned.naming.module
-        facts = [it for it in self.manifest.projections if module(it.site) in names]
-        if {module(it.site) for it in facts} != names:
-            raise UnmeasurableError(f"the engine does not run {unit.name} as a plain projection")
-        known = self._by_head.get(unit.name)
-        for by_head in (False, True)[: 1 + (len(facts) > len(names))] if known is None else [known]:
-            self._held.add(unit.name)
-            tensors = dict(self._parts(names, facts, by_head))
-            self.session.ask_all(Instrument.substitute, key=unit.name, tensors=tensors)
-            if known is not None or self._answers_rightly(facts):
-                self._by_head[unit.name] = by_head
+    def _substitute(self, fused: FusedModule) -> None:
+        """Substitute a fused linear layer, in the row order that passes the recorded probes."""
+        names = {projection.name for projection in fused.members}
+        module_of = self.aligned.naming.module
+        projections = [
+            facts for facts in self.manifest.projections if module_of(facts.site) in names
+        ]
+        if {module_of(facts.site) for facts in projections} != names:
+            raise UnmeasurableError(f"the engine does not run {fused.name} as a plain projection")
+        known = self._is_interleaved.get(fused.name)
+        if known is not None:
+            row_orders = [known]
+        elif len(projections) > len(names):
+            row_orders = [False, True]
+        else:
+            row_orders = [False]
+        for is_interleaved in row_orders:
+            self._restored.add(fused.name)
+            tensors = dict(self._split_tensors(names, projections, is_interleaved))
+            self.session.ask_all(Instrument.substitute, key=fused.name, tensors=tensors)
+            if known is not None or self._passes_probes(projections):
+                self._is_interleaved[fused.name] = is_interleaved
                 return
-            self._put_back(unit.name)
+            self._undo(fused.name)
         raise UnmeasurableError(
-            f"the reference's {unit.name} does not give the reference's answers inside QUANT, "
+            f"the reference's {fused.name} does not give the reference's outputs inside QUANT, "
             "whose basis is not understood"
         )
 
-    def _parts(
-        self, names: set[str], facts: list[ProjectionFacts], by_head: bool
+    def _split_tensors(
+        self, names: set[str], projections: list[ProjectionFacts], is_interleaved: bool
     ) -> Iterator[tuple[str, Tensor]]:
-        """One stored tensor may hold several of the engine's parts, whole or head by head."""
+        """Yield the reference's tensors for each projection, as `weight/SITE` and `bias/SITE`.
+
+        One stored tensor may hold several of the engine's projections, one after another or
+        interleaved head by head.
+        """
         dtype = getattr(torch, self.session.info.dtype)
-        heads = self.aligned.module_map.checkpoint.size("num_key_value_heads") if by_head else 1
-        heads = heads or self.aligned.module_map.checkpoint.size("num_attention_heads") or 1
+        checkpoint = self.aligned.module_map.checkpoint
+        heads = checkpoint.size("num_key_value_heads") if is_interleaved else 1
+        heads = heads or checkpoint.size("num_attention_heads") or 1
         for name in names:
-            own = [it for it in facts if self.aligned.naming.module(it.site) == name]
-            widths = [it.out_features // heads for it in own]
-            for leaf, tensor in self.aligned.tensors(name).items():
-                if len(tensor) != heads * sum(widths):
+            own = [facts for facts in projections if self.aligned.naming.module(facts.site) == name]
+            sizes = [facts.out_features // heads for facts in own]
+            for parameter, tensor in self.aligned.tensors(name).items():
+                if len(tensor) != heads * sum(sizes):
                     raise UnmeasurableError(f"the engine runs {name} in another shape")
-                parts = tensor.to(dtype).unflatten(0, (heads, -1)).split(widths, 1)
-                for fact, part in zip(own, parts, strict=True):
-                    yield f"{leaf}/{fact.site}", part.flatten(0, 1)
+                parts = tensor.to(dtype).unflatten(0, (heads, -1)).split(sizes, 1)
+                for facts, part in zip(own, parts, strict=True):
+                    yield f"{parameter}/{facts.site}", part.flatten(0, 1)
 
-    def _answers_rightly(self, facts: list[ProjectionFacts]) -> bool:
-        group, own = sites.group_of(facts[0].site), {it.site for it in facts}
-        probes = probe_group(self.session, group, self.session.basis.scale, only=facts).probes
-        return {it.site for it in probes if it.score.error < thresholds.RESTORED_ERROR} == own
+    def _passes_probes(self, projections: list[ProjectionFacts]) -> bool:
+        """Whether each projection gives the reference's outputs on the recorded probe inputs."""
+        group = sites.group_of(projections[0].site)
+        probes = probe_group(self.session, group, self.session.basis.scale, only=projections).probes
+        passed = {probe.site for probe in probes if probe.score.error < thresholds.RESTORED_ERROR}
+        return passed == {facts.site for facts in projections}
 
-    def _substitute_experts(self, unit: FusedModule) -> None:
-        dtype, layer = (
-            getattr(torch, self.session.info.dtype),
-            self.aligned.module_map.site_of(unit.name),
-        )
-        mixtures = [
-            it.site
-            for it in self.manifest.mixtures
-            if sites.group_of(it.site) == sites.group_of(layer)
+    def _substitute_experts(self, fused: FusedModule) -> None:
+        dtype = getattr(torch, self.session.info.dtype)
+        group = sites.group_of(self.aligned.module_map.site_of(fused.name))
+        moe_sites = [
+            block.site for block in self.manifest.mixtures if sites.group_of(block.site) == group
         ]
-        if len(mixtures) != 1:
-            raise UnmeasurableError(f"the engine does not run {unit.name} as routed experts")
+        if len(moe_sites) != 1:
+            raise UnmeasurableError(f"the engine does not run {fused.name} as routed experts")
         tensors: Tensors = {
-            f"{leaf}/{member.expert}/{member.role}": it.to(dtype)
-            for member in unit.members
-            for leaf, it in self.aligned.tensors(member.name).items()
+            f"{parameter}/{projection.expert}/{projection.role}": tensor.to(dtype)
+            for projection in fused.members
+            for parameter, tensor in self.aligned.tensors(projection.name).items()
         }
-        self._held.add(unit.name)
-        call = Instrument.substitute_experts
-        self.session.ask_all(call, key=unit.name, site=mixtures[0], tensors=tensors)
+        self._restored.add(fused.name)
+        self.session.ask_all(
+            Instrument.substitute_experts, key=fused.name, site=moe_sites[0], tensors=tensors
+        )
 
 
-def pooled(losses: Losses, prompts: list[int] | None = None) -> float:
+def mean_kl(token_kl: TokenKL, prompts: list[int] | None = None) -> float:
+    """Return the mean KL over all tokens of these prompts, or of every prompt."""
     return mean(
-        [it for prompt in (losses if prompts is None else prompts) for it in losses[prompt]]
+        [kl for prompt in (token_kl if prompts is None else prompts) for kl in token_kl[prompt]]
     )
