@@ -1,11 +1,12 @@
 """The tensors that a quantized projection is stored as."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Literal
 
 from quantcheck._checkpoint.headers import WIDE_FLOATS, TensorInfo
-from quantcheck._checkpoint.schemes import Numbers, Scheme
+from quantcheck._checkpoint.schemes import FP8, Numbers, Scheme
 
 CODE_LEAVES = ("qweight", "weight_packed", "weight", "_weight_qdata", "blocks")
 _FP8 = frozenset({"F8_E4M3", "F8_E5M2", "F8_E4M3FNUZ"})
@@ -51,12 +52,14 @@ class Layout:
         return self.packing in ("awq", "gptq", "int32")
 
     def __str__(self) -> str:
+        """The layout's name in messages. Unlike a scheme, it can tell FP8's variants apart."""
         if self.is_plain:
             return "unquantized"
-        name = self.packing if self.packing.startswith("fp") else f"int{self.bits}"
         if self.block:
-            return f"{name} in blocks of {self.block[0]}x{self.block[1]}"
-        return f"{name}/{self.group}" if self.group else name
+            return f"{self.scheme.display_name} in blocks of {self.block[0]}x{self.block[1]}"
+        if self.packing == "fp8" and not self.group and str(self.activations) == str(FP8):
+            return "FP8 static" if has_input_scale(self.singles) else "FP8 dynamic"
+        return self.scheme.display_name
 
 
 PLAIN = Layout()
@@ -132,6 +135,11 @@ def is_stored_quantized(tensors: dict[str, TensorInfo]) -> bool:
     return any(
         leaf.startswith(("weight_scale", "_weight_scale", "scales", "qzeros")) for leaf in tensors
     )
+
+
+def has_input_scale(leaves: Iterable[str]) -> bool:
+    """Whether a projection's tensors, by their last names, include a static activation scale."""
+    return any("input" in leaf for leaf in leaves)
 
 
 def stored_sizes(layout: Layout, tensors: dict[str, TensorInfo]) -> tuple[int, int] | None:
