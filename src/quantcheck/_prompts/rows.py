@@ -68,8 +68,14 @@ class Prompt(BaseModel):
         return hashlib.sha256(json.dumps(asked, sort_keys=True).encode()).hexdigest()[:16]
 
     @property
+    def is_builtin(self) -> bool:
+        """Whether it comes with quantcheck. Recordings have no key for that but `cut_to`."""
+        return self.cut_to is not None
+
+    @property
     def is_known_prose(self) -> bool:
-        return self.kind == "prose" and self.cut_to is not None
+        """Whether it is built-in prose, on which a healthy model's perplexity is known."""
+        return self.kind == "prose" and self.is_builtin
 
     @property
     def as_text(self) -> str:
@@ -79,7 +85,7 @@ class Prompt(BaseModel):
         seen it as a token of its own goes on with more white space.
         """
         messages = self.messages or []
-        if len(messages) == 1 and self.cut_to is None:
+        if len(messages) == 1 and not self.is_builtin:
             return message_text(messages[0]).rstrip()
         turns = (f"{turn['role'].title()}: {message_text(turn)}\n" for turn in messages)
         return "".join(turns) + "Assistant:"
