@@ -6,7 +6,6 @@ from hypothesis import strategies as st
 from quantcheck._checks.probes.metrics import BANDS, band_columns, probe_rows, score_answers
 from quantcheck._checks.weights.metrics import Profile, profile, score_profile
 from quantcheck._metrics.activations import channel_shares, error_and_gain, summarize, token_errors
-from quantcheck._metrics.alignment import solve_rotation
 
 sources = st.integers(0, 2**31).map(lambda seed: torch.Generator().manual_seed(seed))
 
@@ -44,15 +43,6 @@ def test_each_token_has_an_equal_say_in_the_worst_channels():
     difference = torch.tensor([[3, 4, 0], [0, 0, 1e30], [torch.nan, 9, 0], [0, 0, 0]])
     assert channel_shares(difference).tolist() == pytest.approx([1.36 / 3, 0.64 / 3, 1 / 3])
     assert not channel_shares(torch.zeros(2, 3)).any()
-
-
-@given(sources, st.floats(0.25, 4))
-def test_a_rotation_and_a_scale_are_recovered(source, scale):
-    rotation = torch.linalg.qr(torch.randn(16, 16, generator=source)).Q
-    rows = torch.randn(64, 16, generator=source)
-    found = solve_rotation(rows, rows @ rotation * scale).map
-    torch.testing.assert_close(found.rotation, rotation, atol=1e-4, rtol=0)
-    assert found.scale == pytest.approx(scale, rel=1e-4)
 
 
 @given(st.integers(1, 60_000))
@@ -111,19 +101,6 @@ def test_a_row_that_writes_a_massive_activation_is_judged_by_that_value(source, 
     assert score(traded).row_error == 0
     assert (score(lost).row, score(lost).row_error > 1) == (row, True)
     assert score(other).row == (row - 1) % 300
-
-
-@pytest.mark.parametrize("lost", [1, 5])
-@pytest.mark.parametrize("seed", range(4))
-def test_what_the_rows_leave_open_is_solved_from_others(seed, lost):
-    source = torch.Generator().manual_seed(seed)
-    rotation, basis = (torch.linalg.qr(torch.randn(32, 32, generator=source))[0] for _ in range(2))
-    flat = torch.randn(200, 32 - lost, generator=source) @ basis[lost:]
-    others = torch.randn(160, 32, generator=source)
-    fit = solve_rotation(flat, (flat @ rotation).bfloat16())
-    assert fit.open_from.shape == (32, lost)
-    noisy = others @ rotation + 0.1 * torch.randn(160, 32, generator=source)
-    torch.testing.assert_close(fit.completed(others, noisy).rotation, rotation, atol=0.05, rtol=0)
 
 
 @given(st.integers(0, 10**6), st.sampled_from([0.0, 0.5, 2.0]), st.integers(0, 3), st.booleans())

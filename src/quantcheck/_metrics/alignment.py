@@ -1,7 +1,8 @@
-"""The map between two models' residual streams, from their embeddings."""
+"""The rotation and scale between two models' residual streams, solved from their embeddings."""
 
 import math
-from collections.abc import Callable
+import statistics
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import torch
@@ -11,10 +12,12 @@ from torch.nn.functional import normalize
 from quantcheck import _thresholds as thresholds
 from quantcheck._metrics.activations import error_and_gain
 
+_LEAST_EMBEDDING_ROWS = 2048
+
 
 @dataclass(frozen=True, slots=True)
 class ResidualMap:
-    """QUANT's stream is the reference's, times `rotation` [H, H], times `scale`."""
+    """QUANT's residual stream is the reference's, times `rotation` [H, H], times `scale`."""
 
     rotation: Tensor | None = None
     scale: float = 1.0
@@ -23,6 +26,7 @@ class ResidualMap:
         return ResidualMap(None if self.rotation is None else self.rotation.to(device), self.scale)
 
     def turn(self, rows: Tensor) -> Tensor:
+        """Rotate rows [N, H] into QUANT's basis, without the scale."""
         rows = rows.float()
         return rows if self.rotation is None else rows @ self.rotation.to(rows.device)
 
@@ -31,7 +35,7 @@ class ResidualMap:
 
 
 def centred(rows: Tensor) -> Tensor:
-    """Quantizers take each embedding's mean out before they rotate it."""
+    """Subtract each row's mean, as quantizers do to an embedding before they rotate it."""
     rows = rows.float()
     return rows - rows.mean(-1, keepdim=True)
 
@@ -48,11 +52,12 @@ class Fit:
     open_to: Tensor
 
     def completed(self, source: Tensor, target: Tensor) -> ResidualMap:
-        """With those directions solved from other rows [N, H], each counted equally."""
+        """Return the map with its open directions solved from more rows [N, H], weighted alike."""
         assert self.map.rotation is not None
-        source, target = (normalize(it.double().nan_to_num(0, 0, 0)) for it in (source, target))
-        left, _, right = torch.linalg.svd((source @ self.open_from).T @ (target @ self.open_to))
-        change = self.open_from @ (left @ right - torch.eye(len(left))) @ self.open_to.T
+        source, target = (normalize(rows.double().nan_to_num(0, 0, 0)) for rows in (source, target))
+        within = solve_rotation(source @ self.open_from, target @ self.open_to).map.rotation
+        assert within is not None
+        change = self.open_from @ (within.double() - torch.eye(len(within))) @ self.open_to.T
         return ResidualMap(self.map.rotation + change.float(), self.map.scale)
 
 
@@ -66,10 +71,45 @@ def solve_rotation(source: Tensor, target: Tensor) -> Fit:
     )
 
 
+def embedding_sample_size(hidden_size: int) -> int:
+    """The number of embedding rows to solve from. A rotation needs more than `hidden_size`."""
+    return max(_LEAST_EMBEDDING_ROWS, 2 * hidden_size)
+
+
+def find_residual_map(
+    actual: Tensor,
+    expected: Tensor,
+    *,
+    more_rows: Callable[[Fit], list[tuple[Tensor, Tensor]]],
+    projection_errors: Callable[[ResidualMap], Iterable[float]],
+) -> tuple[ResidualMap, Tensor]:
+    """Solve the map from the reference's embedding rows `expected` [N, H] to QUANT's `actual`.
+
+    `more_rows` gives pairs of the reference's and QUANT's rows [M, H] from the projections, for
+    the directions that the embeddings leave open. The map is taken only if it lowers
+    `projection_errors`, the relative errors of some projections under a map. Otherwise a damaged
+    embedding would be explained away, and every healthy layer blamed.
+
+    Returns the map, and the rows that it takes to `actual`: `expected`, centred if QUANT's were.
+    """
+
+    def complete(fit: Fit) -> ResidualMap:
+        pairs = more_rows(fit) if fit.open_from.shape[1] else []
+        return fit.completed(*map(torch.cat, zip(*pairs, strict=True))) if pairs else fit.map
+
+    def mean_error(candidate: tuple[ResidualMap, Tensor]) -> float:
+        errors = projection_errors(candidate[0])
+        # The cap keeps one broken projection, or a NaN, from outvoting the rest.
+        return statistics.fmean([error if error < 1 else 1 for error in errors] or [1])
+
+    identity, suggestion = (ResidualMap(), expected), suggested_map(actual, expected, complete)
+    return min(identity, suggestion, key=mean_error) if suggestion else identity
+
+
 def suggested_map(
     actual: Tensor, expected: Tensor, complete: Callable[[Fit], ResidualMap]
 ) -> tuple[ResidualMap, Tensor] | None:
-    """A map other than the identity, and the reference's rows that it takes to QUANT's."""
+    """A map other than the identity that fits the embeddings, and the rows that it maps from."""
     error, gain = error_and_gain(actual, expected)
     if not math.isfinite(error) or (
         error < thresholds.SAME_TABLE and abs(gain - 1) < thresholds.SAME_SCALE

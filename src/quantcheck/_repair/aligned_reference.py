@@ -1,16 +1,15 @@
-"""The reference's modules, carried over to QUANT's basis so that they can take its modules' place.
+"""The reference's modules, converted to QUANT's basis so that they can replace QUANT's.
 
-Smoothing moves a factor between a norm and its readers, and a rotation turns the stream. Both can
-be read from the files. What moves between two projections can't be read exactly, so such a pair is
-always taken together.
+Smoothing moves a factor between a norm and the projections that read it, and a rotation rotates
+the residual stream. Both can be read from the files. A factor that moves between two projections
+can't be read exactly, so such a pair is always replaced together.
 """
 
 import re
-import statistics
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property
 
-import torch
 from torch import Tensor
 
 from quantcheck._checkpoint.files import Checkpoint
@@ -18,7 +17,7 @@ from quantcheck._checkpoint.naming import Naming
 from quantcheck._checkpoint.stored import read_tensor
 from quantcheck._lint.module_map import FusedModule, Member, ModuleMap
 from quantcheck._metrics.activations import error_and_gain
-from quantcheck._metrics.alignment import Fit, ResidualMap, suggested_map
+from quantcheck._metrics.alignment import ResidualMap, embedding_sample_size, find_residual_map
 from quantcheck._recording.manifest import Manifest
 from quantcheck._recording.tensors import TensorFiles
 from quantcheck._repair import UnrepairableError
@@ -27,7 +26,7 @@ from quantcheck._schema import sites
 
 # Rounding moves the gain of a whole row or column by about 0.01, and clipping by 0.03.
 _STRAY_GAIN, _STRAY_SHARE = 0.06, 0.25
-_PEERS, _LEAST_EMBEDDING_ROWS = 3, 2048
+_PEERS = 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,7 +109,7 @@ class AlignedReference:
 
     @cached_property
     def basis(self) -> ResidualMap:
-        """The embeddings suggest a map, and it is taken only if the projections bear it out."""
+        """The map from the reference's residual stream to QUANT's, solved from the files."""
         name, checkpoint = (
             f"{self.naming.module(sites.EMBEDDING)}.weight",
             self.module_map.checkpoint,
@@ -119,12 +118,16 @@ class AlignedReference:
         if theirs is None or name not in checkpoint.tensors:
             return ResidualMap()
         ours = read_tensor(checkpoint, name)
-        count, width = min(len(ours), len(theirs)), self._manifest.width
-        rows = slice(0, count, max(1, count // max(_LEAST_EMBEDDING_ROWS, 2 * width)))
         if ours.shape[1] != theirs.shape[1]:
             return ResidualMap()
-        suggested = suggested_map(ours[rows].float(), theirs[rows].float(), self._completed)
-        return min([ResidualMap(), suggested[0]], key=self._misfit) if suggested else ResidualMap()
+        count = min(len(ours), len(theirs))
+        rows = slice(0, count, max(1, count // embedding_sample_size(self._manifest.width)))
+        return find_residual_map(
+            ours[rows].float(),
+            theirs[rows].float(),
+            more_rows=lambda _: self._residual_reading_rows(),
+            projection_errors=self._projection_errors,
+        )[0]
 
     def _carried(self, member: Member, basis: ResidualMap) -> dict[str, Tensor]:
         place = self._places.get(member.name, _Place())
@@ -171,22 +174,18 @@ class AlignedReference:
         stored = ((it, self.originals.stored(it)) for it in members)
         return [(member, it) for member, it in stored if it is not None]
 
-    def _misfit(self, basis: ResidualMap) -> float:
-        errors = (
-            error_and_gain(it, self._carried(m, basis)["weight"])[0] for m, it in self._samples
-        )
-        return statistics.fmean([it if it < 1 else 1 for it in errors] or [1])
+    def _projection_errors(self, basis: ResidualMap) -> Iterator[float]:
+        for member, stored in self._samples:
+            yield error_and_gain(stored, self._carried(member, basis)["weight"])[0]
 
-    def _completed(self, fit: Fit) -> ResidualMap:
-        """What the embeddings leave open is solved from the rows of the stream's readers."""
-        rows = [
+    def _residual_reading_rows(self) -> list[tuple[Tensor, Tensor]]:
+        """Both models' weights [N, H] that read the residual stream, with the norms folded in."""
+        return [
             (self.originals.weight(member) * gains[0], stored * gains[1])
             for member, stored in self._samples
             if (norm := self._places[member.name].norm)
             and len((gains := self._gains(norm))[0]) == self._manifest.width
         ]
-        is_open = rows and fit.open_from.shape[1]
-        return fit.completed(*map(torch.cat, zip(*rows, strict=True))) if is_open else fit.map
 
     @cached_property
     def _places(self) -> dict[str, _Place]:
