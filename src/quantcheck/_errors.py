@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from quantcheck._engines.registry import is_engine_package
+
 _EXHAUSTED = (errno.ENOSPC, errno.EDQUOT, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
 _BUG = "a bug in quantcheck"
-# Packages whose code runs a model. What they raise is never quantcheck's own error.
-_ENGINE_PACKAGES = ("vllm", "transformers", "transformers_modules", "accelerate")
 # A device reports a kernel's failure, or a lack of memory, to whatever code next waits for it.
 _FROM_A_DEVICE = re.compile(r"(?i:memory)|CUDA|CUBLAS|NCCL|HIP error|gloo")
 
@@ -120,6 +120,6 @@ def _own_place(error: BaseException) -> str | None:
         package = str(frame.f_globals.get("__package__")).partition(".")[0]
         if package == "quantcheck":
             place = f"{Path(frame.f_code.co_filename).name}:{line}"
-        elif package in _ENGINE_PACKAGES:
+        elif is_engine_package(package):
             place = None
     return place

@@ -1,4 +1,4 @@
-"""Which devices a run counts on."""
+"""Which devices and which vLLM a run counts on."""
 
 import os
 
@@ -27,3 +27,15 @@ def test_hidden_gpus_leave_main_memory_to_plan_with(
     hardware = discovery.find_hardware()
     assert [size // 2**30 for size in hardware.gpu_bytes] == gibibytes
     assert hardware.main_bytes == 10**9
+
+
+@pytest.mark.parametrize("version", ["0.31.2", "0.36.0", "dev"])
+def test_a_vllm_outside_the_tested_range_gets_a_notice(version):
+    assert discovery.untested_vllm_notices(version) == [
+        f"quantcheck was written for vLLM 0.32 to 0.35, and this is {version}."
+    ]
+
+
+@pytest.mark.parametrize("version", ["0.32.0", "0.35.1+cpu"])
+def test_a_vllm_in_the_tested_range_gets_none(version):
+    assert discovery.untested_vllm_notices(version) == []

@@ -1,1 +1,1 @@
-"""vLLM and transformers behind one interface, and the child process that holds one."""
+"""The engines that run a model, behind one interface and a registry of their capabilities."""

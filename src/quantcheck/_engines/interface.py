@@ -1,10 +1,14 @@
-"""What the passes ask of an engine."""
+"""What the checks ask of an engine."""
 
+import pkgutil
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 from quantcheck._checkpoint.files import Checkpoint
+from quantcheck._engines.registry import ENGINES, fallback_engine
+from quantcheck._errors import QuantcheckError, describe
 from quantcheck._options.flags import EngineFlags
 from quantcheck._prompts.processor import ProcessedPrompt
 from quantcheck._schema.measurements import EngineInfo
@@ -14,21 +18,25 @@ TOP_LOG_PROBABILITIES = 5
 
 @dataclass(frozen=True, slots=True)
 class Launch:
+    """What an engine is started with."""
+
     checkpoint: Checkpoint
     flags: EngineFlags
-    # The longest sequence, and how many tokens the cache should hold at once.
+    # The longest sequence, and how many tokens the KV cache should hold at once.
     context: int
     cache_tokens: int
     # With compilation and CUDA graphs, as a server runs. No module can be hooked then.
     compiled: bool = False
     # For a rerun: the flags of the run that it is to explain.
     failed_flags: EngineFlags | None = None
-    # The most that a prompt has.
+    # The most images that a prompt has.
     images: int = 0
-    # Some come from another model's processor.
+    # Some images' `pixel_values` come from another model's processor.
     has_other_pixels: bool = False
-    # With the speculation that the flags ask for, and no hooks.
+    # With the speculative decoding that the flags ask for, and no hooks.
     speculates: bool = False
+    # The tokenizer's, for an engine that loads no tokenizer of its own.
+    eos_token_id: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,9 +46,9 @@ class Request:
     # None is greedy.
     seed: int | None = None
     ignore_stop: bool = False
-    # With these, `token_ids` starts with theirs, and the engine fills the pictures in.
+    # With images, `token_ids` starts with this prompt's, and the engine expands the placeholders.
     images: ProcessedPrompt | None = None
-    # The tower must run, though the engine may have its answer to these pixels at hand.
+    # The vision tower must run, even if the encoder cache has its output for these pixels.
     afresh: bool = False
 
 
@@ -49,23 +57,54 @@ class Completion:
     token_ids: list[int] = field(default_factory=list)
     log_probabilities: list[float] = field(default_factory=list)
     stopped: bool = False
-    # The prompt as the model got it, where it has pictures.
+    # The prompt as the model got it, where it has images.
     filled_ids: list[int] = field(default_factory=list)
-    # How many of the engine's steps gave it tokens.
+    # How many of the engine's steps generated tokens for this request.
     steps: int = 0
-    # The engine's own word on the likeliest first tokens.
+    # The engine's own top logprobs for the first token.
     first_choices: dict[int, float] = field(default_factory=dict)
 
 
-class Engine(Protocol):
+class Engine(ABC):
+    """One loaded model. A subclass is imported only in the child process: see `registry`."""
+
+    @abstractmethod
+    def __init__(self, launch: Launch) -> None:
+        """Load the model."""
+
+    @classmethod
+    def require_valid_flags(cls, flags: EngineFlags) -> None:
+        """Raise QuantcheckError for flags that the engine would refuse, before a model loads."""
+        return
+
+    @abstractmethod
     def info(self) -> EngineInfo:
         """What was loaded, and how."""
 
+    @abstractmethod
     def run(self, requests: list[Request], on_step: Callable[[float], None]) -> list[Completion]:
-        """Complete the requests. `on_step` gets the share that is done.
+        """Complete the requests. `on_step` gets the fraction that is done.
 
-        Instruments know each request by its index in this list.
+        Hooks know each request by its index in this list.
         """
 
+    @abstractmethod
     def call(self, call: Callable[..., Any], arguments: dict[str, Any]) -> list[Any]:
-        """Call each worker's Instrument. Raises UnmeasurableError if one can't answer."""
+        """Make an RPC to each worker. Raises UnmeasurableError if one can't reply."""
+
+
+def load_engine_class(name: str, *, disk_offload: bool = False) -> type[Engine]:
+    """Import a registered engine. Raises QuantcheckError if an optional engine is broken."""
+    engine, fallback = ENGINES[name], fallback_engine()
+    path = engine.disk_offload_class if disk_offload else engine.engine_class
+    assert path is not None
+    try:
+        engine_class: type[Engine] = pkgutil.resolve_name(path)
+    except Exception as error:
+        if engine is fallback:
+            raise
+        raise QuantcheckError(
+            f"{engine.capabilities.title} is installed but does not start ({describe(error)}). "
+            f"Repair it, or pass --engine {fallback.name}."
+        ) from error
+    return engine_class

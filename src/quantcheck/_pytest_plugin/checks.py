@@ -1,6 +1,5 @@
 """What the `quant_check` fixture gives a test."""
 
-import importlib.util
 import os
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,8 @@ import pytest
 
 import quantcheck
 from quantcheck import QuantcheckError, Report
+from quantcheck._engines.openai import is_url
+from quantcheck._engines.registry import AUTO, default_engine, fallback_engine
 from quantcheck._options.policy import Policy, load_policy
 from quantcheck._pytest_plugin import publishing
 from quantcheck._pytest_plugin.once import run_once
@@ -63,7 +64,7 @@ class QuantCheck:
         files = publishing.report_files(self._item, number, baseline)
         check = getattr(quantcheck, command)
         options.setdefault("progress", self._item.config.getoption("capture") == "no")
-        if command == "lint" or os.fspath(models[-1]).lower().startswith(("http://", "https://")):
+        if command == "lint" or is_url(os.fspath(models[-1])):
             report: Report = check(*models, **options)
         else:
             options["engine"] = _engine(options.get("engine") or policy.values.get("engine"))
@@ -85,12 +86,13 @@ def _projects_policy(item: pytest.Item, models: list[Source | None]) -> Policy:
 
 
 def _engine(wanted: str | None) -> str:
-    """`auto` would fall back to transformers with a warning, and the gate would stay green."""
-    if wanted not in (None, "auto", "vllm"):
+    """The engine for a test. `auto` never falls back, or the test would pass with a warning."""
+    default = default_engine()
+    if wanted not in (None, AUTO, default.name):
         return wanted
-    if importlib.util.find_spec("vllm") is None:
+    if not default.is_installed:
         raise QuantcheckError(
-            "vLLM is not installed. Install it, or pass engine='transformers' to check without its "
-            "loader and kernels."
+            f"{default.capabilities.title} is not installed. Install it, or pass "
+            f"engine={fallback_engine().name!r} to check without its loader and kernels."
         )
-    return "vllm"
+    return default.name

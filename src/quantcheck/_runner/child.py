@@ -6,6 +6,7 @@ Under `--stand-by ENGINE IS_UNCOMPILED` it imports the engine first, and is then
 import gc
 import json
 import os
+import pkgutil
 import sys
 import tempfile
 import traceback
@@ -15,16 +16,13 @@ from functools import cache
 from importlib import import_module
 from pathlib import Path
 
+from quantcheck._engines.registry import ENGINES
 from quantcheck._errors import QuantcheckError, UnmeasurableError, describe, is_own_bug
 from quantcheck._runner.crash import root_cause, root_error
 from quantcheck._runner.job import RESULT, Job
 from quantcheck._runner.process import EventPipe
 
 _STARTING = "starting the engine"
-_IMPORTS = {
-    "vllm": ("quantcheck._engines.vllm.engine", "vllm.v1.worker.gpu_worker"),
-    "transformers": ("quantcheck._engines.transformers.engine",),
-}
 
 
 def _perform(job: Job, job_path: Path, events: EventPipe) -> None:
@@ -71,8 +69,11 @@ def stand_by(engine: str, is_uncompiled: str) -> None:
     _before_imports(is_uncompiled == "True")
     # The job meets the same error, and reports it.
     with suppress(Exception):
-        for name in () if _torch_failure() else ("quantcheck._runner.tasks", *_IMPORTS[engine]):
-            import_module(name)
+        if not _torch_failure():
+            import_module("quantcheck._runner.tasks")
+            pkgutil.resolve_name(ENGINES[engine].engine_class)
+            for name in ENGINES[engine].prewarm_modules:
+                import_module(name)
     job_path, log = map(Path, json.loads(events.requests.get()))
     with log.open("wb") as file:
         for stream in (1, 2):

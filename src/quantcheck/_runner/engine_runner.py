@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._checkpoint.hashes import Hashes
 from quantcheck._engines.discovery import Hardware, choose_engine, find_hardware
-from quantcheck._options.flags import EngineFlags, EngineName
+from quantcheck._engines.registry import AUTO, capabilities_of, default_engine
+from quantcheck._options.flags import EngineFlags
 from quantcheck._options.presets import Preset
 from quantcheck._progress import showing_progress
 from quantcheck._prompts.rows import Prompt
@@ -16,13 +17,13 @@ from quantcheck._schema.engines import Capabilities
 from quantcheck._schema.measurements import Measurements
 
 # `vllm serve`'s default. A first try takes less, to leave room for blocks of logits.
-_SERVERS_GPU_SHARE = 0.92
+_VLLM_GPU_MEMORY_UTILIZATION = 0.92
 
 
 @dataclass(frozen=True, slots=True)
 class EngineRunner:
-    engine: EngineName
-    # vLLM was wanted if it was there, and it is not.
+    engine: str
+    # `--engine auto` took another engine, because the default one is not installed.
     fell_back: bool
     hardware: Hardware
     shows_progress: bool
@@ -31,9 +32,7 @@ class EngineRunner:
 
     @property
     def capabilities(self) -> Capabilities:
-        if self.engine == "vllm":
-            return Capabilities("vLLM", ("eager", "compiled", "speculative"), True)
-        return Capabilities("transformers")
+        return capabilities_of(self.engine)
 
     @property
     def on_cpu(self) -> bool:
@@ -64,24 +63,27 @@ class EngineRunner:
         )
 
     def run(self, title: str, job: Job) -> Measurements:
+        """Run a job in a child process. If it runs out of GPU memory, try again with more."""
         try:
             with showing_progress(title, enabled=self.shows_progress) as update:
                 return run_job(job, cache_folder() / "logs", update)
         except EngineFailedError as failure:
-            has_more = job.engine == "vllm" and not (job.on_cpu or job.flags.gpu_memory_utilization)
-            if failure.crash.kind != "out-of-memory" or not has_more:
+            can_take_more = capabilities_of(job.engine).reserves_gpu_memory and not (
+                job.on_cpu or job.flags.gpu_memory_utilization
+            )
+            if failure.crash.kind != "out-of-memory" or not can_take_more:
                 raise
-        flags = replace(job.flags, gpu_memory_utilization=_SERVERS_GPU_SHARE)
+        flags = replace(job.flags, gpu_memory_utilization=_VLLM_GPU_MEMORY_UTILIZATION)
         return self.run(f"{title}, with more memory", job.model_copy(update={"flags": flags}))
 
 
 def set_up(
     engine: str | None, *, progress: bool, no_cache: bool = False, flags: EngineFlags | None = None
 ) -> EngineRunner:
-    """The variables in `flags` may choose the GPUs."""
-    engine = engine or "auto"
+    """Choose the engine and find the hardware. The variables in `flags` may choose the GPUs."""
+    engine = engine or AUTO
     chosen = choose_engine(engine)
-    fell_back = engine == "auto" and chosen != "vllm"
+    fell_back = engine == AUTO and chosen is not default_engine()
     hashes = Hashes(None if no_cache else cache_folder() / "hashes")
     hardware = find_hardware(flags.environment if flags else ())
-    return EngineRunner(chosen, fell_back, hardware, progress, not no_cache, hashes)
+    return EngineRunner(chosen.name, fell_back, hardware, progress, not no_cache, hashes)

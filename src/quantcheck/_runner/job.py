@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 from pydantic import BaseModel
 
 from quantcheck._errors import QuantcheckError
-from quantcheck._options.flags import EngineFlags, EngineName
+from quantcheck._options.flags import EngineFlags
 from quantcheck._options.presets import Preset
 from quantcheck._prompts.rows import Prompt
 from quantcheck._prompts.sources import load_prompts
@@ -33,7 +33,7 @@ _CHILD = "quantcheck._runner.child"
 class Startup(NamedTuple):
     """What a process must know before it imports an engine."""
 
-    engine: EngineName
+    engine: str
     # Even in eager mode vLLM compiles a helper of its sampler, which on a CPU takes longer than the
     # whole run, and needs a C++ compiler.
     is_uncompiled: bool
@@ -44,7 +44,7 @@ class Startup(NamedTuple):
 
 class Job(BaseModel):
     task: Task
-    engine: EngineName
+    engine: str
     on_cpu: bool
     source: str
     folder: Path

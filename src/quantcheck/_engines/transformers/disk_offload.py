@@ -28,8 +28,8 @@ class DiskOffloadEngine(TransformersEngine):
     a model does between its layers.
     """
 
-    def __init__(self, launch: Launch, stop_token: int | None) -> None:
-        super().__init__(launch, stop_token)
+    def __init__(self, launch: Launch) -> None:
+        super().__init__(launch)
         self._layers = find_structure(self._host).layers
 
     def run(self, requests: list[Request], on_step: Callable[[float], None]) -> list[Completion]:

@@ -14,6 +14,7 @@ from quantcheck._checkpoint.dtypes import serving_dtype
 from quantcheck._engines.interface import (
     TOP_LOG_PROBABILITIES,
     Completion,
+    Engine,
     Launch,
     Request,
 )
@@ -29,8 +30,8 @@ from quantcheck._schema.measurements import EngineInfo
 _MOST_SEQUENCES = 16
 
 
-class TransformersEngine:
-    def __init__(self, launch: Launch, stop_token: int | None) -> None:
+class TransformersEngine(Engine):
+    def __init__(self, launch: Launch) -> None:
         if not torch.cuda.is_available():
             upcast_slow_matmuls()
         self._model = self._load(launch)
@@ -38,7 +39,10 @@ class TransformersEngine:
         self._instrument = Instrument(self._host)
         # vLLM stops on the tokenizer's end token and on the generation config's.
         listed = self._model.generation_config.eos_token_id
-        self._stop_tokens = {stop_token, *(listed if isinstance(listed, list) else [listed])}
+        self._stop_tokens = {
+            launch.eos_token_id,
+            *(listed if isinstance(listed, list) else [listed]),
+        }
 
     def info(self) -> EngineInfo:
         return EngineInfo(

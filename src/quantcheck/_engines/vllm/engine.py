@@ -15,9 +15,11 @@ from vllm.v1.engine.llm_engine import LLMEngine
 from quantcheck._checkpoint.dtypes import serving_dtype
 from quantcheck._checkpoint.files import text_config
 from quantcheck._checkpoint.function import FUNCTION_SETTINGS
+from quantcheck._engines.discovery import untested_vllm_notices
 from quantcheck._engines.interface import (
     TOP_LOG_PROBABILITIES,
     Completion,
+    Engine,
     Launch,
     Request,
 )
@@ -49,7 +51,7 @@ _MOST_SEQUENCES = 63
 _SHORTCUTS = {"limit_mm_per_prompt", "max_num_seqs"}
 
 
-class VllmEngine:
+class VllmEngine(Engine):
     def __init__(self, launch: Launch) -> None:
         given, dropped = engine_settings(launch.flags)
         self._notices = []
@@ -74,6 +76,10 @@ class VllmEngine:
         self._implementation, self._cache_dtype, _ = prepared[0]
         self._quantized_modules = sum(count for *_, count in prepared)
 
+    @classmethod
+    def require_valid_flags(cls, flags: EngineFlags) -> None:
+        engine_settings(flags)
+
     def info(self) -> EngineInfo:
         config = self.core.vllm_config
         settings = plain_settings(config.model_config.hf_text_config)
@@ -88,7 +94,7 @@ class VllmEngine:
             quantization=config.model_config.quantization,
             quantized_modules=self._quantized_modules if has_targets else None,
             kv_cache_dtype=self._cache_dtype,
-            notices=self._notices,
+            notices=[*self._notices, *untested_vllm_notices(vllm.__version__)],
             draft_tokens=getattr(config.speculative_config, "num_speculative_tokens", 0),
             settings={key: value for key, value in settings.items() if key not in self._private},
         )

@@ -6,9 +6,10 @@ from dataclasses import replace
 
 from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._engines.discovery import installed_vllm
+from quantcheck._engines.registry import capabilities_of
 from quantcheck._errors import QuantcheckError
 from quantcheck._options import roles
-from quantcheck._options.flags import EngineFlags, EngineName
+from quantcheck._options.flags import EngineFlags
 
 # In this release's CPU build, the experts' kernel ignores their placement and reads out of bounds.
 _NO_EXPERT_PARALLELISM_ON_CPU = (0, 32)
@@ -39,16 +40,20 @@ def require_checkable(flags: EngineFlags) -> None:
                 f"With {shown} the model generates no text, so it can't be checked."
             )
     for argument in flags.arguments:
-        # Older releases take a number for that one.
+        # Older releases take a number for --compilation-config.
         if argument.kind == "settings" and argument.name != "--compilation-config":
             flags.extra_object(argument.name)
 
 
 def require_usable(
-    flags: EngineFlags, engine: EngineName, checkpoint: Checkpoint, *, on_cpu: bool
+    flags: EngineFlags, engine: str, checkpoint: Checkpoint, *, on_cpu: bool
 ) -> None:
-    if engine == "transformers" and (rest := needing_vllm(flags)):
-        raise QuantcheckError(f"{' '.join(rest)} needs vLLM, and the engine is transformers.")
+    """Refuse flags that this engine, checkpoint or hardware can't honour."""
+    capabilities = capabilities_of(engine)
+    if not capabilities.takes_vllm_flags and (argv := _vllm_only_argv(flags)):
+        raise QuantcheckError(
+            f"{' '.join(argv)} needs vLLM, and the engine is {capabilities.title}."
+        )
     heads, ranks = checkpoint.size("num_attention_heads"), flags.tensor_parallel_size
     if heads and ranks and heads % ranks:
         raise QuantcheckError(
@@ -60,9 +65,17 @@ def require_usable(
             "--enable-expert-parallel crashes vLLM's CPU build whatever the checkpoint. Run it on "
             "GPUs, or ask `quantcheck lint` whether the files allow it."
         )
-    stretched = checkpoint.text_config.get("rope_scaling") or flags.extra or flags.environment
-    stretched = stretched or "factor" in str(checkpoint.text_config.get("rope_parameters"))
-    if not stretched and checkpoint.context and (flags.max_model_len or 0) > checkpoint.context:
+    may_extend_context = (
+        checkpoint.text_config.get("rope_scaling") or flags.extra or flags.environment
+    )
+    may_extend_context = may_extend_context or "factor" in str(
+        checkpoint.text_config.get("rope_parameters")
+    )
+    if (
+        not may_extend_context
+        and checkpoint.context
+        and (flags.max_model_len or 0) > checkpoint.context
+    ):
         raise QuantcheckError(
             f"--max-model-len {flags.max_model_len} is more than the {checkpoint.context:,} "
             f"tokens that {checkpoint.source} can take."
@@ -73,8 +86,8 @@ def require_usable(
         )
 
 
-def needing_vllm(flags: EngineFlags) -> list[str]:
-    """The words, as they are shown, that the transformers engine can't honour."""
+def _vllm_only_argv(flags: EngineFlags) -> list[str]:
+    """The flags and variables that only vLLM can honour, with secrets masked."""
     rest = replace(
         flags.without(roles.ENGINE_INDEPENDENT),
         dtype=None,

@@ -1,4 +1,4 @@
-"""Whether a model is shown pictures."""
+"""Whether a model is given image prompts."""
 
 from quantcheck._checkpoint.auxiliary import VISION, auxiliary_part, has_vision
 from quantcheck._checkpoint.files import Checkpoint, has_processor
@@ -15,8 +15,8 @@ def with_vision_prompts(
     *flags: EngineFlags,
     streamed: bool = False,
 ) -> list[Prompt]:
-    """As many as the model and all of these flags allow."""
-    most = min(it.max_images for it in flags)
+    """The prompts, with as many images as the model and all of these flags allow."""
+    most = min(each.max_images for each in flags)
     why = f"the engine's flags allow {most}"
     if not (has_vision(model.config) and VISION in map(auxiliary_part, model.tensors)):
         most, why = 0, f"{model.source} has no vision tower"

@@ -4,26 +4,27 @@ from dataclasses import replace
 
 from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._engines.discovery import Hardware
-from quantcheck._options.flags import EngineFlags, EngineName
+from quantcheck._engines.registry import capabilities_of
+from quantcheck._options.flags import EngineFlags
 from quantcheck._prompts.rows import Prompt
 
-# Of what the weights leave free, the share that one sequence's cache may take.
+# Of what the weights leave free, the share that one sequence's KV cache may take.
 _CACHE_SHARE = 0.25
 _SHORTEST_LONG_PROMPT = 256
 # Of the memory: what two models' weights may take at once, and what their engines may.
 _WEIGHTS_SHARE, _BOTH_SHARE = 0.5, 0.8
 _Model = tuple[Checkpoint, EngineFlags]
-_ELSEWHERE = ("--cpu-offload-gb", "--offload-group-size", "--distributed-executor-backend")
+_OFFLOADING_FLAGS = ("--cpu-offload-gb", "--offload-group-size", "--distributed-executor-backend")
 
 
 def shortage(
-    checkpoint: Checkpoint, flags: EngineFlags, engine: EngineName, hardware: Hardware
+    checkpoint: Checkpoint, flags: EngineFlags, engine: str, hardware: Hardware
 ) -> str | None:
     """A message if the weights alone exceed the memory. Anything closer is the engine's call."""
     room, needed = capacity(flags, engine, hardware), loaded_bytes(checkpoint, flags)
     if room is None or needed <= room:
         return None
-    if hardware.gpu_bytes and engine == "vllm":
+    if reserves_gpus(engine, hardware):
         where = "GPU memory"
         advice = "Raise --tensor-parallel-size, or pass --cpu-offload-gb to vLLM."
     else:
@@ -38,28 +39,34 @@ def fitted(
     prompts: list[Prompt],
     checkpoint: Checkpoint,
     flags: EngineFlags,
-    engine: EngineName,
+    engine: str,
     hardware: Hardware,
     *,
     streamed: bool = False,
 ) -> list[Prompt]:
-    """The prompts, with the built-in ones' length halved until the longest one's cache fits."""
-    whole, longest = capacity(flags, engine, hardware), max(it.cut_to or 0 for it in prompts)
+    """The prompts, with the built-in ones' length halved until the longest one's KV cache fits."""
+    whole, longest = (
+        capacity(flags, engine, hardware),
+        max(prompt.cut_to or 0 for prompt in prompts),
+    )
     if whole is not None:
-        # A streamed reference keeps no cache, but QUANT will, beside weights a quarter the size.
+        # A reference on disk keeps no KV cache, but QUANT will, beside weights a quarter the size.
         room = _CACHE_SHARE * (whole - loaded_bytes(checkpoint, flags) / (4 if streamed else 1))
         while longest > _SHORTEST_LONG_PROMPT and longest * checkpoint.kv_bytes_per_token > room:
             longest //= 2
-    return [it.model_copy(update={"cut_to": longest}) if it.cut_to else it for it in prompts]
+    return [
+        prompt.model_copy(update={"cut_to": longest}) if prompt.cut_to else prompt
+        for prompt in prompts
+    ]
 
 
-def side_by_side(models: list[_Model], engine: EngineName, hardware: Hardware) -> list[_Model]:
-    """With flags under which they can be loaded at once. Empty if they can't."""
-    sizes = [loaded_bytes(*it) for it in models]
+def side_by_side(models: list[_Model], engine: str, hardware: Hardware) -> list[_Model]:
+    """The models, with flags under which all can be loaded at once. Empty if they can't be."""
+    sizes = [loaded_bytes(*model) for model in models]
     rooms = [capacity(flags, engine, hardware) for _, flags in models]
-    if None in rooms or sum(sizes) > _WEIGHTS_SHARE * min(it or 0 for it in rooms):
+    if None in rooms or sum(sizes) > _WEIGHTS_SHARE * min(room or 0 for room in rooms):
         return []
-    if engine != "vllm" or not hardware.gpu_bytes:
+    if not reserves_gpus(engine, hardware):
         return models
     # Each has its weights, and an equal part of what is left.
     shares = [size / (room or 1) for size, room in zip(sizes, rooms, strict=True)]
@@ -70,16 +77,27 @@ def side_by_side(models: list[_Model], engine: EngineName, hardware: Hardware) -
     ]
 
 
+def reserves_gpus(engine: str, hardware: Hardware) -> bool:
+    """Whether the weights must fit in the share of its ranks' GPUs that the engine reserves."""
+    return bool(hardware.gpu_bytes) and capabilities_of(engine).reserves_gpu_memory
+
+
 def loaded_bytes(checkpoint: Checkpoint, flags: EngineFlags) -> int:
-    """At least. Float32 is narrowed on loading, and an engine that quantizes narrows it further."""
+    """A lower bound on the loaded weights' size.
+
+    Float32 is cast to 16 bits on loading, and online quantization may go down to 4.
+    """
     most = 0.5 if flags.quantization else 2
-    return int(sum(min(it.bytes, most * it.elements) for it in checkpoint.tensors.values()))
+    return int(
+        sum(min(tensor.bytes, most * tensor.elements) for tensor in checkpoint.tensors.values())
+    )
 
 
-def capacity(flags: EngineFlags, engine: EngineName, hardware: Hardware) -> int | None:
-    if hardware.main_bytes is None or any(map(flags.extra_value, _ELSEWHERE)):
+def capacity(flags: EngineFlags, engine: str, hardware: Hardware) -> int | None:
+    """The bytes of memory that the weights can go in. None if that is not known."""
+    if hardware.main_bytes is None or any(map(flags.extra_value, _OFFLOADING_FLAGS)):
         return None
-    if engine == "transformers" or not hardware.gpu_bytes:
+    if not reserves_gpus(engine, hardware):
         return hardware.main_bytes + sum(hardware.gpu_bytes)
     # More ranks than GPUs means other machines.
     return (

@@ -7,34 +7,35 @@ from quantcheck._checkpoint.auxiliary import auxiliary_part
 from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._checkpoint.naming import layers_prefix
 from quantcheck._engines.discovery import Hardware
+from quantcheck._engines.registry import disk_offload_engine
 from quantcheck._options import roles
-from quantcheck._options.flags import EngineFlags, EngineName
+from quantcheck._options.flags import EngineFlags
 from quantcheck._runner.preflight import memory
 
-# Weights may take this share of a memory. The rest is for the cache, the activations and us.
+# Weights may take this share of a memory. The rest is for the KV cache, activations and hooks.
 _WEIGHT_SHARE = 0.75
 
 
 @dataclass(frozen=True, slots=True)
 class Placement:
-    engine: EngineName
+    engine: str
     flags: EngineFlags
-    # Its layers are read from disk one at a time.
+    # Disk offload: the layers are read from disk one at a time.
     streamed: bool = False
-    # Why it can't run at all.
+    # Why the reference can't run at all.
     shortage: str | None = None
 
 
 def place_reference(
-    checkpoint: Checkpoint, flags: EngineFlags, engine: EngineName, hardware: Hardware
+    checkpoint: Checkpoint, flags: EngineFlags, engine: str, hardware: Hardware
 ) -> Placement:
-    """On the device if it fits, else partly in main memory, else on disk."""
+    """Put the reference on the device if it fits, else partly in main memory, else on disk."""
     capacity = memory.capacity(flags, engine, hardware)
     needed = memory.loaded_bytes(checkpoint, flags)
     if capacity is None or hardware.main_bytes is None or needed <= _WEIGHT_SHARE * capacity:
         return Placement(engine, flags)
     spill = needed - _WEIGHT_SHARE * capacity
-    if engine == "vllm" and hardware.gpu_bytes and spill <= _WEIGHT_SHARE * hardware.main_bytes:
+    if memory.reserves_gpus(engine, hardware) and spill <= _WEIGHT_SHARE * hardware.main_bytes:
         # vLLM takes it for each GPU, in GiB.
         offload = ["--cpu-offload-gb", str(math.ceil(spill / flags.ranks / 2**30))]
         return Placement(engine, flags.followed_by(offload))
@@ -46,7 +47,7 @@ def place_reference(
         why = f"the reference does not fit in vLLM here, which {' and '.join(changing)} needs"
         return Placement(engine, flags, shortage=why)
     kept = flags.only(roles.ENGINE_INDEPENDENT)
-    streaming = EngineFlags(
+    offload_flags = EngineFlags(
         dtype=flags.dtype,
         max_model_len=flags.max_model_len,
         trust_remote_code=flags.trust_remote_code,
@@ -54,11 +55,11 @@ def place_reference(
         environment=kept.environment,
         folders=kept.folders,
     )
-    return Placement("transformers", streaming, streamed=True)
+    return Placement(disk_offload_engine().name, offload_flags, streamed=True)
 
 
 def _resident_bytes(checkpoint: Checkpoint) -> int:
-    """What streaming holds at once: the largest layer, and all that is outside the layers."""
+    """What disk offload holds at once: the largest layer, and all that is outside the layers."""
     prefix, outside = layers_prefix(checkpoint) + ".", 0
     layers: dict[str, int] = {}
     for name, tensor in checkpoint.tensors.items():
