@@ -16,12 +16,12 @@ from quantcheck._errors import QuantcheckError, trying_to
 MB = 10**6
 DEEPEST = 64
 _PIECE = 2**16
-# At one level. YAML's aliases can make billions of a few lines.
-_MOST_ITEMS = 10**7
+# The limit at one level of nesting. YAML's aliases can make billions of a few lines.
+_MAX_ITEMS = 10**7
 
 
 def read_text(path: Path, largest: int) -> str:
-    """A text file as editors save it: UTF-8, UTF-16 or UTF-32, with or without a BOM."""
+    """Read a text file as editors save it: UTF-8, UTF-16 or UTF-32, with or without a BOM."""
     parts, size = [], 0
     for _, part in read_pieces(path):
         parts.append(part)
@@ -31,10 +31,10 @@ def read_text(path: Path, largest: int) -> str:
 
 
 def read_pieces(path: Path) -> Iterator[tuple[int, str]]:
-    """Its lines with their numbers and ends. A long line comes in several pieces."""
+    """Yield a text file's lines, numbered and with their ends. A long one comes in pieces."""
     number = 1
     try:
-        with path.open("rb") as raw:
+        with trying_to("read", path), path.open("rb") as raw:
             encoding = json.detect_encoding(raw.peek(4)[:4])
             text = io.TextIOWrapper(raw, encoding, errors="surrogateescape")
             while piece := text.readline(_PIECE):
@@ -42,8 +42,6 @@ def read_pieces(path: Path) -> Iterator[tuple[int, str]]:
                 piece.encode()
                 yield number, piece
                 number += piece.endswith("\n")
-    except OSError as error:
-        raise QuantcheckError(f"Can't read {path}: {error.strerror}.") from None
     except UnicodeError:
         raise QuantcheckError(
             f"{path}, line {number}: not UTF-8. Save the file as UTF-8."
@@ -51,15 +49,18 @@ def read_pieces(path: Path) -> Iterator[tuple[int, str]]:
 
 
 def require_shallow(value: Any, origin: str) -> None:
+    """Refuse parsed JSON, YAML or TOML that is too deep or too wide to walk safely."""
     level = [value]
     for _ in range(DEEPEST + 1):
-        nested = (it for it in level if isinstance(it, dict | list))
-        items = (item for it in nested for item in (it.values() if isinstance(it, dict) else it))
-        level = list(itertools.islice(items, _MOST_ITEMS + 1))
+        nested = (node for node in level if isinstance(node, dict | list))
+        items = (
+            item for node in nested for item in (node.values() if isinstance(node, dict) else node)
+        )
+        level = list(itertools.islice(items, _MAX_ITEMS + 1))
         if not level:
             return
-        if len(level) > _MOST_ITEMS:
-            raise QuantcheckError(f"{origin}: it holds over {_MOST_ITEMS:,} items.")
+        if len(level) > _MAX_ITEMS:
+            raise QuantcheckError(f"{origin}: it holds over {_MAX_ITEMS:,} items.")
     raise QuantcheckError(f"{origin}: it is nested too deeply. The limit is {DEEPEST} levels.")
 
 
@@ -69,6 +70,13 @@ def parse_json(text: str) -> Any:
         return json.loads(text)
     except RecursionError:
         raise ValueError("nested too deeply") from None
+
+
+def json_or_text(text: str) -> Any:
+    """The value that a text spells in JSON, or the text itself if it is not JSON."""
+    with suppress(ValueError):
+        return parse_json(text)
+    return text
 
 
 def require_writable(path: Path) -> None:
@@ -84,7 +92,7 @@ def require_writable(path: Path) -> None:
 
 
 def write_atomically(path: Path, text: str) -> None:
-    """Replace the file whole or not at all. It keeps its mode."""
+    """Replace a file whole or not at all, and keep its mode."""
     scratch = scratch_beside(path)
     with trying_to("write", path):
         if is_stream(path):
@@ -100,9 +108,10 @@ def write_atomically(path: Path, text: str) -> None:
 
 
 def is_stream(path: Path) -> bool:
-    """A device or pipe, such as /dev/stdout, which must be written to and never replaced."""
+    """Whether a path is a device or a pipe, such as /dev/stdout, and so must not be replaced."""
     return os.path.exists(path) and not os.path.isfile(path)
 
 
 def scratch_beside(path: Path) -> Path:
+    """An unused temporary path in the same folder, from which a rename is atomic."""
     return Path(os.path.realpath(path)).parent / f".quantcheck-{uuid.uuid4().hex}.partial"

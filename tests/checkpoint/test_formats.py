@@ -56,8 +56,8 @@ def test_each_format_is_recognised_and_dequantized_as_its_quantizer_does(tiny_qu
 def test_the_text_model_is_named_inside_a_wrapper(tmp_path):
     trunk = "model.language_model"
     shapes = {f"{trunk}.embed_tokens.weight": (900, 8), f"{trunk}.norm.weight": (8,)}
-    shapes |= {f"{trunk}.layers.{i}.mlp.gate_up_proj.weight": (64, 8) for i in range(2)}
-    shapes |= {f"model.visual.blocks.{i}.mlp.weight": (4, 4) for i in range(5)}
+    shapes |= {f"{trunk}.layers.{layer}.mlp.gate_up_proj.weight": (64, 8) for layer in range(2)}
+    shapes |= {f"model.visual.blocks.{layer}.mlp.weight": (4, 4) for layer in range(5)}
     tensors = {name: TensorInfo(tmp_path, "BF16", shape) for name, shape in shapes.items()}
     config = {"thinker_config": {"text_config": {"num_hidden_layers": 2, "vocab_size": 900}}}
     naming = Naming(Checkpoint("", tmp_path, config=config, tensors=tensors))
@@ -83,12 +83,12 @@ def test_a_config_that_cannot_be_read_gives_no_scheme(config, method):
 
 
 def schemes_under(settings, leaf, dtype):
-    """Of an attention projection, and of the layer's experts."""
+    """The schemes of an attention projection and of the layer's experts."""
     names = [f"{LAYER}.self_attn.o_proj.{leaf}", f"{LAYER}.mlp.experts.0.down_proj.{leaf}"]
     tensors = dict.fromkeys(names, TensorInfo(Path(), dtype, (128, 128)))
     config = {"quantization_config": settings}
     schemes = inventory(Checkpoint("", Path(os.devnull), config=config, tensors=tensors)).schemes
-    return [str(schemes[f"{LAYER}.{it}"]) for it in ("self_attn.o_proj", "mlp.experts")]
+    return [str(schemes[f"{LAYER}.{module}"]) for module in ("self_attn.o_proj", "mlp.experts")]
 
 
 @pytest.mark.parametrize(
@@ -159,5 +159,5 @@ def test_the_config_says_where_a_rotation_runs_whatever_is_stored(rotation, rota
     declared = {"quant_method": "compressed-tensors", "transform_config": transforms}
     format = read_format(Checkpoint("", Path(), config={"quantization_config": declared}))
     roles = ("up_proj", "down_proj")
-    assert [it for it in roles if format.has_online_rotation(f"{LAYER}.mlp.{it}")] == rotated
+    assert [role for role in roles if format.has_online_rotation(f"{LAYER}.mlp.{role}")] == rotated
     assert format.transforms_at_run_time == bool(rotated)

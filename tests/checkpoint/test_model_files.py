@@ -40,8 +40,8 @@ def test_the_caches_key_and_a_recording_hold_the_models_files_and_no_others(tmp_
     checkpoint, expected = read_checkpoint(locate(str(folder))), names(MODEL) | {*THE_MODELS}
     assert Hashes(None).by_name(checkpoint, lambda _: None).keys() == expected
     assert settings_hashes(folder).keys() == expected - {"model.safetensors"}
-    write_weightless(checkpoint, tmp_path / "stand-in")
-    assert names(tmp_path / "stand-in") - {*OWN_FILES} == expected - {"model.safetensors"}
+    write_weightless(checkpoint, tmp_path / "weightless")
+    assert names(tmp_path / "weightless") - {*OWN_FILES} == expected - {"model.safetensors"}
 
 
 def test_code_counts_only_if_a_config_leads_to_it(tmp_path):

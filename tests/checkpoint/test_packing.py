@@ -1,4 +1,4 @@
-"""Codes of every width, against Python's integers and the installed compressed-tensors."""
+"""Codes of every bit width, against Python's integers and the installed compressed-tensors."""
 
 import pytest
 import torch
@@ -58,7 +58,7 @@ def test_the_library_reads_what_is_packed(bits, count, dim, seed):
 
 @pytest.mark.parametrize("packer", PACKERS)
 @given(bits=WIDTHS, inputs=SIZES, outputs=st.integers(2, 40), seed=SEEDS)
-def test_compressed_tensors_of_any_width_dequantize(packer, bits, inputs, outputs, seed):
+def test_compressed_tensors_of_any_bit_width_dequantize(packer, bits, inputs, outputs, seed):
     codes = random_codes(bits, (outputs, inputs), seed)
     zeros = random_codes(bits, (outputs, inputs // 32), seed + 1)
     scales = 1 + random_codes(3, zeros.shape, seed + 2).float()
@@ -70,7 +70,7 @@ def test_compressed_tensors_of_any_width_dequantize(packer, bits, inputs, output
 
 
 @given(st.sampled_from([2, 3, 4, 8]), SIZES, SEEDS)
-def test_gptq_of_any_width_dequantizes(bits, inputs, seed):
+def test_gptq_of_any_bit_width_dequantizes(bits, inputs, seed):
     codes = random_codes(bits, (inputs, 32), seed)
     zeros = random_codes(bits, (inputs // 32, 32), seed + 1).clamp(min=1)
     tensors = {

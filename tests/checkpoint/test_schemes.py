@@ -57,7 +57,10 @@ def test_different_schemes_have_different_names(schemes):
     assert len({scheme.display_name for scheme in schemes}) == len(schemes)
 
 
-@given(st.text().filter(lambda text: "weights" not in text) | SCHEMES.map(lambda s: s.display_name))
+@given(
+    st.text().filter(lambda text: "weights" not in text)
+    | SCHEMES.map(lambda scheme: scheme.display_name)
+)
 @example("int4/0 weights")
 @example("int04 weights")
 @example("fp16 weights")
@@ -82,7 +85,7 @@ def test_a_layout_names_its_fp8_variant(layout, shown):
     assert str(layout) == shown
 
 
-def test_a_static_activation_scale_is_known_by_any_format_s_name_for_it():
+def test_a_static_activation_scale_is_known_by_any_formats_name_for_it():
     for leaf in ("input_scale", "input_global_scale", "input_scale_2"):
         assert has_input_scale(["weight", leaf])
     assert not has_input_scale(["weight", "weight_scale", "bias"])

@@ -29,13 +29,13 @@ def test_the_reference_inherits_placement_and_nothing_numeric():
     assert flags.for_reference() == EngineFlags(tensor_parallel_size=4, max_model_len=32_768)
 
 
-words = st.sampled_from(
+arguments = st.sampled_from(
     ["-tp", "--dtype", "--max-model-len", "half", "2", "1k", "-1", "--x=y", "-q"]
 )
 
 
-@given(st.lists(words | st.text(max_size=4), max_size=5))
-def test_any_words_are_read_or_refused(argv):
+@given(st.lists(arguments | st.text(max_size=4), max_size=5))
+def test_any_arguments_are_read_or_refused(argv):
     with suppress(QuantcheckError):
         known = replace(EngineFlags().followed_by(argv), extra=())
         assert EngineFlags().followed_by(known.argv()) == known
@@ -59,7 +59,7 @@ def test_the_functions_and_the_commands_take_every_released_option():
     for name, options in released.items():
         wanted = {*options.split(), *shared.split()}
         assert wanted <= set(inspect.signature(getattr(quantcheck, name)).parameters)
-        flags = {it.name for it in get_command(app).commands[name].params}
+        flags = {param.name for param in get_command(app).commands[name].params}
         assert wanted - flags == {"engine_args", "progress"}
     with pytest.raises(TypeError, match="max_lk"):
         quantcheck.compare("a", "b", max_lk=1)

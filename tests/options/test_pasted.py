@@ -115,20 +115,20 @@ def test_variables_are_kept_and_the_reference_inherits_only_placement(pasted):
     assert flags.cache_key == ["VLLM_USE_DEEP_GEMM=0"]
 
 
-def test_the_words_that_a_report_shows_can_be_pasted_again():
+def test_the_flags_that_a_report_shows_can_be_pasted_again():
     flags = EngineFlags().followed_by(f"HF_TOKEN={SECRET} VLLM_MLA_DISABLE=1 vllm serve x -tp 2")
     assert EngineFlags().followed_by(flags.shown()).shown() == flags.shown()
 
 
 def test_a_value_keeps_what_would_mean_something_outside_it():
     template = "{{ '\u201c' }} vllm serve $X | # {% endif %}"
-    for words in (
+    for argv in (
         ["--chat-template", template],
         ['--hf-overrides={"a": "b\xa0c"}'],
         ["--tokenizer", "mod\xe8les/a\u2013b c"],
     ):
-        assert list(EngineFlags().followed_by(words).extra) == words
-        assert list(EngineFlags().followed_by(shlex.join(words)).extra) == words
+        assert list(EngineFlags().followed_by(argv).extra) == argv
+        assert list(EngineFlags().followed_by(shlex.join(argv)).extra) == argv
 
 
 @pytest.mark.parametrize("line", [f"api-key: [{SECRET}", f"api-key: {SECRET}: a", f"a: *{SECRET}"])

@@ -71,7 +71,9 @@ def encoded(row, tokenizer, **options):
 
 def test_every_layout_of_a_conversation_is_the_same_prompt(tokenizer):
     batch_line = {"custom_id": "1", "url": "/v1/chat/completions", "body": OPENAI}
-    assert len({it.digest for it in load_prompts([SHAREGPT, OPENAI, batch_line], QUICK)}) == 1
+    assert (
+        len({prompt.digest for prompt in load_prompts([SHAREGPT, OPENAI, batch_line], QUICK)}) == 1
+    )
     text = tokenizer.decode(encoded(SHAREGPT, tokenizer))
     assert text == "(weather)system:Be brief.;user:Rain?;assistant:Oslo;tool:Yes;"
 
@@ -99,23 +101,27 @@ def test_tools_and_template_arguments_make_another_prompt():
 
 def test_a_built_in_prompt_is_the_same_on_a_machine_with_less_memory():
     prompts = load_prompts(None, PRESETS["standard"])
-    same = [it.digest == it.model_copy(update={"cut_to": 1024}).digest for it in prompts]
+    same = [
+        prompt.digest == prompt.model_copy(update={"cut_to": 1024}).digest for prompt in prompts
+    ]
     assert all(same[:12])
     assert not same[-1]
 
 
 def test_template_arguments_reach_built_in_prompts_and_a_rows_own_win():
     prompts = load_prompts(None, QUICK, chat_template_kwargs='{"a": 1}')
-    assert {str(it.chat_template_kwargs) for it in prompts if it.messages} == {"{'a': 1}"}
+    assert {str(prompt.chat_template_kwargs) for prompt in prompts if prompt.messages} == {
+        "{'a': 1}"
+    }
     row = {"prompt": "Hi", "chat_template_kwargs": {"a": 2}}
     (prompt,) = load_prompts([row], QUICK, chat_template_kwargs={"a": 1, "b": 1})
     assert prompt.chat_template_kwargs == {"a": 2, "b": 1}
 
 
-@pytest.mark.parametrize("given", ["{enable_thinking: False}", "[1]", {"a": object()}])
-def test_template_arguments_must_be_a_json_object(given):
+@pytest.mark.parametrize("kwargs", ["{enable_thinking: False}", "[1]", {"a": object()}])
+def test_template_arguments_must_be_a_json_object(kwargs):
     with pytest.raises(QuantcheckError, match="--chat-template-kwargs"):
-        load_prompts(None, QUICK, chat_template_kwargs=given)
+        load_prompts(None, QUICK, chat_template_kwargs=kwargs)
 
 
 def test_what_the_template_would_drop_is_refused(tokenizer):
@@ -163,5 +169,11 @@ def test_a_server_is_sent_tools_and_template_arguments_and_its_calls_are_read():
     run = Run(quantcheck="", created="", engine="server", quantized=Model(source=client.url))
     read = served.read(Evidence("smoke", run, prompts=prompts), client.seen)
     problems, rates = read.problems, read.tables["behaviours"]
-    assert [(it.quantized_sound, it.quantized_begun) for it in rates] == [(2, 2), (1, 2), (1, 1)]
-    assert [(it.code, it.severity) for it in problems] == [("broken-tool-calls", "warn")]
+    assert [(rate.quantized_sound, rate.quantized_begun) for rate in rates] == [
+        (2, 2),
+        (1, 2),
+        (1, 1),
+    ]
+    assert [(problem.code, problem.severity) for problem in problems] == [
+        ("broken-tool-calls", "warn")
+    ]

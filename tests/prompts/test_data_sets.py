@@ -24,7 +24,7 @@ ROWS = [
 
 
 def digests(source, **options):
-    return [it.digest for it in load_prompts(source, PRESETS["quick"], **options)]
+    return [prompt.digest for prompt in load_prompts(source, PRESETS["quick"], **options)]
 
 
 def write_rows(path, rows):
@@ -38,7 +38,7 @@ def test_arrow_changes_no_row(tmp_path):
     dataset.save_to_disk(tmp_path / "saved")
     write_rows(tmp_path / "folder/train.jsonl", ROWS)
     objects = (dataset, dataset.with_format("pandas"), dataset.to_iterable_dataset())
-    for source in (*objects, *(tmp_path / it for it in ("rows.parquet", "saved", "folder"))):
+    for source in (*objects, *(tmp_path / name for name in ("rows.parquet", "saved", "folder"))):
         assert digests(source) == digests(ROWS), source
     assert source_name(dataset) == "Dataset"
 
@@ -51,7 +51,9 @@ def test_a_data_frames_records_are_rows(tmp_path):
 
 def test_a_split_is_never_guessed(tmp_path):
     write_rows(tmp_path / "train.jsonl", [{"question": "a"}])
-    write_rows(tmp_path / "test.jsonl", [{"question": it} for it in ("b", " ", "c", "d")])
+    write_rows(
+        tmp_path / "test.jsonl", [{"question": question} for question in ("b", " ", "c", "d")]
+    )
     assert digests(tmp_path, split="test[:2]", column="question") == digests(["b", "c"])
     for split, message in [(None, "several splits.*train, test"), ("dev", "no split dev")]:
         with pytest.raises(QuantcheckError, match=message):
@@ -59,7 +61,9 @@ def test_a_split_is_never_guessed(tmp_path):
 
 
 def test_a_subset_follows_a_colon(tmp_path):
-    configs = "".join(f"- config_name: {it}\n  data_files: {it}.jsonl\n" for it in ("en", "de"))
+    configs = "".join(
+        f"- config_name: {subset}\n  data_files: {subset}.jsonl\n" for subset in ("en", "de")
+    )
     (tmp_path / "README.md").write_text(f"---\nconfigs:\n{configs}---\n")
     write_rows(tmp_path / "en.jsonl", [{"prompt": "Hello"}])
     write_rows(tmp_path / "de.jsonl", [{"prompt": "Hallo"}])

@@ -14,17 +14,19 @@ from quantcheck._options.presets import PRESETS
 from quantcheck._prompts.sources import MOST_UNASKED_ROWS, load_prompts
 
 ASKED = ["Name three rivers, briefly; thanks", 'Say "café" in 東京', "Why?"]
-QUOTED = ['"' + it.replace('"', '""') + '"' for it in ASKED]
-ROWS = [{"prompt": it} for it in ASKED]
+QUOTED = ['"' + text.replace('"', '""') + '"' for text in ASKED]
+ROWS = [{"prompt": text} for text in ASKED]
 
 
 def table(header, row):
-    return "\n".join([header, *(row.format(n=n, it=it) for n, it in enumerate(QUOTED))]) + "\n"
+    return (
+        "\n".join([header, *(row.format(n=n, cell=cell) for n, cell in enumerate(QUOTED))]) + "\n"
+    )
 
 
 SAVED = {
     "plain.txt": "\n".join(ASKED),
-    "spaced.TXT": "\n \n".join(f" {it} " for it in ASKED),
+    "spaced.TXT": "\n \n".join(f" {text} " for text in ASKED),
     "rows.json": json.dumps(ROWS, indent=2),
     "strings.json": json.dumps(ASKED),
     "wrapped.json": json.dumps({"version": 2, "data": ROWS}, indent=1),
@@ -32,17 +34,17 @@ SAVED = {
     "lines.jsonl.txt": "\n".join(map(json.dumps, ROWS)),
     "array.jsonl": "[\n" + ",\n".join(map(json.dumps, ROWS)) + "\n]",
     "pasted.jsonl": "```jsonl\n// mine\n" + "\n".join(map(json.dumps, ROWS)) + "\n```\n",
-    "commas.csv": table("id,prompt", "{n},{it}"),
-    "semicolons.csv": table("sep=;\nPrompt ;Score", "{it};{n},5") + ";\n;\n",
-    "padded.csv": table("id, PROMPT,", "{n}, {it},\n"),
-    "titled.csv": table("# Exported: today, noon\nMy prompts,\n,\nid,prompt", "{n},{it}"),
-    "indexed.csv": table(",prompt,text", "{n},{it},"),
-    "quoted.csv": table("prompt", "{it}"),
+    "commas.csv": table("id,prompt", "{n},{cell}"),
+    "semicolons.csv": table("sep=;\nPrompt ;Score", "{cell};{n},5") + ";\n;\n",
+    "padded.csv": table("id, PROMPT,", "{n}, {cell},\n"),
+    "titled.csv": table("# Exported: today, noon\nMy prompts,\n,\nid,prompt", "{n},{cell}"),
+    "indexed.csv": table(",prompt,text", "{n},{cell},"),
+    "quoted.csv": table("prompt", "{cell}"),
     "unquoted.csv": "\n".join(["prompt", *ASKED]),
-    "alone.csv": table("My prompts, for May\nprompt", "{it}"),
-    "spaced.csv": table('My prompts\nFor May\n""\nprompt', "{it}"),
-    "joined.csv": table("id,prompt", "{n},{it}").replace("\n1,", "\nid,prompt\n1,"),
-    "tabs.tsv": "\n".join(f"{it}\tx" for it in ["prompt", *ASKED]),
+    "alone.csv": table("My prompts, for May\nprompt", "{cell}"),
+    "spaced.csv": table('My prompts\nFor May\n""\nprompt', "{cell}"),
+    "joined.csv": table("id,prompt", "{n},{cell}").replace("\n1,", "\nid,prompt\n1,"),
+    "tabs.tsv": "\n".join(f"{text}\tx" for text in ["prompt", *ASKED]),
 }
 
 
@@ -53,11 +55,11 @@ def load(folder, name, data, **options):
 
 @pytest.mark.parametrize("name", SAVED)
 def test_the_same_prompts_are_read_however_they_were_saved(tmp_path, name):
-    expected = [it.digest for it in load_prompts(ASKED, PRESETS["quick"])]
+    expected = [prompt.digest for prompt in load_prompts(ASKED, PRESETS["quick"])]
     for encoding, line_end in [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r")]:
         prompts = load(tmp_path, name, SAVED[name].replace("\n", line_end).encode(encoding))
-        assert [it.preview for it in prompts] == ASKED
-        assert [it.digest for it in prompts] == expected
+        assert [prompt.preview for prompt in prompts] == ASKED
+        assert [prompt.digest for prompt in prompts] == expected
 
 
 @pytest.mark.parametrize(
@@ -110,7 +112,7 @@ def test_a_large_source_is_neither_run_nor_cut_unasked(tmp_path):
     with pytest.raises(QuantcheckError, match=r"more than 1,000 rows.*--prompts-split '\[:200\]'"):
         load(tmp_path, "a.txt", data)
     assert len(load(tmp_path, "a.txt", data, split="[:]")) == count
-    assert [it.preview for it in load(tmp_path, "a.txt", data, split="[7:9]")] == ["7", "8"]
+    assert [prompt.preview for prompt in load(tmp_path, "a.txt", data, split="[7:9]")] == ["7", "8"]
     for split, message in [("[5000:]", "no rows in"), ("test", "no split"), ("[:1%]", "give a")]:
         with pytest.raises(QuantcheckError, match=message):
             load(tmp_path, "a.txt", data, split=split)
@@ -123,7 +125,7 @@ cells = st.text("ab ,;\t|\"'\n#é", min_size=1).map(str.strip).filter(bool)
 def test_whatever_a_spreadsheet_writes_is_read_back(tmp_path_factory, rows, separator):
     csv.writer(saved := io.StringIO(), delimiter=separator).writerows([("note", "prompt"), *rows])
     prompts = load(tmp_path_factory.getbasetemp(), "written.csv", saved.getvalue())
-    assert [it.messages[0]["content"] for it in prompts] == [prompt for _, prompt in rows]
+    assert [prompt.messages[0]["content"] for prompt in prompts] == [prompt for _, prompt in rows]
 
 
 pieces = st.sampled_from([*'[]{}",;:\n\t 1\0', "prompt", '"text"', "messages", "```", "\ufeff"])

@@ -1,4 +1,4 @@
-"""Pictures in prompts, in the forms that people have them."""
+"""Images in prompts, in the forms that people have them."""
 
 import base64
 import io
@@ -29,8 +29,8 @@ def saved(image, format="PNG", **options):
 URL = f"data:image/png;base64,{base64.b64encode(saved(IMAGE)).decode()}"
 
 
-def loaded(source, most=math.inf):
-    return with_image_prompts(load_prompts(source, QUICK), QUICK, most, "it takes no more")
+def loaded(source, max_images=math.inf):
+    return with_image_prompts(load_prompts(source, QUICK), QUICK, max_images, "it takes no more")
 
 
 def chat(*parts):
@@ -39,13 +39,13 @@ def chat(*parts):
 
 def assert_asks_about_the_image(prompt):
     assert (prompt.kind, prompt.preview) == ("image", QUESTION)
-    assert [images.decoded(it).tobytes() for it in prompt.images] == [IMAGE.tobytes()]
+    assert [images.decoded(url).tobytes() for url in prompt.images] == [IMAGE.tobytes()]
 
 
 @pytest.fixture
 def folder(tmp_path):
-    (tmp_path / "my pictures").mkdir()
-    IMAGE.save(tmp_path / "my pictures/é.png")
+    (tmp_path / "my images").mkdir()
+    IMAGE.save(tmp_path / "my images/é.png")
     return tmp_path
 
 
@@ -53,11 +53,11 @@ def folder(tmp_path):
     "row",
     [
         chat({"type": "image_url", "image_url": {"url": URL}}),
-        chat({"type": "image_url", "image_url": {"url": "my pictures/é.png", "detail": "low"}}),
-        chat({"type": "image_url", "image_url": "my pictures\\é.png"}),
-        chat({"type": "image", "image": "my pictures/é.png"}),
-        chat({"type": "image", "text": None}) | {"images": ["my pictures/é.png"]},
-        {"prompt": QUESTION, "Image": " my pictures/é.png "},
+        chat({"type": "image_url", "image_url": {"url": "my images/é.png", "detail": "low"}}),
+        chat({"type": "image_url", "image_url": "my images\\é.png"}),
+        chat({"type": "image", "image": "my images/é.png"}),
+        chat({"type": "image", "text": None}) | {"images": ["my images/é.png"]},
+        {"prompt": QUESTION, "Image": " my images/é.png "},
         {"conversations": [{"from": "human", "value": f"<image>\n{QUESTION}"}], "image": URL},
     ],
 )
@@ -68,19 +68,19 @@ def test_each_layout_gives_the_same_prompt(folder, row):
 
 def test_tables_data_sets_and_python_give_it_too(folder):
     (folder / "rows.csv").write_text(
-        f"prompt,image\n{QUESTION},my pictures/é.png\nHello.,\n", "utf-8"
+        f"prompt,image\n{QUESTION},my images/é.png\nHello.,\n", "utf-8"
     )
     dataset = datasets.Dataset.from_dict({"prompt": [QUESTION], "image": [IMAGE]})
     dataset.to_parquet(folder / "rows.parquet")
-    path = folder / "my pictures/é.png"
+    path = folder / "my images/é.png"
     cells = (IMAGE, path, path.as_uri(), saved(IMAGE, "BMP"))
-    lists = ([{"prompt": QUESTION, "image": it}] for it in cells)
+    lists = ([{"prompt": QUESTION, "image": cell}] for cell in cells)
     for source in (folder / "rows.csv", folder / "rows.parquet", dataset, *lists):
         assert_asks_about_the_image(loaded(source)[0])
     assert loaded(folder / "rows.csv")[1].images == []
 
 
-def test_a_photo_is_turned_upright_and_a_clear_one_laid_on_white():
+def test_a_photo_is_rotated_upright_and_a_clear_one_laid_on_white():
     sideways = Image.Exif()
     sideways[0x0112] = 6
     photo = images.carried(saved(builtin_images.sign(), "JPEG", exif=sideways), "row", ())
@@ -90,7 +90,7 @@ def test_a_photo_is_turned_upright_and_a_clear_one_laid_on_white():
 
 
 @pytest.mark.parametrize(
-    ("cell", "words"),
+    ("cell", "message"),
     [
         ("gone.png", "gone.png is missing"),
         ("https://example.org/a.png", "a.png is remote, and is not fetched"),
@@ -102,40 +102,43 @@ def test_a_photo_is_turned_upright_and_a_clear_one_laid_on_white():
     ],
     ids=range(7),
 )
-def test_a_bad_picture_is_refused_by_name_unless_the_model_takes_none(cell, words):
+def test_a_bad_image_is_refused_by_name_unless_the_model_takes_none(cell, message):
     rows = [{"prompt": QUESTION, "image": cell}]
-    with pytest.raises(QuantcheckError, match=rf"prompts\[0\]: the picture .*{words}"):
+    with pytest.raises(QuantcheckError, match=rf"prompts\[0\]: the image .*{message}"):
         loaded(rows)
-    assert [it.images for it in loaded(rows, most=0)] == [[]]
+    assert [prompt.images for prompt in loaded(rows, max_images=0)] == [[]]
 
 
 def test_a_row_from_the_hub_may_name_no_file(folder):
     with pytest.raises(QuantcheckError, match="may name no file"):
-        images.carried(str(folder / "my pictures/é.png"), "row", ())
+        images.carried(str(folder / "my images/é.png"), "row", ())
 
 
 @given(st.integers(0, len(saved(IMAGE)) - 1), st.binary(max_size=8))
-def test_a_damaged_picture_is_refused_or_can_be_shown(place, damage):
+def test_a_damaged_image_is_refused_or_can_be_shown(place, damage):
     data = saved(IMAGE)
     try:
         url = images.carried(data[:place] + damage + data[place + 4 :], "row", ())
     except QuantcheckError as error:
-        assert str(error).startswith("row: the picture ")
+        assert str(error).startswith("row: the image ")
     else:
         assert images.thumbnail(url).startswith("data:image/jpeg")
 
 
-def test_the_built_in_pictures_follow_the_limit():
-    counts = {most: [len(it.images) for it in loaded(["Hi."], most)] for most in (0, 1, 2)}
+def test_the_built_in_images_follow_the_limit():
+    counts = {
+        max_images: [len(prompt.images) for prompt in loaded(["Hi."], max_images)]
+        for max_images in (0, 1, 2)
+    }
     assert counts == {0: [0], 1: [0, 1, 1], 2: [0, 1, 1, 2]}
     part = {"type": "image_url", "image_url": {"url": URL}}
-    with pytest.raises(QuantcheckError, match="has 2 pictures, and it takes no more"):
-        loaded([chat(part, part)], most=1)
-    assert any(it.is_known_prose for it in loaded([chat(part)]))
+    with pytest.raises(QuantcheckError, match="has 2 images, and it takes no more"):
+        loaded([chat(part, part)], max_images=1)
+    assert any(prompt.is_known_prose for prompt in loaded([chat(part)]))
 
 
 @pytest.mark.parametrize(
-    ("flags", "most"),
+    ("flags", "max_images"),
     [
         ("", math.inf),
         ("--language-model-only", 0),
@@ -144,5 +147,5 @@ def test_the_built_in_pictures_follow_the_limit():
         ("""--limit-mm-per-prompt '{"video": 0}'""", math.inf),
     ],
 )
-def test_the_limit_is_read_from_vllms_flags(flags, most):
-    assert EngineFlags().followed_by(flags).max_images == most
+def test_the_limit_is_read_from_vllms_flags(flags, max_images):
+    assert EngineFlags().followed_by(flags).max_images == max_images

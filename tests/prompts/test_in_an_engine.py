@@ -17,9 +17,15 @@ def test_a_block_that_the_limit_cuts_off_in_both_models_is_not_counted(
     report = compare_here(
         model, model, prompts=ROWS, chat_template_kwargs={"enable_thinking": True}
     )
-    answers = [it[side] for it in report["generations"] for side in ("reference", "quantized")]
+    answers = [
+        generation[side]
+        for generation in report["generations"]
+        for side in ("reference", "quantized")
+    ]
     assert {answer["text"][:7] for answer in answers} == {"<think>"}
-    assert [(it["name"], it["quantized_begun"]) for it in report["behaviours"]] == [
+    assert [
+        (behaviour["name"], behaviour["quantized_begun"]) for behaviour in report["behaviours"]
+    ] == [
         ("closed thinking blocks", 0),
         ("tool calls that parse", 0),
     ]

@@ -26,7 +26,7 @@ CALLS = [
 
 
 @pytest.mark.parametrize("call", CALLS)
-def test_each_layout_of_call_is_sound_whole_and_broken_in_part(call):
+def test_each_layout_of_call_is_valid_whole_and_broken_in_part(call):
     start = call[: call.index("Oslo")]
     assert tool_call_state(call, True, TOOLS) == "sound"
     assert tool_call_state(f"<think>a <tool_call></think>\n{call}", False, TOOLS) == "sound"
@@ -61,7 +61,7 @@ def test_a_thinking_block_closes_or_not(opener, closer):
 
 
 @given(st.dictionaries(st.text(max_size=5), st.text(max_size=9) | st.integers()), st.data())
-def test_a_json_call_is_sound_and_no_start_of_it_is(arguments, data):
+def test_a_json_call_is_valid_and_no_start_of_it_is(arguments, data):
     call = "[TOOL_CALLS]" + json.dumps([{"name": "f", "arguments": arguments}])
     assert tool_call_state(call, True, []) == "sound"
     assert tool_call_state(call[: data.draw(st.integers(12, len(call) - 1))], True, []) == "broken"

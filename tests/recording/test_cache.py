@@ -5,10 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import torch
 
-from quantcheck._recording.cache import cached_recording, entries
+from quantcheck._recording.cache import cached_recording, entries, shrink
+from quantcheck._recording.export import export
 from quantcheck._recording.logs import new_log
-from quantcheck._recording.store import read_manifest, seal
+from quantcheck._recording.store import open_recording, read_manifest, seal
+from quantcheck._recording.tensors import TensorFiles
 from zoo import short
 
 RECORDING = Path(__file__).with_name("version-1") / "recording"
@@ -115,6 +118,23 @@ def test_the_hashes_are_waited_for_first_only_if_a_recording_could_match(tmp_pat
     assert steps("a", "1") == steps("a", "2") == ["hashes"]
 
 
+def test_a_new_checks_tensor_file_is_exported_and_removed_with_its_recording(tmp_path):
+    root, out, values = tmp_path / "cache", tmp_path / "out", torch.arange(4.0)
+
+    def record(folder):
+        TensorFiles(folder).write("check-toy_1", {"values": values})
+        stored(folder)
+
+    recording = use(root, "a", record)
+    # The second export replaces the first, so it must know the file for the recording's own.
+    for _ in range(2):
+        export(recording.folder, recording.manifest, out, lambda folder: None)
+    assert "check-toy_1.safetensors" in open_recording(out).manifest.files
+    assert TensorFiles(out).read("check-toy_1")["values"].equal(values)
+    shrink(root, None)
+    assert not recording.folder.exists()
+
+
 def test_two_runs_at_once_record_once(tmp_path):
     def slowly(folder):
         time.sleep(0.2)
@@ -122,7 +142,7 @@ def test_two_runs_at_once_record_once(tmp_path):
 
     with ThreadPoolExecutor(2) as pool:
         both = list(pool.map(lambda _: use(tmp_path, "a", slowly), range(2)))
-    assert sorted(it.was_cached for it in both) == [False, True]
+    assert sorted(recording.was_cached for recording in both) == [False, True]
 
 
 @pytest.mark.parametrize("how", ["rotation", "eviction", "clear"])
@@ -137,6 +157,7 @@ def test_other_peoples_files_are_kept(command, tmp_path, monkeypatch, how):
         root / f"{'3' * 32}.partial" / "download.bin",
         shutil.copytree(RECORDING, root / ("4" * 32)) / "head.safetensors",
         ours / "notes.txt",
+        ours / "checkpoint.safetensors",
     ]
     for path in theirs:
         path.parent.mkdir(exist_ok=True)

@@ -17,8 +17,8 @@ TEXTS = [short.ROWS[2], {"text": "A short one."}, {"token_ids": list(range(500, 
 
 
 @pytest.fixture
-def streamed(monkeypatch):
-    """A tiny model is nearly all embedding, so no limit on memory would get it streamed."""
+def disk_offload(monkeypatch):
+    """A tiny model is nearly all embedding, so no limit on memory would offload it to disk."""
 
     def start():
         place = Placement("transformers", EngineFlags(dtype="bfloat16"), streamed=True)
@@ -29,45 +29,47 @@ def streamed(monkeypatch):
 
 @pytest.mark.parametrize(
     "architecture",
-    ["qwen3_moe", *(pytest.param(it, marks=pytest.mark.long) for it in ("gemma2", "qwen3_5"))],
+    ["qwen3_moe", *(pytest.param(name, marks=pytest.mark.long) for name in ("gemma2", "qwen3_5"))],
 )
-def test_it_measures_what_a_resident_one_does(
-    compare_here, streamed, tiny_model, changed, architecture
+def test_disk_offload_measures_what_a_resident_reference_does(
+    compare_here, disk_offload, tiny_model, changed, architecture
 ):
     model, module = tiny_model(architecture), tiny.FAULTY_MODULES[architecture]
-    # Only a resident one is shown pictures.
+    # Only a resident one is shown images.
     model = changed(model, lambda copy: copy.left_out.append("*processor_config.json"))
     broken = changed(model, lambda copy: copy.multiply(module, 2))
     resident = compare_here(model, broken, prompts=TEXTS)
-    streamed()
+    disk_offload()
     report = compare_here(model, broken, prompts=TEXTS)
     assert (report["run"]["reference"]["streamed"], report["run"]["reference_cached"]) == (
         True,
         False,
     )
-    assert [it["location"]["module"] for it in defects(report)] == [module]
+    assert [finding["location"]["module"] for finding in defects(report)] == [module]
     resident["logits"]["kl_floor"] = None
     for key in ("logits", "layers", "modules", "checks"):
         assert report[key] == resident[key], key
     assert "reference-placed" in codes(report)
 
 
-def test_each_layer_is_read_once_for_all_prompts(compare_here, streamed, tiny_model, monkeypatch):
+def test_each_layer_is_read_once_for_all_prompts(
+    compare_here, disk_offload, tiny_model, monkeypatch
+):
     from accelerate.utils.offload import OffloadedWeightsLoader
 
     reads, read = Counter(), OffloadedWeightsLoader.__getitem__
     monkeypatch.setattr(
         OffloadedWeightsLoader,
         "__getitem__",
-        lambda it, name: reads.update([name]) or read(it, name),
+        lambda loader, name: reads.update([name]) or read(loader, name),
     )
-    streamed()
+    disk_offload()
     many = [{"prompt": f"What is {number} squared?"} for number in range(50)]
     report = compare_here(tiny_model(), tiny_model(), prompts=many, max_new_tokens=1)
     assert (report["first_divergent"], report["logits"]["kl_mean"]) == (None, 0)
     assert report["logits"]["kl_answers"] is None
-    assert all(it["reference"] is None for it in report["generations"])
-    # To score, to keep the streams, to probe, and for the self-check.
+    assert all(generation["reference"] is None for generation in report["generations"])
+    # To score, to keep the residual streams, to probe, and for the self-check.
     assert set(reads.values()) == {4}
 
 
@@ -108,6 +110,6 @@ def test_placement_follows_the_memory(seventy_billion, gpus, main, ranks, expect
     assert (place.engine, place.flags.extra, place.streamed, place.shortage) == (*expected, None)
 
 
-def test_there_must_be_room_for_one_layer_and_the_head(seventy_billion):
+def test_there_must_be_room_for_one_layer_and_lm_head(seventy_billion):
     place = place_reference(seventy_billion, EngineFlags(), "vllm", Hardware("", (), 4 * GB))
     assert "can't fit" in place.shortage

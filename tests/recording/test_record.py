@@ -1,4 +1,4 @@
-"""`record`, and its folder standing in for the reference."""
+"""`record`, and its folder in the place of the reference."""
 
 import json
 import shutil
@@ -21,14 +21,14 @@ from zoo import short
 from zoo.command import defects
 from zoo.editing import Copy
 
-# Written once by format 1, and never again: a model of 2 layers and 64 words, and its recording.
+# Written once by format 1, and never again: a model of 2 layers and 64 tokens, and its recording.
 VERSION_1 = Path(__file__).with_name("version-1")
 RECORDING, MODEL = VERSION_1 / "recording", VERSION_1 / "model"
 # The same for format 2: one layer, with a projection wide enough to tell the two formats apart.
 VERSION_2 = Path(__file__).with_name("version-2.tar.xz")
-# And for format 3: a model that sees.
+# And for format 3: a vision model.
 VERSION_3 = Path(__file__).with_name("version-3.tar.xz")
-# And for format 4: a projection so wide that its bands' answers are kept for some outputs only.
+# And for format 4: a projection so wide that its bands' outputs are kept for some channels only.
 VERSION_4 = Path(__file__).with_name("version-4.tar.xz")
 # And for format 5: chat templates, one of them in a subfolder.
 VERSION_5 = Path(__file__).with_name("version-5.tar.xz")
@@ -50,7 +50,7 @@ def stored(tmp_path):
     return shutil.copytree(RECORDING, tmp_path / "stored")
 
 
-def test_it_gives_the_same_report_without_the_references_weights(
+def test_a_recording_gives_the_same_report_without_the_references_weights(
     record, compare_here, tiny_model, tiny_quantized, changed, tmp_path, monkeypatch
 ):
     reference = shutil.copytree(tiny_model(), tmp_path / "reference")
@@ -88,12 +88,17 @@ def test_lint_sees_the_same_drift_from_a_recording(record, tiny_model, changed):
 
     def found(quantized, reference):
         report = quantcheck.lint(quantized, reference=reference, progress=False)
-        return [(it.code, it.location, it.evidence.get("modules")) for it in report.findings]
+        return [
+            (finding.code, finding.location, finding.evidence.get("modules"))
+            for finding in report.findings
+        ]
 
     recording, drifted = record(reference), changed(reference, drift)
     assert found(reference, recording) == []
     assert found(drifted, recording) == found(drifted, reference)
-    assert all(it in str(found(drifted, recording)) for it in (tower, "q_norm", "embed", "config"))
+    assert all(
+        name in str(found(drifted, recording)) for name in (tower, "q_norm", "embed", "config")
+    )
 
 
 def test_the_manuals_commands_pass(engine_here, tmp_path, monkeypatch):
@@ -113,7 +118,7 @@ def test_the_manuals_commands_pass(engine_here, tmp_path, monkeypatch):
     assert "80" in quantcheck.load_report("report.json").run.reference.flags
 
 
-def test_a_recording_of_format_1_still_stands_in(engine_here, tmp_path):
+def test_a_recording_of_format_1_still_replaces_the_reference(engine_here, tmp_path):
     healthy = quantcheck.compare(RECORDING, MODEL, **HERE)
     assert healthy.verdict == "pass", healthy
     assert healthy.logits.kl_mean < 1e-3
@@ -121,10 +126,12 @@ def test_a_recording_of_format_1_still_stands_in(engine_here, tmp_path):
     copy = Copy(MODEL)
     copy.multiply("model.layers.1.mlp.down_proj", 1.5)
     broken = quantcheck.compare(RECORDING, copy.save(tmp_path / "broken"), **HERE).to_dict()
-    assert [it["location"]["module"] for it in defects(broken)] == ["model.layers.1.mlp.down_proj"]
+    assert [finding["location"]["module"] for finding in defects(broken)] == [
+        "model.layers.1.mlp.down_proj"
+    ]
 
 
-def test_a_recording_of_format_2_still_stands_in(engine_here, changed, tmp_path):
+def test_a_recording_of_format_2_still_replaces_the_reference(engine_here, changed, tmp_path):
     with tarfile.open(VERSION_2) as archive:
         archive.extractall(tmp_path, filter="data")
     recording, model = tmp_path / "recording", tmp_path / "model"
@@ -138,33 +145,33 @@ def test_a_recording_of_format_2_still_stands_in(engine_here, changed, tmp_path)
     assert (found["location"]["module"], found["evidence"]["band"]) == (module, [1280, 1408])
 
 
-def test_a_recording_of_format_3_still_stands_in(engine_here, changed, tmp_path):
+def test_a_recording_of_format_3_still_replaces_the_reference(engine_here, changed, tmp_path):
     with tarfile.open(VERSION_3) as archive:
         archive.extractall(tmp_path, filter="data")
     recording, model = tmp_path / "recording", tmp_path / "model"
     healthy = quantcheck.compare(recording, model, **HERE)
     assert (healthy.verdict, read_manifest(recording).format_version) == ("pass", 3), healthy
-    assert {it.name: it.kl_mean for it in healthy.logits.by_kind}["image"] < 1e-3
+    assert {kind.name: kind.kl_mean for kind in healthy.logits.by_kind}["image"] < 1e-3
     module = "model.visual.blocks.1.mlp.linear_fc1"
     broken = changed(model, lambda copy: copy.multiply(module, 1.5))
     report = quantcheck.compare(recording, broken, **HERE)
     assert report.first_divergent.module == module, report
 
 
-def test_a_recording_of_format_4_still_stands_in(engine_here, changed, tmp_path):
+def test_a_recording_of_format_4_still_replaces_the_reference(engine_here, changed, tmp_path):
     with tarfile.open(VERSION_4) as archive:
         archive.extractall(tmp_path, filter="data")
     recording, model = tmp_path / "recording", tmp_path / "model"
     healthy, manifest = quantcheck.compare(recording, model, **HERE), read_manifest(recording)
     assert (healthy.verdict, manifest.format_version) == ("pass", 4), healthy
-    assert {it.band_stride for it in manifest.projections} == {1, 5}
+    assert {projection.band_stride for projection in manifest.projections} == {1, 5}
     module = "model.layers.0.mlp.gate_proj"
     broken = changed(model, lambda copy: copy.scales(module)[:, 32:64].mul_(0.5))
     (found,) = defects(quantcheck.compare(recording, broken, **HERE).to_dict())
     assert (found["location"]["module"], found["evidence"]["blame"]) == (module, "weights")
 
 
-def test_a_recording_of_format_5_still_stands_in(engine_here, tmp_path):
+def test_a_recording_of_format_5_still_replaces_the_reference(engine_here, tmp_path):
     with tarfile.open(VERSION_5) as archive:
         archive.extractall(tmp_path, filter="data")
     recording, model = tmp_path / "recording", tmp_path / "model"
@@ -190,7 +197,9 @@ def test_a_sample_of_the_outputs_finds_a_dead_group_in_a_rotated_model(
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.data())
 def test_any_changed_cut_or_missing_file_is_refused_by_name(stored, data):
-    files = sorted(it for it in stored.rglob("*") if it.is_file() and it.suffix != ".sha256")
+    files = sorted(
+        path for path in stored.rglob("*") if path.is_file() and path.suffix != ".sha256"
+    )
     path = data.draw(st.sampled_from(files))
     whole = path.read_bytes()
     at = data.draw(st.integers(0, len(whole) - 1))
@@ -209,39 +218,41 @@ def of_a_later_format(folder):
 
 
 @pytest.mark.parametrize(
-    ("change", "words", "said"),
+    ("change", "argv", "said"),
     [
         (of_a_later_format, [], f"and this release reads up to {FORMAT_VERSION}. Upgrade"),
-        (lambda it: (it / "recording.sha256").unlink(), [], "recording.sha256 is missing"),
-        (lambda it: (it / "reference/chat_template.jinja").touch(), [], "was added to it"),
+        (lambda folder: (folder / "recording.sha256").unlink(), [], "recording.sha256 is missing"),
+        (lambda folder: (folder / "reference/chat_template.jinja").touch(), [], "was added to it"),
         (None, ["--preset", "thorough"], "recorded with --preset quick, and this run asks for"),
         (None, ["--max-new-tokens", "5"], "recorded with --max-new-tokens 8"),
         (None, ["--prompts", "other.txt"], "recorded on other prompts"),
         (None, ["--ref-args", "-tp 2"], "--ref-args can't change"),
     ],
 )
-def test_a_mismatch_is_refused(command, stored, tmp_path, monkeypatch, change, words, said):
+def test_a_mismatch_is_refused(command, stored, tmp_path, monkeypatch, change, argv, said):
     monkeypatch.chdir(tmp_path)
     Path("other.txt").write_text("Hello there\n")
     if change:
         change(stored)
-    code, printed = command("compare", stored, MODEL, *words)
+    code, printed = command("compare", stored, MODEL, *argv)
     assert (code, said in printed) == (2, True), printed
 
 
-def test_it_is_no_model_and_no_stand_in_for_another(command, tiny_model):
+def test_a_recording_is_no_model_and_no_reference_for_another(command, tiny_model):
     assert "is a recording, which has no weights" in command("compare", MODEL, RECORDING)[1]
     assert "is a recording, which has no weights" in command("smoke", RECORDING)[1]
     assert "unrelated models" in command("compare", RECORDING, tiny_model())[1]
 
 
-def test_one_that_is_replaced_during_a_run_gives_no_verdict(stored, engine_here, monkeypatch):
-    from quantcheck._runner import quantized_passes as candidate
+def test_a_recording_that_is_replaced_during_a_run_gives_no_verdict(
+    stored, engine_here, monkeypatch
+):
+    from quantcheck._runner import quantized_passes
 
     def replace(*_):
         seal(stored, read_manifest(stored).model_copy(update={"prompts_source": "another"}))
 
-    monkeypatch.setattr(candidate, "trace_worst", replace)
+    monkeypatch.setattr(quantized_passes, "trace_worst", replace)
     with pytest.raises(quantcheck.QuantcheckError, match="was replaced during the run"):
         quantcheck.compare(stored, MODEL, **HERE)
 
@@ -297,11 +308,11 @@ def test_a_failed_run_leaves_the_old_recording(record, stored, changed):
     assert open_recording(record(MODEL, stored, max_new_tokens=3)).digest != digest
 
 
-def test_a_file_that_changes_before_it_is_copied_is_not_sealed_as_sound(stored, tmp_path):
+def test_a_file_that_changes_before_it_is_copied_is_not_sealed_as_intact(stored, tmp_path):
     manifest = open_recording(stored).manifest
     with (stored / "head.safetensors").open("ab") as file:
         file.write(b"0")
-    export(stored, manifest, tmp_path / "out", lambda it: None)
+    export(stored, manifest, tmp_path / "out", lambda _: None)
     with pytest.raises(quantcheck.QuantcheckError, match=r"head\.safetensors does not match"):
         open_recording(tmp_path / "out")
 
@@ -310,11 +321,14 @@ def test_runs_that_write_one_folder_at_once_leave_one_whole_recording(tmp_path):
     def write(name):
         manifest = read_manifest(RECORDING).model_copy(update={"prompts_source": name})
         export(
-            RECORDING, manifest, tmp_path / "out", lambda it: (it / "config.json").write_text(name)
+            RECORDING,
+            manifest,
+            tmp_path / "out",
+            lambda folder: (folder / "config.json").write_text(name),
         )
 
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(write, map(json.dumps, range(20))))
     winner = open_recording(tmp_path / "out").manifest.prompts_source
     assert (tmp_path / "out/reference/config.json").read_text() == winner
-    assert [it.name for it in tmp_path.iterdir()] == ["out"]
+    assert [path.name for path in tmp_path.iterdir()] == ["out"]

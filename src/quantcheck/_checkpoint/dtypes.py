@@ -7,7 +7,7 @@ from quantcheck._checkpoint.headers import WIDE_FLOATS
 
 
 def serving_dtype(checkpoint: Checkpoint, flag: str | None) -> str:
-    """As vLLM chooses: the flag, else the config's dtype, with float32 narrowed to bfloat16."""
+    """The dtype that vLLM chooses: `--dtype`, else the config's, with float32 as bfloat16."""
     if flag not in (None, "auto"):
         return {"half": "float16", "float": "float32"}.get(str(flag), str(flag))
     named = named_dtype(checkpoint.config)
@@ -18,14 +18,21 @@ def serving_dtype(checkpoint: Checkpoint, flag: str | None) -> str:
 
 
 def published_dtype(checkpoint: Checkpoint) -> str:
-    """A model that was trained in float16 may be ruined by bfloat16's three fewer bits."""
-    is_narrow = any(tensor.dtype == "BF16" for tensor in checkpoint.tensors.values())
-    return "bfloat16" if is_narrow else serving_dtype(checkpoint, None)
+    """The 16-bit dtype that a model was released in, going by its tensors first.
+
+    A model that was trained in float16 may be ruined by bfloat16's three fewer bits.
+    """
+    has_bf16 = any(tensor.dtype == "BF16" for tensor in checkpoint.tensors.values())
+    return "bfloat16" if has_bf16 else serving_dtype(checkpoint, None)
 
 
 def named_dtype(config: dict[str, Any]) -> str | None:
+    """The dtype that a config states, at its top level or in its text config."""
     configs = (config, config.get("thinker_config"), text_config(config))
     named = (
-        it.get(key) for it in configs if isinstance(it, dict) for key in ("dtype", "torch_dtype")
+        section.get(key)
+        for section in configs
+        if isinstance(section, dict)
+        for key in ("dtype", "torch_dtype")
     )
     return next((str(name).removeprefix("torch.") for name in named if name), None)

@@ -1,10 +1,10 @@
-"""Routed experts' tensors. Stored one by one, stacked or under older names, they are the same."""
+"""The names of routed experts' tensors: one for each expert, stacked, or as w1, w2 and w3."""
 
 import re
 from typing import NamedTuple
 
-# The layer's experts, the expert, the projection, the tensor.
-_ONE = re.compile(r"(.+\.experts)\.(\d{1,6})\.([^.]+)\.(.+)")
+# Its groups are the layer's experts, the expert's index, the projection and the tensor.
+_PER_EXPERT = re.compile(r"(.+\.experts)\.(\d{1,6})\.([^.]+)\.(.+)")
 _STACKED = re.compile(r"(.+\.experts)\.((?:gate_up|gate|up|down)_proj)(.*)")
 _STACKED_AS_LINEAR = re.compile(r"(.+moe)\.((?:in|out)put_linear)\.(.+)")
 _ROLES = {
@@ -17,9 +17,11 @@ _ROLES = {
 
 
 class ExpertPart(NamedTuple):
+    """A tensor's place among a layer's experts. `role` is its projection, such as up_proj."""
+
     # The layer's experts, which vLLM builds as one module.
     unit: str
-    # None if the tensor has a slice for each.
+    # None if the tensor is stacked, with a slice for each expert.
     expert: int | None
     role: str
     module: str
@@ -27,14 +29,17 @@ class ExpertPart(NamedTuple):
 
 
 def expert_part(name: str) -> ExpertPart | None:
+    """Parse a tensor's name. Returns None if it is not a routed expert's."""
     if ".experts." in name:
-        if it := _ONE.fullmatch(name):
-            module = name[: -len(it[4]) - 1]
-            return ExpertPart(it[1], int(it[2]), _ROLES.get(it[3], it[3]), module, it[4])
-        if it := _STACKED.fullmatch(name):
-            return ExpertPart(
-                it[1], None, it[2], f"{it[1]}.{it[2]}", it[3].lstrip("._") or "weight"
-            )
-    elif "put_linear." in name and (it := _STACKED_AS_LINEAR.fullmatch(name)):
-        return ExpertPart(f"{it[1]}.experts", None, _ROLES[it[2]], f"{it[1]}.{it[2]}", it[3])
+        if match := _PER_EXPERT.fullmatch(name):
+            experts, index, projection, leaf = match.groups()
+            role, module = _ROLES.get(projection, projection), name.removesuffix(f".{leaf}")
+            return ExpertPart(experts, int(index), role, module, leaf)
+        if match := _STACKED.fullmatch(name):
+            experts, projection, rest = match.groups()
+            leaf = rest.lstrip("._") or "weight"
+            return ExpertPart(experts, None, projection, f"{experts}.{projection}", leaf)
+    elif "put_linear." in name and (match := _STACKED_AS_LINEAR.fullmatch(name)):
+        block, linear, leaf = match.groups()
+        return ExpertPart(f"{block}.experts", None, _ROLES[linear], f"{block}.{linear}", leaf)
     return None

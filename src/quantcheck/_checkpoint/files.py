@@ -8,7 +8,7 @@ from typing import Any
 
 from quantcheck._checkpoint.headers import TensorInfo, read_header
 from quantcheck._checkpoint.locate import GGUF_ADVICE, Located, is_recording
-from quantcheck._errors import DamagedFileError, QuantcheckError
+from quantcheck._errors import DamagedFileError, QuantcheckError, trying_to
 from quantcheck._files import parse_json
 from quantcheck._options.flags import EngineFlags
 
@@ -27,9 +27,11 @@ _ALIASES = {
 
 @dataclass(frozen=True)
 class Checkpoint(Located):
+    """A model's config and tensor headers, with the flags that it is served under."""
+
     config: dict[str, Any] = field(default_factory=dict)
     tensors: dict[str, TensorInfo] = field(default_factory=dict)
-    # tensor: file, if there is an index
+    # Each tensor's shard, if there is an index.
     index: dict[str, str] | None = None
     # Tensors that more than one shard holds.
     duplicates: tuple[str, ...] = ()
@@ -66,6 +68,7 @@ class Checkpoint(Located):
 
     @property
     def context(self) -> int | None:
+        """The longest sequence that the config allows, in tokens."""
         return self.size("max_position_embeddings")
 
     @property
@@ -74,7 +77,7 @@ class Checkpoint(Located):
 
     @property
     def kv_bytes_per_token(self) -> int:
-        """What a 16-bit cache needs if every layer is full attention: an upper bound."""
+        """An upper bound on a 16-bit KV cache: as if every layer were full attention."""
         heads = self.size("num_attention_heads") or 1
         head_dim = self.size("head_dim") or (self.size("hidden_size") or 4096) // heads
         kv_heads = self.size("num_key_value_heads") or heads
@@ -89,12 +92,15 @@ def text_config(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def read_checkpoint(located: Located) -> Checkpoint:
-    """Raises DamagedFileError for a broken checkpoint, QuantcheckError if it isn't one at all."""
+    """Read a checkpoint's config and headers, and none of its tensors' values.
+
+    Raises DamagedFileError for a broken checkpoint, and QuantcheckError if it isn't one at all.
+    """
     folder = located.folder
     if is_recording(folder):
         raise QuantcheckError(
-            f"{located.source} is a recording, which has no weights to run. It can only stand in "
-            "for the reference of `compare` or `lint`."
+            f"{located.source} is a recording, which has no weights to run. It can only be "
+            "the reference of `compare` or `lint`."
         )
     index = _read_index(folder / INDEX) if (folder / INDEX).exists() else None
     names = _unindexed_shards(located) if index is None else sorted(set(index.values()))
@@ -111,12 +117,12 @@ def read_checkpoint(located: Located) -> Checkpoint:
 
 
 def read_json_object(path: Path) -> dict[str, Any]:
+    """Read one of a model's JSON files. Raises DamagedFileError."""
     try:
-        if path.stat().st_size > _LARGEST_JSON or not path.is_file():
-            raise ValueError("it is too large, or not a plain file")
-        value = parse_json(path.read_text(encoding="utf-8"))
-    except OSError as error:
-        raise DamagedFileError(f"Can't read {path}: {error.strerror}.") from None
+        with trying_to("read", path, DamagedFileError):
+            if path.stat().st_size > _LARGEST_JSON or not path.is_file():
+                raise ValueError("it is too large, or not a plain file")
+            value = parse_json(path.read_text(encoding="utf-8"))
     except ValueError as error:
         raise DamagedFileError(f"{path} is not the UTF-8 JSON that vLLM needs: {error}.") from None
     if not isinstance(value, dict):
@@ -125,11 +131,14 @@ def read_json_object(path: Path) -> dict[str, Any]:
 
 
 def _unindexed_shards(located: Located) -> list[str]:
+    """The weight files of a checkpoint that has no index, or an error that says why it has none."""
     folder, source = located.folder, located.source
     names = [path.name for path in folder.glob("*.safetensors")]
     if located.remote and "model.safetensors" not in names:
         names = [
-            it for it in located.remote.files() if it.endswith(".safetensors") and "/" not in it
+            name
+            for name in located.remote.files()
+            if name.endswith(".safetensors") and "/" not in name
         ]
     # Mistral's own export of the same weights may lie beside them.
     if usual := [name for name in names if not name.startswith("consolidated")]:
@@ -155,7 +164,9 @@ def _unindexed_shards(located: Located) -> list[str]:
 
 def _read_index(index: Path) -> dict[str, str]:
     weight_map = read_json_object(index).get("weight_map")
-    if not isinstance(weight_map, dict) or not all(isinstance(v, str) for v in weight_map.values()):
+    if not isinstance(weight_map, dict) or not all(
+        isinstance(file, str) for file in weight_map.values()
+    ):
         raise DamagedFileError(f"{index} has no weight_map from tensors to files.")
     for name in sorted(set(weight_map.values())):
         path = PurePosixPath(name.replace("\\", "/"))
@@ -165,7 +176,7 @@ def _read_index(index: Path) -> dict[str, str]:
 
 
 def _read_headers(located: Located, shards: list[Path]) -> list[dict[str, TensorInfo]]:
-    """One error names every damaged shard."""
+    """Read each shard's header. One DamagedFileError names every damaged shard."""
 
     def read(shard: Path) -> dict[str, TensorInfo] | str:
         try:
@@ -178,15 +189,15 @@ def _read_headers(located: Located, shards: list[Path]) -> list[dict[str, Tensor
             results = list(pool.map(read, shards))
     else:
         results = list(map(read, shards))
-    if damage := [it for it in results if isinstance(it, str)]:
+    if damage := [result for result in results if isinstance(result, str)]:
         rest = len(damage) - _MOST_DAMAGE_NAMED
         more = [f"{rest} more shards are damaged or missing."] if rest > 0 else []
         raise DamagedFileError(" ".join([*damage[:_MOST_DAMAGE_NAMED], *more]))
-    return [it for it in results if not isinstance(it, str)]
+    return [result for result in results if not isinstance(result, str)]
 
 
 def has_processor(checkpoint: Checkpoint) -> bool:
-    """Whether its files say how a picture becomes pixels. Raises DamagedFileError."""
-    paths = (checkpoint.folder / f"{it}_config.json" for it in ("preprocessor", "processor"))
-    own, shared = (read_json_object(it) if it.exists() else None for it in paths)
-    return own is not None or "image_processor" in (shared or ())
+    """Whether a checkpoint has an image processor's config. Raises DamagedFileError."""
+    paths = (checkpoint.folder / f"{stem}_config.json" for stem in ("preprocessor", "processor"))
+    preprocessor, processor = (read_json_object(path) if path.exists() else None for path in paths)
+    return preprocessor is not None or "image_processor" in (processor or ())

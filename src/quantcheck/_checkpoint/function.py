@@ -43,13 +43,13 @@ FUNCTION_SETTINGS = (
 
 
 def function_settings(settings: dict[str, Any]) -> dict[str, Any]:
-    """From a language model's config, one value to a key."""
+    """The `FUNCTION_SETTINGS` of a text config, with nested ones flattened to dotted keys."""
     flat: dict[str, Any] = {}
     for key in FUNCTION_SETTINGS:
         value = settings.get(key)
         if isinstance(value, dict):
             # `type` is the old spelling of `rope_type`, and lingers beside it.
-            flat |= {f"{key}.{name}": it for name, it in value.items() if name != "type"}
+            flat |= {f"{key}.{name}": item for name, item in value.items() if name != "type"}
         elif key != "layer_types" or (isinstance(value, list) and _is_mixed(value)):
             flat[key] = value
     return flat
@@ -60,7 +60,7 @@ def _is_mixed(layer_types: list[Any]) -> bool:
 
 
 def changed_settings(before: dict[str, Any], after: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """Between two results of `function_settings`."""
+    """The keys that differ between two results of `function_settings`, with both values."""
     return {
         key: {"reference": before.get(key), "quantized": after.get(key)}
         for key in dict.fromkeys([*before, *after])
@@ -77,7 +77,7 @@ def drift_advice(changed: dict[str, dict[str, Any]]) -> tuple[str, str]:
 
 
 def flagged_drift(changed: dict[str, dict[str, Any]], flags: list[str]) -> Problem:
-    """The finding for settings that these engine flags changed."""
+    """The `config-drift` problem for settings that these engine flags changed."""
     names = " with ".join(flags)
     return Problem(
         "config-drift",

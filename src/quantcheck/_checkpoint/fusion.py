@@ -1,4 +1,4 @@
-"""How vLLM joins a layer's projections, and splits them between ranks."""
+"""How vLLM fuses a layer's projections, and shards them between tensor-parallel ranks."""
 
 _FUSED = {
     "qkv_proj": ("q_proj", "k_proj", "v_proj"),
@@ -16,3 +16,9 @@ SPLIT_BY_OUTPUTS = frozenset({*_FUSED, "q_b_proj", "kv_b_proj"}) - {"fused_qkv_a
 # Every model class builds these under the quantization config. Others are its own choice.
 ALWAYS_CONFIGURED = SPLIT_BY_INPUTS | SPLIT_BY_OUTPUTS | {"fused_qkv_a_proj"}
 ROUTERS = frozenset({"gate", "router", "shared_expert_gate"})
+
+
+def fused_name(module: str) -> str:
+    """The module that vLLM fuses a projection into, or its own name if it is not fused."""
+    parent, dot, last = module.rpartition(".")
+    return parent + dot + FUSED_INTO.get(last, last)

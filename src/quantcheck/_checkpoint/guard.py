@@ -1,4 +1,4 @@
-"""The files of a checkpoint or a recording, which no output may take the place of."""
+"""The files of a checkpoint or a recording, which no output may overwrite."""
 
 import os
 from os.path import realpath
@@ -23,21 +23,22 @@ def protected_files(folder: Path) -> set[Path]:
     return named | model_files.settings_files(folder)
 
 
-def require_no_model_file(path: Path, who: str) -> None:
+def require_no_model_file(path: Path, writer: str) -> None:
     """Refuse a path that is a file of any model or recording, named in the command or not."""
     for target in (Path(realpath(path.parent), path.name), Path(realpath(path))):
         folder = target.parent
-        around = (parent.parent for parent in target.parents if parent.name == REFERENCE_FOLDER)
-        if any(map(is_recording, (folder, *around))):
-            raise QuantcheckError(f"{who} can't write {path}, which is inside a recording.")
+        enclosing = (parent.parent for parent in target.parents if parent.name == REFERENCE_FOLDER)
+        if any(map(is_recording, (folder, *enclosing))):
+            raise QuantcheckError(f"{writer} can't write {path}, which is inside a recording.")
         # The Hub's cache keeps a model's files under their hashes.
         is_cached = folder.name == "blobs" and os.path.isdir(folder.parent / "snapshots")
-        is_a_models = any(_belongs(target, root) for root in target.parents[:2])
-        if is_cached or is_a_models or target.suffix == ".safetensors":
-            raise QuantcheckError(f"{who} would overwrite {path}, which is a checkpoint's file.")
+        is_model_file = any(_belongs(target, root) for root in target.parents[:2])
+        if is_cached or is_model_file or target.suffix == ".safetensors":
+            raise QuantcheckError(f"{writer} would overwrite {path}, which is a checkpoint's file.")
 
 
 def _belongs(path: Path, folder: Path) -> bool:
+    """Whether a path is, or would become, one of the files of the model in `folder`."""
     # In lower case, since some file systems take Config.json for config.json.
     name = path.relative_to(folder).as_posix().lower()
     if model_files.holds_model(folder):

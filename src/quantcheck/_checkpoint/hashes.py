@@ -18,9 +18,9 @@ from quantcheck._checkpoint.naming import layers_prefix
 from quantcheck._errors import QuantcheckError, trying_to
 from quantcheck._files import write_atomically
 
-_MOST_READERS = 8
-_LEAST_REMEMBERED_BYTES = 2**26
-_GLIMPSE_BYTES = 2**16
+_MAX_READERS = 8
+_MIN_MEMOIZED_BYTES = 2**26
+_FINGERPRINT_BYTES = 2**16
 
 
 def sha256(path: Path) -> str:
@@ -37,11 +37,13 @@ def settings_hashes(folder: Path) -> dict[str, str]:
 
 
 class Digest:
-    """Takes a file's bytes in order, and hashes it and some of its tensors."""
+    """A running SHA-256 of a file, and of some of its tensors, fed the file's bytes in order."""
 
     def __init__(self, tensors: Iterable[TensorInfo]) -> None:
         self.position, self._whole = 0, hashlib.sha256()
-        self._parts = {it: hashlib.sha256() for it in sorted(tensors, key=lambda it: it.start)}
+        self._parts = {
+            tensor: hashlib.sha256() for tensor in sorted(tensors, key=lambda tensor: tensor.start)
+        }
         self._unfinished = deque(self._parts)
 
     def update(self, data: Any) -> None:
@@ -55,20 +57,22 @@ class Digest:
                 break
             self._unfinished.popleft()
 
-    def found(self) -> "_Found":
-        parts = {tensor.start: it.hexdigest() for tensor, it in self._parts.items()}
-        return _Found(self._whole.hexdigest(), parts)
+    def result(self) -> "_FileHashes":
+        parts = {tensor.start: hasher.hexdigest() for tensor, hasher in self._parts.items()}
+        return _FileHashes(self._whole.hexdigest(), parts)
 
 
-class _Found(msgspec.Struct, frozen=True):
+class _FileHashes(msgspec.Struct, frozen=True):
     file: str
-    # By where each starts.
+    # Each tensor's hash, by its offset in the file.
     tensors: dict[int, str]
 
 
 def unquantized_parts(checkpoint: Checkpoint) -> dict[Path, list[TensorInfo]]:
-    """By file, the floats outside the layers, which quantizing seldom changes."""
-    found: dict[Path, list[TensorInfo]] = {it.file: [] for it in checkpoint.tensors.values()}
+    """Each file's float tensors outside the layers, which quantizing seldom changes."""
+    found: dict[Path, list[TensorInfo]] = {
+        tensor.file: [] for tensor in checkpoint.tensors.values()
+    }
     layers = layers_prefix(checkpoint)
     for name, tensor in checkpoint.tensors.items():
         if tensor.dtype in WIDE_FLOATS and tensor.bytes and not name.startswith(layers):
@@ -82,11 +86,11 @@ def _read_whole(path: Path, digest: Digest) -> None:
 
 
 class Hashes:
-    """Those of one run. `memo` is a folder that keeps the large files' for later runs."""
+    """The file hashes of one run. `memo` is a folder that keeps large files' for later runs."""
 
     def __init__(self, memo: Path | None) -> None:
-        self._memo, self._known = memo, dict[str, _Found]()
-        self._latest: dict[Path, _Found] = {}
+        self._memo, self._known = memo, dict[str, _FileHashes]()
+        self._latest: dict[Path, _FileHashes] = {}
 
     def of(
         self,
@@ -94,11 +98,11 @@ class Hashes:
         tensors: Iterable[TensorInfo] = (),
         read: Callable[[Path, Digest], None] = _read_whole,
     ) -> str:
-        """`read` is called unless the file is known, and is as it was then."""
+        """A file's SHA-256. `read` is called unless the file was hashed and is unchanged since."""
 
-        def hashed() -> _Found:
+        def hashed() -> _FileHashes:
             read(path, digest := Digest(tensors))
-            return digest.found()
+            return digest.result()
 
         stat = path.stat()
         # Unlike the modification time, the change time can't be set back by a copy.
@@ -106,22 +110,23 @@ class Hashes:
             f"{path.resolve()} {stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
         )
         if state not in self._known:
-            if self._memo and stat.st_size >= _LEAST_REMEMBERED_BYTES:
+            if self._memo and stat.st_size >= _MIN_MEMOIZED_BYTES:
                 entry = self._memo / hashlib.sha256(state.encode(errors="replace")).hexdigest()
-                self._known[state] = _remembered(entry, hashed)
+                self._known[state] = _memoized(entry, hashed)
             else:
                 self._known[state] = hashed()
         self._latest[path] = self._known[state]
         return self._known[state].file
 
     def of_tensor(self, tensor: TensorInfo) -> str | None:
-        """If it was hashed with its file."""
+        """A tensor's SHA-256, if it was among the `tensors` when its file was hashed."""
         found = self._latest.get(tensor.file)
         return found.tensors.get(tensor.start) if found and tensor.bytes else None
 
     def by_name(
         self, checkpoint: Checkpoint, on_progress: Callable[[float], None]
     ) -> dict[str, str]:
+        """The SHA-256 of each of a checkpoint's files, by its path within the folder."""
         parts = unquantized_parts(checkpoint)
         paths = parts.keys() | settings_files(checkpoint.folder)
 
@@ -139,28 +144,29 @@ class Hashes:
 
 
 def fingerprint(checkpoint: Checkpoint) -> str:
-    """Equal for equal weights, seldom for others, and known at once: of each file's middle."""
+    """A quick hash of each weight file's middle: equal for equal weights, seldom for others."""
     digest = hashlib.sha256()
     for path in sorted({tensor.file for tensor in checkpoint.tensors.values()}):
         with trying_to("read", path), path.open("rb") as file:
             file.seek(path.stat().st_size // 2)
-            digest.update(file.read(_GLIMPSE_BYTES))
+            digest.update(file.read(_FINGERPRINT_BYTES))
     return digest.hexdigest()
 
 
 @contextmanager
 def readers() -> Iterator[ThreadPoolExecutor]:
-    """One core hashes more slowly than a fast disk reads."""
-    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_READERS))
+    """A thread pool for hashing files, since one core hashes more slowly than a fast disk reads."""
+    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_READERS))
     try:
         yield pool
     finally:
         pool.shutdown(cancel_futures=True)
 
 
-def _remembered(entry: Path, hashed: Callable[[], _Found]) -> _Found:
+def _memoized(entry: Path, hashed: Callable[[], _FileHashes]) -> _FileHashes:
+    """The hashes stored in `entry`, or else those from `hashed`, which are then stored there."""
     with suppress(OSError, msgspec.DecodeError):
-        return msgspec.json.decode(entry.read_bytes(), type=_Found)
+        return msgspec.json.decode(entry.read_bytes(), type=_FileHashes)
     found = hashed()
     with suppress(OSError, QuantcheckError):
         entry.parent.mkdir(parents=True, exist_ok=True)

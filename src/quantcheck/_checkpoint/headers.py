@@ -1,6 +1,6 @@
 """A safetensors header, held to the rules of the library that vLLM loads it with.
 
-That library gives no offsets and needs the whole file, and lint needs the one without the other.
+That library gives no offsets and needs the whole file. Lint needs offsets, from the header alone.
 """
 
 import math
@@ -10,7 +10,7 @@ from typing import Annotated, NamedTuple
 
 import msgspec
 
-from quantcheck._errors import DamagedFileError
+from quantcheck._errors import DamagedFileError, trying_to
 
 _LONGEST_HEADER = 100_000_000
 _BITS = (
@@ -35,7 +35,7 @@ class TensorInfo(NamedTuple):
 
     @property
     def bits(self) -> int:
-        """For each element."""
+        """The bits that one element takes."""
         return _BITS[self.dtype]
 
     @property
@@ -60,13 +60,16 @@ _METADATA = msgspec.json.Decoder(dict[str, str] | None)
 def read_header(
     shard: Path, read: Callable[[int, int], tuple[bytes, int]]
 ) -> dict[str, TensorInfo]:
-    """In the file's order. `read(start, length)` gives bytes of the shard, and its size."""
+    """A shard's tensors by name, in the file's order. Raises DamagedFileError.
+
+    `read(start, length)` returns those bytes of the shard, and the shard's size.
+    """
     try:
-        return _parse(shard, read)
-    except FileNotFoundError:
-        raise DamagedFileError(f"The shard {shard} is missing.") from None
-    except OSError as error:
-        raise DamagedFileError(f"Can't read {shard}: {error.strerror}.") from None
+        with trying_to("read", shard, DamagedFileError):
+            try:
+                return _parse(shard, read)
+            except FileNotFoundError:
+                raise DamagedFileError(f"The shard {shard} is missing.") from None
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
         reason = "its header is nested too deeply" if isinstance(error, RecursionError) else error
         raise DamagedFileError(f"{shard} is truncated or damaged ({reason!s:.300}).") from None
@@ -82,7 +85,7 @@ def _parse(shard: Path, read: Callable[[int, int], tuple[bytes, int]]) -> dict[s
     raw = _NAMES.decode(read(8, length)[0])
     _METADATA.decode(raw.pop("__metadata__", b"null"))
     entries = [(_ENTRY.decode(text), name) for name, text in raw.items()]
-    entries.sort(key=lambda it: it[0].data_offsets)
+    entries.sort(key=lambda pair: pair[0].data_offsets)
     tensors, position = {}, 0
     for entry, name in entries:
         start, end = entry.data_offsets

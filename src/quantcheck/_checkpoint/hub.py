@@ -45,7 +45,7 @@ class Remote:
             return list_repo_files(self.repo, revision=self.commit, token=self.access.token)
 
     def read(self, name: str, start: int, length: int) -> tuple[bytes, int]:
-        """The bytes, and the whole file's size. Raises FileNotFoundError if there is none."""
+        """A range of a file's bytes, and its whole size. Raises FileNotFoundError."""
         import huggingface_hub as hub
         from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
@@ -72,7 +72,7 @@ class Remote:
 
 
 def download(repo: str, revision: str | None, access: Access, *, weights: bool, code: bool) -> Path:
-    """The snapshot's folder, which is named for its commit."""
+    """Download a snapshot, or find it in the cache. Its folder is named for its commit."""
     with warnings.catch_warnings():
         # In a notebook with no widgets, tqdm warns and then shows its plain bar, which will do.
         warnings.filterwarnings("ignore", "IProgress not found")
@@ -121,11 +121,11 @@ def download(repo: str, revision: str | None, access: Access, *, weights: bool, 
             raise
         if isinstance(error, GatedRepoError) or isinstance(error.__cause__, GatedRepoError):
             raise _gated(repo) from None
-        said = Masked(["--hf-token", access.token or ""]).scrubbed(describe(error))
+        reason = Masked(["--hf-token", access.token or ""]).scrubbed(describe(error))
         status = getattr(getattr(error, "response", None), "status_code", None)
         raise QuantcheckError(
             f"There is no folder {source}, and the Hugging Face Hub gave no such model "
-            f"({said:.300}).{f' If it is private: {_LOG_IN}' if status == 401 else ''}"
+            f"({reason:.300}).{f' If it is private: {_LOG_IN}' if status == 401 else ''}"
         ) from None
     return Path(folder)
 

@@ -1,4 +1,4 @@
-"""The modules that stay in 16 bits, in each quantizer's own syntax."""
+"""Ignore lists: the modules that stay in 16 bits, in each quantizer's own syntax."""
 
 import ast
 import json
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from quantcheck._checkpoint.formats.base import RejectedError
 from quantcheck._checkpoint.formats.patterns import Patterns
-from quantcheck._checkpoint.fusion import FUSED_INTO
+from quantcheck._checkpoint.fusion import fused_name
 from quantcheck._errors import QuantcheckError
 
 LLM_COMPRESSOR, AUTO_ROUND, GPTQ_MODEL = "llm-compressor", "AutoRound", "GPTQModel"
@@ -27,7 +27,7 @@ class IgnoreList(NamedTuple):
     entries: list[Any] | dict[str, Any]
 
     def __str__(self) -> str:
-        """As Python."""
+        """The argument as Python source, to paste into a quantization script."""
         return self.keyword + json.dumps(self.entries).replace(": false}", ": False}")
 
 
@@ -45,10 +45,14 @@ class Recipe:
     has_quantized_cache: bool = False
 
     def module_name(self, stored: str) -> str:
+        """The name that a stored module has in the model that transformers loads."""
         return self.module_names.get(stored, stored)
 
     def ignore_lists(self, kept: Collection[str] = ()) -> dict[str, IgnoreList]:
-        """By quantizer, this checkpoint's first: what is in 16 bits now, and all within `kept`."""
+        """Each quantizer's ignore list, this checkpoint's own quantizer first.
+
+        A list covers what is in 16 bits now, and every module within `kept`.
+        """
         selection = _Selection(self, kept)
         quantizers = sorted(_SYNTAX, key=lambda quantizer: quantizer != self.quantizer)
         return {quantizer: _SYNTAX[quantizer](selection) for quantizer in quantizers}
@@ -56,7 +60,7 @@ class Recipe:
 
 class _Subtree(NamedTuple):
     name: str
-    # If not, it is one projection.
+    # False for a single projection.
     has_children: bool
 
 
@@ -79,9 +83,9 @@ class _Selection:
         self.subtrees = list(subtrees.values())
 
     def by_layer(self) -> list[tuple[_Subtree, list[str] | None]]:
-        """Subtrees that differ only in their layer become one, with "{}" in place of it.
+        """The subtrees, merged where they differ only in their layer, with "{}" for its number.
 
-        Its layers are None if no layer has anything quantized there.
+        Each comes with its layers, or with None if no layer has anything quantized there.
         """
         layers = defaultdict[_Subtree, list[str]](list)
         for name, has_children in self.subtrees:
@@ -93,7 +97,7 @@ class _Selection:
         ]
 
     def regexes(self) -> list[str]:
-        """To be matched from the start of a name."""
+        """The subtrees as regular expressions, to be matched from the start of a module's name."""
         found = []
         for subtree, layers in self.by_layer():
             number = "[0-9]+" if layers is None else f"({'|'.join(layers)})"
@@ -102,15 +106,15 @@ class _Selection:
         return found
 
     def globs(self) -> list[_Subtree]:
-        """A star spans dots, so it stands for the layer only where it catches nothing more."""
+        """The subtrees as globs. A `*` spans dots, so it is used only where it catches no more."""
         found: list[_Subtree] = []
         for (name, has_children), layers in self.by_layer():
             starred = name.replace("{}", "*")
             if layers is not None or any(
                 fnmatchcase(f"{other}.", f"{starred}.*") for other in self.quantized
             ):
-                own = (each for each in self.subtrees if _in_any_layer(each.name) == name)
-                found += (each for each in own if each.has_children == has_children)
+                own = (subtree for subtree in self.subtrees if _in_any_layer(subtree.name) == name)
+                found += (subtree for subtree in own if subtree.has_children == has_children)
             else:
                 found.append(_Subtree(starred, has_children))
         return found
@@ -133,10 +137,11 @@ def _for_llm_compressor(selection: _Selection) -> IgnoreList:
 
 
 def _for_auto_round(selection: _Selection) -> IgnoreList:
-    """AutoRound's model-free mode matches stored names, and its other modes module names.
+    """AutoRound's `layer_config`, which holds both stored names and module names.
 
-    It looks for a plain key anywhere in a name, and escapes a pattern's dots itself. It exports a
-    plain key more faithfully, so a pattern is only for where that would catch too much.
+    Its model-free mode matches stored names, and its other modes module names. It looks for a plain
+    key anywhere in a name, and escapes a pattern's dots itself. It exports a plain key more
+    faithfully, so a pattern is only for where that would catch too much.
     """
     stored = _Selection(replace(selection.recipe, module_names={}), selection.newly_kept)
     quantized = " ".join(f"{name}." for name in {*selection.quantized, *stored.quantized})
@@ -149,28 +154,27 @@ def _for_auto_round(selection: _Selection) -> IgnoreList:
 
 
 def _for_gptq_model(selection: _Selection) -> IgnoreList:
-    """vLLM reads the exported rules too, and holds them to stored names with their shards fused."""
+    """GPTQModel's `dynamic` rules.
+
+    vLLM reads the exported rules too, and matches them against stored names with their shards
+    fused.
+    """
     recipe = selection.recipe
     fused = Recipe(
-        None, tuple(map(_fused, recipe.quantized)), tuple(map(_fused, recipe.unquantized))
+        None, tuple(map(fused_name, recipe.quantized)), tuple(map(fused_name, recipe.unquantized))
     )
-    for_vllm = _Selection(fused, list(map(_fused, selection.newly_kept))).regexes()
+    for_vllm = _Selection(fused, list(map(fused_name, selection.newly_kept))).regexes()
     # To vLLM, a layer's experts are one module.
     for_vllm = [re.sub(r"(?<=\.experts)\\\.\.\*$", "$", pattern) for pattern in for_vllm]
     return IgnoreList("dynamic=", {f"-:{name}": {} for name in [*selection.regexes(), *for_vllm]})
 
 
-def _fused(name: str) -> str:
-    parent, dot, last = name.rpartition(".")
-    return parent + dot + FUSED_INTO.get(last, last)
-
-
 def _for_model_opt(selection: _Selection) -> IgnoreList:
-    """Its rules name quantizers, and those of the KV cache lie within a layer too."""
+    """ModelOpt's `quant_cfg` entries. They name quantizers, the KV cache's among them."""
     entries: list[dict[str, object]] = []
     for name, has_children in selection.globs():
-        spares_cache = has_children and selection.recipe.has_quantized_cache
-        ends = _PROJECTION_QUANTIZERS if spares_cache else ("*",)
+        keeps_kv_quantizers = has_children and selection.recipe.has_quantized_cache
+        ends = _PROJECTION_QUANTIZERS if keeps_kv_quantizers else ("*",)
         entries += ({"quantizer_name": f"{name}.{end}", "enable": False} for end in ends)
     return IgnoreList('config["quant_cfg"] += ', entries)
 
@@ -189,24 +193,28 @@ _SYNTAX: dict[str, Callable[[_Selection], IgnoreList]] = {
 }
 
 
-def entries_in(given: object) -> list[str]:
+def entries_in(ignore_list: object) -> list[str]:
     """The names, globs and patterns in one entry or a whole ignore list, as text or as objects."""
-    if isinstance(given, dict):
-        return entries_in(given.get("quantizer_name") or list(given))
-    if not isinstance(given, str):
-        if not isinstance(given, Iterable) or isinstance(given, bytes):
+    if isinstance(ignore_list, dict):
+        return entries_in(ignore_list.get("quantizer_name") or list(ignore_list))
+    if not isinstance(ignore_list, str):
+        if not isinstance(ignore_list, Iterable) or isinstance(ignore_list, bytes):
             raise QuantcheckError('restore takes names or globs, such as "layers.11".')
-        return [entry for item in given for entry in entries_in(item)]
-    value = given.partition("=")[2] if re.match(r"\s*[\w\[\]\"']+\s*\+?=", given) else given
+        return [entry for item in ignore_list for entry in entries_in(item)]
+    value = (
+        ignore_list.partition("=")[2]
+        if re.match(r"\s*[\w\[\]\"']+\s*\+?=", ignore_list)
+        else ignore_list
+    )
     if value.lstrip().startswith(("[", "{")):
         for parse in (json.loads, ast.literal_eval):
             with suppress(ValueError, SyntaxError, TypeError, RecursionError):
                 return entries_in(parse(value.strip().removesuffix(",")))
-    return [given.strip()]
+    return [ignore_list.strip()]
 
 
 def matcher(entry: str) -> Callable[[str], bool]:
-    """Whether an entry of any quantizer's list matches a module's name.
+    """A test of whether a module's name matches one entry of any quantizer's ignore list.
 
     A glob may name a projection, or whatever holds it, and may leave out how its name starts.
     """

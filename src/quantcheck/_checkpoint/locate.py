@@ -21,6 +21,8 @@ GGUF_ADVICE = "Serve it, as with llama-server, and give its URL to `compare` or 
 
 @dataclass(frozen=True, slots=True)
 class Located:
+    """A model's folder on this machine. `source` is the folder or Hub id that the user gave."""
+
     source: str
     folder: Path
     revision: str | None = None
@@ -28,7 +30,7 @@ class Located:
     remote: Remote | None = None
 
     def read(self, path: Path, start: int, length: int) -> tuple[bytes, int]:
-        """Bytes of one of its files, and the file's size."""
+        """A range of bytes of one of the model's files, and the file's size."""
         if path.is_file():
             with path.open("rb") as file:
                 file.seek(start)
@@ -46,7 +48,7 @@ def locate(
     with_code: bool = False,
     with_weights: bool = True,
 ) -> Located:
-    """`revision` is for a Hub id that names none of its own."""
+    """Find a model's folder, or download it. `revision` is for a Hub id that names none."""
     if not source.strip():
         raise QuantcheckError("A model's name is empty: give a folder or a Hub id.")
     if _URL.search(source) and not os.path.exists(source):

@@ -43,7 +43,7 @@ CARD = ("README.md", "LICENSE*", "NOTICE*", ".gitattributes")
 # How the weights were made.
 RECIPES = ("recipe.yaml", "quantcheck-repair.json")
 
-# All but the weights and code that decides what a model computes, or what it is asked.
+# The files, other than weights and code, that decide what a model computes or is asked.
 SETTINGS = (*CONFIGS, *INDEXES, *TOKENIZER, *CHAT_TEMPLATES, *PROCESSOR)
 
 _MODULE = r"[\w-]+(?:\.[\w-]+)*"
@@ -67,7 +67,7 @@ def names_in(folder: Path, patterns: Iterable[str]) -> set[str]:
 
 
 def holds_model(folder: Path) -> bool:
-    """Whether it has a config and weights. Two files suffice, so that a damaged model counts."""
+    """Whether a folder has a config and weights. Two files suffice, so a damaged model counts."""
     has_config = any(os.path.exists(folder / name) for name in ("config.json", "params.json"))
     return has_config and any(any(folder.glob(pattern)) for pattern in (*WEIGHTS, *INDEXES))
 

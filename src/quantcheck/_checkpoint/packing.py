@@ -1,6 +1,6 @@
 """Integer codes that are stored several to an int32, lowest bits first.
 
-Widths of 3, 5, 6 and 7 bits don't fill a word, and have two layouts. GPTQ, vLLM and
+Codes of 3, 5, 6 and 7 bits don't fill a word, and have two layouts. GPTQ, vLLM and
 compressed-tensors 0.20 pack densely, so a code may span two words. compressed-tensors 0.17 pads
 each word instead. A release of the library reads only its own layout, and the installed one need
 not be the one that wrote the checkpoint, so both are read here.
@@ -14,7 +14,7 @@ AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]
 
 
 def unpack_int32(packed: Tensor, bits: int, dim: int, *, padded: bool = False) -> Tensor:
-    """Unsigned codes: all that the words along `dim` have room for."""
+    """Unpack as many unsigned codes as the int32 words along `dim` have room for."""
     words, mask = packed.movedim(dim, -1), 2**bits - 1
     if padded or 32 % bits == 0:
         shifts = bits * torch.arange(32 // bits, dtype=torch.int32)
@@ -28,7 +28,7 @@ def unpack_int32(packed: Tensor, bits: int, dim: int, *, padded: bool = False) -
 
 
 def pack_int32(codes: Tensor, bits: int, dim: int) -> Tensor:
-    """Unsigned codes along `dim`, packed densely."""
+    """Pack unsigned codes densely into int32 words along `dim`."""
     codes = codes.movedim(dim, -1).long()
     starts = bits * torch.arange(codes.shape[-1])
     # Each sum holds a word, and above it the bits that spill into the next.
@@ -41,7 +41,7 @@ def pack_int32(codes: Tensor, bits: int, dim: int) -> Tensor:
 def packing_of(packed: Tensor, inputs: int) -> tuple[int, bool]:
     """The bits of compressed-tensors' `weight_packed`, [outputs, words], and whether it is padded.
 
-    Raises ValueError if no width gives that many words.
+    Raises ValueError if no bit width gives that many words.
     """
     words = packed.shape[1]
     for bits in (7, 6, 5, 3):

@@ -1,16 +1,18 @@
-"""A weight rounded to the nearest codes of a layout: the reverse of `stored.dequantized`."""
+"""Round-to-nearest (RTN) quantization into a layout: the reverse of `stored.dequantized`."""
 
 import torch
 from torch import Tensor
 
 from quantcheck._checkpoint.formats.layouts import Layout
 from quantcheck._checkpoint.packing import AWQ_ORDER, pack_int32
-
-_FP8_MAX = 448.0
+from quantcheck._checkpoint.schemes import FP8_MAX
 
 
 def can_quantize(layout: Layout, shape: tuple[int, ...]) -> bool:
-    """The rest need calibration, or have scales that are shared with other tensors."""
+    """Whether `quantized` can write this layout, for a weight of this shape.
+
+    The other layouts need calibration, or have scales that are shared with other tensors.
+    """
     if layout.packing in ("plain", "fp4") or layout.singles or layout.block or layout.is_signed:
         return False
     if (layout.packing == "fp8" and layout.group) or layout.per_tensor or layout.bits not in (4, 8):
@@ -21,16 +23,19 @@ def can_quantize(layout: Layout, shape: tuple[int, ...]) -> bool:
 def quantized(
     weight: Tensor, layout: Layout, dtype: torch.dtype, zero_point_offset: int = 1
 ) -> dict[str, Tensor]:
-    """By the tensors' last names. `weight` is [outputs, inputs], and `dtype` is the scales'."""
+    """Quantize a weight, [outputs, inputs], into the layout's tensors by their last names.
+
+    `dtype` is that of the scales.
+    """
     groups = weight.float().unflatten(1, (-1, layout.group or weight.shape[1]))
     bits, middle = layout.bits, 2 ** (layout.bits - 1)
     low, high = groups.amin(2).clamp(max=0), groups.amax(2).clamp(min=0)
     span = high - low if layout.zero_points else 2 * torch.maximum(high, -low)
-    steps = 2 * _FP8_MAX if layout.packing == "fp8" else 2**bits - 1
+    steps = 2 * FP8_MAX if layout.packing == "fp8" else 2**bits - 1
     scales = (span / steps).clamp(min=torch.finfo(torch.float16).tiny / 64).to(dtype)
     values = groups / scales.float()[..., None]
     if layout.packing == "fp8":
-        codes = values.clamp(-_FP8_MAX, _FP8_MAX).flatten(1).to(torch.float8_e4m3fn)
+        codes = values.clamp(-FP8_MAX, FP8_MAX).flatten(1).to(torch.float8_e4m3fn)
         return {layout.codes: codes, layout.scale: scales}
     zeros = torch.full_like(low, middle)
     if layout.zero_points:
@@ -48,8 +53,10 @@ def quantized(
         return {layout.codes: packed[0], layout.zeros: packed[1], layout.scale: scales.T}
     else:
         order = torch.tensor(AWQ_ORDER).argsort()
-        turned = (it.T.unflatten(1, (-1, 8))[..., order].flatten(1) for it in (codes, zeros))
-        codes, zeros = (pack_int32(it, bits, 1) for it in turned)
+        interleaved = (
+            array.T.unflatten(1, (-1, 8))[..., order].flatten(1) for array in (codes, zeros)
+        )
+        codes, zeros = (pack_int32(array, bits, 1) for array in interleaved)
         return {layout.codes: codes, layout.zeros: zeros, layout.scale: scales.T}
     if not layout.zero_points:
         del found[layout.zeros]

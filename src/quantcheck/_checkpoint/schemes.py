@@ -70,6 +70,8 @@ class Scheme:
 # Quantized in a way that no reader knows. Nothing says what it should cost.
 UNKNOWN = Scheme(Numbers(bits=0))
 FP8, FP4 = Numbers("float", 8), Numbers("float", 4, 16)
+# The largest finite values of E4M3 and E2M1.
+FP8_MAX, FP4_MAX = 448.0, 6.0
 
 
 def narrowest(schemes: Iterable[Scheme]) -> Scheme:

@@ -17,7 +17,7 @@ _TRUE = ("1", "ON", "YES", "TRUE")
 
 @dataclass(frozen=True, slots=True)
 class LocalCopy:
-    """A folder that stands for `source`, whose revision has been chosen already."""
+    """A folder that replaces `source`, whose revision has been chosen already."""
 
     folder: Path
     source: str
@@ -75,8 +75,8 @@ def as_served(checkpoint: Checkpoint, flags: EngineFlags) -> Checkpoint:
     return replace(served, config=config)
 
 
-def copy_flagged_files(checkpoint: Checkpoint, stand_in: Path) -> None:
-    """Put the files that its flags name in place of a checkpoint's own, in a recording's copy."""
+def copy_flagged_files(checkpoint: Checkpoint, recorded_folder: Path) -> None:
+    """In a recording's copy of a checkpoint, replace its own files with those that flags name."""
     tokenizer_code = model_files.tokenizer_code_files(checkpoint.tokenizer_folder)
     tokenizer = (*model_files.TOKENIZER, *model_files.CHAT_TEMPLATES, *tokenizer_code)
     for folder, patterns in (
@@ -86,11 +86,11 @@ def copy_flagged_files(checkpoint: Checkpoint, stand_in: Path) -> None:
     ):
         if folder == checkpoint.folder:
             continue
-        for name in model_files.names_in(stand_in, patterns):
-            (stand_in / name).unlink()
+        for name in model_files.names_in(recorded_folder, patterns):
+            (recorded_folder / name).unlink()
         for name in model_files.names_in(folder, patterns):
-            (stand_in / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(folder / name, stand_in / name)
+            (recorded_folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(folder / name, recorded_folder / name)
 
 
 def _repository(source: str, flag: str, revision: str | None) -> str:
@@ -107,6 +107,7 @@ def _repository(source: str, flag: str, revision: str | None) -> str:
 
 
 def _folder(flag: str, source: str, revision: str | None, flags: EngineFlags) -> str:
+    """The local folder for a flag's Hub id or path, without weights. An error names the flag."""
     try:
         return str(_fetched(source, revision, flags, with_weights=False).folder)
     except QuantcheckError as error:
@@ -142,7 +143,10 @@ def hub_access(flags: EngineFlags) -> Access:
 
 
 def _require_same_code(source: str, repository: str, flags: EngineFlags) -> None:
-    """An engine is given the snapshot's folder, and runs the code that lies in it."""
+    """Refuse a `--code-revision` whose code differs from that of the weights' revision.
+
+    An engine is given the snapshot's folder, and runs the code that lies in it.
+    """
 
     def code(folder: Path) -> dict[str, bytes]:
         return {path.name: path.read_bytes() for path in folder.glob("*.py")}

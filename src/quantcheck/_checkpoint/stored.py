@@ -1,4 +1,4 @@
-"""A projection as its files define it, independent of any engine's loader and kernels."""
+"""Dequantization: a projection as its files define it, with no engine's loader or kernels."""
 
 from dataclasses import dataclass
 
@@ -11,30 +11,33 @@ from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._checkpoint.formats.base import Format
 from quantcheck._checkpoint.headers import TensorInfo
 from quantcheck._checkpoint.packing import AWQ_ORDER, packing_of, unpack_int32
+from quantcheck._checkpoint.schemes import FP4_MAX, FP8_MAX
 
 _USUAL_NAMES = {
     "_weight_qdata": "weight",
     "_weight_scale": "weight_scale",
     "_weight_zero_point": "weight_zero_point",
 }
-_FP8_MAX, _FP4_MAX = 448.0, 6.0
 
 
 @dataclass(frozen=True, slots=True)
 class StoredProjection:
+    """A dequantized linear layer. `weight` is [outputs, inputs], in float32."""
+
     weight: Tensor
     bias: Tensor | None
     # Where a static activation scale clips the input, and its step if it is an integer format.
     input_limit: float | None = None
     input_step: float | None = None
 
-    def __call__(self, rows: Tensor) -> Tensor:
+    def __call__(self, inputs: Tensor) -> Tensor:
+        """Apply the layer to inputs [tokens, inputs], under any static activation scale."""
         if self.input_step:
-            rows = (rows / self.input_step).round() * self.input_step
+            inputs = (inputs / self.input_step).round() * self.input_step
         if self.input_limit is not None:
-            rows = rows.clamp(-self.input_limit, self.input_limit)
+            inputs = inputs.clamp(-self.input_limit, self.input_limit)
         bias = None if self.bias is None else self.bias.float()
-        return torch.nn.functional.linear(rows, self.weight, bias)
+        return torch.nn.functional.linear(inputs, self.weight, bias)
 
 
 def read_tensor(checkpoint: Checkpoint, name: str) -> Tensor:
@@ -45,7 +48,7 @@ def read_tensor(checkpoint: Checkpoint, name: str) -> Tensor:
 def read_projection(
     module: str, infos: dict[str, TensorInfo], shape: tuple[int, int], format: Format
 ) -> StoredProjection | None:
-    """`shape` is (outputs, inputs). None if it is not understood."""
+    """Read and dequantize a projection of shape (outputs, inputs). None if it is not understood."""
     if format.transforms_at_run_time:
         return None
     tensors = {}
@@ -56,7 +59,7 @@ def read_projection(
         return None
     bias = tensors.get("bias")
     if "input_global_scale" in tensors:
-        limit = _FP8_MAX * _FP4_MAX / tensors["input_global_scale"].float().max()
+        limit = FP8_MAX * FP4_MAX / tensors["input_global_scale"].float().max()
         return StoredProjection(weight, bias, float(limit.abs()))
     if "input_scale" not in tensors:
         return StoredProjection(weight, bias)
@@ -65,29 +68,33 @@ def read_projection(
         symmetric = "input_zero_point" not in tensors
         return StoredProjection(weight, bias, scale * (127 if symmetric else 255), scale)
     return StoredProjection(
-        weight, bias, scale * _FP8_MAX * (_FP4_MAX if "weight_scale_2" in tensors else 1)
+        weight, bias, scale * FP8_MAX * (FP4_MAX if "weight_scale_2" in tensors else 1)
     )
 
 
 def dequantized(
     tensors: dict[str, Tensor], shape: tuple[int, int], zero_point_offset: int = 1
 ) -> Tensor | None:
-    """In float32, from one projection's tensors by their last names. None if not understood."""
-    tensors = {_USUAL_NAMES.get(leaf, leaf): it for leaf, it in tensors.items()}
+    """A projection's float32 weight, from its tensors by last name. None if not understood."""
+    tensors = {_USUAL_NAMES.get(leaf, leaf): tensor for leaf, tensor in tensors.items()}
     try:
         if "blocks" in tensors:
             tensors = {"weight": tensors["blocks"].flatten(1), "weight_scale": tensors["scales"]}
         is_packed = "qweight" in tensors
         weight = (
-            _qweight(tensors, shape, zero_point_offset) if is_packed else _scaled(tensors, shape)
+            _from_qweight(tensors, shape, zero_point_offset)
+            if is_packed
+            else _from_scaled_codes(tensors, shape)
         )
     except (KeyError, RuntimeError, IndexError, ZeroDivisionError, ValueError):
         return None
     return weight if tuple(weight.shape) == shape else None
 
 
-def _qweight(tensors: dict[str, Tensor], shape: tuple[int, int], zero_point_offset: int) -> Tensor:
-    """GPTQ packs codes along the inputs, and AWQ along the outputs in its own order."""
+def _from_qweight(
+    tensors: dict[str, Tensor], shape: tuple[int, int], zero_point_offset: int
+) -> Tensor:
+    """Dequantize GPTQ, which packs along the inputs, or AWQ, along the outputs in its own order."""
     outputs, inputs = shape
     packed, scales = tensors["qweight"], tensors["scales"].float()
     bits = packed.numel() * 32 // (outputs * inputs)
@@ -95,7 +102,7 @@ def _qweight(tensors: dict[str, Tensor], shape: tuple[int, int], zero_point_offs
     if len(packed) == inputs:
         codes = unpack_int32(packed, bits, dim=1)
         codes, zeros = (
-            it.unflatten(1, (-1, 8))[..., AWQ_ORDER].flatten(1) for it in (codes, zeros)
+            array.unflatten(1, (-1, 8))[..., AWQ_ORDER].flatten(1) for array in (codes, zeros)
         )
     else:
         codes = unpack_int32(packed, bits, dim=0)
@@ -104,8 +111,8 @@ def _qweight(tensors: dict[str, Tensor], shape: tuple[int, int], zero_point_offs
     return ((codes - zeros[groups]) * scales[groups]).T
 
 
-def _scaled(tensors: dict[str, Tensor], shape: tuple[int, int]) -> Tensor:
-    """Codes times scales by tensor, row, group or block: compressed-tensors, FP8 and ModelOpt."""
+def _from_scaled_codes(tensors: dict[str, Tensor], shape: tuple[int, int]) -> Tensor:
+    """Dequantize compressed-tensors, FP8 or ModelOpt: scales by tensor, row, group or block."""
     outputs, inputs = shape
     codes = tensors["weight_packed"] if "weight_packed" in tensors else tensors["weight"]
     zeros = tensors.get("weight_zero_point")
@@ -125,20 +132,20 @@ def _scaled(tensors: dict[str, Tensor], shape: tuple[int, int]) -> Tensor:
     scales = 2.0 ** (scales.float() - 127) if scales.dtype == torch.uint8 else scales.float()
     scales = scales / tensors.get("weight_global_scale", torch.ones(1)).float()
     scales = scales * tensors.get("weight_scale_2", torch.ones(1)).float()
-    values = codes.float() if zeros is None else codes.float() - _spread(zeros.float(), shape)
-    return values * _spread(scales, shape)
+    values = codes.float() if zeros is None else codes.float() - _broadcast(zeros.float(), shape)
+    return values * _broadcast(scales, shape)
 
 
-def _spread(values: Tensor, shape: tuple[int, int]) -> Tensor:
-    """One value for each weight. Groups divide a row, but a last block may be partial."""
+def _broadcast(values: Tensor, shape: tuple[int, int]) -> Tensor:
+    """Expand scales or zero points to `shape`. Groups divide a row; a last block may be partial."""
     values = values.reshape(-1, 1) if values.ndim < 2 else values
     has_blocks = len(values) != shape[0]
     for dim, size in enumerate(shape):
         count = values.shape[dim]
         step = -(-size // count)
         # Seven and a half blocks of 128 could pass for eight of 120. Real ones are a power of two.
-        wide = 1 << (step - 1).bit_length()
-        if size % count or (has_blocks and -(-size // wide) == count):
-            step = wide
+        power_of_two = 1 << (step - 1).bit_length()
+        if size % count or (has_blocks and -(-size // power_of_two) == count):
+            step = power_of_two
         values = values.index_select(dim, torch.arange(size) // step) if count > 1 else values
     return values

@@ -1,4 +1,4 @@
-"""The projections outside the language model, as the files define them."""
+"""The projections of auxiliary modules, dequantized from the files."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -16,11 +16,13 @@ from quantcheck._checkpoint.stored import read_projection
 from quantcheck._checkpoint.stored_experts import stored_experts
 
 Shapes = dict[str, tuple[int, int]]
-# What dequantizing a weight leaves unread.
+# The tensors that dequantizing a weight does not read.
 _UNREAD = ("bias", "input_", "output_")
 
 
 class Matrix(NamedTuple):
+    """One dequantized weight, with the names of the tensors that it was read from."""
+
     site: str
     # [outputs, inputs]
     weight: Tensor
@@ -28,6 +30,8 @@ class Matrix(NamedTuple):
 
 
 class AuxiliaryModules:
+    """The projections and routed experts of a checkpoint that are outside its language model."""
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint, self._format = checkpoint, read_format(checkpoint)
         self._naming = naming = Naming(checkpoint)
@@ -41,42 +45,52 @@ class AuxiliaryModules:
                 self._modules[module][leaf] = checkpoint.tensors[name]
 
     def shapes(self) -> Shapes:
-        """Of a reference, which stores one value to an element. A table of words is left out."""
+        """Each projection's (outputs, inputs) by site, leaving out token embeddings.
+
+        The checkpoint must be a reference, which stores one value to an element.
+        """
         found, vocabulary = {}, self._checkpoint.size("vocab_size")
         for module, tensors in self._modules.items():
             shape = tensors["weight"].shape if "weight" in tensors else ()
             if len(shape) == 2 and min(shape) and shape[0] != vocabulary:
                 found[self._naming.site(module)] = (shape[0], shape[1])
-        width = self._checkpoint.size("hidden_size") or 1
+        hidden_size = self._checkpoint.size("hidden_size") or 1
         for unit, parts in self._experts.items():
             with stored_experts(self._checkpoint, parts, self._format) as stored:
-                if inner := stored.inner_width(width):
-                    found[self._naming.site(unit)] = (width, inner)
+                if intermediate_size := stored.inner_width(hidden_size):
+                    found[self._naming.site(unit)] = (hidden_size, intermediate_size)
         return found
 
     def matrices(self, shapes: Shapes, *, only_quantized: bool = False) -> Iterator[Matrix]:
-        """Those that are understood, and have these shapes."""
+        """Dequantize each projection in `shapes` whose format is understood and that fits."""
         for module, tensors in self._modules.items():
             site = self._naming.site(module)
             is_wanted = site in shapes and (not only_quantized or is_stored_quantized(tensors))
-            if is_wanted and (it := read_projection(module, tensors, shapes[site], self._format)):
+            if is_wanted and (
+                projection := read_projection(module, tensors, shapes[site], self._format)
+            ):
                 read = [f"{module}.{leaf}" for leaf in tensors if not leaf.startswith(_UNREAD)]
-                yield Matrix(site, it.weight, read)
+                yield Matrix(site, projection.weight, read)
         for unit, parts in self._experts.items():
-            leaves = {it.leaf: self._checkpoint.tensors[name] for name, it in parts.items()}
+            leaves = {part.leaf: self._checkpoint.tensors[name] for name, part in parts.items()}
             site = self._naming.site(unit)
             if site in shapes and (not only_quantized or is_stored_quantized(leaves)):
-                yield from self._of_experts(site, parts, *shapes[site])
+                yield from self._expert_matrices(site, parts, *shapes[site])
 
-    def _of_experts(
-        self, site: str, parts: dict[str, ExpertPart], width: int, inner: int
+    def _expert_matrices(
+        self, site: str, parts: dict[str, ExpertPart], hidden_size: int, intermediate_size: int
     ) -> Iterator[Matrix]:
         read: dict[int | None, list[str]] = defaultdict(list)
         for name, part in parts.items():
-            read[part.expert] += [name] * (not part.leaf.startswith(_UNREAD))
+            names = read[part.expert]
+            if not part.leaf.startswith(_UNREAD):
+                names.append(name)
         count = self._checkpoint.tensors[read[None][0]].shape[0] if None in read else 0
         with stored_experts(self._checkpoint, parts, self._format) as stored:
-            for expert in range(count) or [it for it in read if it is not None]:
-                tried = (stored.weights(expert, width, inner, it) for it in stored.readings())
+            for expert in range(count) or [index for index in read if index is not None]:
+                tried = (
+                    stored.weights(expert, hidden_size, intermediate_size, reading)
+                    for reading in stored.readings()
+                )
                 for role, weight in next(filter(None, tried), {}).items():
                     yield Matrix(f"{site}.{expert}.{role}", weight, read[None if count else expert])

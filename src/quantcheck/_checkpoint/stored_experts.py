@@ -1,4 +1,4 @@
-"""A layer's experts as its files define them."""
+"""A layer's routed experts, dequantized from the files."""
 
 import math
 from collections import defaultdict
@@ -14,44 +14,52 @@ from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._checkpoint.formats.base import Format
 from quantcheck._checkpoint.stored import dequantized
 
-# By role, each [outputs, inputs].
+# By projection, such as up_proj. Each is [outputs, inputs].
 Weights = dict[str, Tensor]
 
 
 class Reading(NamedTuple):
-    """Nothing in the files says how a stacked tensor is laid out, so it is found by trial."""
+    """One way to lay out stacked experts. The files don't say which, so each is tried."""
 
     is_transposed: bool = False
-    # Gate and up take turns, row by row.
+    # The rows of gate_proj and up_proj alternate.
     is_interleaved: bool = False
 
 
 class StoredExperts:
     def __init__(self, slices: dict[ExpertPart, Any], format: Format) -> None:
         self._format = format
-        # expert, or None for all: role: leaf: its slice of the file
+        # Lazy slices of the files: by expert (None if stacked), then projection, then last name.
         self._slices: dict[int | None, dict[str, dict[str, Any]]] = defaultdict(dict)
-        for part, it in slices.items():
-            self._slices[part.expert].setdefault(part.role, {})[part.leaf] = it
+        for part, tensor_slice in slices.items():
+            self._slices[part.expert].setdefault(part.role, {})[part.leaf] = tensor_slice
 
     def readings(self) -> list[Reading]:
-        turns = (False, True) if None in self._slices else (False,)
-        return [Reading(one, other) for one in turns for other in turns]
+        """The layouts that these experts could have."""
+        choices = (False, True) if None in self._slices else (False,)
+        return [
+            Reading(transposed, interleaved) for transposed in choices for interleaved in choices
+        ]
 
-    def inner_width(self, width: int) -> int | None:
-        """Of experts that are stored with one value to an element, or in MXFP4's blocks."""
+    def inner_width(self, hidden_size: int) -> int | None:
+        """The intermediate size of experts stored one value to an element, or in MXFP4 blocks."""
         down = (self._slices.get(None) or self._slices.get(0) or {}).get("down_proj", {})
         if "blocks" in down:
             return 2 * math.prod(down["blocks"].get_shape()[-2:])
         shape = down["weight"].get_shape()[-2:] if "weight" in down else []
-        return shape[0] * shape[1] // width if len(shape) == 2 else None
+        return shape[0] * shape[1] // hidden_size if len(shape) == 2 else None
 
-    def weights(self, expert: int, width: int, inner: int, reading: Reading) -> Weights | None:
-        """None if they are not understood, or are not of those sizes."""
-        shapes = {"down_proj": (width, inner), "gate_up_proj": (2 * inner, width)}
+    def weights(
+        self, expert: int, hidden_size: int, intermediate_size: int, reading: Reading
+    ) -> Weights | None:
+        """One expert's dequantized weights. None if not understood, or not of those sizes."""
+        shapes = {
+            "down_proj": (hidden_size, intermediate_size),
+            "gate_up_proj": (2 * intermediate_size, hidden_size),
+        }
         found = {}
         for role, tensors in self._tensors(expert).items():
-            outputs, inputs = shapes.get(role, (inner, width))
+            outputs, inputs = shapes.get(role, (intermediate_size, hidden_size))
             shape = (inputs, outputs) if reading.is_transposed else (outputs, inputs)
             weight = dequantized(tensors, shape, self._format.zero_point_offset)
             if weight is None or self._format.transforms_at_run_time:
@@ -62,14 +70,19 @@ class StoredExperts:
 
     def biases(self, expert: int, reading: Reading) -> dict[str, Tensor]:
         held = self._tensors(expert).items()
-        return _unfused({role: it["bias"].float() for role, it in held if "bias" in it}, reading)
+        return _unfused(
+            {role: leaves["bias"].float() for role, leaves in held if "bias" in leaves}, reading
+        )
 
     def _tensors(self, expert: int) -> dict[str, dict[str, Tensor]]:
-        """By role and leaf. Empty if the files have no such expert."""
+        """One expert's tensors by projection and last name. Empty if there is no such expert."""
         is_stacked = expert not in self._slices
         try:
             return {
-                role: {leaf: it[expert] if is_stacked else it[...] for leaf, it in leaves.items()}
+                role: {
+                    leaf: tensor_slice[expert] if is_stacked else tensor_slice[...]
+                    for leaf, tensor_slice in leaves.items()
+                }
                 for role, leaves in self._slices.get(None if is_stacked else expert, {}).items()
             }
         except (IndexError, RuntimeError):
@@ -83,6 +96,7 @@ def clamped_swiglu(gate: Tensor, up: Tensor) -> Tensor:
 
 
 def _unfused(by_role: dict[str, Tensor], reading: Reading) -> dict[str, Tensor]:
+    """Split gate_up_proj into gate_proj and up_proj."""
     if (both := by_role.pop("gate_up_proj", None)) is not None:
         halves = (both[::2], both[1::2]) if reading.is_interleaved else both.chunk(2)
         by_role["gate_proj"], by_role["up_proj"] = halves
@@ -93,10 +107,12 @@ def _unfused(by_role: dict[str, Tensor], reading: Reading) -> dict[str, Tensor]:
 def stored_experts(
     checkpoint: Checkpoint, parts: dict[str, ExpertPart], format: Format
 ) -> Iterator[StoredExperts]:
+    """Open the files that hold one layer's experts. `parts` is by tensor name."""
     with ExitStack() as opened:
         paths = {checkpoint.tensors[name].file for name in parts}
-        files = {it: opened.enter_context(safe_open(it, framework="pt")) for it in paths}
+        files = {path: opened.enter_context(safe_open(path, framework="pt")) for path in paths}
         slices = {
-            it: files[checkpoint.tensors[name].file].get_slice(name) for name, it in parts.items()
+            part: files[checkpoint.tensors[name].file].get_slice(name)
+            for name, part in parts.items()
         }
         yield StoredExperts(slices, format)

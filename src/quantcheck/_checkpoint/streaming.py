@@ -23,11 +23,13 @@ Bits = NDArray[Any]
 # Small enough to stay in the processor's cache between passes.
 _BLOCK_BYTES = 2**19
 _REMOTE_BLOCK_BYTES = 2**24
-_MOST_OPEN_FILES = 8
+_MAX_OPEN_FILES = 8
 
 
 @dataclass(frozen=True, slots=True)
 class FloatBits:
+    """A float format's bit layout: the widths of its exponent and mantissa."""
+
     exponent: int
     mantissa: int
     # The least magnitude that is infinite or NaN.
@@ -38,6 +40,7 @@ class FloatBits:
         return (1 << self.exponent + self.mantissa) - 1
 
     def value(self, magnitude: int) -> float:
+        """The number that a bit pattern without its sign stands for."""
         if magnitude >= self.not_finite:
             return math.inf
         power, fraction = divmod(magnitude, 1 << self.mantissa)
@@ -62,12 +65,16 @@ _SIGNED = {size: np.dtype(f"<i{size}") for size in (1, 2, 4, 8)}
 
 
 def largest_magnitude(block: Bits, floats: FloatBits) -> int:
-    """Unsigned, the maximum is the largest negative number if there is one. Signed, positive."""
+    """The bit pattern, without its sign, of the largest magnitude in a block.
+
+    As unsigned integers, the maximum is the largest negative float if there is one. As signed ones,
+    it is the largest positive float.
+    """
     return max(int(block.max()) & floats.mask, int(block.view(_SIGNED[block.itemsize]).max()))
 
 
 def as_floats(block: Bits, dtype: str) -> NDArray[np.float32]:
-    """For 16 bits or more."""
+    """Convert the bit patterns of floats of 16 bits or more to float32."""
     if dtype == "BF16":
         return (block.astype(np.uint32) << 16).view(np.float32)
     with np.errstate(over="ignore", invalid="ignore"):
@@ -75,6 +82,8 @@ def as_floats(block: Bits, dtype: str) -> NDArray[np.float32]:
 
 
 class Reader:
+    """Reads a checkpoint's tensors in blocks, from disk or from the Hub."""
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
         self._files: dict[Path, FileIO | None] = {}
@@ -89,7 +98,10 @@ class Reader:
                 file.close()
 
     def blocks(self, tensor: TensorInfo, elements: int | None = None) -> Iterator[Bits]:
-        """Each block overwrites the last. `elements` fixes their length, to pair two tensors."""
+        """Yield a tensor's bit patterns in blocks, each of which overwrites the last.
+
+        `elements` fixes the blocks' length, so that two tensors can be read in step.
+        """
         dtype = _UNSIGNED.get(tensor.bits, _UNSIGNED[8])
         step = elements * dtype.itemsize if elements else _BLOCK_BYTES
         start, end = tensor.start, tensor.start + tensor.bytes
@@ -101,7 +113,10 @@ class Reader:
                     data = np.frombuffer(
                         self._checkpoint.read(tensor.file, position, length)[0], np.uint8
                     )
-                    yield from (data[n : n + step].view(dtype) for n in range(0, len(data), step))
+                    yield from (
+                        data[offset : offset + step].view(dtype)
+                        for offset in range(0, len(data), step)
+                    )
                 return
             for position in range(start, end, step):
                 block = self._buffer[: min(step, end - position)]
@@ -112,7 +127,7 @@ class Reader:
 
     def _open(self, path: Path) -> FileIO | None:
         if path not in self._files:
-            if len(self._files) >= _MOST_OPEN_FILES:
+            if len(self._files) >= _MAX_OPEN_FILES:
                 self.__exit__()
             is_remote = self._checkpoint.remote is not None and not path.exists()
             self._files[path] = None if is_remote else FileIO(path)
@@ -120,7 +135,7 @@ class Reader:
 
 
 class HashingReader(Reader):
-    """Of one file's tensors, in their order. What is passed over is read for the hash alone."""
+    """Reads one file's tensors in their order, and hashes the whole file on the way."""
 
     def __init__(self, checkpoint: Checkpoint, path: Path, digest: Digest) -> None:
         super().__init__(checkpoint)
@@ -131,6 +146,7 @@ class HashingReader(Reader):
         return map(self._hashed, super().blocks(tensor, elements))
 
     def finish(self) -> None:
+        """Hash what is left of the file."""
         self._read_up_to(self._path.stat().st_size)
 
     def _read_up_to(self, end: int) -> None:

@@ -39,12 +39,13 @@ def is_known_absent(checkpoint: Checkpoint, name: str) -> bool:
 
 
 def write_weightless(checkpoint: Checkpoint, folder: Path) -> None:
+    """Write a checkpoint's settings files and tensor headers into `folder`."""
     for path in model_files.settings_files(checkpoint.folder):
         name = path.relative_to(checkpoint.folder).as_posix()
         if not model_files.matches(name, model_files.INDEXES):
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, folder / name)
-    headers = {name: (it.dtype, it.shape) for name, it in checkpoint.tensors.items()}
+    headers = {name: (tensor.dtype, tensor.shape) for name, tensor in checkpoint.tensors.items()}
     (folder / _HEADERS).write_bytes(msgspec.json.encode(headers))
     patterns = [pattern for pattern in model_files.SETTINGS if pattern not in model_files.INDEXES]
     (folder / _PATTERNS).write_bytes(msgspec.json.encode(patterns))
@@ -59,7 +60,7 @@ def read_weightless(folder: Path, source: str, revision: str | None) -> Weightle
         folder,
         revision,
         config=read_json_object(folder / "config.json"),
-        tensors={name: TensorInfo(path, *it) for name, it in headers.items()},
+        tensors={name: TensorInfo(path, *header) for name, header in headers.items()},
         sketches=folder / SKETCHES,
         patterns=_patterns(folder / _PATTERNS),
     )

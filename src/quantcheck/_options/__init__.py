@@ -1,1 +1,1 @@
-"""What the user asks for."""
+"""Options: command-line flags, Python keywords, the policy file and vLLM's engine flags."""

@@ -1,6 +1,6 @@
 """Every option, once. Flags, keywords, policy keys and the repeat command all come from here.
 
-One that is None was left out, and the policy may then set it.
+An option that is None was left out, and the policy may then set it.
 """
 
 import os
@@ -21,6 +21,8 @@ Pasted = str | Sequence[str]
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
+    """Which prompts are run, how much of each, and on which engine."""
+
     preset: Annotated[
         str | None,
         Option(
@@ -63,6 +65,8 @@ class Workload:
 
 @dataclass(frozen=True, kw_only=True)
 class Budgets:
+    """The limits on loss that the verdict holds QUANT to."""
+
     max_kl: Annotated[
         float | None, Option("Fail above this mean KL.", "X", float, values.Amount)
     ] = None
@@ -84,6 +88,8 @@ class Budgets:
 
 @dataclass(frozen=True, kw_only=True)
 class Governed:
+    """The option that names a policy file."""
+
     config: Annotated[
         PathLike | None, Option("The policy file. Default: the nearest one.", "PATH", Path)
     ] = None
@@ -91,6 +97,8 @@ class Governed:
 
 @dataclass(frozen=True, kw_only=True)
 class Pages:
+    """The rendered forms of a report that can be written."""
+
     html: Annotated[PathLike | None, Option("Write one page that works offline.", "PATH", Path)] = (
         None
     )
@@ -109,7 +117,7 @@ class Outputs(Pages):
 
 @dataclass(frozen=True, kw_only=True)
 class Reported(Outputs, Governed):
-    """For whatever ends in a report."""
+    """The options of every command that ends in a report."""
 
     strict: Annotated[bool | None, Option("Exit with 1 on a warning too.", None, bool, bool)] = None
     allow: Annotated[
@@ -125,7 +133,7 @@ class Reported(Outputs, Governed):
 
 @dataclass(frozen=True, kw_only=True)
 class Flags:
-    """As `vllm serve` spells them."""
+    """The engine flags that quantcheck reads itself, as `vllm serve` spells them."""
 
     dtype: Annotated[
         str | None, Option("Default: what vLLM would choose.", stored=values.Dtype)
@@ -157,6 +165,8 @@ class Flags:
 
 @dataclass(frozen=True, kw_only=True)
 class OnEngines(Flags, Governed):
+    """The options of every command that takes engine flags."""
+
     engine_args: Annotated[
         Pasted, Option("What follows `--`.", typed=None, stored=str | tuple[str, ...])
     ] = field(default=(), repr=False)
@@ -165,11 +175,13 @@ class OnEngines(Flags, Governed):
 
 @dataclass(frozen=True, kw_only=True)
 class OnModels(OnEngines, Reported):
-    pass
+    """The options of every command that takes engine flags and ends in a report."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Linting:
+    """The options of every command that lints."""
+
     vllm_version: Annotated[
         str | None,
         Option(
@@ -180,6 +192,8 @@ class Linting:
 
 @dataclass(frozen=True, kw_only=True)
 class OnReference:
+    """The options for running the reference."""
+
     ref_args: Annotated[
         Pasted, Option("Engine flags for REF.", "FLAGS", stored=str | tuple[str, ...])
     ] = field(default=(), repr=False)
@@ -188,17 +202,20 @@ class OnReference:
 
 @dataclass(frozen=True, kw_only=True)
 class OnServer:
+    """The options for a QUANT that is a server's URL."""
+
     model: Annotated[str | None, Option("Which of a server's models to ask.")] = None
     timeout: Annotated[float, Option("Seconds to wait for a server's answer.", typed=float)] = 300.0
 
     def require_unused(self) -> None:
+        """Refuse `--model` where QUANT is not a server."""
         if self.model is not None:
             raise QuantcheckError("--model chooses among a server's models, and needs a URL.")
 
 
-def outputs_of(given: object) -> dict[str, PathLike]:
-    """By flag."""
-    return {flag(name): path for name, path in stated(given, Outputs).items()}
+def outputs_of(options: object) -> dict[str, PathLike]:
+    """The output paths that the options ask for, by flag."""
+    return {flag(name): path for name, path in stated(options, Outputs).items()}
 
 
 def _model(metavar: str, help: str) -> Option:
@@ -237,11 +254,11 @@ class RecordOptions(OnModels, OnReference, Workload):
 @dataclass(frozen=True)
 class RepairOptions(OnModels, Linting, OnReference, Budgets, Workload):
     reference: Annotated[
-        PathLike | None, _model("[REF]", "The bf16 model. Without it, fewer faults are mended.")
+        PathLike | None, _model("[REF]", "The bf16 model. Without it, fewer faults are repaired.")
     ] = None
     quantized: Annotated[PathLike | None, _model("QUANT", "The quantized model.")] = None
     _: KW_ONLY
-    out: Annotated[PathLike, Option("A new folder, for the mended copy.", "DIR")]
+    out: Annotated[PathLike, Option("A new folder, for the repaired copy.", "DIR")]
 
 
 @dataclass(frozen=True)

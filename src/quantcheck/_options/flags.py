@@ -4,27 +4,29 @@ import argparse
 import math
 import shlex
 from collections.abc import Callable, Container
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NoReturn
 
 from quantcheck._errors import QuantcheckError
-from quantcheck._files import parse_json, require_shallow
+from quantcheck._files import json_or_text, require_shallow
 from quantcheck._options import roles
 from quantcheck._options.arguments import Argument, arguments_of, argv_of
 from quantcheck._options.declared import Flags, Pasted
 from quantcheck._options.masking import Masked
 from quantcheck._options.option import checked, flag, options_of, spelled, stated
 from quantcheck._options.pasted import serve_command
+from quantcheck._options.shell import refusal
 
 EngineName = Literal["vllm", "transformers"]
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class EngineFlags(Flags):
-    # Those that only vLLM's parser knows.
+    """The flags and environment variables that an engine is started with."""
+
+    # The arguments that only vLLM's parser knows.
     extra: tuple[str, ...] = ()
-    # The `NAME=value` words before a pasted command, as pairs. They are for the engine's process.
+    # The `NAME=value` pairs before a pasted command. They are for the engine's process.
     environment: tuple[tuple[str, str], ...] = ()
     # The folder on this machine for each flag that may name a Hub id, such as --tokenizer.
     folders: tuple[tuple[str, str], ...] = ()
@@ -39,7 +41,7 @@ class EngineFlags(Flags):
         return [*spelled(stated(self, Flags)), *self.extra]
 
     def shown(self) -> list[str]:
-        """The `NAME=value` words and then `argv`, masked for reports and messages."""
+        """The `NAME=value` variables and then `argv`, masked for reports and messages."""
         masked = Masked(self.argv(), self.environment)
         return [*masked.assignments, *masked.argv]
 
@@ -48,7 +50,7 @@ class EngineFlags(Flags):
         return Masked(self.argv(), self.environment).scrubbed(text)
 
     def for_reference(self) -> "EngineFlags":
-        """Inherit placement, speculation, chat flags and Hub access, and nothing numeric."""
+        """The reference's flags: placement, speculation, chat and Hub access, nothing numeric."""
         return replace(
             self.only((*roles.SPECULATION, *roles.CHAT, *roles.HUB_ACCESS)),
             dtype=None,
@@ -59,18 +61,20 @@ class EngineFlags(Flags):
         )
 
     def only(self, names: Container[str]) -> "EngineFlags":
-        """With no other flag than these in `extra`."""
+        """A copy with no other flags than these in `extra`."""
         kept = (argument for argument in self.arguments if argument.positive_name in names)
         folders = tuple((name, folder) for name, folder in self.folders if name in names)
         return replace(self, extra=tuple(argv_of(kept)), folders=folders)
 
     def without(self, names: Container[str]) -> "EngineFlags":
-        """With none of these flags in `extra`."""
-        return self.only([n for n in (*self.names, *dict(self.folders)) if n not in names])
+        """A copy with none of these flags in `extra`."""
+        return self.only([name for name in (*self.names, *dict(self.folders)) if name not in names])
 
     def changed(self, values: dict[str, Any]) -> "EngineFlags":
-        """With these on top. One that is turned off is as if left out."""
-        stored: dict[str, Any] = {name: it or None for name, it in checked(values, Flags).items()}
+        """A copy with these options set. One that is turned off is as if left out."""
+        stored: dict[str, Any] = {
+            name: value or None for name, value in checked(values, Flags).items()
+        }
         return replace(self, **stored)
 
     def followed_by(self, pasted: Pasted) -> "EngineFlags":
@@ -115,7 +119,7 @@ class EngineFlags(Flags):
         for argument in dotted:
             found = merged(found, _nested(argument))
         if not dotted and (text := self.extra_value(wanted)) not in (None, "", "None"):
-            found = _parsed(text or "")
+            found = json_or_text(text or "")
         if not isinstance(found, dict):
             raise QuantcheckError(
                 f"""{wanted} needs a JSON object, in single quotes: '{{"key": "value"}}'."""
@@ -125,7 +129,7 @@ class EngineFlags(Flags):
 
     @property
     def max_images(self) -> float:
-        """In one prompt."""
+        """The most images that one prompt may have."""
         if self.is_on("--language-model-only"):
             return 0
         limit = self.extra_object("--limit-mm-per-prompt").get("image")
@@ -134,12 +138,12 @@ class EngineFlags(Flags):
 
     @property
     def speculation(self) -> tuple[str, ...]:
-        """The words of `extra` that ask for it."""
+        """The arguments in `extra` that turn on speculative decoding."""
         return self.only(roles.SPECULATION).extra
 
     @property
     def cache_key(self) -> list[str]:
-        """The words that can change what an engine computes."""
+        """The arguments and variables that can change what an engine computes."""
         flags = replace(self.without(roles.HUB_ACCESS), gpu_memory_utilization=None)
         variables = (pair for pair in self.environment if not roles.is_placement(pair[0]))
         return [*flags.argv(), *map("=".join, (*variables, *self.folders))]
@@ -160,7 +164,7 @@ class EngineFlags(Flags):
 def merged(
     below: dict[str, Any], above: dict[str, Any], into: Callable[[str], bool] = lambda _: True
 ) -> dict[str, Any]:
-    """An object whose key `into` takes is merged with the one below it. Others replace theirs."""
+    """Deep-merge `above` into `below`. An object whose key `into` refuses is replaced whole."""
     both = dict(below)
     for key, value in above.items():
         if into(key) and isinstance(value, dict) and isinstance(below.get(key), dict):
@@ -172,24 +176,19 @@ def merged(
 def _nested(argument: Argument) -> dict[str, Any]:
     """The object that `--flag.a.b value` stands for. After `--flag.a+` comes a list."""
     text = "".join(argument.values[:1])
-    value: Any = text.split(",") if argument.key.endswith("+") else _parsed(text)
+    value: Any = text.split(",") if argument.key.endswith("+") else json_or_text(text)
     for part in reversed(argument.key.removesuffix("+").split(".")):
         value = {part: value}
     return value
 
 
-def _parsed(text: str) -> Any:
-    with suppress(ValueError):
-        return parse_json(text)
-    return text
-
-
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise QuantcheckError(f"Bad engine flags: {message}.")
+        raise refusal(message)
 
 
 def _known_flags() -> argparse.ArgumentParser:
+    """A parser for the flags that `Flags` declares."""
     parser = _Parser(add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS)
     for name, option in options_of(Flags).items():
         action: Any = argparse.BooleanOptionalAction if option.typed is bool else "store"

@@ -2,10 +2,9 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
-from quantcheck._files import parse_json, require_shallow
+from quantcheck._files import json_or_text, require_shallow
 from quantcheck._options.arguments import Argument, arguments_of
 from quantcheck._options.flags import EngineFlags
 from quantcheck._options.masking import is_harmless_variable
@@ -41,6 +40,7 @@ def code_to_run(flags: EngineFlags) -> list[str]:
 
 
 def _names_code(argument: Argument) -> bool:
+    """Whether a flag's name, dotted key or values can make vLLM import something."""
     if argument.name.startswith("--no-"):
         return False
     if _CODE_NAME.search(argument.name) or any(map(_CODE_NAME.search, argument.key.split("."))):
@@ -53,14 +53,13 @@ def _names_code(argument: Argument) -> bool:
 
 
 def _parsed(text: str, flag: str) -> Any:
-    value: Any = text
-    with suppress(ValueError):
-        value = parse_json(text)
+    value = json_or_text(text)
     require_shallow(value, flag)
     return value
 
 
 def _code_in(value: Any) -> Iterator[bool]:
+    """For each key and string in a JSON value, whether it can name code."""
     if isinstance(value, dict):
         yield from (bool(_CODE_NAME.search(key)) for key in value)
         yield from _code_in(list(value.values()))

@@ -56,7 +56,7 @@ _FOLDER_VARIABLE = re.compile(
 _CREDENTIAL = re.compile(r"(^|_)(KEY|TOKEN|SECRET|PASSWORD|PASSWD|PIN|AUTH)(_ID)?$", re.IGNORECASE)
 # A shorter secret is replaced only as a whole word, since it is also a part of other words.
 _DISTINCTIVE = 8
-_SHORTEST, _LONGEST_STUMP = 3, 60
+_SHORTEST, _LONGEST_FRAGMENT = 3, 60
 
 
 def masked_url(url: str) -> str:
@@ -81,7 +81,7 @@ def is_harmless_variable(name: str, value: str) -> bool:
 
 
 class Masked:
-    """A command line without its secrets. `environment` is its `NAME=value` words, as pairs."""
+    """A command line without its secrets. `environment` is its `NAME=value` pairs."""
 
     def __init__(self, argv: Iterable[str], environment: Iterable[tuple[str, str]] = ()) -> None:
         self._secrets: set[str] = set()
@@ -115,9 +115,13 @@ class Masked:
     def _argument(self, argument: Argument) -> Argument:
         kind, keys = argument.kind or "private", argument.key.rstrip("+").split(".")
         if not argument.key:
-            return replace(argument, values=tuple(self._value(v, kind) for v in argument.values))
+            return replace(
+                argument, values=tuple(self._value(value, kind) for value in argument.values)
+            )
         key = keys[-1] if kind == "settings" or len(keys) == 1 else ""
-        return replace(argument, values=tuple(self._json(v, kind, key) for v in argument.values))
+        return replace(
+            argument, values=tuple(self._json(value, kind, key) for value in argument.values)
+        )
 
     def _value(self, text: str, kind: ValueKind) -> str:
         if kind in ("path", "settings", "private") and text.lstrip().startswith("{"):
@@ -135,6 +139,7 @@ class Masked:
         return text if shown == value else shown if isinstance(shown, str) else json.dumps(shown)
 
     def _part(self, value: Any, kind: ValueKind, key: str | None) -> Any:
+        """A JSON value under `key`, with whatever is not known to be harmless masked."""
         is_settings = kind == "settings" and not _CREDENTIAL.search(key or "")
         is_known = key in (_HARMLESS_KEYS if is_settings else _HARMLESS_PRIVATE_KEYS)
         if isinstance(value, dict) and (is_settings or key is None):
@@ -156,6 +161,7 @@ class Masked:
         return self._hidden(text)
 
     def _hidden(self, value: Any) -> str:
+        """Remember a value as a secret, for `scrubbed`, and return the mask."""
         self._secrets.update(_pieces(value))
         return MASK
 
@@ -178,9 +184,9 @@ def _pieces(value: Any) -> Iterator[str]:
 
 
 def _spellings(secret: str) -> Iterator[str]:
-    """As it is, escaped, and as pydantic leaves it where it cuts a long value short."""
+    """The forms of a secret in a log: plain, escaped, and cut short as pydantic does."""
     if len(secret) < _SHORTEST or secret == MASK:
         return
     yield from (secret, unquote(secret), json.dumps(secret)[1:-1], repr(secret)[1:-1])
-    for length in range(_DISTINCTIVE - len("..."), min(len(secret), _LONGEST_STUMP)):
+    for length in range(_DISTINCTIVE - len("..."), min(len(secret), _LONGEST_FRAGMENT)):
         yield from (f"{secret[:length]}...", f"...{secret[-length:]}")

@@ -14,12 +14,14 @@ from quantcheck._errors import QuantcheckError, blaming_the_machine
 from quantcheck._options.masking import masked_url
 
 _Keywords = ParamSpec("_Keywords")
-_Given = TypeVar("_Given")
+_Options = TypeVar("_Options")
 _Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True, slots=True)
 class Option:
+    """The declaration of one option, which annotates a dataclass's field."""
+
     help: str
     metavar: str | None = None
     # Its type on the command line.
@@ -29,8 +31,8 @@ class Option:
     short: str | None = None
     is_argument: bool = False
 
-    def checked(self, value: Any, said: str) -> Any:
-        """`said` is the option and its value as the user wrote them, for the error."""
+    def checked(self, value: Any, as_written: str) -> Any:
+        """Validate and convert a value. An error quotes `as_written`: the option and its value."""
         try:
             return TypeAdapter(self.stored).validate_python(
                 os.fspath(value) if isinstance(value, os.PathLike) else value
@@ -39,23 +41,23 @@ class Option:
             problem = error.errors()[0]
             is_blank = problem["type"] == "string_pattern_mismatch"
             reason = "it is empty" if is_blank else problem["msg"].removeprefix("Value error, ")
-            raise QuantcheckError(f"{said}: {reason}.") from None
+            raise QuantcheckError(f"{as_written}: {reason}.") from None
 
 
 def options_of(group: Any) -> dict[str, Option]:
     """A dataclass's fields that are annotated with an Option. The others are for Python alone."""
-    notes = {it.name: getattr(it.type, "__metadata__", ()) for it in fields(group)}
+    notes = {field.name: getattr(field.type, "__metadata__", ()) for field in fields(group)}
     return {name: note[0] for name, note in notes.items() if note}
 
 
-def stated(given: object, group: Any) -> dict[str, Any]:
-    """The options of a group that `given` has, and that were not left out."""
-    values = {name: getattr(given, name, None) for name in options_of(group)}
+def stated(options: object, group: Any) -> dict[str, Any]:
+    """The options of a group that `options` has, without those that were left out."""
+    values = {name: getattr(options, name, None) for name in options_of(group)}
     return {name: value for name, value in values.items() if value is not None}
 
 
 def checked(values: Mapping[str, Any], group: Any) -> dict[str, Any]:
-    """Of these values, the group's. A bad one is an error that names its flag."""
+    """Validate those of these values that are the group's. An error names the flag."""
     return {
         name: option.checked(values[name], f"{flag(name)} {values[name]}")
         for name, option in options_of(group).items()
@@ -64,23 +66,32 @@ def checked(values: Mapping[str, Any], group: Any) -> dict[str, Any]:
 
 
 def spelled(values: Mapping[str, Any]) -> list[str]:
-    """As a command line. A list is a flag that is repeated."""
-    words = []
-    for name, given in values.items():
-        for value in given if isinstance(given, list) else [given]:
-            text = json.dumps(dict(value)) if isinstance(value, Mapping) else str(value)
-            words += [flag(name)] * value if isinstance(value, bool) else [flag(name), text]
-    return words
+    """Options as command-line arguments. A list becomes a repeated flag."""
+    argv = []
+    for name, option in values.items():
+        for value in option if isinstance(option, list) else [option]:
+            if value is True:
+                argv.append(flag(name))
+            elif value is not False:
+                text = json.dumps(dict(value)) if isinstance(value, Mapping) else str(value)
+                argv += [flag(name), text]
+    return argv
 
 
 def flag(name: str) -> str:
+    """The flag for a Python keyword: `max_kl` is `--max-kl`."""
     return "--" + name.replace("_", "-")
 
 
 def takes(
-    group: Callable[_Keywords, _Given],
-) -> Callable[[Callable[[_Given], _Result]], Callable[_Keywords, _Result]]:
-    def decorate(run: Callable[[_Given], _Result]) -> Callable[_Keywords, _Result]:
+    group: Callable[_Keywords, _Options],
+) -> Callable[[Callable[[_Options], _Result]], Callable[_Keywords, _Result]]:
+    """Turn a function of one options dataclass into a public one that takes its fields.
+
+    A QuantcheckError leaves the public function with no traceback and no URL's login or query.
+    """
+
+    def decorate(run: Callable[[_Options], _Result]) -> Callable[_Keywords, _Result]:
         @wraps(run)
         def public(*args: _Keywords.args, **keywords: _Keywords.kwargs) -> _Result:
             # pytest prints each frame's arguments, and engine flags may hold a key.
@@ -94,10 +105,12 @@ def takes(
 
         declared = inspect.signature(group).parameters.values()
         plain = [
-            it.replace(annotation=getattr(it.annotation, "__origin__", it.annotation))
-            if it.name in options_of(group)
-            else it
-            for it in declared
+            parameter.replace(
+                annotation=getattr(parameter.annotation, "__origin__", parameter.annotation)
+            )
+            if parameter.name in options_of(group)
+            else parameter
+            for parameter in declared
         ]
         vars(public)["__signature__"] = inspect.signature(run).replace(parameters=plain)
         return public

@@ -15,7 +15,7 @@ from quantcheck._options.shell import command_of, refusal
 from quantcheck._options.vllm_names import known
 from quantcheck._wording import did_you_mean
 
-# With no value, it means the token that `hf auth login` stored.
+# With no value, this flag means the token that `hf auth login` stored.
 _VALUE_IS_OPTIONAL = "--hf-token"
 # A stray dash, a JSON list, another program, a setting, or flags inside a model's quotes.
 _NO_MODEL = re.compile(r"^[-\[{]|^python[\d.]*$|^[^/]*=|\s--?[a-z]")
@@ -26,28 +26,29 @@ class ServeCommand:
     environment: dict[str, str]
     # The model that it names, whose place QUANT takes.
     model: str | None
-    # Each flag by its whole name, and those of `--config` first.
+    # Each flag by its full name, and those of `--config` first.
     arguments: list[Argument]
     config_file: str | None
 
 
 def serve_command(pasted: Pasted) -> ServeCommand:
+    """Parse a pasted command, with its short flags and its `--config` file expanded."""
     command = command_of(pasted)
     arguments, model = arguments_of(command.argv), None
     if not command.has_launcher:
-        # That one is a variable as well as a flag.
+        # HF_TOKEN is a variable as well as a flag.
         for name in sorted(command.environment.keys() - {"HF_TOKEN"}):
             _require_no_flag(name, is_suspect=not name.isupper())
     if arguments and not arguments[0].name:
         model, *stray = arguments.pop(0).values
-        is_alone = not (command.has_launcher or arguments or "/" in model)
-        name = model.rstrip("0123456789") if is_alone else model
+        is_only_arg = not (command.has_launcher or arguments or "/" in model)
+        name = model.rstrip("0123456789") if is_only_arg else model
         _require_no_flag(name.partition("=")[0], is_suspect=False)
-        if stray or is_alone or _NO_MODEL.search(model):
+        if stray or is_only_arg or _NO_MODEL.search(model):
             raise refusal(
                 "they must start with `vllm serve`, NAME=value or a flag, and name only one model"
             )
-    files = [argument for argument in arguments if _whole(argument).name == "--config"]
+    files = [argument for argument in arguments if _with_full_name(argument).name == "--config"]
     config_file = None
     if files:
         if len(files) > 1 or files[0].is_joined or not files[0].values:
@@ -55,7 +56,7 @@ def serve_command(pasted: Pasted) -> ServeCommand:
         config_file = files[0].values[0]
         arguments = [*arguments_of(_from_file(Path(config_file).expanduser())), *arguments]
     read = []
-    for argument in map(_whole, arguments):
+    for argument in map(_with_full_name, arguments):
         argument, stray = _with_its_values(argument)
         # vLLM takes the model's name after a flag too. A number or "true" was meant as a value.
         if stray and command.has_launcher and model is None and "/" in stray[0]:
@@ -76,23 +77,23 @@ def serve_command(pasted: Pasted) -> ServeCommand:
 
 @cache
 def every_flag() -> frozenset[str]:
-    """Of any release."""
+    """The flags of `vllm serve` in any known release."""
     return frozenset({*known("engine_flags"), *known("server_flags")})
 
 
-def _require_no_flag(word: str, *, is_suspect: bool) -> None:
+def _require_no_flag(arg: str, *, is_suspect: bool) -> None:
     """Refuse a flag that has lost its dashes, and would pass for a model or a variable."""
-    name = word.lower().replace("_", "-")
+    name = arg.lower().replace("_", "-")
     meant = aliases().get(f"-{name}") or f"--{name}"
     is_flag = {meant, meant.replace("--no-", "--")} & every_flag() and meant != "--model"
     if is_flag:
-        raise refusal(f"{word} has no dashes. Write {meant}")
+        raise refusal(f"{arg} has no dashes. Write {meant}")
     if is_suspect:
-        raise refusal(f"{word}= sets a variable, and no command follows. A flag starts with --")
+        raise refusal(f"{arg}= sets a variable, and no command follows. A flag starts with --")
 
 
-def _whole(argument: Argument) -> Argument:
-    """vLLM takes -tp, --tensor_parallel_size and --tensor-par for --tensor-parallel-size."""
+def _with_full_name(argument: Argument) -> Argument:
+    """Expand a flag as vLLM does: -tp, --tensor_parallel_size and --tensor-par are one flag."""
     name = argument.name.replace("_", "-")
     if name.startswith("-O"):
         values = (name[2:], *argument.values) if name[2:] else argument.values
@@ -128,7 +129,7 @@ def _short_flag_advice(name: str) -> str:
 
 
 def _with_its_values(argument: Argument) -> tuple[Argument, list[str]]:
-    """The flag with the values that it takes, and the words that are left over."""
+    """The flag with the values that it takes, and the arguments that are left over."""
     if argument.kind is None:
         return argument, []
     if argument.key and argument.kind not in ("settings", "private"):
@@ -150,6 +151,7 @@ def _with_its_values(argument: Argument) -> tuple[Argument, list[str]]:
 
 
 def _from_file(path: Path) -> Iterator[str]:
+    """The arguments that a `vllm serve --config` YAML file stands for."""
     import yaml
 
     if path.suffix not in (".yaml", ".yml"):

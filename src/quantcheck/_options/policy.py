@@ -19,7 +19,7 @@ from quantcheck._options.presets import preset_named
 from quantcheck._wording import did_you_mean
 
 FORMAT_VERSION = 1
-KEYS = {name: it for name, it in options_of(CompareOptions).items() if it.stored}
+KEYS = {name: option for name, option in options_of(CompareOptions).items() if option.stored}
 _PROMPT_PARTS = ("prompts_split", "prompts_column")
 _OWN_FILE, _SHARED_FILE = "quantcheck.toml", "pyproject.toml"
 # tomllib's memory grows with the square of a dotted key's length.
@@ -41,29 +41,33 @@ _DATASET_ID = re.compile(
 @dataclass(frozen=True, slots=True)
 class Policy:
     path: Path | None = None
-    # By their Python keywords.
+    # The options that the file sets, by their Python keywords.
     values: dict[str, Any] = field(default_factory=dict, repr=False)
     # Its path as reports give it: as the user named it, or from the working folder.
     name: str | None = field(default=None, compare=False)
 
-    def under(self, given: Governed) -> dict[str, Any]:
+    def under(self, options: Governed) -> dict[str, Any]:
         """The options of one command: the caller's, else the file's. Waivers add up."""
-        ours = {name: it for name, it in self.values.items() if name in options_of(type(given))}
-        theirs = stated(given, type(given))
-        if "prompts" in theirs:
+        from_file = {
+            name: value for name, value in self.values.items() if name in options_of(type(options))
+        }
+        from_caller = stated(options, type(options))
+        if "prompts" in from_caller:
             # These said which of the policy's own prompts to take.
-            ours = {name: it for name, it in ours.items() if name not in _PROMPT_PARTS}
-        if isinstance(given, Reported):
-            waivers = [given.allow] if isinstance(given.allow, str) else given.allow
-            theirs["allow"] = (*ours.get("allow", ()), *waivers)
-        return ours | theirs
+            from_file = {
+                name: value for name, value in from_file.items() if name not in _PROMPT_PARTS
+            }
+        if isinstance(options, Reported):
+            waivers = [options.allow] if isinstance(options.allow, str) else options.allow
+            from_caller["allow"] = (*from_file.get("allow", ()), *waivers)
+        return from_file | from_caller
 
     def flags(self) -> EngineFlags:
         return EngineFlags().changed(self.values).followed_by(self.values.get("engine_args", ()))
 
 
 def load_policy(config: str | os.PathLike[str] | None) -> Policy:
-    """The policy in this file. There is none in None or /dev/null."""
+    """Read a policy file. None and /dev/null give the empty policy."""
     if config is None or os.fspath(config) == os.devnull:
         return Policy()
     path = Path(config).expanduser().absolute()
@@ -89,7 +93,7 @@ def find_policy(start: Path) -> Path | None:
 
 
 def _table(path: Path) -> dict[str, Any] | None:
-    """None for a pyproject.toml that has nothing for us."""
+    """A policy file's table of options. None for a pyproject.toml that has none."""
     text, is_shared = read_text(path, MB), path.name.lower() == _SHARED_FILE
     try:
         if _DEEP_KEY.search(text):
@@ -120,6 +124,7 @@ def _table(path: Path) -> dict[str, Any] | None:
 
 
 def _toml_advice(text: str) -> str:
+    """A sentence on the likely cause of a TOML syntax error, or ""."""
     causes = {
         "```": "Remove the ``` lines around it.",
         "\xa0": "It holds a no-break space, as text copied from a web page does.",
@@ -139,15 +144,16 @@ def _policy(table: dict[str, Any], path: Path) -> Policy:
     values = {name: table[key] for name, key in spelled.items()}
     _require_readable(values.pop("format_version", FORMAT_VERSION))
     if unknown := [name for name in values if name not in KEYS]:
-        keys = [it.replace("_", "-") for it in (*KEYS, "format_version")]
+        keys = [name.replace("_", "-") for name in (*KEYS, "format_version")]
         hint = (
             did_you_mean(unknown[0].replace("_", "-"), keys) or f" The keys are {', '.join(keys)}."
         )
         raise QuantcheckError(f"unknown key {spelled[unknown[0]]}.{hint}")
     values = {
-        it: KEYS[it].checked(value, _quoted(spelled[it], value)) for it, value in values.items()
+        name: KEYS[name].checked(value, _quoted(spelled[name], value))
+        for name, value in values.items()
     }
-    policy = Policy(path, values | _paths_beside(values, path.parent))
+    policy = Policy(path, values | _rebased_paths(values, path.parent))
     # What the options would refuse later is refused here, where the message can name the file.
     gate_of(values)
     preset_named(values.get("preset", "standard"))
@@ -179,8 +185,11 @@ def _require_readable(version: Any) -> None:
         )
 
 
-def _paths_beside(values: dict[str, Any], folder: Path) -> dict[str, str]:
-    """From the working folder. Reports and recordings repeat them, and are shared."""
+def _rebased_paths(values: dict[str, Any], folder: Path) -> dict[str, str]:
+    """The policy's relative paths, rewritten to start from the working folder.
+
+    They stay relative because reports and recordings repeat them, and are shared.
+    """
     paths = {}
     for name in ("prompts", "baseline"):
         value = values.get(name)

@@ -8,6 +8,8 @@ SAMPLING_TEMPERATURE = 0.7
 
 
 class Preset(BaseModel):
+    """The sizes of a run. Recordings store it, so its fields' names are fixed."""
+
     model_config = ConfigDict(frozen=True)
 
     name: str
@@ -17,7 +19,7 @@ class Preset(BaseModel):
     replay_tokens: int
     decode_steps: int
     measures_layer_effects: bool = False
-    # If not, a processor that would cut a picture into tiles is asked for one view of it.
+    # If not, a processor that would cut an image into tiles is asked for one view of it.
     tiles_pictures: bool = True
 
 
@@ -55,6 +57,7 @@ PRESETS = {
 
 
 def preset_named(name: str, max_new_tokens: int | None = None) -> Preset:
+    """The preset of this name, with `--max-new-tokens` applied."""
     if name not in PRESETS:
         raise QuantcheckError(f"Unknown preset {name!r}: choose {', '.join(PRESETS)}.")
     preset = PRESETS[name]

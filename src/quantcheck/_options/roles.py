@@ -36,8 +36,10 @@ def is_lora(flag: str) -> bool:
 
 
 def is_deployment(flag: str) -> bool:
+    """Whether a flag connects vLLM to other parts of a deployment."""
     return _DEPLOYMENT.fullmatch(flag) is not None
 
 
 def is_placement(variable: str) -> bool:
+    """Whether an environment variable only says where an engine runs or what it may reach."""
     return _PLACEMENT.fullmatch(variable) is not None

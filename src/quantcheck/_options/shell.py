@@ -1,4 +1,4 @@
-"""A pasted shell command, as the words that vLLM would get and the variables set for it.
+"""A pasted shell command, as the argv that vLLM would get and the variables set for it.
 
 No error quotes a value, which may be a secret.
 """
@@ -53,52 +53,58 @@ class Command:
 
 
 def refusal(reason: str) -> QuantcheckError:
+    """The error for engine flags that can't be read."""
     return QuantcheckError(f"Bad engine flags: {reason}.")
 
 
 def command_of(pasted: Pasted) -> Command:
-    words, environment, start = argv_of(pasted), {}, 0
-    for word in words:
+    """Split a pasted command into its variables and the arguments after `vllm serve`."""
+    argv, environment, start = argv_of(pasted), {}, 0
+    for word in argv:
         if assignment := _ASSIGNMENT.fullmatch(word):
             environment[assignment[1]] = assignment[2]
         elif word not in _WRAPPERS:
             break
         start += 1
-    words = words[start:]
-    if container := next((w for w in words[:2] if os.path.basename(w) in _CONTAINERS), None):
+    argv = argv[start:]
+    if container := next((arg for arg in argv[:2] if os.path.basename(arg) in _CONTAINERS), None):
         raise refusal(
             f"`{os.path.basename(container)}` would run another vLLM, on other paths. Paste only "
             "what follows the image's name, or run quantcheck in the container"
         )
     for length in range(2, _LONGEST_LAUNCHER + 1):
-        if _LAUNCHER.fullmatch(" ".join(words[:length])):
-            return Command(environment, words[length:], has_launcher=True)
-    return Command(environment, words, has_launcher=False)
+        if _LAUNCHER.fullmatch(" ".join(argv[:length])):
+            return Command(environment, argv[length:], has_launcher=True)
+    return Command(environment, argv, has_launcher=False)
 
 
 def argv_of(pasted: Pasted) -> list[str]:
-    """A list's words were split by a shell already, unless one of them is a quoted command."""
+    """Split a pasted string, or a list of arguments, into argv.
+
+    A list was split by a shell already, unless one of its items is a quoted command.
+    """
     if isinstance(pasted, str):
-        words = _split(pasted)
+        argv = _split(pasted)
     else:
-        given = [os.fspath(word) if isinstance(word, os.PathLike) else str(word) for word in pasted]
-        words = [part for word in given for part in _parts(word, is_alone=len(given) == 1)]
+        items = [os.fspath(word) if isinstance(word, os.PathLike) else str(word) for word in pasted]
+        argv = [part for word in items for part in _parts(word, is_only_item=len(items) == 1)]
     # A backslash that has lost its line break leaves a space before the next flag.
-    words = [word.lstrip(" ") if word.lstrip(" ").startswith("-") else word for word in words]
-    for word in words:
+    argv = [word.lstrip(" ") if word.lstrip(" ").startswith("-") else word for word in argv]
+    for word in argv:
         _require_plain(word)
-    return [word for word in words if word not in (" ", "\\", "\r")]
+    return [word for word in argv if word not in (" ", "\\", "\r")]
 
 
-def _parts(word: str, *, is_alone: bool) -> list[str]:
+def _parts(word: str, *, is_only_item: bool) -> list[str]:
+    """One item of a pasted list: split if it is a quoted command, and otherwise kept whole."""
     if _is_verbatim(word):
         return [word]
-    is_line = _SEVERAL_WORDS.match(word) or (is_alone and re.search(r"\s", word))
+    is_line = _SEVERAL_WORDS.match(word) or (is_only_item and re.search(r"\s", word))
     return _split(word) if is_line else [word]
 
 
 def _is_verbatim(word: str) -> bool:
-    """Whether it is JSON or a Jinja template, alone or after `--flag=`. Those may hold anything."""
+    """Whether a word is JSON or a Jinja template, which may hold anything, even after `--flag=`."""
     value = re.sub(r"^-[\w.-]+=", "", word)
     is_template = re.search(r"\{[{%]", value) and not _SEVERAL_WORDS.match(value.partition("{")[0])
     return _is_json(value) or bool(is_template)
@@ -111,7 +117,7 @@ def _is_json(text: str) -> bool:
 
 
 def _require_plain(word: str) -> None:
-    """Web pages and word processors put in characters that look like a dash, quote or space."""
+    """Refuse the look-alike dashes, quotes and spaces that web pages and editors put in."""
     if "\0" in word:
         raise refusal("they hold a NUL character")
     if word.isascii() or _is_verbatim(word):
@@ -129,6 +135,7 @@ def _require_plain(word: str) -> None:
 
 
 def _split(line: str) -> list[str]:
+    """Split a line into words as a POSIX shell does, with its variables expanded."""
     words: list[str] = []
     # The word being read, which is None between words.
     word: str | None = None
@@ -139,7 +146,7 @@ def _split(line: str) -> list[str]:
             word = None
         if kind == "end":
             # `export NAME=value &&` may come before the command.
-            has_ended = not all(w in _WRAPPERS or _ASSIGNMENT.fullmatch(w) for w in words)
+            has_ended = not all(arg in _WRAPPERS or _ASSIGNMENT.fullmatch(arg) for arg in words)
         elif kind != "space" and has_ended:
             raise refusal("they hold more than one command. Paste only `vllm serve ...`")
         elif kind == "plain" and text == "~" and word is None:
@@ -158,7 +165,7 @@ def _split(line: str) -> list[str]:
 
 
 def _tokens(line: str) -> Iterator[tuple[str, str]]:
-    """Without comments, redirects and pipes, none of which reaches vLLM."""
+    """Each token's kind and text, less the comments, redirects and pipes that vLLM never sees."""
     position, is_between_words = 0, True
     while position < len(line):
         if is_between_words and line[position] == "#":
@@ -180,6 +187,8 @@ def _tokens(line: str) -> Iterator[tuple[str, str]]:
 
 
 def _unquoted(text: str, earlier: list[str]) -> str:
+    """The text between double quotes, with its escapes and variables replaced."""
+
     def replaced(special: re.Match[str]) -> str:
         if special[2] in ("`", "$("):
             raise _runs_a_command()

@@ -24,6 +24,7 @@ def unchecked(flags: EngineFlags) -> dict[str, str]:
 
 
 def unchecked_flags(flags: EngineFlags) -> list[str]:
+    """The flags behind the skipped checks of `unchecked`."""
     return [*_lora_flags(flags), *_other_formats(flags)]
 
 
@@ -50,6 +51,7 @@ def _lora_flags(flags: EngineFlags) -> list[str]:
 
 
 def _other_formats(flags: EngineFlags) -> list[str]:
+    """The flags, with their masked values, that make vLLM load other files than were checked."""
     same = {"--load-format": _SAME_FILES, "--config-format": ("auto", "hf")}
     return [
         " ".join(EngineFlags(extra=(name, value)).shown())

@@ -19,7 +19,7 @@ Kind = Literal[
 
 @cache
 def known(kind: Kind) -> dict[str, Scope]:
-    """Each name, with the releases that have it."""
+    """Each name of this kind, with the vLLM releases that have it."""
     return {
         name: Scope(release_of(span) or OLDEST, release_of(span.split()[1]) or NEWEST)
         for span, names in _tables()[kind].items()

@@ -1,1 +1,1 @@
-"""What goes into the models."""
+"""Prompts: reading them from files and data sets, rendering chats, and parsing answers."""

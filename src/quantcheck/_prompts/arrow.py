@@ -28,11 +28,12 @@ def parquet_rows(path: Path, column: str | None) -> Iterator[Row]:
 
 
 def folder_rows(folder: Path, subset: str | None, split: str | None) -> Iterator[Row]:
+    """The rows of a local data set: data files, or the output of `save_to_disk`."""
     import datasets
 
     with _explained(f"Can't read {folder} as a data set"):
         if not any((folder / name).exists() for name in _SAVED_TO_DISK):
-            yield from _streamed(str(folder.resolve()), str(folder), subset, None, split)
+            yield from _streamed_rows(str(folder.resolve()), str(folder), subset, None, split)
         elif subset is not None:
             raise QuantcheckError(f"{folder} has no subsets, so it has no {subset}.")
         else:
@@ -40,19 +41,20 @@ def folder_rows(folder: Path, subset: str | None, split: str | None) -> Iterator
 
 
 def hub_rows(named: re.Match[str], split: str | None) -> Iterator[Row]:
+    """The rows of a data set on the Hub. `named` is a match of `DATASET_ID`."""
     repo = named["repo"]
     failure = f"There is no file or folder {named[0]}, and the Hugging Face Hub gave no data set"
     with _explained(failure):
         if repo.lower() in (*_PLAIN_BUILDERS, "pandas"):
             # `datasets` takes these for its readers, and would read the working folder.
             raise QuantcheckError(f"There is no file or folder {repo}.")
-        yield from _streamed(repo, named[0], named["subset"], named["revision"], split)
+        yield from _streamed_rows(repo, named[0], named["subset"], named["revision"], split)
 
 
 def dataset_rows(dataset: Any, name: str, split: str | None) -> Iterator[Row]:
-    """From a Dataset or an IterableDataset, or a dictionary of them by split."""
+    """The rows of a Dataset or an IterableDataset, or of a dictionary of them by split."""
     if isinstance(dataset, Mapping):
-        split = _chosen(list(map(str, dataset)), name, split)
+        split = _chosen_split(list(map(str, dataset)), name, split)
         dataset, name = dataset[split], f"{name}, split {split}"
     elif split is not None and split != str(dataset.split):
         raise QuantcheckError(f"{name} is a single split, so --prompts-split {split} can't apply.")
@@ -60,7 +62,7 @@ def dataset_rows(dataset: Any, name: str, split: str | None) -> Iterator[Row]:
         yield from _numbered(name, _without_media(dataset.with_format(None)))
 
 
-def _streamed(
+def _streamed_rows(
     path: str, name: str, subset: str | None, revision: str | None, split: str | None
 ) -> Iterator[Row]:
     import datasets
@@ -80,7 +82,7 @@ def _streamed(
         yield from dataset_rows(builder.as_streaming_dataset(), name, split)
 
 
-def _chosen(splits: list[str], name: str, split: str | None) -> str:
+def _chosen_split(splits: list[str], name: str, split: str | None) -> str:
     if split in splits or (split is None and len(splits) == 1):
         return split or splits[0]
     lacking = f"no split {split}" if split else "several splits"
@@ -90,7 +92,7 @@ def _chosen(splits: list[str], name: str, split: str | None) -> str:
 
 
 def _without_media(dataset: Any) -> Any:
-    """With pictures as they are stored, and without sound and film, which would need a codec."""
+    """The data set with images left undecoded, and without audio and video, which need a codec."""
     for name, feature in (dataset.features or {}).items():
         inner = feature[0] if isinstance(feature, list) else getattr(feature, "feature", feature)
         if type(inner).__name__ == "Image":
@@ -102,13 +104,19 @@ def _without_media(dataset: Any) -> Any:
 
 
 def _numbered(name: str, rows: Iterable[dict[str, Any]]) -> Iterator[Row]:
+    """Each row that holds anything, with its origin."""
     for number, row in enumerate(rows, start=1):
-        if any(it.strip() if isinstance(it, str) else it is not None for it in row.values()):
-            yield f"{name}, row {number}", {key: _without_nulls(it) for key, it in row.items()}
+        if any(
+            value.strip() if isinstance(value, str) else value is not None for value in row.values()
+        ):
+            yield (
+                f"{name}, row {number}",
+                {key: _without_nulls(value) for key, value in row.items()},
+            )
 
 
 def _without_nulls(value: Any) -> Any:
-    """Arrow gives each object every key that any object in its column has."""
+    """Drop null keys: Arrow gives each object every key that any object in its column has."""
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     return [_without_nulls(item) for item in value] if isinstance(value, list) else value
@@ -121,7 +129,7 @@ def _explained(failure: str) -> Iterator[None]:
     except QuantcheckError:
         raise
     except Exception as error:  # Their own errors, Arrow's, the Hub client's and OSError.
-        said = textwrap.shorten(describe(error), 400)
-        if "Config name is missing" in said:
-            said += " Name a subset as SOURCE:SUBSET."
-        raise QuantcheckError(f"{failure} ({said}).") from None
+        reason = textwrap.shorten(describe(error), 400)
+        if "Config name is missing" in reason:
+            reason += " Name a subset as SOURCE:SUBSET."
+        raise QuantcheckError(f"{failure} ({reason}).") from None

@@ -1,4 +1,4 @@
-"""The built-in prompts that have pictures. The pictures are drawn here."""
+"""The built-in image prompts. Their images are drawn here."""
 
 from collections.abc import Callable
 
@@ -9,7 +9,7 @@ from quantcheck._prompts.images import encoded
 from quantcheck._prompts.messages import image_part
 from quantcheck._prompts.rows import IMAGE, Prompt
 
-_Drawing = Callable[[], Image.Image]
+_Painter = Callable[[], Image.Image]
 
 
 def shapes() -> Image.Image:
@@ -48,34 +48,35 @@ def chart() -> Image.Image:
     return image
 
 
-# The first is small, since a recording keeps a tower's activations for it.
-_QUICK: dict[str, tuple[_Drawing, ...]] = {
+# The first image is small, since a recording keeps the vision tower's activations for it.
+# The questions are part of the prompts' digests, so their wording is fixed.
+_QUICK: dict[str, tuple[_Painter, ...]] = {
     "Describe the shapes in this picture, and their colours.": (shapes,),
     "Describe this sign, and say what is written on it.": (sign,),
     "Describe each of these two pictures.": (shapes, sign),
 }
-_LONGER: dict[str, tuple[_Drawing, ...]] = {
+_LONGER: dict[str, tuple[_Painter, ...]] = {
     "Describe the stripes, from the top to the bottom.": (stripes,),
     "What does this chart show, and which bar is the tallest?": (chart,),
 }
 
 
 def image_prompts(preset: Preset) -> list[Prompt]:
-    asked = _QUICK if preset.name == "quick" else _QUICK | _LONGER
+    questions = _QUICK if preset.name == "quick" else _QUICK | _LONGER
     return [
         Prompt(
-            origin=f"built-in picture prompt {number}",
+            origin=f"built-in image prompt {number}",
             kind=IMAGE,
             messages=[
                 {
                     "role": "user",
                     "content": [
-                        *(image_part(encoded(draw())) for draw in builtin_images),
+                        *(image_part(encoded(draw())) for draw in painters),
                         {"type": "text", "text": question},
                     ],
                 }
             ],
             cut_to=preset.longest_prompt,
         )
-        for number, (question, builtin_images) in enumerate(asked.items(), start=1)
+        for number, (question, painters) in enumerate(questions.items(), start=1)
     ]

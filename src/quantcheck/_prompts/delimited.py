@@ -15,16 +15,17 @@ from quantcheck._prompts.text_files import read_lines
 _SEPARATORS = (",", ";", "\t", "|")
 # A file with one column has no separator, and commas in its rows need no quotes.
 _NO_SEPARATOR = "\x1f"
-_MOST_TITLE_ROWS = 20
-_MOST_HEAD_LINES = 100
+_MAX_TITLE_ROWS = 20
+_MAX_HEAD_LINES = 100
 
-# The line that it starts on, and its cells up to the last that holds anything.
+# A record's first line, and its cells up to the last that holds anything.
 _Record = tuple[int, list[str]]
 
 
 def delimited_rows(path: Path, column: str | None) -> Iterator[Row]:
+    """The rows of a CSV or TSV file, each a dictionary by column name."""
     lines = read_lines(path)
-    head = list(itertools.islice(lines, _MOST_HEAD_LINES))
+    head = list(itertools.islice(lines, _MAX_HEAD_LINES))
     if not any(line.strip() for _, line in head):
         return
     csv.field_size_limit(LARGEST_ROW)
@@ -58,8 +59,10 @@ def _find_header(path: Path, lines: list[str], column: str | None) -> tuple[str,
     """
     likeliest: list[str] = []
     above = dict.fromkeys(_SEPARATORS, 0)
-    filled = (it for it in enumerate(lines, start=1) if not _is_blank(it[1]) and it[1][:2] != "# ")
-    for titles, (number, line) in enumerate(itertools.islice(filled, _MOST_TITLE_ROWS)):
+    filled = (
+        pair for pair in enumerate(lines, start=1) if not _is_blank(pair[1]) and pair[1][:2] != "# "
+    )
+    for titles, (number, line) in enumerate(itertools.islice(filled, _MAX_TITLE_ROWS)):
         starts_a_block = titles == 0 or _is_blank(lines[number - 2])
         for separator in _SEPARATORS:
             with suppress(csv.Error):

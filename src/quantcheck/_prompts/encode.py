@@ -16,6 +16,7 @@ def load_tokenizer(source: str, *, trust_remote_code: bool) -> Any:
 
 
 def require_room(prompt: Prompt, length: int, new_tokens: int, context: int | None) -> None:
+    """Refuse a prompt of `length` tokens that does not fit the context with its answer."""
     # Scoring a sequence makes the engine write one more token.
     if context is not None and length + new_tokens + 1 > context:
         answer = f" and {new_tokens:,} for its answer" if new_tokens else ""

@@ -1,4 +1,4 @@
-"""Prompts into token ids, as a server would encode them."""
+"""Encoding prompts into token ids, as a server would."""
 
 import re
 from abc import ABC, abstractmethod
@@ -29,7 +29,7 @@ class Encoder(ABC):
     @property
     @abstractmethod
     def is_base_model(self) -> bool:
-        """Whether it has no chat template, and none that vLLM would supply."""
+        """Whether the model has no chat template, and none that vLLM would supply."""
 
     @abstractmethod
     def template(self, prompt: Prompt) -> str | None:
@@ -40,7 +40,7 @@ class Encoder(ABC):
         """The token ids of a chat, for a model that is no base model."""
 
     def encode(self, prompt: Prompt, date: datetime = TEMPLATE_DATE) -> list[int]:
-        """Raises ChatRefusedError."""
+        """A prompt's token ids. Raises ChatRefusedError."""
         if prompt.token_ids is not None:
             return prompt.token_ids
         if prompt.messages is not None and not self.is_base_model:
@@ -51,7 +51,7 @@ class Encoder(ABC):
         return list(self.tokenizer(text, verbose=False)["input_ids"])
 
     def encode_if_taken(self, prompt: Prompt, date: datetime = TEMPLATE_DATE) -> list[int] | None:
-        """None for a chat that is refused."""
+        """A prompt's token ids, or None for a chat that the template refuses."""
         try:
             return self.encode(prompt, date)
         except ChatRefusedError:
@@ -80,7 +80,10 @@ class Encoder(ABC):
         return ids
 
     def _require_read(self, prompt: Prompt, ids: list[int]) -> None:
-        """A template drops what it doesn't know, and the run would pass without testing it."""
+        """Refuse template arguments and tools that the chat template ignores.
+
+        A template drops what it doesn't know, and the run would pass without testing it.
+        """
         for name in prompt.chat_template_kwargs or ():
             if not self._reads(name, prompt, ids):
                 raise ChatRefusedError(
@@ -91,6 +94,7 @@ class Encoder(ABC):
             raise ChatRefusedError("it has tools, and the model's chat template ignores them.")
 
     def _reads(self, name: str, prompt: Prompt, ids: list[int]) -> bool:
+        """Whether the chat template or renderer reads the argument `name`."""
         if template := self.template(prompt):
             return bool(re.search(rf"\b{re.escape(name)}\b", template))
         # With no template to search, some other value must change the prompt.

@@ -1,4 +1,4 @@
-"""The prompts for a model, once it is known how many pictures it takes."""
+"""The prompts for a model, once it is known how many images it takes."""
 
 import copy
 from typing import Any
@@ -8,64 +8,74 @@ from quantcheck._options.presets import Preset
 from quantcheck._prompts.images import carried
 from quantcheck._prompts.messages import IMAGE_MARK, image_part, unpacked
 from quantcheck._prompts.rows import IMAGE, Prompt
-from quantcheck._prompts.sources import grown, with_prose
+from quantcheck._prompts.sources import add_size, with_prose
 
-# Where LLaVA's data sets say that a picture goes.
+# Where LLaVA's data sets say that an image goes.
 _TAG = "<image>"
 
 
 def with_image_prompts(
-    prompts: list[Prompt], preset: Preset, most: float, why: str
+    prompts: list[Prompt], preset: Preset, max_images: float, why: str
 ) -> list[Prompt]:
-    """With the built-in pictures too. `most` is for one prompt, and `why` says what limits it."""
-    own, size = [], 0
+    """The prompts with their image columns read, followed by the built-in image prompts.
+
+    `max_images` is the limit for one prompt, and `why` says what sets it.
+    """
+    prepared, size = [], 0
     for prompt in prompts:
-        own.append(with_its_column(prompt, reads_it=most > 0))
-        size = grown(size, own[-1], prompt.origin)
-        if (count := len(own[-1].images)) > most:
-            has = "a picture" if count == 1 else f"{count} pictures"
+        prepared.append(with_its_column(prompt, reads_it=max_images > 0))
+        size = add_size(size, prepared[-1], prompt.origin)
+        if (count := len(prepared[-1].images)) > max_images:
+            has = "an image" if count == 1 else f"{count} images"
             raise QuantcheckError(f"{prompt.origin} has {has}, and {why}.")
-    if most < 1:
-        return own
+    if max_images < 1:
+        return prepared
     from quantcheck._prompts.builtin_images import image_prompts
 
-    drawn = [it for it in image_prompts(preset) if len(it.images) <= most]
-    # A tower is replayed on the first built-in picture, and the layers on text.
-    drawn = drawn[:1] if any(it.images for it in own) else drawn
-    return [*(with_prose(own, preset) if all(it.images for it in own) else own), *drawn]
+    builtin = [prompt for prompt in image_prompts(preset) if len(prompt.images) <= max_images]
+    # The vision tower is replayed on the first built-in image, and the layers on text.
+    builtin = builtin[:1] if any(prompt.images for prompt in prepared) else builtin
+    return [
+        *(with_prose(prepared, preset) if all(prompt.images for prompt in prepared) else prepared),
+        *builtin,
+    ]
 
 
 def with_its_column(prompt: Prompt, *, reads_it: bool) -> Prompt:
-    """The pictures of the row's `image` column go to their marks, or before the question."""
+    """Move the images of a row's `image` column to their placeholders, or before the question."""
     messages, urls = copy.deepcopy(prompt.messages or []), []
-    if prompt.beside and reads_it:
-        cell, folders = prompt.beside
+    if prompt.image_column and reads_it:
+        cell, folders = prompt.image_column
         if isinstance(cell, str) and cell.lstrip().startswith("["):
             cell = unpacked(cell, "image", prompt.origin)
         listed = cell if isinstance(cell, list | tuple) else [cell]
-        urls = [carried(it, prompt.origin, folders) for it in listed]
+        urls = [carried(source, prompt.origin, folders) for source in listed]
     for message in messages if urls else ():
         if isinstance(message["content"], str) and _TAG in message["content"]:
             message["content"] = _parts(message["content"])
-    lists = (it["content"] for it in messages if isinstance(it["content"], list))
-    marks = [part for parts in lists for part in parts if part == IMAGE_MARK]
-    if marks and len(marks) != len(urls):
-        has = f"its image column has {len(urls)}" if reads_it else "pictures can't be run here"
+    lists = (message["content"] for message in messages if isinstance(message["content"], list))
+    placeholders = [part for parts in lists for part in parts if part == IMAGE_MARK]
+    if placeholders and len(placeholders) != len(urls):
+        has = f"its image column has {len(urls)}" if reads_it else "images can't be run here"
         raise QuantcheckError(
-            f"{prompt.origin}: it has places for {len(marks)} pictures, and {has}."
+            f"{prompt.origin}: it has placeholders for {len(placeholders)} images, and {has}."
         )
     if not urls:
-        return prompt.model_copy(update={"beside": None})
-    if not marks:
-        asking = next((it for it in messages if it["role"] == "user"), messages[0])
-        marks, said = [dict(IMAGE_MARK) for _ in urls], asking["content"]
-        asking["content"] = [*marks, *(_parts(said) if isinstance(said, str) else said)]
-    for mark, url in zip(marks, urls, strict=True):
-        mark |= image_part(url)
-    return prompt.model_copy(update={"messages": messages, "kind": IMAGE, "beside": None})
+        return prompt.model_copy(update={"image_column": None})
+    if not placeholders:
+        question = next((message for message in messages if message["role"] == "user"), messages[0])
+        placeholders, content = [dict(IMAGE_MARK) for _ in urls], question["content"]
+        question["content"] = [
+            *placeholders,
+            *(_parts(content) if isinstance(content, str) else content),
+        ]
+    for placeholder, url in zip(placeholders, urls, strict=True):
+        placeholder |= image_part(url)
+    return prompt.model_copy(update={"messages": messages, "kind": IMAGE, "image_column": None})
 
 
 def _parts(text: str) -> list[dict[str, Any]]:
+    """Split a text at its <image> tags into content parts."""
     parts: list[dict[str, Any]] = []
     for piece in map(str.strip, text.split(_TAG)):
         parts += [dict(IMAGE_MARK), *([{"type": "text", "text": piece}] if piece else [])]

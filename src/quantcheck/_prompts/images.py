@@ -1,4 +1,4 @@
-"""A picture, from a path, a data set's cell or Python, as a `data:` URL that a prompt can carry."""
+"""An image, from a path, a data set's cell or Python, as a `data:` URL for a prompt to hold."""
 
 import base64
 import io
@@ -22,16 +22,19 @@ _THUMBNAIL = (320, 320)
 Folders = tuple[Path, ...]
 
 
-def carried(given: Any, origin: str, folders: Folders) -> str:
-    """It is read whole, so that one that is missing, damaged or too large is refused here."""
-    if isinstance(given, dict):
-        given = next(filter(None, map(given.get, ("bytes", "url", "path"))), None)
-    is_path = isinstance(given, os.PathLike) or (isinstance(given, str) and not _is_data(given))
-    name = f"{origin}: the picture" + (f" {os.fspath(given):.200}" if is_path else "")
+def carried(source: Any, origin: str, folders: Folders) -> str:
+    """An image in any form that a row may hold, as a `data:` URL.
+
+    The image is read whole, so that one that is missing, damaged or too large is refused here.
+    """
+    if isinstance(source, dict):
+        source = next(filter(None, map(source.get, ("bytes", "url", "path"))), None)
+    is_path = isinstance(source, os.PathLike) or (isinstance(source, str) and not _is_data(source))
+    name = f"{origin}: the image" + (f" {os.fspath(source):.200}" if is_path else "")
     try:
-        if hasattr(given, "getbands"):
-            return encoded(_bounded(given))
-        data = _read(os.fspath(given).strip(), folders) if is_path else _bytes(given)
+        if hasattr(source, "getbands"):
+            return encoded(_within_pixel_limit(source))
+        data = _read(os.fspath(source).strip(), folders) if is_path else _bytes(source)
         image = _opened(data)
         return _url(data, image.format) if image.format in _FORMATS[:3] else encoded(image)
     except QuantcheckError as error:
@@ -41,17 +44,19 @@ def carried(given: Any, origin: str, folders: Folders) -> str:
 
 
 def decoded(url: str) -> "Image":
-    """Upright and in RGB, on white, as vLLM's server reads it."""
-    return _plain(_opened(_bytes(url)))
+    """The image in a `data:` URL: upright and in RGB, on white, as vLLM's server reads it."""
+    return _upright_rgb(_opened(_bytes(url)))
 
 
 def encoded(image: "Image", format: str = "PNG") -> str:
+    """A Pillow image as a `data:` URL."""
     stream = io.BytesIO()
-    _plain(image).save(stream, format)
+    _upright_rgb(image).save(stream, format)
     return _url(stream.getvalue(), format)
 
 
 def thumbnail(url: str) -> str:
+    """A small JPEG of the image in a `data:` URL, as another such URL."""
     image = decoded(url)
     image.thumbnail(_THUMBNAIL)
     return encoded(image, "JPEG")
@@ -65,12 +70,12 @@ def _url(data: bytes, format: str | None) -> str:
     return f"data:image/{str(format).lower()};base64,{base64.b64encode(data).decode()}"
 
 
-def _bytes(given: Any) -> bytes:
-    if isinstance(given, str) and _is_data(given):
-        return base64.b64decode(given.partition(",")[2])
-    if not isinstance(given, bytes):
+def _bytes(source: Any) -> bytes:
+    if isinstance(source, str) and _is_data(source):
+        return base64.b64decode(source.partition(",")[2])
+    if not isinstance(source, bytes):
         raise QuantcheckError("must be a path, a data: URL, bytes or a Pillow image.")
-    return given
+    return source
 
 
 def _read(text: str, folders: Folders) -> bytes:
@@ -81,8 +86,8 @@ def _read(text: str, folders: Folders) -> bytes:
     if not folders:
         raise QuantcheckError("is a path, and rows from the Hub may name no file here.")
     # A file that was written on Windows has its paths with backslashes.
-    spellings = [Path(it).expanduser() for it in (text, text.replace("\\", "/"))]
-    for path in (folder / it for folder in folders for it in spellings):
+    spellings = [Path(spelling).expanduser() for spelling in (text, text.replace("\\", "/"))]
+    for path in (folder / spelling for folder in folders for spelling in spellings):
         if path.is_file():
             with path.open("rb") as file:
                 return file.read(MOST_BYTES + 1)
@@ -97,22 +102,22 @@ def _opened(data: bytes) -> "Image":
         raise QuantcheckError(f"is over {MOST_BYTES // MB} MB, which is the limit. Shrink it.")
     try:
         with warnings.catch_warnings(action="ignore"):
-            image = _bounded(Image.open(io.BytesIO(data), formats=_FORMATS))
+            image = _within_pixel_limit(Image.open(io.BytesIO(data), formats=_FORMATS))
             image.load()
     except UnidentifiedImageError:
         raise QuantcheckError(f"is damaged, or not one of {', '.join(_FORMATS)}.") from None
     return image
 
 
-def _bounded(image: "Image") -> "Image":
+def _within_pixel_limit(image: "Image") -> "Image":
     if image.width * image.height > MOST_PIXELS:
         size = f"{image.width:,} by {image.height:,} pixels"
         raise QuantcheckError(f"is {size}, and the limit is {MOST_PIXELS:,} in all. Shrink it.")
     return image
 
 
-def _plain(image: "Image") -> "Image":
-    """Upright, in RGB and with no metadata, so that nothing turns it a second time."""
+def _upright_rgb(image: "Image") -> "Image":
+    """The image upright, in RGB and with no metadata, so that nothing rotates it a second time."""
     from PIL import Image, ImageOps
 
     image = ImageOps.exif_transpose(image)

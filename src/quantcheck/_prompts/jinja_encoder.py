@@ -27,10 +27,12 @@ _PROBE = "What is a quokka?"
 
 
 class JinjaEncoder(Encoder):
+    """An Encoder that needs only transformers."""
+
     def __init__(self, tokenizer: Any, folder: Path, flags: EngineFlags) -> None:
         super().__init__(tokenizer)
-        self._flags, self._given = flags, given_template(flags)
-        self._processors = processor_template(tokenizer_folder(folder, flags))
+        self._flags, self._flag_template = flags, given_template(flags)
+        self._processor_template = processor_template(tokenizer_folder(folder, flags))
         # What vLLM uses in place of a template of the model's, if anything.
         self.vllm_renderer = vllm_renderer(folder, flags, tokenizer)
         # Why vLLM's own renderer could not be used, if it was tried.
@@ -38,7 +40,7 @@ class JinjaEncoder(Encoder):
 
     @property
     def has_template(self) -> bool:
-        return bool(self._given or self._processors or self.tokenizer.chat_template)
+        return bool(self._flag_template or self._processor_template or self.tokenizer.chat_template)
 
     @property
     def is_base_model(self) -> bool:
@@ -57,8 +59,8 @@ class JinjaEncoder(Encoder):
         return other
 
     def template(self, prompt: Prompt) -> str | None:
-        if self._given or (self._processors and not prompt.tools):
-            return self._given or self._processors
+        if self._flag_template or (self._processor_template and not prompt.tools):
+            return self._flag_template or self._processor_template
         named = self.tokenizer.chat_template
         if isinstance(named, dict):
             named = (prompt.tools and named.get("tool_use")) or named.get("default")
@@ -78,7 +80,7 @@ def rendered(
     flags: EngineFlags,
     date: datetime = TEMPLATE_DATE,
 ) -> str:
-    """The text of a chat. Raises ChatRefusedError."""
+    """Render a chat to text through `template`. Raises ChatRefusedError."""
     format = flags.extra_value("--chat-template-content-format") or "auto"
     as_parts = bool(prompt.images) or format == "openai"
     as_parts = as_parts or (format == "auto" and _takes_parts(template))
@@ -136,7 +138,7 @@ def _prepared(message: _Message, as_parts: bool) -> _Message:
 
 
 def _call(call: dict[str, Any]) -> dict[str, Any]:
-    """Templates take a call's arguments as an object, where a server takes JSON text."""
+    """A tool call for a template, which takes arguments as an object and not as JSON text."""
     arguments = json.loads(call["function"]["arguments"])
     function = {
         "arguments": arguments if isinstance(arguments, dict) else {},
@@ -146,15 +148,16 @@ def _call(call: dict[str, Any]) -> dict[str, Any]:
 
 
 def _tool(function: dict[str, Any]) -> dict[str, Any]:
-    always = {key: function.get(key) for key in ("name", "description", "parameters")}
-    stated = {
+    """A tool's definition with the keys that vLLM hands a template."""
+    required = {key: function.get(key) for key in ("name", "description", "parameters")}
+    optional = {
         key: function[key] for key in ("strict", "defer_loading") if function.get(key) is not None
     }
-    return {"type": "function", "function": always | stated}
+    return {"type": "function", "function": required | optional}
 
 
 def _without_developer(messages: list[_Message]) -> list[_Message]:
-    """For a template with no developer role, such messages join the system's, at the start."""
+    """Merge developer messages into a first system message, for a template with no such role."""
     if all(message["role"] != "developer" for message in messages):
         return messages
     rest = [message for message in messages if message["role"] not in ("system", "developer")]

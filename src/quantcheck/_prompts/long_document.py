@@ -37,7 +37,7 @@ _WEATHER = (
 
 
 def long_document(tokens: int) -> str:
-    """At least this many tokens in any usual tokenizer, and the same text every time."""
+    """A text of at least this many tokens in any usual tokenizer, the same every time."""
     source = random.Random(0)
 
     # random() is the one method whose sequence Python promises to keep.

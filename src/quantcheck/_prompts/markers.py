@@ -5,7 +5,7 @@ from typing import Any
 
 THINK, END_THINK = "<think>", "</think>"
 CALL, END_CALL = "<tool_call>", "</tool_call>"
-# opener: closer
+# Each opening marker with its closing one.
 THINKING = {
     THINK: END_THINK,
     "[THINK]": "[/THINK]",
@@ -29,6 +29,7 @@ _PROMPT_END_TOKENS = 16
 
 
 def unmarked(text: str) -> str:
+    """A text without its thinking and tool-call markers."""
     return _ANY.sub("", text)
 
 
@@ -42,12 +43,15 @@ def answer_text(tokenizer: Any, prompt_ids: list[int], answer_ids: list[int]) ->
     special = _special_tokens(tokenizer, answer_ids)
     if not set(special.values()) & set(_ALL):
         return opened + tokenizer.decode(answer_ids, skip_special_tokens=True)
-    kept = [it for it in answer_ids if it not in special or special[it] in _ALL]
+    kept = [token for token in answer_ids if token not in special or special[token] in _ALL]
     return opened + tokenizer.decode(kept)
 
 
 def _special_tokens(tokenizer: Any, token_ids: list[int]) -> dict[int, str]:
-    """Found by decoding, since Mistral's tokenizers have no list of their added tokens."""
+    """The special tokens among these ids, with their text.
+
+    They are found by decoding, since Mistral's tokenizers have no list of their added tokens.
+    """
     return {
         token_id: tokenizer.decode([token_id])
         for token_id in set(token_ids)

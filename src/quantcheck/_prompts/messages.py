@@ -24,13 +24,18 @@ IMAGE_MARK = {"type": "image"}
 
 
 def plain_key(key: Any) -> str:
-    """`Token IDs ` is `token_ids`."""
+    """Normalize a column's name: `Token IDs ` becomes `token_ids`."""
     return "_".join(str(key).lower().replace("-", " ").split())
 
 
 def plain_keys(row: dict[Any, Any]) -> dict[str, Any]:
-    """Without missing values. A data frame's rows have NaN for those, and arrays for lists."""
-    values = {key: it.tolist() if hasattr(it, "tolist") else it for key, it in row.items()}
+    """A row with normalized keys and no missing values.
+
+    A data frame's rows have NaN for missing values, and arrays for lists.
+    """
+    values = {
+        key: value.tolist() if hasattr(value, "tolist") else value for key, value in row.items()
+    }
     return {
         plain_key(key): value
         for key, value in values.items()
@@ -39,7 +44,7 @@ def plain_keys(row: dict[Any, Any]) -> dict[str, Any]:
 
 
 def unpacked(value: Any, name: str, origin: str) -> Any:
-    """Tables keep lists and objects as JSON text."""
+    """Parse a cell that is JSON text, as tables keep lists and objects. Others pass through."""
     if not isinstance(value, str):
         return value
     try:
@@ -56,7 +61,7 @@ def message_text(message: dict[str, Any]) -> str:
 
 
 def message_images(message: dict[str, Any]) -> list[str]:
-    """Content is a list of parts only where it has a picture."""
+    """The URLs of a message's images. Content is a list of parts only where it has an image."""
     parts = message["content"] if isinstance(message.get("content"), list) else []
     return [part["image_url"]["url"] for part in parts if "image_url" in part]
 
@@ -66,6 +71,7 @@ def image_part(url: str) -> dict[str, Any]:
 
 
 def parse_messages(value: Any, origin: str, folders: Folders = ()) -> list[dict[str, Any]]:
+    """A conversation as OpenAI messages, without any final assistant turns."""
     if not isinstance(value, list) or not all(isinstance(message, dict) for message in value):
         raise QuantcheckError(f"{origin}: messages must be a list of objects.")
     messages = [_message(message, origin, folders) for message in value]
@@ -81,11 +87,11 @@ def parse_messages(value: Any, origin: str, folders: Folders = ()) -> list[dict[
 def parse_tools(value: Any, origin: str) -> list[dict[str, Any]]:
     if not isinstance(value, list):
         raise QuantcheckError(f"{origin}: tools must be a list of function definitions.")
-    return [{"type": "function", "function": _function(it, "tool", origin)} for it in value]
+    return [{"type": "function", "function": _function(tool, "tool", origin)} for tool in value]
 
 
-def _message(given: dict[Any, Any], origin: str, folders: Folders) -> dict[str, Any]:
-    message = plain_keys(given)
+def _message(raw: dict[Any, Any], origin: str, folders: Folders) -> dict[str, Any]:
+    message = plain_keys(raw)
     role = message.get("role", message.get("from"))
     content = message.get("content", message.get("value"))
     calls = message.get("tool_calls") or message.get("function_call")
@@ -106,7 +112,10 @@ def _message(given: dict[Any, Any], origin: str, folders: Folders) -> dict[str, 
 
 
 def _role(role: str, origin: str, *, may_be_custom: bool) -> str:
-    """Many templates drop a turn whose role they don't know. A few have roles of their own."""
+    """OpenAI's name for a role, or an error for one that is likely a mistake.
+
+    Many templates drop a turn whose role they don't know. A few have roles of their own.
+    """
     if role in _ROLES:
         return _ROLES[role]
     hint = did_you_mean(role, _ROLES, cutoff=0.75)
@@ -120,22 +129,25 @@ def _content(content: Any, origin: str, folders: Folders) -> str | list[dict[str
     if content is None or isinstance(content, str):
         return content or ""
     listed = content if isinstance(content, list) else [None]
-    parts = [_part(it if isinstance(it, dict) else {}, origin, folders) for it in listed]
-    return parts if any("text" not in it for it in parts) else message_text({"content": parts})
+    parts = [_part(part if isinstance(part, dict) else {}, origin, folders) for part in listed]
+    return parts if any("text" not in part for part in parts) else message_text({"content": parts})
 
 
 def _part(part: dict[str, Any], origin: str, folders: Folders) -> dict[str, Any]:
-    """OpenAI's, or as transformers' chats have it. A bare mark is for the row's `image` column."""
+    """One content part in OpenAI's layout, from that layout or from transformers'.
+
+    An image part with no source is a placeholder for the row's `image` column.
+    """
     if isinstance(part.get("text"), str) and part.get("type") != "image":
         return {"type": "text", "text": part["text"]}
     if part.get("type", "image_url" if "image_url" in part else None) not in _IMAGE_TYPES:
-        raise QuantcheckError(f"{origin}: a message's content must be text or pictures.")
+        raise QuantcheckError(f"{origin}: a message's content must be text or images.")
     sources = [part[key] for key in _IMAGE_KEYS if part.get(key) is not None]
     return image_part(carried(sources[0], origin, folders)) if sources else dict(IMAGE_MARK)
 
 
 def _function(item: Any, name: str, origin: str) -> dict[str, Any]:
-    """Out of OpenAI's wrapper, if it is in one."""
+    """The function of a tool or a tool call, out of OpenAI's wrapper if it is in one."""
     item = unpacked(item, f"a {name}", origin)
     function = item.get("function", item) if isinstance(item, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
@@ -152,7 +164,7 @@ def _call(call: Any, origin: str) -> dict[str, Any]:
 
 
 def _number_calls(messages: list[dict[str, Any]]) -> None:
-    """Servers need each call to have an id, and each result to name its call."""
+    """Give each tool call an id, and each result its call's id, as servers require."""
     # Mistral's template takes exactly nine letters and digits.
     fresh = (f"call{number:05}" for number in itertools.count())
     waiting: list[Any] = []

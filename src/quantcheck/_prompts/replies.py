@@ -40,6 +40,7 @@ class Call(NamedTuple):
 
 
 def thinking_state(text: str, stopped: bool) -> State:
+    """Whether an answer's thinking block closes. `stopped` is False at the token limit."""
     if any(closer in text for closer in markers.THINKING.values()):
         return "sound"
     if not text.lstrip().startswith(tuple(markers.THINKING)):
@@ -48,11 +49,12 @@ def thinking_state(text: str, stopped: bool) -> State:
 
 
 def tool_call_state(text: str, stopped: bool, tools: list[dict[str, Any]]) -> State:
-    """Of the answer as a whole: one broken call breaks it."""
+    """The state of an answer's tool calls as a whole: one broken call breaks it."""
     return read_calls(text, stopped, tools)[0]
 
 
 def read_calls(text: str, stopped: bool, tools: list[dict[str, Any]]) -> tuple[State, list[Call]]:
+    """The state of an answer's tool calls, and the calls that parsed before any broken one."""
     if thinking_state(text, stopped) in ("broken", "cut"):
         return "absent", []
     for end_of_thinking in markers.THINKING.values():
@@ -75,23 +77,25 @@ def read_calls(text: str, stopped: bool, tools: list[dict[str, Any]]) -> tuple[S
 
 
 def _is_bare_call(text: str, tools: list[dict[str, Any]]) -> bool:
-    """Llama marks no call, so JSON is taken for one only where tools were offered."""
+    """Whether a text is a tool call with no marker, as Llama writes. Tools must be on offer."""
     pythonic = tuple(f"[{tool['function']['name']}(" for tool in tools)
     return bool(tools) and (bool(_BARE_JSON.match(text)) or text.startswith(pythonic))
 
 
 def _parsed(body: str, *, is_delimited: bool) -> list[Call]:
-    """Empty if it does not parse."""
+    """The calls in the text after one marker. Empty if it does not parse."""
     if named := _NAME_THEN_JSON.match(body):
         value, rest = _leading_json(body[named.end() :])
         is_whole = value is not None and not (is_delimited and rest.strip("` \n"))
         # Kimi's id for a call is `functions.NAME:NUMBER`.
         name = re.sub(r"^functions\.|:\d+$", "", named["second"] or named["first"])
-        return [Call(name, value)] * is_whole
+        return [Call(name, value)] if is_whole else []
     value, rest = _leading_json(body)
     if value is None and is_delimited and (marked := _XML.fullmatch(body)):
-        pairs = (("".join(it[::2]), "".join(it[1::2])) for it in _XML_PAIR.findall(body))
-        arguments = {key.strip(): it.strip() for key, it in pairs}
+        pairs = (
+            ("".join(groups[::2]), "".join(groups[1::2])) for groups in _XML_PAIR.findall(body)
+        )
+        arguments = {key.strip(): text.strip() for key, text in pairs}
         return [Call(marked[1] or marked[2], arguments, is_text=True)]
     if value is None:
         return _pythonic(body)
@@ -100,6 +104,7 @@ def _parsed(body: str, *, is_delimited: bool) -> list[Call]:
 
 
 def _leading_json(text: str) -> tuple[Any, str]:
+    """The JSON value that a text starts with, or None, and the rest of the text."""
     try:
         value, end = json.JSONDecoder().raw_decode(text)
     except (ValueError, RecursionError):
@@ -117,15 +122,18 @@ def _json_call(call: Any) -> Call | None:
 
 
 def _pythonic(body: str) -> list[Call]:
-    """`[weather(city="Oslo")]`. It is parsed, and never run."""
+    """The calls in `[weather(city="Oslo")]`, which is parsed and never run."""
     try:
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse(body, mode="eval").body
         nodes = tree.elts if isinstance(tree, ast.List) else [tree]
         calls = [
-            Call(ast.unparse(it.func), {str(one.arg): _literal(one.value) for one in it.keywords})
-            for it in nodes
-            if isinstance(it, ast.Call)
+            Call(
+                ast.unparse(node.func),
+                {str(keyword.arg): _literal(keyword.value) for keyword in node.keywords},
+            )
+            for node in nodes
+            if isinstance(node, ast.Call)
         ]
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return []
@@ -133,7 +141,7 @@ def _pythonic(body: str) -> list[Call]:
 
 
 def _literal(node: ast.expr) -> Any:
-    """Models write JSON's `true` in these too. What is neither stays text."""
+    """An argument's value: a Python literal, JSON such as `true`, or else its text."""
     try:
         return ast.literal_eval(node)
     except (ValueError, TypeError):

@@ -27,20 +27,20 @@ FORMS = ("text", "token_ids", "prompt", "messages")
 COLUMNS = {form: form for form in FORMS} | {"conversations": "messages", "conversation": "messages"}
 # A conversation in a table's cell. pandas writes one in Python's quotes, which is then refused.
 _MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content|from)["']\s*:""")
-# The kind of every prompt that has a picture.
+# The kind of every prompt that has an image.
 IMAGE = "image"
 # The most bytes in one line or row.
 LARGEST_ROW = 16 * MB
-# Where it came from, and what it holds.
+# A row's origin, for error messages, and its content.
 Row = tuple[str, Any]
 
 
 class Prompt(BaseModel):
-    """`text` and `token_ids` are scored as they stand. The reference answers `messages`."""
+    """One prompt. `text` and `token_ids` are scored as they stand, and `messages` answered."""
 
     model_config = ConfigDict(frozen=True)
 
-    # Where it came from, for error messages.
+    # Where the prompt came from, for error messages.
     origin: str = ""
     kind: str
     text: str | None = None
@@ -51,16 +51,21 @@ class Prompt(BaseModel):
     chat_template_kwargs: dict[str, JsonValue] | None = None
     # A built-in prompt is cut to this length and to the context. A user's is never cut.
     cut_to: int | None = None
-    # The row's `image` column and its folders, unread until the model is known to take pictures.
-    beside: Any = Field(None, exclude=True, repr=False)
+    # The row's `image` column and its folders, unread until the model is known to take images.
+    image_column: Any = Field(None, exclude=True, repr=False)
+
+    @property
+    def beside(self) -> Any:
+        return self.image_column
 
     @property
     def images(self) -> list[str]:
+        """The `data:` URL of each image, in order."""
         return [url for message in self.messages or () for url in message_images(message)]
 
     @property
     def digest(self) -> str:
-        """Equal for prompts that ask the same thing, wherever they came from."""
+        """A hash that is equal for prompts that ask the same thing, wherever they came from."""
         asked = self.model_dump(mode="json", exclude={"origin", "kind"}, exclude_none=True)
         # The cut goes by the machine's memory, and can't reach a text of fewer bytes.
         if len((self.text or "").encode()) < (self.cut_to or 0):
@@ -69,12 +74,12 @@ class Prompt(BaseModel):
 
     @property
     def is_builtin(self) -> bool:
-        """Whether it comes with quantcheck. Recordings have no key for that but `cut_to`."""
+        """Whether the prompt comes with quantcheck. Recordings store that only as `cut_to`."""
         return self.cut_to is not None
 
     @property
     def is_known_prose(self) -> bool:
-        """Whether it is built-in prose, on which a healthy model's perplexity is known."""
+        """Whether the prompt is built-in prose, on which a healthy perplexity is known."""
         return self.kind == "prose" and self.is_builtin
 
     @property
@@ -92,6 +97,7 @@ class Prompt(BaseModel):
 
     @property
     def preview(self) -> str:
+        """The start of the text or of the last message, for a report."""
         if self.messages is not None:
             return message_text(self.messages[-1])[:500]
         return (self.text or f"{len(self.token_ids or ())} token ids")[:500]
@@ -104,7 +110,7 @@ def parse_row(
     template_kwargs: dict[str, Any] | None = None,
     folders: Folders = (),
 ) -> Prompt:
-    """A row of any source. Keys that aren't ours are ignored."""
+    """Turn a row of any source into a Prompt. Unknown keys are ignored."""
     require_shallow(row, origin)
     if _size(row) > LARGEST_ROW:
         raise QuantcheckError(f"{origin}: the row is over the limit of {LARGEST_ROW // MB} MB.")
@@ -129,9 +135,9 @@ def parse_row(
     else:
         fields = {form: value if form == "text" else unpacked(value, form, origin)}
     kind = str(row.get("kind", "")).strip() or ("chat" if "messages" in fields else "text")
-    cells = (row[it] for it in ("image", "images") if not _is_blank(row.get(it)))
+    cells = (row[key] for key in ("image", "images") if not _is_blank(row.get(key)))
     if "messages" in fields and (cell := next(cells, None)) is not None:
-        fields["beside"] = cell, folders
+        fields["image_column"] = cell, folders
     try:
         prompt = Prompt(origin=origin, kind=kind, **fields)
         prompt.model_dump_json()
@@ -169,6 +175,7 @@ def _size(value: Any) -> int:
 
 
 def _column(row: dict[str, Any], keys: list[str], column: str | None, origin: str) -> str:
+    """The name of the one column that holds the row's prompt."""
     wanted = COLUMNS if column is None else [plain_key(column)]
     present = [name for name in wanted if name in keys]
     if not present:
@@ -190,6 +197,7 @@ def _is_blank(value: Any) -> bool:
 
 
 def _form_of(value: Any) -> str:
+    """Which of the `FORMS` a value looks like, where its column's name does not say."""
     if not isinstance(value, list):
         return "messages" if isinstance(value, str) and _MESSAGES.match(value) else "prompt"
     if all(isinstance(item, int) for item in value):
@@ -205,6 +213,7 @@ def _conversation(
     template_kwargs: dict[str, Any],
     folders: Folders,
 ) -> dict[str, Any]:
+    """The fields of a chat Prompt: its messages, tools and template arguments."""
     if form == "messages":
         messages = parse_messages(unpacked(value, form, origin), origin, folders)
     elif isinstance(value, str):
@@ -215,11 +224,11 @@ def _conversation(
     if isinstance(system, str) and system.strip() and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": system})
     tools = unpacked(row.get("tools") or row.get("functions") or [], "tools", origin)
-    own = unpacked(row.get("chat_template_kwargs") or {}, "chat_template_kwargs", origin)
-    if not isinstance(own, dict):
+    row_kwargs = unpacked(row.get("chat_template_kwargs") or {}, "chat_template_kwargs", origin)
+    if not isinstance(row_kwargs, dict):
         raise QuantcheckError(f"{origin}: chat_template_kwargs must be an object.")
     return {
         "messages": messages,
         "tools": parse_tools(tools or [], origin) or None,
-        "chat_template_kwargs": template_kwargs | own or None,
+        "chat_template_kwargs": template_kwargs | row_kwargs or None,
     }

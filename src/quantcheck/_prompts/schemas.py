@@ -8,16 +8,17 @@ from quantcheck._prompts.replies import Call, State, read_calls
 
 
 def schema_state(text: str, stopped: bool, tools: list[dict[str, Any]]) -> State:
-    """Of an answer whose calls parse."""
+    """Whether an answer's tool calls fit their tools' schemas. "absent" unless they all parse."""
     state, calls = read_calls(text, stopped, tools)
     if state != "sound" or not tools:
         return "absent"
-    schemas = {it["function"]["name"]: it["function"].get("parameters") or {} for it in tools}
-    fits = (it.name in schemas and _fits(it, schemas[it.name]) for it in calls)
+    schemas = {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in tools}
+    fits = (call.name in schemas and _fits(call, schemas[call.name]) for call in calls)
     return "sound" if all(fits) else "broken"
 
 
 def _fits(call: Call, schema: Any) -> bool:
+    """Whether a call's arguments are valid under a JSON schema."""
     from jsonschema.validators import Draft202012Validator, validator_for
     from referencing import Registry
 

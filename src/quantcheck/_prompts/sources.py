@@ -23,7 +23,7 @@ from quantcheck._prompts.text_files import json_rows, text_rows
 
 # Fourteen times the largest preset. More is run only when a slice asks for it.
 MOST_UNASKED_ROWS = 1000
-_MOST_TEXT = 64 * MB
+_MAX_TOTAL_BYTES = 64 * MB
 _READERS = {
     ".txt": text_rows,
     ".json": json_rows,
@@ -44,24 +44,31 @@ def load_prompts(
     column: str | None = None,
     chat_template_kwargs: TemplateKwargs = None,
 ) -> list[Prompt]:
-    """`split` is a split's name, a slice of the rows, or both: `test[:200]`."""
+    """Read the prompts from a source, or the preset's built-in ones if it is None.
+
+    `split` is a split's name, a slice of the rows, or both: `test[:200]`.
+    """
     template_kwargs = _template_kwargs(chat_template_kwargs)
     if source is None:
         if split is not None or column is not None:
             raise QuantcheckError("--prompts-split and --prompts-column need --prompts.")
-        return _built_in(preset, template_kwargs)
-    asked = _SPLIT.fullmatch((split or "").replace(" ", ""))
-    if asked is None:
+        return _builtin_prompts(preset, template_kwargs)
+    selection = _SPLIT.fullmatch((split or "").replace(" ", ""))
+    if selection is None:
         raise QuantcheckError(
             f"--prompts-split {split}: give a split, row numbers or both, as in test[:200]."
         )
     name = source_name(source) if isinstance(source, str | os.PathLike) else "The list of prompts"
     prompts, size, folders = [], 0, _folders(source)
-    for origin, row in _taken(_rows(source, asked["name"], column), asked, name):
+    for origin, row in _selected(_rows(source, selection["name"], column), selection, name):
         prompts.append(parse_row(row, origin, column, template_kwargs, folders))
-        size = grown(size, prompts[-1], name)
+        size = add_size(size, prompts[-1], name)
     if not prompts:
-        part = f"has no rows in {asked[0]}" if asked["slice"] else "is empty: it holds no prompts"
+        part = (
+            f"has no rows in {selection[0]}"
+            if selection["slice"]
+            else "is empty: it holds no prompts"
+        )
         raise QuantcheckError(f"{name} {part}.")
     if template_kwargs and not any(prompt.messages for prompt in prompts):
         raise QuantcheckError(
@@ -70,24 +77,28 @@ def load_prompts(
     return prompts
 
 
-def grown(size: int, prompt: Prompt, name: str) -> int:
-    """The prompts' size with one more."""
-    if (size := size + len(prompt.model_dump_json())) > _MOST_TEXT:
+def add_size(size: int, prompt: Prompt, name: str) -> int:
+    """Add a prompt's size to a running total, and refuse a total that is over the limit."""
+    if (size := size + len(prompt.model_dump_json())) > _MAX_TOTAL_BYTES:
         raise QuantcheckError(
-            f"{name}: the prompts to run come to over {_MOST_TEXT // MB} MB, which is the "
+            f"{name}: the prompts to run come to over {_MAX_TOTAL_BYTES // MB} MB, which is the "
             "limit. Take fewer with --prompts-split."
         )
     return size
 
 
 def with_prose(prompts: list[Prompt], preset: Preset) -> list[Prompt]:
-    """With no reference, entropy and perplexity are judged on text of a known difficulty."""
+    """The prompts, with the built-in prose added if they have none.
+
+    With no reference, entropy and perplexity are judged on text of a known difficulty.
+    """
     if any(prompt.is_known_prose for prompt in prompts):
         return prompts
-    return [*prompts, *(it for it in _built_in(preset, {}) if it.is_known_prose)]
+    return [*prompts, *(prompt for prompt in _builtin_prompts(preset, {}) if prompt.is_known_prose)]
 
 
 def source_name(source: PromptSource) -> str:
+    """What a report calls a source of prompts."""
     if source is None:
         return "built-in"
     if isinstance(source, str | os.PathLike):
@@ -96,6 +107,7 @@ def source_name(source: PromptSource) -> str:
 
 
 def _folders(source: PromptSource) -> Folders:
+    """The folders that a source's relative image paths start from."""
     if not isinstance(source, str | os.PathLike):
         return (Path.cwd(),)
     text = os.path.expanduser(source)
@@ -147,7 +159,9 @@ def _named_rows(
 def _is_dataset(source: Any) -> bool:
     datasets = sys.modules.get("datasets")
     kinds = ("Dataset", "IterableDataset", "DatasetDict", "IterableDatasetDict")
-    return datasets is not None and isinstance(source, tuple(getattr(datasets, it) for it in kinds))
+    return datasets is not None and isinstance(
+        source, tuple(getattr(datasets, kind) for kind in kinds)
+    )
 
 
 def _require_no_split(name: str, split: str | None) -> None:
@@ -157,23 +171,24 @@ def _require_no_split(name: str, split: str | None) -> None:
         )
 
 
-def _taken(rows: Iterator[Row], asked: re.Match[str], name: str) -> Iterator[Row]:
-    if asked["slice"]:
-        stop = int(asked["stop"]) if asked["stop"] else None
-        yield from itertools.islice(rows, int(asked["start"] or 0), stop)
+def _selected(rows: Iterator[Row], selection: re.Match[str], name: str) -> Iterator[Row]:
+    """The rows in the slice that was asked for. With no slice, a large source is refused."""
+    if selection["slice"]:
+        stop = int(selection["stop"]) if selection["stop"] else None
+        yield from itertools.islice(rows, int(selection["start"] or 0), stop)
         return
     yield from itertools.islice(rows, MOST_UNASKED_ROWS)
     if next(rows, None):
         raise QuantcheckError(
             f"{name} has more than {MOST_UNASKED_ROWS:,} rows, which could take days. Say how "
-            f"many to run: --prompts-split '{asked[0]}[:200]', or '{asked[0]}[:]' for all."
+            f"many to run: --prompts-split '{selection[0]}[:200]', or '{selection[0]}[:]' for all."
         )
 
 
-def _template_kwargs(given: TemplateKwargs) -> dict[str, Any]:
+def _template_kwargs(value: TemplateKwargs) -> dict[str, Any]:
     example = """'{"enable_thinking": false}'"""
     try:
-        text = given if isinstance(given, str) else json.dumps(dict(given or {}), allow_nan=False)
+        text = value if isinstance(value, str) else json.dumps(dict(value or {}), allow_nan=False)
         kwargs = parse_json(text)
     except (TypeError, ValueError, RecursionError) as error:
         raise QuantcheckError(
@@ -185,8 +200,8 @@ def _template_kwargs(given: TemplateKwargs) -> dict[str, Any]:
     return kwargs
 
 
-def _built_in(preset: Preset, template_kwargs: dict[str, Any]) -> list[Prompt]:
-    """Each row names the smallest preset that uses it."""
+def _builtin_prompts(preset: Preset, template_kwargs: dict[str, Any]) -> list[Prompt]:
+    """A preset's built-in text prompts. Each stored row names the smallest preset to use it."""
     order = list(PRESETS)
     text = resources.files(__package__).joinpath("built_in.jsonl").read_text(encoding="utf-8")
     rows = list(map(parse_json, text.splitlines()))

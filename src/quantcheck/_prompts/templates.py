@@ -27,17 +27,17 @@ def tokenizer_folder(folder: Path, flags: EngineFlags) -> Path:
 
 def given_template(flags: EngineFlags) -> str | None:
     """The text of `--chat-template`: a file, one that comes with vLLM, or the template itself."""
-    if (given := flags.extra_value("--chat-template")) is None:
+    if (value := flags.extra_value("--chat-template")) is None:
         return None
-    paths = [given]
+    paths = [value]
     if (vllm := importlib.util.find_spec("vllm")) and vllm.origin:
-        paths.append(str(Path(vllm.origin).parent / "transformers_utils/chat_templates" / given))
+        paths.append(str(Path(vllm.origin).parent / "transformers_utils/chat_templates" / value))
     for path in filter(os.path.isfile, paths):
         with trying_to("read", path):
             return Path(path).read_text(encoding="utf-8", errors="replace")
-    if not set(given) & set("{}\n"):
+    if not set(value) & set("{}\n"):
         raise QuantcheckError("--chat-template is neither a file here nor a Jinja template.")
-    return given
+    return value
 
 
 def processor_template(folder: Path) -> str | None:
@@ -45,7 +45,7 @@ def processor_template(folder: Path) -> str | None:
     if not any(folder.glob("*processor_config.json")):
         return None
     for name in ("chat_template.json", "processor_config.json"):
-        template = _optional(folder / name).get("chat_template")
+        template = _json_if_present(folder / name).get("chat_template")
         if isinstance(template, str):
             return template
     return None
@@ -60,7 +60,7 @@ def vllm_renderer(folder: Path, flags: EngineFlags, tokenizer: Any) -> str | Non
     mode, home = flags.extra_value("--tokenizer-mode"), tokenizer_folder(folder, flags)
     if mode not in _JINJA_MODES:
         return f"--tokenizer-mode {mode}"
-    config = _optional(Path(flags.extra_value("--hf-config-path") or folder, "config.json"))
+    config = _json_if_present(Path(flags.extra_value("--hf-config-path") or folder, "config.json"))
     config |= flags.extra_object("--hf-overrides")
     if config.get("model_type") == "gpt_oss" and speaks_harmony(tokenizer):
         return "Harmony"
@@ -82,9 +82,9 @@ def vllm_renderer(folder: Path, flags: EngineFlags, tokenizer: Any) -> str | Non
 
 
 def speaks_harmony(tokenizer: Any) -> bool:
-    """Harmony has its own vocabulary, whose ids mean nothing to a model with another."""
+    """Whether a tokenizer has Harmony's vocabulary, whose ids mean nothing to another model."""
     return "<|channel|>" in tokenizer.get_added_vocab()
 
 
-def _optional(path: Path) -> dict[str, Any]:
+def _json_if_present(path: Path) -> dict[str, Any]:
     return read_json_object(path) if path.is_file() else {}

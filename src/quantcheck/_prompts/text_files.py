@@ -20,11 +20,12 @@ _Lines = Iterator[tuple[int, str]]
 
 
 def read_lines(path: Path) -> _Lines:
-    """Each with its number. A code fence around the whole file is left out."""
-    return _unfenced(_whole(read_pieces(path), path))
+    """A file's lines with their numbers. A code fence around the whole file is left out."""
+    return _unfenced(_bounded_lines(read_pieces(path), path))
 
 
 def text_rows(path: Path, column: str | None) -> Iterator[Row]:
+    """The rows of a .txt file: one for each line that is not blank."""
     start, pieces = _peeked(read_pieces(path))
     if _JSON_ROW.match(start):
         # Notepad saves prompts.jsonl as prompts.jsonl.txt.
@@ -35,7 +36,7 @@ def text_rows(path: Path, column: str | None) -> Iterator[Row]:
             f"{path} has no column {column}. Each line is a prompt, or with "
             "--prompts-column text a text that is scored as it stands."
         )
-    for number, line in _whole(pieces, path):
+    for number, line in _bounded_lines(pieces, path):
         if "\0" in line:
             raise QuantcheckError(f"{path}, line {number}: a NUL character. Is this a text file?")
         if line.strip():
@@ -43,7 +44,7 @@ def text_rows(path: Path, column: str | None) -> Iterator[Row]:
 
 
 def json_rows(path: Path, column: str | None) -> Iterator[Row]:
-    """One document or a row on each line, whatever the file is called."""
+    """The rows of one JSON document or of JSON Lines, whatever the file is called."""
     return _json_rows(read_pieces(path), path, column)
 
 
@@ -54,10 +55,10 @@ def _json_rows(pieces: _Lines, path: Path, column: str | None) -> Iterator[Row]:
         if (size := size + len(piece[1]) + _LINE_COST) > 2 * LARGEST_ROW:
             break
     # Enough to tell which of the two it is.
-    start = list(itertools.islice(_filled(_unfenced(_joined(iter(head)))), 2))
+    start = list(itertools.islice(_content_lines(_unfenced(_joined(iter(head)))), 2))
     pieces = itertools.chain(head, pieces)
     if len(start) > 1 and not _opens_a_document(start[0][1], start[1][1]):
-        for number, line in _filled(_unfenced(_whole(pieces, path))):
+        for number, line in _content_lines(_unfenced(_bounded_lines(pieces, path))):
             yield f"{path}, line {number}", _parsed(line, path, number)
         return
     if not start:
@@ -65,13 +66,13 @@ def _json_rows(pieces: _Lines, path: Path, column: str | None) -> Iterator[Row]:
     rows: Iterable[Any] | None
     if size > 2 * LARGEST_ROW:
         # A document this large is streamed.
-        rows = _streamed(
+        rows = _streamed_rows(
             (text for _, text in pieces),
-            _LIST_START.match("".join(it[1][:999] for it in start)),
+            _LIST_START.match("".join(line[1][:999] for line in start)),
             path,
         )
     else:
-        lines = dict(_filled(_unfenced(_joined(pieces))))
+        lines = dict(_content_lines(_unfenced(_joined(pieces))))
         text = "\n".join(lines.get(number, "") for number in range(1, max(lines) + 1))
         document = _parsed(text, path, 1)
         if (rows := _rows_in(document, column)) is None:
@@ -80,7 +81,10 @@ def _json_rows(pieces: _Lines, path: Path, column: str | None) -> Iterator[Row]:
         yield f"{path}, row {number}", row
 
 
-def _streamed(pieces: Iterator[str], opening: re.Match[str] | None, path: Path) -> Iterator[Any]:
+def _streamed_rows(
+    pieces: Iterator[str], opening: re.Match[str] | None, path: Path
+) -> Iterator[Any]:
+    """The rows of a JSON document that is too large to parse whole."""
     import ijson
 
     rows, size = ijson.sendable_list(), 0
@@ -108,12 +112,15 @@ def _peeked(pieces: _Lines) -> tuple[str, _Lines]:
 
 
 def _joined(pieces: _Lines) -> _Lines:
-    for number, parts in itertools.groupby(pieces, key=lambda it: it[0]):
+    """Join the pieces of each line, and drop its line end."""
+    for number, parts in itertools.groupby(pieces, key=lambda piece: piece[0]):
         # Files joined with cat keep each part's BOM, and DOS tools end a file with Ctrl-Z.
         yield number, "".join(text for _, text in parts).removesuffix("\n").strip("\ufeff\x1a")
 
 
-def _whole(pieces: _Lines, path: Path) -> _Lines:
+def _bounded_lines(pieces: _Lines, path: Path) -> _Lines:
+    """Join the pieces of each line, and refuse a line that is over the limit for a row."""
+
     def bounded() -> _Lines:
         size = 0
         for number, text in pieces:
@@ -126,7 +133,10 @@ def _whole(pieces: _Lines, path: Path) -> _Lines:
 
 
 def _unfenced(lines: _Lines) -> _Lines:
-    """Only a file that opens with a fence has a closing one, which nothing follows."""
+    """Drop a code fence around the whole file.
+
+    Only a file that opens with a fence has a closing one, which nothing follows.
+    """
     first, lines = _peeked(lines)
     is_fenced = first.startswith("```")
     held: list[tuple[int, str]] = []
@@ -140,9 +150,10 @@ def _unfenced(lines: _Lines) -> _Lines:
             yield number, line
 
 
-def _filled(lines: _Lines) -> _Lines:
+def _content_lines(lines: _Lines) -> _Lines:
+    """The stripped lines that are neither blank nor `//` comments."""
     stripped = ((number, line.strip()) for number, line in lines)
-    return (it for it in stripped if it[1] and not it[1].startswith("//"))
+    return (pair for pair in stripped if pair[1] and not pair[1].startswith("//"))
 
 
 def _too_large(origin: str) -> QuantcheckError:
@@ -152,7 +163,10 @@ def _too_large(origin: str) -> QuantcheckError:
 
 
 def _opens_a_document(first: str, second: str) -> bool:
-    """As against a first row that is merely damaged, which the next row's brace gives away."""
+    """Whether the first line opens a JSON document of several lines.
+
+    A first row of JSON Lines that is merely damaged is given away by the next row's brace.
+    """
     try:
         parse_json(first)
     except ValueError:
@@ -161,7 +175,7 @@ def _opens_a_document(first: str, second: str) -> bool:
 
 
 def _rows_in(document: Any, column: str | None) -> list[Any] | None:
-    """None if the document is one row itself."""
+    """The list of rows in a JSON document, or None if the document is one row itself."""
     if isinstance(document, list):
         is_one = bool(document) and all(map(_is_part_of_a_row, document)) and column is None
         return None if is_one else document
@@ -173,14 +187,17 @@ def _rows_in(document: Any, column: str | None) -> list[Any] | None:
 
 
 def _is_part_of_a_row(item: Any) -> bool:
-    """A token id or a message."""
+    """Whether a list's item is a token id or a message, and so no row of its own."""
     if not isinstance(item, dict):
         return isinstance(item, int)
     return {"role", "content"} <= set(item) or {"from", "value"} <= set(item)
 
 
 def _is_wrapper(document: dict[str, Any], rows: list[Any]) -> bool:
-    """`{"question": ..., "choices": ["a", "b"]}` is a row, and its choices are not prompts."""
+    """Whether an object only wraps a list of rows.
+
+    `{"question": ..., "choices": ["a", "b"]}` is a row, and its choices are not prompts.
+    """
     return len(document) == 1 or all(isinstance(row, dict) for row in rows)
 
 

@@ -1,1 +1,1 @@
-"""The reference's stored side of a comparison."""
+"""Recordings: the reference's stored side of a comparison, and the cache of them."""

@@ -29,18 +29,20 @@ from quantcheck._recording.manifest import FORMAT_VERSION, Manifest
 from quantcheck._recording.store import Recording, open_recording, read_manifest
 
 _DEFAULT_CAP_GB = 50
-_HALF = 16
+_KEY_HALF_LENGTH = 16
 _KEY = re.compile(r"[0-9a-f]{32}(\.partial)?")
 
 
 @dataclass(frozen=True, slots=True)
 class Entry:
+    """One recording in the cache."""
+
     folder: Path
     bytes: int
     last_used: float
 
     def manifest(self) -> Manifest | None:
-        """None if it is unfinished or damaged."""
+        """The recording's manifest, or None if it is unfinished or damaged."""
         try:
             return read_manifest(self.folder)
         except (OSError, ValueError):
@@ -68,17 +70,18 @@ def cached_recording(
     files: Callable[[], dict[str, str]],
     record: Callable[[Path], None],
 ) -> Iterator[Recording]:
-    """Made with `record` unless an intact one is there. It appears whole or not at all.
+    """Hold a cached recording open, after making it with `record` unless an intact one is there.
 
-    `kind` holds all that changes a recording, but for the hashes that `files` waits for. If none of
-    its kind is there, `record` runs before they are asked for. A second run waits for the first.
+    A recording appears whole or not at all. `kind` holds all that changes one, but for the hashes
+    that `files` waits for. If none of its kind is there, `record` runs before they are asked for. A
+    second run waits for the first.
     """
-    cap, first = cap_bytes(), _half(kind | {"format_version": FORMAT_VERSION})
+    cap, first = cap_bytes(), _key_half(kind | {"format_version": FORMAT_VERSION})
     with ExitStack() as held:
         try:
             root.mkdir(parents=True, exist_ok=True)
             with FileLock(root / f"{first}.lock"):
-                recording = _found_or_made(root, first, lambda: first + _half(files()), record)
+                recording = _found_or_made(root, first, lambda: first + _key_half(files()), record)
                 in_use = recording.folder.with_suffix(f".{uuid.uuid4().hex}.use")
                 held.callback(in_use.unlink, missing_ok=True)
                 held.enter_context(FileLock(in_use))
@@ -93,7 +96,7 @@ def cached_recording(
 
 
 def entries(root: Path) -> list[Entry]:
-    """The most recently used first."""
+    """The cache's recordings, the most recently used first."""
     found = []
     for folder in root.glob("*"):
         # Another run may be removing it.
@@ -105,7 +108,10 @@ def entries(root: Path) -> list[Entry]:
 
 
 def shrink(root: Path, most_bytes: int | None) -> list[Entry]:
-    """Remove the least recently used, or with None all, but never one in use. Returns them."""
+    """Remove the least recently used recordings down to a size, or with None all of them.
+
+    One that is in use is never removed. Returns those that were.
+    """
     removed, found = [], entries(root)
     total = sum(entry.bytes for entry in found)
     for entry in reversed(found):
@@ -117,7 +123,10 @@ def shrink(root: Path, most_bytes: int | None) -> list[Entry]:
 
 
 def _is_entry(folder: Path) -> bool:
-    """The cache may be a folder that holds other things, and a UUID or an MD5 looks like a key."""
+    """Whether a folder is a cached recording.
+
+    The cache may be a folder that holds other things, and a UUID or an MD5 looks like a key.
+    """
     if (
         not _KEY.fullmatch(folder.name)
         or folder.is_symlink()
@@ -143,19 +152,19 @@ def _remove(folder: Path) -> None:
         folder.rmdir()
 
 
-def _half(facts: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:_HALF]
+def _key_half(facts: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:_KEY_HALF_LENGTH]
 
 
 def _found_or_made(
     root: Path, kind: str, key: Callable[[], str], record: Callable[[Path], None]
 ) -> Recording:
-    if any(root.glob(kind + "?" * _HALF)):
+    if any(root.glob(kind + "?" * _KEY_HALF_LENGTH)):
         with suppress(DamagedFileError):
             return open_recording(root / key(), was_cached=True)
         with suppress(FileNotFoundError):
             _remove(root / key())
-    partial = root / f"{kind}{'0' * _HALF}.partial"
+    partial = root / f"{kind}{'0' * _KEY_HALF_LENGTH}.partial"
     shutil.rmtree(partial, ignore_errors=True)
     try:
         partial.mkdir()
@@ -170,7 +179,7 @@ def _found_or_made(
 
 def _remove_unless_used(folder: Path) -> bool:
     try:
-        with FileLock(folder.with_name(f"{folder.name[:_HALF]}.lock"), timeout=0):
+        with FileLock(folder.with_name(f"{folder.name[:_KEY_HALF_LENGTH]}.lock"), timeout=0):
             for reader in folder.parent.glob(f"{folder.stem}.*.use"):
                 with FileLock(reader, timeout=0):
                     pass

@@ -21,7 +21,7 @@ _SWAP_ATTEMPTS = 5
 def export(
     source: Path, manifest: Manifest, out: Path, write_weightless: Callable[[Path], None]
 ) -> int:
-    """Returns its size in bytes."""
+    """Copy a cached recording to `out`, and return its size in bytes."""
     partial = scratch_beside(out)
     with trying_to("write", out):
         try:
@@ -44,7 +44,7 @@ def export(
 
 
 def _swap(partial: Path, out: Path) -> None:
-    """Of two runs that write one folder, the later wins."""
+    """Put `partial` in the place of `out`. Of two runs that write one folder, the later wins."""
     for attempts_left in reversed(range(_SWAP_ATTEMPTS)):
         old = scratch_beside(out)
         with suppress(FileNotFoundError):
@@ -65,7 +65,10 @@ def _swap(partial: Path, out: Path) -> None:
 
 
 def require_replaceable(out: Path, *, is_marked: bool) -> None:
-    """Only a recording is ever replaced, and only if nothing else has been put into it."""
+    """Refuse an `out` that is neither empty nor a recording with nothing else put into it.
+
+    `is_marked` says whether it is taken for a recording.
+    """
     # FileNotFoundError, or a new inode, means that another run is putting its own recording there.
     with trying_to("write", out), suppress(FileNotFoundError):
         inode = out.stat().st_ino

@@ -39,21 +39,25 @@ class Replayed(Record):
 
 
 class RecordedMoEBlock(Record):
+    """An MoE block of the reference, whose routing and experts' outputs are stored."""
+
     site: str
     norm: str | None
     experts: int
     unreached: list[int]
-    # If not, a recording by transformers may lack the router's scaling factor in its answers.
+    # If False, a recording by transformers may lack the router's scaling factor in its outputs.
     is_weighted: bool = False
-    # If not, its routing is the router's largest logits, which a bias or groups may overrule.
+    # If False, the routing is the router's largest logits, which a bias or groups may overrule.
     has_choices: bool = False
 
 
 class Manifest(Record):
+    """The content of recording.json. Its fields' names are a stored format."""
+
     format_version: int = FORMAT_VERSION
     reference: Model
     engine: EngineInfo
-    # Its layers were read from disk one at a time, so it gave no answers.
+    # The reference ran with disk offload, a layer at a time, so it generated no answers.
     streamed: bool = False
     prompts_source: str = ""
     preset: Preset
@@ -63,9 +67,10 @@ class Manifest(Record):
     sequences: list[Sequence] = []
     # Indices into `sequences`. QUANT is given the same batches, so that equal models agree exactly.
     batches: list[list[int]] = []
-    # Those that have pictures, which are filled in. Each is scored alone.
+    # The sequences with images, their placeholders expanded. Each is scored in a batch of one.
     picture_sequences: list[Sequence] = []
     replayed: list[Replayed] = []
+    # The hidden size.
     width: int = 0
     layers: list[str] = []
     sublayers: list[str] = []
@@ -74,35 +79,39 @@ class Manifest(Record):
     has_experts: bool = False
     mixtures: list[RecordedMoEBlock] = []
     embedding_ids: list[int] = []
-    # The groups of its vision tower's sites, and the layers whose activations are stored, in order.
+    # The groups of the vision tower's sites, and its layers with stored activations, in order.
     tower: list[str] = []
     tower_layers: list[str] = []
-    # What its processor was called with.
+    # The keywords that the image processor was called with.
     picture_settings: dict[str, Any] = {}
-    # site: (outputs, inputs), for the projections outside the language model.
+    # The (outputs, inputs) of each auxiliary module's projections, by site.
     side_shapes: dict[str, tuple[int, int]] = {}
     speculation: Speculation | None = None
-    # The soft cap and the scale that follow the head.
+    # The soft cap and the scale that follow lm_head.
     head_finish: tuple[float | None, float] = (None, 1.0)
-    # What its own rounding costs in KL, where that was measured.
+    # What the reference's own rounding costs in KL, where that was measured.
     kl_floor: float | None = None
-    # Its own cached decoding against its prefill.
+    # The reference's own cached decoding against its prefill.
     decode: list[DecodeRun] = []
-    # check name: why the reference could not be measured for it
+    # Why the reference could not be measured, by the check's name.
     skipped: dict[str, str] = {}
-    # file name: SHA-256
+    # Each file's SHA-256, by name.
     files: dict[str, str] = {}
 
     def replayed_ids(self) -> list[list[int]]:
-        return [self.sequences[it.sequence].token_ids[: it.length] for it in self.replayed]
+        """The token ids of each replayed sequence."""
+        return [
+            self.sequences[replay.sequence].token_ids[: replay.length] for replay in self.replayed
+        ]
 
     def probes_file(self, group: str) -> str:
+        """The name, without its suffix, of the tensor file that holds a group's probes."""
         return (
             f"probes-tower{self.tower.index(group)}" if group in self.tower else f"probes-{group}"
         )
 
     def checks(self) -> Checks:
-        """What it can serve. Its own part of a check ran if it holds what that needs."""
+        """The status of each check's reference side: it ran if the recording holds its data."""
         held = {
             **dict.fromkeys(("self-check", "logits"), self.batches),
             **dict.fromkeys(("layers", "decode"), self.replayed),

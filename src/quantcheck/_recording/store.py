@@ -23,7 +23,7 @@ class Recording:
     was_cached: bool = False
 
     def require_unchanged(self) -> None:
-        """Figures from half of one recording and half of another would mean nothing."""
+        """Refuse a recording that was replaced during the run, which would mix two references."""
         try:
             is_same = sha256(self.folder / MANIFEST) == self.digest
         except OSError:
@@ -45,14 +45,17 @@ def seal(folder: Path, manifest: Manifest) -> None:
 
 
 def read_manifest(folder: Path) -> Manifest:
-    """Unchecked, for a recording that was just sealed or opened."""
+    """Read a manifest without verifying it, for a recording that was just sealed or opened."""
     return Manifest.model_validate_json((folder / MANIFEST).read_bytes())
 
 
 def open_recording(
     folder: Path, *, within: tuple[str, ...] = ("",), was_cached: bool = False
 ) -> Recording:
-    """Checks the files whose names start with one of `within`. Raises DamagedFileError."""
+    """Open a recording, and verify the files whose names start with one of `within`.
+
+    Raises DamagedFileError.
+    """
     try:
         data = _plain_file(folder, MANIFEST).read_bytes()
         _require_readable_version(folder, data)
@@ -93,6 +96,7 @@ def _require_readable_version(folder: Path, data: bytes) -> None:
 
 
 def _plain_file(folder: Path, name: str) -> Path:
+    """The path of a file that a manifest lists. Raises ValueError if missing or outside it."""
     top, *inner = name.split("/")
     if (inner and top != REFERENCE_FOLDER) or ".." in inner or "\\" in name or ":" in name:
         raise ValueError(f"it lists {name}, which is outside it")

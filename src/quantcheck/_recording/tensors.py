@@ -9,6 +9,8 @@ from torch import Tensor
 
 
 class TensorFiles:
+    """A recording's tensor files, each by its name without the suffix. `layout` has the names."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
@@ -23,7 +25,7 @@ class TensorFiles:
         return dict(self.each(name))
 
     def each(self, name: str) -> Iterator[tuple[str, Tensor]]:
-        """One tensor at a time, for files that are large."""
+        """Yield a file's tensors one at a time, for files that are large."""
         with safe_open(self.path(name), framework="pt") as file:
             for key in file.keys():  # noqa: SIM118
                 yield key, file.get_tensor(key)

@@ -33,7 +33,7 @@ _FORMATS: tuple[type[Format], ...] = (
 def read_format(
     checkpoint: Checkpoint, release: Release = NEWEST, forced: str | None = None
 ) -> Format:
-    """`forced` is the value of `--quantization`."""
+    """Parse a checkpoint's quantization config. `forced` is the value of `--quantization`."""
     file, config = _find_config(checkpoint)
     if not config:
         return Format(file)
@@ -53,8 +53,11 @@ def read_format(
         return Unknown(file, f"quantcheck does not know {error}")
     except ValidationError as error:
         # A value that fits no member of a union gives an error for each.
-        said = {_place(config, it["loc"]): it["msg"].lower() for it in reversed(error.errors())}
-        return unreadable(found, *(f"{where}: {why}" for where, why in reversed(said.items())))
+        reasons = {
+            _place(config, problem["loc"]): problem["msg"].lower()
+            for problem in reversed(error.errors())
+        }
+        return unreadable(found, *(f"{where}: {why}" for where, why in reversed(reasons.items())))
     except RejectedError as error:
         return unreadable(found, str(error), fix=error.fix)
     found.problems += _flag_problems(found, forced)
@@ -62,7 +65,7 @@ def read_format(
 
 
 def unreadable(format: Format, *reasons: str, fix: str | None = None) -> Format:
-    """It keeps the problems that were found before it had to give up."""
+    """An Unknown format, with a problem for each reason and those that `format` found before."""
     file = format.file
     found = Unknown(file, f"the quantization config in {file} can't be read")
     fix = fix or f"Correct that entry in {file}, or export again."
@@ -74,7 +77,7 @@ def unreadable(format: Format, *reasons: str, fix: str | None = None) -> Format:
 
 
 def _place(config: Any, path: tuple[int | str, ...]) -> str:
-    """Pydantic's path, less the names of types that it puts after a key."""
+    """The dotted key of a pydantic error, less the names of types that it puts after a key."""
     for depth, key in enumerate(path):
         if not isinstance(config, list | dict):
             return ".".join(map(str, path[:depth]))
@@ -83,7 +86,7 @@ def _place(config: Any, path: tuple[int | str, ...]) -> str:
 
 
 def _find_config(checkpoint: Checkpoint) -> tuple[str, dict[str, Any]]:
-    """The file that vLLM takes it from, and the config."""
+    """The name of the file that vLLM takes the quantization config from, and that config."""
     for config in (checkpoint.config, checkpoint.text_config):
         for key in ("quantization_config", "compression_config"):
             if isinstance(config.get(key), dict):
@@ -97,7 +100,7 @@ def _find_config(checkpoint: Checkpoint) -> tuple[str, dict[str, Any]]:
 
 
 def _reader(method: str) -> type[Format] | None:
-    return next((it for it in _FORMATS if method in it.methods), None)
+    return next((reader for reader in _FORMATS if method in reader.methods), None)
 
 
 def _flag_problems(found: Format, flag: str | None) -> list[Problem]:

@@ -52,32 +52,39 @@ class AutoRound(Format):
         blocks = parsed.block_name_to_quantize or []
         self._blocks = tuple(blocks.split(",") if isinstance(blocks, str) else blocks)
         self._extra = parsed.extra_config or {}
-        self.exclusions = [name for name, it in self._extra.items() if (it.bits or 0) >= 16]
+        self.exclusions = [
+            name for name, override in self._extra.items() if (override.bits or 0) >= 16
+        ]
         # vLLM passes over a key that only looks like a pattern.
         likely = (key for key in self._extra if not _REGEX_CHARACTERS.isdisjoint(key))
-        self._patterns = Patterns({it: it for it in likely if is_pattern(it)}, anywhere=True)
+        self._patterns = Patterns({key: key for key in likely if is_pattern(key)}, anywhere=True)
         if not (parsed.sym or self._is_awq) and parsed.bits in (4, 8):
             fix = "Quantize with sym=True, or export with format auto_round:auto_awq."
             self.reject("asymmetric weights in GPTQ's packing", fix, Scope(since=(0, 22)))
 
     def choose(self, query: Query) -> Choice:
-        entry = self._entry(query.unit) or self._entry(query.name)
-        in_blocks = query.unit.startswith(self._blocks) if self._blocks else query.kind != "head"
+        entry = self._entry(query.fused_name) or self._entry(query.name)
+        in_blocks = (
+            query.fused_name.startswith(self._blocks) if self._blocks else query.kind != "head"
+        )
         if query.kind == "embedding" or not (entry or in_blocks):
             return Choice(PLAIN)
         changes = self._extra[entry].model_dump(exclude_none=True) if entry else {}
-        it = self._config.model_copy(update=changes)
-        if it.bits >= 16:
+        settings = self._config.model_copy(update=changes)
+        if settings.bits >= 16:
             return Choice(PLAIN, entry)
-        layout = packed_words("awq" if self._is_awq else "gptq", it.bits, it.group_size, not it.sym)
-        if (it.act_bits or 16) < 16:
-            layout = replace(layout, activations=Numbers("int", it.act_bits or 16))
+        layout = packed_words(
+            "awq" if self._is_awq else "gptq", settings.bits, settings.group_size, not settings.sym
+        )
+        if (settings.act_bits or 16) < 16:
+            layout = replace(layout, activations=Numbers("int", settings.act_bits or 16))
         return Choice(layout)
 
     def entries_for(self, names: list[str], endings: list[str] | None) -> Any:
         return {name: {"bits": 16} for name in names}
 
     def _entry(self, name: str) -> str | None:
+        """The key of `extra_config` that applies to a module: an ending of its name, or a regex."""
         parts = name.split(".")
         for ending in (".".join(parts[start:]) for start in range(len(parts))):
             if ending in self._extra:

@@ -47,7 +47,7 @@ class Awq(Format):
             # With no list, vLLM makes one from the stored dtypes.
             return Choice(self._layout if query.stored_quantized else PLAIN)
         for entry in self.exclusions:
-            if entry in query.unit or (entry in query.name and not is_experts):
+            if entry in query.fused_name or (entry in query.name and not is_experts):
                 return Choice(PLAIN, entry)
         return Choice(self._layout)
 

@@ -1,4 +1,4 @@
-"""What every format answers: how vLLM will build each module."""
+"""The interface of a quantization format: how vLLM will build each module."""
 
 import json
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
@@ -17,7 +17,7 @@ _LONGEST_LIST = 1500
 
 
 class RejectedError(Exception):
-    """vLLM could not use this config either."""
+    """A quantization config that vLLM could not use either."""
 
     def __init__(self, reason: str, fix: str | None = None) -> None:
         super().__init__(reason)
@@ -29,24 +29,28 @@ class UnknownSchemeError(Exception):
 
 
 class Query(NamedTuple):
-    # As the checkpoint spells it.
+    """A module that `Format.choose` is asked about."""
+
+    # The module's name, as the checkpoint spells it.
     name: str
     # The module that vLLM fuses it into, or a layer's `experts`, or its own name again.
-    unit: str
+    fused_name: str
     kind: Kind
     stored_quantized: bool
 
 
 class Choice(NamedTuple):
+    """The layout that vLLM builds a module with."""
+
     layout: Layout
     # The config's entry that keeps the module unquantized, if there is one.
     entry: str | None = None
-    # If something else keeps it so: why, and the fix.
+    # If it stays unquantized for another reason: that reason, and the fix.
     advice: tuple[str, str] | None = None
 
 
 class Format:
-    """By itself, a checkpoint that declares no quantization."""
+    """A quantization format's config. The base class is a checkpoint that declares none."""
 
     # Its `quant_method`, and the other names that `--quantization` has for it.
     methods: ClassVar[tuple[str, ...]] = ("none",)
@@ -64,7 +68,7 @@ class Format:
         self.problems: list[Problem] = []
         self.exclusions: list[str] = []
         self.has_fp8_cache = self.has_cache_scales = False
-        # The names of rotations that are stored beside projections, and whether any runs there.
+        # The names of rotations that are stored with projections, and whether any runs online.
         self.transforms: tuple[str, ...] = ()
         self.transforms_at_run_time = False
         self.reorders_inputs = False
@@ -72,17 +76,19 @@ class Format:
         self.zero_point_offset = 1
 
     def read(self, config: dict[str, Any], checkpoint: Checkpoint, release: Release) -> None:
-        """Raises pydantic's ValidationError, RejectedError or UnknownSchemeError."""
+        """Parse the config. Raises ValidationError, RejectedError or UnknownSchemeError."""
 
     def choose(self, query: Query) -> Choice:
+        """The layout that vLLM gives a module under this config."""
         return Choice(PLAIN)
 
     @property
     def is_declared(self) -> bool:
+        """Whether the checkpoint has a quantization config, readable or not."""
         return type(self) is not Format
 
     def flag_problems(self, method: str) -> list[Problem]:
-        """For a `--quantization` that is known not to convert other formats."""
+        """The problems with serving under `--quantization METHOD`, which converts no format."""
         if self.overrides_flag or method in self.methods:
             return []
         message = f"--quantization {method} contradicts {self.file}, which says {self.methods[0]}."
@@ -90,14 +96,18 @@ class Format:
         return [Problem("config-rejected", message, fix, effect="likely-crash")]
 
     def has_online_rotation(self, projection: str) -> bool:
+        """Whether a transform rotates this projection's inputs or outputs at run time."""
         return False
 
     def entries_for(self, names: list[str], endings: list[str] | None) -> Any:
-        """Exclusions for these modules. `endings` names just them too, where such a list exists."""
+        """The config's ignore entries for these modules.
+
+        `endings` is a shorter list of name endings that match just these modules, if one exists.
+        """
         return names
 
     def exclusion_advice(self, names: list[str], endings: list[str] | None) -> str:
-        """To follow a verb such as "Add"."""
+        """Where and how to list these modules as ignored, worded to follow "Add"."""
         entries = json.dumps(self.entries_for(names, endings), ensure_ascii=False)
         if len(entries) > _LONGEST_LIST:
             entries = "each of the report's evidence.modules, in this form: " + json.dumps(
@@ -106,12 +116,15 @@ class Format:
         return f'to "{self.exclusion_key}" in {self.file}: {entries}'
 
     def reject(self, why: str, fix: str, scope: Scope = EVERYWHERE) -> None:
+        """Record that the vLLM releases in `scope` refuse this config."""
         message = f"vLLM refuses {why} in {self.file}."
         problem = Problem("config-rejected", message, fix, effect="crash", scope=scope)
         self.problems.append(problem)
 
 
 class Unknown(Format):
+    """A format that has no reader here, or whose config can't be read."""
+
     def __init__(self, file: str, why: str) -> None:
         super().__init__(file)
         self.unknown = why

@@ -40,7 +40,7 @@ _OTHER_KEYS = {
 }
 
 
-class _Numbers(BaseModel, extra="allow"):
+class _QuantizationArgs(BaseModel, extra="allow"):
     num_bits: Bits = 8
     type: Literal["int", "float"] = "int"
     symmetric: bool = True
@@ -53,14 +53,14 @@ class _Numbers(BaseModel, extra="allow"):
     @field_validator("block_structure", mode="before")
     @classmethod
     def _split(cls, value: Any) -> Any:
-        """Older releases wrote "128x128"."""
+        """Read "128x128", which older releases of compressed-tensors wrote, as a pair."""
         return value.split("x") if isinstance(value, str) else value
 
 
 class _Group(BaseModel):
     targets: list[str]
-    weights: _Numbers | None = None
-    input_activations: _Numbers | None = None
+    weights: _QuantizationArgs | None = None
+    input_activations: _QuantizationArgs | None = None
     format: str | None = None
 
 
@@ -82,7 +82,7 @@ class _Config(BaseModel):
     config_groups: dict[str, _Group] | None = None
     format: str | None = None
     ignore: list[str] | None = None
-    kv_cache_scheme: _Numbers | None = None
+    kv_cache_scheme: _QuantizationArgs | None = None
     sparsity_config: dict[str, Any] | None = None
     transform_config: _Transforms | None = None
 
@@ -98,14 +98,14 @@ class CompressedTensors(Format):
         self.has_fp8_cache = parsed.kv_cache_scheme is not None
         self.has_cache_scales = bool(parsed.kv_cache_scheme and not parsed.kv_cache_scheme.dynamic)
         transforms = (parsed.transform_config or _Transforms()).config_groups
-        rotations = [it for transform in transforms.values() for it in transform.apply]
+        rotations = [rotation for transform in transforms.values() for rotation in transform.apply]
         self._online = [
-            (_Entries(it.targets), _Entries(it.ignore or []))
-            for it in rotations
-            if it.location in ("input", "output")
+            (_Entries(rotation.targets), _Entries(rotation.ignore or []))
+            for rotation in rotations
+            if rotation.location in ("input", "output")
         ]
         self.transforms, self.transforms_at_run_time = tuple(transforms), bool(self._online)
-        if any(it.location in ("q_attn", "k_cache") for it in rotations):
+        if any(rotation.location in ("q_attn", "k_cache") for rotation in rotations):
             fix = "Quantize again with no rotation of queries and keys (SpinQuant's R3)."
             self.reject("a rotation that runs inside attention", fix)
         family = str(checkpoint.text_config.get("model_type"))
@@ -129,14 +129,14 @@ class CompressedTensors(Format):
 
     def choose(self, query: Query) -> Choice:
         # Of a layer's experts, vLLM asks only about the first one's projections.
-        names = (query.name,) if query.kind == "experts" else (query.unit, query.name)
+        names = (query.name,) if query.kind == "experts" else (query.fused_name, query.name)
         if query.kind == "tower" and self._has_plain_tower:
             why = "its class for this model never quantizes the tower"
             return Choice(PLAIN, advice=(why, "Quantize again with the tower left out."))
         if query.kind == "embedding" and not self._names_embedding:
             entry = self._targeted.first(names)
             if entry and not any(
-                it.lower() in _CLASSES["embedding"] for it in self._targeted.words
+                target.lower() in _CLASSES["embedding"] for target in self._targeted.class_names
             ):
                 why = "its class for this model gives the embedding no name for a target to match"
                 return Choice(
@@ -147,15 +147,20 @@ class CompressedTensors(Format):
             return Choice(PLAIN, entry)
         class_name = _CLASSES.get(query.kind, "linear")
         entry = self._targeted.first(names) or next(
-            (it for it in self._targeted.words if it.lower() in class_name), None
+            (target for target in self._targeted.class_names if target.lower() in class_name), None
         )
         return Choice(self._targets[entry] if entry else PLAIN)
 
     def has_online_rotation(self, projection: str) -> bool:
-        """The files can't tell: a matrix that modules share is stored under one of them."""
+        """Whether the config rotates this projection's inputs or outputs at run time.
+
+        The files can't tell: a matrix that modules share is stored under one of them.
+        """
 
         def covers(entries: _Entries) -> bool:
-            return bool(entries.first((projection,))) or any("Linear" in it for it in entries.words)
+            return bool(entries.first((projection,))) or any(
+                "Linear" in target for target in entries.class_names
+            )
 
         return any(covers(targets) and not covers(ignored) for targets, ignored in self._online)
 
@@ -164,15 +169,18 @@ class CompressedTensors(Format):
             return r"\..*" if name.endswith(".experts") else "$"
 
         if endings:
-            return [f"re:.*{re.escape(it)}{end(it)}" for it in endings]
-        return [it if end(it) == "$" else f"re:{re.escape(it)}{end(it)}" for it in names]
+            return [f"re:.*{re.escape(ending)}{end(ending)}" for ending in endings]
+        return [name if end(name) == "$" else f"re:{re.escape(name)}{end(name)}" for name in names]
 
     def _check_keys(self, config: _Config, release: Release) -> None:
+        """Reject the keys of weights and activations that this vLLM release does not know."""
         groups = (config.config_groups or {}).values()
-        numbers = [it for group in groups for it in (group.weights, group.input_activations) if it]
-        keys = {key for it in numbers for key in it.model_extra or ()}
+        numbers = [
+            args for group in groups for args in (group.weights, group.input_activations) if args
+        ]
+        keys = {key for args in numbers for key in args.model_extra or ()}
         since = {key: _OTHER_KEYS.get(key, (NEWEST[0], NEWEST[1] + 1)) for key in sorted(keys)}
-        # Many sound exports have keys that old releases refuse, so only the chosen one counts.
+        # Many valid exports have keys that old releases refuse, so only the chosen one counts.
         if refused := [key for key, first in since.items() if max(release, OLDEST) < first]:
             major, minor = max(since[key] for key in refused)
             listed = " and ".join(f'"{key:.40}"' for key in refused)
@@ -191,22 +199,24 @@ class CompressedTensors(Format):
 
 
 class _Entries:
-    """Whole names, and patterns that start with `re:`."""
+    """A list of targets or ignores: whole names, class names and `re:` patterns."""
 
     def __init__(self, entries: list[str] | str) -> None:
         entries = [entries] if isinstance(entries, str) else entries
         self._names = set(entries)
         self._patterns = Patterns(marked(entries))
-        self.words = [it for it in entries if it.isidentifier()]
+        self.class_names = [entry for entry in entries if entry.isidentifier()]
 
     def first(self, names: tuple[str, ...]) -> str | None:
+        """The entry that matches the first of these names to have one."""
         found = (
-            it if it in self._names else self._patterns.first(it) for it in dict.fromkeys(names)
+            name if name in self._names else self._patterns.first(name)
+            for name in dict.fromkeys(names)
         )
         return next(filter(None, found), None)
 
 
-def _layout(group: _Group, weights: _Numbers, default_format: str | None) -> Layout:
+def _layout(group: _Group, weights: _QuantizationArgs, default_format: str | None) -> Layout:
     storage = group.format or default_format or ""
     if storage.startswith(("marlin", "sparse")):
         raise UnknownSchemeError(f"compressed-tensors' storage format {storage:.60}")
@@ -215,19 +225,22 @@ def _layout(group: _Group, weights: _Numbers, default_format: str | None) -> Lay
     inputs, bits = group.input_activations, weights.num_bits
     activations = Numbers()
     if inputs:
-        width = inputs.group_size if (inputs.group_size or 0) > 0 else None
-        activations = Numbers(inputs.type, min(inputs.num_bits, 16), width, not inputs.dynamic)
+        activation_group = inputs.group_size if (inputs.group_size or 0) > 0 else None
+        activations = Numbers(
+            inputs.type, min(inputs.num_bits, 16), activation_group, not inputs.dynamic
+        )
+    singles: tuple[str, ...] = ()
     if weights.type == "float" and bits == 4:
-        singles = ("weight_global_scale", "input_global_scale")[: 2 if inputs else 1]
+        if size == 16:
+            singles = ("weight_global_scale", "input_global_scale")[: 2 if inputs else 1]
         return Layout(
             "fp4",
             4,
             size,
             codes="weight_packed",
-            singles=singles * (size == 16),
+            singles=singles,
             activations=activations,
         )
-    singles = ()
     if inputs and not inputs.dynamic:
         singles = ("input_scale", "input_zero_point")[: 1 if inputs.symmetric else 2]
     shared: dict[str, Any] = {

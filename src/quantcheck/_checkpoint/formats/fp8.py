@@ -19,7 +19,7 @@ class _Config(BaseModel):
 
 
 class ExactList:
-    """Whole names, but one expert's entry speaks for all the experts of its layer."""
+    """An ignore list of whole names. One expert's entry covers all the experts of its layer."""
 
     def __init__(self, entries: list[str]) -> None:
         self._entries = {entry: entry for entry in entries}
@@ -29,7 +29,7 @@ class ExactList:
                 self._entries.setdefault(f"{layer}.experts", entry)
 
     def entry_for(self, query: Query) -> str | None:
-        return self._entries.get(query.unit) or self._entries.get(query.name)
+        return self._entries.get(query.fused_name) or self._entries.get(query.name)
 
 
 class Fp8(Format):
@@ -46,7 +46,7 @@ class Fp8(Format):
         if block:
             self._layout = Layout("fp8", 8, block=block, scale="weight_scale_inv", activations=FP8)
         else:
-            singles = ("input_scale",) * is_static
+            singles = ("input_scale",) if is_static else ()
             self._layout = Layout("fp8", 8, per_tensor=True, singles=singles, activations=FP8)
         if block and is_static:
             self.reject("block FP8 with static activations", 'Set "activation_scheme": "dynamic".')

@@ -10,7 +10,7 @@ from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._checkpoint.formats.base import Bits, Choice, Format, GroupSize, Query
 from quantcheck._checkpoint.formats.layouts import PLAIN, packed_words
 from quantcheck._checkpoint.formats.patterns import Patterns
-from quantcheck._checkpoint.fusion import FUSED_INTO
+from quantcheck._checkpoint.fusion import fused_name
 from quantcheck._schema.problems import Problem, Release, Scope
 
 _LIST = "modules_in_block_to_quantize"
@@ -47,15 +47,20 @@ class Gptq(Format):
         self.zero_point_offset = int("v2" not in str(config.get("checkpoint_format")))
         self._lists_experts = release >= _EXPERTS_HONOUR_THE_LIST
         listed = parsed.modules_in_block_to_quantize or []
-        self._listed = [it for part in listed for it in ([part] if isinstance(part, str) else part)]
-        self._patterns = Patterns({it: _pattern(it) for it in parsed.dynamic or ()})
+        self._listed = [
+            name for part in listed for name in ([part] if isinstance(part, str) else part)
+        ]
+        self._patterns = Patterns({entry: _pattern(entry) for entry in parsed.dynamic or ()})
         self._rules: dict[str, _Config] = {}
         for entry, override in (parsed.dynamic or {}).items():
             changes = (
                 override.model_dump(exclude_none=True) if isinstance(override, _Override) else {}
             )
             self._rules[entry] = parsed.model_copy(update=changes)
-        for settings in (parsed, *(it for k, it in self._rules.items() if not k.startswith("-:"))):
+        for settings in (
+            parsed,
+            *(rule for entry, rule in self._rules.items() if not entry.startswith("-:")),
+        ):
             self._check(settings)
         if "thinker_config" in checkpoint.config:
             self._check_fused_names(checkpoint)
@@ -64,7 +69,7 @@ class Gptq(Format):
         if query.kind == "embedding" or (query.kind == "head" and not self._config.lm_head):
             return Choice(PLAIN)
         # vLLM holds these rules to the fused name alone.
-        entry = self._patterns.first(query.unit)
+        entry = self._patterns.first(query.fused_name)
         if entry and entry.startswith("-:"):
             return Choice(PLAIN, entry)
         settings = self._config if entry is None else self._rules[entry]
@@ -74,11 +79,12 @@ class Gptq(Format):
 
     def entries_for(self, names: list[str], endings: list[str] | None) -> Any:
         prefix = ".*" if endings else ""
-        return {f"-:{prefix}{re.escape(_fused(name))}$": {} for name in endings or names}
+        return {f"-:{prefix}{re.escape(fused_name(name))}$": {} for name in endings or names}
 
     def _is_listed(self, query: Query) -> bool:
+        """Whether `modules_in_block_to_quantize`, or vLLM's default for it, covers a module."""
         if query.kind == "experts":
-            names_experts = not self._listed or any("experts" in it for it in self._listed)
+            names_experts = not self._listed or any("experts" in entry for entry in self._listed)
             if not (self._lists_experts and names_experts):
                 return True
             return query.stored_quantized
@@ -100,11 +106,14 @@ class Gptq(Format):
             self.reject('"desc_act": true', fix, _NO_ACTIVATION_ORDER)
 
     def _check_fused_names(self, checkpoint: Checkpoint) -> None:
-        """One release could not match a doubly nested model's stored names to its own."""
+        """Require fused names in the module list of a doubly nested model.
+
+        One vLLM release could not match such a model's stored names to its own.
+        """
         matches = (_IN_BLOCK.match(name) for name in checkpoint.tensors if ".experts." not in name)
         paths = {match[1] for match in matches if match}
-        wanted = sorted(paths | set(map(_fused, paths)))
-        if absent := [it for it in wanted if not any(entry in it for entry in self._listed)]:
+        wanted = sorted(paths | set(map(fused_name, paths)))
+        if absent := [name for name in wanted if not any(entry in name for entry in self._listed)]:
             message = (
                 f"vLLM needs {_LIST} for a model that is nested like this one, with its own fused "
                 f"names. {self.file} lacks {', '.join(absent[:6])}."
@@ -116,8 +125,3 @@ class Gptq(Format):
 
 def _pattern(entry: str) -> str:
     return entry[2:] if entry.startswith(("-:", "+:")) else entry
-
-
-def _fused(name: str) -> str:
-    parent, dot, last = name.rpartition(".")
-    return parent + dot + FUSED_INTO.get(last, last)

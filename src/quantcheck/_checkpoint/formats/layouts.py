@@ -17,6 +17,8 @@ _INTEGERS = frozenset({"I8", "U8", "I32", "I64"})
 
 @dataclass(frozen=True, slots=True)
 class Layout:
+    """How a projection's weight is stored: its packing, its scales and its tensors' names."""
+
     # awq, gptq and int32 pack integers into words, each along its own axis.
     packing: Literal["plain", "awq", "gptq", "int32", "int8", "fp8", "fp4"] = "plain"
     bits: int = 16
@@ -25,12 +27,13 @@ class Layout:
     block: tuple[int, int] | None = None
     per_tensor: bool = False
     zero_points: bool = False
+    # The last names of its tensors.
     codes: str = "weight"
     scale: str = "weight_scale"
     zeros: str = "weight_zero_point"
     # Packed integers are in two's complement, and not offset.
     is_signed: bool = False
-    # Tensors of one value: global and input scales.
+    # Scalar tensors: global and input scales.
     singles: tuple[str, ...] = ()
     # Tensors that vLLM drops if they are there.
     spares: tuple[str, ...] = ()
@@ -67,6 +70,8 @@ PLAIN = Layout()
 
 @dataclass(frozen=True, slots=True)
 class Need:
+    """The dtypes and the shape that vLLM accepts for one tensor."""
+
     dtypes: frozenset[str]
     # None where any shape will do.
     shape: tuple[int, ...] | None
@@ -74,6 +79,7 @@ class Need:
 
 
 def packed_words(packing: Literal["awq", "gptq"], bits: int, group: int, zeros: bool) -> Layout:
+    """The layout of AWQ or GPTQ. A `group` of 0 or less means one scale for each row."""
     size = group if group > 0 else None
     return Layout(
         packing, bits, size, zero_points=zeros, codes="qweight", scale="scales", zeros="qzeros"
@@ -82,12 +88,12 @@ def packed_words(packing: Literal["awq", "gptq"], bits: int, group: int, zeros: 
 
 @lru_cache(maxsize=4096)
 def needs(layout: Layout, outputs: int, inputs: int) -> dict[str, Need]:
-    """By the tensor's last name. The bias is the architecture's business."""
+    """The tensors that a quantized projection must have, by last name, apart from its bias."""
 
     def words(values: int) -> int:
-        return _parts(values * layout.bits, 32)
+        return _ceil_div(values * layout.bits, 32)
 
-    groups = _parts(inputs, layout.group) if layout.group else 1
+    groups = _ceil_div(inputs, layout.group) if layout.group else 1
     if layout.packing in ("awq", "gptq"):
         is_awq = layout.packing == "awq"
         codes = (inputs, words(outputs)) if is_awq else (words(inputs), outputs)
@@ -99,7 +105,7 @@ def needs(layout: Layout, outputs: int, inputs: int) -> dict[str, Need]:
         }
     scales = (outputs, groups)
     if layout.block:
-        scales = (_parts(outputs, layout.block[0]), _parts(inputs, layout.block[1]))
+        scales = (_ceil_div(outputs, layout.block[0]), _ceil_div(inputs, layout.block[1]))
     dtypes, columns = {
         "int32": (_INT32, words(inputs)),
         "int8": (frozenset({"I8"}), inputs),
@@ -123,6 +129,7 @@ def needs(layout: Layout, outputs: int, inputs: int) -> dict[str, Need]:
 
 
 def stored_codes(tensors: dict[str, TensorInfo]) -> tuple[str, TensorInfo] | None:
+    """The last name and the header of the tensor that holds a projection's weight."""
     for leaf in CODE_LEAVES:
         if leaf in tensors:
             return leaf, tensors[leaf]
@@ -143,7 +150,7 @@ def has_input_scale(leaves: Iterable[str]) -> bool:
 
 
 def stored_sizes(layout: Layout, tensors: dict[str, TensorInfo]) -> tuple[int, int] | None:
-    """(outputs, inputs), for an architecture that says nothing of them."""
+    """A projection's (outputs, inputs) by its tensors, for an architecture that is not known."""
     codes = stored_codes(tensors)
     if codes is None or len(codes[1].shape) != 2:
         return None
@@ -159,9 +166,11 @@ def stored_sizes(layout: Layout, tensors: dict[str, TensorInfo]) -> tuple[int, i
 
 
 def same_shape(stored: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
-    """Exporters differ on axes of length 1, and vLLM takes them either way."""
-    return stored == wanted or [n for n in stored if n != 1] == [n for n in wanted if n != 1]
+    """Whether two shapes are equal but for axes of length 1, which vLLM takes either way."""
+    return stored == wanted or [size for size in stored if size != 1] == [
+        size for size in wanted if size != 1
+    ]
 
 
-def _parts(length: int, size: int) -> int:
+def _ceil_div(length: int, size: int) -> int:
     return -(-length // size)

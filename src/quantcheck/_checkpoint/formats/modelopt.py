@@ -55,7 +55,9 @@ class ModelOpt(Format):
         if is_elsewhere and (checkpoint.folder / own_file).is_file():
             self.file, config = own_file, read_json_object(checkpoint.folder / own_file)
             parsed = _Config.model_validate(config.get("quantization", config))
-        self._layers = {name: it.quant_algo.upper() for name, it in parsed.quantized_layers.items()}
+        self._layers = {
+            name: layer.quant_algo.upper() for name, layer in parsed.quantized_layers.items()
+        }
         since = _SINCE.get(self._algorithm, OLDEST if self._algorithm in _LAYOUTS else None)
         if release <= NEWEST and (since is None or max(release, OLDEST) < since):
             served = ", ".join(name for name in _LAYOUTS if _SINCE.get(name, OLDEST) <= release)
@@ -74,12 +76,12 @@ class ModelOpt(Format):
         self.has_cache_scales = self.has_fp8_cache
 
     def choose(self, query: Query) -> Choice:
-        entry = self._excluded.entry_for(query) or next(
-            (it for it in self.exclusions if it in query.unit or _matches(query.unit, it)), None
-        )
+        name = query.fused_name
+        partial = (entry for entry in self.exclusions if entry in name or _matches(name, entry))
+        entry = self._excluded.entry_for(query) or next(partial, None)
         if entry or query.kind == "embedding":
             return Choice(PLAIN, entry)
-        algorithm = self._layers.get(query.unit) or self._layers.get(query.name) or self._algorithm
+        algorithm = self._layers.get(name) or self._layers.get(query.name) or self._algorithm
         return Choice(_LAYOUTS.get(algorithm, PLAIN))
 
 

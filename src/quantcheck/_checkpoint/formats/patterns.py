@@ -1,4 +1,4 @@
-"""Regular expressions from a config, which may never finish."""
+"""Regular expressions from a config, matched under a time limit since they may never finish."""
 
 import json
 import math
@@ -13,15 +13,15 @@ import regex
 
 from quantcheck._checkpoint.formats.base import RejectedError
 
-# For all slow matches together. A sound pattern takes microseconds on a module's name.
+# For all slow matches together. A healthy pattern takes microseconds on a module's name.
 _BUDGET_SECONDS = 1.0
 _SLOW_SECONDS = 0.002
 # Counted repeats are unrolled when a pattern is compiled, which has no time limit of its own.
-_MOST_REPEATS = 10**5
+_MAX_REPEATS = 10**5
 _LONGEST = 10**6
 # vLLM matches with `regex`, and the quantizers' own libraries with `re`, which backtracks where
 # `regex` doesn't. `re` can't be given a time limit, so a risky pattern is tried in another process.
-_REPEATED_GROUP, _MOST_REPEATED_PARTS = re.compile(r"\)[*+{]"), 5
+_REPEATED_GROUP, _MAX_REPEATED_PARTS = re.compile(r"\)[*+{]"), 5
 _TRIAL = """
 import json, re, sys
 for pattern in json.load(sys.stdin):
@@ -36,7 +36,7 @@ _TRIAL_SECONDS = 2
 
 class Patterns:
     def __init__(self, patterns: Mapping[str, str], *, anywhere: bool = False) -> None:
-        """By the config's entry that each stands for. It matches at the start, or `anywhere`."""
+        """Compile each config entry's pattern, to match from the start of a name or `anywhere`."""
         self._compiled = {entry: _compile(pattern) for entry, pattern in patterns.items()}
         self._anywhere = anywhere
         self._left = _BUDGET_SECONDS
@@ -54,7 +54,9 @@ class Patterns:
     def first(self, *names: str) -> str | None:
         """The first entry that matches one of the names."""
         tried = ((entry, name) for name in dict.fromkeys(names) for entry in self._compiled)
-        return next((it for it, name in tried if self._matches(self._compiled[it], name)), None)
+        return next(
+            (entry for entry, name in tried if self._matches(self._compiled[entry], name)), None
+        )
 
     def _matches(self, compiled: Any, name: str) -> bool:
         started = time.process_time()
@@ -75,10 +77,11 @@ class Patterns:
 
 def marked(entries: Iterable[str]) -> dict[str, str]:
     """The entries that start with `re:`, each with its pattern."""
-    return {it: it[3:] for it in entries if it.startswith("re:")}
+    return {entry: entry[3:] for entry in entries if entry.startswith("re:")}
 
 
 def is_pattern(text: str) -> bool:
+    """Whether a text compiles as a regular expression."""
     try:
         _compile(text)
     except RejectedError:
@@ -87,8 +90,8 @@ def is_pattern(text: str) -> bool:
 
 
 def _compile(pattern: str) -> Any:
-    counts = (max(1, int(it[:12])) for it in re.findall(r"\{(\d+)", pattern))
-    if len(pattern) > _LONGEST or math.prod(counts) > _MOST_REPEATS:
+    counts = (max(1, int(count[:12])) for count in re.findall(r"\{(\d+)", pattern))
+    if len(pattern) > _LONGEST or math.prod(counts) > _MAX_REPEATS:
         raise RejectedError(f"the pattern {pattern:.200} is too large to compile")
     try:
         return regex.compile(pattern)
@@ -97,5 +100,6 @@ def _compile(pattern: str) -> Any:
 
 
 def _is_risky(pattern: str) -> bool:
+    """Whether a pattern has enough repeats that `re` might backtrack without end."""
     parts = pattern.count("*") + pattern.count("+")
-    return parts > _MOST_REPEATED_PARTS or _REPEATED_GROUP.search(pattern) is not None
+    return parts > _MAX_REPEATED_PARTS or _REPEATED_GROUP.search(pattern) is not None

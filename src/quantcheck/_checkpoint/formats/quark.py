@@ -30,7 +30,7 @@ _ACTIVATIONS = {
 }
 
 
-class _Numbers(BaseModel):
+class _QuantizationSpec(BaseModel):
     dtype: str
     qscheme: str | None = None
     group_size: GroupSize | None = None
@@ -40,7 +40,8 @@ class _Numbers(BaseModel):
 
 # A second entry quantizes the first one's scales.
 _Stages = Annotated[
-    list[_Numbers], BeforeValidator(lambda it: [it] if isinstance(it, dict) else it or [])
+    list[_QuantizationSpec],
+    BeforeValidator(lambda value: [value] if isinstance(value, dict) else value or []),
 ]
 
 
@@ -70,16 +71,23 @@ class Quark(Format):
         self._excluded = ExactList(self.exclusions)
         self._patterns = Patterns(marked(self.exclusions))
         self.has_fp8_cache = bool(parsed.export.kv_cache_group)
-        self._usual = _layout(parsed.global_quant_config)
-        self._own = {name: _layout(it) for name, it in (parsed.layer_quant_config or {}).items()}
+        self._global_layout = _layout(parsed.global_quant_config)
+        self._layer_layouts = {
+            name: _layout(scheme) for name, scheme in (parsed.layer_quant_config or {}).items()
+        }
 
     def choose(self, query: Query) -> Choice:
-        names = (query.unit, query.name)
+        names = (query.fused_name, query.name)
         entry = self._excluded.entry_for(query) or self._patterns.first(*names)
         if entry or query.kind in ("head", "embedding"):
             return Choice(PLAIN, entry)
-        own = (it for key, it in self._own.items() for name in names if fnmatchcase(name, key))
-        return Choice(next(own, self._usual))
+        own = (
+            layout
+            for key, layout in self._layer_layouts.items()
+            for name in names
+            if fnmatchcase(name, key)
+        )
+        return Choice(next(own, self._global_layout))
 
 
 def _layout(scheme: _Scheme) -> Layout:
@@ -94,8 +102,8 @@ def _layout(scheme: _Scheme) -> Layout:
     if inputs:
         activations = replace(_ACTIVATIONS[inputs.dtype], group=inputs.group_size, static=is_static)
     shared: dict[str, Any] = {
-        "singles": ("input_scale",) * is_static,
-        # A cache's scales are stored as those of k's and v's outputs.
+        "singles": ("input_scale",) if is_static else (),
+        # The KV cache's scales are stored as those of k's and v's outputs.
         "spares": ("output_scale",),
         "activations": activations,
     }

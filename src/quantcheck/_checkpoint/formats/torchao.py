@@ -8,7 +8,7 @@ from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._checkpoint.formats.base import Choice, Format, Query, UnknownSchemeError
 from quantcheck._checkpoint.formats.layouts import PLAIN, Layout
 from quantcheck._checkpoint.formats.patterns import Patterns, marked
-from quantcheck._checkpoint.fusion import FUSED_INTO
+from quantcheck._checkpoint.fusion import fused_name
 from quantcheck._checkpoint.schemes import FP8, Numbers
 from quantcheck._schema.problems import Release
 
@@ -23,7 +23,7 @@ _DEFAULT = "_default"
 
 
 class _Object(BaseModel):
-    """How torchao writes any of its classes."""
+    """A serialized torchao object: its class's name and its fields."""
 
     name: str = Field(alias="_type")
     data: dict[str, Any] = Field(alias="_data")
@@ -54,31 +54,37 @@ class TorchAo(Format):
         if whole.name.endswith("FqnToConfig"):
             by_module = _ByModule.model_validate(whole.data)
             listed = by_module.module_fqn_to_config or by_module.fqn_to_config or {}
-        self._layouts = {name: _layout(it) if it else PLAIN for name, it in listed.items()}
+        self._layouts = {
+            name: _layout(module_config) if module_config else PLAIN
+            for name, module_config in listed.items()
+        }
         # A pattern must match the whole name.
-        self._patterns = Patterns({entry: f"(?:{it})$" for entry, it in marked(listed).items()})
+        self._patterns = Patterns(
+            {entry: f"(?:{pattern})$" for entry, pattern in marked(listed).items()}
+        )
 
     def choose(self, query: Query) -> Choice:
         if query.kind in ("head", "embedding", "experts"):
             why = "its torchao method is for dense projections alone"
-            return Choice(PLAIN, advice=(why, f"Quantize again with {query.unit} left out."))
-        if entry := next((it for it in self.exclusions if f".{it}." in f".{query.unit}."), None):
-            return Choice(PLAIN, entry)
-        key = query.unit if query.unit in self._layouts else self._patterns.first(query.unit)
+            return Choice(PLAIN, advice=(why, f"Quantize again with {query.fused_name} left out."))
+        name = query.fused_name
+        for entry in self.exclusions:
+            if entry and f".{entry}." in f".{name}.":
+                return Choice(PLAIN, entry)
+        key = name if name in self._layouts else self._patterns.first(name)
         return Choice(self._layouts.get(key or _DEFAULT, PLAIN))
 
     def entries_for(self, names: list[str], endings: list[str] | None) -> Any:
-        """vLLM looks for the fused module's name, and transformers for each part's."""
-        parts = [name.rpartition(".") for name in endings or names]
-        fused = (head + dot + FUSED_INTO.get(last, last) for head, dot, last in parts)
-        return list(dict.fromkeys([*(endings or names), *fused]))
+        """Both spellings: vLLM looks for the fused module's name, and transformers each shard's."""
+        entries = endings or names
+        return list(dict.fromkeys([*entries, *map(fused_name, entries)]))
 
 
 def _layout(config: _Object) -> Layout:
-    given = config.data.get("granularity")
+    declared = config.data.get("granularity")
     # Of two, the first is the activations'.
-    given = given[-1] if isinstance(given, list) and given else given
-    granularity = _Object.model_validate(given).name if given else "PerTensor"
+    declared = declared[-1] if isinstance(declared, list) and declared else declared
+    granularity = _Object.model_validate(declared).name if declared else "PerTensor"
     is_plain = granularity in ("PerRow", "PerTensor") and not config.data.get("group_size")
     if config.name not in _KINDS or not is_plain:
         raise UnknownSchemeError(f"torchao's {config.name:.60}, {granularity:.60}")
@@ -86,7 +92,7 @@ def _layout(config: _Object) -> Layout:
     return Layout(
         packing,
         8,
-        per_tensor=granularity == "PerTensor" and (bool(given) or activations == FP8),
+        per_tensor=granularity == "PerTensor" and (bool(declared) or activations == FP8),
         codes="_weight_qdata",
         scale="_weight_scale",
         spares=("_weight_zero_point",),
