@@ -4,10 +4,6 @@ import json
 
 import pytest
 
-from quantcheck._checkpoint.files import read_checkpoint
-from quantcheck._checkpoint.locate import locate
-from quantcheck._lint.llama_like import llama_like
-from quantcheck._lint.skeleton import skeleton
 from zoo import sparse
 from zoo.command import codes, finding
 
@@ -279,15 +275,14 @@ def test_a_lost_draft_head_is_told(lint, shapes, tmp_path):
     ],
     ids=lambda it: it["model_type"],
 )
-def test_the_quick_blueprints_are_transformers_own(tmp_path, config):
-    folder = sparse.write(tmp_path / "model", config, {"a": ("U8", [1])})
-    checkpoint = read_checkpoint(locate(str(folder)))
-    quick, built = llama_like(checkpoint), skeleton(checkpoint, trust_remote_code=False)
-    assert (quick.tensors, quick.experts, quick.optional) == (
-        built.tensors,
-        built.experts,
-        built.optional,
-    )
+def test_an_unexpected_tensor_is_a_certain_crash_in_the_best_known_classes(lint, tmp_path, config):
+    tensors = sparse.quantized(sparse.shapes_of(config), lambda _: None)
+    whole = lint(sparse.write(tmp_path / "whole", config, tensors), headers_only=True)
+    assert whole["verdict"] == "pass", whole["stdout"]
+    tensors["model.adapter.weight"] = ("BF16", [8, 8])
+    report = lint(sparse.write(tmp_path / "extra", config, tensors), headers_only=True)
+    found = finding(report, "unexpected-tensor")
+    assert (found["severity"], found["evidence"]["effect"]) == ("fail", "crash")
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,6 @@
 
 import json
 import shutil
-import subprocess
-import sys
 
 import pytest
 import transformers
@@ -11,7 +9,7 @@ from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from quantcheck import QuantcheckError
-from quantcheck._lint.loading import ordinary
+from quantcheck._lint.loading.generation import SAMPLING
 from quantcheck._prompts.encode import load_tokenizer
 from zoo import sparse, store
 from zoo.command import codes, finding
@@ -66,11 +64,28 @@ def model(sound, tmp_path):
     return changed
 
 
-CONFIG_KEYS = {*ordinary._Config.model_fields, *ordinary._UNUSUAL, "architectures", "model_type"}
+CONFIG_KEYS = {
+    *transformers.LlamaConfig().to_dict(),
+    *("torch_dtype", "rope_theta", "rope_scaling", "layer_types", "sliding_window", "auto_map"),
+    *("num_labels", "per_layer_config", "configuration_files", "partial_rotary_factor"),
+    *("text_config", "decoder", "generator", "num_heads"),
+}
+TOKENIZER_KEYS = {
+    *("tokenizer_class", "backend", "auto_map", "chat_template", "model_max_length", "errors"),
+    *("added_tokens_decoder", "additional_special_tokens", "extra_special_tokens", "legacy"),
+    *("bos_token", "eos_token", "pad_token", "unk_token", "mask_token", "vocab_size"),
+    *("padding_side", "truncation_side", "model_input_names", "split_special_tokens"),
+    *("add_bos_token", "add_eos_token", "add_prefix_space", "clean_up_tokenization_spaces"),
+}
+GENERATION_KEYS = {
+    *SAMPLING,
+    *("bos_token_id", "pad_token_id", "eos_token_id", "do_sample", "use_cache", "max_length"),
+    *("output_attentions", "output_hidden_states", "num_beams", "cache_implementation"),
+}
 
 
 @REUSING
-@given(changes(CONFIG_KEYS - {"quantization_config"}))
+@given(changes(CONFIG_KEYS))
 @example({"rms_norm_eps": None})
 @example({"rms_norm_eps": 1})
 @example({"dtype": "int9"})
@@ -80,15 +95,16 @@ def test_a_config_that_transformers_refuses_never_passes(lint, model, change):
     assert opens(transformers.AutoConfig.from_pretrained, folder) or report["exit_code"]
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "qwen3_moe"])
-def test_the_shortcut_takes_no_value_that_the_familys_own_class_refuses(family):
-    kind = transformers.CONFIG_MAPPING[family]
-    usual = json.loads(kind().to_json_string())
-    assert ordinary.is_ordinary_config(usual)
-    for key in sorted({*kind().to_dict(), *CONFIG_KEYS} - {"architectures", "model_type"}):
-        for value in (None, True, 1, 0.5, -1, "x", [], {}):
-            if ordinary.is_ordinary_config(usual | {key: value}):
-                assert opens(kind.from_dict, usual | {key: value}), (key, value)
+@pytest.mark.parametrize("change", [{"rms_norm_eps": None}, {"dtype": "int9"}])
+def test_a_refused_config_is_not_blamed_on_the_tokenizer(lint, model, change):
+    report = lint(model("config.json", change), headers_only=True)
+    assert "config-rejected" in codes(report)
+    assert "damaged-file" not in codes(report)
+
+
+def test_a_padding_id_past_the_vocabulary_does_not_stop_lint(lint, model):
+    report = lint(model("config.json", {"pad_token_id": 10**6}), headers_only=True)
+    assert report["verdict"] == "pass", report["stdout"]
 
 
 @REUSING
@@ -110,7 +126,7 @@ def test_drift_is_what_transformers_reads(lint, model, sound, change):
 
 
 @REUSING
-@given(changes({*ordinary.TokenizerConfig.model_fields, "auto_map", "mask_token"}))
+@given(changes(TOKENIZER_KEYS))
 def test_a_tokenizer_that_transformers_refuses_never_passes(lint, model, change):
     folder = model("tokenizer_config.json", change)
     loads = opens(lambda it: load_tokenizer(str(it), trust_remote_code=False), folder)
@@ -128,7 +144,7 @@ def test_a_damaged_tokenizer_json_is_a_verdict_and_no_crash(lint, model, change)
 
 
 @REUSING
-@given(changes({*ordinary.GenerationConfig.model_fields, "num_beams", "cache_implementation"}))
+@given(changes(GENERATION_KEYS))
 def test_a_generation_config_that_transformers_refuses_never_passes(lint, model, change):
     folder = model("generation_config.json", change)
     report = lint(folder, headers_only=True)
@@ -136,14 +152,8 @@ def test_a_generation_config_that_transformers_refuses_never_passes(lint, model,
 
 
 @pytest.mark.parametrize("which", ["reference", "w8a8"])
-def test_a_real_llama_is_judged_without_importing_transformers(small, which):
-    folder = small.get(which) or store.reference()
-    program = (
-        "import sys, quantcheck; report = quantcheck.lint(sys.argv[1], headers_only=True); "
-        "print(report.verdict, *{'transformers', 'torch', 'numpy'} & sys.modules.keys())"
-    )
-    done = subprocess.run([sys.executable, "-c", program, folder], capture_output=True, text=True)
-    assert done.stdout.split() == ["pass"], done.stderr
+def test_a_real_llama_passes_on_its_headers(lint, small, which):
+    assert lint(small.get(which) or store.reference(), headers_only=True)["verdict"] == "pass"
 
 
 def test_the_class_must_be_one_that_the_chosen_release_has(lint, tiny_model, changed):

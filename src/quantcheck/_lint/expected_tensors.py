@@ -31,7 +31,7 @@ class ExpectedTensors:
     tolerated: list[str] = field(default_factory=list)
     # A stored module's name in the model that transformers loads, where the two differ.
     module_names: dict[str, str] = field(default_factory=dict)
-    # It was written from vLLM's own model class, so a stray tensor is sure to stop it.
+    # vLLM's model class is known to have just these, so an unexpected tensor is sure to stop it.
     is_exact: bool = False
 
 

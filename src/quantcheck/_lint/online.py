@@ -78,7 +78,7 @@ def online_schemes(module_map: ModuleMap, flags: EngineFlags) -> dict[str, Schem
         config = _Config.model_validate(flags.extra_object("--quantization-config"))
         ignored, targets = _Names(config.ignore), _Names(list(config.targets or ()))
         schemes: dict[str, Scheme] = {}
-        for unit in filter(_is_quantizable, module_map.units):
+        for unit in filter(is_quantizable, module_map.units):
             kind = "moe" if unit.kind == "experts" else "linear"
             if config.targets is None:
                 scheme = _scheme(getattr(config, kind), kind) or getattr(method, kind)
@@ -110,23 +110,27 @@ def online_problems(module_map: ModuleMap, flags: EngineFlags) -> Iterator[Probl
                 "To quantize it as it loads, use --quantization fp8."
             )
             yield Problem("config-rejected", message, fix, effect="crash")
-    elif method == "online" and not flags.extra_object("--quantization-config"):
+    elif lacks_its_config(flags):
         message = "vLLM refuses --quantization online with no --quantization-config."
         fix = "Give --quantization-config, or name a method such as --quantization fp8."
         yield Problem("config-rejected", message, fix, effect="crash")
-    elif (schemes := online_schemes(module_map, flags)) is None:
+    elif online_schemes(module_map, flags) is None:
         message = f"Lint has no rules for what --quantization {method} makes of 16-bit weights."
         yield Problem("not-checked", message, "Run `quantcheck smoke` with it.", severity="info")
-    elif not schemes and any(map(_is_quantizable, module_map.units)):
-        why = "it applies to none of this model's modules"
-        if _METHODS[method].moe and not _METHODS[method].linear:
-            why = "vLLM applies it to the experts of MoE layers only, and finds none to quantize"
-        message = f"--quantization {method} leaves every module in 16 bits: {why}."
-        fix = "Use a method that covers this model's linear layers, such as --quantization fp8."
-        yield Problem("nothing-quantized", message, fix, effect="misload")
 
 
-def _is_quantizable(unit: FusedModule) -> bool:
+def lacks_its_config(flags: EngineFlags) -> bool:
+    """Whether `--quantization online` is given without the `--quantization-config` it needs."""
+    return flags.quantization == "online" and not flags.extra_object("--quantization-config")
+
+
+def is_moe_only(method: str) -> bool:
+    """Whether this online method quantizes only the experts of MoE layers."""
+    return _METHODS[method].moe is not None and _METHODS[method].linear is None
+
+
+def is_quantizable(unit: FusedModule) -> bool:
+    """Whether online quantization can apply: the module is in 16 bits, and is linear or MoE."""
     is_plain = all(member.choice.layout.is_plain for member in unit.members)
     return is_plain and unit.kind not in ("head", "embedding")
 

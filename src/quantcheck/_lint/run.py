@@ -15,11 +15,8 @@ from quantcheck._lint.completeness import completeness_problems
 from quantcheck._lint.drift.configs import unjudged_overrides
 from quantcheck._lint.expected_tensors import ExpectedTensors, from_shapes
 from quantcheck._lint.flags import blaming, flag_problems, other_weights
-from quantcheck._lint.idle_config import idle_config_problems
 from quantcheck._lint.inventory import take_inventory
-from quantcheck._lint.llama_like import llama_like
 from quantcheck._lint.loading.classes import class_problems
-from quantcheck._lint.loading.ordinary import is_ordinary_config
 from quantcheck._lint.module_map import ModuleMap
 from quantcheck._lint.online import online_problems
 from quantcheck._lint.precision import precision_problems
@@ -29,6 +26,7 @@ from quantcheck._lint.ranks import Splits
 from quantcheck._lint.records import Inventory, Linted
 from quantcheck._lint.skeleton import ConfigRefusedError, skeleton
 from quantcheck._lint.small_files import setting_problems
+from quantcheck._lint.unquantized import nothing_quantized
 from quantcheck._options import roles
 from quantcheck._options.flags import EngineFlags
 from quantcheck._schema.measurements import RAN, Checks, not_applicable, skipped
@@ -71,7 +69,7 @@ class Lint:
             *agreement_problems(
                 module_map, builds_towers=not target.flags.is_on("--language-model-only")
             ),
-            *idle_config_problems(module_map, inventory),
+            *nothing_quantized(module_map, inventory, target.flags),
             *completeness_problems(module_map),
             *splits.problems(),
             *precision_problems(job.quantized, job.reference, target),
@@ -159,12 +157,7 @@ def _blueprint(job: LintJob, checks: Checks) -> tuple[ExpectedTensors | None, li
     try:
         if (checkpoint.size("num_hidden_layers") or 0) > _MOST_LAYERS:
             raise ConfigRefusedError(f"no model has more than {_MOST_LAYERS:,} layers")
-        trust = job.target.flags.trusts_code
-        known = llama_like(checkpoint) if is_ordinary_config(checkpoint.config) else None
-        if known:
-            return known, []
-        built = skeleton(checkpoint, trust_remote_code=trust)
-        return llama_like(checkpoint) or built, []
+        return skeleton(checkpoint, trust_remote_code=job.target.flags.trusts_code), []
     except UnmeasurableError as error:
         if isinstance(error, ConfigRefusedError):
             message = f"config.json is refused: {error}"

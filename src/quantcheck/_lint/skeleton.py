@@ -1,8 +1,8 @@
-"""A blueprint for any architecture that transformers has, from a model with no weights."""
+"""The tensors that an architecture expects, from a transformers model on the meta device."""
 
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,6 +11,15 @@ from quantcheck._checkpoint.experts import expert_part
 from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._errors import UnmeasurableError, describe
 from quantcheck._lint.expected_tensors import ExpectedTensors, from_shapes
+
+# By model type, the classes whose weights in vLLM are known to be exactly transformers'.
+_EXACT_IN_VLLM = {
+    "llama": "LlamaForCausalLM",
+    "mistral": "MistralForCausalLM",
+    "qwen2": "Qwen2ForCausalLM",
+    "qwen3": "Qwen3ForCausalLM",
+    "qwen3_moe": "Qwen3MoeForCausalLM",
+}
 
 
 class ConfigRefusedError(UnmeasurableError):
@@ -71,8 +80,9 @@ def skeleton(checkpoint: Checkpoint, *, trust_remote_code: bool) -> ExpectedTens
         raise UnmeasurableError(
             f"its tensors can't be worked out ({describe(error):.300})"
         ) from None
-    stored = {canonical(it.rpartition(".")[0]) for it in checkpoint.tensors if not expert_part(it)}
-    expected_tensors = max(spellings, key=lambda it: _matches(it, stored))
+    modules = _stored_modules(checkpoint.tensors)
+    stored = set(map(canonical, modules))
+    expected_tensors = max(spellings, key=lambda spelling: _matches(spelling, stored))
     state = model.state_dict(keep_vars=True)
     first: dict[int, str] = {}
     tied = {name for name, tensor in state.items() if first.setdefault(id(tensor), name) != name}
@@ -83,13 +93,25 @@ def skeleton(checkpoint: Checkpoint, *, trust_remote_code: bool) -> ExpectedTens
     expected_tensors.tolerated = list(
         getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
     )
-    usual = (name for name, _ in expected_tensors.tensors.values())
-    expected_tensors.module_names = _module_names(model, state, [*checkpoint.tensors, *usual])
+    usual = _stored_modules(name for name, _ in expected_tensors.tensors.values())
+    expected_tensors.module_names = _module_names(model, state, usual | modules)
+    exact_class = _EXACT_IN_VLLM.get(str(checkpoint.config.get("model_type")))
+    if exact_class:
+        expected_tensors.is_exact = checkpoint.config.get("architectures") == [exact_class]
     return expected_tensors
 
 
-def _module_names(model: Any, state: dict[str, Any], tensors: list[str]) -> dict[str, str]:
-    """The modules of these stored tensors that transformers renames as it loads them."""
+def _stored_modules(tensors: Iterable[str]) -> dict[str, str]:
+    """Map these tensors' modules to themselves, and a layer's experts to their first projection."""
+    modules: dict[str, str] = {}
+    for name in tensors:
+        part, module = expert_part(name), name.rpartition(".")[0]
+        modules.setdefault(part.unit if part else module, part.module if part else module)
+    return modules
+
+
+def _module_names(model: Any, state: dict[str, Any], modules: dict[str, str]) -> dict[str, str]:
+    """The new names of the `_stored_modules` that transformers renames as it loads them."""
     try:
         from transformers.conversion_mapping import get_model_conversion_mapping
         from transformers.core_model_loading import WeightRenaming, rename_source_key
@@ -98,12 +120,8 @@ def _module_names(model: Any, state: dict[str, Any], tensors: list[str]) -> dict
     renamings = [
         rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightRenaming)
     ]
-    weights: dict[str, str] = {}
-    for name in tensors:
-        part, module = expert_part(name), name.rpartition(".")[0]
-        weights.setdefault(part.unit if part else module, part.module if part else module)
     found = {}
-    for stored, projection in weights.items():
+    for stored, projection in modules.items():
         key = f"{projection}.weight"
         if key not in state:
             key = rename_source_key(key, renamings, [], model.base_model_prefix, state)[0]
@@ -119,6 +137,10 @@ def _empty_model(config: Any, trust_remote_code: bool) -> Any:
     import transformers
 
     config.quantization_config = None
+    pad, vocab_size = getattr(config, "pad_token_id", None), getattr(config, "vocab_size", None)
+    # torch's embedding refuses a padding id past its rows, and vLLM's has no use for one.
+    if isinstance(pad, int) and isinstance(vocab_size, int) and pad >= vocab_size:
+        config.pad_token_id = None
     named = getattr(transformers, str((config.architectures or [""])[0]), None)
     is_native = isinstance(named, type) and issubclass(named, transformers.PreTrainedModel)
     with torch.device("meta"):

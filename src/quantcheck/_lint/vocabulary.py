@@ -26,7 +26,7 @@ def vocabulary_problems(
     quantized: Checkpoint, ours: TokenizerFiles, theirs: TokenizerFiles | None, trusts_code: bool
 ) -> Iterator[Problem]:
     """Raises as `loaded` does, for QUANT's tokenizer."""
-    if (rows := embedding_rows(quantized)) is None or _plainly_fits(ours, rows):
+    if (rows := embedding_rows(quantized)) is None:
         return
     past = _past(loaded(ours, trusts_code), rows)
     for token in _placeholders(quantized, ours, past):
@@ -49,13 +49,6 @@ def vocabulary_problems(
             "tokens, export it with its resized embedding.",
             evidence={"tokens": {token: past[token] for token in tokens[:100]}, "rows": rows},
         )
-
-
-def _plainly_fits(files: TokenizerFiles, rows: int) -> bool:
-    """From the files alone. transformers gives a new id to each token that the settings add."""
-    vocab = files.vocabulary
-    is_inside = all(isinstance(number, int) and number < rows for number in vocab.values())
-    return bool(vocab) and is_inside and files.named_tokens <= vocab.keys()
 
 
 def _past(tokenizer: Any, rows: int) -> dict[str, int]:

@@ -111,12 +111,7 @@ def generation_drift(
 def _changed(
     reference: Checkpoint, quantized: Checkpoint, trust_remote_code: bool
 ) -> dict[str, dict[str, Any]]:
-    """As transformers reads the two, or as they are written where it can't."""
-    if (_as_written(reference), reference.overrides) == (
-        _as_written(quantized),
-        quantized.overrides,
-    ):
-        return {}
+    """The settings that differ, as transformers reads them, or as written where it can't."""
     try:
         loaded = (
             load_config(it, trust_remote_code=trust_remote_code) for it in (reference, quantized)

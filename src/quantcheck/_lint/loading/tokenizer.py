@@ -8,8 +8,7 @@ from quantcheck._checkpoint.files import Checkpoint, read_json_object
 from quantcheck._checkpoint.hashes import sha256
 from quantcheck._checkpoint.model_files import CHAT_TEMPLATES, VOCABULARIES, names_in
 from quantcheck._errors import DamagedFileError, UnmeasurableError, describe, explained
-from quantcheck._lint.loading.ordinary import TokenizerConfig, fits
-from quantcheck._lint.skeleton import quietly
+from quantcheck._lint.skeleton import ConfigRefusedError, load_config, quietly
 from quantcheck._prompts.encode import load_tokenizer
 from quantcheck._prompts.templates import processor_template
 from quantcheck._schema.problems import Problem
@@ -24,14 +23,13 @@ _SPECIAL_TOKENS = "special_tokens_map.json"
 
 @dataclass(frozen=True)
 class TokenizerFiles:
-    """What can be read without transformers, whose import takes seconds."""
+    """A tokenizer's files as they are written, before transformers interprets them."""
 
     checkpoint: Checkpoint
     is_present: bool
     definition: dict[str, Any]
     settings: dict[str, Any]
     template: Any
-    added: dict[str, Any]
     # What `loaded` gave, by whether it could run the checkpoint's code.
     tokenizers: dict[bool, Any] = field(default_factory=dict, compare=False, repr=False)
 
@@ -58,20 +56,6 @@ class TokenizerFiles:
             {key: value for key, value in self.settings.items() if key not in _HARMLESS},
             {name: sha256(folder / name) for name in names_in(folder, _BESIDE)},
         )
-
-    @property
-    def named_tokens(self) -> set[str]:
-        """The tokens that the files beside tokenizer.json name."""
-        tokens: list[Any] = list(self.added)
-        for key, value in self.settings.items():
-            if key.endswith("_token"):
-                tokens.append(value)
-            elif key.endswith(("special_tokens", "tokens_decoder")) and isinstance(
-                value, list | dict
-            ):
-                tokens += value.values() if isinstance(value, dict) else value
-        texts = (token.get("content") if isinstance(token, dict) else token for token in tokens)
-        return {text for text in texts if isinstance(text, str)}
 
     @property
     def vocabulary(self) -> dict[str, Any]:
@@ -107,7 +91,8 @@ def read_tokenizer(checkpoint: Checkpoint) -> TokenizerFiles:
 
     config = optional("tokenizer_config.json")
     settings = {key: plain(it) for key, it in optional(_SPECIAL_TOKENS).items()} | config
-    added = optional("added_tokens.json")
+    # Read only so that a damaged one is named.
+    optional("added_tokens.json")
     template, own_file = settings.get("chat_template"), checkpoint.folder / "chat_template.jinja"
     if own_file.is_file():
         with explained(f"Can't read {own_file}", DamagedFileError):
@@ -115,7 +100,7 @@ def read_tokenizer(checkpoint: Checkpoint) -> TokenizerFiles:
     template = template or optional("chat_template.json").get("chat_template")
     is_present = bool(names_in(checkpoint.folder, (*VOCABULARIES, "*.model")))
     definition = optional("tokenizer.json")
-    return TokenizerFiles(checkpoint, is_present, definition, settings, template, added)
+    return TokenizerFiles(checkpoint, is_present, definition, settings, template)
 
 
 def truncation_problems(
@@ -144,7 +129,7 @@ def _load(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
     source = checkpoint.source
     try:
         with quietly():
-            return load_tokenizer(str(checkpoint.folder), trust_remote_code=trust_remote_code)
+            return _load_despite_config(checkpoint, trust_remote_code)
     except Exception as error:  # Each tokenizer class raises what it likes.
         if isinstance(error, ImportError) or "trust_remote_code" in str(error):
             need = "a package" if isinstance(error, ImportError) else "--trust-remote-code"
@@ -154,28 +139,29 @@ def _load(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
         ) from None
 
 
+def _load_despite_config(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
+    """AutoTokenizer reads config.json too, and a fault in that file is not the tokenizer's."""
+    from transformers import AutoTokenizer, PreTrainedConfig
+
+    try:
+        load_config(checkpoint, trust_remote_code=trust_remote_code)
+    except ConfigRefusedError:
+        return AutoTokenizer.from_pretrained(
+            checkpoint.folder,
+            config=PreTrainedConfig(),
+            trust_remote_code=trust_remote_code,
+            mistral_format=False,
+        )
+    except UnmeasurableError:
+        pass  # AutoTokenizer does without an architecture that it does not know.
+    return load_tokenizer(str(checkpoint.folder), trust_remote_code=trust_remote_code)
+
+
 def require_loadable(files: TokenizerFiles, trust_remote_code: bool) -> None:
-    """Raises as `loaded` does."""
-    if _is_ordinary(files):
-        return
+    """Load the tokenizer and compile its chat templates. Raises as `loaded` does."""
     template = loaded(files, trust_remote_code).chat_template
     from transformers.utils.chat_template_utils import _compile_jinja_template
 
     with explained("The chat template is broken", DamagedFileError):
         for text in template.values() if isinstance(template, dict) else filter(None, [template]):
             _compile_jinja_template(text)
-
-
-def _is_ordinary(files: TokenizerFiles) -> bool:
-    import jinja2
-    import tokenizers
-
-    folder = files.checkpoint.folder
-    if not fits(TokenizerConfig, files.settings) or "added_tokens" not in files.definition:
-        return False
-    try:
-        jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).compile(files.template or "")
-        tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-    except Exception:  # tokenizers raises nothing narrower.
-        return False
-    return True
