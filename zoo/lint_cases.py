@@ -116,16 +116,18 @@ def one_expert_in_int8(copy):
         to_int8(copy, f"{EXPERTS}.3.{name}")
 
 
-def mlp_cut_to(width):
+def mlp_cut_to(intermediate_size):
     def cut(copy):
-        copy.config["intermediate_size"] = width
-        for name, it in copy.tensors.items():
+        copy.config["intermediate_size"] = intermediate_size
+        for name, tensor in copy.tensors.items():
             if name.endswith("weight_shape"):
-                copy.tensors[name] = it.where(it != 256, width) if ".mlp." in name else it
+                copy.tensors[name] = (
+                    tensor.where(tensor != 256, intermediate_size) if ".mlp." in name else tensor
+                )
             elif "down_proj" in name:
-                copy.tensors[name] = it[:, : -(-it.shape[1] * width // 256)]
+                copy.tensors[name] = tensor[:, : -(-tensor.shape[1] * intermediate_size // 256)]
             elif ".mlp." in name:
-                copy.tensors[name] = it[:width]
+                copy.tensors[name] = tensor[:intermediate_size]
 
     return cut
 
@@ -133,7 +135,9 @@ def mlp_cut_to(width):
 def zeros_that_vary(copy):
     """The same weights, with the first outputs' codes and zero points both raised by one."""
     for leaf, part in (("qweight", (slice(None), slice(64))), ("qzeros", (slice(None), slice(8)))):
-        faults.map_codes(copy.tensors[f"{DOWN}.{leaf}"][part], lambda it: (it + 1).clamp(max=15))
+        faults.map_codes(
+            copy.tensors[f"{DOWN}.{leaf}"][part], lambda codes: (codes + 1).clamp(max=15)
+        )
 
 
 def own_global_scale(copy):
@@ -193,9 +197,9 @@ def embedding_targeted_by_name(copy):
 
 
 def saved_uncompressed(copy):
-    for name, it in copy.tensors.items():
-        if it.dtype == torch.float8_e4m3fn:
-            copy.tensors[name] = (it.float() * copy.tensors[f"{name}_scale"]).bfloat16()
+    for name, tensor in copy.tensors.items():
+        if tensor.dtype == torch.float8_e4m3fn:
+            copy.tensors[name] = (tensor.float() * copy.tensors[f"{name}_scale"]).bfloat16()
     for part in (copy.quantization, copy.quantization["config_groups"]["group_0"]):
         part["format"] = "dense"
     copy.quantization["quantization_status"] = "frozen"
@@ -223,18 +227,18 @@ CASES = [
     Case("config-rejected", "A null epsilon", "w4a16", configured(rms_norm_eps=None)),
     Case("config-rejected", "No such dtype", "w4a16", configured(dtype="int9")),
     Case("config-rejected", "No such activation", "w4a16", configured(hidden_act="swoosh")),
-    Case("damaged-file", "No tokenizer", "w4a16", lambda it: it.left_out.append("tokenizer*")),
+    Case("damaged-file", "No tokenizer", "w4a16", lambda copy: copy.left_out.append("tokenizer*")),
     Case(
         "damaged-file",
         "A template that does not parse",
         "w4a16",
-        lambda it: it.texts.update({"chat_template.jinja": "{% for it in messages %}"}),
+        lambda copy: copy.texts.update({"chat_template.jinja": "{% for it in messages %}"}),
     ),
     Case(
         "damaged-file",
         "A cut `generation_config.json`",
         "w4a16",
-        lambda it: it.texts.update({"generation_config.json": '{"eos_token_id": [2,'}),
+        lambda copy: copy.texts.update({"generation_config.json": '{"eos_token_id": [2,'}),
         prepare=second_stop_token,
     ),
     Case(
@@ -273,7 +277,7 @@ CASES = [
         "config-rejected",
         "A key is missing",
         "awq-export",
-        lambda it: it.quantization.pop("zero_point"),
+        lambda copy: copy.quantization.pop("zero_point"),
     ),
     Case("config-rejected", "A group activation order", "w4a16", weights_setting(actorder="group")),
     Case(
@@ -300,7 +304,7 @@ CASES = [
         "w4a16",
         ignoring("down_proj"),
         DOWN,
-        lambda it: faults.in_16_bits(it, DOWN),
+        lambda copy: faults.in_16_bits(copy, DOWN),
         ignoring(DOWN),
     ),
     Case(
@@ -309,14 +313,14 @@ CASES = [
         "fp8",
         ignoring(),
         DOWN,
-        lambda it: faults.in_16_bits(it, DOWN),
+        lambda copy: faults.in_16_bits(copy, DOWN),
         ignoring(DOWN),
     ),
     Case(
         "scheme-mismatch",
         "No quantization config",
         "fp8",
-        lambda it: it.config.pop("quantization_config"),
+        lambda copy: copy.config.pop("quantization_config"),
         "model.layers.0.self_attn.q_proj",
     ),
     Case("fused-mismatch", "k alone in 16 bits", "w4a16", k_alone_in_16_bits, K),
@@ -332,7 +336,7 @@ CASES = [
         "quantized-router",
         "An int8 router",
         "qwen2_moe",
-        lambda it: to_int8(it, ROUTER),
+        lambda copy: to_int8(copy, ROUTER),
         ROUTER,
         attention_in_int8,
     ),
@@ -359,7 +363,7 @@ CASES = [
         "unexpected-tensor",
         "More layers than the config has",
         "w4a16",
-        lambda it: it.config.update(num_hidden_layers=3),
+        lambda copy: copy.config.update(num_hidden_layers=3),
         "model.layers.3.input_layernorm",
     ),
     Case(
@@ -373,14 +377,14 @@ CASES = [
         "wrong-tensor",
         "Another vocabulary size",
         "w4a16",
-        lambda it: it.config.update(vocab_size=49216),
+        lambda copy: copy.config.update(vocab_size=49216),
         "model.embed_tokens",
     ),
     Case(
         "wrong-tensor",
         "FP8 stored as bytes",
         "fp8",
-        tensor(f"{DOWN}.weight", lambda it: it.view(torch.uint8)),
+        tensor(f"{DOWN}.weight", lambda tensor: tensor.view(torch.uint8)),
         DOWN,
     ),
     Case(
@@ -411,13 +415,13 @@ CASES = [
         "dtype-narrowed",
         "Activations of 100,000",
         "llama",
-        lambda it: it.set_dtype("float16"),
+        lambda copy: copy.set_dtype("float16"),
         None,
         loud,
         severity="warn",
     ),
-    Case("bad-scale", "NaN", "w4a16", lambda it: it.scales(DOWN)[3, 1].fill_(torch.nan), DOWN),
-    Case("bad-scale", "Zero", "fp8", lambda it: it.multiply(DOWN, 0), DOWN),
+    Case("bad-scale", "NaN", "w4a16", lambda copy: copy.scales(DOWN)[3, 1].fill_(torch.nan), DOWN),
+    Case("bad-scale", "Zero", "fp8", lambda copy: copy.multiply(DOWN, 0), DOWN),
     Case(
         "bad-scale",
         "An inverted global scale",
@@ -429,7 +433,7 @@ CASES = [
         "bad-scale",
         "An input scale far too small",
         "nvfp4",
-        tensor(f"{DOWN}.input_global_scale", lambda it: it * 1e6),
+        tensor(f"{DOWN}.input_global_scale", lambda scale: scale * 1e6),
         DOWN,
         severity="warn",
     ),
@@ -446,14 +450,14 @@ CASES = [
         "bad-weights",
         "Signed codes",
         "gptq-export",
-        lambda it: faults.map_codes(it.tensors[f"{DOWN}.qweight"], lambda codes: codes ^ 8),
+        lambda copy: faults.map_codes(copy.tensors[f"{DOWN}.qweight"], lambda codes: codes ^ 8),
         DOWN,
     ),
     Case(
         "bad-weights",
         "An infinite norm",
         "w4a16",
-        lambda it: it.tensors[f"{NORM}.weight"][5].fill_(-torch.inf),
+        lambda copy: copy.tensors[f"{NORM}.weight"][5].fill_(-torch.inf),
         NORM,
     ),
     Case("unequal-global-scales", "k has its own", "nvfp4", own_global_scale, K),
@@ -461,7 +465,7 @@ CASES = [
         "config-drift",
         "Another `rope_theta`",
         "w4a16",
-        lambda it: it.config["rope_parameters"].update(rope_theta=50.0),
+        lambda copy: copy.config["rope_parameters"].update(rope_theta=50.0),
         is_drift=True,
     ),
     Case(
@@ -480,7 +484,7 @@ CASES = [
         "defaults-drift",
         "A repetition penalty",
         "w4a16",
-        lambda it: it.files["generation_config.json"].update(repetition_penalty=1.3),
+        lambda copy: copy.files["generation_config.json"].update(repetition_penalty=1.3),
         severity="warn",
         is_drift=True,
     ),
@@ -495,7 +499,7 @@ CASES = [
         "tensor-drift",
         "The final norm",
         "w4a16",
-        lambda it: it.multiply("model.norm", 1.5),
+        lambda copy: copy.multiply("model.norm", 1.5),
         "model.norm",
         is_drift=True,
     ),

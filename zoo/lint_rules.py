@@ -22,7 +22,9 @@ MISREAD_NATS = 0.05
 
 def sources(folder):
     made = {name: tiny.build(name, folder / name) for name in lint_cases.ARCHITECTURES}
-    return made | store.quantize(made["llama"], {it: folder / it for it in lint_cases.RECIPES})
+    return made | store.quantize(
+        made["llama"], {recipe: folder / recipe for recipe in lint_cases.RECIPES}
+    )
 
 
 def in_vllm(jobs, folder):
@@ -41,8 +43,8 @@ def in_vllm(jobs, folder):
 
 def outcome(faulty, twin):
     if "error" in faulty:
-        said = re.sub(r"/tmp/\S+|[|`]", "", faulty["error"])
-        return f"Crashes: `{said[:90].strip()}`"
+        error = re.sub(r"/tmp/\S+|[|`]", "", faulty["error"])
+        return f"Crashes: `{error[:90].strip()}`"
     if "error" in twin:
         return "Loads"
     shift = np.abs(np.array(faulty["logprobs"]) - twin["logprobs"]).max()
@@ -58,9 +60,9 @@ def main():
     parser = argparse.ArgumentParser(prog="scripts/lint-rules", description=__doc__)
     parser.add_argument("codes", nargs="*", help="try only these, and leave the report as it is")
     codes = parser.parse_args().codes
-    if unknown := set(codes) - {it.code for it in lint_cases.CASES}:
+    if unknown := set(codes) - {case.code for case in lint_cases.CASES}:
         parser.error(f"there is no case for {min(unknown)}")
-    cases = [it for it in lint_cases.CASES if it.code in codes or not codes]
+    cases = [case for case in lint_cases.CASES if case.code in codes or not codes]
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         bases = sources(scratch)
@@ -75,11 +77,13 @@ def main():
         for case, (faulty, twin), *both in zip(cases, pairs, seen[::2], seen[1::2], strict=True):
             keywords = case.flags | {"reference": twin if case.is_drift else None}
             report = quantcheck.lint(faulty, config=os.devnull, progress=False, **keywords)
-            found = next((it for it in report.findings if it.code == case.code), None)
-            foretold = f"{found.severity}, {found.evidence['effect']}" if found else "**nothing**"
+            found = next(
+                (finding for finding in report.findings if finding.code == case.code), None
+            )
+            predicted = f"{found.severity}, {found.evidence['effect']}" if found else "**nothing**"
             loads = f"**{both[1]['error'][:90]}**" if "error" in both[1] else "Loads"
             rows.append(
-                f"| `{case.code}` | {case.what} | {foretold} | {outcome(*both)} | {loads} |"
+                f"| `{case.code}` | {case.what} | {predicted} | {outcome(*both)} | {loads} |"
             )
     installed = installed_versions("vllm")
     lines = [

@@ -24,36 +24,36 @@ def _assigned(tree, pattern):
 
 
 def _strings(node):
-    constants = (it.value for it in ast.walk(node) if isinstance(it, ast.Constant))
-    return [it for it in constants if isinstance(it, str)]
+    constants = (child.value for child in ast.walk(node) if isinstance(child, ast.Constant))
+    return [value for value in constants if isinstance(value, str)]
 
 
 def _flags(tree, having=""):
     for node in ast.walk(tree):
         adds = isinstance(node, ast.Call) and getattr(node.func, "attr", "") == "add_argument"
         if adds and having in ast.unparse(node):
-            yield from (it for word in node.args for it in _strings(word))
+            yield from (string for argument in node.args for string in _strings(argument))
         # A server's own flags are made from these classes' fields.
         if isinstance(node, ast.ClassDef) and node.name.endswith("FrontendArgs") and not having:
-            fields = (it.target.id for it in node.body if isinstance(it, ast.AnnAssign))
+            fields = (field.target.id for field in node.body if isinstance(field, ast.AnnAssign))
             yield from ("--" + name.replace("_", "-") for name in fields)
 
 
 def names(wheel):
     def tree(pattern):
-        paths = [it for it in wheel.namelist() if re.fullmatch(f"vllm/{pattern}.py", it)]
-        return ast.parse("\n".join(wheel.read(it).decode() for it in paths))
+        paths = [path for path in wheel.namelist() if re.fullmatch(f"vllm/{pattern}.py", path)]
+        return ast.parse("\n".join(wheel.read(path).decode() for path in paths))
 
     def literal(path, name):
-        return [it for value in _assigned(tree(path), name) for it in _strings(value)]
+        return [string for value in _assigned(tree(path), name) for string in _strings(value)]
 
     def flags(path, having=""):
-        return {it for it in _flags(tree(path), having) if re.fullmatch(r"--\w[\w-]*", it)}
+        return {flag for flag in _flags(tree(path), having) if re.fullmatch(r"--\w[\w-]*", flag)}
 
     tables = _assigned(tree("model_executor/models/registry"), r"_(?!PREVIOUSLY|OOT)\w+_MODELS")
     engine, server = "engine/arg_utils", r"entrypoints/\w+/cli_args"
     return {
-        "classes": [key.value for it in tables for key in getattr(it, "keys", ()) if key],
+        "classes": [key.value for table in tables for key in getattr(table, "keys", ()) if key],
         "quantization": literal(
             "model_executor/layers/quantization/__init__", "QuantizationMethods"
         ),
@@ -81,7 +81,7 @@ def main():
             spans[min(its), max(its)].append(name)
         lines += ["", f"[{kind}]"]
         for span, its in sorted(spans.items()):
-            key = json.dumps(" ".join("{}.{}".format(*it) for it in span))
+            key = json.dumps(" ".join("{}.{}".format(*release) for release in span))
             text = textwrap.fill(" ".join(its), 200, break_on_hyphens=False)
             lines.append(f'{key} = """{text}"""')
     OUT.write_text("\n".join(lines) + "\n")

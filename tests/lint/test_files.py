@@ -201,7 +201,7 @@ values = st.recursive(
 )
 
 
-@pytest.mark.parametrize("settings", FORMATS, ids=lambda it: it["quant_method"])
+@pytest.mark.parametrize("settings", FORMATS, ids=lambda settings: settings["quant_method"])
 @given(data=st.data())
 def test_any_change_to_a_config_gives_a_report(tensors, tmp_path_factory, settings, data):
     config = node = json.loads(json.dumps(settings))
@@ -258,7 +258,7 @@ def test_a_tensor_that_only_other_loaders_read_is_checked(
 ):
     name = f"model.layers.2.mlp.up_proj.{leaf}"
     broken = changed(
-        tiny_quantized[recipe], lambda it: it.tensors.update({name: it.tensors[name].flip(0)})
+        tiny_quantized[recipe], lambda copy: copy.tensors.update({name: copy.tensors[name].flip(0)})
     )
     found = finding(lint(broken), "wrong-tensor")
     assert (found["severity"], f"{found['location']['module']}.{leaf}") == ("warn", name)

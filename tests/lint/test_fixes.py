@@ -1,4 +1,4 @@
-"""Each fix that is an edit to the files is made as its words say, and must then give a pass."""
+"""Each fix that is an edit to the files is made as its text says, and must then give a pass."""
 
 import json
 import re
@@ -41,13 +41,13 @@ def _set(copy, good, found, key, value, file):
 
 @reading(r'Delete "(\w+)" from .*config\.json')
 def _delete_key(copy, good, found, key):
-    in_config(copy, lambda it: isinstance(it, dict) and it.pop(key, None))
+    in_config(copy, lambda node: isinstance(node, dict) and node.pop(key, None))
 
 
 @reading(r'Replace the target "(.+)" with "(.+)"')
 def _replace(copy, good, found, old, new):
     for group in copy.quantization["config_groups"].values():
-        group["targets"] = [new if it == old else it for it in group["targets"]]
+        group["targets"] = [new if target == old else target for target in group["targets"]]
 
 
 @reading(r'Add to "(\w+)" in config\.json: (.+)')
@@ -57,12 +57,12 @@ def _add(copy, good, found, key, entries):
 
 @reading(r'Remove it from "(\w+)"')
 def _remove(copy, good, found, key):
-    copy.quantization[key] = [it for it in copy.quantization[key] if it not in modules(found)]
+    copy.quantization[key] = [name for name in copy.quantization[key] if name not in modules(found)]
 
 
 @reading(r'Remove or narrow "(.+)"')
 def _remove_entry(copy, good, found, entry):
-    in_config(copy, lambda it: isinstance(it, list) and entry in it and it.remove(entry))
+    in_config(copy, lambda node: isinstance(node, list) and entry in node and node.remove(entry))
 
 
 @reading(r'Copy it into config\.json as "(\w+)", with "(\w+)": "(\w+)"')
@@ -93,13 +93,13 @@ def _correct(copy, good, found):
 @reading(r"Copy (the tokenizer files and the chat template|generation_config\.json) from the ref")
 def _copy_files(copy, good, found, what):
     patterns = [what] if what.endswith(".json") else ["tokenizer*", "chat_template*"]
-    for path in (it for pattern in patterns for it in good.source.glob(pattern)):
+    for path in (path for pattern in patterns for path in good.source.glob(pattern)):
         copy.texts[path.name] = path.read_text("utf-8")
 
 
 @reading(r"Copy it from the reference")
 def _copy_tensor(copy, good, found):
-    for name in (f"{it}.weight" for it in modules(found)):
+    for name in (f"{module}.weight" for module in modules(found)):
         copy.tensors[name] = good.tensors[name]
 
 
@@ -108,7 +108,7 @@ def _delete_tensors(copy, good, found):
     named = found["evidence"]["tensor"]
     is_leaf = named.rpartition(".")[2] in found["message"]
     for module in modules(found):
-        own = [it for it in copy.tensors if it.startswith(f"{module}.")]
+        own = [name for name in copy.tensors if name.startswith(f"{module}.")]
         for name in [named] if is_leaf else own:
             del copy.tensors[name]
 
@@ -118,7 +118,7 @@ def _write_again(copy, good, found):
     assert not copy.second_shard
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda it: f"{it.code}: {it.what}")
+@pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case.code}: {case.what}")
 def test_the_fix_gives_a_pass(lint, tiny_model, tiny_quantized, tmp_path, case):
     faulty, twin = case.build(tiny_quantized.get(case.base) or tiny_model(case.base), tmp_path)
     keywords = case.flags | {"reference": twin if case.is_drift else None}
@@ -133,8 +133,8 @@ def test_the_fix_gives_a_pass(lint, tiny_model, tiny_quantized, tmp_path, case):
     copy = Copy(faulty)
     for edit, words in matches:
         edit(copy, Copy(twin), found, *words)
-    report = lint(copy.save(tmp_path / "mended"), **keywords)
-    left = [it for it in report["findings"] if it["code"] == case.code]
+    report = lint(copy.save(tmp_path / "fixed"), **keywords)
+    left = [other for other in report["findings"] if other["code"] == case.code]
     assert report["exit_code"] == 0, report["stdout"]
     # With one rank, the note on other sizes stays.
     assert not left or flag, report["stdout"]

@@ -52,8 +52,10 @@ def test_each_spelling_gives_what_vllms_parser_gives(vllms_parser, pasted):
 
 
 def test_every_flag_of_the_installed_vllm_is_known(vllms_parser):
-    flags = {it for it in vllms_parser._option_string_actions if it.startswith("--")}
-    assert {it for it in flags if not {it, it.replace("--no-", "--")} & every_flag()} == set()
+    flags = {name for name in vllms_parser._option_string_actions if name.startswith("--")}
+    assert {
+        name for name in flags if not {name, name.replace("--no-", "--")} & every_flag()
+    } == set()
 
 
 def test_each_flag_takes_what_vllms_parser_says(vllms_parser):
@@ -134,8 +136,8 @@ def test_overrides_and_another_tokenizer_are_what_is_judged(lint, tiny_model, ch
 
     folder, good = changed(tiny_model(), spoil), tiny_model()
     assert sorted(codes(lint(folder, reference=good))) == ["config-drift", "prompt-drift"]
-    mending = ["--tokenizer", str(good), "--hf-overrides.rms_norm_eps", "1e-6"]
-    assert codes(lint(folder, reference=good, engine_args=mending)) == []
+    correcting = ["--tokenizer", str(good), "--hf-overrides.rms_norm_eps", "1e-6"]
+    assert codes(lint(folder, reference=good, engine_args=correcting)) == []
     fewer = lint(good, engine_args=["--hf-overrides", '{"num_hidden_layers": 3}'])
     assert "unexpected-tensor" in codes(fewer)
 

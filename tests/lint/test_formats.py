@@ -86,10 +86,10 @@ FORMATS = {
                 },
             }
         },
-        lambda it: (
+        lambda module: (
             sparse.fp8_static
-            if it == f"{LAYER}.self_attn.o_proj"
-            else "experts" in it and sparse.modelopt_nvfp4
+            if module == f"{LAYER}.self_attn.o_proj"
+            else "experts" in module and sparse.modelopt_nvfp4
         ),
     ),
     "quark fp8": (quark(QUARK_FP8, QUARK_FP8), lambda _: sparse.fp8_static),
@@ -138,7 +138,7 @@ def test_each_format_passes_whole_and_fails_without_a_scale(lint, shapes, tmp_pa
     report = lint(write(tmp_path / "whole", settings, tensors), headers_only=True)
     assert (report["verdict"], codes(report)) == ("pass", []), report["stdout"]
     module = f"{LAYER}.mlp.experts.2.down_proj"
-    del tensors[next(it for it in tensors if it.startswith(module) and "scale" in it)]
+    del tensors[next(key for key in tensors if key.startswith(module) and "scale" in key)]
     report = lint(write(tmp_path / "broken", settings, tensors), headers_only=True)
     assert (codes(report), report["first_divergent"]["module"]) == (["missing-tensor"], module)
 
@@ -146,11 +146,12 @@ def test_each_format_passes_whole_and_fails_without_a_scale(lint, shapes, tmp_pa
 @pytest.mark.parametrize(
     "name", ["fp8 blocks", "mxfp4", "modelopt fp8", "quark fp8", "gptq skipping", "auto-round"]
 )
-def test_pasting_the_fix_for_unlisted_modules_mends_them(lint, shapes, tmp_path, name):
+def test_pasting_the_fix_for_unlisted_modules_repairs_them(lint, shapes, tmp_path, name):
     settings, scheme_of = FORMATS[name]
     settings = json.loads(json.dumps(settings))
     tensors = sparse.quantized(
-        shapes, lambda it: "o_proj" not in it and "experts" not in it and scheme_of(it)
+        shapes,
+        lambda module: "o_proj" not in module and "experts" not in module and scheme_of(module),
     )
     report = lint(
         write(tmp_path / "broken", settings, tensors), headers_only=True, vllm_version="0.32"
@@ -162,10 +163,10 @@ def test_pasting_the_fix_for_unlisted_modules_mends_them(lint, shapes, tmp_path,
     own[key] = (
         own.get(key, {}) | addition if isinstance(addition, dict) else own.get(key, []) + addition
     )
-    mended = lint(
-        write(tmp_path / "mended", settings, tensors), headers_only=True, vllm_version="0.32"
+    fixed = lint(
+        write(tmp_path / "fixed", settings, tensors), headers_only=True, vllm_version="0.32"
     )
-    assert mended["verdict"] == "pass", mended["stdout"]
+    assert fixed["verdict"] == "pass", fixed["stdout"]
 
 
 def test_torchao_is_for_dense_projections(lint, shapes, tmp_path):
@@ -176,17 +177,19 @@ def test_torchao_is_for_dense_projections(lint, shapes, tmp_path):
     settings = {"quant_method": "torchao", "quant_type": {"default": kind}}
 
     def linted(name, is_quantized, **more):
-        tensors = sparse.quantized(shapes, lambda it: is_quantized(it) and sparse.torchao_int8)
+        tensors = sparse.quantized(
+            shapes, lambda module: is_quantized(module) and sparse.torchao_int8
+        )
         return lint(write(tmp_path / name, settings | more, tensors), headers_only=True)
 
-    assert linted("dense", lambda it: "experts" not in it)["verdict"] == "pass"
+    assert linted("dense", lambda module: "experts" not in module)["verdict"] == "pass"
     assert codes(linted("all", lambda _: True)) == ["scheme-mismatch"]
-    (unlisted,) = linted("unlisted", lambda it: "self_attn" in it)["findings"]
+    (unlisted,) = linted("unlisted", lambda module: "self_attn" in module)["findings"]
     entries = json.loads(unlisted["fix"].partition(": ")[2])
-    mended = linted("mended", lambda it: "self_attn" in it, modules_to_not_convert=entries)
-    assert mended["verdict"] == "pass", mended["stdout"]
+    fixed = linted("fixed", lambda module: "self_attn" in module, modules_to_not_convert=entries)
+    assert fixed["verdict"] == "pass", fixed["stdout"]
     kind["_type"] = "Int4WeightOnlyConfig"
-    assert linted("other", lambda it: "experts" not in it)["verdict"] == "inconclusive"
+    assert linted("other", lambda module: "experts" not in module)["verdict"] == "inconclusive"
 
 
 def test_gpt_oss_is_read_as_it_is_published(lint, tmp_path):
@@ -215,7 +218,7 @@ def test_a_tower_that_vllm_never_quantizes_need_not_be_listed(
     settings, scheme_of = FORMATS["mxfp4"]
     model = write(tmp_path / "model", settings, sparse.quantized(whole, scheme_of), config)
     report = lint(model, headers_only=True)
-    assert [it for it in codes(report) if it == "scheme-mismatch"] == found
+    assert [code for code in codes(report) if code == "scheme-mismatch"] == found
 
 
 def test_an_unknown_format_or_architecture_is_never_a_pass(lint, shapes, tmp_path):
@@ -245,14 +248,15 @@ def test_a_limit_of_other_releases_warns_with_their_range(lint, shapes, tmp_path
     tensors = sparse.quantized(shapes, lambda _: sparse.gptq(128))
     model = write(tmp_path / "model", GPTQ | {"desc_act": True}, tensors)
     verdicts = {
-        it: lint(model, headers_only=True, vllm_version=it) for it in ("0.29.1", "v0.30", "1.0")
+        release: lint(model, headers_only=True, vllm_version=release)
+        for release in ("0.29.1", "v0.30", "1.0")
     }
-    assert [it["verdict"] for it in verdicts.values()] == ["warn", "fail", "fail"]
+    assert [report["verdict"] for report in verdicts.values()] == ["warn", "fail", "fail"]
     assert "only on vLLM 0.30 and later" in verdicts["0.29.1"]["findings"][0]["message"]
     assert "not-checked" in codes(verdicts["1.0"])
 
 
-def test_a_lost_draft_head_is_told(lint, shapes, tmp_path):
+def test_a_lost_mtp_head_is_reported(lint, shapes, tmp_path):
     plain = sparse.quantized(shapes, lambda _: None)
     reference = sparse.write(
         tmp_path / "reference", MOE, plain | {"mtp.fc.weight": ("BF16", [8, 8])}
@@ -273,7 +277,7 @@ def test_a_lost_draft_head_is_told(lint, shapes, tmp_path):
         config_for("qwen3", "Qwen3", attention_bias=True),
         MOE,
     ],
-    ids=lambda it: it["model_type"],
+    ids=lambda config: config["model_type"],
 )
 def test_an_unexpected_tensor_is_a_certain_crash_in_the_best_known_classes(lint, tmp_path, config):
     tensors = sparse.quantized(sparse.shapes_of(config), lambda _: None)
@@ -299,7 +303,7 @@ def test_an_unexpected_tensor_is_a_certain_crash_in_the_best_known_classes(lint,
             num_key_value_heads=4,
         ),
     ],
-    ids=lambda it: it["model_type"],
+    ids=lambda config: config["model_type"],
 )
 def test_other_architectures_come_from_transformers(lint, tmp_path, config):
     settings, scheme_of = FORMATS["fp8 blocks"]

@@ -16,14 +16,14 @@ from zoo.command import codes, finding
 from zoo.editing import Copy
 from zoo.lint_cases import weights_setting
 
-WORDS = ["", "int9", "float16", "silu", "gelu", "default", "linear", "yarn", "left", "<s>", "{%"]
+STRINGS = ["", "int9", "float16", "silu", "gelu", "default", "linear", "yarn", "left", "<s>", "{%"]
 LEAVES = (
-    st.none() | st.booleans() | st.sampled_from([-1, 0, 1, 2, 3, 32, 128, 0.5, 1e-6, 2.0, *WORDS])
+    st.none() | st.booleans() | st.sampled_from([-1, 0, 1, 2, 3, 32, 128, 0.5, 1e-6, 2.0, *STRINGS])
 )
 KEYS = st.sampled_from(["rope_type", "type", "factor", "rope_theta", "content", "0"])
 VALUES = st.recursive(
     LEAVES,
-    lambda it: st.lists(it, max_size=2) | st.dictionaries(KEYS, it, max_size=2),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(KEYS, inner, max_size=2),
     max_leaves=3,
 )
 REUSING = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
@@ -42,9 +42,9 @@ def opens(load, folder):
 
 
 @pytest.fixture(scope="module")
-def sound(tiny_model, tmp_path_factory):
+def healthy(tiny_model, tmp_path_factory):
     """With a small vocabulary, which loads quickly."""
-    folder = shutil.copytree(tiny_model(), tmp_path_factory.mktemp("sound") / "model")
+    folder = shutil.copytree(tiny_model(), tmp_path_factory.mktemp("healthy") / "model")
     whole = json.loads((folder / "tokenizer.json").read_text("utf-8"))
     vocabulary = {word: n for word, n in whole["model"]["vocab"].items() if n < 200}
     whole["model"] |= {"vocab": vocabulary, "merges": []}
@@ -53,11 +53,11 @@ def sound(tiny_model, tmp_path_factory):
 
 
 @pytest.fixture
-def model(sound, tmp_path):
-    folder = shutil.copytree(sound, tmp_path / "model")
+def model(healthy, tmp_path):
+    folder = shutil.copytree(healthy, tmp_path / "model")
 
     def changed(name, change):
-        original = json.loads((sound / name).read_text("utf-8"))
+        original = json.loads((healthy / name).read_text("utf-8"))
         (folder / name).write_text(json.dumps(original | change))
         return folder
 
@@ -112,24 +112,24 @@ def test_a_padding_id_past_the_vocabulary_does_not_stop_lint(lint, model):
 @example({"rope_scaling": {"rope_type": "linear", "factor": 8.0}})
 @example({"rope_theta": 2.0})
 @example({"rope_parameters": {"factor": None}})
-def test_drift_is_what_transformers_reads(lint, model, sound, change):
+def test_drift_is_what_transformers_reads(lint, model, healthy, change):
     def meaning(folder):
         config = transformers.AutoConfig.from_pretrained(folder)
         given = config.rope_parameters.items()
-        rope = {key: it for key, it in given if key != "type" and it is not None}
+        rope = {key: value for key, value in given if key != "type" and value is not None}
         return rope, config.head_dim, config.rms_norm_eps
 
     folder = model("config.json", change)
-    report = lint(folder, reference=sound, headers_only=True)
+    report = lint(folder, reference=healthy, headers_only=True)
     if opens(meaning, folder):
-        assert ("config-drift" in codes(report)) == (meaning(folder) != meaning(sound))
+        assert ("config-drift" in codes(report)) == (meaning(folder) != meaning(healthy))
 
 
 @REUSING
 @given(changes(TOKENIZER_KEYS))
 def test_a_tokenizer_that_transformers_refuses_never_passes(lint, model, change):
     folder = model("tokenizer_config.json", change)
-    loads = opens(lambda it: load_tokenizer(str(it), trust_remote_code=False), folder)
+    loads = opens(lambda path: load_tokenizer(str(path), trust_remote_code=False), folder)
     # One that loads may have gained a token from its settings.
     report = lint(folder, headers_only=True)
     assert (report["exit_code"] == 0 or codes(report) == ["tokens-past-embedding"]) == loads
@@ -139,7 +139,7 @@ def test_a_tokenizer_that_transformers_refuses_never_passes(lint, model, change)
 @given(changes({"model", "added_tokens", "post_processor", "decoder", "padding", "truncation"}))
 def test_a_damaged_tokenizer_json_is_a_verdict_and_no_crash(lint, model, change):
     folder = model("tokenizer.json", change)
-    loads = opens(lambda it: load_tokenizer(str(it), trust_remote_code=False), folder)
+    loads = opens(lambda path: load_tokenizer(str(path), trust_remote_code=False), folder)
     assert loads or lint(folder, headers_only=True)["exit_code"] == 1
 
 
@@ -161,7 +161,7 @@ def test_the_class_must_be_one_that_the_chosen_release_has(lint, tiny_model, cha
     assert "not-checked" not in codes(lint(hybrid, vllm_version="0.32", headers_only=True))
     old = lint(hybrid, vllm_version="0.13", headers_only=True)
     assert "0.13 has no class Qwen3_5" in finding(old, "not-checked")["message"]
-    nameless = lint(changed(tiny_model(), lambda it: it.config.pop("architectures")))
+    nameless = lint(changed(tiny_model(), lambda copy: copy.config.pop("architectures")))
     assert '["LlamaForCausalLM"]' in finding(nameless, "config-rejected")["fix"]
 
 
@@ -186,12 +186,13 @@ def test_every_cause_is_reported_at_once(lint, tiny_quantized, changed):
         copy.left_out.append("tokenizer*")
 
     said = [
-        it["message"] for it in lint(changed(tiny_quantized["gptq-export"], several))["findings"]
+        found["message"]
+        for found in lint(changed(tiny_quantized["gptq-export"], several))["findings"]
     ]
     for cause in ("3-bit GPTQ", "desc_act", "generation_config.json", "no tokenizer"):
-        assert any(cause in it for it in said), cause
+        assert any(cause in message for message in said), cause
     malformed = changed(
-        tiny_quantized["awq-export"], lambda it: it.quantization.update(bits="x", zero_point=[])
+        tiny_quantized["awq-export"], lambda copy: copy.quantization.update(bits="x", zero_point=[])
     )
     assert codes(lint(malformed)).count("config-rejected") == 2
 
@@ -210,7 +211,7 @@ def test_a_dead_head_is_found_in_each_packing(lint, tiny_quantized, changed, rec
     assert "1 of its 2 heads" in found["message"]
 
 
-def test_weights_that_a_server_would_load_instead_are_not_assumed_sound(lint, tiny_model, tmp_path):
+def test_weights_that_a_server_would_load_instead_are_not_assumed_valid(lint, tiny_model, tmp_path):
     folder = Copy(tiny_model()).save(tmp_path / "both")
     sparse.write_shard(folder / "consolidated.safetensors", {"output.weight": ("BF16", [2, 2])})
     report = lint(folder)

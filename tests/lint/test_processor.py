@@ -11,7 +11,7 @@ CONFIG, TEMPLATE = "processor_config.json", "chat_template.jinja"
 
 def found(model, **keywords):
     report = quantcheck.lint(model, progress=False, **keywords)
-    return {it.code: it for it in report.findings if it.code != "not-checked"}
+    return {finding.code: finding for finding in report.findings if finding.code != "not-checked"}
 
 
 def pixels(**settings):
@@ -65,13 +65,13 @@ def test_the_same_processor_in_its_older_files_is_no_drift(tiny_model, changed):
     assert found(changed(model, older), reference=model) == {}
 
 
-def test_a_server_that_takes_no_pictures_needs_no_processor(tiny_model, changed):
+def test_a_server_that_takes_no_images_needs_no_processor(tiny_model, changed):
     bare = changed(tiny_model("qwen3_vl"), lambda copy: copy.left_out.append(CONFIG))
     assert found(bare, engine_args="--language-model-only") == {}
 
 
 def test_a_quantized_tower_warns_only_if_the_ignore_list_meant_to_spare_it(tiny_model, changed):
-    model = changed(tiny_model("qwen3_vl"), lambda it: it.in_int8(r".*visual.*linear_fc\d"))
+    model = changed(tiny_model("qwen3_vl"), lambda copy: copy.in_int8(r".*visual.*linear_fc\d"))
     assert found(model)["tower-quantized"].severity == "info"
     (model / "recipe.yaml").write_text("ignore: ['re:.*(vision_tower|visual.*attn).*']\n")
     assert found(model)["tower-quantized"].severity == "info"

@@ -74,7 +74,9 @@ def test_narrow_gates_on_the_plain_awq_kernel(headers, tmp_path):
         )
 
     left_out = tuple(pasted(found["fix"]))
-    tensors = sparse.quantized(shapes, lambda it: not it.endswith(left_out) and sparse.awq(128))
+    tensors = sparse.quantized(
+        shapes, lambda module: not module.endswith(left_out) and sparse.awq(128)
+    )
     twin = sparse.write(tmp_path / "twin", config | awq_config(*left_out), tensors)
     assert_passes(headers(twin, vllm_version="0.16", quantization="awq"))
     assert_passes(headers(twin))
@@ -127,7 +129,7 @@ def test_float16_for_a_bfloat16_model(headers, tmp_path):
     sizes = {"num_experts": 512, "moe_intermediate_size": 1024}
     config = qwen3_5(4096, 60, 32, 2, 64, shared_expert_intermediate_size=1024, **sizes)
     shapes = sparse.shapes_of(config)
-    tensors = sparse.quantized(shapes, lambda it: ".experts." in it and sparse.awq(128))
+    tensors = sparse.quantized(shapes, lambda module: ".experts." in module and sparse.awq(128))
     config |= awq_config("attn", "shared_expert")
     broken = sparse.write(tmp_path / "broken", config | {"dtype": "float16"}, tensors, shards=80)
     report = headers(broken)
@@ -159,14 +161,14 @@ def test_three_causes_in_a_model_cut_to_one_layer(headers, tmp_path):
     shapes, idle = sparse.shapes_of(config), (".17.", ".90.", ".101.")
     buffer = "thinker.audio_tower.positional_embedding.positional_embedding"
     tensors = sparse.quantized(
-        shapes, lambda it: not any(n in it for n in idle) and sparse.gptq(128)
+        shapes, lambda module: not any(n in module for n in idle) and sparse.gptq(128)
     )
     tensors[buffer] = ("BF16", [1500, 1280])
     broken = sparse.write(tmp_path / "broken", config | {"quantization_config": settings}, tensors)
 
     report = headers(broken, vllm_version="0.11")
     assert sorted(codes(report)) == ["mixed-experts", "module-list", "unexpected-tensor"]
-    assert {it["severity"] for it in report["findings"]} == {"fail"}
+    assert {found["severity"] for found in report["findings"]} == {"fail"}
     assert buffer in finding(report, "unexpected-tensor")["message"]
     assert "Experts 17, 90, 101 stayed in 16 bits" in finding(report, "mixed-experts")["message"]
     assert "so that every expert is reached" in finding(report, "mixed-experts")["fix"]
@@ -213,9 +215,9 @@ def test_fp8_blocks_split_over_too_many_ranks(headers, tmp_path):
     assert (report["exit_code"], codes(report)) == (1, ["tensor-parallel"])
     assert "192 inner channels" in report["findings"][0]["message"]
     works = {
-        (it["tensor_parallel_size"], it["expert_parallel"])
-        for it in report["parallel"]
-        if it["works"]
+        (row["tensor_parallel_size"], row["expert_parallel"])
+        for row in report["parallel"]
+        if row["works"]
     }
     assert works == {(n, False) for n in (1, 2, 4)} | {(n, True) for n in (1, 2, 4, 8, 16)}
 

@@ -11,10 +11,12 @@ from zoo.lint_cases import CASES
 def test_what_the_quantizers_write_passes(lint, tiny_model, tiny_quantized, recipe):
     report = lint(tiny_quantized[recipe], reference=tiny_model())
     assert set(codes(report)) <= {"dtype-narrowed"}, report["stdout"]
-    assert {it["status"] for it in report["checks"] if it["name"].startswith("lint")} == {"ran"}
+    assert {check["status"] for check in report["checks"] if check["name"].startswith("lint")} == {
+        "ran"
+    }
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda it: f"{it.code}: {it.what}")
+@pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case.code}: {case.what}")
 def test_a_fault_is_named_and_its_twin_passes(lint, tiny_model, tiny_quantized, tmp_path, case):
     faulty, twin = case.build(tiny_quantized.get(case.base) or tiny_model(case.base), tmp_path)
     report = lint(faulty, reference=twin if case.is_drift else None, **case.flags)
@@ -22,7 +24,9 @@ def test_a_fault_is_named_and_its_twin_passes(lint, tiny_model, tiny_quantized, 
     assert found["severity"] == case.severity, report["stdout"]
     assert (found["location"] and found["location"]["module"]) == case.module, report["stdout"]
     assert report["exit_code"] == (case.severity == "fail")
-    assert {it["code"] for it in report["findings"] if it["severity"] == "fail"} <= {case.code}
-    sound = lint(twin, **case.flags)
-    assert sound["exit_code"] == 0, sound["stdout"]
-    assert case.code not in codes(sound)
+    assert {found["code"] for found in report["findings"] if found["severity"] == "fail"} <= {
+        case.code
+    }
+    healthy = lint(twin, **case.flags)
+    assert healthy["exit_code"] == 0, healthy["stdout"]
+    assert case.code not in codes(healthy)

@@ -185,7 +185,7 @@ def test_token_ids_past_the_embedding_fail(lint, tiny_model, changed, tmp_path):
         assert (report["exit_code"], codes(report)) == (1, ["tokens-past-embedding"])
         assert report["findings"][0]["evidence"]["tokens"] == {"<order>": 49152, "</order>": 49153}
     named = changed(
-        tiny_model(), lambda it: it.file("tokenizer_config.json").update(pad_token="[P]")
+        tiny_model(), lambda copy: copy.file("tokenizer_config.json").update(pad_token="[P]")
     )
     assert codes(lint(named)) == ["tokens-past-embedding"]
 
@@ -199,10 +199,10 @@ def test_ids_past_the_embedding_that_were_published_so_pass(lint, tiny_model, tm
     assert lint(with_tokens(tiny_model(), tmp_path, image_token="<soft>"))["findings"] == []
 
 
-def test_two_swapped_words_fail(lint, tiny_model, changed):
+def test_two_swapped_tokens_fail(lint, tiny_model, changed):
     def swap(copy):
-        words = copy.file("tokenizer.json")["model"]["vocab"]
-        words["Ġcat"], words["Ġdog"] = words["Ġdog"], words["Ġcat"]
+        vocab = copy.file("tokenizer.json")["model"]["vocab"]
+        vocab["Ġcat"], vocab["Ġdog"] = vocab["Ġdog"], vocab["Ġcat"]
 
     report = lint(changed(tiny_model(), swap), reference=tiny_model())
     assert "2 of the vocabulary's tokens" in finding(report, "prompt-drift")["message"]
@@ -211,8 +211,8 @@ def test_two_swapped_words_fail(lint, tiny_model, changed):
 def test_a_tokenizer_with_no_end_token_does_not_stop_on_the_word_none(lint, tiny_model, changed):
     def ending_on(token):
         def change(copy):
-            words = copy.file("tokenizer.json")["model"]["vocab"]
-            words.setdefault("None", words.get("Ġcat"))
+            vocab = copy.file("tokenizer.json")["model"]["vocab"]
+            vocab.setdefault("None", vocab.get("Ġcat"))
             copy.file("tokenizer_config.json")["eos_token"] = token
 
         return changed(tiny_model(), change)

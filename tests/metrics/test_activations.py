@@ -27,7 +27,7 @@ def test_one_massive_token_does_not_hide_the_others(source):
 
 
 @given(sources)
-def test_own_error_is_about_the_update_and_not_the_stream(source):
+def test_own_error_is_about_the_update_and_not_the_residual_stream(source):
     before, update = torch.randn(2, 9, 200, generator=source) * torch.tensor([4, 1])[:, None, None]
     found = summarize(token_errors(before + 2 * update, before + update, before))
     assert (found.median, found.gain) == pytest.approx((1, 2), abs=1e-4)

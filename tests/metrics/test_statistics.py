@@ -20,7 +20,7 @@ def test_the_interval_covers_the_truth_when_prompts_differ():
     def covers():
         levels = source.normal(5, 1, 14)
         low, high = mean_interval(
-            [source.normal(it, 0.5, source.integers(10, 60)) for it in levels]
+            [source.normal(level, 0.5, source.integers(10, 60)) for level in levels]
         )
         return low <= 5 <= high
 

@@ -1,1 +1,1 @@
-"""What a checkpoint's files foretell about vLLM, with no engine and no GPU."""
+"""Lint: predict load crashes and silent misloads in vLLM from a checkpoint's files alone."""

@@ -29,16 +29,20 @@ def auxiliary_problems(
     if MTP_HEAD in parts - module_map.side_parts:
         lost = Problem(
             "draft-head-lost",
-            "The reference has a draft head for speculative decoding, and QUANT has lost it.",
+            "The reference has an MTP head for speculative decoding, and QUANT has lost it.",
             "Copy its tensors from the reference, and leave them out of the quantization.",
             severity="fail" if loads_mtp_head else "warn",
         )
         yield from (lost, replace(lost, code="missing-tensor", severity="warn"))
-    towers = (it for it in module_map.units if it.kind == "tower" and auxiliary_part(it.name))
-    quantized = [it for it in towers if any(member.is_quantized for member in it.members)]
-    for part in sorted({auxiliary_part(it.name) or "" for it in quantized}):
+    towers = (
+        fused for fused in module_map.units if fused.kind == "tower" and auxiliary_part(fused.name)
+    )
+    quantized = [
+        fused for fused in towers if any(projection.is_quantized for projection in fused.members)
+    ]
+    for part in sorted({auxiliary_part(fused.name) or "" for fused in quantized}):
         yield _quantized_tower(
-            module_map, part, [it for it in quantized if auxiliary_part(it.name) == part]
+            module_map, part, [fused for fused in quantized if auxiliary_part(fused.name) == part]
         )
 
 
@@ -57,7 +61,7 @@ def _loads_mtp_head(checkpoint: Checkpoint, flags: EngineFlags) -> bool:
 
 def _mtp_problems(module_map: ModuleMap) -> Iterator[Problem]:
     """transformers does not load an MTP head, so quantizers copy it and forget to list it."""
-    # The model's own survey reports a config that is refused.
+    # A config that is refused is reported for the model itself.
     with suppress(RejectedError):
         head = ModuleMap(module_map.checkpoint, module_map.format, None, of_mtp_head=True)
         for problem in agreement_problems(head):
@@ -65,13 +69,13 @@ def _mtp_problems(module_map: ModuleMap) -> Iterator[Problem]:
             yield replace(problem, message=message)
 
 
-def _quantized_tower(module_map: ModuleMap, part: str, units: list[FusedModule]) -> Problem:
-    """It was meant to stay in 16 bits if an ignore list has words for it that match nothing."""
-    names = [name for unit in units for name in unit.listed_names]
+def _quantized_tower(module_map: ModuleMap, part: str, fused_modules: list[FusedModule]) -> Problem:
+    """Note a quantized tower, or warn if an ignore-list entry for it matches nothing."""
+    names = [name for fused in fused_modules for name in fused.listed_names]
     missed = [
-        it
-        for it in _ignored(module_map)
-        if auxiliary_part(it) == part and not _matches(it, module_map)
+        entry
+        for entry in _ignored(module_map)
+        if auxiliary_part(entry) == part and not _matches(entry, module_map)
     ]
     words = dict.fromkeys(next(filter(auxiliary_part, name.split("."))) for name in names)
     message = f"{len(names):,} of the projections in {part} are quantized"
@@ -85,7 +89,7 @@ def _quantized_tower(module_map: ModuleMap, part: str, units: list[FusedModule])
 
 
 def _ignored(module_map: ModuleMap) -> list[str]:
-    """llm-compressor's config has only what its patterns matched. Its recipe has the patterns."""
+    """The ignore list, and the patterns in llm-compressor's recipe, which its config expands."""
     entries = list(module_map.format.exclusions)
     for name in ("recipe.yaml", "recipe.before-repair.yaml"):
         with suppress(QuantcheckError):
@@ -95,7 +99,15 @@ def _ignored(module_map: ModuleMap) -> list[str]:
 
 
 def _matches(entry: str, module_map: ModuleMap) -> bool:
-    """By its words alone, so that no pattern from a file is run."""
-    choices = [re.findall(r"[A-Za-z_]{3,}", it) for it in entry.removeprefix("re:").split("|")]
-    plain = (it.name for unit in module_map.units for it in unit.members if not it.is_quantized)
-    return any(all(it in name for it in words) for name in plain for words in choices if words)
+    """Whether an entry's words occur in a 16-bit module's name. No pattern from a file is run."""
+    choices = [
+        re.findall(r"[A-Za-z_]{3,}", alternative)
+        for alternative in entry.removeprefix("re:").split("|")
+    ]
+    plain = (
+        projection.name
+        for fused in module_map.units
+        for projection in fused.members
+        if not projection.is_quantized
+    )
+    return any(all(word in name for word in words) for name in plain for words in choices if words)

@@ -1,4 +1,4 @@
-"""Small tensors that vLLM passes over, and that other loaders unpack by."""
+"""`weight_shape` and `g_idx`, which vLLM ignores and other loaders unpack by."""
 
 from collections.abc import Iterator
 
@@ -13,22 +13,26 @@ _INTEGERS = ("I32", "I64")
 
 
 def bookkeeping_problems(module_map: ModuleMap) -> Iterator[Problem]:
-    members = (it for unit in module_map.units if not unit.is_stacked for it in unit.members)
+    projections = (
+        projection
+        for fused in module_map.units
+        for projection in fused.members
+        if not fused.is_stacked and projection.is_quantized and projection.sizes
+    )
     with Reader(module_map.checkpoint) as reader:
-        for member in (it for it in members if it.is_quantized and it.sizes):
+        for projection in projections:
             shape, groups = (
-                _read(member.tensors.get(it), reader) for it in ("weight_shape", "g_idx")
+                _read(projection.tensors.get(leaf), reader) for leaf in ("weight_shape", "g_idx")
             )
-            if len(shape) == 2 and tuple(shape) != member.sizes:
-                why = (
-                    f"Its weight_shape says {shape.tolist()}, and it is {list(member.sizes or ())}."
-                )
+            if len(shape) == 2 and tuple(shape) != projection.sizes:
+                sizes = list(projection.sizes or ())
+                why = f"Its weight_shape says {shape.tolist()}, and it is {sizes}."
             elif not module_map.format.reorders_inputs and (groups[1:] < groups[:-1]).any():
                 why = "Its g_idx puts the inputs in another order, and the config declares none."
             else:
                 continue
             message = f"{why} vLLM passes over that tensor, and other loaders go by it."
-            yield Problem("wrong-tensor", message, "Export again.", (member.name,), "warn")
+            yield Problem("wrong-tensor", message, "Export again.", (projection.name,), "warn")
 
 
 def _read(tensor: TensorInfo | None, reader: Reader) -> Bits:

@@ -24,8 +24,8 @@ from quantcheck._schema.report import Severity
 from quantcheck._wording import some
 
 _EXPORT_AGAIN = "Export the checkpoint again."
-# vLLM passes over these wherever it has no place for them.
-_PASSED_OVER = re.compile(
+# vLLM ignores these wherever it has no place for them.
+_IGNORED_BY_VLLM = re.compile(
     r"(^|\.)(bias|masked_bias|g_idx)$|rotary(_pos)?_emb\.(inv_freq|cos_cached|sin_cached)$|"
     + CACHE_SCALE.pattern
 )
@@ -35,12 +35,12 @@ _ALIASES = {"weight_scale": "weight_scale_inv", "input_scale": "activation_scale
 
 def completeness_problems(module_map: ModuleMap) -> Iterator[Problem]:
     yield from _index_problems(module_map)
-    for unit in module_map.units:
-        if not is_mixed(unit):
-            yield from _unit_problems(module_map, unit)
+    for fused in module_map.units:
+        if not is_mixed(fused):
+            yield from _fused_module_problems(module_map, fused)
     if module_map.expected_tensors is not None:
-        yield from _stray_problems(module_map, module_map.expected_tensors)
-        yield from _absent_problems(module_map, module_map.expected_tensors)
+        yield from _unexpected_problems(module_map, module_map.expected_tensors)
+        yield from _missing_problems(module_map, module_map.expected_tensors)
     if module_map.format.has_cache_scales and not any(
         map(CACHE_SCALE.search, module_map.checkpoint.tensors)
     ):
@@ -67,38 +67,40 @@ def _index_problems(module_map: ModuleMap) -> Iterator[Problem]:
             yield Problem("index-mismatch", message, fix, tuple(map(_module, wrong)), "warn")
 
 
-def _unit_problems(module_map: ModuleMap, unit: FusedModule) -> Iterator[Problem]:
-    for member in unit.members:
-        layout = member.choice.layout
-        if stored_codes(member.tensors) is None and not module_map.format.unknown:
-            yield _missing(module_map, member.name, layout.codes)
-        elif member.sizes is None or (member.is_quantized and layout.is_plain):
+def _fused_module_problems(module_map: ModuleMap, fused: FusedModule) -> Iterator[Problem]:
+    for projection in fused.members:
+        layout = projection.choice.layout
+        if stored_codes(projection.tensors) is None and not module_map.format.unknown:
+            yield _missing(module_map, projection.name, layout.codes)
+        elif projection.sizes is None or (projection.is_quantized and layout.is_plain):
             # Either another rule's business, or an unknown format's.
             continue
-        elif unit.is_stacked:
-            if member.is_quantized or layout.is_plain:
-                yield from _stacked_problems(module_map, unit, member, member.sizes)
-        elif member.is_quantized:
-            yield from _projection_problems(module_map, member, needs(layout, *member.sizes))
+        elif fused.is_stacked:
+            if projection.is_quantized or layout.is_plain:
+                yield from _stacked_problems(module_map, fused, projection, projection.sizes)
+        elif projection.is_quantized:
+            yield from _projection_problems(
+                module_map, projection, needs(layout, *projection.sizes)
+            )
         elif layout.is_plain:
             yield from _projection_problems(
-                module_map, member, {"weight": Need(WIDE_FLOATS, member.sizes)}
+                module_map, projection, {"weight": Need(WIDE_FLOATS, projection.sizes)}
             )
-        elif (weight := member.tensors.get("weight")) and weight.shape != member.sizes:
-            yield _misshapen(member.name, "weight", weight, member.sizes)
+        elif (weight := projection.tensors.get("weight")) and weight.shape != projection.sizes:
+            yield _wrong_shape(projection.name, "weight", weight, projection.sizes)
 
 
 def _projection_problems(
-    module_map: ModuleMap, member: Member, wanted: dict[str, Need]
+    module_map: ModuleMap, projection: Member, wanted: dict[str, Need]
 ) -> Iterator[Problem]:
-    tensors, layout = member.tensors, member.choice.layout
+    tensors, layout = projection.tensors, projection.choice.layout
     if layout.codes not in tensors:
         stored = next(leaf for leaf in CODE_LEAVES if leaf in tensors)
         message = (
-            f"It is stored as {stored}, and the declared format ({layout}) loads {layout.codes}."
+            f"It is stored as {stored}, and the declared format, {layout}, loads {layout.codes}."
         )
         fix = f"Make {module_map.format.file} declare the format that the quantizer wrote."
-        yield Problem("scheme-mismatch", message, fix, (member.name,), effect="crash")
+        yield Problem("scheme-mismatch", message, fix, (projection.name,), effect="crash")
         return
     seen = 0
     for leaf, need in wanted.items():
@@ -107,74 +109,80 @@ def _projection_problems(
         )
         if tensor is None:
             if not need.optional:
-                yield _missing(module_map, member.name, leaf)
+                yield _missing(module_map, projection.name, leaf)
             continue
         seen += 1
         if need.shape is not None and not same_shape(tensor.shape, need.shape):
-            yield _misshapen(member.name, leaf, tensor, need.shape)
+            yield _wrong_shape(projection.name, leaf, tensor, need.shape)
             return
         if tensor.dtype not in need.dtypes:
             message = f"Its {leaf} is {tensor.dtype}, which {layout} does not use: vLLM casts it."
-            yield Problem("wrong-tensor", message, _EXPORT_AGAIN, (member.name,))
+            yield Problem("wrong-tensor", message, _EXPORT_AGAIN, (projection.name,))
     if seen < len(tensors) and not module_map.format.unknown:
         known = {*wanted, *(_ALIASES.values() if layout.per_tensor else ())}
-        for name in (f"{member.name}.{leaf}" for leaf in tensors if leaf not in known):
+        for name in (f"{projection.name}.{leaf}" for leaf in tensors if leaf not in known):
             if not (
                 module_map.expected_tensors
                 and canonical(name) in module_map.expected_tensors.tensors
             ):
-                yield from _stray(module_map, name)
+                yield from _unexpected(module_map, name)
 
 
 def _stacked_problems(
-    module_map: ModuleMap, unit: FusedModule, member: Member, sizes: tuple[int, int]
+    module_map: ModuleMap, fused: FusedModule, projection: Member, sizes: tuple[int, int]
 ) -> Iterator[Problem]:
-    """Exporters stack in either orientation, so only the amounts are held to the blueprint."""
-    layout, codes = member.choice.layout, stored_codes(member.tensors)
+    """Check stacked experts by their size alone, since exporters stack in either orientation."""
+    layout, codes = projection.choice.layout, stored_codes(projection.tensors)
     if codes is None or module_map.expected_tensors is None:
         return
-    count = module_map.expected_tensors.experts[canonical(unit.name)].count
-    shape = (count, sizes[0] * (2 if member.role == "gate_up_proj" else 1), sizes[1])
+    count = module_map.expected_tensors.experts[canonical(fused.name)].count
+    shape = (count, sizes[0] * (2 if projection.role == "gate_up_proj" else 1), sizes[1])
     leaf, tensor = codes
     bits = tensor.bits if layout.is_plain or layout.packing == "int8" else layout.bits
     if tensor.shape[:1] != (count,) or tensor.bytes * 8 != count * shape[1] * shape[2] * bits:
-        yield _misshapen(member.name, leaf, tensor, shape)
+        yield _wrong_shape(projection.name, leaf, tensor, shape)
     if not layout.is_plain and not any(
-        "scale" in it and "input" not in it for it in member.tensors
+        "scale" in name and "input" not in name for name in projection.tensors
     ):
-        yield _missing(module_map, member.name, layout.scale)
+        yield _missing(module_map, projection.name, layout.scale)
 
 
-def _stray_problems(module_map: ModuleMap, expected_tensors: ExpectedTensors) -> Iterator[Problem]:
+def _unexpected_problems(
+    module_map: ModuleMap, expected_tensors: ExpectedTensors
+) -> Iterator[Problem]:
     biases = {
-        f"{member.name}.bias": member.tensors["bias"]
-        for unit in module_map.units
-        for member in (unit.members if unit.kind != "experts" else ())
-        if "bias" in member.tensors
+        f"{projection.name}.bias": projection.tensors["bias"]
+        for fused in module_map.units
+        for projection in (fused.members if fused.kind != "experts" else ())
+        if "bias" in projection.tensors
     }
     for name, tensor in (module_map.others | biases).items():
         known = expected_tensors.tensors.get(canonical(name))
         if known is None:
             if not (module_map.format.unknown and _is_under_a_weight(name, expected_tensors)):
-                yield from _stray(module_map, name)
+                yield from _unexpected(module_map, name)
         elif tensor.dtype in WIDE_FLOATS and not same_shape(tensor.shape, known[1]):
-            yield _misshapen(_module(name), name.rpartition(".")[2], tensor, known[1])
-    for unit in (it for it in module_map.units if it.kind == "experts"):
-        experts = expected_tensors.experts.get(canonical(unit.name))
-        for member in unit.members:
-            if experts is None or (member.expert or 0) >= experts.count:
-                yield from _stray(module_map, f"{member.name}.{next(iter(member.tensors))}")
+            yield _wrong_shape(_module(name), name.rpartition(".")[2], tensor, known[1])
+    for fused in (fused for fused in module_map.units if fused.kind == "experts"):
+        experts = expected_tensors.experts.get(canonical(fused.name))
+        for projection in fused.members:
+            if experts is None or (projection.expert or 0) >= experts.count:
+                yield from _unexpected(
+                    module_map, f"{projection.name}.{next(iter(projection.tensors))}"
+                )
 
 
 def _is_under_a_weight(name: str, expected_tensors: ExpectedTensors) -> bool:
-    """An unknown format may keep anything there, as in `q_proj.weight.absmax`."""
+    """Whether a name extends a weight's, as an unknown format's `q_proj.weight.absmax` does."""
     owners = (name.rsplit(".", depth)[0] for depth in (1, 2, 3))
     return any(canonical(f"{owner}.weight") in expected_tensors.tensors for owner in owners)
 
 
-def _stray(module_map: ModuleMap, name: str) -> Iterator[Problem]:
+def _unexpected(module_map: ModuleMap, name: str) -> Iterator[Problem]:
     expected_tensors = module_map.expected_tensors or ExpectedTensors()
-    if _PASSED_OVER.search(name) or any(re.search(it, name) for it in expected_tensors.tolerated):
+    if _IGNORED_BY_VLLM.search(name) or any(
+        re.search(pattern, name) for pattern in expected_tensors.tolerated
+    ):
         return
     if any(f".{transform}_" in name for transform in module_map.format.transforms):
         return
@@ -191,8 +199,8 @@ def _stray(module_map: ModuleMap, name: str) -> Iterator[Problem]:
         )
     yield Problem(
         "unexpected-tensor",
-        f"The files hold {_strayness(module_map, expected_tensors, name)}. vLLM has no place "
-        "for that, and refuses to load.",
+        f"The files hold {_describe_unexpected(module_map, expected_tensors, name)}. "
+        "vLLM has no place for that, and refuses to load.",
         fix,
         (_module(name),),
         severity="fail" if is_ours else "warn",
@@ -201,7 +209,10 @@ def _stray(module_map: ModuleMap, name: str) -> Iterator[Problem]:
     )
 
 
-def _strayness(module_map: ModuleMap, expected_tensors: ExpectedTensors, name: str) -> str:
+def _describe_unexpected(
+    module_map: ModuleMap, expected_tensors: ExpectedTensors, name: str
+) -> str:
+    """A phrase for what an unexpected tensor is."""
     if canonical(name) in expected_tensors.unsaved:
         return f"{name}, a buffer that the model computes for itself"
     layer, depth = (
@@ -215,13 +226,17 @@ def _strayness(module_map: ModuleMap, expected_tensors: ExpectedTensors, name: s
     return "a module that the architecture does not have"
 
 
-def _absent_problems(module_map: ModuleMap, expected_tensors: ExpectedTensors) -> Iterator[Problem]:
+def _missing_problems(
+    module_map: ModuleMap, expected_tensors: ExpectedTensors
+) -> Iterator[Problem]:
     stored = set(map(canonical, module_map.others))
     by_key = {}
-    for unit in module_map.units:
-        by_key[canonical(unit.name)] = unit
-        for member in unit.members if unit.kind != "experts" else ():
-            stored.update(canonical(f"{member.name}.{it}") for it in (*member.tensors, "weight"))
+    for fused in module_map.units:
+        by_key[canonical(fused.name)] = fused
+        for projection in fused.members if fused.kind != "experts" else ():
+            stored.update(
+                canonical(f"{projection.name}.{leaf}") for leaf in (*projection.tensors, "weight")
+            )
     if module_map.format.unknown:
         stored |= {f"{_module(name)}.weight" for name in stored if not name.endswith(".bias")}
     lost_parts = set()
@@ -237,18 +252,18 @@ def _absent_problems(module_map: ModuleMap, expected_tensors: ExpectedTensors) -
         fix = "Export the whole model, or have users serve it with --language-model-only."
         yield Problem("missing-tensor", message, fix, severity="warn")
     for key, experts in expected_tensors.experts.items():
-        unit = by_key.get(key, FusedModule(experts.name, "experts"))
+        fused = by_key.get(key, FusedModule(experts.name, "experts"))
         if not module_map.is_loaded(experts.name):
             continue
-        if unit.is_stacked or not unit.members:
-            roles = " ".join(member.role for member in unit.members)
-            absent = [it for it in experts.sizes if it.removesuffix("_proj") not in roles]
+        if fused.is_stacked or not fused.members:
+            roles = " ".join(projection.role for projection in fused.members)
+            absent = [role for role in experts.sizes if role.removesuffix("_proj") not in roles]
         else:
-            there = {(member.expert, member.role) for member in unit.members}
+            there = {(projection.expert, projection.role) for projection in fused.members}
             wanted = ((n, role) for n in range(min(experts.count, 2**14)) for role in experts.sizes)
             absent = [f"{n}.{role}" for n, role in wanted if (n, role) not in there]
         for path in absent:
-            yield _missing(module_map, f"{unit.name}.{path}", "weight")
+            yield _missing(module_map, f"{fused.name}.{path}", "weight")
 
 
 def _missing(module_map: ModuleMap, module: str, leaf: str) -> Problem:
@@ -256,7 +271,7 @@ def _missing(module_map: ModuleMap, module: str, leaf: str) -> Problem:
     # vLLM's own check sees a layer's experts as one parameter, and is off for a quantized model.
     is_silent = is_quantized or ".experts." in module
     effect: Effect = "misload" if is_silent else "likely-crash"
-    outcome = "loads without a word, and leaves it unset" if is_silent else "refuses to load"
+    outcome = "loads silently, and leaves it unset" if is_silent else "refuses to load"
     fix = _EXPORT_AGAIN
     if leaf.startswith("input_"):
         fix = "Calibrate again so that every module sees data, or declare dynamic activations."
@@ -276,7 +291,7 @@ def _is_gap_in_a_layer(module_map: ModuleMap, module: str, leaf: str) -> bool:
     return is_beside and any(other.startswith(match[0]) for other in stored)
 
 
-def _misshapen(module: str, leaf: str, tensor: TensorInfo, shape: tuple[int, ...]) -> Problem:
+def _wrong_shape(module: str, leaf: str, tensor: TensorInfo, shape: tuple[int, ...]) -> Problem:
     return Problem(
         "wrong-tensor",
         f"Its {leaf} has the shape {list(tensor.shape)}, and the config calls for {list(shape)}.",

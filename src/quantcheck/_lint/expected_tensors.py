@@ -10,6 +10,8 @@ Shape = tuple[int, ...]
 
 @dataclass(slots=True)
 class Experts:
+    """One layer's routed experts."""
+
     name: str
     count: int = 0
     # projection: (outputs, inputs)
@@ -18,7 +20,7 @@ class Experts:
 
 @dataclass(slots=True)
 class ExpectedTensors:
-    """Keys are canonical names."""
+    """An architecture's tensors and their shapes, by canonical name."""
 
     # The name as it is usually stored, and the shape. Routed experts are not here.
     tensors: dict[str, tuple[str, Shape]] = field(default_factory=dict)
@@ -27,7 +29,7 @@ class ExpectedTensors:
     optional: set[str] = field(default_factory=set)
     # Buffers that the model computes, and has no place to load.
     unsaved: set[str] = field(default_factory=set)
-    # Patterns of stored names that loaders pass over.
+    # Patterns of stored names that loaders ignore.
     tolerated: list[str] = field(default_factory=list)
     # A stored module's name in the model that transformers loads, where the two differ.
     module_names: dict[str, str] = field(default_factory=dict)
@@ -35,14 +37,15 @@ class ExpectedTensors:
     is_exact: bool = False
 
 
-def from_shapes(shapes: dict[str, Shape], hidden: int | None) -> ExpectedTensors:
+def from_shapes(shapes: dict[str, Shape], hidden_size: int | None) -> ExpectedTensors:
+    """Sort tensors' shapes into plain tensors and routed experts."""
     expected_tensors = ExpectedTensors()
 
     def experts(name: str) -> Experts:
         return expected_tensors.experts.setdefault(canonical(name), Experts(name))
 
     parts = {name: expert_part(name) for name in shapes}
-    gated = {it.unit for it in parts.values() if it and it.role.startswith("gate")}
+    gated = {part.unit for part in parts.values() if part and part.role.startswith("gate")}
     for name, shape in shapes.items():
         if (part := parts[name]) is None:
             expected_tensors.tensors[canonical(name)] = (name, shape)
@@ -55,7 +58,7 @@ def from_shapes(shapes: dict[str, Shape], hidden: int | None) -> ExpectedTensors
             layer = experts(part.unit)
             # Some models store it transposed.
             layer.count, wide, narrow = shape
-            if narrow == hidden:
+            if narrow == hidden_size:
                 wide, narrow = narrow, wide
             layer.sizes = {"gate_proj": (narrow, wide)} if part.unit in gated else {}
             layer.sizes |= {"up_proj": (narrow, wide), "down_proj": (wide, narrow)}

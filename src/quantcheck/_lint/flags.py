@@ -1,4 +1,4 @@
-"""What the engine flags mean to lint. One that it can't take into account is named."""
+"""Lint's rules on the engine flags. A flag that lint can't take into account is reported."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -25,7 +25,7 @@ _UNDERSTOOD = (
 
 
 def require_known(target: Target) -> None:
-    """Where no engine will run, and refuse them itself. A later release may know more."""
+    """Refuse unknown flags and values, as an engine would. A later release may know more."""
     if target.release > NEWEST:
         return
     for kind in _VALUED:
@@ -39,18 +39,23 @@ def require_known(target: Target) -> None:
 
 
 def flag_problems(target: Target, *, is_alone: bool) -> Iterator[Problem]:
-    """If lint `is_alone`, no engine will go on to try the flags."""
+    """Flags that the target release lacks, and those with no rule if no engine will try them."""
     flags, names = target.flags, target.flags.names
     spans = {
-        f"{flag(it)} {getattr(flags, it)}": [known(it).get(getattr(flags, it))] for it in _VALUED
+        f"{flag(kind)} {getattr(flags, kind)}": [known(kind).get(getattr(flags, kind))]
+        for kind in _VALUED
     }
-    spans |= {it: [known("engine_flags").get(it), known("server_flags").get(it)] for it in names}
-    for said, listed in spans.items():
-        if (scopes := [it for it in listed if it]) and not any(map(target.is_in, scopes)):
-            message = f"vLLM {release_name(target.release)} has no {said}: that is in {scopes[0]}."
-            fix = f"Serve without {said}, or with a release that has it."
+    spans |= {
+        name: [known("engine_flags").get(name), known("server_flags").get(name)] for name in names
+    }
+    for written, listed in spans.items():
+        if (scopes := [scope for scope in listed if scope]) and not any(map(target.is_in, scopes)):
+            message = (
+                f"vLLM {release_name(target.release)} has no {written}: that is in {scopes[0]}."
+            )
+            fix = f"Serve without {written}, or with a release that has it."
             yield Problem("config-rejected", message, fix, effect="likely-crash")
-    left = [it for it in names if it not in (*_UNDERSTOOD, *known("server_flags"))]
+    left = [name for name in names if name not in (*_UNDERSTOOD, *known("server_flags"))]
     left += [name for name, _ in flags.environment if not roles.is_placement(name)]
     if is_alone and left:
         message = f"Lint has no rules for what these flags change: {some(left)}."
@@ -69,7 +74,9 @@ def other_weights(checkpoint: Checkpoint, flags: EngineFlags) -> str | None:
     if checkpoint.revision and (checkpoint.folder / "params.json").exists():
         repository = checkpoint.source.partition("@")[0]
         names = Remote(repository, checkpoint.revision, hub_access(flags)).files()
-    names = [it for it in names if it.startswith("consolidated") and it.endswith(".safetensors")]
+    names = [
+        name for name in names if name.startswith("consolidated") and name.endswith(".safetensors")
+    ]
     if not set(names) - read:
         return None
     return (
@@ -79,7 +86,7 @@ def other_weights(checkpoint: Checkpoint, flags: EngineFlags) -> str | None:
 
 
 def blaming(problem: Problem, flags: EngineFlags) -> Problem:
-    """A problem that the checkpoint does not have without these flags, as theirs."""
+    """Blame these flags for a problem that the checkpoint does not have without them."""
     names = " and ".join(flags.names)
     return replace(
         problem,

@@ -12,21 +12,29 @@ from quantcheck._schema.problems import Problem
 
 _ROLES = ("q_proj", "k_proj", "v_proj", "qkv_proj")
 # Each head is judged by the first and the last of its outputs, and by this much of their codes.
-_GLANCE_BYTES, _GLANCE_ROWS = 1024, 16
+_SAMPLE_BYTES, _SAMPLE_ROWS = 1024, 16
 
 
 def dead_heads(module_map: ModuleMap) -> Iterator[Problem]:
     checkpoint = module_map.checkpoint
     heads = checkpoint.size("num_attention_heads") or 1
     size = checkpoint.size("head_dim") or (checkpoint.size("hidden_size") or 0) // heads
-    members = (it for unit in module_map.units if unit.kind == "linear" for it in unit.members)
+    projections = (
+        projection
+        for fused in module_map.units
+        for projection in fused.members
+        if fused.kind == "linear" and projection.role in _ROLES
+    )
     with Reader(checkpoint) as reader:
-        for member in (it for it in members if it.role in _ROLES):
-            codes, outputs = stored_codes(member.tensors), member.sizes[0] if member.sizes else 0
+        for projection in projections:
+            codes, outputs = (
+                stored_codes(projection.tensors),
+                projection.sizes[0] if projection.sizes else 0,
+            )
             if not (codes and codes[1].elements and 0 < size < outputs and outputs % size == 0):
                 continue
-            is_rotated = codes[0] == "qweight" or member.choice.layout.packing == "awq"
-            read = _by_columns if is_rotated and member.is_quantized else _by_rows
+            is_transposed = codes[0] == "qweight" or projection.choice.layout.packing == "awq"
+            read = _by_columns if is_transposed and projection.is_quantized else _by_rows
             parts = read(codes[1], outputs // size, reader)
             dead = [head for head, part in enumerate(parts) if (part == part.flat[0]).all()]
             # A module that is dead as a whole has its own finding.
@@ -36,23 +44,26 @@ def dead_heads(module_map: ModuleMap) -> Iterator[Problem]:
                     f"zeros are. The first is head {dead[0]}."
                 )
                 fix = "If those weights are not zero in the reference too, export again."
-                yield Problem("bad-weights", message, fix, (member.name,), "warn")
+                yield Problem("bad-weights", message, fix, (projection.name,), "warn")
 
 
 def _by_rows(tensor: TensorInfo, heads: int, reader: Reader) -> list[Bits]:
+    """A sample of each head's codes, from a weight that is stored as [outputs, inputs]."""
     if tensor.shape[0] % heads:
         return []
-    share, count = tensor.bytes // heads, min(_GLANCE_BYTES * 8 // tensor.bits, tensor.shape[1])
+    share, count = tensor.bytes // heads, min(_SAMPLE_BYTES * 8 // tensor.bits, tensor.shape[1])
     last = share - tensor.bytes // tensor.shape[0]
     return [
-        np.concatenate([_read(tensor, head * share + it, count, reader) for it in (0, last)])
+        np.concatenate(
+            [_read(tensor, head * share + offset, count, reader) for offset in (0, last)]
+        )
         for head in range(heads)
     ]
 
 
 def _by_columns(tensor: TensorInfo, heads: int, reader: Reader) -> list[Bits]:
-    """GPTQ and AWQ store a projection the other way round."""
-    rows, columns = min(_GLANCE_ROWS, tensor.shape[0]), tensor.shape[1]
+    """A sample of each head's codes, from GPTQ's or AWQ's [inputs, outputs]."""
+    rows, columns = min(_SAMPLE_ROWS, tensor.shape[0]), tensor.shape[1]
     if columns % heads:
         return []
     return np.split(_read(tensor, 0, rows * columns, reader).reshape(rows, columns), heads, 1)

@@ -1,4 +1,4 @@
-"""What the judge needs to know of QUANT's files, as the format's own reader sees them."""
+"""The Inventory of a checkpoint: each module's scheme, as its format's reader sees it."""
 
 from collections import defaultdict
 from contextlib import suppress
@@ -19,26 +19,30 @@ from quantcheck._options.flags import EngineFlags
 def take_inventory(module_map: ModuleMap, flags: EngineFlags | None = None) -> Inventory:
     checkpoint, format = module_map.checkpoint, module_map.format
     schemes: dict[str, Scheme] = {}
-    for unit in module_map.units:
+    for fused in module_map.units:
         layouts = {
-            unit.name if unit.kind == "experts" else it.name: it.choice.layout
-            for it in unit.members
+            fused.name if fused.kind == "experts" else projection.name: projection.choice.layout
+            for projection in fused.members
             # With a scale beside them, 16-bit weights are rounded ones that were saved unpacked.
-            if it.is_quantized or "weight_scale" in it.tensors
+            if projection.is_quantized or "weight_scale" in projection.tensors
         }
-        schemes |= {name: UNKNOWN if it.is_plain else it.scheme for name, it in layouts.items()}
+        schemes |= {
+            name: UNKNOWN if layout.is_plain else layout.scheme for name, layout in layouts.items()
+        }
     for name, tensor in module_map.others.items():
         module, _, leaf = name.rpartition(".")
         if tensor.dtype not in WIDE_FLOATS and (format.unknown or leaf in CODE_LEAVES):
             schemes[module] = UNKNOWN
     schemes |= _never_loaded(module_map)
-    spoken = [scheme for name, scheme in schemes.items() if not module_map.part_of(name)]
-    known = [scheme for scheme in spoken if scheme != UNKNOWN]
+    of_language_model = [scheme for name, scheme in schemes.items() if not module_map.part_of(name)]
+    known = [scheme for scheme in of_language_model if scheme != UNKNOWN]
     return Inventory(
         checkpoint.tensors,
         {key: checkpoint.size(key) for key in ("num_hidden_layers", "vocab_size")},
         schemes,
-        narrowest(known or spoken) if schemes or format.exclusion_key or format.unknown else None,
+        narrowest(known or of_language_model)
+        if schemes or format.exclusion_key or format.unknown
+        else None,
         format.has_fp8_cache,
         recipe=read_recipe(module_map),
         online=online_schemes(module_map, flags or EngineFlags()),
@@ -46,7 +50,7 @@ def take_inventory(module_map: ModuleMap, flags: EngineFlags | None = None) -> I
 
 
 def _never_loaded(module_map: ModuleMap) -> dict[str, Scheme]:
-    """The quantized modules of the parts that the survey leaves out."""
+    """The schemes of the quantized modules that the module map leaves out, as in an MTP head."""
     modules: dict[str, dict[str, TensorInfo]] = defaultdict(dict)
     for name in filterfalse(module_map.is_loaded, module_map.checkpoint.tensors):
         part = expert_part(name)
@@ -55,9 +59,9 @@ def _never_loaded(module_map: ModuleMap) -> dict[str, Scheme]:
             module_map.checkpoint.tensors[name]
         )
     found = {}
-    for module in (it for it, tensors in modules.items() if is_stored_quantized(tensors)):
+    for module in (name for name, tensors in modules.items() if is_stored_quantized(tensors)):
         is_experts = module.endswith(".experts")
-        name = module + ".0.down_proj" * is_experts
+        name = f"{module}.0.down_proj" if is_experts else module
         query = Query(name, module, "experts" if is_experts else "linear", stored_quantized=True)
         with suppress(RejectedError):
             layout = module_map.format.choose(query).layout

@@ -19,6 +19,8 @@ _SMALLEST_SPLIT_GROUP = 32
 
 @dataclass(frozen=True, slots=True)
 class Obstacle:
+    """A reason why a kernel can't take a module, and the releases where that holds."""
+
     reason: str
     scope: Scope = EVERYWHERE
     effect: Effect = "crash"
@@ -29,7 +31,10 @@ class Obstacle:
 def linear_obstacles(
     layout: Layout, method: str, outputs: tuple[int, ...], inputs: int, split: str | None
 ) -> Iterator[Obstacle]:
-    """`outputs` has a size for each fused shard. `split` is the side that ranks divide, if any."""
+    """Why a linear kernel can't take one rank's shard.
+
+    `outputs` has a size for each fused projection. `split` is the side that ranks divide, if any.
+    """
     total, group = sum(outputs), layout.group
     if (
         group
@@ -46,7 +51,9 @@ def linear_obstacles(
         if split == "inputs" and inputs % columns:
             yield Obstacle(f"{inputs:,} inputs are not a multiple of the FP8 block's {columns}")
         # On one rank, the last shard may end in a partial block.
-        if odd := [it for it in (outputs if split == "outputs" else outputs[:-1]) if it % rows]:
+        if odd := [
+            size for size in (outputs if split == "outputs" else outputs[:-1]) if size % rows
+        ]:
             yield Obstacle(
                 f"{odd[0]:,} outputs are not a multiple of the FP8 block's {rows}",
                 effect="likely-crash" if method == "fp8" else "crash",
@@ -64,7 +71,7 @@ def linear_obstacles(
 
 
 def _plain_awq_obstacles(layout: Layout, outputs: int, inputs: int) -> Iterator[Obstacle]:
-    """That kernel runs below 256 tokens only, so the model loads and then dies on a prompt."""
+    """The plain AWQ kernel's limit. It runs below 256 tokens only, so the model still loads."""
     step = math.lcm(64, layout.group or 64)
     if outputs % step == 0:
         return
@@ -81,26 +88,26 @@ def _plain_awq_obstacles(layout: Layout, outputs: int, inputs: int) -> Iterator[
 
 
 def expert_obstacles(
-    layout: Layout, method: str, width: int, hidden: int, *, is_split: bool
+    layout: Layout, method: str, intermediate_size: int, hidden_size: int, *, is_split: bool
 ) -> Iterator[Obstacle]:
-    """`width` is one rank's share of an expert's inner size."""
-    sizes = f"an expert's {width:,} inner channels"
+    """Why an MoE kernel can't take experts whose intermediate size on one rank is this."""
+    sizes = f"an expert's {intermediate_size:,} inner channels"
     if layout.block:
         rows, columns = layout.block
-        if width % rows or (is_split and width % columns):
+        if intermediate_size % rows or (is_split and intermediate_size % columns):
             refines = (
-                method == "fp8" and math.gcd(rows, columns, width, hidden) >= _SMALLEST_SPLIT_GROUP
+                method == "fp8"
+                and math.gcd(rows, columns, intermediate_size, hidden_size) >= _SMALLEST_SPLIT_GROUP
             )
-            reason = (
-                f"{sizes} are not a multiple of the FP8 block's {rows if width % rows else columns}"
-            )
+            side = rows if intermediate_size % rows else columns
+            reason = f"{sizes} are not a multiple of the FP8 block's {side}"
             yield Obstacle(reason, _BEFORE_REFINED_BLOCKS if refines else EVERYWHERE)
     elif group := layout.group:
         # AWQ and GPTQ halve a group until it fits.
         step = min(group, _SMALLEST_SPLIT_GROUP) if layout.packing in ("awq", "gptq") else group
-        if width % step or hidden % step:
-            sizes = sizes if width % step else f"{hidden:,} inputs"
+        if intermediate_size % step or hidden_size % step:
+            sizes = sizes if intermediate_size % step else f"{hidden_size:,} inputs"
             yield Obstacle(f"{sizes} are not a multiple of {step}, as its groups need")
-        elif layout.packing == "fp4" and group == 16 and 2 * width % 128:
+        elif layout.packing == "fp4" and group == 16 and 2 * intermediate_size % 128:
             reason = f"{sizes} are not a multiple of 64, which CUTLASS's NVFP4 backends need"
             yield Obstacle(reason, Scope(gpu_only=True), "likely-crash", is_possible_only=True)

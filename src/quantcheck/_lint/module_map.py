@@ -30,7 +30,7 @@ from quantcheck._schema import sites
 
 # vLLM leaves these out unless it is asked for them.
 _NEVER_LOADED = (SPEECH, MTP_HEAD)
-_DRAFT_LAYERS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_layers")
+_MTP_LAYER_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_layers")
 # What vLLM may call a tower's projections, by their stored names.
 _FUSED_IN_TOWERS = FUSED_INTO | {"qkv": "qkv_proj"}
 # An MTP head's copies of the model's own tables, which vLLM shares in their place.
@@ -54,12 +54,12 @@ _RESPELLINGS = {
 
 @dataclass(slots=True)
 class Member:
-    """A stored projection, as one part of a Unit."""
+    """A stored projection, as one part of a FusedModule."""
 
     name: str
-    # By their last name.
+    # By the last part of their name, such as `weight_scale`.
     tensors: dict[str, TensorInfo]
-    # Its own last name, with an expert's `w1` read as `gate_proj`.
+    # The last part of its name, with an expert's `w1` read as `gate_proj`.
     role: str
     is_quantized: bool = False
     choice: Choice = field(default=Choice(PLAIN))
@@ -84,12 +84,19 @@ class FusedModule:
 
     @property
     def listed_names(self) -> list[str]:
-        """What an ignore list calls it."""
-        return [self.name] if self.kind == "experts" else [it.name for it in self.members]
+        """The names that an ignore list has for this module."""
+        return (
+            [self.name]
+            if self.kind == "experts"
+            else [projection.name for projection in self.members]
+        )
 
 
 class ModuleMap:
-    """With `of_mtp_head`, it has the MTP head's modules in place of the model's."""
+    """A checkpoint's tensors, grouped into the fused modules that vLLM builds.
+
+    With `of_mtp_head`, it has the MTP head's modules in place of the model's.
+    """
 
     def __init__(
         self,
@@ -103,18 +110,19 @@ class ModuleMap:
         self.checkpoint, self.format, self.expected_tensors = checkpoint, format, expected_tensors
         self.layers = layers_prefix(checkpoint) + "."
         depth = checkpoint.size("num_hidden_layers") or 0
-        drafts = max(checkpoint.size(key) or 0 for key in _DRAFT_LAYERS)
-        self._draft_layers = tuple(f"{self.layers}{depth + n}." for n in range(min(drafts, 16)))
+        mtp_depth = max(checkpoint.size(key) or 0 for key in _MTP_LAYER_KEYS)
+        self._mtp_layers = tuple(f"{self.layers}{depth + n}." for n in range(min(mtp_depth, 16)))
         self.units: list[FusedModule] = []
         # What is not a projection, by whole name.
         self.others: dict[str, TensorInfo] = {}
         self.side_parts: set[str] = set()
-        self._sort()
-        for unit in self.units:
-            self._describe(unit)
+        self._group_tensors()
+        for fused in self.units:
+            self._describe(fused)
 
     def part_of(self, name: str) -> str | None:
-        return MTP_HEAD if name.startswith(self._draft_layers) else auxiliary_part(name)
+        """The auxiliary part that a name is in, such as the vision tower, or None."""
+        return MTP_HEAD if name.startswith(self._mtp_layers) else auxiliary_part(name)
 
     def is_loaded(self, name: str) -> bool:
         part = self.part_of(name)
@@ -126,23 +134,27 @@ class ModuleMap:
         return self._ends.get(module) or module.removeprefix(self.layers)
 
     def forward_order(self, module: str) -> tuple[tuple[float, float], int, list[str]]:
-        shard = SHARD_ORDER.get(module.rpartition(".")[2], 0) * (".experts." not in module)
+        """A key that sorts modules in the order of the forward pass."""
+        shard = 0 if ".experts." in module else SHARD_ORDER.get(module.rpartition(".")[2], 0)
         return sites.forward_order(self.site_of(module)), shard, natural_order(module)
 
     def endings(self, names: list[str]) -> list[str] | None:
         """Paths within a layer that name these modules and no others, if there are such."""
         paths = {self._path(name) for name in names}
-        everywhere = {it for it in self._listed_names if it.endswith(tuple(paths))}
+        everywhere = {name for name in self._listed_names if name.endswith(tuple(paths))}
         return sorted(paths) if everywhere == set(names) and len(paths) < len(names) else None
 
-    def exclusion_advice(self, units: list[FusedModule]) -> str:
-        names = [name for unit in units for name in unit.listed_names]
+    def exclusion_advice(self, fused_modules: list[FusedModule]) -> str:
+        """The end of a fix that says how to put these modules on the ignore list."""
+        names = [name for fused in fused_modules for name in fused.listed_names]
         return self.format.exclusion_advice(names, self.endings(names))
 
     @cached_property
     def naming(self) -> Naming:
-        """For the ends of the model, which no expert bears on."""
-        tensors = {k: it for k, it in self.checkpoint.tensors.items() if ".experts." not in k}
+        """The Naming of the embedding, final norm and lm_head. It is built without the experts."""
+        tensors = {
+            k: tensor for k, tensor in self.checkpoint.tensors.items() if ".experts." not in k
+        }
         return Naming(
             Checkpoint("", self.checkpoint.folder, None, None, self.checkpoint.config, tensors)
         )
@@ -155,20 +167,21 @@ class ModuleMap:
     @cached_property
     def _ends(self) -> dict[str, str]:
         return {
-            self.naming.module(it): it for it in (sites.FINAL_NORM, sites.LM_HEAD, sites.EMBEDDING)
+            self.naming.module(site): site
+            for site in (sites.FINAL_NORM, sites.LM_HEAD, sites.EMBEDDING)
         }
 
     @cached_property
     def _listed_names(self) -> list[str]:
-        return [name for unit in self.units for name in unit.listed_names]
+        return [name for fused in self.units for name in fused.listed_names]
 
     def _path(self, name: str) -> str:
         is_in_layer = name.startswith(self.layers) and not self._of_mtp_head
         return name.removeprefix(self.layers).partition(".")[2] if is_in_layer else name
 
-    def _sort(self) -> None:
-        units: dict[str, FusedModule] = {}
-        projections: dict[str, Member] = {}
+    def _group_tensors(self) -> None:
+        fused_modules: dict[str, FusedModule] = {}
+        expert_projections: dict[str, Member] = {}
         modules: dict[str, dict[str, TensorInfo]] = defaultdict(dict)
         for name, tensor in self.checkpoint.tensors.items():
             if part := self.part_of(name):
@@ -179,28 +192,30 @@ class ModuleMap:
                 module, _, leaf = name.rpartition(".")
                 modules[module][leaf] = tensor
                 continue
-            unit, expert, role, module, leaf = found
-            if module not in projections:
-                projections[module] = Member(module, {}, role, expert=expert)
-                if unit not in units:
-                    units[unit] = FusedModule(unit, "experts", is_stacked=expert is None)
-                units[unit].members.append(projections[module])
-            projections[module].tensors[leaf] = tensor
+            owner, expert, role, module, leaf = found
+            if module not in expert_projections:
+                expert_projections[module] = Member(module, {}, role, expert=expert)
+                if owner not in fused_modules:
+                    fused_modules[owner] = FusedModule(owner, "experts", is_stacked=expert is None)
+                fused_modules[owner].members.append(expert_projections[module])
+            expert_projections[module].tensors[leaf] = tensor
         for module, tensors in modules.items():
             parent, _, role = module.rpartition(".")
             kind = self._kind(module, tensors)
             if kind is None:
-                self.others |= {f"{module}.{leaf}".lstrip("."): it for leaf, it in tensors.items()}
+                self.others |= {
+                    f"{module}.{leaf}".lstrip("."): tensor for leaf, tensor in tensors.items()
+                }
                 continue
-            unit = (
+            owner = (
                 f"{parent}.{FUSED_INTO[role]}"
                 if kind == "linear" and role in FUSED_INTO
                 else module
             )
-            units.setdefault(unit, FusedModule(unit, kind)).members.append(
+            fused_modules.setdefault(owner, FusedModule(owner, kind)).members.append(
                 Member(module, tensors, role)
             )
-        self.units = sorted(units.values(), key=lambda unit: natural_order(unit.name))
+        self.units = sorted(fused_modules.values(), key=lambda fused: natural_order(fused.name))
 
     def _kind(self, module: str, tensors: dict[str, TensorInfo]) -> Kind | None:
         codes = stored_codes(tensors)
@@ -222,50 +237,58 @@ class ModuleMap:
         kinds: dict[str | None, Kind] = {sites.LM_HEAD: "head", sites.EMBEDDING: "embedding"}
         return kinds.get(self._ends.get(module), "tower")
 
-    def _describe(self, unit: FusedModule) -> None:
-        unit.members.sort(key=lambda it: (it.expert or 0, SHARD_ORDER.get(it.role, 0)))
-        for member in unit.members:
-            member.is_quantized = is_stored_quantized(member.tensors)
-        is_quantized = any(member.is_quantized for member in unit.members)
-        # Experts of one role are built alike, so the first speaks for the rest.
+    def _describe(self, fused: FusedModule) -> None:
+        """Fill in how each projection is stored, how the config declares it, and its sizes."""
+        fused.members.sort(
+            key=lambda projection: (projection.expert or 0, SHARD_ORDER.get(projection.role, 0))
+        )
+        for projection in fused.members:
+            projection.is_quantized = is_stored_quantized(projection.tensors)
+        is_quantized = any(projection.is_quantized for projection in fused.members)
+        # Experts of one role are built alike, so the first stands for the rest.
         firsts: dict[str, Member] = {}
-        for member in unit.members:
-            first = firsts.setdefault(member.role, member)
-            if first is member:
-                member.choice = self._choose(unit, member, is_quantized)
-                member.sizes = self._sizes(unit, member)
+        for projection in fused.members:
+            first = firsts.setdefault(projection.role, projection)
+            if first is projection:
+                projection.choice = self._choose(fused, projection, is_quantized)
+                projection.sizes = self._sizes(fused, projection)
             else:
-                member.choice, member.sizes = first.choice, first.sizes
+                projection.choice, projection.sizes = first.choice, first.sizes
 
-    def _choose(self, unit: FusedModule, member: Member, is_quantized: bool) -> Choice:
-        """A config may use any spelling that vLLM maps, so one that fits the files is believed."""
-        name = member.name
-        if unit.kind == "experts":
-            last = member.role.replace("_up", "") if unit.is_stacked else name.rpartition(".")[2]
-            name = f"{unit.name}.0.{last}"
-        choices, unit_names = [], [unit.name]
-        if unit.kind == "tower" and (fused := _FUSED_IN_TOWERS.get(member.role)):
-            unit_names.append(f"{name.rpartition('.')[0]}.{fused}")
-        for (old, new), unit_name in product([("", ""), *_RESPELLINGS.items()], unit_names):
+    def _choose(self, fused: FusedModule, projection: Member, is_quantized: bool) -> Choice:
+        """A projection's declared layout. Any name that vLLM maps counts, if it fits the files."""
+        name = projection.name
+        if fused.kind == "experts":
+            last = (
+                projection.role.replace("_up", "") if fused.is_stacked else name.rpartition(".")[2]
+            )
+            name = f"{fused.name}.0.{last}"
+        choices, fused_names = [], [fused.name]
+        if fused.kind == "tower" and (fused_role := _FUSED_IN_TOWERS.get(projection.role)):
+            fused_names.append(f"{name.rpartition('.')[0]}.{fused_role}")
+        for (old, new), fused_name in product([("", ""), *_RESPELLINGS.items()], fused_names):
             if name.startswith(old):
-                names = (new + it.removeprefix(old) for it in (name, unit_name))
-                query = Query(next(names), next(names), unit.kind, is_quantized)
+                names = (new + stored.removeprefix(old) for stored in (name, fused_name))
+                query = Query(next(names), next(names), fused.kind, is_quantized)
                 choices.append(self.format.choose(query))
-                if choices[-1].layout.is_plain != member.is_quantized:
+                if choices[-1].layout.is_plain != projection.is_quantized:
                     return choices[-1]
         return choices[0]
 
-    def _sizes(self, unit: FusedModule, member: Member) -> tuple[int, int] | None:
+    def _sizes(self, fused: FusedModule, projection: Member) -> tuple[int, int] | None:
         if self.expected_tensors is None:
-            return stored_sizes(member.choice.layout, member.tensors)
-        if unit.kind == "experts":
-            experts = self.expected_tensors.experts.get(canonical(unit.name))
-            return experts.sizes.get(member.role.replace("_up", "")) if experts else None
-        shape = self.expected_tensors.tensors[canonical(f"{member.name}.weight")][1]
+            return stored_sizes(projection.choice.layout, projection.tensors)
+        if fused.kind == "experts":
+            experts = self.expected_tensors.experts.get(canonical(fused.name))
+            return experts.sizes.get(projection.role.replace("_up", "")) if experts else None
+        shape = self.expected_tensors.tensors[canonical(f"{projection.name}.weight")][1]
         if len(shape) != 2:
             return None
-        # GPT-2 keeps its weights transposed, and quantizers turn them round.
-        turned = (shape[1], shape[0])
-        may_turn = member.role.startswith("c_") and member.is_quantized
-        is_rotated = may_turn and stored_sizes(member.choice.layout, member.tensors) == turned
-        return turned if is_rotated else (shape[0], shape[1])
+        # GPT-2 keeps its weights transposed, and quantizers transpose them back.
+        transposed = (shape[1], shape[0])
+        may_be_transposed = projection.role.startswith("c_") and projection.is_quantized
+        is_transposed = (
+            may_be_transposed
+            and stored_sizes(projection.choice.layout, projection.tensors) == transposed
+        )
+        return transposed if is_transposed else (shape[0], shape[1])

@@ -19,7 +19,7 @@ _INT8 = Scheme(Numbers("int", 8))
 
 
 class _Method(NamedTuple):
-    """None where it leaves that kind of module in 16 bits."""
+    """An online method's schemes. None where it leaves that kind of module in 16 bits."""
 
     linear: Scheme | None = None
     moe: Scheme | None = None
@@ -70,7 +70,7 @@ class _Config(BaseModel):
 
 
 def online_schemes(module_map: ModuleMap, flags: EngineFlags) -> dict[str, Scheme] | None:
-    """By module, for those that vLLM quantizes as it loads them. None if that is not known."""
+    """The scheme of each module that vLLM quantizes as it loads. None if that is not known."""
     method = _Method() if module_map.format.is_declared else _METHODS.get(flags.quantization or "")
     if method is None:
         return None
@@ -78,14 +78,14 @@ def online_schemes(module_map: ModuleMap, flags: EngineFlags) -> dict[str, Schem
         config = _Config.model_validate(flags.extra_object("--quantization-config"))
         ignored, targets = _Names(config.ignore), _Names(list(config.targets or ()))
         schemes: dict[str, Scheme] = {}
-        for unit in filter(is_quantizable, module_map.units):
-            kind = "moe" if unit.kind == "experts" else "linear"
+        for fused in filter(is_quantizable, module_map.units):
+            kind = "moe" if fused.kind == "experts" else "linear"
             if config.targets is None:
                 scheme = _scheme(getattr(config, kind), kind) or getattr(method, kind)
             else:
-                scheme = _scheme(config.targets.get(targets.first(unit) or ""), kind)
-            if scheme and not ignored.first(unit):
-                schemes |= dict.fromkeys(unit.listed_names, scheme)
+                scheme = _scheme(config.targets.get(targets.first(fused) or ""), kind)
+            if scheme and not ignored.first(fused):
+                schemes |= dict.fromkeys(fused.listed_names, scheme)
     except (ValidationError, RejectedError, KeyError):
         return None
     # Targets go by vLLM's names for the modules, which may not be the stored ones.
@@ -129,25 +129,26 @@ def is_moe_only(method: str) -> bool:
     return _METHODS[method].moe is not None and _METHODS[method].linear is None
 
 
-def is_quantizable(unit: FusedModule) -> bool:
+def is_quantizable(fused: FusedModule) -> bool:
     """Whether online quantization can apply: the module is in 16 bits, and is linear or MoE."""
-    is_plain = all(member.choice.layout.is_plain for member in unit.members)
-    return is_plain and unit.kind not in ("head", "embedding")
+    is_plain = all(projection.choice.layout.is_plain for projection in fused.members)
+    return is_plain and fused.kind not in ("head", "embedding")
 
 
 def _scheme(spec: str | _Spec | None, kind: str) -> Any:
-    """Raises KeyError for a name that is not known."""
+    """The scheme that a spec gives this kind of module. Raises KeyError for an unknown name."""
     name = spec.weight if isinstance(spec, _Spec) else spec
     return getattr((_METHODS | _WEIGHTS)[name], kind) if name else None
 
 
 class _Names:
-    """Whole names, wildcards, and patterns that start with `re:`."""
+    """A list of module names, wildcards, and patterns that start with `re:`."""
 
     def __init__(self, entries: list[str]) -> None:
         self._entries, self._patterns = entries, Patterns(marked(entries))
 
-    def first(self, unit: FusedModule) -> str | None:
-        names = (unit.name, unit.members[0].name)
+    def first(self, fused: FusedModule) -> str | None:
+        """The first entry that matches the module."""
+        names = (fused.name, fused.members[0].name)
         wildcards = (entry for entry in self._entries for name in names if fnmatchcase(name, entry))
         return self._patterns.first(*names) or next(wildcards, None)

@@ -22,7 +22,7 @@ def precision_problems(
         return
     if reference is not None:
         base, dtype = reference.source, named_dtype(reference.config)
-    elif any(it.dtype == "BF16" for it in checkpoint.tensors.values()):
+    elif any(tensor.dtype == "BF16" for tensor in checkpoint.tensors.values()):
         base, dtype = "the stored model", "bfloat16"
     else:
         try:
@@ -43,7 +43,7 @@ def precision_problems(
 
 
 def _base_model(checkpoint: Checkpoint) -> tuple[str, str | None]:
-    """The card's `base_model`, and its dtype."""
+    """The model card's `base_model`, and its dtype."""
     from huggingface_hub import ModelCard
 
     path, base = checkpoint.folder / "README.md", None

@@ -1,4 +1,4 @@
-"""Lint's problems, held to where the checkpoint is to be served, and grouped by cause."""
+"""The target that a checkpoint is linted for, and the grouping of problems by cause."""
 
 import re
 from collections import defaultdict
@@ -27,6 +27,7 @@ class Target:
     flags: EngineFlags
 
     def is_in(self, scope: Scope) -> bool:
+        """Whether a rule with this scope holds here. An unknown release counts as the nearest."""
         return (
             scope.since <= min(max(self.release, OLDEST), NEWEST) <= scope.until
             and (self.on_gpu or not scope.gpu_only)
@@ -34,13 +35,13 @@ class Target:
         )
 
     def meeting(self, problem: Problem) -> Problem:
-        """It fails where it holds, and warns where it holds only for others."""
+        """Add a problem's scope to its message, and make it a warning if this is outside it."""
         scope, holds = problem.scope, self.is_in(problem.scope)
         if scope == EVERYWHERE:
             return problem
         return replace(
             problem,
-            message=f"{problem.message} This {'holds' if holds else 'bites only'} on {scope}.",
+            message=f"{problem.message} This {'holds' if holds else 'holds only'} on {scope}.",
             severity=problem.severity if holds else "warn",
             evidence=problem.evidence | {"holds_for": str(scope)},
         )
@@ -54,15 +55,15 @@ def grouped(problems: Iterable[Problem], order: Callable[[str], Any]) -> list[Pr
         causes[problem.code, problem.severity, problem.scope, problem.fix, wording].append(problem)
     merged = []
     for alike in causes.values():
-        modules = sorted({name for it in alike for name in it.modules}, key=order)
-        first = next(it for it in alike if not modules or modules[0] in it.modules)
+        modules = sorted({name for problem in alike for name in problem.modules}, key=order)
+        first = next(problem for problem in alike if not modules or modules[0] in problem.modules)
         message = first.message + _extent(modules)
         merged.append(replace(first, message=message, modules=tuple(modules)))
-    return sorted(merged, key=lambda it: [order(name) for name in it.modules[:1]])
+    return sorted(merged, key=lambda problem: [order(name) for name in problem.modules[:1]])
 
 
 def natural_order(name: str) -> list[str]:
-    """Layer 9 comes before layer 10."""
+    """A sort key under which layer 9 comes before layer 10."""
     return [part.rjust(8, "0") if part.isdigit() else part for part in name.split(".")]
 
 

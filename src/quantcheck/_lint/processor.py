@@ -1,4 +1,4 @@
-"""The processor's files: whether they load, take a picture, and mean what the reference's do."""
+"""The processor's files: whether they load, take an image, and mean what the reference's do."""
 
 import json
 from collections.abc import Iterator
@@ -43,18 +43,20 @@ def processor_problems(
     try:
         if has_processor(quantized):
             with quietly():
-                yield from list(_in_use(quantized, reference, flags, checks))
+                yield from list(_sample_problems(quantized, reference, flags, checks))
         elif reference or "auto_map" not in quantized.config:
             # For a model with code of its own, vLLM may have a processor that needs no files.
-            message = "It takes pictures, and has no files for a processor, so vLLM won't start."
+            message = "It takes images, and has no files for a processor, so vLLM won't start."
             yield Problem("damaged-file", message, _COPY, effect="crash")
     except DamagedFileError as error:
         yield Problem("damaged-file", str(error), _COPY, effect="crash")
 
 
-def _in_use(
+def _sample_problems(
     quantized: Checkpoint, reference: Checkpoint | None, flags: EngineFlags, checks: Checks
 ) -> Iterator[Problem]:
+    """Run each processor on a sample image, and compare the results."""
+
     def load(checkpoint: Checkpoint) -> Processor:
         return Processor.load(checkpoint.folder, {}, trusts_code=flags.trusts_code, flags=flags)
 
@@ -86,23 +88,25 @@ def _drift(before: ProcessedPrompt, after: ProcessedPrompt) -> Iterator[Problem]
     changed = changed_settings(_settings(before.processor), _settings(after.processor))
     if changed and before.digests == after.digests:
         with suppress(UnmeasurableError):
-            before, after = (it.processor.prepare(_sample(_SIZES[1])) for it in (before, after))
+            before, after = (
+                prompt.processor.prepare(_sample(_SIZES[1])) for prompt in (before, after)
+            )
     if before.digests != after.digests:
         listed = some(
-            f"{key} from {it['reference']!s:.60} to {it['quantized']!s:.60}"
-            for key, it in changed.items()
+            f"{key} from {sides['reference']!s:.60} to {sides['quantized']!s:.60}"
+            for key, sides in changed.items()
         )
-        message = f"QUANT's processor makes other pixels of a picture: {listed or 'it is another'}."
+        message = f"QUANT's processor makes other pixels of an image: {listed or 'it is another'}."
         yield Problem("prompt-drift", message, _COPY, evidence={"settings": changed})
     elif before.filled_ids != after.filled_ids:
-        message = "QUANT's processor or chat template gives a prompt with a picture other tokens."
+        message = "QUANT's processor or chat template gives a prompt with an image other tokens."
         yield Problem("prompt-drift", message, _COPY)
 
 
 def _settings(processor: Processor) -> dict[str, Any]:
-    """As transformers reads them."""
+    """The image processor's settings, as transformers reads them."""
     found = json.loads(processor.loaded.image_processor.to_json_string())
-    return {key: it for key, it in found.items() if key != "processor_class"}
+    return {key: value for key, value in found.items() if key != "processor_class"}
 
 
 def _sample(size: tuple[int, int]) -> Prompt:

@@ -1,4 +1,4 @@
-"""Which numbers of ranks a checkpoint can be split over."""
+"""The tensor-parallel sizes that a checkpoint can be served with."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -25,7 +25,7 @@ _HEAD_COUNTS = {
 
 
 @dataclass(frozen=True, slots=True)
-class _Form:
+class _ModuleShape:
     """All that decides whether a module splits. Most layers repeat a few of these."""
 
     role: str
@@ -35,43 +35,49 @@ class _Form:
 
 
 class Splits:
+    """Whether each module fits its kernel on 1 to 16 ranks, with and without expert parallelism."""
+
     def __init__(self, module_map: ModuleMap, target: Target) -> None:
         self._module_map, self._target = module_map, target
-        self._forms: dict[_Form, list[FusedModule]] = defaultdict(list)
-        for unit in module_map.units:
-            first = unit.members[0]
-            if unit.kind in ("linear", "experts") and first.sizes and not is_mixed(unit):
-                members = unit.members[:1] if unit.kind == "experts" else unit.members
-                outputs = tuple(it.sizes[0] for it in members if it.sizes)
+        self._shapes: dict[_ModuleShape, list[FusedModule]] = defaultdict(list)
+        for fused in module_map.units:
+            first = fused.members[0]
+            if fused.kind in ("linear", "experts") and first.sizes and not is_mixed(fused):
+                projections = fused.members[:1] if fused.kind == "experts" else fused.members
+                outputs = tuple(
+                    projection.sizes[0] for projection in projections if projection.sizes
+                )
                 layout = first.choice.layout if first.is_quantized else Layout()
-                self._forms[_Form(unit.role, layout, outputs, first.sizes[1])].append(unit)
-        has_experts = any(unit.kind == "experts" for unit in module_map.units)
+                self._shapes[_ModuleShape(fused.role, layout, outputs, first.sizes[1])].append(
+                    fused
+                )
+        has_experts = any(fused.kind == "experts" for fused in module_map.units)
         self.table = [
-            self._row(ranks, whole)
-            for whole in (False, True)[: 1 + has_experts]
+            self._row(ranks, expert_parallel)
+            for expert_parallel in ((False, True) if has_experts else (False,))
             for ranks in _SIZES
         ]
 
     def problems(self) -> Iterator[Problem]:
         flags = self._target.flags
-        ranks, whole = flags.tensor_parallel_size, bool(flags.enable_expert_parallel)
-        on_one = dict(self._obstacles(1, whole_experts=False))
-        for form, obstacle in on_one.items():
-            if form and self._matters(obstacle):
-                yield self._kernel_problem(form, obstacle)
+        ranks, expert_parallel = flags.tensor_parallel_size, bool(flags.enable_expert_parallel)
+        on_one = dict(self._obstacles(1, expert_parallel=False))
+        for shape, obstacle in on_one.items():
+            if shape and self._matters(obstacle):
+                yield self._kernel_problem(shape, obstacle)
         if ranks is not None:
-            for form, obstacle in self._obstacles(ranks, whole_experts=whole):
-                if self._matters(obstacle) and not self._is_known(obstacle, on_one.get(form)):
-                    yield self._split_problem(ranks, form, obstacle)
+            for shape, obstacle in self._obstacles(ranks, expert_parallel=expert_parallel):
+                if self._matters(obstacle) and not self._is_known(obstacle, on_one.get(shape)):
+                    yield self._split_problem(ranks, shape, obstacle)
         elif self._module_map.checkpoint.weight_bytes > thresholds.ONE_GPU_BYTES:
             for size in _USUAL_SIZES:
-                found = list(self._obstacles(size, whole_experts=whole))
+                found = list(self._obstacles(size, expert_parallel=expert_parallel))
                 # What the architecture itself rules out is no news about the quantization.
-                if any(form is None for form, _ in found):
+                if any(shape is None for shape, _ in found):
                     return
-                for form, obstacle in found:
-                    if form not in on_one and not obstacle.is_possible_only:
-                        yield replace(self._split_problem(size, form, obstacle), severity="warn")
+                for shape, obstacle in found:
+                    if shape not in on_one and not obstacle.is_possible_only:
+                        yield replace(self._split_problem(size, shape, obstacle), severity="warn")
                         return
 
     def _matters(self, obstacle: Obstacle) -> bool:
@@ -81,21 +87,26 @@ class Splits:
         return not obstacle.is_possible_only and self._target.is_in(obstacle.scope)
 
     def _is_known(self, obstacle: Obstacle, on_one: Obstacle | None) -> bool:
-        """What stops one rank has been reported already."""
+        """Whether an obstacle was already reported for a single rank."""
         return on_one is not None and (self._blocks(on_one) or not self._blocks(obstacle))
 
-    def _row(self, ranks: int, whole: bool) -> Parallel:
-        found = (it for it in self._obstacles(ranks, whole_experts=whole) if self._blocks(it[1]))
-        reason = next(
-            (f"{form.role}: {it.reason}" if form else it.reason for form, it in found), None
+    def _row(self, ranks: int, expert_parallel: bool) -> Parallel:
+        reasons = (
+            f"{shape.role}: {obstacle.reason}" if shape else obstacle.reason
+            for shape, obstacle in self._obstacles(ranks, expert_parallel=expert_parallel)
+            if self._blocks(obstacle)
         )
+        reason = next(reasons, None)
         return Parallel(
-            tensor_parallel_size=ranks, expert_parallel=whole, works=reason is None, reason=reason
+            tensor_parallel_size=ranks,
+            expert_parallel=expert_parallel,
+            works=reason is None,
+            reason=reason,
         )
 
     def _obstacles(
-        self, ranks: int, *, whole_experts: bool
-    ) -> Iterator[tuple[_Form | None, Obstacle]]:
+        self, ranks: int, *, expert_parallel: bool
+    ) -> Iterator[tuple[_ModuleShape | None, Obstacle]]:
         size, method = self._module_map.checkpoint.size, self._module_map.format.methods[0]
         kv_heads = size("num_key_value_heads") or size("num_attention_heads") or ranks
         counts = {noun: size(key) or 0 for key, noun in _HEAD_COUNTS.items()}
@@ -108,61 +119,62 @@ class Splits:
             if count % ranks:
                 yield None, Obstacle(f"{count:,} {noun} can't be shared out evenly")
                 return
-        for form in self._forms:
-            layout, outputs, inputs = form.layout, form.outputs, form.inputs
+        for shape in self._shapes:
+            layout, outputs, inputs = shape.layout, shape.outputs, shape.inputs
             shares, split = [ranks] * len(outputs), "outputs"
-            if form.role == "experts":
-                shares = [1 if whole_experts else ranks]
-            elif form.role == "qkv_proj" and len(outputs) == 3:
+            if shape.role == "experts":
+                shares = [1 if expert_parallel else ranks]
+            elif shape.role == "qkv_proj" and len(outputs) == 3:
                 shares[1:] = [min(ranks, kv_heads)] * 2
-            elif form.role in SPLIT_BY_INPUTS:
+            elif shape.role in SPLIT_BY_INPUTS:
                 shares, split = [1] * len(outputs), "inputs"
-            elif form.role not in SPLIT_BY_OUTPUTS or self._is_copied(form):
+            elif shape.role not in SPLIT_BY_OUTPUTS or self._is_replicated(shape):
                 shares, split = [1] * len(outputs), ""
             sides = [
                 *zip(outputs, shares, strict=True),
                 (inputs, ranks if split == "inputs" else 1),
             ]
             if uneven := next((length for length, share in sides if length % share), None):
-                yield form, Obstacle(f"{uneven:,} channels can't be shared out evenly")
+                yield shape, Obstacle(f"{uneven:,} channels can't be shared out evenly")
                 continue
             *own, inputs = (length // share for length, share in sides)
-            if form.role == "experts":
+            if shape.role == "experts":
                 found = expert_obstacles(layout, method, own[0], inputs, is_split=shares[0] > 1)
             else:
                 found = linear_obstacles(
                     layout, method, tuple(own), inputs, split if ranks > 1 else None
                 )
-            yield from ((form, obstacle) for obstacle in found)
+            yield from ((shape, obstacle) for obstacle in found)
 
-    def _is_copied(self, form: _Form) -> bool:
-        """vLLM gives every rank the whole of a small quantized gate, and copies fused KV heads."""
-        is_gate = form.role == "in_proj_ba" and form.layout.packing in ("awq", "gptq")
-        return is_gate or (form.role == "qkv_proj" and len(form.outputs) == 1)
+    def _is_replicated(self, shape: _ModuleShape) -> bool:
+        """Whether vLLM may replicate a module over ranks: a small quantized gate, or fused QKV."""
+        is_gate = shape.role == "in_proj_ba" and shape.layout.packing in ("awq", "gptq")
+        return is_gate or (shape.role == "qkv_proj" and len(shape.outputs) == 1)
 
-    def _kernel_problem(self, form: _Form, obstacle: Obstacle) -> Problem:
-        units = self._forms[form]
-        fused = f"Fused as {form.role}, its " if len(form.outputs) > 1 else ""
-        message = f"{fused or ('' if form.role == 'experts' else 'Its ')}{obstacle.reason}."
-        fix = (
-            f"Quantize again without these, and add them {self._module_map.exclusion_advice(units)}"
-        )
-        return self._problem("kernel-shape", message[0].upper() + message[1:], fix, form, obstacle)
+    def _kernel_problem(self, shape: _ModuleShape, obstacle: Obstacle) -> Problem:
+        fused_modules = self._shapes[shape]
+        prefix = f"Fused as {shape.role}, its " if len(shape.outputs) > 1 else ""
+        message = f"{prefix or ('' if shape.role == 'experts' else 'Its ')}{obstacle.reason}."
+        advice = self._module_map.exclusion_advice(fused_modules)
+        fix = f"Quantize again without these, and add them {advice}"
+        return self._problem("kernel-shape", message[0].upper() + message[1:], fix, shape, obstacle)
 
-    def _split_problem(self, ranks: int, form: _Form | None, obstacle: Obstacle) -> Problem:
-        def working(whole: bool) -> str:
-            rows = (it for it in self.table if it.expert_parallel == whole and it.works)
-            return ", ".join(str(it.tensor_parallel_size) for it in rows)
+    def _split_problem(self, ranks: int, shape: _ModuleShape | None, obstacle: Obstacle) -> Problem:
+        def working(expert_parallel: bool) -> str:
+            rows = (
+                row for row in self.table if row.expert_parallel == expert_parallel and row.works
+            )
+            return ", ".join(str(row.tensor_parallel_size) for row in rows)
 
         usable = working(False)
         if not self._blocks(obstacle):
-            # The table is for the release at hand, and the advice is for those where this bites.
+            # The table is for the release at hand, and the advice is for those where this holds.
             there = replace(self._target, release=obstacle.scope.until, on_gpu=True)
             flags = replace(there.flags, quantization=obstacle.scope.forced)
             if (there := replace(there, flags=flags)).is_in(
                 obstacle.scope
             ) and there != self._target:
-                return Splits(self._module_map, there)._split_problem(ranks, form, obstacle)
+                return Splits(self._module_map, there)._split_problem(ranks, shape, obstacle)
         fix = f"Use --tensor-parallel-size {usable}." if usable else "Use pipeline parallelism."
         if working(True) not in ("", usable):
             fix += (
@@ -170,17 +182,17 @@ class Splits:
                 f"works with {working(True)}."
             )
         message = f"With --tensor-parallel-size {ranks}, {obstacle.reason}."
-        return self._problem("tensor-parallel", message, fix, form, obstacle)
+        return self._problem("tensor-parallel", message, fix, shape, obstacle)
 
     def _problem(
-        self, code: str, message: str, fix: str, form: _Form | None, obstacle: Obstacle
+        self, code: str, message: str, fix: str, shape: _ModuleShape | None, obstacle: Obstacle
     ) -> Problem:
-        units = self._forms[form] if form else []
+        fused_modules = self._shapes[shape] if shape else []
         return Problem(
             code,
             message,
             fix,
-            tuple(name for unit in units for name in unit.listed_names),
+            tuple(name for fused in fused_modules for name in fused.listed_names),
             "warn" if obstacle.is_possible_only else "fail",
             obstacle.effect,
             obstacle.scope,

@@ -28,15 +28,15 @@ _BY_METHOD = {
 
 
 def read_recipe(module_map: ModuleMap) -> Recipe:
-    """From the tensors, since the config's own list is in stored names and in vLLM's syntax."""
+    """Read the recipe from the tensors. The config's list has stored names and vLLM's syntax."""
     is_quantized = _tied_head(module_map) | _never_loaded(module_map)
-    for unit in module_map.units:
-        if unit.kind == "experts":
-            is_quantized[unit.name] = any(map(_has_scales, unit.members))
+    for fused in module_map.units:
+        if fused.kind == "experts":
+            is_quantized[fused.name] = any(map(_has_scales, fused.members))
         else:
-            own = {member.name: _has_scales(member) for member in unit.members}
+            own = {projection.name: _has_scales(projection) for projection in fused.members}
             # No quantizer touches an embedding unless it is asked to.
-            if unit.kind != "embedding" or any(own.values()):
+            if fused.kind != "embedding" or any(own.values()):
                 is_quantized |= own
     renamed = module_map.expected_tensors.module_names if module_map.expected_tensors else {}
     return Recipe(
@@ -57,13 +57,13 @@ def _quantizer(module_map: ModuleMap) -> str | None:
     return _BY_METHOD.get(module_map.format.methods[0])
 
 
-def _has_scales(member: Member) -> bool:
-    return member.is_quantized or "weight_scale" in member.tensors
+def _has_scales(projection: Member) -> bool:
+    return projection.is_quantized or "weight_scale" in projection.tensors
 
 
 def _tied_head(module_map: ModuleMap) -> dict[str, bool]:
-    """A head that shares the embedding's weight is not stored, and is a module all the same."""
-    if any(unit.kind == "head" for unit in module_map.units):
+    """An entry for a tied lm_head, which is not stored and is a module all the same."""
+    if any(fused.kind == "head" for fused in module_map.units):
         return {}
     known = (
         module_map.expected_tensors.tensors.get(canonical("lm_head.weight"))
@@ -74,7 +74,7 @@ def _tied_head(module_map: ModuleMap) -> dict[str, bool]:
 
 
 def _never_loaded(module_map: ModuleMap) -> dict[str, bool]:
-    """The projections of the parts that the survey leaves out, such as an MTP head."""
+    """Whether each projection that the module map leaves out, as in an MTP head, is quantized."""
     found: dict[str, bool] = {}
     for name in filterfalse(module_map.is_loaded, module_map.checkpoint.tensors):
         tensor, part = module_map.checkpoint.tensors[name], expert_part(name)

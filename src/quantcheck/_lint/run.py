@@ -1,4 +1,4 @@
-"""Every rule, in order."""
+"""Lint's entry point, which runs every rule: first on the headers, then on the values."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -42,23 +42,23 @@ class LintJob:
     quantized: Checkpoint
     reference: Checkpoint | None
     target: Target
-    # No engine will run after it.
+    # No engine will run after lint.
     is_alone: bool = False
-    # It learns the weight files' hashes while their values are read.
+    # The weight files' hashes are stored here while their values are read.
     hashes: Hashes | None = None
 
 
 class Lint:
-    """Making one reads the headers and settings, which alone can show a certain crash.
+    """One run of lint. The constructor checks the headers and settings, which show any sure crash.
 
-    That and `whole` raise DamagedFileError for a file that can't be read.
+    The constructor and `with_values` raise DamagedFileError for a file that can't be read.
     """
 
     def __init__(self, job: LintJob) -> None:
         checks: Checks = {}
         as_stored = job
         self.job = job = replace(job, quantized=as_served(job.quantized, job.target.flags))
-        expected_tensors, problems = _blueprint(job, checks)
+        expected_tensors, problems = _expected_tensors(job, checks)
         module_map, target = _module_map(job.quantized, expected_tensors, job.target), job.target
         splits, inventory = Splits(module_map, target), take_inventory(module_map, target.flags)
         problems += [
@@ -96,6 +96,7 @@ class Lint:
         )
 
     def whole(self, on_progress: Callable[[float], None]) -> Linted:
+        """Scan the tensors' values, and return their problems along with the headers'."""
         found = _value_problems(self.job, self._module_map, on_progress)
         return replace(
             self.of_headers,
@@ -104,13 +105,16 @@ class Lint:
         )
 
     def _placed(self, problems: list[Problem]) -> list[Problem]:
+        """Group the problems by cause, and give each its sites and its severity for the target."""
         module_map = self._module_map
-        met = map(self.job.target.meeting, grouped(problems, module_map.forward_order))
+        scoped = map(self.job.target.meeting, grouped(problems, module_map.forward_order))
         return [
             replace(
-                it, sites=tuple(map(module_map.site_of, it.modules)), effect=it.effect or "misload"
+                problem,
+                sites=tuple(map(module_map.site_of, problem.modules)),
+                effect=problem.effect or "misload",
             )
-            for it in met
+            for problem in scoped
         ]
 
 
@@ -119,7 +123,7 @@ def module_map_of(
 ) -> ModuleMap:
     flags = EngineFlags(trust_remote_code=trusts_code)
     job = LintJob(checkpoint, reference, Target(NEWEST, False, flags))
-    return _module_map(checkpoint, _blueprint(job, {})[0], job.target)
+    return _module_map(checkpoint, _expected_tensors(job, {})[0], job.target)
 
 
 def _with_flags_blamed(problems: list[Problem], job: LintJob) -> list[Problem]:
@@ -151,7 +155,8 @@ def _quantized_reference(
     return take_inventory(_module_map(job.reference, expected_tensors, unflagged))
 
 
-def _blueprint(job: LintJob, checks: Checks) -> tuple[ExpectedTensors | None, list[Problem]]:
+def _expected_tensors(job: LintJob, checks: Checks) -> tuple[ExpectedTensors | None, list[Problem]]:
+    """The tensors that QUANT should have, from transformers or else an unquantized reference."""
     checkpoint, reference, problems = job.quantized, job.reference, []
     checks["lint-tensors"] = RAN
     try:
@@ -164,7 +169,7 @@ def _blueprint(job: LintJob, checks: Checks) -> tuple[ExpectedTensors | None, li
             fix = "Correct that setting in config.json."
             problems.append(Problem("config-rejected", message, fix, effect="likely-crash"))
         if reference is None or any(
-            "scale" in it.rpartition(".")[2] and "weight" in it for it in reference.tensors
+            "scale" in name.rpartition(".")[2] and "weight" in name for name in reference.tensors
         ):
             checks["lint-tensors"] = skipped(
                 f"{error}. An unquantized --reference would stand in for it"
@@ -192,7 +197,7 @@ def _module_map(
 def _value_problems(
     job: LintJob, module_map: ModuleMap, on_progress: Callable[[float], None]
 ) -> list[Problem]:
-    # Here, so that reading headers alone does not wait for NumPy.
+    # Here, so that importing a command does not wait for NumPy.
     from quantcheck._lint.bookkeeping import bookkeeping_problems
     from quantcheck._lint.drift.sketches import paired
     from quantcheck._lint.drift.tensors import tensor_drift
@@ -201,12 +206,12 @@ def _value_problems(
     from quantcheck._lint.values import value_problems
 
     scanned = scan(module_map, job.hashes, on_progress)
-    glanced = [*dead_heads(module_map), *bookkeeping_problems(module_map)]
+    sampled = [*dead_heads(module_map), *bookkeeping_problems(module_map)]
     if job.reference is None:
-        return [*value_problems(module_map, scanned, lambda _: False), *glanced]
+        return [*value_problems(module_map, scanned, lambda _: False), *sampled]
     with paired(job.quantized, job.reference, job.hashes) as pairing:
         return [
             *value_problems(module_map, scanned, pairing.is_dead_in_reference),
-            *glanced,
+            *sampled,
             *tensor_drift(module_map, pairing),
         ]

@@ -24,7 +24,7 @@ _SAMPLE = 2048
 
 
 class Scales(NamedTuple):
-    """Magnitudes. The median is of a sample of those that are not zero."""
+    """A summary of a scale tensor's magnitudes. The median is of a sample of the nonzero ones."""
 
     elements: int
     zeros: int
@@ -33,7 +33,7 @@ class Scales(NamedTuple):
 
 
 class Codes(NamedTuple):
-    """Weights, or zero points."""
+    """A summary of a tensor of weights or zero points."""
 
     is_finite: bool
     # The one bit pattern, if all elements have the same.
@@ -49,16 +49,16 @@ _Tensors = list[tuple[str, TensorInfo]]
 def scan(
     module_map: ModuleMap, hashes: Hashes | None, on_progress: Callable[[float], None]
 ) -> Scanned:
-    """In the files' own order. `hashes` learns theirs from the same reading."""
+    """Summarize every tensor, in file order. The same read stores each file's hash in `hashes`."""
     checkpoint, files = module_map.checkpoint, defaultdict[Path, _Tensors](list)
-    for name, tensor in sorted(checkpoint.tensors.items(), key=lambda it: it[1].start):
+    for name, tensor in sorted(checkpoint.tensors.items(), key=lambda entry: entry[1].start):
         if tensor.bytes:
             files[tensor.file].append((name, tensor))
     packed = {
-        f"{member.name}.{member.choice.layout.codes}": member.choice.layout.bits
-        for unit in module_map.units
-        for member in unit.members
-        if member.choice.layout.is_packed_integer and not member.choice.layout.is_signed
+        f"{projection.name}.{projection.choice.layout.codes}": projection.choice.layout.bits
+        for fused in module_map.units
+        for projection in fused.members
+        if projection.choice.layout.is_packed_integer and not projection.choice.layout.is_signed
     }
     scanned: Scanned = {}
     parts = unquantized_parts(checkpoint) if hashes else {}
@@ -131,7 +131,7 @@ def _codes(blocks: Iterator[Bits], tensor: TensorInfo, packed_bits: int | None) 
 
 
 def _tails(block: Bits) -> tuple[float, float]:
-    """A byte's top two bits are those of a 4-bit code, or of an 8-bit one."""
+    """Sample `Codes.tails` from each byte's top two bits, which are a 4- or 8-bit code's too."""
     octets = block.view(np.uint8)
     sample = octets[:: (len(octets) // _SAMPLE) | 1]
     low, high = np.count_nonzero(sample < 64), np.count_nonzero(sample >= 192)

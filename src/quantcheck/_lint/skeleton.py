@@ -23,12 +23,12 @@ _EXACT_IN_VLLM = {
 
 
 class ConfigRefusedError(UnmeasurableError):
-    """transformers, which reads the config for vLLM too, raised this."""
+    """transformers refuses the config, and vLLM reads it through transformers."""
 
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """transformers' advice on generating and training is noise here."""
+    """Silence transformers' warnings, whose advice on generating and training is noise here."""
     level = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
@@ -39,6 +39,7 @@ def quietly() -> Iterator[None]:
 
 
 def load_config(checkpoint: Checkpoint, *, trust_remote_code: bool) -> Any:
+    """Load the config with --hf-overrides applied. Raises UnmeasurableError."""
     import transformers
 
     family = str(checkpoint.config.get("model_type"))
@@ -66,6 +67,7 @@ def _updated(config: Any, overrides: dict[str, Any]) -> Any:
 
 
 def skeleton(checkpoint: Checkpoint, *, trust_remote_code: bool) -> ExpectedTensors:
+    """Build the model with no weights, and list its tensors. Raises UnmeasurableError."""
     config = load_config(checkpoint, trust_remote_code=trust_remote_code)
     try:
         with quietly():
@@ -76,7 +78,7 @@ def skeleton(checkpoint: Checkpoint, *, trust_remote_code: bool) -> ExpectedTens
         raise ConfigRefusedError(
             f"no model can be built from it ({describe(error):.300})"
         ) from None
-    except Exception as error:  # So does each model class.
+    except Exception as error:  # Each model class raises what it likes.
         raise UnmeasurableError(
             f"its tensors can't be worked out ({describe(error):.300})"
         ) from None
@@ -153,19 +155,21 @@ def _empty_model(config: Any, trust_remote_code: bool) -> Any:
         )
 
 
-def _spellings(model: Any, hidden: int | None) -> list[ExpectedTensors]:
-    """As transformers holds the tensors, and as it saves them. Checkpoints come in both."""
+def _spellings(model: Any, hidden_size: int | None) -> list[ExpectedTensors]:
+    """The tensors as transformers saves them, and as it holds them. Checkpoints come in both."""
     state = model.state_dict()
-    held = from_shapes({name: tuple(it.shape) for name, it in state.items()}, hidden)
+    held = from_shapes({name: tuple(tensor.shape) for name, tensor in state.items()}, hidden_size)
     try:
         from transformers.core_model_loading import revert_weight_conversion
 
         # One expert shows the spelling, and splitting hundreds takes long.
-        few = {name: it[:1] if _is_stacked(name) else it for name, it in state.items()}
+        few = {name: tensor[:1] if _is_stacked(name) else tensor for name, tensor in state.items()}
         reverted = revert_weight_conversion(model, few)
     except Exception:  # It is not a public function, and may go or change.
         return [held]
-    saved = from_shapes({name: tuple(it.shape) for name, it in reverted.items()}, hidden)
+    saved = from_shapes(
+        {name: tuple(tensor.shape) for name, tensor in reverted.items()}, hidden_size
+    )
     if len(saved.experts) != len(held.experts):
         raise UnmeasurableError("its experts are saved in a layout that lint does not know")
     counts = {_layer(key): experts.count for key, experts in held.experts.items()}

@@ -21,12 +21,12 @@ def setting_problems(
 ) -> Iterator[Problem]:
     checks["lint-reference"] = RAN if reference else not_applicable("there is no reference")
     with blaming_the_reference():
-        theirs = tokenizer.read_tokenizer(_tokenizers_home(reference)) if reference else None
+        theirs = tokenizer.read_tokenizer(_in_tokenizer_folder(reference)) if reference else None
         generation = _served_generation_config(reference) if reference else {}
-    ours, broken = None, generation_problems(_generation_home(quantized))
+    ours, broken = None, generation_problems(_in_generation_folder(quantized))
     yield from broken
     try:
-        ours = tokenizer.read_tokenizer(_tokenizers_home(quantized))
+        ours = tokenizer.read_tokenizer(_in_tokenizer_folder(quantized))
         yield from tokenizer_problems(quantized, ours, theirs, flags)
     except DamagedFileError as error:
         yield Problem("damaged-file", str(error), COPY, effect="crash")
@@ -41,17 +41,17 @@ def setting_problems(
         yield from configs.generation_drift(generation, _served_generation_config(quantized), stops)
 
 
-def _tokenizers_home(checkpoint: Checkpoint) -> Checkpoint:
+def _in_tokenizer_folder(checkpoint: Checkpoint) -> Checkpoint:
     return replace(checkpoint, folder=checkpoint.tokenizer_folder)
 
 
-def _generation_home(checkpoint: Checkpoint) -> Checkpoint:
+def _in_generation_folder(checkpoint: Checkpoint) -> Checkpoint:
     return replace(checkpoint, folder=checkpoint.generation_folder)
 
 
 def _served_generation_config(checkpoint: Checkpoint) -> dict[str, Any]:
-    """vLLM's flags change the sampling defaults, and only another file changes the stop tokens."""
-    settings, flags = generation_config(_generation_home(checkpoint)), checkpoint.flags
+    """The generation config under vLLM's flags, which change sampling and not the stop tokens."""
+    settings, flags = generation_config(_in_generation_folder(checkpoint)), checkpoint.flags
     if flags.extra_value("--generation-config") == "vllm":
         settings = {key: value for key, value in settings.items() if key not in SAMPLING}
     overrides = flags.extra_object("--override-generation-config")

@@ -30,7 +30,7 @@ from quantcheck._wording import some
 def tokenizer_problems(
     quantized: Checkpoint, ours: TokenizerFiles, theirs: TokenizerFiles | None, flags: EngineFlags
 ) -> Iterator[Problem]:
-    """Raises UnmeasurableError, or DamagedFileError for QUANT's files."""
+    """Check QUANT's tokenizer. Raises UnmeasurableError, or DamagedFileError for QUANT's files."""
     theirs = theirs if theirs and theirs.is_present else None
     if not ours.is_present:
         code = "prompt-drift" if theirs else "damaged-file"
@@ -93,7 +93,7 @@ def _reference_flags(theirs: TokenizerFiles, flags: EngineFlags) -> EngineFlags:
 
 
 def _require_recorded(theirs: TokenizerFiles, ours: TokenizerFiles, after: JinjaEncoder) -> None:
-    """Early recordings left out some of the files that chats are rendered from."""
+    """Raise UnmeasurableError if a recording left out a file that chats are rendered from."""
     folder, reference = ours.checkpoint.folder, theirs.checkpoint
     names = names_in(folder, CHAT_TEMPLATES)
     if after.vllm_renderer:
@@ -126,7 +126,7 @@ def _chat_differences(before: JinjaEncoder, after: JinjaEncoder, flags: EngineFl
 def _mistral_differences(
     theirs: TokenizerFiles, ours: TokenizerFiles, after: JinjaEncoder
 ) -> Iterator[str]:
-    """Mistral's tokenizer file also says how a chat is rendered."""
+    """Phrases for changes to Mistral's tokenizer file, which also says how a chat is rendered."""
     for path in mistral_files(theirs.checkpoint.folder):
         own = ours.checkpoint.folder / path.name
         if own.is_file() and _content(own) != _content(path):

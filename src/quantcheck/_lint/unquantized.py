@@ -35,7 +35,9 @@ def _is_config_idle(module_map: ModuleMap, inventory: Inventory) -> bool:
     if not format.has_targets or format.has_fp8_cache or inventory.schemes or not module_map.units:
         return False
     return all(
-        member.choice.layout.is_plain for unit in module_map.units for member in unit.members
+        projection.choice.layout.is_plain
+        for fused in module_map.units
+        for projection in fused.members
     )
 
 

@@ -15,7 +15,7 @@ _EMBEDDINGS = ("embed_tokens.weight", "embed_tokens_per_layer.weight")
 
 
 def embedding_rows(checkpoint: Checkpoint) -> int | None:
-    """A few models store more rows than their `vocab_size`, for tokens that they never write."""
+    """The embedding's rows. A few models have more than `vocab_size`, for input-only tokens."""
     if (size := checkpoint.size("vocab_size")) is None:
         return None
     tables = (tensor for name, tensor in checkpoint.tensors.items() if name.endswith(_EMBEDDINGS))
@@ -25,7 +25,7 @@ def embedding_rows(checkpoint: Checkpoint) -> int | None:
 def vocabulary_problems(
     quantized: Checkpoint, ours: TokenizerFiles, theirs: TokenizerFiles | None, trusts_code: bool
 ) -> Iterator[Problem]:
-    """Raises as `loaded` does, for QUANT's tokenizer."""
+    """Find token ids past the embedding. Raises as `loaded` does, for QUANT's tokenizer."""
     if (rows := embedding_rows(quantized)) is None:
         return
     past = _past(loaded(ours, trusts_code), rows)

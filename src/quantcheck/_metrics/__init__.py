@@ -1,1 +1,1 @@
-"""Tensors in, numbers out."""
+"""Metrics that several checks share: activation errors, rotations and statistics."""

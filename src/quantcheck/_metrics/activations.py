@@ -14,9 +14,10 @@ _TINY = 1e-20
 
 
 def token_errors(actual: Tensor, expected: Tensor, before: Tensor | None = None) -> Tensor:
-    """[T, 3] from [T, H]: relative error, gain, and error relative to the whole of `expected`.
+    """Each token's relative error, gain, and error relative to all of `expected`.
 
-    With `before`, the first two are about the update that leads from there to `expected`.
+    The result is [T, 3], from activations [T, H]. With `before`, the first two are about the
+    update that leads from there to `expected`.
     """
     expected = expected.float()
     difference = actual.float() - expected
@@ -29,13 +30,13 @@ def token_errors(actual: Tensor, expected: Tensor, before: Tensor | None = None)
 
 
 def summarize(errors: Tensor) -> Deviation:
-    """The typical token of `token_errors`. A token that is not finite counts as infinitely off."""
+    """The medians of `token_errors`. A token that is not finite counts as infinitely wrong."""
     error, gain = errors[:, :2].nan_to_num(torch.inf, torch.inf, torch.inf).unbind(1)
     return Deviation(median=float(error.median()), gain=float(gain.median()))
 
 
 def channel_shares(difference: Tensor) -> Tensor:
-    """[H] from [T, H]: each channel's share of a token's squared error, averaged over tokens.
+    """Each channel's share [H] of a token's squared error [T, H], averaged over tokens.
 
     A token that is not finite has all of its error in the channels that are not.
     """
@@ -49,8 +50,10 @@ def channel_shares(difference: Tensor) -> Tensor:
 
 
 def worst_channels(difference: Tensor, count: int) -> list[tuple[int, float]]:
+    """The `count` channels with the largest `channel_shares`, as (channel, share)."""
     shares, channels = channel_shares(difference).topk(min(count, difference.shape[1]))
-    return [it for it in zip(channels.tolist(), shares.tolist(), strict=True) if it[1] > 0]
+    pairs = zip(channels.tolist(), shares.tolist(), strict=True)
+    return [(channel, share) for channel, share in pairs if share > 0]
 
 
 def error_and_gain(actual: Tensor, expected: Tensor) -> tuple[float, float]:

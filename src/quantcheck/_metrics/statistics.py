@@ -1,4 +1,4 @@
-"""Intervals and significance."""
+"""Confidence intervals and significance tests."""
 
 import math
 from collections.abc import Sequence
@@ -8,6 +8,7 @@ from scipy import special
 
 
 def mean(values: Sequence[float]) -> float:
+    """The mean, or NaN if there are no values."""
     with np.errstate(invalid="ignore", over="ignore"):
         return float(np.mean(values)) if len(values) else math.nan
 
@@ -24,7 +25,7 @@ def mean_interval(groups: Sequence[Sequence[float]]) -> tuple[float, float]:
 
 
 def mean_and_margin(means: Sequence[float], counts: Sequence[int]) -> tuple[float, float]:
-    """Over all the groups' values, and half of that interval."""
+    """The mean of all the groups' values, and the half-width of its 95% interval."""
     if len(means) < 2:
         return mean(means), math.nan
     with np.errstate(invalid="ignore", over="ignore"):
@@ -35,13 +36,13 @@ def mean_and_margin(means: Sequence[float], counts: Sequence[int]) -> tuple[floa
 
 
 def sign_test(worse: int, better: int) -> float:
-    """The chance of this many worse cases or more, if worse and better were equally likely."""
+    """The p-value of this many worse cases or more, if worse and better were equally likely."""
     return float(special.bdtrc(worse - 1, worse + better, 0.5)) if worse else 1.0
 
 
 def signed_rank_test(differences: Sequence[float]) -> float:
-    """Wilcoxon's chance of paired differences this far above 0, if either sign were as likely."""
+    """The one-sided p-value of Wilcoxon's test that paired differences lie above 0."""
     from scipy.stats import wilcoxon  # Slow to import, and only a baseline needs it.
 
-    changed = [it for it in differences if it]
+    changed = [difference for difference in differences if difference]
     return float(wilcoxon(changed, alternative="greater").pvalue) if changed else 1.0

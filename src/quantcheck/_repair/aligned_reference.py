@@ -25,20 +25,24 @@ from quantcheck._repair.originals import Originals
 from quantcheck._schema import sites
 
 # Rounding moves the gain of a whole row or column by about 0.01, and clipping by 0.03.
-_STRAY_GAIN, _STRAY_SHARE = 0.06, 0.25
+_GAIN_TOLERANCE, _DEVIATING_SHARE = 0.06, 0.25
 _PEERS = 3
 
 
 @dataclass(frozen=True, slots=True)
-class _Place:
+class _Connections:
+    """How a projection is connected to the rest of its layer."""
+
     # The site of the norm that it reads.
     norm: str | None = None
-    writes_stream: bool = False
+    writes_residual: bool = False
     # The projections that it feeds, or is fed by.
     partners: tuple[str, ...] = ()
 
 
 class AlignedReference:
+    """The reference's weights, in QUANT's basis."""
+
     def __init__(
         self, module_map: ModuleMap, reference: Checkpoint, manifest: Manifest, files: TensorFiles
     ) -> None:
@@ -47,31 +51,41 @@ class AlignedReference:
             Originals(reference, module_map),
             Naming(module_map.checkpoint),
         )
-        self.members = {it.name: it for unit in module_map.units for it in unit.members}
-        self.units = {it.name: unit for unit in module_map.units for it in unit.members}
-        self._strays, self._gains = cache(self._find_straying), cache(self._read_gains)
+        self.members = {
+            projection.name: projection
+            for fused in module_map.units
+            for projection in fused.members
+        }
+        self.units = {
+            projection.name: fused for fused in module_map.units for projection in fused.members
+        }
+        self._deviates, self._gains = cache(self._find_deviation), cache(self._read_gains)
 
     def tensors(self, module: str) -> dict[str, Tensor]:
-        """Its weight in float32, and its bias. Its `companions` must be taken with it."""
-        return self._carried(self.members[module], self.basis)
+        """A module's weight in float32, and its bias. Replace its `companions` along with it."""
+        return self._converted(self.members[module], self.basis)
 
     def companions(self, module: str) -> list[str]:
-        """It, and any projection that it shares a changed basis with."""
-        member, unit = self.members[module], self.units[module]
-        if unit.is_stacked or unit.kind in ("embedding", "head"):
-            raise UnrepairableError(f"{unit.name} is not stored as plain projections of a layer")
+        """The module, and any projection that it shares a changed basis with."""
+        projection, fused = self.members[module], self.units[module]
+        if fused.is_stacked or fused.kind in ("embedding", "head"):
+            raise UnrepairableError(f"{fused.name} is not stored as plain projections of a layer")
         if self.module_map.format.has_online_rotation(module):
             raise UnrepairableError(
                 f"a rotation runs beside {module}, and its weights depend on it"
             )
-        self.originals.weight(member)
-        partners = self._places.get(module, _Place()).partners
-        strays = self._strays(module)
-        if strays and any(map(self._strays, partners)):
+        self.originals.weight(projection)
+        partners = self._connections.get(module, _Connections()).partners
+        deviates = self._deviates(module)
+        if deviates and any(map(self._deviates, partners)):
             return [module, *partners]
-        # A module that strays where its like in other layers don't is broken, and not rebased.
-        if strays and (peers := self._peers(module)) and all(map(self._strays, peers)):
-            if any(self._strays(it) for peer in peers for it in self._places[peer].partners):
+        # A module that deviates where its peers in other layers don't is broken, and not rebased.
+        if deviates and (peers := self._peers(module)) and all(map(self._deviates, peers)):
+            if any(
+                self._deviates(partner)
+                for peer in peers
+                for partner in self._connections[peer].partners
+            ):
                 return [module, *partners]
             if self.is_rebased:
                 raise UnrepairableError(
@@ -80,24 +94,28 @@ class AlignedReference:
         return [module]
 
     def group(self, module: str) -> list[FusedModule]:
-        """What must be in 16 bits if it is: its fused group, and its companions'."""
+        """The fused modules to keep in 16 bits together: this module's, and its companions'."""
         found = [self.units[module]]
-        for unit in found:
-            named = (name for it in unit.members for name in self.companions(it.name))
+        for fused in found:
+            named = (
+                name for projection in fused.members for name in self.companions(projection.name)
+            )
             found += {
-                self.units[it].name: self.units[it] for it in named if self.units[it] not in found
+                self.units[name].name: self.units[name]
+                for name in named
+                if self.units[name] not in found
             }.values()
         return found
 
     def plain(self, name: str) -> Tensor:
-        """A tensor that is no projection's. A norm that was folded into its readers stays so."""
+        """A tensor outside the projections. A norm that was folded into them stays folded."""
         if (tensor := self.originals.tensor(name)) is None:
             raise UnrepairableError(f"the reference has no {name}")
         if self.is_rebased and self._manifest.width in tensor.shape:
             norm = self.naming.site(name.rpartition(".")[0])
             if sites.layer_of(norm) is None:
                 raise UnrepairableError(
-                    f"QUANT's stream is rotated or rescaled, and {name} with it"
+                    f"QUANT's residual stream is rotated or rescaled, and {name} with it"
                 )
             if self.basis.rotation is not None and name.endswith("norm.weight"):
                 return (tensor + 1 - self._gains(norm)[0]).to(tensor.dtype)
@@ -105,6 +123,7 @@ class AlignedReference:
 
     @property
     def is_rebased(self) -> bool:
+        """Whether QUANT's residual stream is rotated or rescaled."""
         return self.basis.rotation is not None or self.basis.scale != 1
 
     @cached_property
@@ -129,21 +148,27 @@ class AlignedReference:
             projection_errors=self._projection_errors,
         )[0]
 
-    def _carried(self, member: Member, basis: ResidualMap) -> dict[str, Tensor]:
-        place = self._places.get(member.name, _Place())
-        weight, bias = self.originals.weight(member), self.originals.tensor(f"{member.name}.bias")
-        if place.norm:
-            theirs, ours = self._gains(place.norm)
-            is_stream = len(ours) == self._manifest.width and not sites.is_auxiliary(place.norm)
-            if (is_stream and basis.rotation is not None) or not theirs.equal(ours):
-                weight = basis.turn(weight * theirs) if is_stream else weight * theirs
+    def _converted(self, projection: Member, basis: ResidualMap) -> dict[str, Tensor]:
+        """The reference's weight and bias for a projection, under QUANT's norm and `basis`."""
+        connections = self._connections.get(projection.name, _Connections())
+        weight, bias = (
+            self.originals.weight(projection),
+            self.originals.tensor(f"{projection.name}.bias"),
+        )
+        if connections.norm:
+            theirs, ours = self._gains(connections.norm)
+            reads_residual = len(ours) == self._manifest.width and not sites.is_auxiliary(
+                connections.norm
+            )
+            if (reads_residual and basis.rotation is not None) or not theirs.equal(ours):
+                weight = basis.turn(weight * theirs) if reads_residual else weight * theirs
                 weight = (weight / ours).nan_to_num(0, 0, 0)
-        elif place.writes_stream:
+        elif connections.writes_residual:
             weight, bias = basis(weight.T).T, None if bias is None else basis(bias)
         return {"weight": weight} | ({} if bias is None else {"bias": bias.float()})
 
     def _read_gains(self, norm: str) -> tuple[Tensor, Tensor]:
-        """The reference's and QUANT's. The recording shows whether it adds 1 to its weight."""
+        """A norm's gains in the reference and QUANT. The recording shows if it computes 1 + w."""
         name, checkpoint = f"{self.naming.module(norm)}.weight", self.module_map.checkpoint
         theirs = self.originals.tensor(name)
         if theirs is None or name not in checkpoint.tensors:
@@ -153,69 +178,86 @@ class AlignedReference:
         offset = 0 if measured is None else round(float((measured[0] - theirs).median()))
         return theirs.float() + offset, read_tensor(checkpoint, name).float() + offset
 
-    def _find_straying(self, module: str) -> bool:
-        """Whether many of its rows or columns are not the reference's, even roughly."""
+    def _find_deviation(self, module: str) -> bool:
+        """Whether many of a module's rows or columns are far from the reference's in scale."""
         theirs, ours = self.tensors(module)["weight"], self.originals.stored(self.members[module])
         if ours is None:
             return True
         gains = ((ours * theirs).sum(dim) / theirs.square().sum(dim) for dim in (0, 1))
-        return any((~((it - 1).abs() < _STRAY_GAIN)).float().mean() > _STRAY_SHARE for it in gains)
+        return any(
+            (~((gain - 1).abs() < _GAIN_TOLERANCE)).float().mean() > _DEVIATING_SHARE
+            for gain in gains
+        )
 
     def _peers(self, module: str) -> list[str]:
+        """The same projection in a few other layers or experts."""
         kind = re.sub(r"\d+", "N", module)
-        alike = [it for it in self._places if it != module and re.sub(r"\d+", "N", it) == kind]
+        alike = [
+            name
+            for name in self._connections
+            if name != module and re.sub(r"\d+", "N", name) == kind
+        ]
         return alike[:: max(1, len(alike) // _PEERS)][:_PEERS]
 
     @cached_property
     def _samples(self) -> list[tuple[Member, Tensor]]:
         """Some projections from all depths, each with QUANT's weight."""
-        names = [it for it in self._places if it.startswith(self.module_map.layers)]
-        members = (self.members[it] for it in names[:: max(1, len(names) // 20) | 1])
-        stored = ((it, self.originals.stored(it)) for it in members)
-        return [(member, it) for member, it in stored if it is not None]
+        names = [name for name in self._connections if name.startswith(self.module_map.layers)]
+        projections = (self.members[name] for name in names[:: max(1, len(names) // 20) | 1])
+        stored = ((projection, self.originals.stored(projection)) for projection in projections)
+        return [(projection, weight) for projection, weight in stored if weight is not None]
 
     def _projection_errors(self, basis: ResidualMap) -> Iterator[float]:
-        for member, stored in self._samples:
-            yield error_and_gain(stored, self._carried(member, basis)["weight"])[0]
+        for projection, stored in self._samples:
+            yield error_and_gain(stored, self._converted(projection, basis)["weight"])[0]
 
     def _residual_reading_rows(self) -> list[tuple[Tensor, Tensor]]:
         """Both models' weights [N, H] that read the residual stream, with the norms folded in."""
         return [
-            (self.originals.weight(member) * gains[0], stored * gains[1])
-            for member, stored in self._samples
-            if (norm := self._places[member.name].norm)
+            (self.originals.weight(projection) * gains[0], stored * gains[1])
+            for projection, stored in self._samples
+            if (norm := self._connections[projection.name].norm)
             and len((gains := self._gains(norm))[0]) == self._manifest.width
         ]
 
     @cached_property
-    def _places(self) -> dict[str, _Place]:
+    def _connections(self) -> dict[str, _Connections]:
         manifest, module, found = self._manifest, self.naming.module, {}
         pairs = [
-            (module(it.site), module(it.producer)) for it in manifest.projections if it.producer
+            (module(facts.site), module(facts.producer))
+            for facts in manifest.projections
+            if facts.producer
         ]
         partners = {a: (b,) for pair in pairs for a, b in (pair, pair[::-1])}
-        for it in manifest.projections:
-            writes = it.out_features == manifest.width and not sites.block_of(it.site)
-            found[module(it.site)] = _Place(it.norm, writes, partners.get(module(it.site), ()))
-        norms = {sites.layer_of(it.site): it.norm for it in manifest.mixtures}
-        for unit in (it for it in self.module_map.units if it.kind == "experts"):
-            norm = norms.get(sites.layer_of(self.module_map.site_of(unit.name)))
-            roles = {(it.expert, it.role): it.name for it in unit.members}
+        for facts in manifest.projections:
+            writes = facts.out_features == manifest.width and not sites.block_of(facts.site)
+            found[module(facts.site)] = _Connections(
+                facts.norm, writes, partners.get(module(facts.site), ())
+            )
+        norms = {sites.layer_of(block.site): block.norm for block in manifest.mixtures}
+        for fused in (fused for fused in self.module_map.units if fused.kind == "experts"):
+            norm = norms.get(sites.layer_of(self.module_map.site_of(fused.name)))
+            roles = {
+                (projection.expert, projection.role): projection.name
+                for projection in fused.members
+            }
             for (expert, role), name in roles.items():
                 other = roles.get(
                     (expert, {"up_proj": "down_proj", "down_proj": "up_proj"}.get(role, ""))
                 )
                 writes = role == "down_proj"
-                found[name] = _Place(None if writes else norm, writes, (other,) if other else ())
-        return {name: it for name, it in found.items() if name in self.members}
+                found[name] = _Connections(
+                    None if writes else norm, writes, (other,) if other else ()
+                )
+        return {name: connections for name, connections in found.items() if name in self.members}
 
 
-def added_bytes(units: list[FusedModule]) -> int:
-    """If these were in 16 bits."""
+def added_bytes(fused_modules: list[FusedModule]) -> int:
+    """The bytes that the checkpoint would grow by if these modules were kept in 16 bits."""
     return sum(
-        2 * member.sizes[0] * member.sizes[1]
-        - sum(it.bytes for leaf, it in member.tensors.items() if leaf != "bias")
-        for unit in units
-        for member in unit.members
-        if member.sizes and member.is_quantized
+        2 * projection.sizes[0] * projection.sizes[1]
+        - sum(tensor.bytes for leaf, tensor in projection.tensors.items() if leaf != "bias")
+        for fused in fused_modules
+        for projection in fused.members
+        if projection.sizes and projection.is_quantized
     )

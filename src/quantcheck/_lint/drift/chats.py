@@ -1,4 +1,4 @@
-"""What two chat templates render."""
+"""Chat-template drift: sample chats that two templates render differently."""
 
 import json
 from collections.abc import Iterator
@@ -8,11 +8,17 @@ from quantcheck._prompts.encoder import Encoder
 from quantcheck._prompts.rows import Prompt
 
 # A template is given these by transformers, so they are no request's to set.
-_GIVEN = ("messages", "tools", "documents", "add_generation_prompt", "enable_thinking")
-_MOST_SWITCHES = 24
+_SET_BY_TRANSFORMERS = (
+    "messages",
+    "tools",
+    "documents",
+    "add_generation_prompt",
+    "enable_thinking",
+)
+_MOST_KWARGS = 24
 
 
-def _said(role: str, content: str, **rest: Any) -> dict[str, Any]:
+def _message(role: str, content: str, **rest: Any) -> dict[str, Any]:
     return {"role": role, "content": content, **rest}
 
 
@@ -27,12 +33,12 @@ def _calling(*arguments: dict[str, Any], **rest: Any) -> list[dict[str, Any]]:
         }
         for number, values in enumerate(arguments)
     ]
-    results = [_said("tool", "Dry.", tool_call_id=call["id"]) for call in calls]
-    return [_said("assistant", "", tool_calls=calls, **rest), *results]
+    results = [_message("tool", "Dry.", tool_call_id=call["id"]) for call in calls]
+    return [_message("assistant", "", tool_calls=calls, **rest), *results]
 
 
-_SYSTEM, _USER = _said("system", "Be brief."), _said("user", "Is it raining?")
-_REPLY, _THOUGHT = _said("assistant", "No."), "The sky was clear."
+_SYSTEM, _USER = _message("system", "Be brief."), _message("user", "Is it raining?")
+_REPLY, _THOUGHT = _message("assistant", "No."), "The sky was clear."
 _PROPERTIES = {
     "city": {"type": "string", "description": "Such as Tromsø."},
     "days": {"type": ["integer", "null"], "description": "How far ahead."},
@@ -63,12 +69,13 @@ _CHATS = (
     Prompt(kind="a system prompt", messages=[_SYSTEM, _USER]),
     Prompt(kind="a second turn", messages=[_USER, _REPLY, _USER]),
     Prompt(
-        kind="padded text", messages=[_said("user", " Hi\n"), _said("assistant", " Hi "), _USER]
+        kind="padded text",
+        messages=[_message("user", " Hi\n"), _message("assistant", " Hi "), _USER],
     ),
     Prompt(kind="earlier reasoning", messages=_REASONED),
     Prompt(
         kind="an earlier <think> block",
-        messages=[_USER, _said("assistant", f"<think>\n{_THOUGHT}\n</think>\n\nNo."), _USER],
+        messages=[_USER, _message("assistant", f"<think>\n{_THOUGHT}\n</think>\n\nNo."), _USER],
     ),
     Prompt(kind="thinking", messages=[_USER], chat_template_kwargs={"enable_thinking": True}),
     Prompt(kind="no thinking", messages=[_USER], chat_template_kwargs={"enable_thinking": False}),
@@ -84,7 +91,7 @@ def chat_differences(before: Encoder, after: Encoder) -> Iterator[str]:
         return ids is not None and ids != after.encode_if_taken(chat)
 
     kinds = [chat.kind for chat in _CHATS if differs(chat)]
-    for name in () if kinds else _switches(before.template(_CHATS[0])):
+    for name in () if kinds else _template_kwargs(before.template(_CHATS[0])):
         switched = (
             chat.model_copy(update={"chat_template_kwargs": {name: value}})
             for chat in _CHATS
@@ -95,7 +102,7 @@ def chat_differences(before: Encoder, after: Encoder) -> Iterator[str]:
     return (f"a chat with {kind}" for kind in kinds)
 
 
-def _switches(template: str | None) -> list[str]:
+def _template_kwargs(template: str | None) -> list[str]:
     """The template's variables that a request may set, such as `preserve_thinking`."""
     from jinja2 import TemplateError, meta
     from transformers.utils.chat_template_utils import _compile_jinja_template
@@ -104,5 +111,5 @@ def _switches(template: str | None) -> list[str]:
         tree = _compile_jinja_template(template or "").environment.parse(template or "")
     except TemplateError:
         return []
-    names = meta.find_undeclared_variables(tree) - {*_GIVEN}
-    return sorted(name for name in names if not name.endswith("_token"))[:_MOST_SWITCHES]
+    names = meta.find_undeclared_variables(tree) - {*_SET_BY_TRANSFORMERS}
+    return sorted(name for name in names if not name.endswith("_token"))[:_MOST_KWARGS]

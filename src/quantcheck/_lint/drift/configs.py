@@ -1,4 +1,4 @@
-"""config.json and generation_config.json."""
+"""Drift in config.json and generation_config.json."""
 
 import json
 from collections.abc import Iterator
@@ -82,7 +82,10 @@ def context_drift(reference: Checkpoint, quantized: Checkpoint) -> Iterator[Prob
 def generation_drift(
     before: dict[str, Any], after: dict[str, Any], tokenizer_stops: tuple[set[int], set[int]]
 ) -> Iterator[Problem]:
-    """`tokenizer_stops` is each tokenizer's own end token, which vLLM stops on too."""
+    """Changed stop tokens and sampling defaults.
+
+    `tokenizer_stops` is each tokenizer's own EOS token, which vLLM stops on too.
+    """
     stops = _ids(before.get("eos_token_id")) | tokenizer_stops[0]
     stops_now = _ids(after.get("eos_token_id")) | tokenizer_stops[1]
     fix = f'Set "eos_token_id": {sorted(stops)} in generation_config.json.'
@@ -93,13 +96,16 @@ def generation_drift(
         message = f"QUANT stops on token {', '.join(map(str, added))}, and the reference does not."
         yield Problem("defaults-drift", message, fix, severity="warn")
     sampling = (
-        {key: default if it.get(key) is None else it[key] for key, default in SAMPLING.items()}
-        for it in (before, after)
+        {
+            key: default if settings.get(key) is None else settings[key]
+            for key, default in SAMPLING.items()
+        }
+        for settings in (before, after)
     )
     if changed := changed_settings(*sampling):
         listed = ", ".join(
-            f"{key} from {it['reference']!s:.40} to {it['quantized']!s:.40}"
-            for key, it in changed.items()
+            f"{key} from {sides['reference']!s:.40} to {sides['quantized']!s:.40}"
+            for key, sides in changed.items()
         )
         message = f"The sampling defaults that vLLM serves with have changed: {listed}."
         fix = "Copy generation_config.json from the reference."
@@ -114,12 +120,15 @@ def _changed(
     """The settings that differ, as transformers reads them, or as written where it can't."""
     try:
         loaded = (
-            load_config(it, trust_remote_code=trust_remote_code) for it in (reference, quantized)
+            load_config(checkpoint, trust_remote_code=trust_remote_code)
+            for checkpoint in (reference, quantized)
         )
-        texts = [json.dumps(it.get_text_config().to_dict(), default=str) for it in loaded]
-        before, after = (function_settings(json.loads(it)) for it in texts)
+        texts = [json.dumps(config.get_text_config().to_dict(), default=str) for config in loaded]
+        before, after = (function_settings(json.loads(text)) for text in texts)
     except UnmeasurableError:
-        before, after = (function_settings(_as_written(it)) for it in (reference, quantized))
+        before, after = (
+            function_settings(_as_written(checkpoint)) for checkpoint in (reference, quantized)
+        )
     # A model that was cut keeps the first of its layers' types.
     kinds, kinds_now = before.get("layer_types"), after.get("layer_types")
     if isinstance(kinds, list) and isinstance(kinds_now, list):
@@ -128,20 +137,26 @@ def _changed(
 
 
 def _as_written(checkpoint: Checkpoint) -> dict[str, Any]:
-    """With the changes of spelling that re-saving most often makes undone."""
-    config = {key: it for key, it in checkpoint.text_config.items() if key not in _HARMLESS}
+    """The text config, normalized for the changes of spelling that re-saving most often makes."""
+    config = {key: value for key, value in checkpoint.text_config.items() if key not in _HARMLESS}
     # Where both are there, transformers takes the old spelling.
     old, new = config.pop("rope_scaling", None), config.get("rope_parameters")
-    rope = dict(next((it for it in (old, new) if isinstance(it, dict) and it), {}))
+    rope = dict(
+        next((written for written in (old, new) if isinstance(written, dict) and written), {})
+    )
     rope.setdefault("rope_type", rope.get("type", "default"))
     for key in ("rope_theta", "partial_rotary_factor"):
         if (value := config.pop(key, None)) is not None:
             rope.setdefault(key, value)
-    width, heads = checkpoint.size("hidden_size"), checkpoint.size("num_attention_heads")
-    if config.get("model_type") == "llama" and width and heads:
-        config = {"head_dim": width // heads, "mlp_bias": False} | config
+    hidden_size, heads = checkpoint.size("hidden_size"), checkpoint.size("num_attention_heads")
+    if config.get("model_type") == "llama" and hidden_size and heads:
+        config = {"head_dim": hidden_size // heads, "mlp_bias": False} | config
     return config | {"rope_parameters": rope}
 
 
 def _ids(value: Any) -> set[int]:
-    return {it for it in (value if isinstance(value, list) else [value]) if isinstance(it, int)}
+    return {
+        token_id
+        for token_id in (value if isinstance(value, list) else [value])
+        if isinstance(token_id, int)
+    }

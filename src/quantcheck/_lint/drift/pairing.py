@@ -15,19 +15,20 @@ from quantcheck._checkpoint.streaming import Reader, as_floats
 
 BLOCK_ELEMENTS = 2**16
 # Enough to see that most weights are alive.
-_GLANCE_ELEMENTS = 2**11
+_SAMPLE_ELEMENTS = 2**11
 
 Floats = NDArray[np.float32]
 
 
 class Pairing:
+    """Compares QUANT's tensors with the reference's. Those with equal hashes are not read."""
+
     def __init__(self, reference: Checkpoint, ours: Reader, theirs: Reader, hashes: Hashes) -> None:
-        """Tensors that `hashes` shows to be equal are not read."""
-        self._tensors = {canonical(name): it for name, it in reference.tensors.items()}
+        self._tensors = {canonical(name): tensor for name, tensor in reference.tensors.items()}
         self._ours, self._theirs, self._hashes = ours, theirs, hashes
 
     def change(self, name: str, tensor: TensorInfo) -> float | None:
-        """Relative, over the rows that both have. None if they can't be compared."""
+        """A tensor's relative error over the rows that both have, or None if not comparable."""
         other = self._tensors.get(canonical(name))
         if (
             other is None
@@ -53,7 +54,7 @@ class Pairing:
         return other is not None and other.shape == tensor.shape
 
     def is_unchanged(self, name: str, tensor: TensorInfo) -> bool:
-        """Equal to the reference's, or that one rounded to another 16-bit float."""
+        """Whether a tensor equals the reference's, or that rounded to another 16-bit float."""
         if not self.has_same_shape(name, tensor):
             return False
         other = self._tensors[canonical(name)]
@@ -66,13 +67,13 @@ class Pairing:
         return change is not None and change <= thresholds.DTYPE_ROUNDING
 
     def _offset_rounding(self, tensor: TensorInfo) -> float:
-        """The most squared error, if it was rounded as 1 + w on the way.
+        """The largest squared error that rounding a tensor as 1 + w would explain, or 0.
 
         llm-compressor does that to norms that add 1 to their weight. It shows: 1 + w is exact.
         """
         if tensor.dtype != "BF16" or len(tensor.shape) != 1 or not tensor.elements:
             return 0.0
-        gains = 1 + np.concatenate([it.copy() for it in float_blocks(tensor, self._ours)])
+        gains = 1 + np.concatenate([block.copy() for block in float_blocks(tensor, self._ours)])
         if (gains.view(np.uint32) & 0xFFFF).any():
             return 0.0
         return float(np.square(gains * thresholds.DTYPE_ROUNDING, dtype=np.float64).sum())
@@ -106,12 +107,13 @@ class Pairing:
 
 
 def float_blocks(tensor: TensorInfo, reader: Reader) -> Iterator[Floats]:
-    return (as_floats(it, tensor.dtype) for it in reader.blocks(tensor, BLOCK_ELEMENTS))
+    return (as_floats(block, tensor.dtype) for block in reader.blocks(tensor, BLOCK_ELEMENTS))
 
 
 def is_dead(tensor: TensorInfo, reader: Reader) -> bool:
+    """Whether a float tensor is all zeros."""
     if tensor.dtype not in WIDE_FLOATS:
         return False
     return not any(
-        as_floats(it, tensor.dtype).any() for it in reader.blocks(tensor, _GLANCE_ELEMENTS)
+        as_floats(block, tensor.dtype).any() for block in reader.blocks(tensor, _SAMPLE_ELEMENTS)
     )

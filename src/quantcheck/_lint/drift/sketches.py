@@ -34,7 +34,7 @@ _DIGEST = "digest/"
 
 
 def write_sketches(reference: Checkpoint, unprobed: Iterable[str], path: Path) -> None:
-    """`unprobed` names the tensors for which the recording has nothing else."""
+    """Write the sketches. `unprobed` names the tensors that the recording has nothing else for."""
     sketches: dict[str, Any] = {}
     compared = compared_names(ModuleMap(reference, Format(""), None)) | set(unprobed)
     with Reader(reference) as reader:
@@ -56,6 +56,8 @@ def sketch(block: Floats) -> Floats:
 
 
 class SketchedPairing(Pairing):
+    """A Pairing with a recording's sketches in place of the reference's weights."""
+
     def __init__(self, reference: Checkpoint, ours: Reader, path: Path, hashes: Hashes) -> None:
         super().__init__(reference, ours, ours, hashes)
         self._sketches = load_file(path)
@@ -91,7 +93,7 @@ class SketchedPairing(Pairing):
 def paired(
     quantized: Checkpoint, reference: Checkpoint, hashes: Hashes | None
 ) -> Iterator[Pairing]:
-    """With the reference's weights, or with what a recording keeps of them."""
+    """Pair QUANT with the reference's weights, or with a recording's sketches of them."""
     with Reader(quantized) as ours, Reader(reference) as theirs:
         path, hashes = reference.sketches, hashes or Hashes(None)
         if path:
@@ -109,6 +111,6 @@ def _digest(tensor: TensorInfo, reader: Reader) -> Any:
 
 @cache
 def _signs() -> Floats:
-    """From a hash, which unlike a random generator is the same in every release of NumPy."""
+    """The sketch's signs. They come from a hash, which is the same in every release of NumPy."""
     bits = np.frombuffer(hashlib.shake_128(b"quantcheck").digest(BLOCK_ELEMENTS // 8), np.uint8)
     return np.where(np.unpackbits(bits), np.float32(-1), np.float32(1))

@@ -25,7 +25,7 @@ _COPY = "Copy it from the reference, or export again."
 
 def compared_names(module_map: ModuleMap) -> set[str]:
     """Every tensor of a reference that `tensor_drift` may ask about."""
-    routers = {f"{unit.name}.weight" for unit in module_map.units if unit.kind == "router"}
+    routers = {f"{fused.name}.weight" for fused in module_map.units if fused.kind == "router"}
     return routers | {
         name
         for name in module_map.checkpoint.tensors
@@ -43,17 +43,21 @@ def tensor_drift(module_map: ModuleMap, pairing: Pairing) -> Iterator[Problem]:
     def change(name: str) -> float:
         return (pairing.change(name, tensors[name]) if name in tensors else None) or 0.0
 
-    towers = [unit for unit in module_map.units if auxiliary_part(unit.name)]
+    towers = [fused for fused in module_map.units if auxiliary_part(fused.name)]
     quantized = {
-        auxiliary_part(it.name) for it in towers if any(m.is_quantized for m in it.members)
+        auxiliary_part(fused.name)
+        for fused in towers
+        if any(projection.is_quantized for projection in fused.members)
     }
     names = [name for name in tensors if auxiliary_part(name) not in (None, MTP_HEAD, *quantized)]
-    names += [it for it in tensors if it.endswith(_NEVER_REBASED) and not auxiliary_part(it)]
+    names += [
+        name for name in tensors if name.endswith(_NEVER_REBASED) and not auxiliary_part(name)
+    ]
     embedding, norm, head = (
-        f"{module_map.naming.module(it)}.weight"
-        for it in (sites.EMBEDDING, sites.FINAL_NORM, sites.LM_HEAD)
+        f"{module_map.naming.module(site)}.weight"
+        for site in (sites.EMBEDDING, sites.FINAL_NORM, sites.LM_HEAD)
     )
-    # A rotation or rescaling of the stream changes the embedding and the final norm together.
+    # Rotating or rescaling the residual stream changes the embedding and the final norm together.
     if change(norm) > thresholds.TENSOR_DRIFT and change(embedding) > thresholds.TENSOR_DRIFT:
         # A tower's last projection writes into that stream too.
         names = [
@@ -77,8 +81,8 @@ def tensor_drift(module_map: ModuleMap, pairing: Pairing) -> Iterator[Problem]:
 def _is_unchanged(
     module_map: ModuleMap, head: str, embedding: str, change: Callable[[str], float]
 ) -> bool:
-    """Whether the head is known to be as it was. A quantized one may have been smoothed."""
-    if any(unit.kind == "head" and unit.members[0].is_quantized for unit in module_map.units):
+    """Whether lm_head is known to be as it was. A quantized one may have been smoothed."""
+    if any(fused.kind == "head" and fused.members[0].is_quantized for fused in module_map.units):
         return False
     return (
         change(head if head in module_map.checkpoint.tensors else embedding)
@@ -87,13 +91,14 @@ def _is_unchanged(
 
 
 def _forgotten_routers(module_map: ModuleMap, change: Callable[[str], float]) -> Iterator[Problem]:
-    for unit in module_map.units:
-        if unit.kind == "router" and not unit.members[0].is_quantized:
-            norm = f"{unit.name.rsplit('.', 2)[0]}.{_ROUTED_NORM}"
-            if change(norm) > thresholds.TENSOR_DRIFT and change(f"{unit.name}.weight") == 0:
+    """Routers that were left as they were when the norm before them was smoothed."""
+    for fused in module_map.units:
+        if fused.kind == "router" and not fused.members[0].is_quantized:
+            norm = f"{fused.name.rsplit('.', 2)[0]}.{_ROUTED_NORM}"
+            if change(norm) > thresholds.TENSOR_DRIFT and change(f"{fused.name}.weight") == 0:
                 message = (
                     f"The norm before this router was smoothed by {change(norm):.0%} and the "
                     "router was not changed to match, so tokens go to other experts."
                 )
                 fix = "Add the router to the smoothing's balance layers, and quantize again."
-                yield Problem("tensor-drift", message, fix, (unit.name,))
+                yield Problem("tensor-drift", message, fix, (fused.name,))

@@ -1,4 +1,4 @@
-"""What two tokenizers encode and decode."""
+"""Tokenizer drift: texts that two tokenizers encode or decode differently."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -46,7 +46,7 @@ def _sample_texts(tokenizer: Any, token_ids: list[int]) -> list[str]:
 def _decoding_differences(
     before: Any, after: Any, markers: dict[str, int], samples: list[list[int]]
 ) -> Iterator[str]:
-    """A server skips special tokens, so its parsers never see a marker that has become one."""
+    """Phrases for how decoding differs. A server's parsers never see a token that is special."""
     dropped, shown = [], []
     for token, number in markers.items():
         old, new = _decoded(before, [number]), _decoded(after, [number])
@@ -65,7 +65,7 @@ def _decoding_differences(
 
 
 def _decoded(tokenizer: Any, token_ids: list[int]) -> str:
-    """As vLLM decodes an answer."""
+    """Decode token ids as vLLM decodes an answer."""
     text: str = tokenizer.decode(
         token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
     )

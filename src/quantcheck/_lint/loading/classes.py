@@ -15,9 +15,11 @@ _ENDINGS = ("ForCausalLM", "ForConditionalGeneration", "ChatModel", "LMHeadModel
 def class_problems(checkpoint: Checkpoint, target: Target) -> Iterator[Problem]:
     listed = checkpoint.config.get("architectures")
     names = list(map(str, listed)) if isinstance(listed, list) else []
-    stems = [name.removesuffix(it) for name in names for it in _ENDINGS if name.endswith(it)]
+    stems = [
+        name.removesuffix(ending) for name in names for ending in _ENDINGS if name.endswith(ending)
+    ]
     spellings = [*names, *(stem + ending for stem in stems for ending in _ENDINGS)]
-    scopes = [known("classes")[it] for it in spellings if it in known("classes")]
+    scopes = [known("classes")[spelling] for spelling in spellings if spelling in known("classes")]
     if any(map(target.is_in, scopes)) or "'AutoModel" in str(checkpoint.config.get("auto_map")):
         return
     vllm, usual = f"vLLM {release_name(target.release)}", _usual_class(checkpoint)
@@ -30,7 +32,7 @@ def class_problems(checkpoint: Checkpoint, target: Target) -> Iterator[Problem]:
     lacks = f"{vllm} has no class {names[0]:.100}" + (
         f", which is in {scopes[0]}" if scopes else ""
     )
-    if _can_stand_in(names[0]):
+    if _has_transformers_fallback(names[0]):
         message = f"{lacks}. It falls back on transformers' own, which lint has no rules for."
         yield Problem("not-checked", message, "Run `quantcheck smoke`.", severity="info")
         return
@@ -52,10 +54,11 @@ def _usual_class(checkpoint: Checkpoint) -> str | None:
         auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
         auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     )
-    return next((it[family] for it in tables if family in it), None)
+    return next((table[family] for table in tables if family in table), None)
 
 
-def _can_stand_in(name: str) -> bool:
+def _has_transformers_fallback(name: str) -> bool:
+    """Whether vLLM's transformers backend can serve this class."""
     import transformers
 
     try:

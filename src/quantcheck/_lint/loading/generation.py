@@ -51,8 +51,8 @@ def generation_problems(checkpoint: Checkpoint) -> list[Problem]:
         return []
     fix = f"Correct that setting in {_FILE}."
     return [
-        Problem("config-rejected", f"{_FILE} is refused: {it}", fix, effect="likely-crash")
-        for it in _refusals(checkpoint, settings)
+        Problem("config-rejected", f"{_FILE} is refused: {reason}", fix, effect="likely-crash")
+        for reason in _refusals(checkpoint, settings)
     ]
 
 

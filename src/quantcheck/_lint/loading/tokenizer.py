@@ -15,7 +15,7 @@ from quantcheck._schema.problems import Problem
 
 COPY = "Copy the tokenizer files and the chat template from the reference."
 # What else bears on encoding, where there is a tokenizer.json.
-_BESIDE = ("added_tokens.json", "tekken.json", "tokenizer.model.v*", "tokenization*.py")
+_OTHER_FILES = ("added_tokens.json", "tekken.json", "tokenizer.model.v*", "tokenization*.py")
 # The keys of tokenizer_config.json that change nothing in what is encoded.
 _HARMLESS = ("is_local", "local_files_only", "chat_template", "padding_side")
 _SPECIAL_TOKENS = "special_tokens_map.json"
@@ -39,7 +39,7 @@ class TokenizerFiles:
 
     @property
     def templates(self) -> tuple[Any, ...]:
-        """Equal where two models have the same chat templates, saved in the same way."""
+        """A key that is equal for two models with the same chat templates, saved the same way."""
         folder = self.checkpoint.folder
         files = {name: sha256(folder / name) for name in names_in(folder, CHAT_TEMPLATES)}
         files.pop("chat_template.jinja", None)
@@ -49,30 +49,33 @@ class TokenizerFiles:
         folder = self.checkpoint.folder
         return (
             {
-                key: it
-                for key, it in self.definition.items()
+                key: value
+                for key, value in self.definition.items()
                 if key not in ("truncation", "padding")
             },
             {key: value for key, value in self.settings.items() if key not in _HARMLESS},
-            {name: sha256(folder / name) for name in names_in(folder, _BESIDE)},
+            {name: sha256(folder / name) for name in names_in(folder, _OTHER_FILES)},
         )
 
     @property
     def vocabulary(self) -> dict[str, Any]:
         model, added = self.definition.get("model"), self.definition.get("added_tokens")
-        words = model.get("vocab") if isinstance(model, dict) else None
-        if isinstance(words, list):
-            words = {
-                it[0]: n
-                for n, it in enumerate(words)
-                if isinstance(it, list) and it and isinstance(it[0], str)
+        vocab = model.get("vocab") if isinstance(model, dict) else None
+        if isinstance(vocab, list):
+            vocab = {
+                entry[0]: n
+                for n, entry in enumerate(vocab)
+                if isinstance(entry, list) and entry and isinstance(entry[0], str)
             }
-        entries = (it for it in (added if isinstance(added, list) else ()) if isinstance(it, dict))
-        extra = {str(it.get("content")): it.get("id") for it in entries}
-        return (words if isinstance(words, dict) else {}) | extra
+        entries = (
+            entry for entry in (added if isinstance(added, list) else ()) if isinstance(entry, dict)
+        )
+        extra = {str(entry.get("content")): entry.get("id") for entry in entries}
+        return (vocab if isinstance(vocab, dict) else {}) | extra
 
     @property
     def stops(self) -> set[int]:
+        """The id of the tokenizer's own EOS token, if it has one."""
         token = self.settings.get("eos_token")
         token = token.get("content") if isinstance(token, dict) else token
         found = self.vocabulary.get(token) if isinstance(token, str) else None
@@ -86,11 +89,13 @@ def read_tokenizer(checkpoint: Checkpoint) -> TokenizerFiles:
 
     def plain(value: Any) -> Any:
         if isinstance(value, list):
-            return [it.get("content", it) if isinstance(it, dict) else it for it in value]
+            return [
+                token.get("content", token) if isinstance(token, dict) else token for token in value
+            ]
         return value.get("content", value) if isinstance(value, dict) else value
 
     config = optional("tokenizer_config.json")
-    settings = {key: plain(it) for key, it in optional(_SPECIAL_TOKENS).items()} | config
+    settings = {key: plain(value) for key, value in optional(_SPECIAL_TOKENS).items()} | config
     # Read only so that a damaged one is named.
     optional("added_tokens.json")
     template, own_file = settings.get("chat_template"), checkpoint.folder / "chat_template.jinja"
@@ -119,7 +124,11 @@ def truncation_problems(
 
 
 def loaded(files: TokenizerFiles, trust_remote_code: bool) -> Any:
-    """Raises UnmeasurableError if that would run the checkpoint's code, else DamagedFileError."""
+    """Load the tokenizer with transformers, once.
+
+    Raises UnmeasurableError if that needs a package or the checkpoint's code, and otherwise
+    DamagedFileError.
+    """
     if trust_remote_code not in files.tokenizers:
         files.tokenizers[trust_remote_code] = _load(files.checkpoint, trust_remote_code)
     return files.tokenizers[trust_remote_code]
@@ -140,7 +149,7 @@ def _load(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
 
 
 def _load_despite_config(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
-    """AutoTokenizer reads config.json too, and a fault in that file is not the tokenizer's."""
+    """Load the tokenizer. AutoTokenizer reads config.json too, whose faults are reported apart."""
     from transformers import AutoTokenizer, PreTrainedConfig
 
     try:
