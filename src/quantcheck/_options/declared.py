@@ -9,6 +9,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
 
+from quantcheck._engines.registry import default_engine, engine_choices
 from quantcheck._errors import QuantcheckError
 from quantcheck._options import values
 from quantcheck._options.option import Option, flag, stated
@@ -55,8 +56,8 @@ class Workload:
     engine: Annotated[
         str | None,
         Option(
-            "Default: auto, vLLM where it is installed.",
-            "auto|vllm|transformers",
+            f"Default: auto, {default_engine().capabilities.title} where it is installed.",
+            "|".join(engine_choices()),
             str,
             values.Engine,
         ),

@@ -5,7 +5,7 @@ import math
 import shlex
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NoReturn
+from typing import Any, NoReturn
 
 from quantcheck._errors import QuantcheckError
 from quantcheck._files import json_or_text, require_shallow
@@ -16,8 +16,6 @@ from quantcheck._options.masking import Masked
 from quantcheck._options.option import checked, flag, options_of, spelled, stated
 from quantcheck._options.pasted import serve_command
 from quantcheck._options.shell import refusal
-
-EngineName = Literal["vllm", "transformers"]
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
+from quantcheck._engines.registry import engine_choices
 from quantcheck._errors import QuantcheckError
 
 
@@ -39,7 +40,7 @@ def _listed(value: Any) -> Any:
 Text = Annotated[str, Field(pattern=r"[^\s\x00]")]
 Word = Annotated[Text, BeforeValidator(_lower)]
 Words = Annotated[tuple[str, ...], BeforeValidator(_listed)]
-Engine = Annotated[Literal["auto", "vllm", "transformers"], BeforeValidator(_lower)]
+Engine = Annotated[Literal[engine_choices()], BeforeValidator(_lower)]  # type: ignore[valid-type]
 Dtype = Annotated[
     Literal["auto", "half", "float16", "bfloat16", "float", "float32"], BeforeValidator(_lower)
 ]
