@@ -83,9 +83,9 @@ def test_tables_data_sets_and_python_give_it_too(folder):
 def test_a_photo_is_rotated_upright_and_a_clear_one_laid_on_white():
     sideways = Image.Exif()
     sideways[0x0112] = 6
-    photo = images.carried(saved(builtin_images.sign(), "JPEG", exif=sideways), "row", ())
+    photo = images.to_data_url(saved(builtin_images.sign(), "JPEG", exif=sideways), "row", ())
     assert images.decoded(photo).size == builtin_images.sign().size[::-1]
-    clear = images.carried(saved(Image.new("RGBA", (4, 4))), "row", ())
+    clear = images.to_data_url(saved(Image.new("RGBA", (4, 4))), "row", ())
     assert images.decoded(clear).getpixel((0, 0)) == (255, 255, 255)
 
 
@@ -111,14 +111,14 @@ def test_a_bad_image_is_refused_by_name_unless_the_model_takes_none(cell, messag
 
 def test_a_row_from_the_hub_may_name_no_file(folder):
     with pytest.raises(QuantcheckError, match="may name no file"):
-        images.carried(str(folder / "my images/é.png"), "row", ())
+        images.to_data_url(str(folder / "my images/é.png"), "row", ())
 
 
 @given(st.integers(0, len(saved(IMAGE)) - 1), st.binary(max_size=8))
 def test_a_damaged_image_is_refused_or_can_be_shown(place, damage):
     data = saved(IMAGE)
     try:
-        url = images.carried(data[:place] + damage + data[place + 4 :], "row", ())
+        url = images.to_data_url(data[:place] + damage + data[place + 4 :], "row", ())
     except QuantcheckError as error:
         assert str(error).startswith("row: the image ")
     else:

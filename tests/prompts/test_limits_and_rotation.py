@@ -10,7 +10,7 @@ from PIL import ExifTags, Image
 
 from quantcheck import QuantcheckError
 from quantcheck._options.presets import PRESETS
-from quantcheck._prompts.images import carried, decoded
+from quantcheck._prompts.images import decoded, to_data_url
 from quantcheck._prompts.sources import load_prompts
 
 QUICK = PRESETS["quick"]
@@ -59,6 +59,6 @@ def test_an_image_is_rotated_once_as_its_exif_says(format, is_opened):
     stream = sideways(format)
     assert Image.open(stream).format == format
     given = Image.open(stream) if is_opened else stream.getvalue()
-    upright = decoded(carried(given, "row", ()))
+    upright = decoded(to_data_url(given, "row", ()))
     assert upright.size == (16, 32)
     assert upright.getpixel((8, 4))[0] > 200 > upright.getpixel((8, 28))[0]

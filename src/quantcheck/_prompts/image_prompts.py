@@ -5,7 +5,7 @@ from typing import Any
 
 from quantcheck._errors import QuantcheckError
 from quantcheck._options.presets import Preset
-from quantcheck._prompts.images import carried
+from quantcheck._prompts.images import to_data_url
 from quantcheck._prompts.messages import IMAGE_MARK, image_part, unpacked
 from quantcheck._prompts.rows import IMAGE, Prompt
 from quantcheck._prompts.sources import add_size, with_prose
@@ -49,7 +49,7 @@ def with_its_column(prompt: Prompt, *, reads_it: bool) -> Prompt:
         if isinstance(cell, str) and cell.lstrip().startswith("["):
             cell = unpacked(cell, "image", prompt.origin)
         listed = cell if isinstance(cell, list | tuple) else [cell]
-        urls = [carried(source, prompt.origin, folders) for source in listed]
+        urls = [to_data_url(source, prompt.origin, folders) for source in listed]
     for message in messages if urls else ():
         if isinstance(message["content"], str) and _TAG in message["content"]:
             message["content"] = _parts(message["content"])

@@ -22,7 +22,7 @@ _THUMBNAIL = (320, 320)
 Folders = tuple[Path, ...]
 
 
-def carried(source: Any, origin: str, folders: Folders) -> str:
+def to_data_url(source: Any, origin: str, folders: Folders) -> str:
     """An image in any form that a row may hold, as a `data:` URL.
 
     The image is read whole, so that one that is missing, damaged or too large is refused here.

@@ -7,7 +7,7 @@ from typing import Any
 
 from quantcheck._errors import QuantcheckError
 from quantcheck._files import parse_json
-from quantcheck._prompts.images import Folders, carried
+from quantcheck._prompts.images import Folders, to_data_url
 from quantcheck._wording import did_you_mean
 
 _ROLES = {
@@ -143,7 +143,7 @@ def _part(part: dict[str, Any], origin: str, folders: Folders) -> dict[str, Any]
     if part.get("type", "image_url" if "image_url" in part else None) not in _IMAGE_TYPES:
         raise QuantcheckError(f"{origin}: a message's content must be text or images.")
     sources = [part[key] for key in _IMAGE_KEYS if part.get(key) is not None]
-    return image_part(carried(sources[0], origin, folders)) if sources else dict(IMAGE_MARK)
+    return image_part(to_data_url(sources[0], origin, folders)) if sources else dict(IMAGE_MARK)
 
 
 def _function(item: Any, name: str, origin: str) -> dict[str, Any]:
