@@ -6,28 +6,30 @@ from contextlib import nullcontext
 from unittest.mock import patch
 
 from benchmark.timing import cost
-from quantcheck._runner.process import engine_environment, run_child
+from quantcheck._runner.engine_process import run_job
+from quantcheck._runner.process import engine_environment
 from zoo.warm import in_this_process
 
 
-def note_requests(scratch, words):
+def note_requests(scratch, argv):
     """Runs the command, untimed. Gives a file of settings and requests for each of its engines."""
     notes = []
 
-    def noting(module, job, log, **keywords):
+    def noting(*arguments):
         notes.append(scratch / f"requests-{len(notes)}.jsonl")
         notes[-1].write_text("")
         with patch.dict(os.environ, NOTED_REQUESTS=str(notes[-1])):
-            return run_child("benchmark.requests_noted", job, log, **keywords)
+            return run_job(*arguments)
 
     with (
-        patch("quantcheck._runner.job.run_child", noting),
+        patch("quantcheck._runner.engine_runner.run_job", noting),
+        patch("quantcheck._runner.process.CHILD_MODULE", "benchmark.requests_noted"),
         patch("quantcheck._runner.engine_runner.prewarmed", nullcontext),
         patch.dict(os.environ, NOTED_READS=os.getenv("NOTED_READS", os.devnull)),
     ):
-        done = in_this_process([*map(str, words), "--no-cache"])
+        done = in_this_process([*map(str, argv), "--no-cache"])
     if done.returncode:
-        raise RuntimeError(f"{words} failed:\n{done.stdout}{done.stderr}")
+        raise RuntimeError(f"{argv} failed:\n{done.stdout}{done.stderr}")
     return notes
 
 

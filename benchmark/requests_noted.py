@@ -5,9 +5,7 @@ To NOTED_READS go the tensors that it reads beside the engine's load, in a dense
 
 import json
 import os
-import sys
 from dataclasses import asdict
-from pathlib import Path
 
 
 def note(value, where="NOTED_REQUESTS"):
@@ -17,21 +15,21 @@ def note(value, where="NOTED_REQUESTS"):
 
 def main():
     os.environ["TORCH_COMPILE_DISABLE"] = "1"
-    from quantcheck._checks.probes import from_files as stored
+    from quantcheck._checks.probes import from_files
     from quantcheck._engines.vllm import engine
     from quantcheck._runner import child
 
     arguments, run = engine.EngineArgs, engine.VllmEngine.run
     engine.EngineArgs = lambda **settings: note(settings) or arguments(**settings)
-    engine.VllmEngine.run = lambda it, requests, on_step: (
-        note(list(map(asdict, requests))) or run(it, requests, on_step)
+    engine.VllmEngine.run = lambda self, requests, on_step: (
+        note(list(map(asdict, requests))) or run(self, requests, on_step)
     )
-    read = stored.read_projection
-    stored.read_projection = lambda module, tensors, *rest: (
-        note([(str(it.file), it.bytes) for it in tensors.values()], "NOTED_READS")
+    read = from_files.read_projection
+    from_files.read_projection = lambda module, tensors, *rest: (
+        note([(str(tensor.file), tensor.bytes) for tensor in tensors.values()], "NOTED_READS")
         or read(module, tensors, *rest)
     )
-    child.main(Path(sys.argv[1]))
+    child.main()
 
 
 if __name__ == "__main__":

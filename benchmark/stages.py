@@ -7,12 +7,12 @@ from typing import NamedTuple
 from unittest.mock import patch
 
 import quantcheck
-from quantcheck._runner.job import run_job
+from quantcheck._runner.engine_process import run_job
 
 
 class Timed(NamedTuple):
     seconds: float
-    # For "record" and "compare": the seconds of each stage that it shows.
+    # For "record", "compare" and each check with an engine of its own: the seconds of each stage.
     by_task: dict[str, Counter]
     report: quantcheck.Report
 
@@ -29,7 +29,7 @@ def timed_stages(reference, quantized, **keywords):
         marks = []
         found = run_job(job, logs, lambda stage, _: marks.append((stage, time.perf_counter())))
         for (stage, start), (_, stop) in pairwise([*marks, ("", time.perf_counter())]):
-            seconds[job.task][stage] += stop - start
+            seconds[job.check or job.task][stage] += stop - start
         return found
 
     started, usual = time.perf_counter(), {"preset": "quick", "no_cache": True, "progress": False}

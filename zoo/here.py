@@ -11,7 +11,7 @@ from quantcheck._prompts.encode import load_tokenizer
 from quantcheck._runner.explore.worker import ExploreWorker
 from quantcheck._runner.tasks import perform
 
-_NOT_THE_TOKENIZERS = ("config.json", "generation_config.json", "model.safetensors.index.json")
+_NOT_TOKENIZER_FILES = ("config.json", "generation_config.json", "model.safetensors.index.json")
 _TOKENIZERS = {}
 
 
@@ -22,7 +22,9 @@ def run_job(job, _, on_progress):
         gc.unfreeze()
 
 
-class LiveEngine:
+class InProcessEngine:
+    """What `explore` uses of EngineProcess."""
+
     def __init__(self, job, _):
         self.job, self.worker = job, None
 
@@ -30,23 +32,23 @@ class LiveEngine:
         self.worker = self.worker or ExploreWorker(self.job, lambda **_: None)
         gc.unfreeze()
 
-    def ask(self, message, *_):
+    def ask(self, request, *_):
         self.start(None)
-        return self.worker.answer(message)
+        return self.worker.handle(request)
 
-    def tell(self, message):
+    def tell(self, request):
         if self.worker:
-            self.worker.answer(message)
+            self.worker.handle(request)
 
-    def end(self):
+    def close(self):
         self.worker = None
 
 
 def _tokenizer(source, *, trust_remote_code):
-    """Loading one takes a fifth of a tiny model's run, and most tests have the same."""
-    files = (it for it in settings_files(Path(source)) if it.name not in _NOT_THE_TOKENIZERS)
+    """A cached tokenizer. Loading one takes a fifth of a tiny model's run."""
+    files = (file for file in settings_files(Path(source)) if file.name not in _NOT_TOKENIZER_FILES)
     model_type = json.loads(Path(source, "config.json").read_text("utf-8-sig")).get("model_type")
-    key = (model_type, trust_remote_code, frozenset((it.name, sha256(it)) for it in files))
+    key = (model_type, trust_remote_code, frozenset((file.name, sha256(file)) for file in files))
     if key not in _TOKENIZERS:
         _TOKENIZERS[key] = load_tokenizer(source, trust_remote_code=trust_remote_code)
     return _TOKENIZERS[key]
@@ -56,4 +58,4 @@ def move_in(monkeypatch):
     monkeypatch.setattr("quantcheck._runner.startup.load_tokenizer", _tokenizer)
     monkeypatch.setattr("quantcheck._runner.engine_runner.run_job", run_job)
     monkeypatch.setattr("quantcheck._runner.engine_runner.prewarmed", nullcontext)
-    monkeypatch.setattr("quantcheck._commands.explore.LiveEngine", LiveEngine)
+    monkeypatch.setattr("quantcheck._commands.explore.EngineProcess", InProcessEngine)

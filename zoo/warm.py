@@ -5,80 +5,100 @@ Those imports are half of a short run. vLLM and every pass are as real as ever.
 
 import importlib.util
 import io
-import json
 import multiprocessing
 import os
-import signal
 import subprocess
 import sys
 import tempfile
-from contextlib import contextmanager, nullcontext, redirect_stderr, redirect_stdout, suppress
+from contextlib import contextmanager, nullcontext, redirect_stderr, redirect_stdout
 from unittest.mock import patch
 
 from quantcheck._cli import main
 from quantcheck._engines.discovery import find_hardware
 from quantcheck._runner import child
-from quantcheck._runner.process import Ending
+from quantcheck._runner.process import Child
 
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(["zoo.warm_imports"])
-_PATIENCE_SECONDS = 900
 
 
 def can_fork():
     return bool(importlib.util.find_spec("vllm")) and not find_hardware().gpu_bytes
 
 
-def run(words):
+def run(argv):
     with forking():
-        return in_this_process(words)
+        return in_this_process(argv)
 
 
 @contextmanager
 def forking():
     with (
-        patch("quantcheck._runner.job.run_child", _run_child),
+        patch("quantcheck._runner.engine_process.Child", _child),
         patch("quantcheck._runner.engine_runner.prewarmed", nullcontext),
     ):
         yield
 
 
-def in_this_process(words):
-    printed, complaints = io.StringIO(), io.StringIO()
+def in_this_process(argv):
+    printed, errors = io.StringIO(), io.StringIO()
     with (
-        patch("sys.argv", ["quantcheck", *words]),
+        patch("sys.argv", ["quantcheck", *argv]),
         patch("signal.signal"),
         redirect_stdout(printed),
-        redirect_stderr(complaints),
+        redirect_stderr(errors),
     ):
         try:
             main()
-        except SystemExit as ending:
-            code = ending.code
-    return subprocess.CompletedProcess(words, code, printed.getvalue(), complaints.getvalue())
+        except SystemExit as exiting:
+            code = exiting.code
+    return subprocess.CompletedProcess(argv, code, printed.getvalue(), errors.getvalue())
 
 
-def _run_child(_, job, log, **__):
-    events = job.with_name("events.jsonl")
-    lifeline, held = _FORKS.Pipe(duplex=False)
-    process = _FORKS.Process(target=_become_the_child, args=(job, log, events, lifeline))
-    with held:
-        process.start()
-        try:
-            process.join(_PATIENCE_SECONDS)
-        finally:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-    sent = [json.loads(line)["quantcheck"] for line in events.read_text().splitlines()]
-    stage = [event["stage"] for event in sent if "stage" in event][-1]
-    return Ending({} if "stage" in sent[-1] else sent[-1], stage, process.exitcode)
+def _child(startup, log=None):
+    """A fork, unless the engine shares cores: OpenMP reads that variable on import."""
+    return (Child if startup.shares_cores else _ForkedChild)(startup, log)
 
 
-def _become_the_child(job, log, events, lifeline):
+class _ForkedChild(Child):
+    def _spawn(self, argv, environment, log):
+        return _Fork(environment["TMPDIR"], log)
+
+
+class _Fork:
+    """What Child uses of subprocess.Popen."""
+
+    def __init__(self, scratch, log):
+        (its_stdin, stdin), (stdout, its_stdout) = (_FORKS.Pipe(duplex=False) for _ in range(2))
+        self._process = _FORKS.Process(
+            target=_run_child, args=(its_stdin, its_stdout, log, scratch)
+        )
+        with its_stdin, its_stdout, stdin, stdout:
+            self._process.start()
+            self.stdin = os.fdopen(os.dup(stdin.fileno()), "wb")
+            self.stdout = os.fdopen(os.dup(stdout.fileno()), "rb")
+        self.pid = self._process.pid
+
+    def poll(self):
+        return self._process.exitcode
+
+    def wait(self, timeout=None):
+        self._process.join(timeout)
+
+    def __enter__(self):
+        # It may not have made its own process group yet.
+        self._process.kill()
+
+    def __exit__(self, *_):
+        self.stdout.close()
+        self.stdin.close()
+
+
+def _run_child(stdin, stdout, log, scratch):
     assert "vllm" in sys.modules
     os.setsid()
-    os.environ["TMPDIR"] = tempfile.tempdir = str(job.parent)
-    with events.open("w") as output, log.open("w") as errors:
-        for number, file in enumerate((lifeline, output, errors)):
+    os.environ["TMPDIR"] = tempfile.tempdir = scratch
+    with stdin, stdout, log.open("ab") as stderr:
+        for number, file in enumerate((stdin, stdout, stderr)):
             os.dup2(file.fileno(), number)
-    child.main(job)
+    child.main()

@@ -4,9 +4,9 @@ import gc
 import os
 from importlib import import_module
 
-from quantcheck._runner.process import engine_environment
+from quantcheck._runner.process import Startup, engine_environment
 
-os.environ.update(engine_environment() | {"TORCH_COMPILE_DISABLE": "1"})
+os.environ.update(engine_environment(Startup("vllm", disables_compilation=True)))
 gc.disable()
 for name in (
     "quantcheck._runner.tasks",

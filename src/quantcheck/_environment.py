@@ -7,7 +7,7 @@ from quantcheck._errors import QuantcheckError
 
 
 def number_from(variable: str, *, most: float = 1e290, may_be_zero: bool = False) -> float | None:
-    """None if it is unset or empty."""
+    """The positive number in an environment variable. None if it is unset or empty."""
     if not (text := os.environ.get(variable)):
         return None
     with suppress(ValueError):

@@ -32,7 +32,7 @@ class BugError(QuantcheckError):
 
 
 class UnmeasurableError(Exception):
-    """One instrument can't be trusted on this model, so its check is skipped with this reason."""
+    """One measurement can't be trusted on this model, so its check is skipped with this reason."""
 
     @property
     def is_bug(self) -> bool:
@@ -40,12 +40,12 @@ class UnmeasurableError(Exception):
 
 
 class EngineError(RuntimeError):
-    """A failure that an engine reported without raising, or that an emulated kernel stands for."""
+    """A failure that an engine reported without raising, or that an emulated kernel reproduces."""
 
 
 @contextmanager
 def blaming_the_reference() -> Iterator[None]:
-    """Damage in QUANT is a verdict. In the reference it leaves nothing to judge by."""
+    """Turn a damaged file into an error. In QUANT it is a verdict, but REF must be readable."""
     try:
         yield
     except DamagedFileError as error:
@@ -54,6 +54,7 @@ def blaming_the_reference() -> Iterator[None]:
 
 @contextmanager
 def blaming_the_machine() -> Iterator[None]:
+    """Turn a lack of memory, disk space or file descriptors into a QuantcheckError."""
     try:
         yield
     except MemoryError:
@@ -67,6 +68,7 @@ def blaming_the_machine() -> Iterator[None]:
 
 @contextmanager
 def trying_to(verb: str, path: object, kind: type[Exception] = QuantcheckError) -> Iterator[None]:
+    """Turn an OSError into a `kind` that says "Can't {verb} {path}"."""
     try:
         yield
     except OSError as error:
@@ -74,15 +76,25 @@ def trying_to(verb: str, path: object, kind: type[Exception] = QuantcheckError) 
 
 
 @contextmanager
-def explained(failure: str, kind: type[Exception] = QuantcheckError) -> Iterator[None]:
-    """Around a library that raises what it likes. A skipped check's reason has no full stop."""
+def explained(
+    failure: str,
+    kind: type[Exception] = QuantcheckError,
+    *,
+    passing: tuple[type[Exception], ...] = (),
+) -> Iterator[None]:
+    """Turn any error from a library, but those in `passing`, into a `kind` that says `failure`.
+
+    Only a QuantcheckError gets a full stop, since a skipped check's reason has none.
+    """
     try:
         yield
+    except passing:
+        raise
     except Exception as error:
-        said = f"{failure} ({describe(error):.300})"
+        message = f"{failure} ({describe(error):.300})"
         if issubclass(kind, QuantcheckError):
-            raise kind(f"{said}.") from None
-        raise kind(said) from error
+            raise kind(f"{message}.") from None
+        raise kind(message) from error
 
 
 def describe(error: BaseException) -> str:
@@ -99,8 +111,8 @@ def is_own_bug(error: BaseException) -> bool:
     A library such as torch raises on behalf of its caller, so the last frame that is quantcheck's
     or an engine's decides.
     """
-    meant = (QuantcheckError, UnmeasurableError, EngineError, NotImplementedError)
-    if isinstance(error, (*meant, MemoryError, OSError, ImportError, SystemExit)):
+    expected = (QuantcheckError, UnmeasurableError, EngineError, NotImplementedError)
+    if isinstance(error, (*expected, MemoryError, OSError, ImportError, SystemExit)):
         return False
     return _own_place(error) is not None and not _FROM_A_DEVICE.search(describe(error))
 

@@ -24,7 +24,7 @@ _NOTEBOOK_SECONDS = 0.5
 
 @contextmanager
 def showing_progress(title: str, *, enabled: bool) -> Iterator[Callable[[str, float | None], None]]:
-    """Gives a function that takes a stage's name, and its share done if that is known."""
+    """Show progress. Yields a function of a stage's name, and the fraction done if it is known."""
     console = Console(stderr=True, quiet=not enabled, highlight=False)
     in_notebook = enabled and console.is_jupyter
     is_live = enabled and console.is_terminal and not in_notebook

@@ -16,7 +16,7 @@ _LOCK, _MARK = ".lock", ".quantcheck-scratch"
 
 @contextmanager
 def scratch_folder(within: Path | None = None) -> Iterator[Path]:
-    """Among the temporary files, or hidden `within` a folder, to be renamed from there."""
+    """A folder among the temporary files, or hidden `within` another, to be renamed from there."""
     root, prefix = within or Path(tempfile.gettempdir()), f"{'.' if within else ''}{_PREFIX}"
     _sweep(root, prefix)
     made = tempfile.TemporaryDirectory(prefix=prefix, dir=root, ignore_cleanup_errors=True)

@@ -1,7 +1,8 @@
 import pytest
 
 from quantcheck._runner.crash import explain, root_error
-from quantcheck._runner.process import Ending
+from quantcheck._runner.process import Outcome
+from quantcheck._runner.protocol import Failure
 
 WORKER_LOG = """\
 (Worker pid=7) INFO 01-02 03:04:05 [loader.py:1] Loading weights
@@ -16,7 +17,7 @@ WORKER_LOG = """\
 
 def explained(tmp_path, error, log="", on_cpu=True):
     (tmp_path / "log").write_text(log)
-    return explain(Ending({"crash": error}, "loading", 0), tmp_path / "log", on_cpu=on_cpu)
+    return explain(Outcome(Failure(error), "loading", 0), tmp_path / "log", on_cpu=on_cpu)
 
 
 def test_the_workers_error_is_dug_out_from_under_the_drivers(tmp_path):
@@ -24,7 +25,7 @@ def test_the_workers_error_is_dug_out_from_under_the_drivers(tmp_path):
     assert crash.error == "AssertionError in load_qkv (parameter.py:200)"
 
 
-def test_a_worker_that_dies_without_a_word_is_named_with_its_signal(tmp_path):
+def test_a_worker_that_dies_silently_is_named_with_its_signal(tmp_path):
     log = "Worker proc VllmWorker-0 died unexpectedly (exit code: -11), shutting down executor."
     crash = explained(tmp_path, "RuntimeError: cancelled", log)
     assert crash.error.startswith("VllmWorker-0 died: Segmentation fault")
@@ -123,6 +124,6 @@ def test_an_error_that_is_not_known_does_not_blame_the_quantization(tmp_path):
         (-11, "INFO 01-02 [shm.py:1] Using /dev/shm", "unexplained"),
     ],
 )
-def test_a_death_with_no_word_goes_by_its_signal_and_the_log(tmp_path, code, log, kind):
+def test_a_silent_death_goes_by_its_signal_and_the_log(tmp_path, code, log, kind):
     (tmp_path / "log").write_text(log)
-    assert explain(Ending({}, "loading", code), tmp_path / "log", on_cpu=True).kind == kind
+    assert explain(Outcome(None, "loading", code), tmp_path / "log", on_cpu=True).kind == kind

@@ -10,7 +10,7 @@ import time
 import psutil
 import pytest
 
-from quantcheck._runner.process import run_child
+from quantcheck._runner.process import Child, Startup
 
 
 def wait_for(condition):
@@ -32,10 +32,10 @@ def is_gone(process):
 def started(tiny_model, tmp_path):
     """A run whose engine process has just started, and that process."""
 
-    def start(*words, **env):
+    def start(*argv, **env):
         (tmp_path / "tmp").mkdir()
         env |= {"QUANTCHECK_CACHE": str(tmp_path / "cache"), "TMPDIR": str(tmp_path / "tmp")}
-        command = [sys.executable, "-m", "quantcheck", *words, tiny_model()]
+        command = [sys.executable, "-m", "quantcheck", *argv, tiny_model()]
         parent = subprocess.Popen(
             [*command, "--json", tmp_path / "report.json"],
             env=os.environ | env,
@@ -72,39 +72,36 @@ def test_the_engine_dies_with_a_parent_that_is_killed_outright(started):
 
 
 @pytest.mark.parametrize(
-    ("number", "code", "words"),
+    ("number", "code", "message"),
     [
         (signal.SIGSEGV, 2, "Segmentation fault"),
         (signal.SIGKILL, 2, "ran out of memory"),
         (signal.SIGSTOP, 2, "no progress for 3 seconds"),
     ],
 )
-def test_an_engine_that_dies_or_hangs_is_reported(started, tmp_path, number, code, words):
+def test_an_engine_that_dies_or_hangs_is_reported(started, tmp_path, number, code, message):
     parent, engine = started("smoke", QUANTCHECK_STALL_SECONDS="3")
     engine.send_signal(number)
     parent.communicate()
     assert parent.returncode == code
     assert is_gone(engine)
-    assert words in json.dumps(json.loads((tmp_path / "report.json").read_text()))
+    assert message in json.dumps(json.loads((tmp_path / "report.json").read_text()))
 
 
 def test_workers_are_ended_after_the_process_that_started_them_has_died(tmp_path, monkeypatch):
     (tmp_path / "abandons.py").write_text(
         "import os, subprocess, sys\n"
-        "from quantcheck._runner.process import EventPipe\n"
-        "channel = EventPipe()\n"
+        "from quantcheck._runner.process import ParentPipe\n"
+        "from quantcheck._runner.protocol import Progress\n"
+        "parent = ParentPipe()\n"
         "worker = subprocess.Popen([sys.executable, '-c', 'import time; time.sleep(300)'])\n"
-        "channel.send(stage=str(worker.pid))\n"
+        "parent.send(Progress(str(worker.pid)))\n"
         "os._exit(3)\n"
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    ending = run_child(
-        "abandons",
-        tmp_path / "job",
-        tmp_path / "log",
-        one_machine=True,
-        on_progress=lambda *_: None,
-    )
-    assert ending.exit_code == 3
-    worker = int(ending.stage)
+    monkeypatch.setattr("quantcheck._runner.process.CHILD_MODULE", "abandons")
+    with Child(Startup("transformers"), tmp_path / "log") as child:
+        outcome = child.receive(lambda *_: None)
+    assert outcome.exit_code == 3
+    worker = int(outcome.stage)
     assert wait_for(lambda: not psutil.pid_exists(worker) or is_gone(psutil.Process(worker)))

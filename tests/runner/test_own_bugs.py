@@ -16,7 +16,7 @@ from zoo.command import finding, skipped
 BROKEN_PASS = """
 import sys
 if "quantcheck._runner.child" in sys.orig_argv:
-    from quantcheck._measure import planning
+    from quantcheck._checks import planning
     planning.offsets = lambda lengths: {}["layers.0.weight_scale"]
 """
 

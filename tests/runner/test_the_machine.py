@@ -18,7 +18,7 @@ from quantcheck._errors import NoReferenceError
 from quantcheck._options.declared import CompareOptions
 from quantcheck._runner.engine_runner import set_up
 from quantcheck._runner.job import EngineFailedError
-from quantcheck._runner.process import run_child
+from quantcheck._runner.process import Child, Startup
 from quantcheck._schema.measurements import Crash
 from quantcheck._scratch import scratch_folder
 from tests.recording.test_record import MODEL
@@ -29,14 +29,15 @@ SHM = Path("/dev/shm")
 SHARING = """
 import mmap, os, sys, time
 from multiprocessing.shared_memory import SharedMemory
-from quantcheck._engines.process import EventPipe
+from quantcheck._runner.process import ParentPipe
+from quantcheck._runner.protocol import Progress
 
-events = EventPipe()
+parent = ParentPipe()
 time.sleep(0.1)
 made = SharedMemory(create=True, size=64)
 with open(os.environ["OTHERS"], "r+b") as file:
     held = mmap.mmap(file.fileno(), 0)
-events.send(stage=made.name)
+parent.send(Progress(made.name))
 time.sleep(600)
 """
 
@@ -50,6 +51,7 @@ def test_an_engines_shared_memory_is_removed_and_nobody_elses(tmp_path, monkeypa
         older.truncate(64)
         monkeypatch.setenv("PYTHONPATH", str(tmp_path))
         monkeypatch.setenv("OTHERS", older.name)
+        monkeypatch.setattr("quantcheck._runner.process.CHILD_MODULE", "sharing")
         names = []
 
         def interrupt(name, _):
@@ -58,14 +60,8 @@ def test_an_engines_shared_memory_is_removed_and_nobody_elses(tmp_path, monkeypa
             Path(f"{newer}.meanwhile").touch()
             raise KeyboardInterrupt
 
-        with pytest.raises(KeyboardInterrupt):
-            run_child(
-                "sharing",
-                tmp_path / "job",
-                tmp_path / "log",
-                one_machine=True,
-                on_progress=interrupt,
-            )
+        with pytest.raises(KeyboardInterrupt), Child(Startup("vllm"), tmp_path / "log") as child:
+            child.receive(interrupt)
         os.unlink(f"{newer}.meanwhile")
         assert (os.path.exists(older.name), (SHM / names[0]).exists()) == (True, False)
 
@@ -75,7 +71,7 @@ def test_a_later_run_sweeps_what_a_killed_one_left(tmp_path, monkeypatch):
     (tmp_path / "qc-the-users-own").mkdir()
     killed = (
         "import os; from quantcheck._scratch import scratch_folder\n"
-        "with scratch_folder() as it: (it / 'big').touch(); os.kill(os.getpid(), 9)"
+        "with scratch_folder() as folder: (folder / 'big').touch(); os.kill(os.getpid(), 9)"
     )
     subprocess.run([sys.executable, "-c", killed], env=os.environ | {"TMPDIR": str(tmp_path)})
     assert len(list(tmp_path.glob("qc-*/big"))) == 1
@@ -84,9 +80,9 @@ def test_a_later_run_sweeps_what_a_killed_one_left(tmp_path, monkeypatch):
 
 
 def test_a_recording_that_fills_the_disk_is_inconclusive(tmp_path):
-    def with_small_files(words):
+    def with_small_files(argv):
         command = ["sh", "-c", 'ulimit -f 40; exec "$@"', "-", sys.executable, "-m", "quantcheck"]
-        return subprocess.run([*command, *words], capture_output=True, text=True)
+        return subprocess.run([*command, *argv], capture_output=True, text=True)
 
     flags = ["--engine", "transformers", "--no-cache", *short.flags(tmp_path)]
     report = in_a_shell("compare", MODEL, MODEL, *flags, runner=with_small_files)
@@ -110,11 +106,11 @@ def test_a_tight_fit_gets_the_share_of_the_gpu_that_a_server_has(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("kind", "said", "is_the_machines"),
+    ("kind", "message", "is_the_machines"),
     [("crash", "crashed while loading", False), ("hang", "hung while loading", True)],
 )
 def test_a_reference_that_fails_on_a_servers_answers_says_why(
-    monkeypatch, kind, said, is_the_machines
+    monkeypatch, kind, message, is_the_machines
 ):
     def run_job(*_):
         raise EngineFailedError(Crash(kind=kind, stage="loading", error="", log=""))
@@ -122,13 +118,15 @@ def test_a_reference_that_fails_on_a_servers_answers_says_why(
     monkeypatch.setattr("quantcheck._runner.engine_runner.run_job", run_job)
     settings = resolve_options(CompareOptions(MODEL, MODEL, **short.KEYWORDS), [])
     reference = LiveReference(str(MODEL), set_up("transformers", progress=False), settings)
-    with pytest.raises(quantcheck.QuantcheckError, match=said) as raised:
+    with pytest.raises(quantcheck.QuantcheckError, match=message) as raised:
         reference.follow([])
     assert isinstance(raised.value, NoReferenceError) == is_the_machines
 
 
-@pytest.mark.parametrize(("code", "said"), [("GatedRepo", "is gated"), ("RepoNotFound", "private")])
-def test_a_gated_model_says_to_log_in(tmp_path, code, said):
+@pytest.mark.parametrize(
+    ("code", "message"), [("GatedRepo", "is gated"), ("RepoNotFound", "private")]
+)
+def test_a_gated_model_says_to_log_in(tmp_path, code, message):
     class Hub(BaseHTTPRequestHandler):
         def do_GET(self):
             self.send_response(401)
@@ -143,4 +141,8 @@ def test_a_gated_model_says_to_log_in(tmp_path, code, said):
         command = [sys.executable, "-m", "quantcheck", "lint", "org/model"]
         done = subprocess.run(command, env=env, capture_output=True, text=True)
         hub.shutdown()
-    assert (done.returncode, said in done.stderr, "hf auth login" in done.stderr) == (2, True, True)
+    assert (done.returncode, message in done.stderr, "hf auth login" in done.stderr) == (
+        2,
+        True,
+        True,
+    )

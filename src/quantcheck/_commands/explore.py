@@ -2,8 +2,8 @@
 
 import os
 import weakref
-from collections.abc import Iterable
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any, Self, TypeVar
 
@@ -26,9 +26,10 @@ from quantcheck._recording.cache import cache_folder
 from quantcheck._recording.store import read_manifest
 from quantcheck._report.prompt_view import PromptView
 from quantcheck._report.what_if import WhatIf
+from quantcheck._runner.engine_process import EngineProcess
 from quantcheck._runner.engine_runner import set_up
 from quantcheck._runner.explore import messages
-from quantcheck._runner.explore.engine import LiveEngine
+from quantcheck._runner.job import EngineFailedError, OnProgress
 from quantcheck._runner.preflight import memory
 from quantcheck._runner.preflight.flags import require_usable
 from quantcheck._runner.preflight.pairing import require_related
@@ -84,9 +85,9 @@ class Explorer:
             ):
                 job.flags, job.recording = own[1], recording.folder
                 job.reference_folder = ref.checkpoint.folder
-                self._engines[side] = LiveEngine(job, cache_folder() / "logs")
-                held.callback(self._engines[side].end)
-            with showing_progress("quantized", enabled=chosen.progress) as update:
+                self._engines[side] = EngineProcess(job, cache_folder() / "logs")
+                held.callback(self._engines[side].close)
+            with self._working("quantized") as update:
                 self._engines["quantized"].start(update)
             self._close = weakref.finalize(self, held.pop_all().close)
 
@@ -94,11 +95,11 @@ class Explorer:
         """Both models on a question, a list of messages, a row such as `{"text": ...}`, or one of
         this session's prompts by its index."""
         with blaming_the_machine(), scratch_folder() as folder:
-            asked = messages.Lead(prompt=self._parsed(prompt), folder=folder)
+            asked = messages.RecordPrompt(prompt=self._parsed(prompt), folder=folder)
             if self._run_together:
-                self._engines["quantized"].tell(messages.Begin(prompt=asked.prompt))
+                self._engines["quantized"].tell(messages.GenerateAhead(prompt=asked.prompt))
             self._ask("reference", asked, Measurements)
-            measured = self._ask("quantized", messages.Follow(folder=folder), Measurements)
+            measured = self._ask("quantized", messages.ComparePrompt(folder=folder), Measurements)
             return PromptView(of_one_prompt(measured, read_manifest(folder), self._run), 0)
 
     def restore(self, globs: str | Iterable[Any], *more: str) -> WhatIf:
@@ -130,9 +131,22 @@ class Explorer:
         if not self._close.alive:
             raise QuantcheckError("This explorer was closed. Call quantcheck.explore again.")
         for other in () if self._both_fit else self._engines.keys() - {side}:
-            self._engines[other].end()
-        with showing_progress(side, enabled=self._chosen.progress) as update:
+            self._engines[other].close()
+        with self._working(side) as update:
             return self._engines[side].ask(message, kind, update)
+
+    @contextmanager
+    def _working(self, side: str) -> Iterator[OnProgress]:
+        """Show an engine's progress. There is no report here, so its failure is an error."""
+        try:
+            with showing_progress(side, enabled=self._chosen.progress) as update:
+                yield update
+        except EngineFailedError as failure:
+            crash = failure.crash
+            model = self._quantized if side == "quantized" else self._ref.checkpoint
+            raise QuantcheckError(
+                f"{model.source} failed while {crash.stage}: {crash.error} The log is {crash.log}"
+            ) from None
 
     def _parsed(self, given: Any) -> Prompt:
         if not isinstance(given, int):

@@ -1,85 +1,108 @@
-"""The child process: `python -m quantcheck._runner.child JOB.json`.
+"""The child process: `python -m quantcheck._runner.child [ENGINE]`.
 
-Under `--stand-by ENGINE IS_UNCOMPILED` it imports the engine first, and is then sent its job.
+It runs the job that it is sent, as `protocol` describes. Given ENGINE, it is prewarmed: it imports
+that engine before it reads its job.
 """
 
 import gc
-import json
 import os
-import pkgutil
 import sys
-import tempfile
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from importlib import import_module
-from pathlib import Path
+from pkgutil import resolve_name
+from typing import NoReturn
 
 from quantcheck._engines.registry import ENGINES
 from quantcheck._errors import QuantcheckError, UnmeasurableError, describe, is_own_bug
 from quantcheck._runner.crash import root_cause, root_error
-from quantcheck._runner.job import RESULT, Job
-from quantcheck._runner.process import EventPipe
-
-_STARTING = "starting the engine"
-
-
-def _perform(job: Job, job_path: Path, events: EventPipe) -> None:
-    from quantcheck._runner.tasks import perform
-
-    result = perform(job, events.send)
-    job_path.with_name(RESULT).write_text(result.model_dump_json(), encoding="utf-8")
-    events.send(finished=True)
+from quantcheck._runner.job import Job
+from quantcheck._runner.process import ParentPipe
+from quantcheck._runner.protocol import Failure, Progress, Refusal, Reply, Request, Start
 
 
-def main(
-    job_path: Path,
-    work: Callable[[Job, Path, EventPipe], None] = _perform,
-    events: EventPipe | None = None,
-) -> None:
-    events = events or EventPipe()
+def main(engine_to_prewarm: str | None = None) -> NoReturn:
+    parent = ParentPipe()
+    # The imports make millions of objects that never die, and each collection walks them all.
+    gc.disable()
+    parent.send(Progress("starting the engine"))
+    if engine_to_prewarm:
+        _prewarm(engine_to_prewarm)
+    answer: Reply | Refusal | Failure
     try:
-        job = Job.model_validate_json(job_path.read_bytes())
-        events.send(stage=_STARTING)
-        _before_imports(job.startup.is_uncompiled)
-        if failure := _torch_failure():
-            raise QuantcheckError(f"torch is installed but does not start ({failure}).")
-        work(job, job_path, events)
+        answer = _run_job(parent)
     except (Exception, SystemExit) as error:
         # The log's disk may be what is full.
         with suppress(OSError):
             traceback.print_exc()
-        if isinstance(error, QuantcheckError):
-            events.send(refusal=str(error))
-        elif isinstance(error, UnmeasurableError):
-            events.send(crash=str(error), is_unmeasurable=True)
-        else:
-            events.send(crash=root_error(error), is_bug=is_own_bug(root_cause(error)))
+        answer = _answer_for(error)
+    # The parent may kill this process as soon as it has the answer.
     with suppress(OSError):
         sys.stdout.flush()
         sys.stderr.flush()
+    parent.send(answer)
     # An engine's orderly shutdown can hang. The parent ends whatever is left.
     os._exit(0)
 
 
-def stand_by(engine: str, is_uncompiled: str) -> None:
-    events = EventPipe()
-    events.send(stage=_STARTING)
-    _before_imports(is_uncompiled == "True")
+def _prewarm(name: str) -> None:
     # The job meets the same error, and reports it.
     with suppress(Exception):
         if not _torch_failure():
             import_module("quantcheck._runner.tasks")
-            pkgutil.resolve_name(ENGINES[engine].engine_class)
-            for name in ENGINES[engine].prewarm_modules:
-                import_module(name)
-    job_path, log = map(Path, json.loads(events.requests.get()))
-    with log.open("wb") as file:
+            resolve_name(ENGINES[name].engine_class)
+            for module in ENGINES[name].prewarm_modules:
+                import_module(module)
+
+
+def _run_job(parent: ParentPipe) -> Reply:
+    start = parent.receive()
+    assert isinstance(start, Start)
+    with open(start.log, "ab") as log:
         for stream in (1, 2):
-            os.dup2(file.fileno(), stream)
-    os.environ["TMPDIR"] = tempfile.tempdir = str(job_path.parent)
-    main(job_path, events=events)
+            os.dup2(log.fileno(), stream)
+    job = Job.model_validate_json(start.job_json)
+    if failure := _torch_failure():
+        raise QuantcheckError(f"torch is installed but does not start ({failure}).")
+
+    def send_progress(stage: str, done: float | None = None, extra_seconds: float = 0) -> None:
+        parent.send(Progress(stage, done, extra_seconds))
+
+    if job.task == "explore":
+        _serve(job, parent, send_progress)
+    from quantcheck._runner.tasks import perform
+
+    return Reply(perform(job, send_progress).model_dump_json())
+
+
+def _serve(job: Job, parent: ParentPipe, send_progress: Callable[..., None]) -> NoReturn:
+    """Keep the model loaded, and answer one request after another."""
+    from quantcheck._repair import UnrepairableError
+    from quantcheck._runner.explore.messages import parse_request
+    from quantcheck._runner.explore.worker import ExploreWorker
+
+    worker = ExploreWorker(job, send_progress)
+    parent.send(Reply())
+    while True:
+        request = parent.receive()
+        assert isinstance(request, Request)
+        try:
+            if (result := worker.handle(parse_request(request.body_json))) is not None:
+                parent.send(Reply(result.model_dump_json()))
+        except QuantcheckError as error:
+            parent.send(Refusal(str(error)))
+        except (UnmeasurableError, UnrepairableError) as error:
+            parent.send(Refusal(f"It can't be done: {error}."))
+
+
+def _answer_for(error: BaseException) -> Refusal | Failure:
+    if isinstance(error, QuantcheckError):
+        return Refusal(str(error))
+    if isinstance(error, UnmeasurableError):
+        return Failure(str(error), is_unmeasurable=True)
+    return Failure(root_error(error), is_bug=is_own_bug(root_cause(error)))
 
 
 @cache
@@ -92,12 +115,5 @@ def _torch_failure() -> str | None:
     return None
 
 
-def _before_imports(is_uncompiled: bool) -> None:
-    if is_uncompiled:
-        os.environ.setdefault("TORCH_COMPILE_DISABLE", "1")
-    # The imports make millions of objects that never die, and each collection walks them all.
-    gc.disable()
-
-
 if __name__ == "__main__":
-    stand_by(*sys.argv[2:]) if sys.argv[1] == "--stand-by" else main(Path(sys.argv[1]))
+    main(*sys.argv[1:])

@@ -9,11 +9,12 @@ from pathlib import Path
 
 from quantcheck._engines.root_errors import HANG, Cause, cause_of
 from quantcheck._errors import BugError, describe
-from quantcheck._runner.process import Ending
+from quantcheck._runner.process import Outcome
+from quantcheck._runner.protocol import Failure
 from quantcheck._schema.measurements import Crash
 
 # vLLM's own processes log their error, and the driver raises one of these in its place.
-_SECOND_HAND = re.compile(
+_RELAYED_ERROR = re.compile(
     r"EngineDeadError|Engine core initialization failed|WorkerProc initialization failed"
     r"|Worker failed with error|Executor failed|RuntimeError: cancelled|died unexpectedly"
     r"|Connection (closed|reset) by peer|remote process exited"
@@ -24,7 +25,7 @@ _LOG_PREFIX = re.compile(
 )
 _LONGEST_ERROR = 600
 _LOG_TAIL_BYTES, _LAST_LINES = 2**22, 5
-_NOT_ITS_FAULT = ("machine", "out-of-memory")
+_MACHINE_FAULTS = ("machine", "out-of-memory")
 
 
 def root_cause(error: BaseException) -> BaseException:
@@ -35,7 +36,7 @@ def root_cause(error: BaseException) -> BaseException:
 
 
 def root_error(error: BaseException) -> str:
-    """The root cause as one line, with its place if it has no words."""
+    """The root cause as one line, with its place if it has no message."""
     error = root_cause(error)
     if str(error) or error.__traceback__ is None:
         return describe(error)
@@ -55,49 +56,50 @@ def first_logged_error(log: str) -> str | None:
         ):
             frame = f" in {place[3]} ({place[1]}:{place[2]})"
         elif in_traceback and re.match(r"[\w.]+(Error|Exception)\b", line):
-            if not _SECOND_HAND.search(line):
+            if not _RELAYED_ERROR.search(line):
                 return line if ":" in line else line + frame
             in_traceback = False
     return None
 
 
-def explain(ending: Ending, log: Path, *, on_cpu: bool) -> Crash:
+def explain(outcome: Outcome, log: Path, *, on_cpu: bool) -> Crash:
     """Why an engine's process gave no result. Raises BugError if quantcheck's own code failed."""
 
     def crash(error: str, cause: Cause) -> Crash:
-        said = error[:_LONGEST_ERROR]
+        excerpt = error[:_LONGEST_ERROR]
         return Crash(
-            kind=cause.kind, stage=ending.stage, error=said, log=str(log), advice=cause.advice
+            kind=cause.kind, stage=outcome.stage, error=excerpt, log=str(log), advice=cause.advice
         )
 
-    if ending.stalled_for is not None:
-        return crash(f"no progress for {ending.stalled_for:.0f} seconds", HANG)
-    error = ending.last_event.get("crash")
-    if error and ending.last_event.get("is_unmeasurable"):
-        return crash(error, Cause("unmeasurable", ""))
-    if error is None or _SECOND_HAND.search(error):
+    if outcome.stalled_for is not None:
+        return crash(f"no progress for {outcome.stalled_for:.0f} seconds", HANG)
+    failure = outcome.message if isinstance(outcome.message, Failure) else None
+    if failure and failure.is_unmeasurable:
+        return crash(failure.error, Cause("unmeasurable", ""))
+    error = failure.error if failure else None
+    if error is None or _RELAYED_ERROR.search(error):
         tail = _tail(log)
         died = _WORKER_DIED.search(tail)
         if error is None:
-            # A library that aborts the process has its last words in the log.
-            error = _death("the engine's process", ending.exit_code)
-            last = (it.strip() for it in reversed(tail.splitlines()[-_LAST_LINES:]))
-            told = next((it for it in last if _is_the_machines(it, on_cpu)), None)
-            error += f", after {told}" if told else ""
+            # A library that aborts the process has its last message in the log.
+            error = _death("the engine's process", outcome.exit_code)
+            last = (line.strip() for line in reversed(tail.splitlines()[-_LAST_LINES:]))
+            if logged := next((line for line in last if _is_machine_fault(line, on_cpu)), None):
+                error += f", after {logged}"
         else:
             error = first_logged_error(tail) or (died and _death(died[1], int(died[2]))) or error
     cause = cause_of(error, on_cpu)
-    if ending.last_event.get("is_bug") and cause.kind in ("crash", "unexplained"):
+    if failure and failure.is_bug and cause.kind in ("crash", "unexplained"):
         raise BugError(
-            f"{error:.{_LONGEST_ERROR}}, while {ending.stage}. This is a bug in quantcheck, and "
+            f"{error:.{_LONGEST_ERROR}}, while {outcome.stage}. This is a bug in quantcheck, and "
             f"says nothing about the model. The traceback is in {log}"
         )
     return crash(error, cause)
 
 
-def _is_the_machines(line: str, on_cpu: bool) -> bool:
+def _is_machine_fault(line: str, on_cpu: bool) -> bool:
     is_routine = re.search(r"\b(INFO|WARN(ING)?|DEBUG)\b", line)
-    return not is_routine and cause_of(line, on_cpu).kind in _NOT_ITS_FAULT
+    return not is_routine and cause_of(line, on_cpu).kind in _MACHINE_FAULTS
 
 
 def _tail(log: Path) -> str:

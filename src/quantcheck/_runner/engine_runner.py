@@ -12,7 +12,9 @@ from quantcheck._options.presets import Preset
 from quantcheck._progress import showing_progress
 from quantcheck._prompts.rows import Prompt
 from quantcheck._recording.cache import cache_folder
-from quantcheck._runner.job import EngineFailedError, Job, Startup, Task, prewarmed, run_job
+from quantcheck._runner.engine_process import prewarmed, run_job
+from quantcheck._runner.job import EngineFailedError, Job, Task
+from quantcheck._runner.process import Startup
 from quantcheck._schema.engines import Capabilities
 from quantcheck._schema.measurements import Measurements
 

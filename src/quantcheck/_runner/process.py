@@ -1,27 +1,29 @@
 """A child process for one engine, so that memory comes back and a crash can be reported.
 
-The child reads requests from its standard input. It writes events to its standard output as
-JSON lines, and everything else to a log.
+`protocol`'s messages go over the child's standard input and output, and all else that it prints
+goes to a log.
 """
 
-import json
 import os
 import queue
 import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import IO, Self
 
 import psutil
 
 from quantcheck._environment import number_from
+from quantcheck._runner.protocol import Failure, Message, Progress, decode, encode
 from quantcheck._runner.shared_memory import SharedMemory
+from quantcheck._scratch import scratch_folder
 
+CHILD_MODULE = "quantcheck._runner.child"
 _DEFAULT_STALL_SECONDS = 900
 _EXIT_SECONDS = 15
 # The user's own settings win over these.
@@ -37,128 +39,146 @@ _ENVIRONMENT = {
 # Threads that spin while they wait all but stop an engine that shares its cores with another.
 # Alone, it is about a tenth quicker if they do.
 _SHARING_CORES = {"OMP_WAIT_POLICY": "PASSIVE"}
+# Even in eager mode vLLM compiles a helper of its sampler, which on a CPU takes longer than the
+# whole run, and needs a C++ compiler.
+_NO_COMPILATION = {"TORCH_COMPILE_DISABLE": "1"}
 _LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
 
 
 @dataclass(frozen=True, slots=True)
-class Ending:
-    """How a child ended. `last_event` is its final word, if it had one."""
+class Startup:
+    """What must be settled before a process imports an engine."""
 
-    last_event: dict[str, Any]
+    engine: str
+    disables_compilation: bool = False
+    is_on_one_machine: bool = True
+    # The environment variables of a pasted `vllm serve` command.
+    variables: tuple[tuple[str, str], ...] = ()
+    # Another engine may run on the same cores.
+    shares_cores: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """How a request ended. `message` is None if the child died or hung before it answered."""
+
+    message: Message | None
     stage: str
     exit_code: int | None
     stalled_for: float | None = None
 
 
-def engine_environment(*, one_machine: bool = True) -> dict[str, str]:
-    defaults = _ENVIRONMENT | (_LOOPBACK if one_machine and sys.platform == "linux" else {})
+def engine_environment(startup: Startup | None = None) -> dict[str, str]:
+    """The environment of an engine's process. Without `startup`, that of any on this machine."""
+    startup = startup or Startup(engine="")
+    defaults = dict(_ENVIRONMENT)
+    if startup.is_on_one_machine and sys.platform == "linux":
+        defaults |= _LOOPBACK
+    if startup.disables_compilation:
+        defaults |= _NO_COMPILATION
+    if startup.shares_cores:
+        defaults |= _SHARING_CORES
     # With the working folder off the path, no file in a checkpoint can pose as a module.
-    return defaults | dict(os.environ) | {"PYTHONSAFEPATH": "1"}
+    return defaults | dict(os.environ) | dict(startup.variables) | {"PYTHONSAFEPATH": "1"}
 
 
 def can_share_cores() -> bool:
-    return all(os.environ.get(name, it).upper() == it for name, it in _SHARING_CORES.items())
+    """Whether the user's environment lets an engine's threads sleep while they wait."""
+    return all(
+        os.environ.get(name, value).upper() == value for name, value in _SHARING_CORES.items()
+    )
 
 
 class Child:
-    """`python -m module words`. On leaving, none of its processes stays, however it ends."""
+    """The child's process group and pipes.
 
-    def __init__(
-        self,
-        module: str,
-        words: list[str],
-        log: Path,
-        scratch: Path,
-        one_machine: bool,
-        shares_cores: bool = False,
-        variables: Iterable[tuple[str, str]] = (),
-    ) -> None:
-        environment = engine_environment(one_machine=one_machine) | dict(variables)
-        environment |= {"TMPDIR": str(scratch), "PYTHONSAFEPATH": "1"}
+    On leaving, none of its processes, temporary files or shared memory stays, however it ended.
+    Without a `log` the child is prewarmed: it imports the engine while it waits for its job.
+    """
+
+    def __init__(self, startup: Startup, log: Path | None = None) -> None:
         stall = number_from("QUANTCHECK_STALL_SECONDS", most=threading.TIMEOUT_MAX / 2)
-        self._stall, self._shared = stall or _DEFAULT_STALL_SECONDS, SharedMemory()
-        self._events: queue.Queue[dict[str, Any] | None] = queue.Queue()
-        self._has_ended = False
-        with log.open("wb") as log_file:
-            self._process = subprocess.Popen(
-                [sys.executable, "-m", module, *words],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=log_file,
-                env=_SHARING_CORES | environment if shares_cores else environment,
-                start_new_session=True,
-            )
-        self._shared.watch(self._process.pid)
-        reading = (self._process.stdout, self._events)
-        threading.Thread(target=_read_events, args=reading, daemon=True).start()
+        self._stall_seconds = stall or _DEFAULT_STALL_SECONDS
+        self._shared_memory = SharedMemory()
+        # None ends each.
+        self._incoming: queue.Queue[Message | None] = queue.Queue()
+        self._outgoing: queue.Queue[Message | None] = queue.Queue()
+        argv = [sys.executable, "-m", CHILD_MODULE, *([] if log else [startup.engine])]
+        with ExitStack() as cleanup:
+            scratch = cleanup.enter_context(scratch_folder())
+            environment = engine_environment(startup) | {"TMPDIR": str(scratch)}
+            self._process = self._spawn(argv, environment, log or Path(os.devnull))
+            cleanup.callback(self._kill)
+            self._shared_memory.watch(self._process.pid)
+            threading.Thread(target=self._read, args=(self._process.stdout,), daemon=True).start()
+            threading.Thread(target=self._write, args=(self._process.stdin,), daemon=True).start()
+            self._cleanup = cleanup.pop_all()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if not self._has_ended:
-            self._has_ended = True
-            self._shared.look(self._process.pid)
-            with suppress(BrokenPipeError), self._process:
-                _end(self._process)
-            self._shared.remove()
+        self._cleanup.close()
 
     @property
     def is_alive(self) -> bool:
         return self._process.poll() is None
 
-    def send(self, line: str) -> None:
-        """If it has died, `follow` says so."""
-        assert self._process.stdin is not None
-        with suppress(BrokenPipeError):
-            self._process.stdin.write(line.encode() + b"\n")
-            self._process.stdin.flush()
+    def send(self, message: Message) -> None:
+        """Queue a message. This never blocks: if the child is dead or hung, `receive` says so."""
+        self._outgoing.put(message)
 
-    def follow(self, on_progress: Callable[[str, float | None], None]) -> Ending:
-        """Up to its next event that is not progress."""
-        stage, allowance = "starting", self._stall
+    def receive(self, on_progress: Callable[[str, float | None], None]) -> Outcome:
+        """Wait for the child's next message that is not progress."""
+        stage, timeout = "starting", self._stall_seconds
         while True:
             try:
-                event = self._events.get(timeout=allowance)
+                message = self._incoming.get(timeout=timeout)
             except queue.Empty:
-                return Ending({}, stage, None, stalled_for=allowance)
-            if event is None or "stage" not in event:
-                # How it exits matters only if it has failed.
-                with suppress(subprocess.TimeoutExpired):
-                    self._process.wait(_EXIT_SECONDS if event is None or "crash" in event else 0)
-                return Ending(event or {}, stage, self._process.returncode)
-            stage, allowance = event["stage"], self._stall + event.get("extra_seconds", 0)
-            on_progress(stage, event.get("done"))
+                return Outcome(None, stage, None, stalled_for=timeout)
+            if not isinstance(message, Progress):
+                break
+            stage, timeout = message.stage, self._stall_seconds + message.extra_seconds
+            on_progress(stage, message.done)
+        if message is None or isinstance(message, Failure):
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(_EXIT_SECONDS)
+        return Outcome(message, stage, self._process.poll())
+
+    def _spawn(
+        self, argv: list[str], environment: dict[str, str], log: Path
+    ) -> subprocess.Popen[bytes]:
+        with log.open("ab") as log_file:
+            return subprocess.Popen(
+                argv,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log_file,
+                env=environment,
+                start_new_session=True,
+            )
+
+    def _read(self, pipe: IO[bytes]) -> None:
+        with suppress(ValueError, OSError):
+            for message in filter(None, map(decode, pipe)):
+                self._incoming.put(message)
+        self._incoming.put(None)
+
+    def _write(self, pipe: IO[bytes]) -> None:
+        with suppress(ValueError, OSError):
+            while message := self._outgoing.get():
+                pipe.write(encode(message))
+                pipe.flush()
+
+    def _kill(self) -> None:
+        self._outgoing.put(None)
+        self._shared_memory.scan(self._process.pid)
+        with suppress(BrokenPipeError), self._process:
+            _kill_group(self._process)
+        self._shared_memory.remove()
 
 
-def run_child(
-    module: str,
-    job: Path,
-    log: Path,
-    *,
-    one_machine: bool,
-    on_progress: Callable[[str, float | None], None],
-    spare: Child | None = None,
-    variables: Iterable[tuple[str, str]] = (),
-) -> Ending:
-    """`spare` is a process of that module that waits for a job."""
-    with spare or Child(
-        module, [str(job)], log, job.parent, one_machine, variables=variables
-    ) as child:
-        if spare:
-            child.send(json.dumps([str(job), str(log)]))
-        return child.follow(on_progress)
-
-
-def _read_events(pipe: IO[bytes], events: queue.Queue[dict[str, Any] | None]) -> None:
-    with suppress(ValueError, OSError):
-        for line in pipe:
-            if line.startswith(b'{"quantcheck"'):
-                events.put(json.loads(line)["quantcheck"])
-    events.put(None)
-
-
-def _end(child: subprocess.Popen[bytes]) -> None:
+def _kill_group(child: subprocess.Popen[bytes]) -> None:
     if hasattr(os, "killpg"):
         # The group still holds the workers after the child itself has died.
         with suppress(ProcessLookupError, PermissionError):
@@ -171,27 +191,32 @@ def _end(child: subprocess.Popen[bytes]) -> None:
     child.wait()
 
 
-class EventPipe:
-    """The child's end."""
+class ParentPipe:
+    """The child's end of the pipes. It takes over the standard input and output."""
 
     def __init__(self) -> None:
-        self._pipe = os.fdopen(os.dup(1), "w")
+        self._to_parent = os.fdopen(os.dup(1), "wb")
         os.dup2(2, 1)
-        self.requests: queue.Queue[bytes] = queue.Queue()
-        lifeline = os.dup(0)
+        self._incoming: queue.Queue[Message] = queue.Queue()
+        from_parent = os.dup(0)
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        threading.Thread(target=self._die_with_parent, args=(lifeline,), daemon=True).start()
+        threading.Thread(target=self._read, args=(from_parent,), daemon=True).start()
 
-    def send(self, **event: Any) -> None:
-        print(json.dumps({"quantcheck": event}), file=self._pipe, flush=True)
+    def send(self, message: Message) -> None:
+        self._to_parent.write(encode(message))
+        self._to_parent.flush()
 
-    def _die_with_parent(self, lifeline: int) -> None:
-        """The pipe closes when the parent goes, even if it was killed outright."""
-        shared = SharedMemory()
-        for line in os.fdopen(lifeline, "rb"):
-            self.requests.put(line)
-        shared.look(os.getpid())
-        shared.remove()
+    def receive(self) -> Message:
+        return self._incoming.get()
+
+    def _read(self, from_parent: int) -> None:
+        """Queue the parent's messages, and die with it: the pipe closes even if it is killed."""
+        shared_memory = SharedMemory()
+        with suppress(ValueError):
+            for message in filter(None, map(decode, os.fdopen(from_parent, "rb"))):
+                self._incoming.put(message)
+        shared_memory.scan(os.getpid())
+        shared_memory.remove()
         if hasattr(os, "killpg"):
             os.killpg(os.getpid(), signal.SIGKILL)
         os._exit(1)

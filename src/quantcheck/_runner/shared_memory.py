@@ -8,11 +8,11 @@ from pathlib import Path
 import psutil
 
 _FOLDER = Path("/dev/shm")
-_SECONDS_BETWEEN_LOOKS = 0.2
+_SECONDS_BETWEEN_SCANS = 0.2
 
 
 class SharedMemory:
-    """Made before the engine starts. Only a file that is newer, and that it shares, is its own."""
+    """One engine's files in /dev/shm: those that are newer than this object, and that it maps."""
 
     def __init__(self) -> None:
         self._before, self._stop = _listed(), threading.Event()
@@ -20,22 +20,24 @@ class SharedMemory:
         self._own: dict[int, str] = {}
 
     def watch(self, group: int) -> None:
-        """A rank that dies takes its maps with it, so they are read while it runs."""
+        """Scan a process group in the background, since a rank that dies takes its maps with it."""
 
-        def look_again() -> None:
-            while not self._stop.wait(_SECONDS_BETWEEN_LOOKS):
-                self.look(group)
+        def keep_scanning() -> None:
+            while not self._stop.wait(_SECONDS_BETWEEN_SCANS):
+                self.scan(group)
 
-        threading.Thread(target=look_again, daemon=True).start()
+        threading.Thread(target=keep_scanning, daemon=True).start()
 
-    def look(self, group: int) -> None:
-        new = {n: it for n, it in _listed().items() if n not in self._before and n not in self._own}
+    def scan(self, group: int) -> None:
+        """Note the new files that a process group has mapped as shared."""
+        known = self._before.keys() | self._own.keys()
+        new = {inode: name for inode, name in _listed().items() if inode not in known}
         for pid in psutil.pids() if new else ():
             with suppress(OSError):
                 maps = Path(f"/proc/{pid}/maps").read_bytes() if os.getpgid(pid) == group else b""
-                shared = (it.split() for it in maps.splitlines() if b" /dev/shm/" in it)
+                shared = (line.split() for line in maps.splitlines() if b" /dev/shm/" in line)
                 inodes = {int(fields[4]) for fields in shared if fields[1] == b"rw-s"}
-                self._own = self._own | {n: new[n] for n in inodes & new.keys()}
+                self._own = self._own | {inode: new[inode] for inode in inodes & new.keys()}
 
     def remove(self) -> None:
         self._stop.set()
@@ -46,5 +48,5 @@ class SharedMemory:
 
 def _listed() -> dict[int, str]:
     with suppress(OSError), os.scandir(_FOLDER) as entries:
-        return {it.inode(): it.name for it in entries}
+        return {entry.inode(): entry.name for entry in entries}
     return {}

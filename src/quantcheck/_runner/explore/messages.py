@@ -1,54 +1,56 @@
-"""What a loaded engine can be asked, and what it says."""
+"""The requests to a model that stays loaded, and their results."""
 
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, TypeAdapter
 
 from quantcheck._prompts.rows import Prompt
 from quantcheck._schema.measurements import Record
 from quantcheck._schema.report import CurvePoint, Sensitivity
 
 
-class Lead(Record):
-    """Of the reference: answer this prompt, and leave a recording of that alone in the folder."""
+class RecordPrompt(Record):
+    """Have the reference answer this prompt, and record that alone in the folder."""
 
-    kind: Literal["answer"] = "answer"
+    kind: Literal["record-prompt"] = "record-prompt"
     prompt: Prompt
     folder: Path
 
 
-class Begin(Record):
-    """Of QUANT, which says nothing back: answer this prompt now, as a Follow is to come."""
+class GenerateAhead(Record):
+    """Have QUANT answer this prompt now, for the ComparePrompt to come. It has no reply."""
 
-    kind: Literal["begin"] = "begin"
+    kind: Literal["generate-ahead"] = "generate-ahead"
     prompt: Prompt
 
 
-class Follow(Record):
-    """Of QUANT: Measurements against such a recording."""
+class ComparePrompt(Record):
+    """Measure QUANT against the recording that a RecordPrompt left in the folder."""
 
-    kind: Literal["follow"] = "follow"
+    kind: Literal["compare-prompt"] = "compare-prompt"
     folder: Path
 
 
 class Restore(Record):
-    """Of QUANT: what is Restored if these modules are the reference's."""
+    """Measure QUANT's KL with the reference's weights in the modules that match these globs."""
 
     kind: Literal["restore"] = "restore"
     globs: list[str]
 
 
 class SearchPrecision(Record):
-    """Of QUANT: what is Bought to bring mean KL down to this."""
+    """Choose the modules to keep in BF16 so that mean KL is at most `max_kl`."""
 
-    kind: Literal["buy-back"] = "buy-back"
+    kind: Literal["search-precision"] = "search-precision"
     max_kl: float
-    # The images are held to this by themselves.
+    # The limit for mean KL on the image prompts alone.
     max_image_kl: float
 
 
 class Restored(Record):
+    """The result of a Restore."""
+
     modules: list[str]
     added_bytes: int
     kl_before: float
@@ -56,13 +58,20 @@ class Restored(Record):
 
 
 class PrecisionPlan(Record):
-    # The best buy first.
+    """The result of a SearchPrecision."""
+
+    # By KL recovered per byte added, the best first.
     ranking: list[Sensitivity]
     steps: list[CurvePoint]
-    # How many of the ranking are kept, or None if all of it is not enough.
+    # How many of the ranking are kept in BF16, or None if all of it is not enough.
     count: int | None
     # Mean KL on the images with the most groups that were tried, if there are any images.
     image_kl: float | None = None
 
 
-Message = Annotated[Lead | Begin | Follow | Restore | SearchPrecision, Field(discriminator="kind")]
+ExploreRequest = RecordPrompt | GenerateAhead | ComparePrompt | Restore | SearchPrecision
+
+
+def parse_request(body_json: str) -> ExploreRequest:
+    tagged = Annotated[ExploreRequest, Field(discriminator="kind")]
+    return TypeAdapter[ExploreRequest](tagged).validate_json(body_json)

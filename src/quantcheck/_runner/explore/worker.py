@@ -26,10 +26,10 @@ from quantcheck._repair.aligned_reference import AlignedReference
 from quantcheck._repair.mixed_precision import search_precision
 from quantcheck._repair.restoring import Restorer
 from quantcheck._runner.explore.messages import (
-    Begin,
-    Follow,
-    Lead,
-    Message,
+    ComparePrompt,
+    ExploreRequest,
+    GenerateAhead,
+    RecordPrompt,
     Restore,
     SearchPrecision,
 )
@@ -61,16 +61,16 @@ class ExploreWorker:
         if not job.streamed:
             find_conventions(self._session)
 
-    def answer(self, message: Message) -> BaseModel | None:
+    def handle(self, message: ExploreRequest) -> BaseModel | None:
         match message:
-            case Lead():
+            case RecordPrompt():
                 return self._lead(message)
-            case Begin():
+            case GenerateAhead():
                 # What is wrong with the prompt is said when it is followed.
                 with suppress(QuantcheckError, UnmeasurableError):
                     self._begun = (message.prompt, *self._generated(message.prompt))
                 return None
-            case Follow():
+            case ComparePrompt():
                 return self._follow(
                     self._aligned.against(read_manifest(message.folder), message.folder)
                 )
@@ -89,7 +89,7 @@ class ExploreWorker:
         )
         return ids, [] if self._job.streamed else generate(session, [prompt], [ids], preset)
 
-    def _lead(self, asked: Lead) -> Measurements:
+    def _lead(self, asked: RecordPrompt) -> Measurements:
         prompts, (ids, answers) = [asked.prompt], self._generated(asked.prompt)
         sequences = planning.scored_sequences(prompts, [ids], answers)
         kept = self._session.manifest.model_dump(include=_OF_THE_MODEL)
