@@ -29,7 +29,7 @@ _MODULES = (
     *(linting, scoring, whole_run, served, exploring, wide),
     *(experts, images, scaling, more_experts, streaming),
 )
-SECTIONS = {it.__name__.rpartition(".")[2]: it for it in _MODULES}
+SECTIONS = {module.__name__.rpartition(".")[2]: module for module in _MODULES}
 REPORT = store.ROOT / "reports/benchmark.md"
 _OPENING = (
     "# Benchmark\n\nWritten by `scripts/benchmark`. Each ratio is of two figures from one run. No "
@@ -57,7 +57,7 @@ def main():
         with tempfile.TemporaryDirectory(dir=store.ROOT / ".cache") as scratch:
             os.environ["QUANTCHECK_CACHE"] = str(Path(scratch, "cache"))
             lines = SECTIONS[name].section(Path(scratch), args)
-        titles = [it.TITLE for it in SECTIONS.values()]
+        titles = [module.TITLE for module in SECTIONS.values()]
         write_section(REPORT, _OPENING, titles, SECTIONS[name].TITLE, lines)
 
 

@@ -6,7 +6,7 @@ from zoo import store
 
 TITLE = "Experts"
 _STAGES = {
-    "probing experts": "Forcing each expert through the engine's kernel",
+    "probing experts": "Running each expert through the engine's kernel",
     "reading the experts' files": "Each expert's projections, from the files",
 }
 
@@ -25,6 +25,6 @@ def section(*_):
         "",
         *table(
             ("Stage", "Seconds", "Against the rest"),
-            [(title, f"{it:.0f}", f"{it / rest:.2f}") for title, it in rows.items()],
+            [(title, f"{seconds:.0f}", f"{seconds / rest:.2f}") for title, seconds in rows.items()],
         ),
     ]

@@ -15,14 +15,16 @@ _QUESTIONS = ("What is the capital of Norway?", "Why do cats purr?", "Name three
 
 def section(scratch, _):
     quantized = store.quantized("w4a16")["w4a16"]
-    words = (store.MODEL, quantized, "--preset", "quick", "--config", os.devnull)
+    argv = (store.MODEL, quantized, "--preset", "quick", "--config", os.devnull)
     with quantcheck.explore(store.MODEL, quantized, config=os.devnull, progress=False) as lab:
         lab.prompt("Hello.")
         lab.restore("layers.0")
-        prompt = statistics.fmean(_seconds(lab.prompt, it) for it in _QUESTIONS)
-        what_if = statistics.fmean(_seconds(lab.restore, f"layers.{it}") for it in (5, 11, 29))
-    cached = command_cost("compare", *words).seconds
-    repair = command_cost("repair", *words, "--out", scratch / "out", "--max-kl", _BUDGET).seconds
+        prompt = statistics.fmean(_seconds(lab.prompt, question) for question in _QUESTIONS)
+        what_if = statistics.fmean(
+            _seconds(lab.restore, f"layers.{layer}") for layer in (5, 11, 29)
+        )
+    cached = command_cost("compare", *argv).seconds
+    repair = command_cost("repair", *argv, "--out", scratch / "out", "--max-kl", _BUDGET).seconds
     rows = {
         "`compare --preset quick`, reference cached": cached,
         f"A further prompt, mean of {len(_QUESTIONS)}": prompt,
@@ -34,7 +36,7 @@ def section(scratch, _):
         "",
         *table(
             ("", "Seconds", "Ratio"),
-            [(k, f"{it:.1f}", f"{it / cached:.2f}") for k, it in rows.items()],
+            [(k, f"{seconds:.1f}", f"{seconds / cached:.2f}") for k, seconds in rows.items()],
         ),
     ]
 

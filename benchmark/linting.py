@@ -54,13 +54,13 @@ for path in pathlib.Path(sys.argv[1]).glob("*.safetensors"):
 """
 
 
-def best(*words, before=None):
+def best(*argv, before=None):
     """Seconds, and peak memory in MiB."""
     runs = []
     for _ in range(REPEATS):
         if before:
             before()
-        runs.append(cost(sys.executable, *words)[:2])
+        runs.append(cost(sys.executable, *argv)[:2])
     return min(runs)
 
 
@@ -123,7 +123,10 @@ def scan_rows(scratch):
             fill(folder)
             size = sum(path.stat().st_size for path in folder.iterdir()) / 1e9
             headers, _ = lint(folder, "--headers-only")
-            for where, before in (("page cache", None), ("disk", lambda it=folder: evict(it))):
+            for where, before in (
+                ("page cache", None),
+                ("disk", lambda cached=folder: evict(cached)),
+            ):
                 reading, _ = best("-S", "-c", READ, folder, before=before)
                 whole, memory = lint(folder, before=before)
                 scan = whole - headers

@@ -13,7 +13,7 @@ SHAPE = {"hidden_size": 512, "moe_intermediate_size": 256, "vocab_size": 512}
 
 
 def section(scratch, _):
-    few, many = (_compare(scratch / str(it), it) for it in (FEW, MANY))
+    few, many = (_compare(scratch / str(experts), experts) for experts in (FEW, MANY))
     return [
         f"`compare` with an empty cache on three short prompts, once each, on four random layers "
         f"with {FEW} and {MANY} experts each and their W8A8 copies. Memory is the largest "
@@ -32,10 +32,10 @@ def _compare(folder, experts):
         "qwen3_moe", folder / "model", tiny.byte_tokenizer(), num_experts=experts, **SHAPE
     )
     copy = Copy(model)
-    weights = sum(it.nbytes for it in copy.tensors.values()) / 2**20
+    weights = sum(tensor.nbytes for tensor in copy.tensors.values()) / 2**20
     copy.in_int8(r".*_proj")
-    words = (*short.flags(folder), *tiny.ANY_LOSS, "--config", os.devnull)
-    words = ("compare", model, copy.save(folder / "w8a8"), *words)
-    spent = command_cost(*words)
-    bare = max(bare_cost(it).mebibytes for it in note_requests(folder, words))
+    argv = (*short.flags(folder), *tiny.ANY_LOSS, "--config", os.devnull)
+    argv = ("compare", model, copy.save(folder / "w8a8"), *argv)
+    spent = command_cost(*argv)
+    bare = max(bare_cost(note).mebibytes for note in note_requests(folder, argv))
     return weights, spent.seconds, spent.mebibytes - weights, bare - weights

@@ -21,7 +21,7 @@ def section(scratch, args):
     wide = tiny.build("llama", scratch / "wide", vocab_size=LARGE_VOCABULARY)
     pairs = {
         f"{store.MODEL} and W8A8": (store.MODEL, store.quantized("w8a8")["w8a8"]),
-        f"A tiny random model with {LARGE_VOCABULARY:,} words, and itself": (wide, wide),
+        f"A tiny random model with {LARGE_VOCABULARY:,} tokens, and itself": (wide, wide),
     }
     runs = {
         name: [_compare(scratch / f"{n}-{rows}", *pair, ids, rows) for rows in (FEW, MANY)]
@@ -81,11 +81,11 @@ def section(scratch, args):
 
 
 def _compare(folder, reference, quantized, ids, rows):
-    """Its cost, and the size of its recording."""
+    """A comparison's cost, and the size of its recording."""
     folder.mkdir()
     lines = (json.dumps({"token_ids": ids[n * LENGTH : (n + 1) * LENGTH]}) for n in range(rows))
     (folder / "rows.jsonl").write_text("\n".join(lines))
-    words = ("--preset", "quick", "--prompts", folder / "rows.jsonl", "--config", os.devnull)
+    argv = ("--preset", "quick", "--prompts", folder / "rows.jsonl", "--config", os.devnull)
     env = os.environ | {"QUANTCHECK_CACHE": str(folder)}
-    spent = command_cost("compare", reference, quantized, *words, env=env)
+    spent = command_cost("compare", reference, quantized, *argv, env=env)
     return spent, sum(path.stat().st_size for path in folder.glob("recordings/*/*"))

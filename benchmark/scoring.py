@@ -16,10 +16,10 @@ from quantcheck._runner.process import engine_environment
 from zoo import store
 
 TITLE = "Scoring"
-# What scoring adds follows the head's share of a model: a fifth, a sixth and a sixteenth in these.
+# What scoring adds follows `lm_head`'s share of a model: a fifth, a sixth and a sixteenth in these.
 MODELS = (store.MODEL, "allenai/OLMo-2-0425-1B-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct")
 REPEATS, ROWS, LENGTH = 3, 2, 512
-# vLLM builds a Python object for every word of the vocabulary at every position.
+# vLLM builds a Python object for every token of the vocabulary at every position.
 FULL_LOGPROBS_TOKENS = 64
 
 
@@ -44,8 +44,8 @@ def section(scratch, _):
 
 def _measure(model, prompts, scratch):
     recording, out = scratch / "recording", scratch / "out.json"
-    words = ("--preset", "quick", "--prompts", prompts, "--max-new-tokens", 2)
-    command_cost("record", model, "--out", recording, *words)
+    argv = ("--preset", "quick", "--prompts", prompts, "--max-new-tokens", 2)
+    command_cost("record", model, "--out", recording, *argv)
     env = engine_environment() | {"TORCH_COMPILE_DISABLE": "1"}
     subprocess.run(
         [sys.executable, "-m", __name__, recording, out], check=True, env=env, capture_output=True
@@ -62,7 +62,9 @@ def _column(times):
         "**quantcheck's scoring**": times["scoring"],
         "`prompt_logprobs=-1`": times["logprobs"],
     }
-    cells = {name: f"{1000 * it:.2f} (×{it / bare:.2f})" for name, it in passes.items()}
+    cells = {
+        name: f"{1000 * seconds:.2f} (×{seconds / bare:.2f})" for name, seconds in passes.items()
+    }
     return cells | {"...against scoring": f"×{times['logprobs'] / times['scoring']:.0f}"}
 
 
@@ -87,7 +89,7 @@ def _seconds_a_token(recording):
     session = Session(engine, launch, None, lambda **_: None).against(manifest, recording)
     # As a run does, once its engine has started.
     gc.freeze()
-    (model,) = engine.core.apply_model(lambda it: it)
+    (model,) = engine.core.apply_model(lambda module: module)
     hidden = torch.randn(tokens, manifest.width, dtype=torch.bfloat16)
 
     @torch.inference_mode()
@@ -103,11 +105,15 @@ def _seconds_a_token(recording):
             engine.core.step()
 
     passes = {
-        "prefill": lambda: session.run([Request(it.token_ids) for it in manifest.sequences]),
+        "prefill": lambda: session.run(
+            [Request(sequence.token_ids) for sequence in manifest.sequences]
+        ),
         "head": head,
         "scoring": lambda: measure_scores(session),
     }
-    runs = [{name: _timed(it) / tokens for name, it in passes.items()} for _ in range(REPEATS)]
+    runs = [
+        {name: _timed(action) / tokens for name, action in passes.items()} for _ in range(REPEATS)
+    ]
     best = {name: min(run[name] for run in runs) for name in passes}
     return best | {"logprobs": _timed(logprobs) / FULL_LOGPROBS_TOKENS}
 

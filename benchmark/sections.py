@@ -13,5 +13,5 @@ def write_section(report, opening, titles, title, lines):
     print(text, flush=True)
     parts = re.split(r"\n(?=## )", report.read_text("utf-8"))[1:] if report.exists() else []
     by_title = {part.partition("\n")[0].removeprefix("## "): part for part in parts} | {title: text}
-    kept = [by_title.get(it, f"## {it}\n\nThis has not been run.\n") for it in titles]
+    kept = [by_title.get(name, f"## {name}\n\nThis has not been run.\n") for name in titles]
     report.write_text("\n".join([opening, *kept]), "utf-8")

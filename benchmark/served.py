@@ -26,7 +26,8 @@ def section(scratch, _):
     return [
         f"`compare RECORDING URL` under `quick`, start-up included, on a `vllm serve` of "
         f"{store.MODEL} in W8A8 that shares these cores. The bare client sends the same "
-        f"{sum(len(it) for _, it in rounds)} requests, as many at a time, and parses no reply.",
+        f"{sum(len(requests) for _, requests in rounds)} requests, as many at a time, and "
+        "parses no reply.",
         "",
         *table(
             ("Bare client, s", "`compare`, s", "Ratio"),

@@ -34,9 +34,11 @@ def section(scratch, _):
             json.loads((out / "recording.json").read_text()),
             quantcheck("compare", out, broken),
         )
-        how = manifest["engine"]["name"] + ", streamed" * manifest["streamed"]
+        how = manifest["engine"]["name"]
+        if manifest["streamed"]:
+            how += ", disk offload"
         found = ", ".join(
-            map(str, places(report) + [it["name"] + " skipped" for it in skipped(report)])
+            map(str, places(report) + [check["name"] + " skipped" for check in skipped(report)])
         )
         stored = sum(path.stat().st_size for path in out.rglob("*"))
         figures = (

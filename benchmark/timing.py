@@ -23,15 +23,15 @@ class Cost(NamedTuple):
 
 
 def cost(*command, env=None):
-    words = [sys.executable, "-c", _MEASURE, *map(str, command)]
-    done = subprocess.run(words, capture_output=True, text=True, env=env)
+    argv = [sys.executable, "-c", _MEASURE, *map(str, command)]
+    done = subprocess.run(argv, capture_output=True, text=True, env=env)
     if done.returncode:
         raise RuntimeError(f"{command} failed:\n{done.stderr[-3000:]}")
     return Cost(*map(float, done.stdout.split()), done.stderr)
 
 
-def command_cost(*words, env=None):
-    return cost(sys.executable, "-m", "quantcheck", *words, env=env)
+def command_cost(*argv, env=None):
+    return cost(sys.executable, "-m", "quantcheck", *argv, env=env)
 
 
 def table(header, rows):

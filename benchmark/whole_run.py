@@ -24,7 +24,7 @@ def section(scratch, args):
     small = (store.reference(), store.quantized("w8a8")["w8a8"])
     toy = tiny.build("llama", scratch / "toy")
     toys = (toy, store.quantize(toy, {"w8a8": scratch / "toy-w8a8"})["w8a8"])
-    runs = {f"SmolLM2, `{it}`": (small, it) for it in args.presets}
+    runs = {f"SmolLM2, `{preset}`": (small, preset) for preset in args.presets}
     runs["Four random layers, `quick`"] = (toys, "quick")
     headers = ("Run", "Two bare runs, s", "`compare`", "One bare run, s", "Reference cached")
     return [
@@ -36,29 +36,31 @@ def section(scratch, args):
         "",
         *table(
             (*headers, "Read of REF, QUANT"),
-            [(name, *_figures(scratch, *it)) for name, it in runs.items()],
+            [(name, *_figures(scratch, *run)) for name, run in runs.items()],
         ),
     ]
 
 
 def _figures(scratch, models, preset):
-    words = ("compare", *models, "--preset", preset, "--config", os.devnull, *tiny.ANY_LOSS)
+    argv = ("compare", *models, "--preset", preset, "--config", os.devnull, *tiny.ANY_LOSS)
     with _counting_bytes(scratch / "reads.jsonl") as read:
-        notes = note_requests(scratch, words)
+        notes = note_requests(scratch, argv)
     shares = [
-        sum(n for it, n in read.items() if it.resolve() in files)
-        / sum(it.stat().st_size for it in files)
-        for files in ([it.resolve() for it in folder.glob("*.safetensors")] for folder in models)
+        sum(n for path, n in read.items() if path.resolve() in files)
+        / sum(file.stat().st_size for file in files)
+        for files in (
+            [file.resolve() for file in folder.glob("*.safetensors")] for folder in models
+        )
     ]
-    two, cold, one, cached = zip(*(_turn(words, *notes) for _ in range(TURNS)), strict=True)
-    return (*_cells(two, cold), *_cells(one, cached), ", ".join(f"{it:.2f}" for it in shares))
+    two, cold, one, cached = zip(*(_turn(argv, *notes) for _ in range(TURNS)), strict=True)
+    return (*_cells(two, cold), *_cells(one, cached), ", ".join(f"{share:.2f}" for share in shares))
 
 
-def _turn(words, references_note, quants_note):
+def _turn(argv, references_note, quants_note):
     """Each `compare` runs next to the bare runs that it is held against."""
     shutil.rmtree(cache_folder(), ignore_errors=True)
-    reference, cold = bare_cost(references_note).seconds, command_cost(*words).seconds
-    quant, cached = bare_cost(quants_note).seconds, command_cost(*words).seconds
+    reference, cold = bare_cost(references_note).seconds, command_cost(*argv).seconds
+    quant, cached = bare_cost(quants_note).seconds, command_cost(*argv).seconds
     return reference + quant, cold, quant, cached
 
 
@@ -71,8 +73,8 @@ def _cells(bare, ours):
 
 
 @contextmanager
-def _counting_bytes(childs):
-    childs.write_text("")
+def _counting_bytes(child_reads):
+    child_reads.write_text("")
     read, blocks, digest = Counter(), Reader.blocks, hashlib.file_digest
 
     def counted_blocks(reader, tensor, *rest):
@@ -87,9 +89,9 @@ def _counting_bytes(childs):
     with (
         patch.object(Reader, "blocks", counted_blocks),
         patch("hashlib.file_digest", counted_digest),
-        patch.dict(os.environ, NOTED_READS=str(childs)),
+        patch.dict(os.environ, NOTED_READS=str(child_reads)),
     ):
         yield read
-    for line in childs.read_text().splitlines():
+    for line in child_reads.read_text().splitlines():
         for path, count in json.loads(line):
             read[Path(path)] += count

@@ -25,10 +25,13 @@ SHAPE = {
 }
 # module: what is done to its scales, which are for groups of 32
 FAULTS = {
-    "model.layers.0.self_attn.q_proj": ("two rows ×3", lambda it: it[700:702].mul_(3)),
-    "model.layers.0.mlp.gate_proj": ("128 inputs zeroed", lambda it: it[:, 40:44].zero_()),
-    "model.layers.1.self_attn.o_proj": ("×1.2", lambda it: it.mul_(1.2)),
-    "model.layers.1.mlp.down_proj": ("128 inputs halved", lambda it: it[:, 400:404].mul_(0.5)),
+    "model.layers.0.self_attn.q_proj": ("two rows ×3", lambda scales: scales[700:702].mul_(3)),
+    "model.layers.0.mlp.gate_proj": ("128 inputs zeroed", lambda scales: scales[:, 40:44].zero_()),
+    "model.layers.1.self_attn.o_proj": ("×1.2", lambda scales: scales.mul_(1.2)),
+    "model.layers.1.mlp.down_proj": (
+        "128 inputs halved",
+        lambda scales: scales[:, 400:404].mul_(0.5),
+    ),
 }
 _SHORT = {"prompts": [{"token_ids": list(range(n, n + 16))} for n in (9, 99, 199)]}
 _SHORT |= {"max_new_tokens": 4, "max_kl": 1e6, "no_cache": False}
@@ -42,14 +45,19 @@ def section(scratch, _):
         spoil(copy.scales(module))
     broken = copy.save(scratch / "broken")
     del copy
-    first, second = (timed_stages(model, it, **_SHORT) for it in (healthy, broken))
+    first, second = (timed_stages(model, quantized, **_SHORT) for quantized in (healthy, broken))
     (manifest,) = Path(os.environ["QUANTCHECK_CACHE"]).glob("recordings/*/recording.json")
     kept = manifest.with_name("probes-0.safetensors").stat().st_size
     whole = _bytes_if_whole(read_manifest(manifest.parent).projections)
     found = places(report := second.report.to_dict())
     times = [
-        (name, f"{it['starting the engine']:.0f}", f"{it['probing']:.0f}", f"{_ratio(it):.2f}")
-        for name, it in first.by_task.items()
+        (
+            name,
+            f"{stages['starting the engine']:.0f}",
+            f"{stages['probing']:.0f}",
+            f"{_ratio(stages):.2f}",
+        )
+        for name, stages in first.by_task.items()
     ]
     return [
         f"`compare` on {LAYERS} random layers of Llama-70B's width and their int4 copy, with three "
@@ -65,8 +73,8 @@ def section(scratch, _):
         *table(
             ("Module", "Its scales", "Named"),
             [
-                (f"`{it}`", what, "yes" if it in found else "**no**")
-                for it, (what, _) in FAULTS.items()
+                (f"`{module}`", what, "yes" if module in found else "**no**")
+                for module, (what, _) in FAULTS.items()
             ],
         ),
     ]
@@ -77,11 +85,22 @@ def _ratio(stages):
 
 
 def _bytes_if_whole(projections):
-    """The first layer's rows and answers in 16 bits, as recordings of formats 2 and 3 have them."""
-    own = {it.site: it for it in projections if it.site.startswith("0.")}
-    rows = {site: BANDS.start + len(band_columns(it.in_features)) for site, it in own.items()}
-    inputs = {it.norm or site: rows[site] * it.in_features for site, it in own.items()}
-    answers = (
-        (rows[site] + rows.get(it.producer, 0)) * it.out_features for site, it in own.items()
+    """The first layer's inputs and outputs in 16 bits, as recording formats 2 and 3 have them."""
+    own = {
+        projection.site: projection
+        for projection in projections
+        if projection.site.startswith("0.")
+    }
+    rows = {
+        site: BANDS.start + len(band_columns(projection.in_features))
+        for site, projection in own.items()
+    }
+    inputs = {
+        projection.norm or site: rows[site] * projection.in_features
+        for site, projection in own.items()
+    }
+    outputs = (
+        (rows[site] + rows.get(projection.producer, 0)) * projection.out_features
+        for site, projection in own.items()
     )
-    return 2 * (sum(inputs.values()) + sum(answers))
+    return 2 * (sum(inputs.values()) + sum(outputs))

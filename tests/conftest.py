@@ -48,8 +48,8 @@ def pytest_collection_modifyitems(items):
             item.add_marker("long")
         item.add_marker(pytest.mark.xdist_group("engines" if _has_an_engine(item) else "rest"))
     # The other process makes the quantized checkpoints first, so those that need them can wait.
-    waiting = {it.path for it in items if _QUANTIZED_FIXTURES & {*it.fixturenames}}
-    items.sort(key=lambda it: (it.path in waiting) == _has_an_engine(it))
+    waiting = {item.path for item in items if _QUANTIZED_FIXTURES & {*item.fixturenames}}
+    items.sort(key=lambda item: (item.path in waiting) == _has_an_engine(item))
 
 
 def _has_an_engine(item):
@@ -99,8 +99,8 @@ def quickly():
     """The command, with warm engines where a fork is safe and the environment is the usual one."""
     can_fork = warm.can_fork()
 
-    def run(*words, env=None):
-        return in_a_shell(*words, env=env, runner=warm.run if can_fork and not env else None)
+    def run(*argv, env=None):
+        return in_a_shell(*argv, env=env, runner=warm.run if can_fork and not env else None)
 
     return run
 
@@ -163,10 +163,10 @@ def command(monkeypatch, capsys):
     def no_engine(*_):
         pytest.fail("an engine was started")
 
-    def run(*words):
+    def run(*argv):
         monkeypatch.setattr("quantcheck._runner.engine_runner.run_job", no_engine)
         monkeypatch.setattr("quantcheck._runner.engine_runner.prewarmed", nullcontext)
-        monkeypatch.setattr(sys, "argv", ["quantcheck", *map(str, words)])
+        monkeypatch.setattr(sys, "argv", ["quantcheck", *map(str, argv)])
         with pytest.raises(SystemExit) as ended:
             main()
         printed = " ".join("".join(capsys.readouterr()).split())

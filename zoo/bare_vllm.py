@@ -28,7 +28,8 @@ def observe(keywords):
     one, forced = SamplingParams(max_tokens=1), SamplingParams(max_tokens=3, allowed_token_ids=[7])
     return {
         "logprobs": [
-            it[n].logprob for n, it in zip(ids[1:], output.prompt_logprobs[1:], strict=True)
+            logprobs[n].logprob
+            for n, logprobs in zip(ids[1:], output.prompt_logprobs[1:], strict=True)
         ],
         "the chat prompt": llm.chat([{"role": "user", "content": "Hi"}], one)[0].prompt_token_ids,
         "a long prompt": len(llm.generate("word " * 900, one)[0].prompt_token_ids),

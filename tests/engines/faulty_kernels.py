@@ -1,4 +1,4 @@
-"""A vLLM plugin that makes sound weights compute wrongly, as a bad loader or kernel would."""
+"""A vLLM plugin that makes healthy weights compute wrongly, as a bad loader or kernel would."""
 
 import torch
 

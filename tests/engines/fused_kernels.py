@@ -1,8 +1,8 @@
 """A vLLM plugin that makes Qwen3-MoE, on two ranks, behave as models with fused GPU kernels do.
 
 Its experts leave their all-reduce to the next norm, and no flag says so. Its norms' weights are
-used, and the norms are never called. Its `o_proj` is given rows that are quantized already, and no
-hook sees its last `qkv_proj` run.
+used, and the norms are never called. Its `o_proj` is given inputs that are quantized already, and
+no hook sees its last `qkv_proj` run.
 """
 
 import torch
@@ -17,21 +17,21 @@ def register():
     block, project = qwen3_moe.Qwen3MoeSparseMoeBlock.forward, RowParallelLinear.forward
 
     def add_and_norm(norm, update, residual):
-        stream = update if residual is None else update + residual
-        normed = torch.nn.functional.rms_norm(stream.float(), stream.shape[-1:], eps=1e-6)
-        return normed.to(stream.dtype) * norm.weight, stream.clone()
+        summed = update if residual is None else update + residual
+        normed = torch.nn.functional.rms_norm(summed.float(), summed.shape[-1:], eps=1e-6)
+        return normed.to(summed.dtype) * norm.weight, summed.clone()
 
-    def share(self, rows):
-        whole, group = block(self, rows), get_tp_group()
+    def partial_sum(self, hidden):
+        whole, group = block(self, hidden), get_tp_group()
         return whole * (torch.arange(whole.shape[-1]) % group.world_size == group.rank_in_group)
 
     def layer(self, positions, hidden_states, residual):
         if residual is not None:
             hidden_states = get_tp_group().all_reduce(hidden_states.clone())
-        rows, residual = add_and_norm(self.input_layernorm, hidden_states, residual)
-        rows = self.self_attn(positions=positions, hidden_states=rows)
-        rows, residual = add_and_norm(self.post_attention_layernorm, rows, residual)
-        update = self.mlp(rows)
+        hidden, residual = add_and_norm(self.input_layernorm, hidden_states, residual)
+        hidden = self.self_attn(positions=positions, hidden_states=hidden)
+        hidden, residual = add_and_norm(self.post_attention_layernorm, hidden, residual)
+        update = self.mlp(hidden)
         is_last = self is last[0]
         return get_tp_group().all_reduce(update.clone()) if is_last else update, residual
 
@@ -40,11 +40,13 @@ def register():
         fused = call(hidden_states)[0]
         q, k, v = fused.split([self.q_size, self.kv_size, self.kv_size], dim=-1)
         q, k = (
-            norm(it.unflatten(-1, (-1, self.head_dim))).flatten(-2)
-            for norm, it in ((self.q_norm, q), (self.k_norm, k))
+            norm(heads.unflatten(-1, (-1, self.head_dim))).flatten(-2)
+            for norm, heads in ((self.q_norm, q), (self.k_norm, k))
         )
-        rows = self.attn(*self.rotary_emb(positions, q, k), v)
-        given = QuantizedActivation(rows * 4, torch.tensor(0.25), rows.dtype, rows.shape, None)
+        hidden = self.attn(*self.rotary_emb(positions, q, k), v)
+        given = QuantizedActivation(
+            hidden * 4, torch.tensor(0.25), hidden.dtype, hidden.shape, None
+        )
         return self.o_proj(given)[0]
 
     def take_quantized(self, given):
@@ -59,5 +61,5 @@ def register():
     qwen3_moe.Qwen3MoeDecoderLayer.__init__ = build
     qwen3_moe.Qwen3MoeDecoderLayer.forward = layer
     qwen3_moe.Qwen3MoeAttention.forward = attention
-    qwen3_moe.Qwen3MoeSparseMoeBlock.forward = share
+    qwen3_moe.Qwen3MoeSparseMoeBlock.forward = partial_sum
     RowParallelLinear.forward = take_quantized

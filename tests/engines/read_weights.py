@@ -19,21 +19,21 @@ from quantcheck._options.flags import EngineFlags
 
 
 def weights_in(worker):
-    host = VllmAdapter(worker.model_runner, None)
+    adapter = VllmAdapter(worker.model_runner, None)
     weights = {}
-    for projection in find_structure(host).projections.values():
+    for projection in find_structure(adapter).projections.values():
         if not hasattr(projection.module, "dequantized"):
             continue
-        identity = torch.eye(projection.linear.in_features, dtype=host.dtype)
-        for site, answer in zip(projection.sites, projection.linear.apply(identity), strict=True):
-            weights[f"model.layers.{site}"] = answer.T.contiguous()
-    for name, module in host.text_model.named_modules():
+        identity = torch.eye(projection.linear.in_features, dtype=adapter.dtype)
+        for site, outputs in zip(projection.sites, projection.linear.apply(identity), strict=True):
+            weights[f"model.layers.{site}"] = outputs.T.contiguous()
+    for name, module in adapter.text_model.named_modules():
         kernel = getattr(getattr(module, "quant_method", None), "experts_cls", None)
-        for expert, ((both, *_), (down, *_)) in enumerate(getattr(kernel, "products", ())):
+        for expert, ((both, *_), (down, *_)) in enumerate(getattr(kernel, "linears", ())):
             prefix = f"{name.partition('.experts')[0]}.experts.{expert}"
             for role, weight in zip(("gate", "up", "down"), (*both.chunk(2), down), strict=True):
                 weights[f"{prefix}.{role}_proj"] = weight.clone()
-    return weights, host.kernels()[1]
+    return weights, adapter.kernels()[1]
 
 
 if __name__ == "__main__":

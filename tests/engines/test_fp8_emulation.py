@@ -10,7 +10,7 @@ CLIPPED = "model.layers.1.mlp.down_proj"
 
 
 def in_static_fp8(copy):
-    """With input scales that have room for twice the largest input of a calibration text."""
+    """Quantize to static FP8, with input scales for twice a calibration text's largest input."""
     model, peaks = transformers.AutoModelForCausalLM.from_pretrained(copy.source), {}
     for name, module in model.named_modules():
         if name.endswith("_proj"):

@@ -4,12 +4,12 @@ import pytest
 import torch
 
 
-@pytest.mark.parametrize("is_stood_in", [False, True], ids=["as chosen here", "the stand-in"])
+@pytest.mark.parametrize("is_emulated", [False, True], ids=["as chosen here", "emulated"])
 @pytest.mark.parametrize("is_dynamic", [False, True], ids=["static", "dynamic"])
 @pytest.mark.parametrize("is_shifted", [False, True], ids=["symmetric", "with zero points"])
 @pytest.mark.parametrize("rows", [1, 64])
 def test_codes_of_any_size_are_summed_exactly(
-    rows, is_shifted, is_dynamic, is_stood_in, monkeypatch
+    rows, is_shifted, is_dynamic, is_emulated, monkeypatch
 ):
     from vllm.platforms import current_platform
 
@@ -18,7 +18,7 @@ def test_codes_of_any_size_are_summed_exactly(
     current_platform.import_kernels()
     from quantcheck._engines.vllm.cpu import int8_sums
 
-    if is_stood_in:
+    if is_emulated:
         monkeypatch.setattr(int8_sums, "saturates", lambda: True)
     seed, each = torch.Generator().manual_seed(rows), (rows if is_dynamic else 1, 1)
     weight, codes = (
@@ -31,5 +31,5 @@ def test_codes_of_any_size_are_summed_exactly(
     out = torch.empty(rows, handler.n, dtype=torch.bfloat16)
     shift = (zeros, (weight.sum(1, keepdim=True) * scales).T) if is_shifted else (None, None)
     int8_sums._multiply(handler, codes, out, steps, *shift, bias)
-    meant = ((codes.double() - zeros) * steps) @ (weight.double() * scales).T + bias
-    torch.testing.assert_close(out.double(), meant, rtol=0.01, atol=0.05)
+    exact = ((codes.double() - zeros) * steps) @ (weight.double() * scales).T + bias
+    torch.testing.assert_close(out.double(), exact, rtol=0.01, atol=0.05)

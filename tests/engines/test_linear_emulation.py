@@ -44,9 +44,11 @@ def in_quarks_fp8(reference, folder):
 @pytest.fixture(scope="module")
 def checkpoints(tiny_quantized, tiny_experts, tmp_path_factory):
     # The first engine in a process settles whether it has a group for experts.
-    experts = {f"experts {name}": it for name, it in tiny_experts[1].items() if name != "smoothed"}
+    experts = {
+        f"experts {name}": folder for name, folder in tiny_experts[1].items() if name != "smoothed"
+    }
     experts["experts quark"] = in_quarks_fp8(tiny_experts[0], tmp_path_factory.mktemp("q") / "fp8")
-    return experts | {it: tiny_quantized[it] for it in RECIPES}
+    return experts | {recipe: tiny_quantized[recipe] for recipe in RECIPES}
 
 
 @pytest.fixture(scope="module")
@@ -60,16 +62,20 @@ def as_applied(checkpoints, tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "name", [*RECIPES, *(f"experts {it}" for it in (*EXPERT_RECIPES, "quark"))]
+    "name", [*RECIPES, *(f"experts {recipe}" for recipe in (*EXPERT_RECIPES, "quark"))]
 )
-def test_it_applies_the_weights_that_the_quantizer_meant(as_applied, checkpoints, name):
+def test_an_emulated_kernel_applies_the_weights_that_the_quantizer_meant(
+    as_applied, checkpoints, name
+):
     with safe_open(as_applied[name], "pt") as file:
-        stand_ins = file.metadata()["kernels"]
-    if name not in RECIPES and "quantized experts" not in stand_ins:
-        pytest.skip("there is no processor without AMX here, which is where the stand-in runs")
+        emulated = file.metadata()["kernels"]
+    if name not in RECIPES and "quantized experts" not in emulated:
+        pytest.skip("there is no processor without AMX here, which is where the emulation runs")
     applied = load_file(as_applied[name])
     meant = load_file(checkpoints[name] / "dequantized/weights.safetensors")
-    assert applied.keys() >= {it for it in meant if name in RECIPES or ".experts." in it}
+    assert applied.keys() >= {
+        module for module in meant if name in RECIPES or ".experts." in module
+    }
     for module, weight in applied.items():
         # Scales are rounded to 16 bits on the way, and one wrong code would be 6% or more.
         torch.testing.assert_close(weight.float(), meant[module].float(), rtol=0.016, atol=1e-6)

@@ -5,13 +5,15 @@ from quantcheck._engines.upcasting import upcast_linear
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_it_is_the_exact_product_rounded_once(dtype):
+def test_an_upcast_linear_is_the_exact_product_rounded_once(dtype):
     torch.manual_seed(0)
-    rows, weight, bias = (torch.randn(*it).to(dtype) for it in ((2, 5, 512), (2500, 512), (2500,)))
+    rows, weight, bias = (
+        torch.randn(*shape).to(dtype) for shape in ((2, 5, 512), (2500, 512), (2500,))
+    )
     exact = rows.double() @ weight.double().T + bias.double()
-    widened = upcast_linear(rows, weight, bias)
-    assert widened.dtype == dtype
-    torch.testing.assert_close(widened.double(), exact, rtol=torch.finfo(dtype).eps, atol=1e-4)
+    upcast = upcast_linear(rows, weight, bias)
+    assert upcast.dtype == dtype
+    torch.testing.assert_close(upcast.double(), exact, rtol=torch.finfo(dtype).eps, atol=1e-4)
 
 
 def test_float16_still_overflows():

@@ -70,7 +70,9 @@ def test_float16_overflow_is_named_and_its_fix_verified(compare_here, build, cha
     assert finding(report, "fp16-overflow")["evidence"]["verified"]
 
 
-def test_a_streamed_reference_finds_the_same_expert(compare_here, build, changed, monkeypatch):
+def test_a_reference_offloaded_to_disk_finds_the_same_expert(
+    compare_here, build, changed, monkeypatch
+):
     place = Placement("transformers", EngineFlags(dtype="bfloat16"), streamed=True)
     monkeypatch.setattr("quantcheck._commands.live_reference.place_reference", lambda *_: place)
     model, module = build("qwen3_moe"), tiny.FAULTY_MODULES["qwen3_moe"]
@@ -90,9 +92,9 @@ def test_the_command_runs_in_processes_of_its_own(build, tmp_path):
     model, flags = build("llama"), ["--engine", "transformers", *short.flags(tmp_path)]
     int8 = in_int8(model, tmp_path / "int8")
     assert_healthy(in_a_shell("compare", model, int8, *flags, *tiny.ANY_LOSS))
-    alone = in_a_shell("smoke", int8, *flags)
-    assert {it["name"] for it in alone["checks"] if it["status"] == "skipped"} == set()
-    assert all(it["absmax"] > 0 for it in alone["layers"])
+    smoke = in_a_shell("smoke", int8, *flags)
+    assert {check["name"] for check in smoke["checks"] if check["status"] == "skipped"} == set()
+    assert all(layer["absmax"] > 0 for layer in smoke["layers"])
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
@@ -100,9 +102,9 @@ def test_kl_matches_the_float64_definition(dtype):
     source = torch.Generator().manual_seed(0)
     reference = torch.randn(64, 151_936, generator=source) * 4
     quantized = reference + torch.randn(reference.shape, generator=source) * 0.3
-    pair = [it.to("cuda", dtype) for it in (reference, quantized)]
+    pair = [logits.to("cuda", dtype) for logits in (reference, quantized)]
     found = compare_logits(*pair, torch.zeros(64, dtype=torch.long, device="cuda"))
-    exact = [it.double().cpu().numpy() for it in pair]
+    exact = [logits.double().cpu().numpy() for logits in pair]
     assert found["kl"].tolist() == pytest.approx(plain.kl_by_token(*exact), rel=1e-3, abs=2e-5)
     assert found["entropy_quantized"].tolist() == pytest.approx(plain.entropy(exact[1]), rel=1e-4)
 

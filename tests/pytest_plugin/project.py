@@ -24,15 +24,15 @@ class Case:
     properties: dict
 
 
-def run_pytest(folder, tests, *words, python=None):
-    """What it printed, and each test's case in the JUnit file. Another python finds its plugins."""
+def run_pytest(folder, tests, *argv, python=None):
+    """Run pytest. Gives its output and JUnit cases. Another `python` finds its own plugins."""
     (folder / "test_models.py").write_text(textwrap.dedent(tests))
-    env = {name: it for name, it in os.environ.items() if not name.startswith("PYTEST_")}
+    env = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
     if python is None:
         env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
-        words = ("-p", "quantcheck._pytest_plugin", *words)
-    words = (f"--basetemp={folder / '.scratch'}", "--junitxml=junit.xml", *words)
-    command = [python or sys.executable, "-m", "pytest", *words]
+        argv = ("-p", "quantcheck._pytest_plugin", *argv)
+    argv = (f"--basetemp={folder / '.scratch'}", "--junitxml=junit.xml", *argv)
+    command = [python or sys.executable, "-m", "pytest", *argv]
     done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
     assert done.returncode in (0, 1), done.stdout + done.stderr
     cases = ElementTree.parse(folder / "junit.xml").iter("testcase")
@@ -81,8 +81,8 @@ def examples(page, language):
 
 
 def _case(case):
-    properties = {it.get("name"): it.get("value") for it in case.iter("property")}
-    for ending in case:
-        if ending.tag in ("failure", "error", "skipped"):
-            return Case(ending.tag, ending.text or "", properties)
+    properties = {element.get("name"): element.get("value") for element in case.iter("property")}
+    for element in case:
+        if element.tag in ("failure", "error", "skipped"):
+            return Case(element.tag, element.text or "", properties)
     return Case("passed", "", properties)

@@ -121,7 +121,7 @@ def session(folder):
 
 
 @pytest.mark.parametrize(
-    ("test", "outcome", "words"),
+    ("test", "outcome", "phrases"),
     [
         ("test_broken", "failure", ["verdict is fail", "damaged-file", "Fix: "]),
         ("test_lint", "failure", ["damaged-file"]),
@@ -136,16 +136,16 @@ def session(folder):
         ("test_policy_in_checkpoint", "failure", ["lies inside the checkpoint"]),
     ],
 )
-def test_each_ending_is_told_without_our_stack(session, test, outcome, words):
+def test_each_outcome_is_told_without_our_stack(session, test, outcome, phrases):
     case = session[1][test]
     assert case.outcome == outcome, case.said
-    assert [word for word in words if word not in case.said] == [], case.said
+    assert [phrase for phrase in phrases if phrase not in case.said] == [], case.said
     assert "quantcheck/_" not in case.said
 
 
 def test_only_an_equal_check_of_unchanged_files_is_spared(session, folder):
     ran = [model for *_, model in calls(folder)]
-    assert [ran.count(it) for it in ("out/model-w4a16", "changing", "varied")] == [1, 2, 3]
+    assert [ran.count(model) for model in ("out/model-w4a16", "changing", "varied")] == [1, 2, 3]
     assert session[1]["test_equal"].outcome == "passed"
     assert quantcheck.load_report(folder / "own.json").verdict == "fail"
 
@@ -175,9 +175,12 @@ def test_xdist_workers_share_results_and_take_turns(tmp_path):
     candidates = ["out/a", "out/b", "out/c"]
     make_project(tmp_path, *candidates)
     # Both workers run every test.
-    words = ["-p", "xdist", "-n", "2", "--dist", "each", "--quantcheck-ref=org/model"]
-    words += ["--quantcheck-report-dir=reports", *(f"--quantcheck-quant={it}" for it in candidates)]
-    printed, cases = run_pytest(tmp_path, examples("pipelines.md", "python")[1], *words)
+    argv = ["-p", "xdist", "-n", "2", "--dist", "each", "--quantcheck-ref=org/model"]
+    argv += [
+        "--quantcheck-report-dir=reports",
+        *(f"--quantcheck-quant={name}" for name in candidates),
+    ]
+    printed, cases = run_pytest(tmp_path, examples("pipelines.md", "python")[1], *argv)
     assert "6 failed" in printed
     for name in candidates:
         assert cases[f"test_release[{name}]"].properties["quantcheck.quantized"] == name
@@ -186,7 +189,7 @@ def test_xdist_workers_share_results_and_take_turns(tmp_path):
     assert all(end <= start for end, start in zip(ends, starts[1:], strict=False))
     saved = sorted((tmp_path / "reports").iterdir())
     assert [path.suffix for path in saved] == [".html", ".json", ".md"] * 3
-    assert [quantcheck.load_report(it).run.quantized.source for it in saved[1::3]] == candidates
+    assert [quantcheck.load_report(path).run.quantized.source for path in saved[1::3]] == candidates
 
 
 def test_the_policy_holds_when_a_models_path_moves_the_rootdir_and_its_baseline_is_kept(tmp_path):
@@ -194,7 +197,7 @@ def test_the_policy_holds_when_a_models_path_moves_the_rootdir_and_its_baseline_
     make_project(project, "../elsewhere")
     baseline = "reports/project-test_models-test_release.json"
     (project / "quantcheck.toml").write_text(f'baseline = "{baseline}"')
-    words = ["--quantcheck-ref=org/model", "--quantcheck-quant=../elsewhere"]
-    words += [f"--rootdir={tmp_path}", "--quantcheck-report-dir=reports"]
-    _, cases = run_pytest(project, examples("pipelines.md", "python")[1], *words)
+    argv = ["--quantcheck-ref=org/model", "--quantcheck-quant=../elsewhere"]
+    argv += [f"--rootdir={tmp_path}", "--quantcheck-report-dir=reports"]
+    _, cases = run_pytest(project, examples("pipelines.md", "python")[1], *argv)
     assert "would overwrite the baseline" in cases["test_release"].said

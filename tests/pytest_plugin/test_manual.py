@@ -41,22 +41,22 @@ def test_each_line_of_a_prompts_file_is_a_prompt(tmp_path, language):
 
 
 def test_each_command_gives_a_verdict(project):
-    blocks = [it for page in PAGES for kind in ("sh", "yaml") for it in examples(page, kind)]
+    blocks = [block for page in PAGES for kind in ("sh", "yaml") for block in examples(page, kind)]
     commands = re.findall(
         r"^(?:- run: )?quantcheck (.*)", "".join(blocks).replace("\\\n", ""), re.M
     )
     # That one runs the reference, as the servers' tests do.
-    commands = [it for it in commands if not re.match("compare .*http://", it)]
+    commands = [command for command in commands if not re.match("compare .*http://", command)]
     assert len(commands) > 5
     # A report is judged after it was saved.
-    commands.sort(key=lambda it: it.startswith("judge"))
+    commands.sort(key=lambda command: command.startswith("judge"))
     with serving() as url:
         for command in commands:
-            words = shlex.split(command.replace("http://localhost:8000", url), comments=True)
-            split = words.index("--") if "--" in words else len(words)
-            with pytest.raises(SystemExit) as ending:
-                app(words[:split], obj=words[split + 1 :])
-            assert ending.value.code == (0 if url in words else 1), command
+            argv = shlex.split(command.replace("http://localhost:8000", url), comments=True)
+            split = argv.index("--") if "--" in argv else len(argv)
+            with pytest.raises(SystemExit) as exiting:
+                app(argv[:split], obj=argv[split + 1 :])
+            assert exiting.value.code == (0 if url in argv else 1), command
     assert "damaged-file" in (project / "report.md").read_text()
 
 

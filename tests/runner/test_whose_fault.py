@@ -1,4 +1,4 @@
-"""Sound files that the engine, or its cache, gets wrong. In real vLLM."""
+"""Healthy files that the engine, or its cache, gets wrong. In real vLLM."""
 
 import random
 
@@ -15,7 +15,7 @@ def with_faulty_kernels(run, small, tmp_path_factory):
     return run(small["w4a16"], env=env)
 
 
-def test_a_kernel_that_misreads_sound_weights_is_blamed_on_the_engine(with_faulty_kernels):
+def test_a_kernel_that_misreads_healthy_weights_is_blamed_on_the_engine(with_faulty_kernels):
     misread = finding(with_faulty_kernels, "layer-diverges")
     assert misread["location"]["module"] == faulty_kernels.MISREAD
     assert misread["evidence"]["blame"] == "engine"

@@ -41,29 +41,29 @@ _Reply = TypeVar("_Reply", bound=BaseModel)
 
 
 class Explorer:
-    """Its engines end with `close()`, at the end of a `with` block, and with Python."""
+    """Both models, loaded. The engines end with `close()`, with a `with` block, or with Python."""
 
-    def __init__(self, given: ExploreOptions, *, scores_images: bool = False) -> None:
-        source, quantized = os.fspath(given.reference), os.fspath(given.quantized)
+    def __init__(self, args: ExploreOptions, *, scores_images: bool = False) -> None:
+        source, quantized = os.fspath(args.reference), os.fspath(args.quantized)
         if names_a_recording(source):
             raise QuantcheckError(
                 f"{source} is a recording, and this needs the reference's weights."
             )
-        settings = resolve_options(given, [source, quantized])
-        self._chosen = chosen = replace(settings.chosen, preset=settings.chosen.preset or "quick")
+        settings = resolve_options(args, [source, quantized])
+        self._options = options = replace(settings.chosen, preset=settings.chosen.preset or "quick")
         flags = settings.flags
         runner = set_up(
-            chosen.engine, progress=chosen.progress, no_cache=chosen.no_cache, flags=flags
+            options.engine, progress=options.progress, no_cache=options.no_cache, flags=flags
         )
         self._quantized: Checkpoint = read_checkpoint(locate_served(quantized, flags))
         require_usable(flags, runner.engine, self._quantized, on_cpu=runner.on_cpu)
-        self._ref = ref = LiveReference(source, runner, replace(settings, chosen=chosen))
+        self._ref = ref = LiveReference(source, runner, replace(settings, chosen=options))
         require_related(ref.checkpoint, self._quantized)
         if why := memory.shortage(self._quantized, flags, runner.engine, runner.hardware):
             raise QuantcheckError(why)
         self._run = settings.opening(["explore", source, quantized], quantized, runner.engine).run
-        with ExitStack() as held:
-            recording = held.enter_context(ref.recording(flags))
+        with ExitStack() as cleanup:
+            recording = cleanup.enter_context(ref.recording(flags))
             jobs = (
                 ref.job("explore", []),
                 runner.job(
@@ -78,7 +78,7 @@ class Explorer:
             shared = memory.side_by_side(both, runner.engine, runner.hardware)
             self._both_fit, self._engines = bool(shared), {}
             # On a CPU, ranks spin while they wait for each other, and threads may be told to.
-            spins = max(it.flags.ranks for it in jobs) > 1 or not can_share_cores()
+            spins = max(job.flags.ranks for job in jobs) > 1 or not can_share_cores()
             self._run_together = self._both_fit and not (runner.on_cpu and spins)
             for side, job, own in zip(
                 ("reference", "quantized"), jobs, shared or both, strict=True
@@ -86,24 +86,24 @@ class Explorer:
                 job.flags, job.recording = own[1], recording.folder
                 job.reference_folder = ref.checkpoint.folder
                 self._engines[side] = EngineProcess(job, cache_folder() / "logs")
-                held.callback(self._engines[side].close)
+                cleanup.callback(self._engines[side].close)
             with self._working("quantized") as update:
                 self._engines["quantized"].start(update)
-            self._close = weakref.finalize(self, held.pop_all().close)
+            self._close = weakref.finalize(self, cleanup.pop_all().close)
 
     def prompt(self, prompt: str | list[dict[str, Any]] | dict[str, Any] | int) -> PromptView:
-        """Both models on a question, a list of messages, a row such as `{"text": ...}`, or one of
-        this session's prompts by its index."""
+        """Compare both models on a question, a list of messages, a row such as `{"text": ...}`,
+        or one of this session's prompts by its index."""
         with blaming_the_machine(), scratch_folder() as folder:
-            asked = messages.RecordPrompt(prompt=self._parsed(prompt), folder=folder)
+            request = messages.RecordPrompt(prompt=self._parse_prompt(prompt), folder=folder)
             if self._run_together:
-                self._engines["quantized"].tell(messages.GenerateAhead(prompt=asked.prompt))
-            self._ask("reference", asked, Measurements)
+                self._engines["quantized"].tell(messages.GenerateAhead(prompt=request.prompt))
+            self._ask("reference", request, Measurements)
             measured = self._ask("quantized", messages.ComparePrompt(folder=folder), Measurements)
             return PromptView(of_one_prompt(measured, read_manifest(folder), self._run), 0)
 
     def restore(self, globs: str | Iterable[Any], *more: str) -> WhatIf:
-        """KL with these modules from the reference, such as "layers.11" or "*.down_proj".
+        """Measure KL with these modules from the reference, such as "layers.11" or "*.down_proj".
 
         An ignore list that a report prints will do too, whole or by its entries. QUANT is as it
         was afterwards.
@@ -124,22 +124,22 @@ class Explorer:
     def __repr__(self) -> str:
         return f"<quantcheck explorer, {'open' if self._close.alive else 'closed'}>"
 
-    def _search_precision(self, asked: messages.SearchPrecision) -> messages.PrecisionPlan:
-        return self._ask("quantized", asked, messages.PrecisionPlan)
+    def _search_precision(self, request: messages.SearchPrecision) -> messages.PrecisionPlan:
+        return self._ask("quantized", request, messages.PrecisionPlan)
 
-    def _ask(self, side: str, message: BaseModel, kind: type[_Reply]) -> _Reply:
+    def _ask(self, side: str, request: BaseModel, result: type[_Reply]) -> _Reply:
         if not self._close.alive:
             raise QuantcheckError("This explorer was closed. Call quantcheck.explore again.")
         for other in () if self._both_fit else self._engines.keys() - {side}:
             self._engines[other].close()
         with self._working(side) as update:
-            return self._engines[side].ask(message, kind, update)
+            return self._engines[side].ask(request, result, update)
 
     @contextmanager
     def _working(self, side: str) -> Iterator[OnProgress]:
         """Show an engine's progress. There is no report here, so its failure is an error."""
         try:
-            with showing_progress(side, enabled=self._chosen.progress) as update:
+            with showing_progress(side, enabled=self._options.progress) as update:
                 yield update
         except EngineFailedError as failure:
             crash = failure.crash
@@ -148,25 +148,24 @@ class Explorer:
                 f"{model.source} failed while {crash.stage}: {crash.error} The log is {crash.log}"
             ) from None
 
-    def _parsed(self, given: Any) -> Prompt:
+    def _parse_prompt(self, given: Any) -> Prompt:
+        """The Prompt that an argument of `prompt` stands for."""
         if not isinstance(given, int):
-            template = self._chosen.chat_template_kwargs
+            template = self._options.chat_template_kwargs
             (prompt,) = load_prompts([given], self._ref.preset, chat_template_kwargs=template)
         elif given in range(len(self._ref.prompts)):
             prompt = self._ref.prompts[given]
         else:
             raise QuantcheckError(f"There are {len(self._ref.prompts)} prompts, and no {given}.")
         if prompt.images or prompt.beside:
-            raise QuantcheckError(
-                "A prompt with a picture can't be explored. Give it to `compare`."
-            )
+            raise QuantcheckError("A prompt with an image can't be explored. Give it to `compare`.")
         return prompt
 
 
 @takes(ExploreOptions)
-def explore(given: ExploreOptions) -> Explorer:
+def explore(args: ExploreOptions) -> Explorer:
     """Keep both models loaded, to try prompts and what-ifs. Use it with `with`, or `close()` it.
 
     The keywords are `compare`'s for prompts and engines. The preset is `quick` by default.
     """
-    return Explorer(given)
+    return Explorer(args)

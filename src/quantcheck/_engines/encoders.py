@@ -19,7 +19,7 @@ from quantcheck._prompts.templates import mistral_files, tokenizer_folder
 
 
 def load_encoder(tokenizer: Any, folder: Path, flags: EngineFlags, *, in_vllm: bool) -> Encoder:
-    """Unless the run is `in_vllm`, vLLM is imported only for chats that it alone can render."""
+    """Load a model's encoder. Unless `in_vllm`, vLLM renders only the chats that it alone can."""
     jinja = JinjaEncoder(tokenizer, folder, flags)
     if not (in_vllm or jinja.vllm_renderer) or not find_spec("vllm"):
         return jinja
@@ -68,9 +68,9 @@ class Renderings:
 
     @cached_property
     def _default(self) -> Encoder:
-        home = tokenizer_folder(self._folder, self._flags)
+        source = tokenizer_folder(self._folder, self._flags)
         with explained("the reference's tokenizer can't be loaded", UnmeasurableError):
-            tokenizer = load_tokenizer(str(home), trust_remote_code=self._flags.trusts_code)
+            tokenizer = load_tokenizer(str(source), trust_remote_code=self._flags.trusts_code)
         return load_encoder(tokenizer, self._folder, self._flags, in_vllm=self._in_vllm)
 
     @cached_property

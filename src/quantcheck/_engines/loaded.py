@@ -1,4 +1,4 @@
-"""Facts about a loaded model that both engines report the same way."""
+"""Facts about a loaded model that all engines report the same way."""
 
 import json
 import platform
@@ -18,6 +18,6 @@ def device_name(device_type: str) -> str:
 def plain_settings(config: Any) -> dict[str, Any]:
     """A transformers config as JSON values, with its defaults filled in."""
     left_out = ("quantization_config", "_name_or_path")
-    settings = {key: it for key, it in config.to_dict().items() if key not in left_out}
+    settings = {key: value for key, value in config.to_dict().items() if key not in left_out}
     plain: dict[str, Any] = json.loads(json.dumps(settings, default=str))
     return plain

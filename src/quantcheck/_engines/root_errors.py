@@ -18,7 +18,7 @@ class Cause(NamedTuple):
 
 
 HANG = Cause("hang", "", "If it is only slow, raise QUANTCHECK_STALL_SECONDS.")
-# The first that matches speaks.
+# The first that matches is the cause.
 _CAUSES = (
     Cause(
         "machine",
@@ -52,7 +52,7 @@ _CAUSES = (
         r"|less than desired \w+ memory|_STATUS_ALLOC_FAILED|cudaErrorMemoryAllocation",
         "End what else is using it, use more GPUs, or lower --max-model-len.",
     ),
-    # NCCL passes these on, and they are a kernel's doing.
+    # NCCL passes these on, but a kernel causes them.
     Cause(
         "unexplained",
         r"illegal memory access|device-side assert|misaligned address",
@@ -152,5 +152,7 @@ _CAUSES = (
 
 
 def cause_of(error: str, on_cpu: bool) -> Cause:
-    known = (it for it in _CAUSES if on_cpu or not it.only_on_cpu)
-    return next((it for it in known if re.search(it.pattern, error)), Cause("unexplained", ""))
+    known = (cause for cause in _CAUSES if on_cpu or not cause.only_on_cpu)
+    return next(
+        (cause for cause in known if re.search(cause.pattern, error)), Cause("unexplained", "")
+    )

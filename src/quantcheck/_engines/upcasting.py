@@ -1,7 +1,7 @@
 """16-bit matrix products on processors that have no instructions for them.
 
 There, torch multiplies bf16 and fp16 several times slower than float32. Its kernel already
-accumulates in float32 and rounds once, so widening the operands first computes the same sum in
+accumulates in float32 and rounds once, so upcasting the operands first computes the same sum in
 another order. An fp16 result still overflows where it would have.
 """
 
@@ -10,14 +10,16 @@ from functools import cache
 import torch
 from torch import Tensor
 
-NAME = "16-bit products widened to float32"
+# Reports store this among the kernels.
+KERNEL_NAME = "16-bit products widened to float32"
 # With fewer rows, converting the weight costs more than it saves.
 _FEWEST_ROWS = 4
 _BLOCK_ELEMENTS = 2**19
 
 
 @cache
-def widens(dtype: torch.dtype) -> bool:
+def needs_upcast(dtype: torch.dtype) -> bool:
+    """Whether this CPU multiplies this dtype faster by way of float32."""
     kind = {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(dtype)
     if kind is None:
         return False
@@ -31,29 +33,34 @@ def widens(dtype: torch.dtype) -> bool:
 @cache
 def upcast_slow_matmuls() -> torch.library.Library | None:
     """Take over `linear` on the CPU for this process, if that helps. The cache keeps it alive."""
-    if not (widens(torch.bfloat16) or widens(torch.float16)):
+    if not (needs_upcast(torch.bfloat16) or needs_upcast(torch.float16)):
         return None
 
-    def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        if widens(rows.dtype) and weight.ndim == 2 and rows.shape[:-1].numel() >= _FEWEST_ROWS:
-            return upcast_linear(rows, weight, bias)
+    def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if (
+            needs_upcast(inputs.dtype)
+            and weight.ndim == 2
+            and inputs.shape[:-1].numel() >= _FEWEST_ROWS
+        ):
+            return upcast_linear(inputs, weight, bias)
         if bias is None:
-            return rows @ weight.t()
-        flat = torch.addmm(bias, rows.reshape(-1, rows.shape[-1]), weight.t())
-        return flat.reshape(*rows.shape[:-1], -1)
+            return inputs @ weight.t()
+        flat = torch.addmm(bias, inputs.reshape(-1, inputs.shape[-1]), weight.t())
+        return flat.reshape(*inputs.shape[:-1], -1)
 
     library = torch.library.Library("aten", "IMPL")
     library.impl("linear", linear, "CPU")
     return library
 
 
-def upcast_linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    wide = rows.float()
-    output = rows.new_empty(*rows.shape[:-1], len(weight))
-    # A block at a time, so that the widened weight stays in the processor's cache.
+def upcast_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`linear` in float32, rounded once to the inputs' dtype. `weight` is [outputs, inputs]."""
+    upcast = inputs.float()
+    output = inputs.new_empty(*inputs.shape[:-1], len(weight))
+    # A block at a time, so that the upcast weight stays in the processor's cache.
     step = max(64, _BLOCK_ELEMENTS // weight.shape[1])
     for start in range(0, len(weight), step):
-        block = wide @ weight[start : start + step].float().t()
+        block = upcast @ weight[start : start + step].float().t()
         output[..., start : start + step] = (
             block if bias is None else block + bias[start : start + step]
         )

@@ -39,7 +39,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
-    """An inconclusive report has no findings, so it would satisfy most assertions about them."""
+    """Fail a test with an inconclusive report, whose lack of findings would pass most asserts."""
     __tracebackhide__ = True
     try:
         yield
@@ -50,16 +50,16 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
 
 
 def pytest_terminal_summary(terminalreporter: "pytest.TerminalReporter") -> None:
-    """A test that passes prints nothing, and its warnings should still be seen."""
+    """List every report, since a test that passes prints nothing of its warnings."""
     phases = terminalreporter.stats.get("", ())
-    endings = [it for it in phases if getattr(it, "when", None) == "teardown"]
+    teardowns = [phase for phase in phases if getattr(phase, "when", None) == "teardown"]
     lines = []
-    for ending in endings:
-        properties = {str(name): value for name, value in ending.user_properties}
+    for teardown in teardowns:
+        properties = {str(name): value for name, value in teardown.user_properties}
         for name, summary in properties.items():
             if name.startswith("quantcheck.") and name.endswith(".summary"):
                 gate = properties.get(name.removesuffix("summary") + "gate", "")
-                lines.append(f"{summary}  ({ending.nodeid})  {gate}".rstrip())
+                lines.append(f"{summary}  ({teardown.nodeid})  {gate}".rstrip())
     if lines:
         terminalreporter.section("quantcheck")
         for line in lines:

@@ -21,7 +21,7 @@ Source = str | os.PathLike[str]
 
 
 class QuantCheck:
-    """Each method takes the arguments of the quantcheck function of the same name."""
+    """The `quant_check` fixture. Each method takes the arguments of `quantcheck.<its name>`."""
 
     def __init__(self, item: pytest.Item, shared: Path, reports: list[Report]) -> None:
         self._item, self._shared, self._reports = item, shared, reports

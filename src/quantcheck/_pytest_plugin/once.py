@@ -17,7 +17,7 @@ from quantcheck._options.policy import Policy
 from quantcheck._options.shell import argv_of
 from quantcheck._report.report import write_outputs
 
-_NAMING_FILES = ("prompts", "baseline")
+_FILE_OPTIONS = ("prompts", "baseline")
 _PASTED = ("engine_args", "ref_args")
 # Variables that steer an engine. Others come and go as tests import libraries.
 _ENVIRONMENT = (
@@ -33,35 +33,40 @@ def run_once(
     policy: Policy,
     shared: Path,
 ) -> Report:
+    """Run a check under the engine lock, or load the report that an equal one left in `shared`."""
     __tracebackhide__ = True
 
-    def slot() -> Path | None:
+    def saved_path() -> Path | None:
         key = _key(check.__name__, models, options, policy)
         return shared / f"{key}.json" if key else None
 
     shared.mkdir(exist_ok=True)
-    if (saved := slot()) is None or not saved.exists():
+    if (saved := saved_path()) is None or not saved.exists():
         with FileLock(shared / "engine.lock"):
             # While this waited, another worker may have run the same check, or changed a file.
-            if (saved := slot()) is None or not saved.exists():
+            if (saved := saved_path()) is None or not saved.exists():
                 report = check(*models, **options)
                 if saved is not None:
                     report.save(saved)
                 return report
     report = load_report(saved)
-    write_outputs(report, {it: options[it] for it in options_of(Outputs) if options.get(it)})
+    write_outputs(
+        report, {name: options[name] for name in options_of(Outputs) if options.get(name)}
+    )
     return report
 
 
 def _key(
     command: str, models: Sequence[str | os.PathLike[str]], options: dict[str, Any], policy: Policy
 ) -> str | None:
-    """All that decides a report, or None for a check that must run."""
+    """A hash of all that decides a report, or None for a check that must run."""
     if options.get("no_cache"):
         return None
     unseen = (*options_of(Outputs), "progress")
     asked = {name: value for name, value in options.items() if name not in unseen}
-    named = [it for name in _NAMING_FILES for it in (options.get(name), policy.values.get(name))]
+    named = [
+        value for name in _FILE_OPTIONS for value in (options.get(name), policy.values.get(name))
+    ]
     pasted = (values.get(name) for name in _PASTED for values in (options, policy.values))
     named += [argv_of(line) for line in pasted if line]
     identity = {
@@ -77,13 +82,13 @@ def _key(
 
 
 def _plain(value: Any) -> str:
-    """Raises TypeError for what can't be told from its like, such as a generator."""
+    """A Dataset or a path as text. Raises TypeError for anything else, such as a generator."""
     # A Dataset's fingerprint changes with its rows.
     return getattr(value, "_fingerprint", None) or os.fspath(value)
 
 
 def _paths(value: Any) -> Iterator[Path]:
-    """Whatever exists of the value, or of its words: `FOLDER:SUBSET`, `--tokenizer=FOLDER`."""
+    """The existing paths in a value or an argv, also in `FOLDER:SUBSET` or `--flag=FOLDER`."""
     for item in value if isinstance(value, list | tuple) else [value]:
         if isinstance(item, str | os.PathLike):
             text = os.fspath(item)
@@ -94,7 +99,7 @@ def _paths(value: Any) -> Iterator[Path]:
 
 
 def _state(path: Path) -> list[Any]:
-    """Unlike the modification time, the change time can't be set back by a copy."""
+    """The sizes and times of a path's files. Unlike mtime, ctime can't be set back by a copy."""
     files = [path]
     if path.is_dir():
         files = []

@@ -26,12 +26,16 @@ _LONGEST_NAME = 150
 
 
 def properties(report: Report, ordinal: int) -> list[tuple[str, object]]:
-    """A test's second report is under `quantcheck.2.`, and so on."""
+    """A report's JUnit properties. A test's second report is under `quantcheck.2.`, and so on."""
     run, place = report.run, report.first_divergent
-    serious = (it.code for it in report.findings if it.severity != "info" and not it.allowed)
+    serious = (
+        finding.code
+        for finding in report.findings
+        if finding.severity != "info" and not finding.allowed
+    )
     codes = " ".join(dict.fromkeys(serious))
     kl = f"KL {number(report.logits.kl_mean)}" if report.logits else None
-    gate = [f"{label}: {said}" for label, said in gate_parts(run).items()]
+    gate = [f"{label}: {text}" for label, text in gate_parts(run).items()]
     values = {
         "verdict": report.verdict,
         "reference": run.reference and run.reference.source,
@@ -69,7 +73,7 @@ def report_files(
 
 
 def _file_name(nodeid: str) -> str:
-    """`tests/test_a.py::test_b` is `tests-test_a-test_b`. Other names end in a checksum."""
+    """A test's file stem: `a/test_b.py::test_c` is `a-test_b-test_c`. Others get a checksum."""
     name = "-".join(re.findall(r"\w+", nodeid.replace(".py::", "::"), re.ASCII))
     if len(name) <= _LONGEST_NAME and re.fullmatch(r"[\w/]+\.py(::\w+)+", nodeid, re.ASCII):
         return name

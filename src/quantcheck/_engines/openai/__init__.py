@@ -1,4 +1,4 @@
-"""A running OpenAI-compatible server."""
+"""The client for a running OpenAI-compatible server."""
 
 
 def is_url(source: str) -> bool:

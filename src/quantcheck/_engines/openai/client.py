@@ -38,14 +38,19 @@ _Result = TypeVar("_Result")
 
 @dataclass(frozen=True, slots=True)
 class Route:
-    # How many of the likeliest tokens it gives at each position.
+    """The logprobs that one of a server's routes gives."""
+
+    # How many top logprobs there are at each position.
     top: int = 0
-    # It gives logits in place of logprobs, as vLLM does under --logprobs-mode raw_logits.
+    # Logits come in place of logprobs, as they do under vLLM's --logprobs-mode raw_logits.
     gives_logits: bool = False
 
 
 class Server:
-    """Requests run in a thread's own event loop, so Ctrl-C cancels them in a notebook too."""
+    """A server, and what has been seen of it.
+
+    Requests run in a thread's own event loop, so Ctrl-C cancels them in a notebook too.
+    """
 
     def __init__(self, url: str, timeout: float) -> None:
         self._connection = Connection(url, timeout)
@@ -66,12 +71,12 @@ class Server:
 
     @property
     def chat_path(self) -> str:
-        """A base model has no chat template, and continues a conversation's text."""
+        """The route for chats. A base model has no chat template, and continues their text."""
         return PLAIN if list(self.routes) == [PLAIN] else CHAT
 
     @property
     def is_greedy(self) -> bool:
-        """A server that refuses a temperature of 0 samples."""
+        """Whether answers are greedy. A server that refuses a temperature of 0 samples."""
         return not any("temperature" in fields.refused for fields in self._fields.values())
 
     def top(self, path: str) -> int:
@@ -88,7 +93,7 @@ class Server:
         on_done: Callable[[float], None] = lambda _: None,
         at_once: int = AT_ONCE,
     ) -> dict[int, _Result]:
-        """By the item's index. `seen` says why any is missing."""
+        """Run `work` on the items concurrently. Results are by index: `seen` explains any gap."""
         waiting, found = enumerate(items), dict[int, _Result]()
 
         async def worker() -> None:
@@ -115,7 +120,7 @@ class Server:
         return self.each(lambda given: call(*given), [arguments], at_once=1).get(0)
 
     def trial(self, call: Callable[..., Awaitable[Any]], *arguments: Any) -> Any:
-        """For what it may not offer: the result, or the error, which is not held against it."""
+        """Try what the server may not support. Gives the result, or the error, as no fault."""
 
         async def tried() -> Any:
             try:
@@ -139,7 +144,7 @@ class Server:
         return self.one(get)
 
     async def complete(self, prompt: Prompt, *, top: bool = True, **optional: Any) -> Reply:
-        """Greedily, unless `optional` says otherwise. A field that it refuses is left out."""
+        """Complete a prompt, greedily unless `optional` says otherwise. Refused fields are cut."""
         for_template = prompt.model_dump(
             include={"tools", "chat_template_kwargs"}, exclude_none=True
         )
@@ -167,9 +172,9 @@ class Server:
         return reply
 
     async def score(self, token_ids: list[int], method: str) -> list[Step]:
-        """Its logprobs at each of these tokens, of which the first has none.
+        """The server's prompt logprobs for these tokens, of which the first has none.
 
-        The list is empty if it left some out.
+        The list is empty if the server left some out.
         """
         route, asked = self.routes[PLAIN], {"prompt": token_ids}
         try:
@@ -182,7 +187,9 @@ class Server:
                 steps = read_prompt_steps(reply.prompt_logprobs, token_ids)
         except NotFiniteError:
             return [Step(token, math.nan, {token: math.nan}, route.top) for token in token_ids]
-        is_whole = len(steps) == len(token_ids) and all(s.listed and s.top for s in steps[1:])
+        is_whole = len(steps) == len(token_ids) and all(
+            step.listed and step.top for step in steps[1:]
+        )
         return steps if is_whole else []
 
     async def post(
@@ -227,7 +234,7 @@ class Server:
         if isinstance(error, QuantcheckError) and not (is_gone or self.seen.errors):
             raise error
         if is_gone and self._failed_trial and not self.seen.errors:
-            # It failed on a trial, and may have died of that.
+            # The server failed on a trial, and may have died of that.
             self.seen.errors.append(self._failed_trial)
         self.seen.silence = str(error).removesuffix(".")
 
@@ -238,4 +245,5 @@ def cold() -> dict[str, Any]:
 
 
 def warm(earlier: dict[str, Any]) -> dict[str, Any]:
+    """Fields that let a request hit the prefix cache that an earlier one filled."""
     return earlier | {"cache_prompt": True}

@@ -19,7 +19,7 @@ _NO_SUCH_ROUTE = (404, 405)
 
 
 class OptionalFields:
-    """A field that the server refuses is found by trial, since few errors name it."""
+    """The fields that one route refuses. They are found by trial, since few errors name them."""
 
     def __init__(self) -> None:
         self.refused: set[str] = set()
@@ -45,12 +45,12 @@ class OptionalFields:
 
     def _suspects(self, names: list[str], error: Exception) -> list[str]:
         """The fields that the server has not taken before, or that its error names."""
-        said = ""
+        error_body = ""
         if isinstance(error, RefusedError):
             if error.status < 400 or error.status in _NO_SUCH_ROUTE:
                 return []
-            said = error.body
-        return [name for name in names if name not in self._accepted or name in said]
+            error_body = error.body
+        return [name for name in names if name not in self._accepted or name in error_body]
 
     async def _search(
         self, send: _Send, body: Body, suspects: list[str], failures: tuple[type[Exception], ...]

@@ -57,8 +57,8 @@ class _Response:
     content: Any = None
 
     @property
-    def is_passing(self) -> bool:
-        """Whether it speaks of load or of the network, and so says nothing about the model."""
+    def is_transient(self) -> bool:
+        """Whether this is an error of load or of the network, and says nothing about the model."""
         if self.status == 500:
             # An inference server writes no HTML, so such a page is a gateway's.
             return self.text.lstrip().startswith("<") or bool(_SAYS_BUSY.search(self.text))
@@ -83,7 +83,7 @@ class Connection:
         # A proxy has another loopback, and can read a key that is not inside TLS.
         is_exposed = bool(self.key) and parsed.scheme != "https"
         self._uses_proxy = not (is_loopback(self._host) or is_exposed)
-        self._timeout, self._trust = timeout, httpx.create_ssl_context()
+        self._timeout, self._ssl_context = timeout, httpx.create_ssl_context()
         self._is_admitted = False
 
     async def request(
@@ -99,22 +99,22 @@ class Connection:
             raise UnmeasurableError(
                 f"{self.url} gave no answer in {self._timeout:g} seconds"
             ) from None
-        status, said = response.status, self.shown(response.text)[:_LONGEST_QUOTE]
-        said = f"HTTP {status}: {said}" if status else f"the connection was dropped: {said}"
-        if status is None or response.is_passing:
+        status, quote = response.status, self.shown(response.text)[:_LONGEST_QUOTE]
+        quote = f"HTTP {status}: {quote}" if status else f"the connection was dropped: {quote}"
+        if status is None or response.is_transient:
             raise UnmeasurableError(
-                f"{self.url} is not ready after {len(_WAITS) + 1} tries ({said})"
+                f"{self.url} is not ready after {len(_WAITS) + 1} tries ({quote})"
             )
         # A gateway may keep some routes and fields from a key that it has taken.
         if (status == 401 or (status == 403 and not self._is_admitted)) and not at_root:
             raise QuantcheckError(f"{self.url} {key_advice(self._host)}")
         if status >= 400 and body and _says_not_finite(response.text, body):
-            raise NotFiniteError(said)
+            raise NotFiniteError(quote)
         if status == 500:
             # A request with no body runs no model.
-            raise ServerFailedError(said) if body else UnmeasurableError(f"{url} answered {said}")
+            raise ServerFailedError(quote) if body else UnmeasurableError(f"{url} answered {quote}")
         if status >= 400:
-            raise RefusedError(f"{url} answered {said}", status, response.text)
+            raise RefusedError(f"{url} answered {quote}", status, response.text)
         if status >= 300:
             raise RefusedError(f"{url} redirects elsewhere. Give the server's own URL.", status)
         if response.content is None:
@@ -123,13 +123,13 @@ class Connection:
         return response.content
 
     def shown(self, text: str) -> str:
-        """A server's words as they may be printed."""
+        """A server's text, made safe to print."""
         return without_key(without_surrogates(text), self.key)
 
     async def _with_retries(self, url: str, body: dict[str, Any] | None) -> _Response:
         response = await self._exchange(url, body)
         for wait in _WAITS:
-            if not response.is_passing:
+            if not response.is_transient:
                 break
             asked = response.retry_after
             is_seconds = asked.isascii() and asked.isdigit()
@@ -143,10 +143,10 @@ class Connection:
         return response
 
     async def _exchange(self, url: str, body: dict[str, Any] | None) -> _Response:
-        """No redirect is followed, so the key goes to this host alone."""
+        """One HTTP request. No redirect is followed, so the key goes to this host alone."""
         self.sent += 1
         client = httpx.AsyncClient(
-            verify=self._trust,
+            verify=self._ssl_context,
             timeout=httpx.Timeout(None, connect=_CONNECT_SECONDS),
             headers={"Authorization": f"Bearer {self.key}"} if self.key else {},
             trust_env=self._uses_proxy,
@@ -178,7 +178,7 @@ class Connection:
 
 @contextmanager
 def unless_it_died(failure: Exception) -> Iterator[None]:
-    """Around another try. If the server is gone after its own failure, that failure stands."""
+    """Guard a retry: if the server is gone after its own failure, raise that failure."""
     try:
         yield
     except (UnreachableError, UnmeasurableError):
@@ -188,7 +188,7 @@ def unless_it_died(failure: Exception) -> Iterator[None]:
 
 
 def without_surrogates(text: str) -> str:
-    """JSON can carry lone surrogates, which no file can hold."""
+    """Replace lone surrogates, which JSON can carry and no file can hold."""
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
@@ -201,7 +201,7 @@ def _status_within(content: Any) -> int | None:
 
 
 def _says_not_finite(error: str, body: dict[str, Any]) -> bool:
-    """An error may quote the request, so a word that the request holds says nothing."""
+    """Whether an error speaks of NaN or infinity, other than by quoting the request."""
     if _OUT_OF_RANGE in error.lower():
         return True
     return bool(_NOT_FINITE.search(error)) and not _NOT_FINITE.search(json.dumps(body))

@@ -45,7 +45,7 @@ def key_advice(host: str) -> str:
 
 
 def without_key(text: str, key: str) -> str:
-    """A server's words with the key masked, for output only. A short key counts as a whole word."""
+    """A server's text with the key masked, for output only. A short key counts as a whole word."""
     if not key:
         return text
     in_json = json.dumps(key)[1:-1]

@@ -9,8 +9,8 @@ import msgspec
 # An id where the server says it, else the token's exact bytes, and else its text.
 Token = int | bytes | str
 _Value = TypeVar("_Value")
-# OpenAI and vLLM write -9999 for a token that has no chance, or none that they know.
-_NO_CHANCE = -9000.0
+# OpenAI and vLLM write -9999 for a token that has no probability, or none that they know.
+_NO_PROBABILITY = -9000.0
 # No distribution has more mass than the first, or in any vocabulary a peak below the second.
 _MOST_MASS, _LOWEST_PEAK = 1.1, -15.0
 _AS_ID = "token_id:"
@@ -21,11 +21,11 @@ class Step(NamedTuple):
     """One position: the token that is there, and the logprobs that the server gives for it."""
 
     token: Token
-    # Of that token. None if the server does not know it.
+    # That token's. None if the server does not know it.
     logprob: float | None
-    # Of the likeliest tokens, and that one. Of tokens that are spelled alike, the likeliest's.
+    # The top logprobs, and that token's. Where tokens have the same text, the likeliest's.
     top: dict[Token, float]
-    # How many the server listed, with those that have no chance.
+    # How many the server listed, with those that have no probability.
     listed: int = 0
     # The server gave logits, so only the differences are exact.
     is_from_logits: bool = False
@@ -66,6 +66,7 @@ class _Logprobs(msgspec.Struct):
 
 
 def well_formed(value: Any, kind: type[_Value]) -> _Value | None:
+    """The JSON value as this type, or None if it is not one."""
     try:
         return msgspec.convert(value, kind)
     except (msgspec.ValidationError, UnicodeError, RecursionError):
@@ -73,7 +74,7 @@ def well_formed(value: Any, kind: type[_Value]) -> _Value | None:
 
 
 def read_steps(logprobs: Any, *, are_logits: bool = False) -> list[Step]:
-    """From a choice's `logprobs`: a list of entries, as chat has it, or the older columns."""
+    """Read a choice's `logprobs`: a list of entries, as chat has it, or the older columns."""
     if (given := well_formed(logprobs, _Logprobs)) is None:
         return []
     if given.content:
@@ -92,7 +93,7 @@ def read_steps(logprobs: Any, *, are_logits: bool = False) -> list[Step]:
 
 
 def read_prompt_steps(prompt_logprobs: Any, token_ids: list[int]) -> list[Step]:
-    """From vLLM's `prompt_logprobs`, whose keys are ids."""
+    """Read vLLM's `prompt_logprobs`, whose keys are ids."""
     rows, steps = well_formed(prompt_logprobs, list[dict[str, _Entry] | None]) or [], []
     for token, row in zip(token_ids, rows, strict=False):
         top = {_token(_AS_ID + key): entry.value for key, entry in (row or {}).items()}
@@ -101,19 +102,19 @@ def read_prompt_steps(prompt_logprobs: Any, token_ids: list[int]) -> list[Step]:
 
 
 def _step(token: Token, own: float | None, listed: list[tuple[Token, float | None]]) -> Step:
-    """JSON's null is NaN for the token that is there. For another it may be minus infinity."""
+    """One position's Step. JSON's null is NaN for its own token, and may be -inf for another."""
     is_broken = own is None or math.isnan(own) or own == math.inf
     if is_broken or any(value is not None and not value < math.inf for _, value in listed):
         return Step(token, math.nan, dict.fromkeys([token, *dict(listed)], math.nan), len(listed))
     top: dict[Token, float] = {}
     for key, value in (*listed, (token, own)):
-        if value is not None and value > top.get(key, _NO_CHANCE):
+        if value is not None and value > top.get(key, _NO_PROBABILITY):
             top[key] = value
-    return Step(token, own if own is not None and own > _NO_CHANCE else None, top, len(listed))
+    return Step(token, own if own is not None and own > _NO_PROBABILITY else None, top, len(listed))
 
 
 def _as_logprobs(steps: list[Step], are_logits: bool) -> list[Step]:
-    """One position that can't hold logprobs shows that they are all logits."""
+    """Normalize the steps if they hold logits, which one position is enough to show."""
     are_logits = are_logits or any(map(_holds_logits, steps))
     return [_normalized(step) if are_logits else _shifted(step, 0.0) for step in steps]
 
@@ -126,7 +127,10 @@ def _holds_logits(step: Step) -> bool:
 
 
 def _normalized(step: Step) -> Step:
-    """The unlisted tokens are taken to hold as much as the listed would, were each the least."""
+    """Turn a step's top logits into logprobs.
+
+    The unlisted tokens are taken to hold as much as the listed would, were each the least.
+    """
     if not step.top or math.isnan(step.logprob or 0):
         return step
     if len(step.top) < 2:
@@ -137,7 +141,7 @@ def _normalized(step: Step) -> Step:
 
 
 def _shifted(step: Step, total: float) -> Step:
-    """Rounding may leave a logprob just above 0."""
+    """Subtract `total` from each value, and clamp at 0, which rounding may overstep."""
     top = {token: min(value - total, 0.0) for token, value in step.top.items()}
     own = None if step.logprob is None else min(step.logprob - total, 0.0)
     return step._replace(logprob=own, top=top)
@@ -149,7 +153,7 @@ def _log_sum(values: Iterable[float]) -> float:
 
 
 def _key(entry: _Entry) -> Token:
-    """`bytes` is exact unless it is only the text again, or has lost a part of a character."""
+    """An entry's token. Its `bytes` are exact unless they repeat the text or are lossy."""
     text = entry.token or ""
     token = _token(text) if entry.id is None else entry.id
     raw = bytes(entry.raw or ())

@@ -1,4 +1,4 @@
-"""What a server offers, found by asking it. A fault is left for the questions that follow."""
+"""What a server supports, found by asking it. A fault is left for the checks that follow."""
 
 import math
 import re
@@ -39,14 +39,16 @@ def introduce(server: Server, model: str | None) -> None:
         if isinstance(reply, Reply):
             server.routes[path], version = route, version or reply.fingerprint
         elif path == CHAT and _is_fault(reply):
-            # It is there, and broken. The other route must not stand in for it.
+            # The route is there, and broken. The other must not take its place.
             server.routes[path] = route
-    said = {"version": version, "root": card.get("root")}
-    server.note(**{key: server.shown(v)[:500] for key, v in said.items() if isinstance(v, str)})
+    facts = {"version": version, "root": card.get("root")}
+    server.note(
+        **{key: server.shown(value)[:500] for key, value in facts.items() if isinstance(value, str)}
+    )
 
 
 def best_scoring(server: Server, token_ids: list[int]) -> Scoring | None:
-    """How it will give its logprobs for a text. `token_ids` are a few that it should take."""
+    """The best way to get the server's logprobs for a text, tried on these few `token_ids`."""
     if server.top(PLAIN):
         for method in ("prompt_logprobs", "echo"):
             steps = server.trial(server.score, token_ids, method)
@@ -56,25 +58,25 @@ def best_scoring(server: Server, token_ids: list[int]) -> Scoring | None:
 
 
 def max_images(server: Server) -> float:
-    """In one prompt."""
+    """How many images the server takes in one prompt: 0, 1 or any number."""
     from quantcheck._prompts.builtin_images import shapes
 
     def failure(count: int) -> Exception | None:
         content = [*[image_part(encoded(shapes()))] * count, {"type": "text", "text": "Hello."}]
-        found = server.trial(server.post, CHAT, {"messages": _asking(content)}, Route())
+        found = server.trial(server.post, CHAT, {"messages": _user_turn(content)}, Route())
         return found if isinstance(found, Exception) else None
 
     if (error := failure(1)) is None:
         return 1 if isinstance(failure(2), RefusedError) else math.inf
     if not _is_fault(error):
         return 0
-    # It failed on the picture, unless it fails without one too.
+    # The server failed on the image, unless it fails without one too.
     return 0 if failure(0) else 1
 
 
 def _route(server: Server, path: str) -> tuple[Route, Reply | Exception | None]:
     """What a route gives, and its reply to a first request or the error."""
-    asked = {"messages": _asking(_QUESTION)} if path == CHAT else {"prompt": _QUESTION}
+    asked = {"messages": _user_turn(_QUESTION)} if path == CHAT else {"prompt": _QUESTION}
     optional = {"max_tokens": _PROBE_TOKENS} | cold()
     for top in (*_TOP_TOKENS, 0):
         reply = server.trial(server.post, path, asked, Route(top), optional, True)
@@ -90,7 +92,7 @@ def _is_fault(error: Exception | None) -> bool:
     return isinstance(error, ServerFailedError) and not _UNSUPPORTED.search(str(error))
 
 
-def _asking(content: Any) -> list[dict[str, Any]]:
+def _user_turn(content: Any) -> list[dict[str, Any]]:
     return [{"role": "user", "content": content}]
 
 

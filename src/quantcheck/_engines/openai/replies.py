@@ -21,11 +21,11 @@ _MOST_TOKENS = 10**6
 
 @dataclass(frozen=True, slots=True)
 class Reply:
-    """What the server did not say is None, or empty."""
+    """One completion from a server. What the server did not give is None, or empty."""
 
     answer: Answer
     steps: list[Step]
-    # Of each step's token, as the server spells it.
+    # The text of each step's token, as the server gives it.
     texts: list[str]
     prompt_ids: list[int] | None
     prompt_tokens: int | None
@@ -39,7 +39,7 @@ class Reply:
 
 
 def read_reply(reply: Any, limit: int, *, are_logits: bool = False) -> Reply:
-    """`limit` is the tokens asked for. Raises ServerFailedError if the server gave up."""
+    """Read a reply to a request for `limit` tokens. Raises ServerFailedError if it was aborted."""
     try:
         choice = reply["choices"][0]
         reasoning, content, calls = _parts(choice)
@@ -49,8 +49,8 @@ def read_reply(reply: Any, limit: int, *, are_logits: bool = False) -> Reply:
     if reason in _FAILED:
         raise ServerFailedError(f"it ended an answer with the finish reason {reason!r}")
 
-    def said(kind: Any, *paths: tuple[Any, ...]) -> Any:
-        """At the first of these paths where the reply has such a thing."""
+    def field(kind: Any, *paths: tuple[Any, ...]) -> Any:
+        """The value at the first of these paths that holds one of this type."""
         for value, *keys in paths:
             for key in keys:
                 value = value.get(key) if isinstance(value, dict) else None
@@ -61,8 +61,8 @@ def read_reply(reply: Any, limit: int, *, are_logits: bool = False) -> Reply:
     steps = read_steps(choice.get("logprobs"), are_logits=are_logits)
     known = [step.logprob for step in steps if step.logprob is not None]
     # Most servers give no ids, only how many there were.
-    count = max(len(steps), said(int, (reply, "usage", "completion_tokens")) or 0)
-    token_ids = said(list[int], (choice, "token_ids")) or [-1] * min(count, _MOST_TOKENS)
+    count = max(len(steps), field(int, (reply, "usage", "completion_tokens")) or 0)
+    token_ids = field(list[int], (choice, "token_ids")) or [-1] * min(count, _MOST_TOKENS)
     text = "\n".join(filter(None, (content, *calls)))
     if reasoning:
         # A reasoning model's whole output may be in `reasoning`, with `content` null.
@@ -78,20 +78,20 @@ def read_reply(reply: Any, limit: int, *, are_logits: bool = False) -> Reply:
         stopped=is_short or not is_at_limit,
         surprisal=-sum(known) / max(len(known), 1),
     )
-    entries = said(list[dict[str, Any]], (choice, "logprobs", "content")) or ()
-    texts = said(list[str], (choice, "logprobs", "tokens"))
-    prompt_ids = said(list[int], (reply, "prompt_token_ids"), (choice, "prompt_token_ids")) or None
+    entries = field(list[dict[str, Any]], (choice, "logprobs", "content")) or ()
+    texts = field(list[str], (choice, "logprobs", "tokens"))
+    prompt_ids = field(list[int], (reply, "prompt_token_ids"), (choice, "prompt_token_ids")) or None
     cached = (reply, "usage", "prompt_tokens_details", "cached_tokens")
-    thought = said(int, (reply, "usage", "completion_tokens_details", "reasoning_tokens"))
+    thought = field(int, (reply, "usage", "completion_tokens_details", "reasoning_tokens"))
     return Reply(
         answer,
         steps,
         list(map(without_surrogates, texts or (str(entry.get("token")) for entry in entries))),
         prompt_ids,
-        len(prompt_ids or ()) or said(int, (reply, "usage", "prompt_tokens")) or None,
-        said(int, cached, (reply, "timings", "cache_n")),
+        len(prompt_ids or ()) or field(int, (reply, "usage", "prompt_tokens")) or None,
+        field(int, cached, (reply, "timings", "cache_n")),
         choice.get("prompt_logprobs"),
-        said(str, (reply, "system_fingerprint")),
+        field(str, (reply, "system_fingerprint")),
         is_parsed=bool(reasoning or calls or thought),
         withheld=None if reason in ("", *_STOPPED, *_AT_LIMIT) else reason,
     )
@@ -110,7 +110,7 @@ def _parts(choice: Any) -> tuple[str, str, list[str]]:
 
 
 def _text(content: Any) -> str:
-    """Of a string, a part, or a list of parts."""
+    """The text of a string, a content part, or a list of parts."""
     if isinstance(content, list):
         return "".join(map(_text, content))
     if isinstance(content, dict):
@@ -121,7 +121,7 @@ def _text(content: Any) -> str:
 
 
 def _marked_call(function: Any) -> str:
-    """The arguments stay as they were written, whether they parse or not."""
+    """A tool call as marked text. Its arguments stay as written, whether they parse or not."""
     arguments = function.get("arguments") or {}
     written = arguments if isinstance(arguments, str) else json.dumps(arguments)
     name = json.dumps(function.get("name"))

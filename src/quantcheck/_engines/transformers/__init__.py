@@ -1,1 +1,1 @@
-"""transformers, for machines without vLLM."""
+"""The transformers engine, for machines without vLLM and for disk offload."""

@@ -1,4 +1,4 @@
-"""A transformers model, as the instruments see it."""
+"""A transformers model, as the hooks see it."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from transformers.pytorch_utils import Conv1D
 
 from quantcheck._checkpoint.fusion import ROUTERS
-from quantcheck._engines import upcasting as widening
+from quantcheck._engines import upcasting
 from quantcheck._errors import UnmeasurableError
 from quantcheck._hooks.adapter import Linear, LogitsFilter, Rows
 from quantcheck._hooks.hooked_pass import wrapping
@@ -58,7 +58,7 @@ class TransformersAdapter:
         return wrapping(module, "forward", lambda _, x: nn.functional.linear(x, weight, bias))
 
     def substitute_experts(
-        self, mixture: nn.Module, experts: list[dict[str, Tensor]]
+        self, block: nn.Module, experts: list[dict[str, Tensor]]
     ) -> AbstractContextManager[Any]:
         raise UnmeasurableError("experts can be restored only in vLLM")
 
@@ -80,7 +80,7 @@ class TransformersAdapter:
         self, router: nn.Module, action: Callable[[Tensor], None]
     ) -> AbstractContextManager[Any]:
         def forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            with _AtProducts(action):
+            with _LinearOutputHook(action):
                 return original(*args, **kwargs)
 
         return wrapping(router, "forward", forward)
@@ -132,29 +132,31 @@ class TransformersAdapter:
         return nullcontext()
 
     def kernels(self) -> tuple[list[str], list[str]]:
-        widened = self.device.type == "cpu" and widening.widens(self.dtype)
-        return ["transformers", *([widening.NAME] if widened else [])], []
+        names = ["transformers"]
+        if self.device.type == "cpu" and upcasting.needs_upcast(self.dtype):
+            names.append(upcasting.KERNEL_NAME)
+        return names, []
 
     def _logits(self, router: nn.Module, rows: Tensor) -> list[Tensor]:
         def stop(logits: Tensor) -> None:
-            raise _ProductReachedError(logits)
+            raise _LogitsReachedError(logits)
 
-        # What else it takes is for choosing, which it does not get to.
+        # The router's other arguments are for choosing experts, which it does not get to.
         others = list(inspect.signature(type(router).forward).parameters)[2:]
         try:
             with self.at_logits(router, stop):
-                # A quantized one may have a kernel of its own, and so come back.
+                # A quantized router may have a kernel of its own, and so return.
                 return [router(rows, **dict.fromkeys(others))]
-        except _ProductReachedError as reached:
+        except _LogitsReachedError as reached:
             return [reached.args[0]]
 
 
-class _ProductReachedError(Exception):
+class _LogitsReachedError(Exception):
     pass
 
 
-class _AtProducts(TorchFunctionMode):
-    """A router here is a bare weight, and chooses before it returns."""
+class _LinearOutputHook(TorchFunctionMode):
+    """Hooks `linear`, since a router here is a bare weight, and returns only its choices."""
 
     def __init__(self, action: Callable[[Tensor], None]) -> None:
         self._action = action

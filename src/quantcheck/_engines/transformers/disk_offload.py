@@ -22,15 +22,16 @@ from quantcheck._schema import sites
 
 
 class DiskOffloadEngine(TransformersEngine):
-    """Each request runs the model's own forward, and waits before each layer for the others.
+    """The transformers engine with disk offload.
 
+    Each request runs the model's own forward, and waits before each layer for the others.
     So a layer is read once for all of them, with no padding, and nothing here needs to know what
     a model does between its layers.
     """
 
     def __init__(self, launch: Launch) -> None:
         super().__init__(launch)
-        self._layers = find_structure(self._host).layers
+        self._layers = find_structure(self._adapter).layers
 
     def run(self, requests: list[Request], on_step: Callable[[float], None]) -> list[Completion]:
         completions, scheduler = [Completion() for _ in requests], getcurrent()
@@ -49,7 +50,9 @@ class DiskOffloadEngine(TransformersEngine):
             runners = [greenlet(partial(complete, index)) for index in range(len(requests))]
             # The layer that each runner waits for. One that has finished leaves.
             waiting = {runner: runner.switch() for runner in runners}
-            while waiting := {runner: it for runner, it in waiting.items() if not runner.dead}:
+            while waiting := {
+                runner: layer for runner, layer in waiting.items() if not runner.dead
+            }:
                 layer = min(waiting.values(), key=order.index)
                 with _resident(layer):
                     for number, runner in enumerate(waiting, start=1):
@@ -70,8 +73,8 @@ class DiskOffloadEngine(TransformersEngine):
         layers = set(find_structure(TransformersAdapter(empty)).layers.values())
         if not layers:
             raise QuantcheckError(
-                f"{launch.checkpoint.source} does not fit in memory, and can't be streamed because "
-                "its layers could not be found. Record it on a larger machine."
+                f"{launch.checkpoint.source} does not fit in memory, and can't be offloaded to "
+                "disk because its layers could not be found. Record it on a larger machine."
             )
         device = 0 if torch.cuda.is_available() else "cpu"
         return {
@@ -96,7 +99,7 @@ def _device_map(
 
 @contextmanager
 def _resident(layer: nn.Module) -> Iterator[None]:
-    """Left to itself, accelerate reads a module's weights again at every call."""
+    """Hold a layer's weights in memory. Left to itself, accelerate reads them at every call."""
     with ExitStack() as loaded:
         for module in filter(has_offloaded_params, layer.modules()):
             loaded.enter_context(align_module_device(module))

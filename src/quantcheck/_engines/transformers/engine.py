@@ -27,7 +27,7 @@ from quantcheck._options.presets import SAMPLING_TEMPERATURE
 from quantcheck._prompts.processor import ProcessedPrompt
 from quantcheck._schema.measurements import EngineInfo
 
-_MOST_SEQUENCES = 16
+_MAX_NUM_SEQS = 16
 
 
 class TransformersEngine(Engine):
@@ -35,8 +35,8 @@ class TransformersEngine(Engine):
         if not torch.cuda.is_available():
             upcast_slow_matmuls()
         self._model = self._load(launch)
-        self._host = TransformersAdapter(self._model)
-        self._instrument = Instrument(self._host)
+        self._adapter = TransformersAdapter(self._model)
+        self._instrument = Instrument(self._adapter)
         # vLLM stops on the tokenizer's end token and on the generation config's.
         listed = self._model.generation_config.eos_token_id
         self._stop_tokens = {
@@ -48,10 +48,10 @@ class TransformersEngine(Engine):
         return EngineInfo(
             name="transformers",
             version=transformers.__version__,
-            device=device_name(self._host.device.type),
-            dtype=str(self._host.dtype).removeprefix("torch."),
+            device=device_name(self._adapter.device.type),
+            dtype=str(self._adapter.dtype).removeprefix("torch."),
             implementation=type(self._model).__name__,
-            settings=plain_settings(self._host.config),
+            settings=plain_settings(self._adapter.config),
         )
 
     def run(self, requests: list[Request], on_step: Callable[[float], None]) -> list[Completion]:
@@ -59,8 +59,8 @@ class TransformersEngine(Engine):
         batches = _batches(requests)
         with torch.inference_mode():
             for number, batch in enumerate(batches):
-                for share in self._complete(batch, requests, completions):
-                    on_step((number + share) / len(batches))
+                for fraction in self._complete(batch, requests, completions):
+                    on_step((number + fraction) / len(batches))
         return completions
 
     def call(self, call: Callable[..., Any], arguments: dict[str, Any]) -> list[Any]:
@@ -94,73 +94,77 @@ class TransformersEngine(Engine):
     def _complete(
         self, batch: list[int], requests: list[Request], completions: list[Completion]
     ) -> Iterator[float]:
-        """Yields the share done after each step. Prompts are padded on the left."""
-        host, steps = self._host, max(requests[index].max_tokens for index in batch)
-        prompts, seen = [requests[index].token_ids for index in batch], {}
+        """Generate for one left-padded batch, and yield the fraction done after each step."""
+        adapter, steps = self._adapter, max(requests[index].max_tokens for index in batch)
+        prompts, image_inputs = [requests[index].token_ids for index in batch], {}
         if images := requests[batch[0]].images:
             prompts = [images.filled_ids + prompts[0][len(images.token_ids) :]]
-            completions[batch[0]].filled_ids, seen = prompts[0], self._seen(images, prompts[0])
+            completions[batch[0]].filled_ids = prompts[0]
+            image_inputs = self._image_inputs(images, prompts[0])
         longest = max(map(len, prompts))
         ids = torch.tensor([[0] * (longest - len(prompt)) + prompt for prompt in prompts])
         mask = torch.tensor(
             [[0] * (longest - len(prompt)) + [1] * len(prompt) for prompt in prompts]
         )
-        sources = {
+        generators = {
             index: torch.Generator().manual_seed(requests[index].seed or 0) for index in batch
         }
         cache = None
         for step in range(steps):
-            host.requests = batch
-            host.positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
-            # Around a picture, a model counts positions in its own way.
-            counted = {"attention_mask": mask, "position_ids": host.positions}
-            given = {"input_ids": ids} | (counted if not images else {} if step else seen)
+            adapter.requests = batch
+            adapter.positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+            # Around an image, a model counts positions in its own way.
+            counted = {"attention_mask": mask, "position_ids": adapter.positions}
+            given = {"input_ids": ids} | (counted if not images else {} if step else image_inputs)
             output = self._model(
-                **{name: it.to(host.device) for name, it in given.items()},
+                **{name: tensor.to(adapter.device) for name, tensor in given.items()},
                 past_key_values=cache,
                 use_cache=steps > 1,
                 logits_to_keep=1,
             )
             cache, logits = output.get("past_key_values"), output.logits[:, -1]
-            if host.logits_filter:
-                logits = host.logits_filter(logits, batch)
-            for index, row in zip(batch, logits.float().cpu().log_softmax(-1), strict=True):
-                self._extend(completions[index], requests[index], row, sources[index])
+            if adapter.logits_filter:
+                logits = adapter.logits_filter(logits, batch)
+            for index, logprobs in zip(batch, logits.float().cpu().log_softmax(-1), strict=True):
+                self._extend(completions[index], requests[index], logprobs, generators[index])
             yield (step + 1) / steps
             if all(completions[index].stopped for index in batch):
                 return
             ids = torch.tensor([completions[index].token_ids[-1:] for index in batch])
             mask = torch.cat([mask, torch.ones_like(ids)], dim=1)
 
-    def _seen(self, images: ProcessedPrompt, token_ids: list[int]) -> dict[str, Tensor]:
-        """The pixels, and what the processor says of each token. An answer's tokens are text."""
-        inputs = images.processor.inputs(images.text, images.images).to(self._host.dtype)
+    def _image_inputs(self, images: ProcessedPrompt, token_ids: list[int]) -> dict[str, Tensor]:
+        """The processor's `pixel_values` and token types. An answer's tokens count as text."""
+        inputs = images.processor.inputs(images.text, images.images).to(self._adapter.dtype)
         added = (0, len(token_ids) - len(images.filled_ids))
         return {
-            name: torch.nn.functional.pad(it, added) if name.endswith("token_type_ids") else it
-            for name, it in inputs.items()
+            name: torch.nn.functional.pad(tensor, added)
+            if name.endswith("token_type_ids")
+            else tensor
+            for name, tensor in inputs.items()
             if name not in ("input_ids", "attention_mask")
         }
 
     def _extend(
-        self, completion: Completion, request: Request, row: Tensor, source: torch.Generator
+        self, completion: Completion, request: Request, logprobs: Tensor, generator: torch.Generator
     ) -> None:
         if completion.stopped or len(completion.token_ids) == request.max_tokens:
             return
-        token = int(row.argmax())
-        if request.seed is not None and math.isfinite(row[token]):
-            chances = (row / SAMPLING_TEMPERATURE).softmax(0)
-            token = int(torch.multinomial(chances, 1, generator=source))
+        token = int(logprobs.argmax())
+        if request.seed is not None and math.isfinite(logprobs[token]):
+            probabilities = (logprobs / SAMPLING_TEMPERATURE).softmax(0)
+            token = int(torch.multinomial(probabilities, 1, generator=generator))
         if not completion.token_ids:
-            values, tokens = row.topk(TOP_LOG_PROBABILITIES)
+            values, tokens = logprobs.topk(TOP_LOG_PROBABILITIES)
             completion.first_choices = dict(zip(tokens.tolist(), values.tolist(), strict=True))
         completion.token_ids.append(token)
-        completion.log_probabilities.append(float(row[token]))
+        completion.log_probabilities.append(float(logprobs[token]))
         completion.stopped = token in self._stop_tokens and not request.ignore_stop
 
 
 def _batches(requests: list[Request]) -> list[list[int]]:
-    """Scored sequences go alone, since the instruments must see no padding. So do pictures."""
+    """Batches of request indices. Image prompts and scored sequences go alone, with no padding."""
     indices = iter(range(len(requests)))
-    size = 1 if all(it.max_tokens == 1 or it.images for it in requests) else _MOST_SEQUENCES
+    go_alone = all(request.max_tokens == 1 or request.images for request in requests)
+    size = 1 if go_alone else _MAX_NUM_SEQS
     return list(iter(lambda: list(itertools.islice(indices, size)), []))

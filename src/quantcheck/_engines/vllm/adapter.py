@@ -1,4 +1,4 @@
-"""A vLLM worker, as the instruments see it."""
+"""A vLLM worker, as the hooks see it."""
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
@@ -13,9 +13,9 @@ from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.linear import ColumnParallelLinear, LinearBase, RowParallelLinear
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 
-from quantcheck._engines import upcasting as widening
-from quantcheck._engines.vllm import emulated_kernels as stand_ins
-from quantcheck._engines.vllm import substitution
+from quantcheck._engines import upcasting
+from quantcheck._engines.vllm import emulated_kernels, substitution
+from quantcheck._engines.vllm.moe import find_moe_runner
 from quantcheck._errors import UnmeasurableError
 from quantcheck._hooks.adapter import Linear, LogitsFilter, Rows
 from quantcheck._hooks.hooked_pass import wrapping
@@ -43,9 +43,9 @@ class VllmAdapter:
             self._fused |= getattr(module, "packed_modules_mapping", None) or {}
         # The V1 runner keeps the current batch. V2 builds one each step and hands it on.
         self._batch: Any = None
-        self._watching = ExitStack()
+        self._batch_hook = ExitStack()
         if hasattr(runner, "prepare_inputs"):
-            self._watching.enter_context(wrapping(runner, "prepare_inputs", self._note_batch))
+            self._batch_hook.enter_context(wrapping(runner, "prepare_inputs", self._note_batch))
 
     def linear(self, name: str, module: nn.Module) -> Linear | None:
         if not isinstance(module, LinearBase):
@@ -60,7 +60,7 @@ class VllmAdapter:
         if len(parts) != len(counts):
             # Fused in the checkpoint too.
             parts = tuple(f"{name}[{i}]" for i in range(len(widths))) if widths[1:] else (name,)
-        spans = [slice(*it) for it in pairwise(accumulate(counts, initial=0))]
+        spans = [slice(*ends) for ends in pairwise(accumulate(counts, initial=0))]
 
         def apply(rows: Tensor) -> list[Tensor]:
             shards = self._apply(layer, widths, rows)
@@ -74,12 +74,12 @@ class VllmAdapter:
     def substitute(
         self, module: nn.Module, weights: list[Tensor], biases: list[Tensor]
     ) -> AbstractContextManager[Any]:
-        return substitution.projection(module, weights, biases, self.device, self.as_rows)
+        return substitution.substitute_linear(module, weights, biases, self.device, self.as_rows)
 
     def substitute_experts(
         self, mixture: nn.Module, experts: list[dict[str, Tensor]]
     ) -> AbstractContextManager[Any]:
-        return substitution.experts(mixture, experts, self._runner.vllm_config)
+        return substitution.substitute_experts(mixture, experts, self._runner.vllm_config)
 
     def as_rows(self, given: Any) -> Any:
         codes, scale = getattr(given, "data", None), getattr(given, "scale", None)
@@ -97,7 +97,7 @@ class VllmAdapter:
         counts = torch.tensor(starts[: len(requests) + 1].tolist()).diff()
         positions = kwargs["positions"]
         if positions.ndim == 2:
-            # M-RoPE's are places in a picture. The runner also has each token's own.
+            # M-RoPE's are positions in an image. The runner also has each token's own.
             positions = (self._batch or self._runner).positions[: positions.shape[1]]
         owners = torch.tensor(requests).repeat_interleave(counts)
         return Rows(owners, positions[: len(owners)].to("cpu", torch.long), len(positions))
@@ -115,14 +115,13 @@ class VllmAdapter:
         def hook(_: nn.Module, __: Any, output: Any) -> None:
             action(output[0] if isinstance(output, tuple) else output)
 
-        projections = (it for it in router.modules() if isinstance(it, LinearBase))
+        projections = (module for module in router.modules() if isinstance(module, LinearBase))
         return next(projections, router).register_forward_hook(hook)
 
     def at_choices(
         self, experts: nn.Module, action: Callable[[Tensor], None]
     ) -> AbstractContextManager[Any]:
-        runner: Any = next((it for it in experts.modules() if hasattr(it, "routed_experts")), None)
-        if runner is None:
+        if (runner := find_moe_runner(experts)) is None:
             return nullcontext()
 
         def select(select_experts: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -131,7 +130,7 @@ class VllmAdapter:
             return weights, chosen
 
         def route_too(forward: Callable[..., Any], **given: Any) -> Any:
-            """A monolithic kernel routes inside itself, by the rule of the runner's router."""
+            """Run the router too: a monolithic kernel routes inside itself, by the same rule."""
             runner.router.select_experts(
                 given["x"], given["router_logits"], input_ids=given.get("input_ids")
             )
@@ -146,8 +145,8 @@ class VllmAdapter:
         return self.text_model.embed_input_ids(token_ids)  # type: ignore[operator]
 
     def head(self, hidden: Tensor, *, with_bias: bool = True) -> Tensor:
-        processor, table, bias = self._head_call
-        logits = processor._get_logits(hidden, table, bias if with_bias else None)
+        processor, lm_head, bias = self._head_call
+        logits = processor._get_logits(hidden, lm_head, bias if with_bias else None)
         return self._require_logits(logits)
 
     def head_finish(self) -> tuple[float | None, float]:
@@ -182,18 +181,18 @@ class VllmAdapter:
         schemes = (getattr(module, "scheme", None) for module in self._model.modules())
         owners = [owner for owner in (*methods, *schemes) if owner is not None]
         # An online rotation wraps the method that it goes with.
-        owners += [it for owner in owners if (it := getattr(owner, "quant_method", None))]
+        owners += [wrapped for owner in owners if (wrapped := getattr(owner, "quant_method", None))]
         inner = {type(value).__name__ for owner in owners for value in vars(owner).values()}
         outer = {type(owner).__name__ for owner in owners}
-        names = {it for it in inner if it.endswith("Kernel")} | {
-            it for it in outer if "Method" in it
+        names = {name for name in inner if name.endswith("Kernel")} | {
+            name for name in outer if "Method" in name
         }
         on_cpu = self.device.type == "cpu"
-        emulated = stand_ins.in_use(self._model, inner | outer) if on_cpu else []
+        emulated = emulated_kernels.in_use(self._model, inner | outer) if on_cpu else []
         if self._emulated_cache:
             emulated.append(f"the {self._emulated_cache} KV cache")
-        if on_cpu and widening.widens(self.dtype):
-            names.add(widening.NAME)
+        if on_cpu and upcasting.needs_upcast(self.dtype):
+            names.add(upcasting.KERNEL_NAME)
         return sorted(names), emulated
 
     def _note_batch(self, prepare: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -232,7 +231,7 @@ class VllmAdapter:
 
     @cached_property
     def _head_call(self) -> tuple[Any, Any, Any]:
-        """The logits processor, and the table and bias that this model gives it."""
+        """The logits processor, and the `lm_head` and bias that this model gives it."""
         calls = []
 
         def note(processor: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

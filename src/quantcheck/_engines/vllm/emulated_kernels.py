@@ -1,4 +1,4 @@
-"""Which of a loaded model's kernels are stand-ins. Only a CPU imports those."""
+"""Which of a loaded model's kernels are emulated. Only a CPU imports the emulations."""
 
 from torch import nn
 
@@ -16,6 +16,7 @@ _BY_CLASS = {
 
 
 def register() -> None:
+    """Offer vLLM the emulated kernels. Call this before it loads a model."""
     from quantcheck._engines.vllm.cpu.experts import register_missing_experts
     from quantcheck._engines.vllm.cpu.fp8 import register_fp8_kernel
     from quantcheck._engines.vllm.cpu.int8_sums import register_exact_sums
@@ -28,17 +29,19 @@ def register() -> None:
 
 
 def in_use(model: nn.Module, classes: set[str]) -> list[str]:
-    """`classes` names the model's quantization methods, and what they hold."""
-    found = [said for name, said in _BY_CLASS.items() if name in classes]
+    """The emulations that a model runs. `classes` names its quant methods and their kernels."""
+    found = [label for name, label in _BY_CLASS.items() if name in classes]
     if "CPUInt8ScaledMMLinearKernel" in classes:
         from quantcheck._engines.vllm.cpu.int8_sums import saturates
 
         if saturates():
             found.append(EXACT_SUMS)
-    turns = (
-        it
+    transforms = (
+        transform
         for module in model.modules()
         if type(module).__name__ == "HadamardTransform"
-        for it in vars(module)["transforms"].values()
+        for transform in vars(module)["transforms"].values()
     )
-    return found + ["Hadamard rotations"] * any(it.scheme.type == "hadamard" for it in turns)
+    if any(transform.scheme.type == "hadamard" for transform in transforms):
+        found.append("Hadamard rotations")
+    return found

@@ -34,7 +34,7 @@ from quantcheck._options.presets import SAMPLING_TEMPERATURE
 from quantcheck._schema.measurements import EngineInfo
 
 _EXTENSION = "quantcheck._engines.vllm.extension.WorkerExtension"
-# Each of these would hide positions from the instruments, or change what logprobs mean.
+# Each of these would hide positions from the hooks, or change what logprobs mean.
 _REQUIRED: dict[str, Any] = {
     "enable_prefix_caching": False,
     "async_scheduling": False,
@@ -46,8 +46,9 @@ _REQUIRED: dict[str, Any] = {
 }
 _NO_SPECULATION = dict.fromkeys(("speculative_config", "spec_method", "spec_model", "spec_tokens"))
 # Below vLLM's default, to leave room for blocks of logits.
-_GPU_SHARE = 0.85
-_MOST_SEQUENCES = 63
+_GPU_MEMORY_UTILIZATION = 0.85
+_MAX_NUM_SEQS = 63
+# The defaults here that run less of the engine than vLLM's own.
 _SHORTCUTS = {"limit_mm_per_prompt", "max_num_seqs"}
 
 
@@ -58,7 +59,9 @@ class VllmEngine(Engine):
         if dropped:
             self._notices.append(f"Dropped flags that only a server uses: {', '.join(dropped)}.")
         required = _REQUIRED | ({} if launch.speculates else _NO_SPECULATION)
-        if overridden := [name for name, it in _REQUIRED.items() if given.get(name, it) != it]:
+        if overridden := [
+            name for name, value in _REQUIRED.items() if given.get(name, value) != value
+        ]:
             names = ", ".join("--" + name.replace("_", "-") for name in overridden)
             self._notices.append(f"Set aside while measuring: {names}.")
         settings = _defaults(launch) | given | required | {"enforce_eager": not launch.compiled}
@@ -115,8 +118,8 @@ class VllmEngine(Engine):
                 _extend(completion, output.outputs[0])
                 if requests[index].images and output.prompt_token_ids:
                     completion.filled_ids = list(output.prompt_token_ids)
-                share = len(completion.token_ids) / requests[index].max_tokens
-                done[index] = 1.0 if output.finished else share
+                fraction = len(completion.token_ids) / requests[index].max_tokens
+                done[index] = 1.0 if output.finished else fraction
             on_step(sum(done) / len(done))
         return completions
 
@@ -128,29 +131,30 @@ class VllmEngine(Engine):
 
 
 def _defaults(launch: Launch) -> dict[str, Any]:
+    """The EngineArgs that quantcheck sets unless a flag does."""
     defaults: dict[str, Any] = {
         "model": str(launch.checkpoint.folder),
         "max_model_len": launch.context,
-        "max_num_seqs": _MOST_SEQUENCES,
+        "max_num_seqs": _MAX_NUM_SEQS,
         "disable_log_stats": True,
         "seed": 0,
     }
     if launch.checkpoint.text_config is not launch.checkpoint.config:
-        # A tower that no prompt runs needs no memory set aside.
+        # A vision or audio tower that no prompt runs needs no memory set aside.
         defaults["limit_mm_per_prompt"] = {"image": launch.images, "video": 0, "audio": 0}
     if launch.has_other_pixels:
-        # Or the model would finish them as its own processor's files say.
+        # Or the model would normalize the pixels as its own processor's files say.
         defaults["mm_device_do_normalize"] = False
     if current_platform.is_cpu():
-        # Its cache is sized here, so a trial on the largest picture would only cost minutes.
+        # The KV cache is sized here, so profiling on the largest image would only cost minutes.
         defaults["skip_mm_profiling"] = True
-        # Left to itself, the CPU build takes nearly all of main memory for its cache.
+        # Left to itself, the CPU build takes nearly all of main memory for its KV cache.
         tokens = max(launch.flags.max_model_len or launch.context, launch.cache_tokens) + 512
-        width = 2 if launch.flags.dtype in ("float", "float32") else 1
-        needed = width * tokens * launch.checkpoint.kv_bytes_per_token
+        size_factor = 2 if launch.flags.dtype in ("float", "float32") else 1
+        needed = size_factor * tokens * launch.checkpoint.kv_bytes_per_token
         defaults["kv_cache_memory_bytes"] = max(needed, 2**27)
     else:
-        defaults["gpu_memory_utilization"] = _GPU_SHARE
+        defaults["gpu_memory_utilization"] = _GPU_MEMORY_UTILIZATION
     # Without a flag, a server gets vLLM's default. Ours would leave out what the flag ran.
     for name in _SHORTCUTS & engine_settings(launch.failed_flags or EngineFlags())[0].keys():
         defaults.pop(name, None)
@@ -174,7 +178,7 @@ def _extend(completion: Completion, delta: Any) -> None:
         raise EngineError(f"vLLM ended a request with finish reason {delta.finish_reason!r}")
     for token, choices in zip(delta.token_ids, delta.logprobs or (), strict=True):
         if not completion.token_ids:
-            completion.first_choices = {int(id_): it.logprob for id_, it in choices.items()}
+            completion.first_choices = {int(id_): choice.logprob for id_, choice in choices.items()}
         completion.token_ids.append(token)
         completion.log_probabilities.append(
             choices[token].logprob if token in choices else math.nan

@@ -7,7 +7,7 @@ from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 from vllm.platforms import current_platform
 
 from quantcheck._engines.upcasting import upcast_slow_matmuls
-from quantcheck._engines.vllm import emulated_kernels as stand_ins
+from quantcheck._engines.vllm import emulated_kernels
 from quantcheck._engines.vllm.adapter import VllmAdapter
 from quantcheck._engines.vllm.cpu.kv_cache import attention_layers, emulate_cache
 from quantcheck._errors import why_unmeasured
@@ -17,7 +17,7 @@ from quantcheck._hooks.worker import Instrument
 # vLLM imports this module in each worker just before it loads the model, and calls nothing in it
 # until afterwards, so this is the one moment to offer it kernels.
 if current_platform.is_cpu():
-    stand_ins.register()
+    emulated_kernels.register()
     upcast_slow_matmuls()
 
 
@@ -26,8 +26,11 @@ class WorkerExtension:
     vllm_config: Any
 
     def quantcheck_prepare(self, emulated_cache: str | None) -> tuple[str, str, int]:
-        """What only a worker knows: the model's class, its cache's dtype, and how many of its
-        modules are quantized."""
+        """Finish setting this worker up.
+
+        Gives what only a worker knows: the model's class, the KV cache's dtype, and how many
+        modules are quantized.
+        """
         model = self.model_runner.get_model()
         if emulated_cache:
             emulate_cache(model, emulated_cache)
@@ -45,8 +48,8 @@ class WorkerExtension:
         # An exception here would leave the other ranks' replies unread.
         try:
             if self._quantcheck_instrument is None:
-                host = VllmAdapter(self.model_runner, self._quantcheck_emulated_cache)
-                self._quantcheck_instrument = Instrument(host)
+                adapter = VllmAdapter(self.model_runner, self._quantcheck_emulated_cache)
+                self._quantcheck_instrument = Instrument(adapter)
             return rpc.answer(self._quantcheck_instrument, name, arguments)
         except Exception as error:
             traceback.print_exc()
@@ -54,7 +57,7 @@ class WorkerExtension:
 
 
 def _is_quantized(module: Any) -> bool:
-    """Whether a module's weights are. An attention layer's method is for its KV cache."""
+    """Whether a module's weights are quantized. An attention layer's method is for its cache."""
     method = getattr(module, "quant_method", None)
     # An online rotation wraps the method that it goes with.
     method = getattr(method, "quant_method", method)

@@ -62,12 +62,12 @@ def _serve_parser() -> argparse.ArgumentParser:
 
 
 def _parse(parser: argparse.ArgumentParser, flags: EngineFlags) -> argparse.Namespace:
-    complaint = io.StringIO()
+    stderr = io.StringIO()
     try:
-        with contextlib.redirect_stderr(complaint):
+        with contextlib.redirect_stderr(stderr):
             return parser.parse_args(flags.argv())
     except SystemExit:
-        reason = complaint.getvalue().rpartition("error: ")[2].strip()
+        reason = stderr.getvalue().rpartition("error: ")[2].strip()
     except Exception as error:  # Its type converters raise what they like.
         reason = describe(error)
     raise QuantcheckError(f"vLLM refuses the engine flags: {flags.scrubbed(reason)}")

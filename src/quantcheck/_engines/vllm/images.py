@@ -1,4 +1,4 @@
-"""Requests as vLLM's prompts, with their pictures."""
+"""Requests as vLLM's prompts, with their images."""
 
 import copy
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from quantcheck._errors import UnmeasurableError, explained
 
 
 class ImageFeed:
-    """vLLM makes the pixels itself, with the files of whichever processor a request names."""
+    """Has vLLM compute `pixel_values` with the files of whichever processor a request names."""
 
     def __init__(self, core: Any, launch: Launch) -> None:
         self._core, self._own = core, launch.checkpoint.folder
@@ -22,19 +22,20 @@ class ImageFeed:
         self._processor_in = cache(self._load)
         if launch.images:
             # vLLM hands transformers its tokenizer, which is then copied for every part of a
-            # processor. That takes longer than all the pictures, and one thread needs no copy.
+            # processor. That takes longer than all the images, and one thread needs no copy.
             vars(core.tokenizer)["__deepcopy__"] = lambda _: core.tokenizer
 
     @contextmanager
-    def prompt(self, request: Request, name: str) -> Iterator[dict[str, Any]]:
+    def prompt(self, request: Request, request_id: str) -> Iterator[dict[str, Any]]:
+        """The request as vLLM's prompt. Its processor is in place until the block ends."""
         prompt: dict[str, Any] = {"prompt_token_ids": request.token_ids}
         if (images := request.images) is None:
             yield prompt
             return
-        # The tower runs once for equal pixels, unless their names differ.
-        names = [it + name * request.afresh for it in images.digests]
+        # The vision tower runs once for equal pixels, unless their UUIDs differ.
+        suffix = request_id if request.afresh else ""
         prompt["multi_modal_data"] = {"image": images.images}
-        prompt["multi_modal_uuids"] = {"image": names}
+        prompt["multi_modal_uuids"] = {"image": [digest + suffix for digest in images.digests]}
         prompt["mm_processor_kwargs"] = images.processor.settings
         renderer, folder = self._core.renderer, images.processor.folder
         own = renderer.mm_processor

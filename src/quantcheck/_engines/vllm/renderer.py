@@ -29,7 +29,7 @@ _ANY_LENGTH = 2**30
 
 
 class VllmEncoder(Encoder):
-    """`mode` is vLLM's tokenizer mode."""
+    """Encodes prompts as `vllm serve` does. `mode` is its --tokenizer-mode."""
 
     def __init__(self, tokenizer: Any, folder: Path, flags: EngineFlags, mode: str) -> None:
         super().__init__(tokenizer)
@@ -83,7 +83,7 @@ class VllmEncoder(Encoder):
 
 
 def _online_renderer(folder: Path, flags: EngineFlags, mode: str) -> Any:
-    """As `vllm launch render` builds it."""
+    """vLLM's OnlineRenderer, built as `vllm launch render` builds it."""
     arguments = EngineArgs(
         model=str(folder),
         tokenizer=str(tokenizer_folder(folder, flags)),

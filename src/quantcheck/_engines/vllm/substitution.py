@@ -14,32 +14,35 @@ from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.linear import ColumnParallelLinear, RowParallelLinear
 
+from quantcheck._engines.vllm.moe import find_moe_runner
 from quantcheck._errors import UnmeasurableError
 
 
-def projection(
+def substitute_linear(
     layer: Any,
     weights: list[Tensor],
     biases: list[Tensor],
     device: torch.device,
-    as_rows: Callable[[Any], Tensor],
+    dequantize_inputs: Callable[[Any], Tensor],
 ) -> AbstractContextManager[Any]:
-    weight = _this_ranks(layer, weights).to(device)
-    own_bias = _this_ranks(layer, biases).to(device) if biases else None
+    """Run a linear layer on these weights and biases: one whole tensor for each fused part."""
+    weight = _shard_for_this_rank(layer, weights).to(device)
+    own_bias = _shard_for_this_rank(layer, biases).to(device) if biases else None
 
-    def apply(_: Any, rows: Any, bias: Tensor | None = None) -> Tensor:
-        # Of the ranks that add their answers up, only one is given a bias.
-        return nn.functional.linear(as_rows(rows), weight, None if bias is None else own_bias)
+    def apply(_: Any, inputs: Any, bias: Tensor | None = None) -> Tensor:
+        # Of the ranks that all-reduce their outputs, only one is given a bias.
+        return nn.functional.linear(
+            dequantize_inputs(inputs), weight, None if bias is None else own_bias
+        )
 
     return patch.object(layer, "quant_method", SimpleNamespace(apply=apply))
 
 
-def experts(
-    mixture: nn.Module, tensors: list[dict[str, Tensor]], config: VllmConfig
+def substitute_experts(
+    block: nn.Module, tensors: list[dict[str, Tensor]], config: VllmConfig
 ) -> AbstractContextManager[Any]:
-    """In vLLM's own 16-bit kernel, so that they round as in a copy that stores them so."""
-    runner: Any = next((it for it in mixture.modules() if hasattr(it, "routed_experts")), None)
-    if runner is None:
+    """Run an MoE block on these experts in vLLM's own 16-bit kernel, as a repaired copy would."""
+    if (runner := find_moe_runner(block)) is None:
         raise UnmeasurableError("the layer that holds its experts could not be found")
     own = runner.routed_experts
     if own.use_ep:
@@ -49,12 +52,12 @@ def experts(
 
 
 def _unquantized(layer: Any, tensors: list[dict[str, Tensor]]) -> RoutedExperts:
-    # It keeps each of its arguments under the same name.
-    settings = {it: getattr(layer, it) for it in inspect.signature(RoutedExperts).parameters}
+    # RoutedExperts keeps each of its arguments under the same name.
+    settings = {name: getattr(layer, name) for name in inspect.signature(RoutedExperts).parameters}
     settings |= {"quant_config": None, "moe_config": copy.copy(layer.moe_config)}
     with torch.device(layer.moe_config.device):
-        twin = RoutedExperts(**settings)
-    for name, parameter in twin.named_parameters():
+        unquantized = RoutedExperts(**settings)
+    for name, parameter in unquantized.named_parameters():
         if name.startswith(("w13_", "w2_")):
             parameter.zero_()
     up = "w3" if layer.activation.is_gated else "w1"
@@ -63,12 +66,12 @@ def _unquantized(layer: Any, tensors: list[dict[str, Tensor]]) -> RoutedExperts:
         for key, tensor in held.items():
             leaf, role = key.split("/")
             name, shard = f"{places[role][0]}_{leaf}", places[role][1]
-            twin.weight_loader(getattr(twin, name), tensor, name, shard, expert)
-    twin.quant_method.process_weights_after_loading(twin)
-    return twin
+            unquantized.weight_loader(getattr(unquantized, name), tensor, name, shard, expert)
+    unquantized.quant_method.process_weights_after_loading(unquantized)
+    return unquantized
 
 
-def _this_ranks(layer: Any, parts: list[Tensor]) -> Tensor:
+def _shard_for_this_rank(layer: Any, parts: list[Tensor]) -> Tensor:
     ranks = getattr(layer, "tp_size", 1)
     if ranks > 1 and isinstance(layer, RowParallelLinear) and parts[0].ndim == 2:
         return parts[0].chunk(ranks, 1)[layer.tp_rank].contiguous()

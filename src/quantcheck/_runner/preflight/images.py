@@ -23,5 +23,5 @@ def with_vision_prompts(
     elif not has_processor(model):
         most, why = 0, f"{model.source} has no files for a processor"
     elif streamed:
-        most, why = 0, "a reference that is streamed from disk gives no answer to score"
+        most, why = 0, "a reference that is offloaded to disk gives no answer to score"
     return with_image_prompts(prompts, preset, most, why)

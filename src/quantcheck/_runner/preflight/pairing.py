@@ -10,7 +10,7 @@ _VOCABULARY_PADDING = 1024
 def require_related(
     reference: Checkpoint, quantized: Checkpoint, *, may_be_cut: bool = False
 ) -> None:
-    """With `may_be_cut`, QUANT may keep only the first few layers."""
+    """Refuse models of different sizes. With `may_be_cut`, QUANT may have fewer layers."""
     slack = {"hidden_size": 0, "num_hidden_layers": 0, "vocab_size": _VOCABULARY_PADDING}
     sizes = {key: (reference.size(key), quantized.size(key)) for key in slack}
     if may_be_cut and (quantized.size("num_hidden_layers") or 0) < (

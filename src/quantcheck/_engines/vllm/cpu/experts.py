@@ -1,4 +1,4 @@
-"""A plain-torch stand-in for the quantized experts' kernels, which on a CPU need AMX.
+"""A plain-torch emulation of the quantized MoE kernels, which on a CPU need AMX.
 
 vLLM's own method still makes the parameters, and its own loader fills them. Only the repacking for
 a kernel, and the kernel, are replaced.
@@ -19,20 +19,22 @@ from vllm.model_executor.utils import replace_parameter
 
 from quantcheck._checkpoint.stored import dequantized
 from quantcheck._checkpoint.stored_experts import clamped_swiglu
-from quantcheck._engines.vllm.cpu.rounding import rounded
+from quantcheck._engines.vllm.cpu.rounding import fake_quantize
 from quantcheck._hooks.hooked_pass import wrapping
 
 _PACKAGE = "vllm.model_executor.layers.quantization."
-# Those whose parameters are laid out as the files are.
+# The quant methods whose parameters are laid out as the files are.
 _METHODS = ("compressed_tensors.", "auto_gptq", "auto_awq", "moe_wna16", "fp8", "modelopt", "mxfp4")
-# Of these, only the FP8 methods are.
+# In these modules, only the FP8 methods' parameters are.
 _FP8_ONLY = (_PACKAGE + "quark.quark_moe", _PACKAGE + "online.fp8")
-_FP8_CHOOSER = "select_fp8_moe_backend"
-_CHOOSERS = [f"select_{it}_moe_backend" for it in ("int8", "fp8", "wna16", "nvfp4", "mxfp4")]
+_FP8_SELECTOR = "select_fp8_moe_backend"
+_SELECTORS = [
+    f"select_{scheme}_moe_backend" for scheme in ("int8", "fp8", "wna16", "nvfp4", "mxfp4")
+]
 
 
-def _gated(activation: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
-    gate, up = rows.chunk(2, -1)
+def _gated(activation: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
+    gate, up = hidden.chunk(2, -1)
     return activation(gate) * up
 
 
@@ -40,23 +42,23 @@ _PLAIN: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
-    "relu2": lambda rows: rows.relu().square(),
+    "relu2": lambda hidden: hidden.relu().square(),
 }
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    **{name: partial(_gated, it) for name, it in _PLAIN.items()},
-    **{f"{name}_no_mul": it for name, it in _PLAIN.items()},
-    # Gate and up take turns.
-    "swigluoai": lambda rows: clamped_swiglu(rows[..., ::2], rows[..., 1::2]),
+    **{name: partial(_gated, function) for name, function in _PLAIN.items()},
+    **{f"{name}_no_mul": function for name, function in _PLAIN.items()},
+    # Gate and up are interleaved.
+    "swigluoai": lambda hidden: clamped_swiglu(hidden[..., ::2], hidden[..., 1::2]),
 }
 
 
 class TorchExperts:
-    """It takes the place of the kernel's class."""
+    """The emulated kernel, which takes the place of a quant method's `experts_cls`."""
 
     def __init__(self, activation_key: Any = None) -> None:
         self._activation_key = activation_key
-        # For each expert, its first product and its second: weight, bias, and the input's scale.
-        self.products: list[list[tuple[Tensor, Tensor | None, Tensor | None]]] = []
+        # For each expert, w13 and then w2: weight, bias, and the input's scale.
+        self.linears: list[list[tuple[Tensor, Tensor | None, Tensor | None]]] = []
 
     @staticmethod
     def is_monolithic() -> bool:
@@ -66,14 +68,15 @@ class TorchExperts:
         method, config = layer.quant_method, layer.moe_config
         if layer.activation.value not in _ACTIVATIONS:
             raise NotImplementedError(f"No CPU MoE backend supports {layer.activation.value}")
-        inner, width = config.intermediate_size_per_partition, config.hidden_dim
+        shape = (config.intermediate_size_per_partition, config.hidden_dim)
         shards = 2 if layer.activation.is_gated else 1
         for expert in range(layer.local_num_experts):
-            first = _product(layer, method, "w13_", expert, shards, (inner, width))
-            self.products.append([first, _product(layer, method, "w2_", expert, 1, (width, inner))])
+            w13 = _dequantized_linear(layer, method, "w13_", expert, shards, shape)
+            w2 = _dequantized_linear(layer, method, "w2_", expert, 1, shape[::-1])
+            self.linears.append([w13, w2])
 
     def load_quantized(self, layer: Any, *tensors: Tensor, **named: Tensor | None) -> None:
-        """Takes the arguments of an online FP8 method's `_setup_kernel`."""
+        """Load from the arguments of an online FP8 method's `_setup_kernel`."""
         given = dict(zip(("w13", "w2", "w13_scale", "w2_scale"), tensors, strict=False)) | named
         for prefix in ("w13", "w2"):
             replace_parameter(layer, f"{prefix}_weight", given[prefix])
@@ -87,35 +90,39 @@ class TorchExperts:
         chosen = topk_ids if layer.expert_map is None else layer.expert_map[topk_ids]
         total = torch.zeros_like(x, dtype=torch.float32)
         for expert in chosen[chosen >= 0].unique().tolist():
-            tokens, ranks = (chosen == expert).nonzero(as_tuple=True)
-            rows, shares = x[tokens], topk_weights[tokens, ranks, None].float()
+            tokens, slots = (chosen == expert).nonzero(as_tuple=True)
+            hidden, routing_weights = x[tokens], topk_weights[tokens, slots, None].float()
             if layer.apply_router_weight_on_input:
-                rows, shares = (rows * shares).to(x.dtype), torch.ones_like(shares)
-            first, second = self.products[expert]
-            rows = activation(self._linear(rows, *first))
-            total.index_add_(0, tokens, self._linear(rows, *second) * shares)
+                hidden = (hidden * routing_weights).to(x.dtype)
+                routing_weights = torch.ones_like(routing_weights)
+            w13, w2 = self.linears[expert]
+            hidden = activation(self._linear(hidden, *w13))
+            total.index_add_(0, tokens, self._linear(hidden, *w2) * routing_weights)
         return total.to(x.dtype)
 
     def _linear(
-        self, rows: Tensor, weight: Tensor, bias: Tensor | None, scale: Tensor | None
+        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, scale: Tensor | None
     ) -> Tensor:
-        return functional.linear(rounded(rows, self._activation_key, scale), weight, bias)
+        return functional.linear(fake_quantize(hidden, self._activation_key, scale), weight, bias)
 
 
 def register_missing_experts() -> None:
     RoutedExperts._get_quant_method = partialmethod(
-        _with_a_stand_in, RoutedExperts._get_quant_method
+        _quant_method_with_emulation, RoutedExperts._get_quant_method
     )
 
 
-def _with_a_stand_in(layer: Any, choose: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _quant_method_with_emulation(
+    layer: Any, choose: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
+    """vLLM's quant method for a layer, with TorchExperts if this CPU has no kernel for it."""
     method = None
     with suppress(NotImplementedError):
         method = choose(layer, *args, **kwargs)
     if method is None or getattr(method, "experts_cls", True) is None:
         with ExitStack() as patches:
             for path, module in list(sys.modules.items()):
-                for name in _choosers_in(path):
+                for name in _selectors_in(path):
                     if name in vars(module):
                         patches.enter_context(wrapping(module, name, _no_backend))
             method = choose(layer, *args, **kwargs)
@@ -139,14 +146,14 @@ def _with_a_stand_in(layer: Any, choose: Callable[..., Any], *args: Any, **kwarg
 
 
 def _is_known(module: str) -> bool:
-    return module.startswith(tuple(_PACKAGE + it for it in _METHODS))
+    return module.startswith(tuple(_PACKAGE + method for method in _METHODS))
 
 
-def _choosers_in(module: str) -> list[str]:
+def _selectors_in(module: str) -> list[str]:
     """The functions by which a module of vLLM's chooses a kernel that is emulated here."""
     if module in _FP8_ONLY:
-        return [_FP8_CHOOSER]
-    return _CHOOSERS if _is_known(module) else []
+        return [_FP8_SELECTOR]
+    return _SELECTORS if _is_known(module) else []
 
 
 def _no_backend(_: Any, *__: Any, **asked: Any) -> tuple[Any, TorchExperts]:
@@ -155,13 +162,14 @@ def _no_backend(_: Any, *__: Any, **asked: Any) -> tuple[Any, TorchExperts]:
     return WNA16MoEBackend.MARLIN if by_row else None, TorchExperts(asked.get("activation_key"))
 
 
-def _product(
+def _dequantized_linear(
     layer: Any, method: Any, prefix: str, expert: int, shards: int, shape: tuple[int, int]
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """One expert's w13 or w2: weight, bias and input scale. `shape` is that of one shard."""
     named = {
-        name.removeprefix(prefix): it
-        for name, it in layer.named_parameters(recurse=False)
-        if name.startswith(prefix) and it.numel() and not name.endswith("_shape")
+        name.removeprefix(prefix): parameter
+        for name, parameter in layer.named_parameters(recurse=False)
+        if name.startswith(prefix) and parameter.numel() and not name.endswith("_shape")
     }
     bias = named.pop("bias")[expert] if "bias" in named else None
     # The kernels take one input scale for all of a layer's experts.
@@ -177,14 +185,14 @@ def _product(
         across = int(own.ndim == 2 and getattr(parameter, "is_transposed", False))
         for part, piece in zip(parts, torch.atleast_1d(own).chunk(shards, across), strict=True):
             part[leaf] = piece
-    weights = [dequantized(_as_in_files(it, method), shape, 0) for it in parts]
-    if any(it is None for it in weights):
+    weights = [dequantized(_in_checkpoint_layout(part, method), shape, 0) for part in parts]
+    if any(weight is None for weight in weights):
         raise NotImplementedError(f"No CPU MoE backend supports {type(method).__name__}")
-    whole = torch.cat([it for it in weights if it is not None])
+    whole = torch.cat([weight for weight in weights if weight is not None])
     return whole.to(layer.moe_config.in_dtype), bias, scale
 
 
-def _as_in_files(tensors: dict[str, Tensor], method: Any) -> dict[str, Tensor]:
+def _in_checkpoint_layout(tensors: dict[str, Tensor], method: Any) -> dict[str, Tensor]:
     codes = tensors.get("qweight")
     if codes is None:
         return tensors
@@ -199,6 +207,6 @@ def _as_in_files(tensors: dict[str, Tensor], method: Any) -> dict[str, Tensor]:
         return found
     if getattr(method.quant_config, "is_sym", False):
         # vLLM ignores the zero points that a symmetric GPTQ stores.
-        centres = 0x88888888 if method.quant_config.weight_bits == 4 else 0x80808080
-        return tensors | {"qzeros": torch.full_like(tensors["qzeros"], centres - 2**32)}
+        zero_points = 0x88888888 if method.quant_config.weight_bits == 4 else 0x80808080
+        return tensors | {"qzeros": torch.full_like(tensors["qzeros"], zero_points - 2**32)}
     return tensors

@@ -16,7 +16,7 @@ from vllm.model_executor.kernels.linear import FP8ScaledMMLinearKernel
 from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8DynamicTokenSym
 from vllm.platforms import PlatformEnum
 
-from quantcheck._engines.vllm.cpu.rounding import rounded
+from quantcheck._engines.vllm.cpu.rounding import fake_quantize
 
 _FP8 = torch.float8_e4m3fn
 
@@ -45,8 +45,8 @@ class TorchFp8Kernel(FP8ScaledMMLinearKernel):  # type: ignore[misc]
         if not key.scale.static:
             # As with CUTLASS. One scale for a whole batch would tie each request to the others.
             key = kFp8DynamicTokenSym
-        rows = rounded(x.reshape(-1, x.shape[-1]), key, self._get_layer_params(layer)[2])
-        return functional.linear(rows.reshape(x.shape), layer.dequantized, bias)
+        inputs = fake_quantize(x.reshape(-1, x.shape[-1]), key, self._get_layer_params(layer)[2])
+        return functional.linear(inputs.reshape(x.shape), layer.dequantized, bias)
 
     def apply_scaled_mm(self, **_: Any) -> Tensor:
         raise NotImplementedError("apply_weights does not come here")
@@ -56,12 +56,12 @@ def scaled_fp8_quant(
     weight: Tensor, scale: Tensor | None = None, *, use_per_token_if_dynamic: bool = False
 ) -> tuple[Tensor, Tensor]:
     """vLLM's function of this name, as its loaders call it. `weight` is [outputs, inputs]."""
-    values, top = weight.float(), torch.finfo(_FP8).max
+    values, qmax = weight.float(), torch.finfo(_FP8).max
     if scale is None:
         peaks = values.abs().amax(-1, keepdim=True)
         peaks = peaks if use_per_token_if_dynamic else peaks.max().reshape(1)
-        scale = (peaks / top).clamp(min=1 / (top * 512))
-    return (values / scale).clamp(-top, top).to(_FP8), scale
+        scale = (peaks / qmax).clamp(min=1 / (qmax * 512))
+    return (values / scale).clamp(-qmax, qmax).to(_FP8), scale
 
 
 def register_fp8_kernel() -> None:

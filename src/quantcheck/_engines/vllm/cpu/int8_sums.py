@@ -23,6 +23,7 @@ _is_native = False
 
 @cache
 def saturates() -> bool:
+    """Whether oneDNN's int8 product saturates on this CPU."""
     codes, ones = torch.full((64, 64), 127, dtype=torch.int8), torch.ones(64, 1).float()
     out = torch.empty(64, 64, dtype=torch.bfloat16)
     _MULTIPLY(
@@ -33,7 +34,7 @@ def saturates() -> bool:
 
 @dataclass(frozen=True, slots=True)
 class _Weight:
-    """In place of oneDNN's handler."""
+    """An int8 weight, in place of oneDNN's handler."""
 
     codes: Tensor
     scales: Tensor
@@ -43,7 +44,7 @@ class _Weight:
 
 
 def _create(weight: Tensor, scales: Tensor, *rest: Any) -> Any:
-    """`weight` is [K, N], stored by column."""
+    """The handler for a weight, which is [K, N] and stored by column."""
     if not saturates():
         return _CREATE(weight, scales, *rest)
     return _Weight(
@@ -68,8 +69,8 @@ def _multiply(
         weight = _CREATE(*weight.arguments)
     if not isinstance(weight, _Weight):
         return _MULTIPLY(weight, codes, out, scales, zero_points, adjustment, bias)
-    rows = codes.float() if zero_points is None else codes.float() - zero_points.reshape(-1, 1)
-    sums = upcast_linear(rows, weight.codes, None).mul_(weight.scales).mul_(scales.reshape(-1, 1))
+    inputs = codes.float() if zero_points is None else codes.float() - zero_points.reshape(-1, 1)
+    sums = upcast_linear(inputs, weight.codes, None).mul_(weight.scales).mul_(scales.reshape(-1, 1))
     return out.copy_(sums if bias is None else sums.add_(bias))
 
 
@@ -78,5 +79,5 @@ def register_exact_sums() -> None:
 
 
 def native_kernel() -> AbstractContextManager[Any]:
-    """Run vLLM's own kernel for a while."""
+    """Run vLLM's own int8 kernel within this context."""
     return patch(f"{__name__}._is_native", True)

@@ -19,6 +19,7 @@ _FORMATS = {
 
 
 def cache_dtype_to_emulate(checkpoint: Checkpoint, settings: dict[str, Any]) -> str | None:
+    """The FP8 KV-cache dtype that the flags or the checkpoint ask for, if this CPU lacks it."""
     if not current_platform.is_cpu() or torch.cpu._is_avx512_supported():
         return None
     wanted = settings.get("kv_cache_dtype", "auto")

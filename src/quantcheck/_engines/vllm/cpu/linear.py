@@ -1,4 +1,4 @@
-"""Plain-torch stand-ins for the linear kernels that vLLM lacks on a CPU.
+"""Plain-torch emulations of the linear kernels that vLLM lacks on a CPU.
 
 They sit behind vLLM's real loaders and are offered through its own registry, last, so a native
 kernel wins wherever one works.
@@ -30,7 +30,7 @@ from vllm.platforms import PlatformEnum
 
 from quantcheck._checkpoint.packing import unpack_int32
 from quantcheck._checkpoint.stored import dequantized
-from quantcheck._engines.vllm.cpu.rounding import rounded
+from quantcheck._engines.vllm.cpu.rounding import fake_quantize
 
 _NVFP4_GROUP = 16
 
@@ -62,10 +62,10 @@ class TorchIntegerKernel(MPLinearKernel):  # type: ignore[misc]
             self.config.group_size if self.config.group_size > 0 else inputs
         )
         # Not the type's own bias, which vLLM gives as 0 for symmetric AWQ.
-        centre: Tensor | int = 2 ** (bits - 1)
+        zero_point: Tensor | int = 2 ** (bits - 1)
         if self.config.zero_points:
-            centre = unpack_int32(input_major(zeros), bits, dim=1)[group_of, :outputs]
-        weight = (codes - centre) * input_major(scales).float()[group_of]
+            zero_point = unpack_int32(input_major(zeros), bits, dim=1)[group_of, :outputs]
+        weight = (codes - zero_point) * input_major(scales).float()[group_of]
         layer.register_buffer(
             "dequantized", weight.t().to(self.config.act_type).contiguous(), False
         )
@@ -87,14 +87,16 @@ class TorchNvFp4Kernel(EmulationNvFp4LinearKernel):  # type: ignore[misc]
                 _NVFP4_GROUP,
                 swizzle=False,
             )
-        rows = x.reshape(-1, x.shape[-1])
+        inputs = x.reshape(-1, x.shape[-1])
         if hasattr(layer, "input_global_scale_inv"):
-            rows = nvfp4.ref_nvfp4_quant_dequant(rows, layer.input_global_scale_inv, _NVFP4_GROUP)
-        return functional.linear(rows.reshape(x.shape), layer.dequantized, bias)
+            inputs = nvfp4.ref_nvfp4_quant_dequant(
+                inputs, layer.input_global_scale_inv, _NVFP4_GROUP
+            )
+        return functional.linear(inputs.reshape(x.shape), layer.dequantized, bias)
 
 
 class _Dequantizing:
-    """For formats whose loaded parameters are laid out as the files are."""
+    """A kernel that dequantizes at load, for formats whose parameters are laid out as stored."""
 
     config: Any
 
@@ -107,7 +109,9 @@ class _Dequantizing:
         return True, None
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        tensors = {name: it.data for name, it in layer.named_parameters(recurse=False)}
+        tensors = {
+            name: parameter.data for name, parameter in layer.named_parameters(recurse=False)
+        }
         shape = (len(layer.weight), layer.input_size_per_partition)
         if (weight := dequantized(tensors, shape)) is None:
             raise NotImplementedError("Failed to find a kernel for these tensors")
@@ -115,7 +119,7 @@ class _Dequantizing:
 
 
 class TorchMxFp4Kernel(_Dequantizing, MxFp4LinearKernel):  # type: ignore[misc]
-    """Weight-only, as on every GPU before Blackwell."""
+    """Weight-only MXFP4, as on every GPU before Blackwell."""
 
     def apply_weights(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         return functional.linear(x, layer.dequantized, bias)
@@ -123,27 +127,30 @@ class TorchMxFp4Kernel(_Dequantizing, MxFp4LinearKernel):  # type: ignore[misc]
 
 class TorchBlockFp8Kernel(_Dequantizing, Fp8BlockScaledMMLinearKernel):  # type: ignore[misc]
     def apply_weights(self, layer: Any, x: Tensor, bias: Tensor | None = None, **_: Any) -> Tensor:
-        rows = rounded(x.reshape(-1, x.shape[-1]), self.config.activation_quant_key)
-        return functional.linear(rows.reshape(x.shape), layer.dequantized, bias)
+        inputs = fake_quantize(x.reshape(-1, x.shape[-1]), self.config.activation_quant_key)
+        return functional.linear(inputs.reshape(x.shape), layer.dequantized, bias)
 
     def apply_block_scaled_mm(self, **_: Tensor) -> Tensor:
         raise NotImplementedError("apply_weights does not come here")
 
 
-def embedding_rows(ids: Tensor, packed: Tensor, scales: Tensor, width: int, bits: int) -> Tensor:
-    codes = unpack_int32(packed[ids], bits, dim=1)[:, :width] - 2 ** (bits - 1)
+def embedding_rows(
+    ids: Tensor, packed: Tensor, scales: Tensor, hidden_size: int, bits: int
+) -> Tensor:
+    """The dequantized rows of a packed embedding, in place of vLLM's Triton kernel."""
+    codes = unpack_int32(packed[ids], bits, dim=1)[:, :hidden_size] - 2 ** (bits - 1)
     groups = codes.unflatten(1, (scales.shape[1], -1)) * scales[ids].float()[..., None]
     return groups.flatten(1).to(scales.dtype)
 
 
 def hadamard_transform(x: Tensor, inplace: bool = True) -> Tensor:
-    """Sylvester's, along the last axis, for rotations that run beside a projection."""
-    rows, half = x.float(), x.shape[-1] // 2
+    """Sylvester's Hadamard transform along the last axis, for online rotations."""
+    inputs, half = x.float(), x.shape[-1] // 2
     while half:
-        first, second = rows.unflatten(-1, (-1, 2, half)).unbind(-2)
-        rows, half = torch.stack([first + second, first - second], -2).flatten(-3), half // 2
-    turned = (rows / x.shape[-1] ** 0.5).to(x.dtype)
-    return x.copy_(turned) if inplace else turned
+        first, second = inputs.unflatten(-1, (-1, 2, half)).unbind(-2)
+        inputs, half = torch.stack([first + second, first - second], -2).flatten(-3), half // 2
+    rotated = (inputs / x.shape[-1] ** 0.5).to(x.dtype)
+    return x.copy_(rotated) if inplace else rotated
 
 
 def register_missing_kernels() -> None:

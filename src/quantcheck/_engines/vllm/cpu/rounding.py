@@ -9,19 +9,22 @@ from vllm.model_executor.layers.quantization.utils import nvfp4_emulation_utils 
 _NVFP4_GROUP = 16
 
 
-def rounded(rows: Tensor, key: Any, scale: Tensor | None = None) -> Tensor:
-    """`key` is vLLM's QuantKey, or None for 16 bits. `scale` is the stored one, if there is one."""
+def fake_quantize(inputs: Tensor, key: Any, scale: Tensor | None = None) -> Tensor:
+    """Quantize and dequantize a linear layer's inputs, which are [tokens, in_features].
+
+    `key` is vLLM's QuantKey, or None for 16 bits. `scale` is the stored one, if there is one.
+    """
     if key is None:
-        return rows
+        return inputs
     if key.scale2 is not None:
         inverse = torch.ones(1) if scale is None else 1 / scale.float().reshape(1)
-        return nvfp4.ref_nvfp4_quant_dequant(rows, inverse, _NVFP4_GROUP)
+        return nvfp4.ref_nvfp4_quant_dequant(inputs, inverse, _NVFP4_GROUP)
     is_integer, (across, along) = key.dtype == torch.int8, key.scale.group_shape
-    top = 127.0 if is_integer else torch.finfo(key.dtype).max
-    groups = rows.float().reshape(1 if across < 0 else len(rows), -1)
-    groups = groups.reshape(-1, along) if along > 0 and rows.shape[-1] % along == 0 else groups
+    qmax = 127.0 if is_integer else torch.finfo(key.dtype).max
+    groups = inputs.float().reshape(1 if across < 0 else len(inputs), -1)
+    groups = groups.reshape(-1, along) if along > 0 and inputs.shape[-1] % along == 0 else groups
     if scale is None or not key.scale.static:
-        scale = groups.abs().amax(-1, keepdim=True).clamp(min=1e-10) / top
-    codes = (groups / scale).clamp(-top, top)
+        scale = groups.abs().amax(-1, keepdim=True).clamp(min=1e-10) / qmax
+    codes = (groups / scale).clamp(-qmax, qmax)
     codes = codes.round() if is_integer else codes.to(key.dtype).float()
-    return (codes * scale).reshape(rows.shape).to(rows.dtype)
+    return (codes * scale).reshape(inputs.shape).to(inputs.dtype)
