@@ -157,7 +157,7 @@ class Explorer:
             prompt = self._ref.prompts[given]
         else:
             raise QuantcheckError(f"There are {len(self._ref.prompts)} prompts, and no {given}.")
-        if prompt.images or prompt.beside:
+        if prompt.images or prompt.image_column:
             raise QuantcheckError("A prompt with an image can't be explored. Give it to `compare`.")
         return prompt
 

@@ -55,7 +55,7 @@ def fitted(
         while longest > _SHORTEST_LONG_PROMPT and longest * checkpoint.kv_bytes_per_token > room:
             longest //= 2
     return [
-        prompt.model_copy(update={"cut_to": longest}) if prompt.cut_to else prompt
+        prompt.model_copy(update={"cut_to": longest}) if prompt.is_builtin else prompt
         for prompt in prompts
     ]
 
