@@ -114,7 +114,7 @@ def test_with_no_reference_it_mends_what_it_can_and_says_the_rest(
     assert mended == {"index-mismatch", "tokenizer-truncates", "cache-scales"}
     reasons = {it.finding: it.reason for it in report.repair.unmended}
     assert (report.exit_code, reasons["bad-scale"]) == (1, "it needs the reference's weights")
-    assert "Not mended" in str(report)
+    assert "Not repaired" in str(report)
     names = [name for it in (tmp_path / "out").glob("*.safetensors") for name in load_file(it)]
     assert len(names) == len(set(names))
     assert not any(it.endswith("k_scale") for it in names)

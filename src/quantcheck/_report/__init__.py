@@ -1,18 +1,6 @@
-"""Results in, text out.
+"""Results, shown in the terminal or a notebook, or saved as JSON, HTML or Markdown.
 
-pandas, plotly and jinja2 are slow to import, so the modules that need them are imported on use.
+pandas, jinja2 and plotly are slow to import, so nothing imports them until it needs them:
+`frames.frame` imports pandas, `pages` imports jinja2 when it renders, and `plots`,
+`candidate_plots` and `plotting` are imported only inside the functions that draw.
 """
-
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from quantcheck._report import candidate_plots, frames, pages, plots, plotting
-
-__all__ = ["candidate_plots", "frames", "pages", "plots", "plotting"]
-
-
-def __getattr__(name: str) -> Any:
-    if name not in __all__:
-        raise AttributeError(name)
-    return import_module(f"{__name__}.{name}")

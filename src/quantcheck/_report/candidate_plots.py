@@ -1,4 +1,4 @@
-"""Figures of several candidates."""
+"""The Plotly figures of several candidates."""
 
 import itertools
 
@@ -9,36 +9,44 @@ from quantcheck._report.candidates import Candidate
 from quantcheck._report.plotting import PALETTE, Plot, label
 
 
+def candidates_figure(candidates: list[Candidate], name: str) -> go.Figure:
+    """Draw one of `PLOTS` by its name, with its title."""
+    return plotting.standalone(PLOTS, name, candidates)
+
+
 def _layers(candidates: list[Candidate]) -> go.Figure | None:
-    coloured = zip(candidates, itertools.cycle(PALETTE))
-    measured = [pair for pair in coloured if summary.has_layer_errors(pair[0].results)]
-    if not measured:
+    series = [
+        (_legend_name(candidate), candidate.results.layers, colour)
+        for candidate, colour in zip(candidates, itertools.cycle(PALETTE))
+        if summary.has_layer_errors(candidate.results)
+    ]
+    if not series:
         return None
     figure = plotting.canvas("layer", "own error", height=380)
-    for it, colour in measured:
-        layers = it.results.layers
+    for name, layers, colour in series:
         x, y = [layer.layer for layer in layers], [layer.own_error for layer in layers]
-        plotting.line(figure, _name(it), x, y, colour)
-    errors = [layer.own_error for it, _ in measured for layer in it.results.layers]
-    top = max((it for it in errors if it is not None), default=1.0)
-    for it, _ in measured:
-        broken = [layer.layer for layer in it.results.layers if layer.own_error is None]
-        plotting.crosses(figure, broken, [top] * len(broken), f"{_name(it)}: not finite")
+        plotting.line(figure, name, x, y, colour)
+    errors = [layer.own_error for _, layers, _ in series for layer in layers]
+    top = max((error for error in errors if error is not None), default=1.0)
+    for name, layers, _ in series:
+        non_finite = [layer.layer for layer in layers if layer.own_error is None]
+        plotting.crosses(figure, non_finite, [top] * len(non_finite), f"{name}: not finite")
     plotting.percent_axis(figure, errors)
-    ticks = plotting.whole_ticks(max(len(it.results.layers) for it, _ in measured))
+    ticks = plotting.integer_ticks(max(len(layers) for _, layers, _ in series))
     return figure.update_layout(hovermode="x unified", showlegend=True, xaxis=ticks)
 
 
 def _size(candidates: list[Candidate]) -> go.Figure | None:
     figure = plotting.canvas("weights on disk, in bytes", "mean KL, in nats")
-    for it, colour in zip(candidates, itertools.cycle(PALETTE)):
-        logits, weight = it.results.logits, it.results.run.quantized.weight_bytes
-        if logits is None or logits.kl_mean is None or weight is None:
+    for candidate, colour in zip(candidates, itertools.cycle(PALETTE)):
+        results = candidate.results
+        logits, weight_bytes = results.logits, results.run.quantized.weight_bytes
+        if logits is None or logits.kl_mean is None or weight_bytes is None:
             continue
         low, high = (logits.kl_mean if end is None else end for end in logits.kl_interval)
         figure.add_scatter(
-            name=f"{_name(it)} ({it.results.verdict})",
-            x=[weight],
+            name=f"{_legend_name(candidate)} ({results.verdict})",
+            x=[weight_bytes],
             y=[logits.kl_mean],
             error_y={"array": [high - logits.kl_mean], "arrayminus": [logits.kl_mean - low]},
             mode="markers",
@@ -49,8 +57,8 @@ def _size(candidates: list[Candidate]) -> go.Figure | None:
     return figure.update_layout(showlegend=True) if figure.data else None
 
 
-def _name(candidate: Candidate) -> str:
-    """Paths differ at their ends."""
+def _legend_name(candidate: Candidate) -> str:
+    """Truncate a candidate's name from the left, since paths differ at their ends."""
     name = candidate.name
     return label(name if len(name) <= 64 else "…" + name[-63:])
 

@@ -1,11 +1,12 @@
-"""Several reports side by side: their names, and the table that compares them."""
+"""Several reports side by side: their names, and the tables that compare them."""
 
 import math
 from dataclasses import dataclass
 
 from quantcheck._judge.paired import PairedKl, paired_kl
 from quantcheck._report import markdown, summary
-from quantcheck._report.tables import Table
+from quantcheck._report.gate import gate_flags
+from quantcheck._report.tables import Table, none_as_inf
 from quantcheck._report.text import counted, number, percent, size
 from quantcheck._schema.report import Results
 
@@ -14,21 +15,21 @@ from quantcheck._schema.report import Results
 class Candidate:
     name: str
     results: Results
-    # Against the first candidate.
+    # Its KL against the first candidate's.
     paired: PairedKl
 
 
-def line_up(reports: list[Results]) -> list[Candidate]:
-    """Named by source, and by flags or position too where that leaves two alike."""
-    models = [it.run.quantized for it in reports]
-    names = [it.source for it in models]
-    for extras in (
-        [" ".join(it.flags) for it in models],
-        [f"({i + 1})" for i in range(len(names))],
+def as_candidates(reports: list[Results]) -> list[Candidate]:
+    """Name each report by its source, and by flags or position too where two would be alike."""
+    models = [results.run.quantized for results in reports]
+    names = [model.source for model in models]
+    for suffixes in (
+        [" ".join(model.flags) for model in models],
+        [f"({index + 1})" for index in range(len(names))],
     ):
         names = [
-            f"{name} {extra}".strip() if names.count(name) > 1 else name
-            for name, extra in zip(names, extras, strict=True)
+            f"{name} {suffix}".strip() if names.count(name) > 1 else name
+            for name, suffix in zip(names, suffixes, strict=True)
         ]
     return [
         Candidate(name, results, paired_kl(reports[0], results))
@@ -37,15 +38,17 @@ def line_up(reports: list[Results]) -> list[Candidate]:
 
 
 def overview(candidates: list[Candidate]) -> Table:
-    def row(it: Candidate) -> list[str]:
-        run, logits = it.results.run, it.results.logits
+    """List each candidate's verdict, size and KL."""
+
+    def row(candidate: Candidate) -> list[str]:
+        run, logits = candidate.results.run, candidate.results.logits
         return [
-            it.name,
-            it.results.verdict,
+            candidate.name,
+            candidate.results.verdict,
             run.format or "",
             size(run.quantized.weight_bytes),
             number(logits.kl_mean) if logits else "n/a",
-            "" if it is candidates[0] else _difference(it.paired),
+            "" if candidate is candidates[0] else _difference(candidate.paired),
             percent(logits.top1_agreement) if logits else "n/a",
         ]
 
@@ -54,43 +57,54 @@ def overview(candidates: list[Candidate]) -> Table:
         "Lower KL is closer to the reference. Paired KL is the change from the first candidate on "
         "the prompts that both scored, with its 95% interval: one that spans 0 shows no difference."
     )
-    if len({summary.gate(it.results) for it in candidates}) > 1:
-        gates = (f"{it.name} has {summary.gate(it.results) or 'the default'}" for it in candidates)
-        note = f"Their gates differ, so the verdicts can't be compared: {'; '.join(gates)}. {note}"
-    elif shared := summary.gate(candidates[0].results):
-        note = f"Each was judged with {shared}. {note}"
-    return Table("Size and loss", headers, [row(it) for it in candidates], note)
+    gates = [gate_flags(candidate.results.run) for candidate in candidates]
+    if len(set(gates)) > 1:
+        each = "; ".join(
+            f"{candidate.name} has {gate or 'the default'}"
+            for candidate, gate in zip(candidates, gates, strict=True)
+        )
+        note = f"Their gates differ, so the verdicts can't be compared: {each}. {note}"
+    elif gates[0]:
+        note = f"Each was judged with {gates[0]}. {note}"
+    return Table("Size and loss", headers, list(map(row, candidates)), note)
 
 
 def coverage(candidates: list[Candidate]) -> Table:
-    rows = [(it.name, said) for it in candidates if (said := summary.coverage(it.results))]
+    rows = [
+        (candidate.name, counts)
+        for candidate in candidates
+        if (counts := summary.coverage(candidate.results))
+    ]
     return Table("Coverage", ("Candidate", "Tensors"), rows)
 
 
 def own_errors(candidates: list[Candidate]) -> Table:
-    """Error by layer, where there is no figure to show it."""
+    """List each candidate's median and highest own errors, for views that have no plot of them."""
 
-    def row(it: Candidate) -> list[str]:
-        errors = {layer.layer: layer.own_error for layer in it.results.layers}
-        ranked = sorted(errors, key=lambda n: math.inf if (e := errors[n]) is None else e)
-        worst = ", ".join(f"{layer} ({percent(errors[layer])})" for layer in ranked[:-4:-1])
-        place = it.results.first_divergent
+    def row(candidate: Candidate) -> list[str]:
+        errors = {layer.layer: layer.own_error for layer in candidate.results.layers}
+        ranked = sorted(errors, key=lambda layer: none_as_inf(errors[layer]))
+        highest = ", ".join(f"{layer} ({percent(errors[layer])})" for layer in ranked[:-4:-1])
+        location = candidate.results.first_divergent
         return [
-            it.name,
+            candidate.name,
             percent(errors[ranked[len(ranked) // 2]]),
-            worst,
-            place.module if place else "",
+            highest,
+            location.module if location else "",
         ]
 
-    rows = [row(it) for it in candidates if summary.has_layer_errors(it.results)]
+    rows = [
+        row(candidate) for candidate in candidates if summary.has_layer_errors(candidate.results)
+    ]
     return Table("Own error by layer", ("Candidate", "Median", "Highest", "First divergent"), rows)
 
 
 def candidates_markdown(candidates: list[Candidate]) -> str:
     blocks = ["## quantcheck: candidates side by side"]
     blocks += [markdown.table(overview(candidates)), markdown.table(own_errors(candidates))]
-    for it in candidates:
-        blocks += [*markdown.opening(it.results), *markdown.provenance(it.results)]
+    for candidate in candidates:
+        blocks += markdown.verdict_and_findings(candidate.results)
+        blocks += markdown.provenance(candidate.results)
     return markdown.document(blocks)
 
 

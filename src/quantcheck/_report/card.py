@@ -16,21 +16,22 @@ _PATH = re.compile(r"""(?:[A-Za-z]:\\|~|[^\s=:,"'{\[]*[/\\])[^\s,"'}\]]*""")
 
 
 def model_card(results: Results) -> str:
-    run, logits, theirs = results.run, results.logits, results.run.reference
-    against = f" against {_name(theirs, 'the unquantized model')}" if theirs else ""
+    run, logits, reference = results.run, results.logits, results.run.reference
+    against = f" against {_reference_name(reference)}" if reference else ""
     rows = {
         "Format": run.format and value(run.format),
-        "Weights": _size(run.quantized, theirs),
-        **(_figures(logits) if logits else {}),
-        **_digest(run.quantized),
+        "Weights": _size(run.quantized, reference),
+        **(_metrics(logits) if logits else {}),
+        **_weights_hash(run.quantized),
         "Prompts": _prompts(results),
-        "Engine": code(", ".join(filter(None, (f"{run.engine} {run.version or ''}", run.device)))),
-        "Checks that ran": prose(", ".join(it.name for it in results.checks if it.status == "ran")),
+        "Engine": code(", ".join(filter(None, (summary.engine_and_version(run), run.device)))),
+        "Checks that ran": prose(summary.checks_that_ran(results)),
         "Tensors": prose(summary.coverage(results)),
         "Not tested": prose(", ".join(_untested(results))),
         "Findings": ", ".join(_findings(results)),
-        **{label: code(said) for label, said in gate_parts(run, os.path.basename).items()},
+        **{label: code(text) for label, text in gate_parts(run, os.path.basename).items()},
     }
+    cells = {name: text.replace("|", "\\|") for name, text in rows.items() if text}
     lines = [
         "## Quantization check",
         "",
@@ -39,11 +40,7 @@ def model_card(results: Results) -> str:
         "",
         "| | |",
         "|---|---|",
-        *(
-            f"| {name} | {said.replace('|', chr(92) + '|')} |"
-            for name, said in rows.items()
-            if said
-        ),
+        *(f"| {name} | {cell} |" for name, cell in cells.items()),
     ]
     if run.engine != "server" and results.command != "record":
         lines += ["", f"Serve it with {code(_serve_command(run.quantized))}."]
@@ -51,80 +48,84 @@ def model_card(results: Results) -> str:
 
 
 def _serve_command(model: Model) -> str:
-    """The variables and flags that were checked, with no local path."""
-    words = [
-        _PATH.sub(lambda path: os.path.basename(path[0]) or "PATH", word) for word in model.flags
-    ]
-    variables = list(itertools.takewhile(lambda word: not word.startswith("-"), words))
-    flags = words[len(variables) :]
+    """Return `vllm serve` with the variables and flags that were checked, and no local path."""
+    argv = [_PATH.sub(lambda path: os.path.basename(path[0]) or "PATH", arg) for arg in model.flags]
+    variables = list(itertools.takewhile(lambda arg: not arg.startswith("-"), argv))
+    flags = argv[len(variables) :]
     repo, _, revision = model.source.partition("@") if model.revision else ("MODEL", "", "")
     if revision and not any(flag.partition("=")[0] == "--revision" for flag in flags):
         flags = ["--revision", revision, *flags]
-    # A shell takes a word that is quoted whole for the command.
+    # A shell takes an assignment that is quoted whole for the command.
     pairs = (variable.partition("=") for variable in variables)
     assignments = (f"{shlex.quote(name)}={shlex.quote(value)}" for name, _, value in pairs)
     return " ".join([*assignments, shlex.join(["vllm", "serve", repo, *flags])])
 
 
-def _name(model: Model, otherwise: str) -> str:
-    """Only a model from the Hub has a revision."""
-    return (
-        code(f"{model.source.partition('@')[0]}@{model.revision[:12]}")
-        if model.revision
-        else otherwise
-    )
+def _reference_name(reference: Model) -> str:
+    """Name the reference only if it is on the Hub, which its having a revision shows."""
+    if not reference.revision:
+        return "the unquantized model"
+    return code(f"{reference.source.partition('@')[0]}@{reference.revision[:12]}")
 
 
-def _size(ours: Model, theirs: Model | None) -> str:
-    if not (ours.weight_bytes and theirs and theirs.weight_bytes):
-        return size(ours.weight_bytes) if ours.weight_bytes else ""
-    share = ours.weight_bytes / theirs.weight_bytes
-    return f"{size(ours.weight_bytes)}, {share:.0%} of the reference's"
+def _size(quantized: Model, reference: Model | None) -> str:
+    if not quantized.weight_bytes:
+        return ""
+    if not (reference and reference.weight_bytes):
+        return size(quantized.weight_bytes)
+    share = quantized.weight_bytes / reference.weight_bytes
+    return f"{size(quantized.weight_bytes)}, {share:.0%} of the reference's"
 
 
-def _figures(logits: Logits) -> dict[str, str]:
+def _metrics(logits: Logits) -> dict[str, str]:
+    kl, top1 = number(logits.kl_mean), percent(logits.top1_agreement)
     low, high = logits.kl_interval
-    interval = "" if low is None else f" (95% interval {number(low)} to {number(high)})"
-    least, most = logits.top1_interval
-    spread = "" if least is None else f" (95% interval {percent(least)} to {percent(most)})"
-    perplexities = number(logits.perplexity_quantized), number(logits.perplexity_reference)
+    if low is not None:
+        kl += f" (95% interval {number(low)} to {number(high)})"
+    low, high = logits.top1_interval
+    if low is not None:
+        top1 += f" (95% interval {percent(low)} to {percent(high)})"
     return {
-        "Mean KL" + ", estimated" * (not logits.is_exact): number(logits.kl_mean) + interval,
-        "Same top token": percent(logits.top1_agreement) + spread,
-        "Perplexity": "{}, against the reference's {}".format(*perplexities),
+        "Mean KL" if logits.is_exact else "Mean KL, estimated": kl,
+        "Top-1 agreement": top1,
+        "Perplexity": (
+            f"{number(logits.perplexity_quantized)}, against the reference's "
+            f"{number(logits.perplexity_reference)}"
+        ),
     }
 
 
-def _digest(model: Model) -> dict[str, str]:
-    shards = {name: it for name, it in sorted(model.files.items()) if name.endswith(".safetensors")}
+def _weights_hash(model: Model) -> dict[str, str]:
+    """Return one row with a hash of the weights, which a reader can check with `sha256sum`."""
+    shards = [entry for entry in sorted(model.files.items()) if entry[0].endswith(".safetensors")]
     if len(shards) < 2:
-        return {f"SHA-256 of {value(shortened(name, 60))}": code(it) for name, it in shards.items()}
-    listing = "".join(f"{it}  {name}\n" for name, it in shards.items()).encode(errors="replace")
-    return {
-        "SHA-256 of what `sha256sum *.safetensors` prints": code(
-            hashlib.sha256(listing).hexdigest()
-        )
-    }
+        return {f"SHA-256 of {value(shortened(name, 60))}": code(digest) for name, digest in shards}
+    printed = "".join(f"{digest}  {name}\n" for name, digest in shards).encode(errors="replace")
+    combined = hashlib.sha256(printed).hexdigest()
+    return {"SHA-256 of what `sha256sum *.safetensors` prints": code(combined)}
 
 
 def _prompts(results: Results) -> str:
-    asked = results.run.prompts
     if not results.prompts:
         return ""
-    whose = "built-in" if asked.get("source") == "built-in" else "custom"
+    settings = results.run.prompts
+    origin = "built-in" if settings.get("source") == "built-in" else "custom"
     tokens = f", {counted(results.logits.tokens, 'scored token')}" if results.logits else ""
-    return prose(f"{len(results.prompts)} {whose} ({asked.get('preset')} preset){tokens}")
+    return prose(f"{len(results.prompts)} {origin} ({settings.get('preset')} preset){tokens}")
 
 
 def _untested(results: Results) -> list[str]:
-    skipped = [it.name for it in results.checks if it.status == "skipped"]
-    kernels = ["a GPU's kernels"] * (results.run.device or "").startswith("CPU")
-    return list(
-        filter(None, [summary.unseen(results), *results.run.not_exercised, *skipped, *kernels])
-    )
+    untested = [summary.short_caveat(results), *results.run.not_exercised]
+    untested += [check.name for check in results.checks if check.status == "skipped"]
+    if (results.run.device or "").startswith("CPU"):
+        untested.append("a GPU's kernels")
+    return list(filter(None, untested))
 
 
 def _findings(results: Results) -> list[str]:
-    serious = (it for it in results.findings if it.severity != "info")
-    named = (f"{code(it.code)} ({'waived' if it.allowed else it.severity})" for it in serious)
-    return list(dict.fromkeys(named))
+    labelled = (
+        f"{code(finding.code)} ({'waived' if finding.allowed else finding.severity})"
+        for finding in results.findings
+        if finding.severity != "info"
+    )
+    return list(dict.fromkeys(labelled))

@@ -1,4 +1,4 @@
-"""One line of bars, a bar for each layer."""
+"""The terminal's sparkline: one line of bars, a bar for each layer."""
 
 import math
 
@@ -7,12 +7,13 @@ from rich.text import Text
 _BARS = "▁▂▃▄▅▆▇█"
 
 
-def bars(values: list[float | None], marked: set[int], width: int, least_top: float) -> Text:
-    """Bars from 0 to the top. Neighbours share a bar if there are more layers than `width`.
+def bars(values: list[float | None], marked: set[int], width: int, min_top: float) -> Text:
+    """Draw a bar for each layer, on a scale from 0 to the largest value or `min_top`.
 
-    A value of None was not finite, and a `marked` layer has a defect.
+    Neighbours share a bar if there are more layers than `width`. A value of None was not finite,
+    and a `marked` layer has a defect.
     """
-    top = max([least_top, *(value for value in values if value is not None)])
+    top = max([min_top, *(value for value in values if value is not None)])
     per_bar = max(1, math.ceil(len(values) / width))
     line = Text()
     for start in range(0, len(values), per_bar):
@@ -27,14 +28,14 @@ def bars(values: list[float | None], marked: set[int], width: int, least_top: fl
     return line
 
 
-def pointer(count: int, marked: set[int], width: int) -> Text:
-    """The line under the bars: the ends' numbers, and a caret at each marked layer."""
+def axis(count: int, marked: set[int], width: int) -> Text:
+    """Draw the line under the bars: the first and last index, and a caret at each marked layer."""
     per_bar = max(1, math.ceil(count / width))
     cells = [" "] * math.ceil(count / per_bar)
     last = str(count - 1)
     cells[0] = "0"
     if len(cells) > len(last) + 1 and not any(
-        it // per_bar >= len(cells) - len(last) for it in marked
+        layer // per_bar >= len(cells) - len(last) for layer in marked
     ):
         cells[-len(last) :] = last
     for layer in marked:

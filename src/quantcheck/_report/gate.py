@@ -1,4 +1,4 @@
-"""A report's gate in words: its policy, budgets and waivers, which every verdict comes with."""
+"""A report's gate as text: the policy, budgets and waivers that every verdict is shown with."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -7,24 +7,28 @@ from quantcheck._judge.gate import stored_gate
 from quantcheck._options.option import spelled
 from quantcheck._schema.report import Run
 
-_Shown = Callable[[str], str]
 
+def gate_parts(run: Run, show_path: Callable[[str], str] = str) -> dict[str, str]:
+    """Return the parts of the gate that the run has, by label. Paths go through `show_path`."""
 
-def gate_parts(run: Run, path: _Shown = str) -> dict[str, str]:
-    """By label, those that the run has. `path` gives what is shown of a file's path."""
+    def as_flags(options: Mapping[str, Any]) -> str:
+        if "baseline" in options:
+            options = {**options, "baseline": show_path(str(options["baseline"]))}
+        return " ".join(spelled(options))
+
     gate = stored_gate(run)
     parts = {
-        "Policy": path(run.policy or ""),
-        "Budgets": _spelled({name: gate[name] for name in gate if name != "allow"}, path),
+        "Policy": show_path(run.policy or ""),
+        "Budgets": as_flags({name: gate[name] for name in gate if name != "allow"}),
         "Waivers": ", ".join(map(str, gate.get("allow", ()))),
     }
     if run.original_gate is not None:
-        parts["Gate changed"] = f"the run had {_spelled(run.original_gate, path) or 'the default'}"
+        parts["Gate changed"] = f"the run had {as_flags(run.original_gate) or 'the default'}"
     if run.unapplied_policy:
-        parts["Not applied"] = f"{path(run.unapplied_policy)}, which --config did not name"
-    return {label: said for label, said in parts.items() if said}
+        parts["Not applied"] = f"{show_path(run.unapplied_policy)}, which --config did not name"
+    return {label: text for label, text in parts.items() if text}
 
 
-def _spelled(gate: Mapping[str, Any], path: _Shown) -> str:
-    baseline = {"baseline": path(str(gate["baseline"]))} if "baseline" in gate else {}
-    return " ".join(spelled({**gate, **baseline}))
+def gate_flags(run: Run) -> str:
+    """Return the run's budgets and waivers as command-line flags."""
+    return " ".join(spelled(stored_gate(run)))

@@ -14,50 +14,89 @@ from quantcheck._report.tables import Table
 from quantcheck._report.text import counted, printable, shortened
 from quantcheck._schema.report import Finding, Results
 
-_PLAIN = re.compile(
+_PLAIN_WORD = re.compile(
     r"""[("']*([-+]?\d[\d.,]*(e[-+]\d+|%)?|[^\W_]+([-'/][^\W_]+)*|[→…])[)"',.;:?!]*"""
 )
 # Our own messages mark some phrases as code already.
 _WORD = re.compile(r"`([^`]+)`([.,;]?)(?!\S)|(\S+)")
-# With these, it fits the 65,536 characters that GitHub allows a comment.
-_MOST_FINDINGS, _MOST_SYMPTOMS, _LONGEST_MESSAGE = 12, 4, 700
-_MODULES, _ANSWERS, _LONGEST_ANSWER = 5, 3, 200
+# With these limits, a report fits the 65,536 characters that GitHub allows a comment.
+_MAX_FINDINGS, _MAX_SYMPTOMS, _MAX_MESSAGE_LENGTH = 12, 4, 700
+_MAX_MODULES, _MAX_ANSWERS, _MAX_ANSWER_LENGTH = 5, 3, 200
+
+
+def code(text: str) -> str:
+    """Put text in a code span that no backtick in it can end."""
+    text = printable(text).strip()
+    fence, gap = _fence(text, 1), " " if "`" in text else ""
+    return f"{fence}{gap}{text}{gap}{fence}" if text else ""
+
+
+def prose(text: str) -> str:
+    """Escape a sentence, by putting each run of words that are not plain in a code span.
+
+    Use it only in the middle of a line, where a leading digit can't start a list.
+    """
+    words = ["".join(groups) for groups in _WORD.findall(printable(text))]
+    runs = itertools.groupby(words, key=lambda word: bool(_PLAIN_WORD.fullmatch(word)))
+    return " ".join(" ".join(run) if plain else _code_run(" ".join(run)) for plain, run in runs)
+
+
+def value(text: str) -> str:
+    """Escape a name or a setting, which reads better all as code than partly so."""
+    return prose(text) if all(map(_PLAIN_WORD.fullmatch, text.split())) else code(text)
+
+
+def table(content: Table, escape: Callable[[str], str] = prose) -> str:
+    return f"### {content.title}\n\n{_grid(content, escape)}" if content.rows else ""
+
+
+def collapsed_table(content: Table, escape: Callable[[str], str] = prose) -> str:
+    if not content.rows:
+        return ""
+    return f"<details><summary>{content.title}</summary>\n\n{_grid(content, escape)}\n\n</details>"
+
+
+def document(blocks: list[str]) -> str:
+    """Join the blocks that are not empty."""
+    return "\n\n".join(filter(None, blocks)) + "\n"
 
 
 def report_markdown(results: Results) -> str:
-    statistics = [(it.name, it.value, it.meaning) for it in summary.statistics(results)]
+    metrics = [(metric.name, metric.value, metric.meaning) for metric in summary.metrics(results)]
+    ignore_lists = repairs.ignore_lists(results)
     blocks = [
-        *opening(results),
-        table(Table("Figures", ("Figure", "Value", "Meaning"), statistics)),
+        *verdict_and_findings(results),
+        table(Table("Metrics", ("Metric", "Value", "Meaning"), metrics)),
         *map(table, repairs.repair_tables(results)),
-        *(f"For {name}: {code(it)}" for name, it in repairs.ignore_lists(results).items()),
-        table(tables.conditions(results)),
+        *(f"For {quantizer}: {code(argument)}" for quantizer, argument in ignore_lists.items()),
+        table(tables.serving_checks(results)),
         table(tables.behaviours(results)),
-        (table if results.command == "lint" else folded)(tables.parallel(results)),
-        folded(tables.kl_by_kind(results)),
-        folded(tables.worst_modules(results, _MODULES), value),
-        folded(tables.answers(results, _ANSWERS, _LONGEST_ANSWER), code),
+        (table if results.command == "lint" else collapsed_table)(tables.tensor_parallel(results)),
+        collapsed_table(tables.kl_by_kind(results)),
+        collapsed_table(tables.worst_modules(results, _MAX_MODULES), value),
+        collapsed_table(tables.answers(results, _MAX_ANSWERS, _MAX_ANSWER_LENGTH), code),
         *provenance(results),
     ]
     return document(blocks)
 
 
-def opening(results: Results) -> list[str]:
+def verdict_and_findings(results: Results) -> list[str]:
+    """Return the blocks that a report opens with."""
     run = results.run
     against = f" {summary.relation(results)} {code(run.reference.source)}" if run.reference else ""
     blocks = [
         f"## quantcheck: {results.verdict.upper()}",
-        f"{code(run.quantized.source)}{against}. {summary.meaning(results)}",
+        f"{code(run.quantized.source)}{against}. {summary.verdict_meaning(results)}",
+        " · ".join(f"**{label}:** {code(text)}" for label, text in gate_parts(run).items()),
     ]
-    gate = gate_parts(run).items()
-    blocks.append(" · ".join(f"**{label}:** {code(said)}" for label, said in gate))
-    if place := results.first_divergent:
-        layer = "" if place.layer is None else f"layer {place.layer}, "
-        blocks.append(f"**First divergent:** {layer}{code(place.module)}")
+    if location := results.first_divergent:
+        layer = "" if location.layer is None else f"layer {location.layer}, "
+        blocks.append(f"**First divergent:** {layer}{code(location.module)}")
     return [*blocks, _findings(results)]
 
 
 def provenance(results: Results) -> list[str]:
+    """Return the blocks that say what was run, what was not, and how to repeat it."""
     command = tables.command(results)
     fence = _fence(command, 3)
     return [
@@ -69,81 +108,51 @@ def provenance(results: Results) -> list[str]:
     ]
 
 
-def document(blocks: list[str]) -> str:
-    return "\n\n".join(filter(None, blocks)) + "\n"
-
-
-def code(text: str) -> str:
-    text = printable(text).strip()
-    fence, gap = _fence(text, 1), " " if "`" in text else ""
-    return f"{fence}{gap}{text}{gap}{fence}" if text else ""
-
-
-def prose(text: str) -> str:
-    """For the middle of a line, where a leading digit can't start a list."""
-    words = ["".join(groups) for groups in _WORD.findall(printable(text))]
-    runs = itertools.groupby(words, key=lambda word: bool(_PLAIN.fullmatch(word)))
-    return " ".join(" ".join(run) if plain else _code_run(" ".join(run)) for plain, run in runs)
-
-
-def value(text: str) -> str:
-    """A name or a setting, which reads better all as code than partly so."""
-    return prose(text) if all(map(_PLAIN.fullmatch, text.split())) else code(text)
-
-
-def table(shown: Table, cell: Callable[[str], str] = prose) -> str:
-    return f"### {shown.title}\n\n{_grid(shown, cell)}" if shown.rows else ""
-
-
-def folded(shown: Table, cell: Callable[[str], str] = prose) -> str:
-    if not shown.rows:
-        return ""
-    body = _grid(shown, cell)
-    return f"<details><summary>{shown.title}</summary>\n\n{body}\n\n</details>"
-
-
 def _findings(results: Results) -> str:
-    threads = summary.threads(results)
+    groups = summary.finding_groups(results)
     lines = []
-    for thread in threads[:_MOST_FINDINGS]:
-        finding = thread.finding
-        place = f" in {code(finding.location.module)}" if finding.location else ""
-        lines.append(f"- **{thread.label.upper()}** {code(finding.code)}{place}: {_said(finding)}")
-        for symptom in thread.symptoms[:_MOST_SYMPTOMS]:
-            lines.append(f"  - It causes {code(symptom.code)}: {_said(symptom)}")
-        if more := thread.symptoms[_MOST_SYMPTOMS:]:
+    for group in groups[:_MAX_FINDINGS]:
+        finding = group.finding
+        where = f" in {code(finding.location.module)}" if finding.location else ""
+        lines.append(
+            f"- **{group.label.upper()}** {code(finding.code)}{where}: {_message(finding)}"
+        )
+        for symptom in group.symptoms[:_MAX_SYMPTOMS]:
+            lines.append(f"  - It causes {code(symptom.code)}: {_message(symptom)}")
+        if more := group.symptoms[_MAX_SYMPTOMS:]:
             lines.append(f"  - And {counted(len(more), 'more symptom')}.")
         if finding.fix:
-            fix = prose(shortened(finding.fix, _LONGEST_MESSAGE))
+            fix = prose(shortened(finding.fix, _MAX_MESSAGE_LENGTH))
             lines.append(f"  - **{'Tip' if finding.severity == 'info' else 'Fix'}:** {fix}")
         if finding.repair:
             lines.append(f"  - **Or run:** {code(finding.repair)}")
-    if rest := threads[_MOST_FINDINGS:]:
+    if rest := groups[_MAX_FINDINGS:]:
         lines.append(f"- And {counted(len(rest), 'more finding')}, in the JSON and HTML reports.")
     return "### Findings\n\n" + "\n".join(lines) if lines else ""
 
 
-def _said(finding: Finding) -> str:
+def _message(finding: Finding) -> str:
     waived = " (Waived.)" if finding.allowed else ""
-    return prose(shortened(finding.message, _LONGEST_MESSAGE)) + waived
+    return prose(shortened(finding.message, _MAX_MESSAGE_LENGTH)) + waived
 
 
-def _grid(shown: Table, cell: Callable[[str], str]) -> str:
+def _grid(content: Table, escape: Callable[[str], str]) -> str:
     def line(cells: list[str]) -> str:
         # Parsers disagree on whether a pipe after two backslashes ends the cell.
-        safe = (it.replace("\\|", "\\\\x7c").replace("|", "\\|") for it in cells)
+        safe = (cell.replace("\\|", "\\\\x7c").replace("|", "\\|") for cell in cells)
         return f"| {' | '.join(safe)} |"
 
-    lines = [line([prose(it) for it in shown.headers]), "|---" * len(shown.headers) + "|"]
-    lines += [line([cell(it) for it in row]) for row in shown.rows]
-    return "\n".join(lines) + (f"\n\n{prose(shown.note)}" if shown.note else "")
+    lines = [line(list(map(prose, content.headers))), "|---" * len(content.headers) + "|"]
+    lines += [line(list(map(escape, row))) for row in content.rows]
+    return "\n".join(lines) + (f"\n\n{prose(content.note)}" if content.note else "")
 
 
 def _code_run(words: str) -> str:
-    """The punctuation that follows belongs to the sentence."""
+    """Put words in a code span, less their last punctuation, which belongs to the sentence."""
     inner = words.rstrip(".,;") or words
     return code(inner) + words[len(inner) :]
 
 
-def _fence(text: str, least: int) -> str:
-    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
+def _fence(text: str, min_length: int) -> str:
+    """Return a run of backticks that is longer than any in the text."""
+    return "`" * max([min_length, *(len(run) + 1 for run in re.findall("`+", text))])

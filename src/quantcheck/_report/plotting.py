@@ -20,20 +20,23 @@ _AXIS = {"gridcolor": "#e8ebef", "zeroline": False, "automargin": True, "title":
 
 @dataclass(frozen=True, slots=True)
 class Plot:
+    """A figure's heading, and the function that draws it from a report or from candidates."""
+
     title: str
     caption: str
-    # Gives None if what it is given does not hold what it needs.
+    # Returns None if the data for the figure are missing.
     draw: Callable[[Any], go.Figure | None]
-    # The check that measures it.
+    # The check that measures its data.
     check: str = ""
 
 
 def label(text: str) -> str:
-    """Plotly reads tags in a label, fills in `%{...}`, and hands `$...$` to MathJax."""
+    """Escape a label: Plotly reads tags, fills in `%{...}`, and hands `$...$` to MathJax."""
     return html.escape(printable(text), quote=False).replace("$", "&#36;").replace("%{", "%&#123;")
 
 
 def canvas(x: str, y: str, height: int = 340) -> go.Figure:
+    """Return an empty figure in the report's style, with these axis titles."""
     figure = go.Figure(
         layout={
             "template": "none",
@@ -50,7 +53,7 @@ def canvas(x: str, y: str, height: int = 340) -> go.Figure:
 
 
 def standalone(plots: dict[str, Plot], name: str, subject: Any) -> go.Figure:
-    """With its title, which a page puts in a heading instead."""
+    """Draw the named plot with its title inside the figure. A page has it in a heading instead."""
     if name not in plots:
         raise QuantcheckError(f"There is no figure {name!r}. Choose from {', '.join(plots)}.")
     figure = plots[name].draw(subject)
@@ -73,7 +76,7 @@ def line(
 def crosses(
     figure: go.Figure, x: Sequence[Any], y: Sequence[Any], name: str = "not finite"
 ) -> None:
-    """A figure that is not finite would otherwise be a gap that nobody notices."""
+    """Mark values that are not finite, which would otherwise be gaps that nobody notices."""
     if len(x):
         marker = {"symbol": "x", "size": 8, "color": BLACK}
         hover = f"{name}<extra></extra>"
@@ -82,22 +85,23 @@ def crosses(
 
 
 def rings(figure: go.Figure, x: Sequence[Any], y: Sequence[Any], colour: str = RED) -> None:
+    """Ring the points that have a defect."""
     if len(x):
         marker = {"symbol": "circle-open", "size": 15, "color": colour, "line": {"width": 2.5}}
         figure.add_scatter(name="defect", x=x, y=y, mode="markers", marker=marker, hoverinfo="skip")
         figure.update_layout(showlegend=True)
 
 
-def whole_ticks(count: int) -> dict[str, int]:
-    """For an axis of layers, which has no place for 2.5."""
+def integer_ticks(count: int) -> dict[str, int]:
+    """Return the ticks for an axis of `count` layers, which has no place for 2.5."""
     return {"tick0": 0, "dtick": 1 if count <= 16 else 2 if count <= 32 else 5 * (count // 90 + 1)}
 
 
 def percent_axis(figure: go.Figure, values: Sequence[float | None]) -> None:
-    """Logarithmic where one spike would flatten the rest."""
-    ranked = sorted(it for it in values if it is not None)
+    """Show the y axis in percent, on a log scale where one spike would flatten the rest."""
+    ranked = sorted(value for value in values if value is not None)
     if ranked and ranked[0] > 0 and ranked[-1] > max(1.5, 8 * ranked[len(ranked) // 2]):
-        decades = ranked[-1] / ranked[0] > 1e3
+        spans_decades = ranked[-1] / ranked[0] > 1e3
         title = f"{figure.layout.yaxis.title.text} (log scale)"
-        figure.update_yaxes(type="log", dtick=None if decades else "D2", title_text=title)
+        figure.update_yaxes(type="log", dtick=None if spans_decades else "D2", title_text=title)
     figure.update_yaxes(tickformat=",.3~%", hoverformat=",.1%", rangemode="tozero")

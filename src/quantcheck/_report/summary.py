@@ -1,39 +1,49 @@
-"""What a report says first, as plain text for the HTML and the Markdown to escape."""
+"""What a report says first, as plain text for the terminal, HTML and Markdown to escape."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from quantcheck._judge.findings import modules_named
-from quantcheck._judge.gate import stored_gate
-from quantcheck._options.option import spelled
 from quantcheck._report.text import counted, number, percent, size
-from quantcheck._schema.report import Finding, Generation, Results
+from quantcheck._schema.report import Finding, Generation, Logits, Results, Run
 
-_MEANINGS = {
+# The two models, as the report's keys name them.
+SIDES = ("reference", "quantized")
+
+
+class _Caveat(NamedTuple):
+    """What a kind of run does not measure."""
+
+    short: str = ""
+    sentence: str = ""
+
+
+_VERDICT_MEANINGS = {
     "pass": "No check that ran found a problem.",
     "warn": "No check that ran failed, but read the warnings before you release it.",
     "inconclusive": "A check that applies could not be run, so this is not a pass.",
     "fail": "Do not release it as it is.",
 }
-_SCOPES = {
-    "lint": ("model not run", "Only the files were read: the model was not run."),
-    "smoke": (
-        "loss not measured",
-        "There was no reference, so the loss in quality was not measured.",
+_COMMAND_CAVEATS = {
+    "lint": _Caveat("model not run", "Only the files were read: the model was not run."),
+    "smoke": _Caveat(
+        "loss not measured", "There was no reference, so the loss in quality was not measured."
     ),
-    "server": (
-        "replies only",
-        "Only its replies were seen: neither its weights nor its loss were measured.",
+    "record": _Caveat(
+        "no QUANT yet", "Only the reference was run: no quantized model has been checked."
     ),
-    "served": (
-        "weights not seen",
-        "Only its replies were seen: KL is estimated, and no layer or tensor was measured.",
-    ),
-    "record": ("no QUANT yet", "Only the reference was run: no quantized model has been checked."),
 }
+_SERVER_WITHOUT_KL = _Caveat(
+    "replies only", "Only its replies were seen: neither its weights nor its loss were measured."
+)
+_SERVER_WITH_KL = _Caveat(
+    "weights not seen",
+    "Only its replies were seen: KL is estimated, and no layer or tensor was measured.",
+)
 
 
 @dataclass(frozen=True, slots=True)
-class Thread:
+class FindingGroup:
     """A finding, and the findings that are its symptoms."""
 
     finding: Finding
@@ -41,164 +51,200 @@ class Thread:
 
     @property
     def label(self) -> str:
-        waived = all(it.allowed for it in (self.finding, *self.symptoms))
-        return "waived" if waived else self.finding.severity
+        """The finding's severity, or "waived" if it and all its symptoms are."""
+        is_waived = all(finding.allowed for finding in (self.finding, *self.symptoms))
+        return "waived" if is_waived else self.finding.severity
 
 
 @dataclass(frozen=True, slots=True)
-class Statistic:
+class Metric:
+    """A headline number, formatted, with a sentence that explains it."""
+
     name: str
     value: str
     meaning: str
 
 
-def meaning(results: Results) -> str:
-    """The verdict in a sentence or two, with whatever narrows it."""
-    waived = sum(it.allowed for it in results.findings) + sum(it.allowed for it in results.checks)
-    said = [_MEANINGS[results.verdict], _SCOPES.get(_kind(results), ("", ""))[1]]
+def verdict_meaning(results: Results) -> str:
+    """Explain the verdict in a sentence or two, with whatever narrows it."""
+    sentences = [_VERDICT_MEANINGS[results.verdict], _caveat(results).sentence]
     if covered := coverage(results):
-        said.append(f"Tensors: {covered}.")
+        sentences.append(f"Tensors: {covered}.")
+    waived = sum(finding.allowed for finding in results.findings)
+    waived += sum(check.allowed for check in results.checks)
     if waived:
-        said.append(f"The verdict leaves out {counted(waived, 'waived item')}.")
-    return " ".join(filter(None, said))
+        sentences.append(f"The verdict leaves out {counted(waived, 'waived item')}.")
+    return " ".join(filter(None, sentences))
 
 
-def unseen(results: Results) -> str:
-    """What a command that makes no claim to coverage can't see, in a few words."""
-    return _SCOPES.get(_kind(results), ("", ""))[0]
+def short_caveat(results: Results) -> str:
+    """Say in a few words what this kind of run does not measure. A full `compare` has none."""
+    return _caveat(results).short
+
+
+def _caveat(results: Results) -> _Caveat:
+    if results.run.engine == "server":
+        return _SERVER_WITH_KL if results.logits else _SERVER_WITHOUT_KL
+    return _COMMAND_CAVEATS.get(results.command, _Caveat())
 
 
 def coverage(results: Results) -> str:
-    if (it := results.coverage) is None:
+    """Count the tensors that were measured, unchanged and uncovered, if the report has coverage."""
+    if (counts := results.coverage) is None:
         return ""
-    left = sum(part.tensors for part in it.uncovered)
-    rest = f"{it.unchanged:,} unchanged, {left:,} uncovered"
-    return f"{it.measured:,} of {it.tensors:,} measured, {rest}"
+    uncovered = sum(part.tensors for part in counts.uncovered)
+    return (
+        f"{counts.measured:,} of {counts.tensors:,} measured, "
+        f"{counts.unchanged:,} unchanged, {uncovered:,} uncovered"
+    )
 
 
-def gate(results: Results) -> str:
-    """As a command line."""
-    return " ".join(spelled(stored_gate(results.run)))
+def engine_and_version(run: Run) -> str:
+    return " ".join(filter(None, (run.engine, run.version)))
 
 
-def _kind(results: Results) -> str:
-    if results.run.engine != "server":
-        return results.command
-    return "served" if results.logits else "server"
+def checks_that_ran(results: Results) -> str:
+    return ", ".join(check.name for check in results.checks if check.status == "ran")
 
 
 def relation(results: Results) -> str:
-    """The words between the two names in a report's title."""
+    """Return the words between the two models' names in a report's title."""
     if results.command == "record":
         return "records"
-    ours, theirs = results.run.quantized, results.run.reference
-    is_itself = theirs is not None and ours.source == theirs.source
-    return "under other flags, against" if is_itself and ours.flags else "against"
+    quantized, reference = results.run.quantized, results.run.reference
+    is_same_model = reference is not None and quantized.source == reference.source
+    return "under other flags, against" if is_same_model and quantized.flags else "against"
 
 
-def threads(results: Results) -> list[Thread]:
-    """Every finding is in exactly one, even if its `caused_by` leads nowhere or in a circle."""
+def finding_groups(results: Results) -> list[FindingGroup]:
+    """Group the findings by root cause.
+
+    Every finding is in exactly one group, even if its `caused_by` leads nowhere or in a circle.
+    """
     findings = results.findings
 
     def root(index: int) -> int:
-        seen = [index]
-        while (cause := findings[seen[-1]].caused_by) is not None and 0 <= cause < len(findings):
-            if cause in seen:
+        chain = [index]
+        while (cause := findings[chain[-1]].caused_by) is not None and 0 <= cause < len(findings):
+            if cause in chain:
                 return index
-            seen.append(cause)
-        return seen[-1]
+            chain.append(cause)
+        return chain[-1]
 
     roots = [root(index) for index in range(len(findings))]
-    found = {i: Thread(it, []) for i, it in enumerate(findings) if roots[i] == i}
+    groups = {
+        index: FindingGroup(finding, [])
+        for index, finding in enumerate(findings)
+        if roots[index] == index
+    }
     for index, finding in enumerate(findings):
         if roots[index] != index:
-            found[roots[index]].symptoms.append(finding)
-    return list(found.values())
+            groups[roots[index]].symptoms.append(finding)
+    return list(groups.values())
 
 
 def defective_modules(results: Results) -> set[str]:
-    return {name for it in results.findings if "blame" in it.evidence for name in modules_named(it)}
+    return {name for defect in _defects(results) for name in modules_named(defect)}
 
 
 def defective_layers(results: Results) -> set[int]:
     named = defective_modules(results)
-    places = (it.location for it in results.findings if it.location and "blame" in it.evidence)
-    layers = {place.layer for place in places}
-    layers |= {it.layer for it in results.modules if it.module in named}
+    layers = {defect.location.layer for defect in _defects(results) if defect.location}
+    layers |= {module.layer for module in results.modules if module.module in named}
     return {layer for layer in layers if layer is not None}
 
 
+def _defects(results: Results) -> list[Finding]:
+    return [finding for finding in results.findings if "blame" in finding.evidence]
+
+
 def has_layer_errors(results: Results) -> bool:
-    """A null is either not finite or not measured, and a limit comes only with a measurement."""
-    figures = ((it.own_error, it.own_error_limit, it.drift) for it in results.layers)
-    return any(figure is not None for row in figures for figure in row)
+    """Whether errors by layer were measured.
+
+    A null error is either not finite or not measured, but a limit comes only with a measurement.
+    """
+    return any(
+        value is not None
+        for layer in results.layers
+        for value in (layer.own_error, layer.own_error_limit, layer.drift)
+    )
 
 
-def statistics(results: Results) -> list[Statistic]:
-    found = []
-    if logits := results.logits:
-        low, high = logits.kl_interval
-        interval = "" if low is None or high is None else f"; 95% interval {low:.3g} to {high:.3g}"
-        if logits.kl_floor is not None:
-            interval += f"; rounding alone gives {logits.kl_floor:.2g}"
-        if not logits.is_exact:
-            interval += f"; it is at least {number(logits.kl_lower_bound)}"
-        marked = "" if logits.is_exact else ", estimated"
-        perplexities = (logits.perplexity_reference, logits.perplexity_quantized)
-        found += [
-            Statistic(
-                f"Mean KL{marked}",
-                number(logits.kl_mean),
-                f"How far its predictions are from the reference's, in nats. 0 is equal{interval}",
-            ),
-            Statistic(
-                f"p99 KL{marked}",
-                number(logits.kl_p99),
-                f"One token in a hundred is worse than this, of {logits.tokens:,} scored",
-            ),
-            Statistic(
-                "Same top choice",
-                percent(logits.top1_agreement),
-                "How often both models rank the same token first",
-            ),
-            Statistic(
-                "Perplexity" + marked * is_on_its_own_text(results),
-                " → ".join(map(number, perplexities)),
-                "The reference's, then its own. Lower is better",
-            ),
-        ]
+def metrics(results: Results) -> list[Metric]:
+    """Return the headline metrics that the report has."""
+    found = _logit_metrics(results, results.logits) if results.logits else []
     if (server := results.server) and server.same_answers is not None:
-        start = f"; on average, the first {percent(server.shared_start)} of one does"
-        meant = f"How many greedy answers equal the reference's{start}"
-        found.append(Statistic("Same answers", percent(server.same_answers), meant))
-    if drafts := results.speculation:
-        rates = [it for it in (drafts.reference, drafts.quantized) if it is not None]
-        whose = "The reference's share, then its own" if rates[1:] else "Its share"
-        meant = f"{whose}, of {counted(drafts.draft_tokens, 'token')} drafted at each step"
-        found.append(Statistic("Drafts accepted", " → ".join(map(percent, rates)), meant))
-    ours, theirs = results.run.quantized, results.run.reference
-    if ours.weight_bytes:
-        share = "On disk"
-        if theirs and theirs.weight_bytes:
-            share = f"{ours.weight_bytes / theirs.weight_bytes:.0%} of the reference's, on disk"
-        found.append(Statistic("Weights", size(ours.weight_bytes), share))
+        meaning = (
+            "How many greedy answers equal the reference's; on average, the first "
+            f"{percent(server.shared_start)} of one does"
+        )
+        found.append(Metric("Same answers", percent(server.same_answers), meaning))
+    if acceptance := results.speculation:
+        rates = [rate for rate in (acceptance.reference, acceptance.quantized) if rate is not None]
+        whose = "The reference's share, then its own" if len(rates) > 1 else "Its share"
+        meaning = f"{whose}, of {counted(acceptance.draft_tokens, 'token')} drafted at each step"
+        found.append(Metric("Draft acceptance rate", " → ".join(map(percent, rates)), meaning))
+    quantized, reference = results.run.quantized, results.run.reference
+    if quantized.weight_bytes:
+        meaning = "On disk"
+        if reference and reference.weight_bytes:
+            share = quantized.weight_bytes / reference.weight_bytes
+            meaning = f"{share:.0%} of the reference's, on disk"
+        found.append(Metric("Weights", size(quantized.weight_bytes), meaning))
     return found
 
 
-def is_on_its_own_text(results: Results) -> bool:
+def _logit_metrics(results: Results, logits: Logits) -> list[Metric]:
+    low, high = logits.kl_interval
+    bounds = "" if low is None or high is None else f"; 95% interval {low:.3g} to {high:.3g}"
+    if logits.kl_floor is not None:
+        bounds += f"; rounding alone gives {logits.kl_floor:.2g}"
+    if not logits.is_exact:
+        bounds += f"; it is at least {number(logits.kl_lower_bound)}"
+    estimated = "" if logits.is_exact else ", estimated"
+    return [
+        Metric(
+            f"Mean KL{estimated}",
+            number(logits.kl_mean),
+            f"How far its predictions are from the reference's, in nats. 0 is equal{bounds}",
+        ),
+        Metric(
+            f"p99 KL{estimated}",
+            number(logits.kl_p99),
+            f"One token in a hundred is worse than this, of {logits.tokens:,} scored",
+        ),
+        Metric(
+            "Top-1 agreement",
+            percent(logits.top1_agreement),
+            "How often both models rank the same token first",
+        ),
+        Metric(
+            f"Perplexity{estimated}" if is_scored_on_own_answers(results) else "Perplexity",
+            f"{number(logits.perplexity_reference)} → {number(logits.perplexity_quantized)}",
+            "The reference's, then its own. Lower is better",
+        ),
+    ]
+
+
+def is_scored_on_own_answers(results: Results) -> bool:
+    """Whether a server was scored on the tokens that it generated, and not by teacher forcing."""
     return results.server is not None and results.server.scoring == "generated"
 
 
-def is_unremarkable(it: Generation) -> bool:
-    return not set(it.quantized.symptoms) - set(it.reference.symptoms if it.reference else ())
+def has_new_symptom(generation: Generation) -> bool:
+    """Whether QUANT's answer has a symptom that the reference's lacks."""
+    shared = generation.reference.symptoms if generation.reference else ()
+    return bool(set(generation.quantized.symptoms) - set(shared))
 
 
 def notable_answers(results: Results) -> list[Generation]:
-    """Answers with a symptom that the reference's lacks come first, and next those to pictures."""
-
+    """Return every generation: first those with a new symptom, then those of image prompts."""
     return sorted(
         results.generations,
-        key=lambda it: (is_unremarkable(it), not prompt_images(results, it.prompt)),
+        key=lambda generation: (
+            not has_new_symptom(generation),
+            not prompt_images(results, generation.prompt),
+        ),
     )
 
 

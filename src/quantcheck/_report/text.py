@@ -1,10 +1,10 @@
-"""Text from a model, a prompt or a file, made safe to show."""
+"""Format numbers, and make text from a model, a prompt or a file safe to show."""
 
 import unicodedata
 
 
 def printable(text: str) -> str:
-    """One line in which no character can move a cursor, set a colour or reorder what follows."""
+    """Escape text to one line in which nothing can move a cursor, set a colour or reorder text."""
     if text.isprintable():
         return text
     unsafe = ("Cc", "Cf", "Cs", "Zl", "Zp")
@@ -15,21 +15,23 @@ def printable(text: str) -> str:
 
 
 def readable(text: str) -> str:
-    """As `printable`, with line breaks and tabs left as they are."""
+    """Escape text as `printable` does, but leave its line breaks and tabs."""
     return "\n".join("\t".join(map(printable, line.split("\t"))) for line in text.split("\n"))
 
 
 def quoted(token: str) -> str:
-    """A token, with its spaces plain to see."""
+    """Quote a token, so that its spaces can be seen."""
     return f"‘{printable(token)}’"
 
 
 def shortened(text: str, length: int) -> str:
+    """Collapse whitespace, escape the text and truncate it to `length` characters."""
     text = printable(" ".join(text[: 8 * length].split()))
     return text if len(text) <= length else text[: length - 1] + "…"
 
 
 def number(value: float | None, spec: str = ".3g") -> str:
+    """Format a metric. A report stores NaN and infinity as None."""
     if value is None:
         return "not finite"
     return f"{value:,.0f}" if spec == ".3g" and 1000 <= value < 1e9 else format(value, spec)
@@ -40,6 +42,7 @@ def percent(value: float | None) -> str:
 
 
 def size(count: int | None) -> str:
+    """Format a count of bytes, in MB or GB."""
     if count is None:
         return "unknown"
     return f"{count / 1e9:,.2f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"
