@@ -45,7 +45,7 @@ def overview(candidates: list[Candidate]) -> Table:
         return [
             candidate.name,
             candidate.results.verdict,
-            run.format or "",
+            summary.format_name(run),
             size(run.quantized.weight_bytes),
             number(logits.kl_mean) if logits else "n/a",
             "" if candidate is candidates[0] else _difference(candidate.paired),

@@ -19,7 +19,7 @@ def model_card(results: Results) -> str:
     run, logits, reference = results.run, results.logits, results.run.reference
     against = f" against {_reference_name(reference)}" if reference else ""
     rows = {
-        "Format": run.format and value(run.format),
+        "Format": value(summary.format_name(run)),
         "Weights": _size(run.quantized, reference),
         **(_metrics(logits) if logits else {}),
         **_weights_hash(run.quantized),

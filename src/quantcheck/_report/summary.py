@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from quantcheck._checkpoint.schemes import display_scheme
 from quantcheck._judge.findings import modules_named
 from quantcheck._report.text import counted, number, percent, size
 from quantcheck._schema.report import Finding, Generation, Logits, Results, Run
@@ -101,6 +102,11 @@ def coverage(results: Results) -> str:
 
 def engine_and_version(run: Run) -> str:
     return " ".join(filter(None, (run.engine, run.version)))
+
+
+def format_name(run: Run) -> str:
+    """Return the display name of QUANT's scheme, such as "W4A16 (INT4, group 32)", or ""."""
+    return display_scheme(run.format or "")
 
 
 def checks_that_ran(results: Results) -> str:

@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from quantcheck._checkpoint.schemes import display_scheme
 from quantcheck._report import summary
 from quantcheck._report.gate import gate_flags
 from quantcheck._report.text import counted, number, percent, printable, shortened
@@ -40,7 +41,7 @@ def what_was_run(results: Results) -> Table:
         "When": f"{run.created}, in {run.seconds:,.0f} s",
         "Recording" if results.command == "record" else "Quantized": _model(run.quantized),
         "Reference": _model(run.reference) if run.reference else None,
-        "Format": run.format,
+        "Format": summary.format_name(run),
         "Engine": summary.engine_and_version(run),
         "Model root": server and server.root,
         "Requests": server and f"{server.requests:,}",
@@ -161,7 +162,7 @@ def modules(title: str, projections: list[Module], note: str = "") -> Table:
     rows = [
         (
             projection.module,
-            projection.scheme,
+            display_scheme(projection.scheme),
             percent(projection.error),
             percent(projection.expected_error),
             number(projection.gain),

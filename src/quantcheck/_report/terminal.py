@@ -299,9 +299,9 @@ def _footer(results: Results) -> Text | None:
         # Under --headers-only, this says that no values were read.
         unread = (check.reason for check in results.checks if check.name == "lint-values")
         target = f"for vLLM {run.vllm_version} on a GPU"
-        facts = [target, run.format, *unread, f"{run.seconds:.1f} s"]
+        facts = [target, summary.format_name(run), *unread, f"{run.seconds:.1f} s"]
     elif run.device or server:
-        facts = [summary.engine_and_version(run), run.device, run.dtype, run.format]
+        facts = [summary.engine_and_version(run), run.device, run.dtype, summary.format_name(run)]
         if server:
             facts += [server.root, f"{server.requests:,} requests"]
         facts.append(f"{run.seconds:.0f} s")
