@@ -14,15 +14,15 @@ def test_the_oldest_typer_gives_help_and_names_a_missing_argument(tmp_path):
     oldest = next(need for need in needs if need.startswith("typer>=")).replace(">=", "==")
     install = [PIP, "install", "--no-deps", "--no-compile", "--target", tmp_path, oldest]
     subprocess.run(install, check=True, capture_output=True)
-    for words, code, said in (
+    for argv, code, expected in (
         (["--help"], 0, "compare"),
         (["lint", "--help"], 0, "--headers-only"),
         (["lint"], 2, "Missing argument"),
     ):
         done = subprocess.run(
-            [sys.executable, "-m", "quantcheck", *words],
+            [sys.executable, "-m", "quantcheck", *argv],
             capture_output=True,
             text=True,
             env=os.environ | {"PYTHONPATH": str(tmp_path), "TERM": "dumb"},
         )
-        assert (done.returncode, said in done.stdout + done.stderr) == (code, True), done.stderr
+        assert (done.returncode, expected in done.stdout + done.stderr) == (code, True), done.stderr

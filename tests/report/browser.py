@@ -27,7 +27,7 @@ def chromium():
 
 @contextmanager
 def visiting(browser, path, width=1100, height=900):
-    """Offline, so that a request is noted and goes nowhere."""
+    """Open a page offline, so that a request is recorded and goes nowhere."""
     with browser.new_context(offline=True, viewport={"width": width, "height": height}) as context:
         visit, address = Visit(context.new_page()), path.as_uri()
 

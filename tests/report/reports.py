@@ -14,7 +14,7 @@ HOSTILE = (
     "[bold]r[/] ![i](//host.invalid) **m** `c` ``` a|b\\|c @user #1 :smile: www.host.invalid "
     f"\n\n# h\n{CONTROLS}[2J"
 )
-_VOCABULARY = ("verdict", "severity", "status", "blame")
+_ENUM_KEYS = ("verdict", "severity", "status", "blame")
 
 
 def example():
@@ -22,11 +22,13 @@ def example():
 
 
 def opened(data, path):
+    """Write JSON data to `path`, and load it as a Report."""
     path.write_text(json.dumps(data))
     return load_report(path)
 
 
 def with_extras():
+    """The example, with a command, a skipped check and the other parts that it lacks."""
     data = example()
     data["run"] |= {
         "command": ["quantcheck", "compare", "org/model", "my model"],
@@ -46,15 +48,15 @@ def with_extras():
 
 
 def hostile():
-    """Every string that is free text, names included, begins with HOSTILE."""
+    """A report in which every string that is free text, names included, begins with HOSTILE."""
 
     def poisoned(value, key=None):
         if isinstance(value, dict):
-            is_named = key in ("files", "sublayers")
-            return {HOSTILE * is_named + k: poisoned(it, k) for k, it in value.items()}
+            prefix = HOSTILE if key in ("files", "sublayers") else ""
+            return {prefix + name: poisoned(item, name) for name, item in value.items()}
         if isinstance(value, list):
-            return [poisoned(it, key) for it in value]
-        if isinstance(value, str) and key not in _VOCABULARY:
+            return [poisoned(item, key) for item in value]
+        if isinstance(value, str) and key not in _ENUM_KEYS:
             # Figures name a projection by what follows its layer.
             return HOSTILE + value + (HOSTILE[:11] if key == "module" else "")
         return value
@@ -65,7 +67,7 @@ def hostile():
 
 
 def bare(command, verdict, code):
-    """As from `lint`, or from a run whose engine crashed: findings, and nothing measured."""
+    """A report with a finding and no measurement, as from `lint` or an engine that crashed."""
     finding = {"code": code, "severity": "fail", "message": "It can't load.", "fix": "Export it."}
     run = {"quantcheck": "0.1.0", "created": "2026-01-01T00:00:00+00:00", "engine": "vllm"}
     return {
@@ -79,7 +81,7 @@ def bare(command, verdict, code):
 
 
 def not_finite():
-    """NaN from the first layer on."""
+    """The example, with NaN from the first layer on."""
     data = example()
     data["logits"] |= dict.fromkeys(("kl_mean", "kl_p99", "kl_max", "perplexity_quantized"))
     data["logits"]["kl_interval"] = [None, None]
@@ -89,24 +91,28 @@ def not_finite():
         module |= {"error": None, "gain": None}
     for prompt in data["prompts"]:
         prompt["kl_mean"] = None
-    for it in data["tokens"]:
-        it["kl"] = it["entropy_quantized"] = [None] * len(it["text"])
-        it["choices_quantized"] = [[["!", None]]] * len(it["text"])
-    for it in data["replays"]:
-        it["own_error"] = it["drift"] = [[None] * len(it["text"])] * len(data["layers"])
+    for tokens in data["tokens"]:
+        tokens["kl"] = tokens["entropy_quantized"] = [None] * len(tokens["text"])
+        tokens["choices_quantized"] = [[["!", None]]] * len(tokens["text"])
+    for replay in data["replays"]:
+        replay["own_error"] = replay["drift"] = [[None] * len(replay["text"])] * len(data["layers"])
     return data
 
 
 def every_view(report, folder):
-    """Text by view. Figures are their JSON."""
+    """Render a report in every view, and return the text by view. A figure's text is its JSON."""
     report.save_html(folder / "report.html")
     report.save_markdown(folder / "report.md")
     views = {name: (folder / f"report.{name}").read_text("utf-8") for name in ("html", "md")}
     shown = {"report": report, "token view": report.token_view()}
-    shown |= {it: getattr(report, it) for it in ("layers", "modules", "tokens", "generations")}
+    shown |= {
+        name: getattr(report, name) for name in ("layers", "modules", "tokens", "generations")
+    }
     if len(report.layers):
         layer = shown["layer"] = report.layer(report.layers.index[-1])
-        shown |= {f"layer {it}": getattr(layer, it) for it in ("modules", "tokens", "channels")}
-    for name, it in shown.items():
-        views |= {f"{name} html": it._repr_html_(), f"{name} text": str(it)}
+        shown |= {
+            f"layer {name}": getattr(layer, name) for name in ("modules", "tokens", "channels")
+        }
+    for name, view in shown.items():
+        views |= {f"{name} html": view._repr_html_(), f"{name} text": str(view)}
     return views | {f"{name} figure": report.figure(name).to_json() for name in FIGURES}

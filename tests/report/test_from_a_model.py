@@ -1,4 +1,4 @@
-"""The token-by-token figures of real runs, and the notebook."""
+"""The token-by-token metrics of real runs, and the notebook."""
 
 import pytest
 import torch
@@ -30,11 +30,11 @@ def test_the_stored_tokens_are_the_models_own(tiny_model, changed, compare_here,
         model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
         with torch.no_grad():
             best = model(ids).logits[0, :-1].float().log_softmax(-1).max(-1)
-        chances = best.values.exp().tolist()
-        assert list(scored[f"probability_{side}"]) == pytest.approx(chances, abs=1e-3)
+        probabilities = best.values.exp().tolist()
+        assert list(scored[f"probability_{side}"]) == pytest.approx(probabilities, abs=1e-3)
         # Rounding in another order may swap two that nearly tie.
         assert (
-            scored[f"top_{side}"] == [tokenizer.decode(it) for it in best.indices]
+            scored[f"top_{side}"] == [tokenizer.decode(index) for index in best.indices]
         ).mean() > 0.85
 
     layer = report.layer(2)
@@ -48,24 +48,25 @@ def test_the_stored_tokens_are_the_models_own(tiny_model, changed, compare_here,
 def test_a_smoke_report_shows_entropy_and_never_a_kl_of_0(tiny_model, tmp_path):
     report = quantcheck.smoke(tiny_model(), engine="transformers", **short.KEYWORDS)
     views = every_view(report, tmp_path)
-    assert {it for it in FIGURES if NO_DATA not in views[f"{it} figure"]} == {"entropy", "peaks"}
+    drawn = {name for name in FIGURES if NO_DATA not in views[f"{name} figure"]}
+    assert drawn == {"entropy", "peaks"}
     assert report.tokens[["kl", "agrees", "top_reference"]].isna().all(axis=None)
     assert report.tokens[["entropy_quantized", "top_quantized"]].notna().all(axis=None)
     assert "entropy in nats" in views["token view html"]
     assert "There was no reference" in views["md"]
 
 
-def test_spelling_keeps_spaces_and_whole_characters():
+def test_detokenizing_keeps_spaces_and_whole_characters():
     text = "Le café 天空是蓝色的 🦆 , isn't it ?"
     bytewise = transformers.AutoTokenizer.from_pretrained(reference())
     pieces = ["<unk>", "<s>", "</s>", *"▁" + "".join(sorted(set(text) - set(" 🦆")))]
-    pieces += ["a"] * ("a" not in pieces) + [f"<0x{byte:02X}>" for byte in range(256)]
+    pieces += [f"<0x{byte:02X}>" for byte in range(256)]
     vocabulary = {piece: index for index, piece in enumerate(pieces)}
     sentencepiece = transformers.LlamaTokenizer(vocab=vocabulary, merges=[])
     for tokenizer, lead in ((bytewise, ""), (sentencepiece, " ")):
         ids = tokenizer.encode(text, add_special_tokens=False)
-        spelled = Detokenizer(tokenizer).running(ids)
-        assert (len(spelled), "".join(spelled)) == (len(ids), lead + text)
+        texts = Detokenizer(tokenizer).running(ids)
+        assert (len(texts), "".join(texts)) == (len(ids), lead + text)
         assert Detokenizer(tokenizer).token(10**6) == "<id 1000000>"
 
 

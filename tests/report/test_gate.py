@@ -28,8 +28,8 @@ def test_the_policy_its_budgets_and_its_waivers_are_named(tmp_path, form):
         getattr(report, f"save_{form}")(tmp_path / "page")
         text = (tmp_path / "page").read_text().split("</header>")[0].split("###")[0]
     glob = "&lt;b&gt;*" if form in ("notebook", "html") else "<b>*"
-    for said in ("release.toml", "--max-kl 0.5", "last.json", f"repetition, bad-scale:{glob}"):
-        assert said in text
+    for expected in ("release.toml", "--max-kl 0.5", "last.json", f"repetition, bad-scale:{glob}"):
+        assert expected in text
     assert ("/home/me" in text) == (form != "model_card")
 
 

@@ -20,8 +20,8 @@ def hostile(tmp_path_factory):
     return opened(reports.hostile(), tmp_path_factory.mktemp("hostile") / "report.json")
 
 
-def pointed_at(page, name):
-    """What a figure's tooltip says."""
+def tooltip_of(page, name):
+    """Hover over a figure, and return its tooltip's text."""
     page.locator(f"#{name} .nsewdrag").hover(force=True)
     page.locator(f"#{name} .hoverlayer text").first.wait_for()
     return page.locator(f"#{name} .hoverlayer").text_content()
@@ -37,14 +37,14 @@ def test_the_page_works_offline_and_hostile_text_stays_text(chromium, hostile, t
                 state="attached"
             )
         assert SHOWN in page.locator("#modules .ytick text").first.text_content()
-        assert SHOWN in pointed_at(page, "modules")
+        assert SHOWN in tooltip_of(page, "modules")
         page.locator("#heatmap .updatemenu-button", has_text="drift").click()
         page.locator("#heatmap .colorbar", has_text="drift").wait_for()
-        assert SHOWN in pointed_at(page, "heatmap")
+        assert SHOWN in tooltip_of(page, "heatmap")
 
         token = page.locator(".tokens span").first
         token.hover()
-        tip = token.evaluate("it => getComputedStyle(it, '::after').content")
+        tip = token.evaluate("span => getComputedStyle(span, '::after').content")
         assert f"reference: ‘{SHOWN}" in tip
         assert f"quantized: ‘{SHOWN}" in tip
         page.locator("summary", has_text="Every layer").click()
@@ -69,7 +69,7 @@ def test_the_side_by_side_page_does_too(chromium, hostile, tmp_path):
 def test_what_a_notebook_shows_needs_no_script_and_no_policy(chromium, hostile, tmp_path):
     shown = [hostile, hostile.token_view(), hostile.layer(7), side_by_side(hostile, hostile)]
     shown += [hostile.generations, hostile.modules.head(), hostile.tokens.head()]
-    body = "".join(f"<section>{it._repr_html_()}</section>" for it in shown)
+    body = "".join(f"<section>{view._repr_html_()}</section>" for view in shown)
     (tmp_path / "cells.html").write_text(
         f"<!doctype html><meta charset=utf-8><main>{body}", "utf-8"
     )

@@ -35,7 +35,7 @@ def test_a_version_1_report_opens_whole(tmp_path):
             return all(holds(*pair) for pair in zip(saved, original, strict=True))
         return saved == original
 
-    assert holds(*(json.loads(it.read_text()) for it in (tmp_path / "again.json", VERSION_1)))
+    assert holds(*(json.loads(path.read_text()) for path in (tmp_path / "again.json", VERSION_1)))
 
 
 def test_new_keys_and_codes_survive(tmp_path):
@@ -96,6 +96,6 @@ def test_the_manual_has_each_code_among_its_own_kind():
     sections = (ROOT / "docs/findings.md").read_text().split("\n## ")
     titles = {"Defects": "defect", "Symptoms and loss": "symptom", "Warnings and notes": "note"}
     for title, kind in titles.items():
-        (text,) = (it for it in sections if it.startswith(title))
+        (text,) = (section for section in sections if section.startswith(title))
         listed = re.findall(r"^\| `([\w-]+)` \|", text.partition("| `evidence.blame`")[0], re.M)
         assert {CODES[code].kind for code in listed} == {kind}

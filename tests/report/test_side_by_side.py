@@ -28,7 +28,7 @@ def test_kl_is_paired_by_prompt_whatever_the_order(tmp_path):
     interval = stats.ttest_1samp(shared, 0).confidence_interval()
     assert (row.difference_low, row.difference_high) == pytest.approx(tuple(interval))
     assert both.figure("size").data[-1].x == (123,)
-    assert [it.name for it in both.figure("layers").data] == list(both.table.index)
+    assert [trace.name for trace in both.figure("layers").data] == list(both.table.index)
 
 
 def test_what_cannot_be_paired_says_why(tmp_path):
@@ -41,37 +41,42 @@ def test_what_cannot_be_paired_says_why(tmp_path):
     assert together.table.difference[1:].isna().all()
     assert together.table.index.is_unique
     together.save_markdown(tmp_path / "all.md")
-    for said in ("no prompt digests", "another reference", "| not finite |", "no KL was measured"):
-        assert said in (tmp_path / "all.md").read_text("utf-8")
+    for expected in (
+        "no prompt digests",
+        "another reference",
+        "| not finite |",
+        "no KL was measured",
+    ):
+        assert expected in (tmp_path / "all.md").read_text("utf-8")
 
 
-@pytest.mark.parametrize("given", [(), ([EXAMPLE, EXAMPLE],)])
-def test_it_takes_reports_one_to_an_argument(given):
+@pytest.mark.parametrize("args", [(), ([EXAMPLE, EXAMPLE],)])
+def test_it_takes_reports_one_to_an_argument(args):
     with pytest.raises(QuantcheckError, match="one to an argument"):
-        side_by_side(*given)
+        side_by_side(*args)
 
 
-def shown(*words):
+def run_show(*argv):
     app = typer.Typer()
     app.command()(show)
-    return CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
+    return CliRunner().invoke(app, list(map(str, argv)), catch_exceptions=False)
 
 
 def test_show_exits_with_0_for_a_report_that_failed(tmp_path):
-    done = shown(VERSION_1)
+    done = run_show(VERSION_1)
     assert (done.exit_code, done.output.split()[0]) == (0, "FAIL")
     opened(reports.hostile(), tmp_path / "hostile.json")
-    several = shown(EXAMPLE, tmp_path / "hostile.json").output
+    several = run_show(EXAMPLE, tmp_path / "hostile.json").output
     assert "Paired KL" in several
     assert not set(several) & set(reports.CONTROLS)
     page, text = tmp_path / "all.html", tmp_path / "all.md"
-    assert shown(EXAMPLE, VERSION_1, "--html", page, "--markdown", text).exit_code == 0
+    assert run_show(EXAMPLE, VERSION_1, "--html", page, "--markdown", text).exit_code == 0
     assert "2 candidates side by side" in page.read_text("utf-8")
     assert text.read_text("utf-8").count("### What was run") == 2
 
 
 @pytest.mark.parametrize(
-    ("words", "message"),
+    ("argv", "message"),
     [
         ("saved --html saved", "would overwrite the report in saved"),
         ("saved --html new --markdown link", "would overwrite the report in saved"),
@@ -81,11 +86,11 @@ def test_show_exits_with_0_for_a_report_that_failed(tmp_path):
         ("saved missing --html new", "Can't read missing"),
     ],
 )
-def test_show_refuses_before_it_writes_anything(tmp_path, monkeypatch, words, message):
+def test_show_refuses_before_it_writes_anything(tmp_path, monkeypatch, argv, message):
     monkeypatch.chdir(tmp_path)
     for name in ("saved", "other.json"):
         (tmp_path / name).write_bytes(VERSION_1.read_bytes())
     (tmp_path / "link").symlink_to("saved")
     with pytest.raises(QuantcheckError, match=message):
-        shown(*words.split())
+        run_show(*argv.split())
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [VERSION_1.read_bytes()] * 3

@@ -23,11 +23,11 @@ def test_a_long_path_keeps_its_end_on_the_verdicts_line(width):
 
 
 @pytest.mark.parametrize("width", range(50, 110, 7))
-def test_no_figure_is_cut_and_the_command_can_be_pasted(width):
-    data, words = example(), ["quantcheck", "repair", "org/a model's name", "out/model-w4a16"]
-    words += ["--out", "out/my mended model", "--preset", "quick", "--max-kl", "0.2"]
-    data["findings"][0]["repair"] = shlex.join(words)
+def test_no_number_is_cut_and_the_command_can_be_pasted(width):
+    data, argv = example(), ["quantcheck", "repair", "org/a model's name", "out/model-w4a16"]
+    argv += ["--out", "out/my repaired model", "--preset", "quick", "--max-kl", "0.2"]
+    data["findings"][0]["repair"] = shlex.join(argv)
     text = as_text(Results.model_validate(data), width)
     assert re.search(r"^by kind +(\w[\w -]* [\d.]+(, |$))+…?$", text, re.M)
     command = re.search(r"Or run: ((.*\\\n)*.*)", text)[1]
-    assert shlex.split(command.replace("\\\n", "")) == words
+    assert shlex.split(command.replace("\\\n", "")) == argv

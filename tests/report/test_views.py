@@ -27,11 +27,11 @@ def example():
 
 
 def trace(figure, name):
-    (found,) = (it for it in figure.data if it.name == name)
+    (found,) = (drawn for drawn in figure.data if drawn.name == name)
     return found
 
 
-def test_the_frames_agree_with_the_headline_figures(example):
+def test_the_frames_agree_with_the_headline_metrics(example):
     tokens, logits = example.tokens, example.logits
     assert len(tokens) == logits.tokens
     assert tokens.kl.mean() == pytest.approx(logits.kl_mean, rel=2e-3)
@@ -69,10 +69,10 @@ def test_the_figures_point_at_the_defect(example):
 @pytest.mark.parametrize(
     ("ask", "message"),
     [
-        (lambda it: it.figure("layer"), "Choose from size, layers, heatmap"),
-        (lambda it: it.layer(30), "layer 30. It has 0 to 29"),
-        (lambda it: it.token_view(99), "prompt 99. It has 0 to"),
-        (lambda it: it.save_html("/no/such/folder/page.html"), "Can't write"),
+        (lambda report: report.figure("layer"), "Choose from size, layers, heatmap"),
+        (lambda report: report.layer(30), "layer 30. It has 0 to 29"),
+        (lambda report: report.token_view(99), "prompt 99. It has 0 to"),
+        (lambda report: report.save_html("/no/such/folder/page.html"), "Can't write"),
     ],
 )
 def test_asking_for_what_is_not_there_says_what_is(example, ask, message):
@@ -116,7 +116,7 @@ def test_each_format_says_what_ran_what_did_not_and_how_to_repeat_it(tmp_path):
     assert text.startswith("## quantcheck: FAIL")
     assert re.search(r"<main[^>]*>\s*(<noscript>.*\s*)?<header class=\"fail\">", page)
     for shown in (page.replace("&#39;", "'"), text):
-        for said in (
+        for expected in (
             "quantcheck compare org/model 'my model'",
             report.run.reference.revision,
             report.run.device,
@@ -126,14 +126,14 @@ def test_each_format_says_what_ran_what_did_not_and_how_to_repeat_it(tmp_path):
             "2 of 7",
             "9 heads do not divide by 4",
         ):
-            assert said in shown
+            assert expected in shown
 
 
 def test_a_finding_whose_cause_leads_nowhere_is_still_shown(tmp_path):
     data = reports.bare("compare", "fail", "code")
     causes = {"aa": 1, "bb": 0, "cc": 99, "dd": -1, "ee": 0}
     data["findings"] = [
-        data["findings"][0] | {"code": k, "caused_by": v} for k, v in causes.items()
+        data["findings"][0] | {"code": code, "caused_by": cause} for code, cause in causes.items()
     ]
     shown = opened(data, tmp_path / "report.json")._repr_html_()
     assert [shown.count(f"<b>{code}</b>") for code in causes] == [1] * 5
@@ -151,17 +151,22 @@ def test_hostile_text_stays_text_in_markdown_frames_and_figures(tmp_path):
             assert not re.search(r"<b>|<img|\$|&amp; |\\u001b", labels), name
 
     blocks = MarkdownIt("commonmark").enable(["table", "strikethrough"]).parse(views["md"])
-    inline = [it for block in blocks for it in block.children or []]
-    assert {it.type for it in inline} == {"text", "code_inline", "strong_open", "strong_close"}
+    inline = [token for block in blocks for token in block.children or []]
+    assert {token.type for token in inline} == {
+        "text",
+        "code_inline",
+        "strong_open",
+        "strong_close",
+    }
     assert not re.search(r"[<>$@#\[\]*|`\\]|:smile|www\.", "".join(_of_type(inline, "text")))
     assert "".join(_of_type(inline, "code_inline")).count("<b>x</b>$a$</script>") > 30
     for raw in _of_type(blocks, "html_block"):
         assert re.fullmatch(r"<details><summary>[\w -]+</summary>\n|</details>\n", raw)
-    assert [it.count("\n") for it in _of_type(blocks, "fence")] == [1]
+    assert [fence.count("\n") for fence in _of_type(blocks, "fence")] == [1]
 
 
 def _of_type(tokens, kind):
-    return [it.content for it in tokens if it.type == kind]
+    return [token.content for token in tokens if token.type == kind]
 
 
 def test_columns_that_do_not_line_up_are_a_damaged_report(tmp_path):
@@ -186,7 +191,7 @@ assert not {{"torch", "vllm", "transformers"}} & set(sys.modules)
 
 
 def large_report(layers=80, prompts=100, length=1000, replayed=(683, 683, 682)):
-    """With long tokens that JSON must escape, and the `thorough` preset's replay."""
+    """A large report, with long tokens that JSON must escape and the `thorough` preset's replay."""
     draw = random.Random(0)
 
     def series(count):
@@ -200,24 +205,26 @@ def large_report(layers=80, prompts=100, length=1000, replayed=(683, 683, 682)):
     columns |= {"first_position": 1, "text": [word] * length, "agrees": [False] * length}
     errors = dict.fromkeys(range(layers), series(sum(replayed)))
     measured = Measurements.model_construct(
-        scores=[TokenScores.model_construct(prompt=it, **columns) for it in range(prompts)],
+        scores=[TokenScores.model_construct(prompt=index, **columns) for index in range(prompts)],
         spellings={0: word},
         replayed_text=[[word] * count for count in replayed],
         token_drift=errors,
         token_own_error=errors,
     )
     manifest = SimpleNamespace(
-        replayed=[Replayed(sequence=it, length=count) for it, count in enumerate(replayed)],
-        sequences=[Sequence.model_construct(prompt=it) for it in range(prompts)],
+        replayed=[Replayed(sequence=index, length=count) for index, count in enumerate(replayed)],
+        sequences=[Sequence.model_construct(prompt=index) for index in range(prompts)],
     )
     case, data = SimpleNamespace(measured=measured, manifest=manifest), reports.example()
     answer = data["generations"][0]["quantized"] | {"text": "word " * length}
     answers = {"sampled": False, "reference": answer, "quantized": answer}
     data |= {
-        "layers": [data["layers"][0] | {"layer": it} for it in range(layers)],
-        "modules": [it | {"layer": n} for n in range(layers) for it in data["modules"][:7]],
+        "layers": [data["layers"][0] | {"layer": index} for index in range(layers)],
+        "modules": [
+            module | {"layer": index} for index in range(layers) for module in data["modules"][:7]
+        ],
         "prompts": [data["prompts"][0] | {"text": "word " * 100}] * prompts,
-        "generations": [answers | {"prompt": it} for it in range(prompts)],
+        "generations": [answers | {"prompt": index} for index in range(prompts)],
         "tokens": token_tables.tokens(case),
         "replays": token_tables.replays(case),
     }

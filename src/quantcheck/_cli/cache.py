@@ -1,4 +1,4 @@
-"""cache: what is kept between runs."""
+"""`quantcheck cache`: list or clear the recordings that are kept between runs."""
 
 from datetime import datetime
 
@@ -24,25 +24,25 @@ def list_recordings() -> None:
     from quantcheck._recording import cache
 
     root, cap = cache.recordings_folder(), cache.cap_bytes()
-    found = cache.entries(root)
+    entries = cache.entries(root)
     table = Table("Reference", "Preset", "Prompts", "Engine", "Size", "Last used", box=None)
     table.columns[0].overflow = "fold"
-    for entry in found:
-        about = ["(unfinished or damaged)", "", "", ""]
+    for entry in entries:
+        cells = ["(unfinished or damaged)", "", "", ""]
         if manifest := entry.manifest():
             engine = f"{manifest.engine.name} {manifest.engine.version}"
-            about = [
+            cells = [
                 manifest.reference.source,
                 manifest.preset.name,
                 str(len(manifest.prompts)),
                 engine,
             ]
         used = f"{datetime.fromtimestamp(entry.last_used):%Y-%m-%d %H:%M}"
-        table.add_row(*(Text(printable(it)) for it in (*about, size(entry.bytes), used)))
-    if found:
+        table.add_row(*(Text(printable(cell)) for cell in (*cells, size(entry.bytes), used)))
+    if entries:
         Console().print(table)
-    total = size(sum(entry.bytes for entry in found))
-    _say(f"{counted(len(found), 'recording')} in {root}: {total}, with a cap of {size(cap)}.")
+    total = size(sum(entry.bytes for entry in entries))
+    _print(f"{counted(len(entries), 'recording')} in {root}: {total}, with a cap of {size(cap)}.")
 
 
 @app.command()
@@ -52,10 +52,11 @@ def clear() -> None:
 
     root = cache.recordings_folder()
     removed = cache.shrink(root, None)
-    _say(f"Removed {counted(len(removed), 'recording')}, {size(sum(it.bytes for it in removed))}.")
+    freed = size(sum(entry.bytes for entry in removed))
+    _print(f"Removed {counted(len(removed), 'recording')}, {freed}.")
     if left := cache.entries(root):
-        _say(f"Kept {len(left):,}, in use or not yours to remove.")
+        _print(f"Kept {len(left):,}, in use or not yours to remove.")
 
 
-def _say(text: str) -> None:
+def _print(text: str) -> None:
     Console().print(Text(printable(text)), soft_wrap=True)

@@ -10,7 +10,7 @@ from rich.text import Text
 import quantcheck
 from quantcheck._cli import cache
 from quantcheck._cli.show import show
-from quantcheck._cli.signature import given, with_options
+from quantcheck._cli.signature import with_options, without_unset
 from quantcheck._errors import QuantcheckError
 from quantcheck._options.declared import (
     CompareOptions,
@@ -31,12 +31,12 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-# `_pasted` refuses them, since click's own message would quote them.
-_TAKES_FLAGS = {"allow_extra_args": True}
+# `_engine_args` refuses extra arguments, since click's own message would quote them.
+_ALLOW_EXTRA_ARGS = {"allow_extra_args": True}
 
 
-def _print_version(wanted: bool) -> None:
-    if wanted:
+def _print_version(is_requested: bool) -> None:
+    if is_requested:
         typer.echo(f"quantcheck {quantcheck.__version__}")
         raise typer.Exit
 
@@ -44,45 +44,48 @@ def _print_version(wanted: bool) -> None:
 @app.callback()
 def _root(
     version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show it.")
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
     ] = False,
 ) -> None:
     """Check a quantized language model before you release it."""
 
 
-@app.command(context_settings=_TAKES_FLAGS)
+@app.command(context_settings=_ALLOW_EXTRA_ARGS)
 @with_options(CompareOptions)
 def compare(context: typer.Context, **keywords: Any) -> None:
     """Run both models on the same prompts: is QUANT broken, where, why, and what to change."""
-    _finish(quantcheck.compare(**given(keywords), engine_args=_pasted(context)))
+    _print_and_exit(
+        quantcheck.compare(**without_unset(keywords), engine_args=_engine_args(context))
+    )
 
 
-@app.command(context_settings=_TAKES_FLAGS)
+@app.command(context_settings=_ALLOW_EXTRA_ARGS)
 @with_options(LintOptions)
 def lint(context: typer.Context, **keywords: Any) -> None:
     """Read the files, with no engine or GPU: will it load in vLLM, and what to change."""
-    _finish(quantcheck.lint(**given(keywords), engine_args=_pasted(context)))
+    _print_and_exit(quantcheck.lint(**without_unset(keywords), engine_args=_engine_args(context)))
 
 
-@app.command(context_settings=_TAKES_FLAGS)
+@app.command(context_settings=_ALLOW_EXTRA_ARGS)
 @with_options(SmokeOptions)
 def smoke(context: typer.Context, **keywords: Any) -> None:
     """With no reference: look for degenerate output and the first module that is not finite."""
-    _finish(quantcheck.smoke(**given(keywords), engine_args=_pasted(context)))
+    _print_and_exit(quantcheck.smoke(**without_unset(keywords), engine_args=_engine_args(context)))
 
 
-@app.command(context_settings=_TAKES_FLAGS)
+@app.command(context_settings=_ALLOW_EXTRA_ARGS)
 @with_options(RecordOptions)
 def record(context: typer.Context, **keywords: Any) -> None:
-    """Run the reference once. DIR then stands in for it on any machine, without its weights."""
-    _finish(quantcheck.record(**given(keywords), engine_args=_pasted(context)))
+    """Run the reference once. DIR can then replace it on any machine, without its weights."""
+    _print_and_exit(quantcheck.record(**without_unset(keywords), engine_args=_engine_args(context)))
 
 
-@app.command(context_settings=_TAKES_FLAGS)
+@app.command(context_settings=_ALLOW_EXTRA_ARGS)
 @with_options(RepairOptions)
 def repair(context: typer.Context, **keywords: Any) -> None:
-    """Write a mended copy of QUANT and check it. With --max-kl, also buy back loss with size."""
-    _finish(quantcheck.repair(**given(keywords), engine_args=_pasted(context)))
+    """Write a repaired copy of QUANT and check it. --max-kl adds a mixed-precision search."""
+    _print_and_exit(quantcheck.repair(**without_unset(keywords), engine_args=_engine_args(context)))
 
 
 @app.command()
@@ -95,8 +98,9 @@ def judge(
     """Give a saved report's verdict under other budgets or waivers, with no engine."""
     if context.obj:
         raise QuantcheckError("judge runs no engine, so nothing can follow `--`.")
-    require_safe_outputs(outputs_of(JudgeOptions(**given(keywords))), [("the report", report)])
-    _finish(quantcheck.load_report(report).judged(**given(keywords)))
+    options = without_unset(keywords)
+    require_safe_outputs(outputs_of(JudgeOptions(**options)), [("the report", report)])
+    _print_and_exit(quantcheck.load_report(report).judged(**options))
 
 
 app.command()(show)
@@ -106,10 +110,10 @@ app.add_typer(cache.app, name="cache")
 @app.command()
 def demo(engine: Annotated[str, typer.Option(metavar="auto|vllm|transformers")] = "auto") -> None:
     """Quantize a small real model, break a copy, and check both."""
-    from quantcheck._commands.demo import demo as steps
+    from quantcheck._commands.demo import demo_steps
 
     console, exit_codes = Console(), []
-    for step in steps(engine):
+    for step in demo_steps(engine):
         console.print(Text(step, "bold") if isinstance(step, str) else step)
         console.print()
         if not isinstance(step, str):
@@ -118,8 +122,8 @@ def demo(engine: Annotated[str, typer.Option(metavar="auto|vllm|transformers")] 
     raise typer.Exit(0 if exit_codes == [0, 1] else 2)
 
 
-def _pasted(context: typer.Context) -> list[str]:
-    """What follows `--`."""
+def _engine_args(context: typer.Context) -> list[str]:
+    """Return what follows `--`, and refuse any extra argument before it."""
     if context.args:
         raise QuantcheckError(
             f"`quantcheck {context.info_name}` got too many arguments. Quote a path that has "
@@ -128,6 +132,6 @@ def _pasted(context: typer.Context) -> list[str]:
     return context.obj or []
 
 
-def _finish(report: "quantcheck.Report") -> None:
+def _print_and_exit(report: "quantcheck.Report") -> None:
     Console().print(report)
     raise typer.Exit(report.exit_code)

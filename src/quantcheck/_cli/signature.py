@@ -14,21 +14,22 @@ _Command = Callable[..., None]
 
 
 def with_options(group: Any) -> Callable[[_Command], _Command]:
-    """Typer then fills the command's `**keywords` from the command line."""
+    """Give a command a parameter for each option of `group`. Typer passes them in `**keywords`."""
 
     def decorate(command: _Command) -> _Command:
-        own = list(inspect.signature(command).parameters.values())[:-1]
+        explicit = list(inspect.signature(command).parameters.values())[:-1]
         declared = inspect.signature(group).parameters
         typed = [name for name, option in options_of(group).items() if option.typed]
-        parameters = [*own, *(_parameter(declared[name], group) for name in typed)]
+        parameters = [*explicit, *(_parameter(declared[name], group) for name in typed)]
         vars(command)["__signature__"] = inspect.Signature(parameters)
-        command.__annotations__ = {it.name: it.annotation for it in parameters}
+        command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return command
 
     return decorate
 
 
-def given(keywords: dict[str, Any]) -> dict[str, Any]:
+def without_unset(keywords: dict[str, Any]) -> dict[str, Any]:
+    """Drop the options that the command line left out, so that the API's defaults apply."""
     return {name: value for name, value in keywords.items() if value is not None}
 
 

@@ -5,12 +5,15 @@ from contextlib import suppress
 from typing import Any, TextIO
 
 
-class Forgiving:
-    """Libraries exit with 1 on a closed pipe, and that would read as a verdict on the model."""
+class ErrorDeferringStream:
+    """A text stream that keeps its first write error in `error`, and never raises it.
+
+    Libraries exit with 1 on a closed pipe, and that would read as a verdict on the model.
+    """
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
-        # The first, unless it was only that nobody is reading.
+        # A broken pipe is not kept: it only means that nobody is reading.
         self.error: OSError | None = None
 
     def write(self, text: str) -> int:

@@ -21,33 +21,35 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _BROKEN_MODULE, _FACTOR = "model.layers.7.mlp.down_proj", 10
 
 
-def demo(engine: str) -> Iterator[str | Report]:
-    """What to show, in order: a line that says what comes next, or a report."""
+def demo_steps(engine: str) -> Iterator[str | Report]:
+    """Yield what to show, in order: a line that says what comes next, or a report."""
     yield f"Quantizing {MODEL} (270 MB, downloaded once) to int8, and breaking a copy."
     reference = read_checkpoint(locate(MODEL))
     with scratch_folder() as scratch:
         yield "1. The healthy copy."
-        healthy = _copy(reference, scratch / "healthy", 1)
+        healthy = _quantized_copy(reference, scratch / "healthy", 1)
         yield compare(MODEL, healthy, preset="quick", engine=engine, config=os.devnull)
         yield f"2. The same, with the scale of {_BROKEN_MODULE} multiplied by {_FACTOR}."
-        broken = _copy(reference, scratch / "broken", _FACTOR)
+        broken = _quantized_copy(reference, scratch / "broken", _FACTOR)
         yield compare(MODEL, broken, preset="quick", engine=engine, config=os.devnull)
 
 
-def _copy(reference: Checkpoint, folder: Path, factor: int) -> Path:
-    """Rounded to nearest, in compressed-tensors' W8A8 format."""
-    draft, tensors = CheckpointPatch(reference), dict[str, Tensor]()
-    for name in (it for it in reference.tensors if it.endswith("_proj.weight")):
+def _quantized_copy(reference: Checkpoint, folder: Path, factor: int) -> Path:
+    """Write a round-to-nearest W8A8 copy, with the scale of one module multiplied by `factor`."""
+    patch, tensors = CheckpointPatch(reference), dict[str, Tensor]()
+    for name in reference.tensors:
+        if not name.endswith("_proj.weight"):
+            continue
         weight, module = read_tensor(reference, name), name.removesuffix(".weight")
         parts = quantized(weight, Layout("int8", 8), weight.dtype)
-        tensors |= {f"{module}.{leaf}": it for leaf, it in parts.items()}
+        tensors |= {f"{module}.{parameter}": tensor for parameter, tensor in parts.items()}
     tensors[f"{_BROKEN_MODULE}.weight_scale"] *= factor
-    draft.replace("projections", tensors, lambda: tensors)
-    draft.document("config.json")["quantization_config"] = QuantizationConfig(
+    patch.replace("projections", tensors, lambda: tensors)
+    patch.document("config.json")["quantization_config"] = QuantizationConfig(
         config_groups={"group_0": preset_name_to_scheme("W8A8", ["Linear"])},
         ignore=["lm_head"],
         format="int-quantized",
         quantization_status="compressed",
     ).model_dump(mode="json")
-    draft.write(folder, may_move=False)
+    patch.write(folder, may_move=False)
     return folder
