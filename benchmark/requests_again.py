@@ -15,7 +15,7 @@ def sampling(request):
         max_tokens=request["max_tokens"],
         temperature=0.0 if request["seed"] is None else SAMPLING_TEMPERATURE,
         seed=request["seed"],
-        ignore_eos=request["ignore_stop"],
+        ignore_eos=request["ignore_eos"],
         detokenize=False,
     )
 

@@ -5,7 +5,6 @@ To NOTED_READS go the tensors that it reads beside the engine's load, in a dense
 
 import json
 import os
-from dataclasses import asdict
 
 
 def note(value, where="NOTED_REQUESTS"):
@@ -13,8 +12,16 @@ def note(value, where="NOTED_REQUESTS"):
         print(json.dumps(value), file=file)
 
 
+def as_json(request):
+    return {
+        "token_ids": request.token_ids,
+        "max_tokens": request.max_tokens,
+        "seed": request.seed,
+        "ignore_eos": request.ignore_stop,
+    }
+
+
 def main():
-    os.environ["TORCH_COMPILE_DISABLE"] = "1"
     from quantcheck._checks.probes import from_files
     from quantcheck._engines.vllm import engine
     from quantcheck._runner import child
@@ -22,7 +29,7 @@ def main():
     arguments, run = engine.EngineArgs, engine.VllmEngine.run
     engine.EngineArgs = lambda **settings: note(settings) or arguments(**settings)
     engine.VllmEngine.run = lambda self, requests, on_step: (
-        note(list(map(asdict, requests))) or run(self, requests, on_step)
+        note(list(map(as_json, requests))) or run(self, requests, on_step)
     )
     read = from_files.read_projection
     from_files.read_projection = lambda module, tensors, *rest: (

@@ -13,7 +13,7 @@ from quantcheck._options.flags import EngineFlags
 from quantcheck._prompts.processor import ProcessedPrompt
 from quantcheck._schema.measurements import EngineInfo
 
-TOP_LOG_PROBABILITIES = 5
+TOP_LOGPROBS = 5
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,7 +13,7 @@ from quantcheck._engines.registry import AUTO, default_engine, fallback_engine
 from quantcheck._options.policy import Policy, load_policy
 from quantcheck._pytest_plugin import publishing
 from quantcheck._pytest_plugin.once import run_once
-from quantcheck._report.report import write_outputs
+from quantcheck._report.output_files import write_outputs
 from quantcheck._report.text import printable
 from quantcheck._runner.preflight.policy import found_policy, require_no_code
 

@@ -15,7 +15,7 @@ from quantcheck._options.declared import Outputs
 from quantcheck._options.option import options_of
 from quantcheck._options.policy import Policy
 from quantcheck._options.shell import argv_of
-from quantcheck._report.report import write_outputs
+from quantcheck._report.output_files import write_outputs
 
 _FILE_OPTIONS = ("prompts", "baseline")
 _PASTED = ("engine_args", "ref_args")

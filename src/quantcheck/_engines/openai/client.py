@@ -133,7 +133,7 @@ class Server:
 
         return self.one(tried)
 
-    def glance(self, path: str, *, at_root: bool = False) -> Any:
+    def try_get(self, path: str, *, at_root: bool = False) -> Any:
         """A GET that the run can do without: the reply's JSON, or None."""
 
         async def get() -> Any:

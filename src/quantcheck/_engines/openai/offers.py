@@ -24,7 +24,7 @@ _UNSUPPORTED = re.compile(r"(not |un)support|chat.template", re.IGNORECASE)
 
 def introduce(server: Server, model: str | None) -> None:
     """Settle which model is asked and by which routes, unless the server is down."""
-    listed = server.one(server.get, "/models") if model is None else server.glance("/models")
+    listed = server.one(server.get, "/models") if model is None else server.try_get("/models")
     if server.is_down:
         return
     cards = well_formed(_field(listed, "data"), list[dict[str, Any]]) or []
@@ -33,7 +33,7 @@ def introduce(server: Server, model: str | None) -> None:
         raise QuantcheckError(f"{server.url} lists no model. Name one with --model.")
     server.model = without_surrogates(name)
     server.context = well_formed(card.get("max_model_len"), int)
-    version = _field(server.glance("/version", at_root=True), "version")
+    version = _field(server.try_get("/version", at_root=True), "version")
     for path in (CHAT, PLAIN):
         route, reply = _route(server, path)
         if isinstance(reply, Reply):

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from quantcheck._checkpoint.dtypes import serving_dtype
 from quantcheck._engines.interface import (
-    TOP_LOG_PROBABILITIES,
+    TOP_LOGPROBS,
     Completion,
     Engine,
     Launch,
@@ -155,7 +155,7 @@ class TransformersEngine(Engine):
             probabilities = (logprobs / SAMPLING_TEMPERATURE).softmax(0)
             token = int(torch.multinomial(probabilities, 1, generator=generator))
         if not completion.token_ids:
-            values, tokens = logprobs.topk(TOP_LOG_PROBABILITIES)
+            values, tokens = logprobs.topk(TOP_LOGPROBS)
             completion.first_choices = dict(zip(tokens.tolist(), values.tolist(), strict=True))
         completion.token_ids.append(token)
         completion.log_probabilities.append(float(logprobs[token]))

@@ -17,7 +17,7 @@ from quantcheck._checkpoint.files import text_config
 from quantcheck._checkpoint.function import FUNCTION_SETTINGS
 from quantcheck._engines.discovery import untested_vllm_notices
 from quantcheck._engines.interface import (
-    TOP_LOG_PROBABILITIES,
+    TOP_LOGPROBS,
     Completion,
     Engine,
     Launch,
@@ -167,7 +167,7 @@ def _sampling(request: Request) -> SamplingParams:
         temperature=0.0 if request.seed is None else SAMPLING_TEMPERATURE,
         seed=request.seed,
         ignore_eos=request.ignore_stop,
-        logprobs=TOP_LOG_PROBABILITIES if request.max_tokens == 1 else 0,
+        logprobs=TOP_LOGPROBS if request.max_tokens == 1 else 0,
         detokenize=False,
         output_kind=RequestOutputKind.DELTA,
     )
