@@ -1,13 +1,11 @@
 """Rows from Parquet files and from `datasets`. Both are read only as far as they are needed."""
 
 import re
-import textwrap
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from quantcheck._errors import QuantcheckError, describe
+from quantcheck._errors import QuantcheckError, describe, explained
 from quantcheck._prompts.rows import Row
 from quantcheck._scratch import scratch_folder
 
@@ -17,12 +15,14 @@ DATASET_ID = re.compile(
 # The readers of `datasets` that parse plain data. Others decode media, or may unpickle.
 _PLAIN_BUILDERS = ("arrow", "csv", "json", "parquet", "text")
 _SAVED_TO_DISK = ("dataset_dict.json", "state.json")
+# These name their own cause. Anything else is from `datasets`, Arrow, the Hub client or the OS.
+_OWN_ERRORS = (QuantcheckError,)
 
 
 def parquet_rows(path: Path, column: str | None) -> Iterator[Row]:
     import pyarrow.parquet
 
-    with _explained(f"Can't read {path} as Parquet"), path.open("rb") as file:
+    with explained(f"Can't read {path} as Parquet", passing=_OWN_ERRORS), path.open("rb") as file:
         batches = pyarrow.parquet.ParquetFile(file).iter_batches(batch_size=256)
         yield from _numbered(str(path), (row for batch in batches for row in batch.to_pylist()))
 
@@ -31,7 +31,7 @@ def folder_rows(folder: Path, subset: str | None, split: str | None) -> Iterator
     """The rows of a local data set: data files, or the output of `save_to_disk`."""
     import datasets
 
-    with _explained(f"Can't read {folder} as a data set"):
+    with explained(f"Can't read {folder} as a data set", passing=_OWN_ERRORS):
         if not any((folder / name).exists() for name in _SAVED_TO_DISK):
             yield from _streamed_rows(str(folder.resolve()), str(folder), subset, None, split)
         elif subset is not None:
@@ -44,7 +44,7 @@ def hub_rows(named: re.Match[str], split: str | None) -> Iterator[Row]:
     """The rows of a data set on the Hub. `named` is a match of `DATASET_ID`."""
     repo = named["repo"]
     failure = f"There is no file or folder {named[0]}, and the Hugging Face Hub gave no data set"
-    with _explained(failure):
+    with explained(failure, passing=_OWN_ERRORS):
         if repo.lower() in (*_PLAIN_BUILDERS, "pandas"):
             # `datasets` takes these for its readers, and would read the working folder.
             raise QuantcheckError(f"There is no file or folder {repo}.")
@@ -58,7 +58,7 @@ def dataset_rows(dataset: Any, name: str, split: str | None) -> Iterator[Row]:
         dataset, name = dataset[split], f"{name}, split {split}"
     elif split is not None and split != str(dataset.split):
         raise QuantcheckError(f"{name} is a single split, so --prompts-split {split} can't apply.")
-    with _explained(f"Can't read {name}"):
+    with explained(f"Can't read {name}", passing=_OWN_ERRORS):
         yield from _numbered(name, _without_media(dataset.with_format(None)))
 
 
@@ -71,9 +71,16 @@ def _streamed_rows(
     no_code = {"trust_remote_code": False} if datasets.__version__.startswith("3.") else {}
     # Streaming keeps nothing, but a builder takes a lock in its cache.
     with scratch_folder() as scratch:
-        builder = datasets.load_dataset_builder(
-            path, subset, revision=revision, cache_dir=str(scratch), **no_code
-        )
+        try:
+            builder = datasets.load_dataset_builder(
+                path, subset, revision=revision, cache_dir=str(scratch), **no_code
+            )
+        except ValueError as error:
+            if "Config name is missing" not in str(error):
+                raise
+            raise QuantcheckError(
+                f"{name} has several subsets ({describe(error):.400}). Name one as SOURCE:SUBSET."
+            ) from None
         if builder.name not in _PLAIN_BUILDERS:
             raise QuantcheckError(
                 f"{name} is a data set of the kind {builder.name}. Prompts are read only from "
@@ -120,16 +127,3 @@ def _without_nulls(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     return [_without_nulls(item) for item in value] if isinstance(value, list) else value
-
-
-@contextmanager
-def _explained(failure: str) -> Iterator[None]:
-    try:
-        yield
-    except QuantcheckError:
-        raise
-    except Exception as error:  # Their own errors, Arrow's, the Hub client's and OSError.
-        reason = textwrap.shorten(describe(error), 400)
-        if "Config name is missing" in reason:
-            reason += " Name a subset as SOURCE:SUBSET."
-        raise QuantcheckError(f"{failure} ({reason}).") from None

@@ -8,7 +8,8 @@ from typing import Any, Literal, NamedTuple
 
 from quantcheck._prompts import markers
 
-# `cut` is still open at the token limit, so it may or may not have ended well.
+# `sound` is valid, as in a report's `quantized_sound`. `cut` is still open at the token limit, so
+# it may or may not have ended well.
 State = Literal["absent", "sound", "broken", "cut"]
 
 _NAME = r"[\w.:-]++"

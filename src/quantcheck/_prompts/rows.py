@@ -55,10 +55,6 @@ class Prompt(BaseModel):
     image_column: Any = Field(None, exclude=True, repr=False)
 
     @property
-    def beside(self) -> Any:
-        return self.image_column
-
-    @property
     def images(self) -> list[str]:
         """The `data:` URL of each image, in order."""
         return [url for message in self.messages or () for url in message_images(message)]
