@@ -1,4 +1,4 @@
-"""The user's say in the verdict."""
+"""The gate: the budgets, waivers and strictness by which the user decides the verdict."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -20,19 +20,20 @@ class Gate(Budgets):
     allow: tuple[str, ...] = ()
 
     def waives(self, name: str, modules: Collection[str]) -> bool:
-        """A finding or a check that covers several modules is waived only if all of them are."""
-        globs = [glob for it, _, glob in (it.partition(":") for it in self.allow) if it == name]
+        """Whether `--allow` waives a finding or a check. Its globs must cover all of `modules`."""
+        waivers = (waiver.partition(":") for waiver in self.allow)
+        globs = [glob for waived, _, glob in waivers if waived == name]
         matched = (any(fnmatchcase(module, glob) for glob in globs) for module in modules)
         return name in self.allow or (bool(modules) and all(matched))
 
     def values(self) -> dict[str, Any]:
-        """What was asked for, as a report keeps it."""
+        """The options that were set, as a report stores them."""
         rest = {"strict": self.strict, "allow": list(self.allow)}
         return stated(self, Budgets) | {name: value for name, value in rest.items() if value}
 
 
 def gate_of(values: Mapping[str, Any]) -> Gate:
-    """Of these options, the gate's. A bad one is an error that names its flag."""
+    """The Gate for these options. A bad one is an error that names its flag."""
     allow = tuple(dict.fromkeys(values.get("allow", ())))
     for name in (waiver.partition(":")[0] for waiver in allow):
         if name not in _NAMES:
