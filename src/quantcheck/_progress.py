@@ -20,10 +20,12 @@ from rich.progress import (
 )
 
 _NOTEBOOK_SECONDS = 0.5
+# Takes a stage's name, and the fraction of it that is done if that is known.
+OnProgress = Callable[[str, float | None], None]
 
 
 @contextmanager
-def showing_progress(title: str, *, enabled: bool) -> Iterator[Callable[[str, float | None], None]]:
+def showing_progress(title: str, *, enabled: bool) -> Iterator[OnProgress]:
     """Show progress. Yields a function of a stage's name, and the fraction done if it is known."""
     console = Console(stderr=True, quiet=not enabled, highlight=False)
     in_notebook = enabled and console.is_jupyter

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from quantcheck._checks.logits.same_file import SameFile
+from quantcheck._checks.probes.records import NormChange
 from quantcheck._errors import UnmeasurableError
 from quantcheck._hooks import rpc
 from quantcheck._hooks.replies import Probed
 from quantcheck._hooks.worker import CALLS, Instrument
-from quantcheck._schema.measurements import NormChange
 
 
 def test_a_reply_comes_back_with_its_types_its_nan_and_its_views():

@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+from quantcheck._checks.logits.records import LogitsRecord
+from quantcheck._checks.probes.records import ProbesRecord
 from quantcheck._judge.judge import judge
 from quantcheck._options.gate import gate_of
 from quantcheck._report.report import Report
@@ -24,7 +26,7 @@ def cause(report, finding):
 
 
 def probe(evidence, site):
-    return next(it for it in evidence.measured.probes if it.site == site)
+    return next(it for it in evidence.measured.of(ProbesRecord).probes if it.site == site)
 
 
 def scale(score, gain):
@@ -34,7 +36,7 @@ def scale(score, gain):
 
 
 def multiply_kl(measured, factor):
-    for scores in measured.scores:
+    for scores in measured.of(LogitsRecord).scores:
         scores.kl = [factor * it for it in scores.kl]
     return measured
 

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from quantcheck._checks.probes.records import ProbesRecord
 from quantcheck._options.flags import EngineFlags
 from tests.judge.saved import INT8, cause, judged, probe, scale
 from zoo.command import codes, finding, skipped
@@ -33,7 +34,9 @@ def test_norms_that_a_changed_epsilon_shrinks_are_not_blamed_on_their_weights():
     evidence = thawed(INT8)
     evidence.measured.engine.settings["rms_norm_eps"] = 0.5
     norm = next(
-        norm for norm in evidence.measured.norms if norm.site == "7.post_attention_layernorm"
+        norm
+        for norm in evidence.measured.of(ProbesRecord).norms
+        if norm.site == "7.post_attention_layernorm"
     )
     norm.gain, norm.error = 0.5, 0.5
     for reader in (probe(evidence, f"7.mlp.{name}_proj") for name in ("gate", "up")):

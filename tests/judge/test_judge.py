@@ -7,9 +7,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from quantcheck._checks.compiled.records import CompiledRuns
+from quantcheck._checks.decode.records import DecodeRecord
+from quantcheck._checks.generation.records import GenerationRecord
+from quantcheck._checks.layers.records import LayersRecord
+from quantcheck._checks.logits.records import LogitsRecord
+from quantcheck._checks.probes.records import ProbesRecord
+from quantcheck._checks.range.records import RangeRecord
 from quantcheck._judge.judge import judge
 from quantcheck._options.gate import Gate
-from quantcheck._schema.measurements import RAN, Measurements
+from quantcheck._schema.measurements import RAN, Record
 from tests.judge.saved import INT4, INT8, cause, judged, multiply_kl
 from zoo import cases, frozen
 from zoo.command import finding, skipped
@@ -17,18 +24,23 @@ from zoo.frozen import thawed
 
 VERDICTS = json.loads(frozen.VERDICTS.read_text())
 TWINS = {recipe: name for name, (recipe, _) in cases.HEALTHY.items()}
-# What each pass leaves in the measurements.
+
+
 RESULTS = [
-    "answers",
-    "scores",
-    "ranges",
-    "basis",
-    "norms",
-    "probes",
-    "drift",
-    "own_error",
-    "decode",
+    (GenerationRecord, "answers"),
+    (LogitsRecord, "scores"),
+    (RangeRecord, "ranges"),
+    (ProbesRecord, "basis"),
+    (ProbesRecord, "norms"),
+    (ProbesRecord, "probes"),
+    (LayersRecord, "drift"),
+    (LayersRecord, "own_error"),
+    (DecodeRecord, "runs"),
 ]
+
+
+def erase(measured, kind, name):
+    setattr(measured.of(kind), name, kind.model_fields[name].get_default())
 
 
 @pytest.mark.parametrize("name", VERDICTS)
@@ -44,6 +56,15 @@ def test_every_tensor_of_a_healthy_checkpoint_is_measured(name):
 
 def test_judging_changes_nothing_and_gives_the_same_again():
     evidence = thawed("float16 overflow, in w4a16")
+    # A record is parsed, and its defaults filled in, when it is first asked for.
+    judge(thawed(INT8), Gate())
+    holders = (evidence.common, evidence.measured, *(run for _, run in evidence.reruns))
+    for kind in Record.__subclasses__():
+        if kind.__module__.endswith(".records") and not any(
+            field.is_required() for field in kind.model_fields.values()
+        ):
+            for holder in holders:
+                holder.of(kind)
     before, first = frozen.as_json(evidence), judge(evidence, Gate())
     assert frozen.as_json(evidence) == before
     assert judge(frozen.ADAPTER.validate_json(before), Gate()) == first
@@ -56,16 +77,21 @@ def with_a_result_missing(draw):
     kind = draw(st.sampled_from(["step", "check", "data", "probe"]))
     if kind == "step":
         step = draw(st.sampled_from(["linted", "manifest", "measured", "compiled"]))
-        return replace(evidence, **{step: None})
+        return (
+            evidence.having(CompiledRuns())
+            if step == "compiled"
+            else replace(evidence, **{step: None})
+        )
     if kind == "check":
         checks = draw(st.sampled_from([measured.checks, evidence.linted.checks]))
         del checks[draw(st.sampled_from(sorted(checks)))]
     elif kind == "data":
-        name = draw(st.sampled_from(RESULTS))
-        setattr(measured, name, Measurements.model_fields[name].get_default())
+        erase(measured, *draw(st.sampled_from(RESULTS)))
     else:
         # The head is tied to the embedding, and has no tensor of its own.
-        parts = draw(st.sampled_from([measured.probes, measured.norms]))
+        parts = draw(
+            st.sampled_from([measured.of(ProbesRecord).probes, measured.of(ProbesRecord).norms])
+        )
         del parts[draw(st.integers(0, len(parts) - 2))]
     return evidence
 
@@ -75,10 +101,10 @@ def test_with_any_one_result_missing_it_is_never_a_pass(evidence):
     assert judge(evidence, Gate()).verdict in ("inconclusive", "fail")
 
 
-@pytest.mark.parametrize("name", RESULTS)
-def test_a_pass_that_says_it_ran_and_shows_nothing_is_not_believed(name):
+@pytest.mark.parametrize(("kind", "name"), RESULTS)
+def test_a_pass_that_says_it_ran_and_shows_nothing_is_not_believed(kind, name):
     evidence = thawed(INT8)
-    setattr(evidence.measured, name, Measurements.model_fields[name].get_default())
+    erase(evidence.measured, kind, name)
     assert evidence.measured.checks["probes"] == RAN
     assert judged(evidence)["verdict"] == "inconclusive"
 

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from quantcheck._checks.generation.records import GenerationRecord
 from quantcheck._judge.linted import is_certain_crash
 from quantcheck._options.gate import Gate
 from quantcheck._schema.measurements import Crash, skipped
@@ -31,7 +32,7 @@ def test_a_warning_from_the_files_goes_under_what_the_probe_saw_there():
 
 def test_one_fault_that_both_see_is_one_finding():
     evidence = thawed(INT8)
-    evidence.measured.reencoded_prompts = [0]
+    evidence.measured.of(GenerationRecord).reencoded_prompts = [0]
     assert codes(judged(with_lint(evidence, "prompt-drift"))).count("prompt-drift") == 1
 
 

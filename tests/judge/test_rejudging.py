@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import quantcheck
+from quantcheck._checks.logits.records import LogitsRecord
 from quantcheck._judge.judge import judge
 from quantcheck._options.gate import gate_of
 from quantcheck._report.report import Report
@@ -116,7 +117,7 @@ def test_a_changed_gate_is_said_with_the_verdict(command, saved, tmp_path, words
 @pytest.mark.parametrize("budget", ["max_kl", "max_kl_p99", "min_top1", "max_perplexity_ratio"])
 def test_a_budget_with_no_figure_is_no_pass(budget):
     evidence = thawed(INT8)
-    evidence.measured.scores = []
+    evidence.measured.of(LogitsRecord).scores = []
     waivers = ["logits", "self-check", "decode", "coverage"]
     assert report_of(evidence, allow=waivers).verdict == "pass"
     held = report_of(evidence, allow=waivers, **{budget: 0.5})

@@ -4,6 +4,8 @@ from dataclasses import replace
 
 import pytest
 
+from quantcheck._checks.compiled.records import CompiledRuns
+from quantcheck._checks.decode.records import DecodeRecord
 from quantcheck._checks.evidence import Rerun
 from quantcheck._judge.reruns import next_rerun
 from quantcheck._options.flags import EngineFlags
@@ -22,7 +24,9 @@ CRASH = Crash(kind="crash", stage="loading", error="KeyError: x", log="run.log")
 def under_a_flag(factor, *reruns):
     evidence = thawed(INT8)
     multiply_kl(evidence.measured, factor)
-    evidence.measured.decode[0].kl_prefill = evidence.measured.decode[0].kl
+    evidence.measured.of(DecodeRecord).runs[0].kl_prefill = (
+        evidence.measured.of(DecodeRecord).runs[0].kl
+    )
     return replace(evidence, flags=FLAGS, reruns=tuple((WITHOUT, it) for it in reruns))
 
 
@@ -111,7 +115,7 @@ def test_a_crash_that_lint_foretold_fails_whatever_its_error_says():
 
 
 def test_a_crash_that_nothing_explains_when_compiled_is_inconclusive():
-    report = judged(replace(thawed(INT8), compiled=UNEXPLAINED))
+    report = judged(thawed(INT8).having(CompiledRuns(quantized=UNEXPLAINED)))
     (check,) = (check for check in report["checks"] if check["status"] == "skipped")
     assert (report["verdict"], check["name"]) == ("inconclusive", "compiled")
     assert "It runs with --enforce-eager" in check["reason"]
@@ -125,5 +129,5 @@ def test_running_out_of_memory_is_inconclusive_and_not_tried_again():
 
 
 def test_a_crash_when_compiled_advises_eager_mode():
-    crash = finding(judged(replace(thawed(INT8), compiled=CRASH)), "engine-crash")
+    crash = finding(judged(thawed(INT8).having(CompiledRuns(quantized=CRASH))), "engine-crash")
     assert (crash["evidence"]["blame"], "--enforce-eager" in crash["fix"]) == ("engine", True)

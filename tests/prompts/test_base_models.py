@@ -2,7 +2,7 @@
 
 import pytest
 
-from quantcheck._checks.generation.rules import answer_problems, generations
+from quantcheck._checks.generation.symptoms import answer_problems, generations
 from quantcheck._options.presets import PRESETS
 from quantcheck._prompts.sources import load_prompts
 from quantcheck._schema.measurements import Answer

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from rich.console import Console
 
 from quantcheck import QuantcheckError, load_report
+from quantcheck._checks.registry import CHECKS, CODES
 from quantcheck._report.text import printable
-from quantcheck._schema.codes import CHECKS, CODES
 from zoo.store import ROOT
 
 # Written by the first release. It must open in every later one, so never edit it.

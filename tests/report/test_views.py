@@ -9,10 +9,13 @@ import pytest
 from markdown_it import MarkdownIt
 
 from quantcheck import QuantcheckError, Report, load_report
-from quantcheck._judge import token_tables
+from quantcheck._checks.layers import tables as layers_tables
+from quantcheck._checks.layers.records import LayersRecord
+from quantcheck._checks.logits import tables as logits_tables
+from quantcheck._checks.logits.records import LogitsRecord
 from quantcheck._recording.manifest import Replayed, Sequence
 from quantcheck._report.plotting import NO_DATA
-from quantcheck._schema.measurements import Measurements, TokenScores
+from quantcheck._schema.measurements import Records, TokenScores
 from quantcheck._schema.report import Results
 from tests.report import reports
 from tests.report.reports import EXAMPLE, FIGURES, every_view, opened
@@ -204,9 +207,11 @@ def large_report(layers=80, prompts=100, length=1000, replayed=(683, 683, 682)):
     word = " слово"
     columns |= {"first_position": 1, "text": [word] * length, "agrees": [False] * length}
     errors = dict.fromkeys(range(layers), series(sum(replayed)))
-    measured = Measurements.model_construct(
+    scored = LogitsRecord.model_construct(
         scores=[TokenScores.model_construct(prompt=index, **columns) for index in range(prompts)],
         spellings={0: word},
+    )
+    layered = LayersRecord.model_construct(
         replayed_text=[[word] * count for count in replayed],
         token_drift=errors,
         token_own_error=errors,
@@ -215,7 +220,8 @@ def large_report(layers=80, prompts=100, length=1000, replayed=(683, 683, 682)):
         replayed=[Replayed(sequence=index, length=count) for index, count in enumerate(replayed)],
         sequences=[Sequence.model_construct(prompt=index) for index in range(prompts)],
     )
-    case, data = SimpleNamespace(measured=measured, manifest=manifest), reports.example()
+    case = SimpleNamespace(of=Records().having(scored, layered).of, manifest=manifest)
+    data = reports.example()
     answer = data["generations"][0]["quantized"] | {"text": "word " * length}
     answers = {"sampled": False, "reference": answer, "quantized": answer}
     data |= {
@@ -225,8 +231,8 @@ def large_report(layers=80, prompts=100, length=1000, replayed=(683, 683, 682)):
         ],
         "prompts": [data["prompts"][0] | {"text": "word " * 100}] * prompts,
         "generations": [answers | {"prompt": index} for index in range(prompts)],
-        "tokens": token_tables.tokens(case),
-        "replays": token_tables.replays(case),
+        "tokens": logits_tables.tokens(case),
+        "replays": layers_tables.replays(case),
     }
     return Report(Results.model_validate(data))
 
@@ -239,7 +245,7 @@ def test_80_layers_and_100_000_tokens_stay_under_20_mb(tmp_path):
     tokens = report.tokens
     assert tokens.kl.count() == 100_000
     with_choices = tokens.top_quantized.notna()
-    assert with_choices.sum() == token_tables.MOST_TOKENS_WITH_CHOICES
+    assert with_choices.sum() == logits_tables.MOST_TOKENS_WITH_CHOICES
     assert tokens.kl[with_choices].min() >= tokens.kl[~with_choices].max()
 
 

@@ -1,0 +1,1 @@
+"""The checks, one in each folder, and what they share. `spec.py` describes a folder's parts."""

@@ -20,3 +20,17 @@ class Assessment:
     tables: dict[str, Any] = field(default_factory=dict)
     run: dict[str, Any] = field(default_factory=dict)
     order: Order = sites.forward_order
+
+    def followed_by(self, later: "Assessment") -> "Assessment":
+        """Return both together. Where they have the same key, the later one's value stands."""
+        return Assessment(
+            [*self.problems, *later.problems],
+            self.checks | later.checks,
+            self.tables | later.tables,
+            self.run | later.run,
+            self.order,
+        )
+
+    def exercising(self, part: str) -> dict[str, Any]:
+        """Return the `run` keys that say that prompts did run this auxiliary part."""
+        return {"not_exercised": [other for other in self.run["not_exercised"] if other != part]}

@@ -1,15 +1,20 @@
 """One run of QUANT in an engine, with all that its rules may look at."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, wraps
 from pathlib import Path
+from typing import Any, TypeVar
 
 from quantcheck import _thresholds as thresholds
 from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._checkpoint.naming import Naming
 from quantcheck._checkpoint.schemes import UNKNOWN, Scheme, narrowest
 from quantcheck._checks import expected_error as expected
+from quantcheck._checks.evidence import Evidence
+from quantcheck._checks.probes.records import Basis, Probe, ProbesRecord
+from quantcheck._checks.range.records import RangeRecord
 from quantcheck._lint.records import Inventory
 from quantcheck._options.flags import EngineFlags
 from quantcheck._prompts.rows import Prompt
@@ -17,12 +22,15 @@ from quantcheck._recording.manifest import Manifest
 from quantcheck._schema import sites
 from quantcheck._schema.measurements import (
     Answer,
-    Basis,
     Measurements,
-    Probe,
     ProjectionFacts,
     Range,
+    Record,
+    Records,
 )
+
+_Kind = TypeVar("_Kind", bound=Record)
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -33,11 +41,15 @@ class Case:
     prompts: list[Prompt]
     # None when there is no reference.
     manifest: Manifest | None = None
-    # Evidence's.
-    changed: dict[str, float] = field(default_factory=dict)
+    common: Records = field(default_factory=Records)
     # The reference's files, if it was published quantized.
     published: Inventory | None = None
     _schemes: dict[str, Scheme] = field(default_factory=dict, init=False)
+    _results: dict[Callable[..., Any], Any] = field(default_factory=dict, init=False)
+
+    def of(self, kind: type[_Kind]) -> _Kind:
+        """Return a check's record of this run."""
+        return self.measured.of(kind)
 
     @cached_property
     def naming(self) -> Naming:
@@ -46,7 +58,7 @@ class Case:
 
     @property
     def basis(self) -> Basis:
-        return self.measured.basis or Basis()
+        return self.of(ProbesRecord).basis or Basis()
 
     @property
     def at_load(self) -> Scheme | None:
@@ -71,7 +83,7 @@ class Case:
 
     @cached_property
     def ranges(self) -> dict[str, Range]:
-        return {found.site: found for found in self.measured.ranges}
+        return {found.site: found for found in self.of(RangeRecord).ranges}
 
     @cached_property
     def reference_ranges(self) -> dict[str, Range]:
@@ -159,7 +171,7 @@ class Case:
 
     @cached_property
     def _probes(self) -> dict[str, Probe]:
-        return {probe.site: probe for probe in self.measured.probes}
+        return {probe.site: probe for probe in self.of(ProbesRecord).probes}
 
     @cached_property
     def _positions(self) -> dict[str, float]:
@@ -171,3 +183,33 @@ class Case:
         fact = self.facts[site]
         peak = self.reference_ranges.get(fact.norm or site + sites.INPUT)
         return max(fact.input_crest, peak.absmax / max(fact.probe_rms, 1e-20) if peak else 0)
+
+
+def case_of(evidence: Evidence) -> Case | None:
+    """Return QUANT's eager run, or None if there is none that rules could judge."""
+    measured, linted = evidence.measured, evidence.linted
+    if not isinstance(measured, Measurements) or linted is None:
+        return None
+    if evidence.command == "compare" and evidence.manifest is None:
+        return None
+    return Case(
+        measured,
+        linted.inventory,
+        evidence.flags,
+        evidence.prompts,
+        evidence.manifest,
+        evidence.common,
+        linted.reference,
+    )
+
+
+def once_per_case(compute: Callable[[Case], _Result]) -> Callable[[Case], _Result]:
+    """Cache a result that several checks' rules read."""
+
+    @wraps(compute)
+    def cached(case: Case) -> _Result:
+        if compute not in case._results:
+            case._results[compute] = compute(case)
+        return case._results[compute]
+
+    return cached

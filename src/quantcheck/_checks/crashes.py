@@ -3,73 +3,17 @@
 from dataclasses import replace
 
 from quantcheck._checks.evidence import Evidence
-from quantcheck._engines.discovery import TESTED_VLLM
 from quantcheck._options.flags import EngineFlags
 from quantcheck._options.roles import is_placement
 from quantcheck._options.unchecked import inert
 from quantcheck._schema.measurements import (
     Crash,
-    EngineInfo,
     Measurements,
 )
-from quantcheck._schema.problems import Problem, release_name, release_of
-from quantcheck._schema.report import Model
+from quantcheck._schema.problems import Problem
 
 VERIFIED = " A rerun that way confirmed it."
 _UNKNOWN_CRASH = "Read the traceback, and report it to vLLM if the reference runs."
-FELL_BACK = Problem(
-    "vllm-untested",
-    "vLLM is not installed, so transformers ran: vLLM's loader and kernels are untested.",
-    "Install vLLM, or pass --engine transformers to accept this.",
-    severity="warn",
-)
-
-
-def engine_notices(info: EngineInfo) -> list[Problem]:
-    notices = list(info.notices)
-    release = release_of(info.version) or (0, 0)
-    if info.name == "vllm" and not TESTED_VLLM[0] <= release <= TESTED_VLLM[1]:
-        known = " to ".join(map(release_name, TESTED_VLLM))
-        notices.append(f"quantcheck was written for vLLM {known}, and this is {info.version}.")
-    problems = [Problem("engine-notice", notice, "", severity="info") for notice in notices]
-    if info.emulated:
-        message = (
-            f"This processor has no kernel for {' or '.join(info.emulated)}, so a stand-in ran "
-            "behind vLLM's real loader."
-        )
-        fix = "Run on a GPU to test its kernels."
-        problems.append(Problem("emulated-kernel", message, fix, severity="info"))
-    return problems
-
-
-def kernel_loss(measured: Measurements) -> list[Problem]:
-    """What vLLM's own int8 kernel costs on this processor. The checkpoint is not judged by it."""
-    if measured.int8_kernel_kl is None:
-        return []
-    exact, native = measured.int8_kernel_kl
-    message = (
-        "This processor has no VNNI, so vLLM's int8 kernel saturates its sums. On the replayed "
-        f"tokens, mean KL is {native:.3g} in that kernel, against {exact:.3g} with exact sums. The "
-        "difference is the engine's loss, and the checkpoint is judged on exact sums."
-    )
-    fix = "Serve on a GPU or on a processor with VNNI, or quantize the weights alone."
-    figures = {"kl_exact": exact, "kl_kernel": native}
-    return [Problem("kernel-loss", message, fix, severity="info", evidence=figures)]
-
-
-def placement_notices(reference: Model | None) -> list[Problem]:
-    if reference is not None and reference.engine and reference.streamed:
-        message = (
-            "The reference does not fit in memory, so transformers read its layers from disk. It "
-            "gave no answers: the prompts' own text is scored, where KL reads higher, and QUANT's "
-            "answers are judged alone."
-        )
-        fix = "For its answers too, run `quantcheck record` on a larger machine."
-        return [Problem("reference-placed", message, fix, severity="info")]
-    if reference is not None and reference.engine and "--cpu-offload-gb" in reference.flags:
-        message = "Part of the reference was kept in main memory, with vLLM's --cpu-offload-gb."
-        return [Problem("reference-placed", message, "", severity="info")]
-    return []
 
 
 def is_shown_to_be_its_own(evidence: Evidence, crash: Crash) -> bool:
@@ -90,7 +34,7 @@ def crash_problems(evidence: Evidence, crash: Crash) -> list[Problem]:
     """The crash stays a finding of its own, so that waiving lint's does not hide it."""
     if not is_shown_to_be_its_own(evidence, crash):
         return []
-    problem = crashed(crash, evidence.run.engine)
+    problem = crashed(crash, evidence)
     if _ran_without_flags(evidence):
         fix, facts = f"Serve without {extras(evidence.flags)}.{VERIFIED}", {"verified": True}
         return [replace(problem, fix=fix, blame="flags", evidence=problem.evidence | facts)]
@@ -139,10 +83,10 @@ def _is_whole(run: Measurements | Crash) -> bool:
     )
 
 
-def crashed(crash: Crash, engine: str) -> Problem:
+def crashed(crash: Crash, evidence: Evidence) -> Problem:
     return Problem(
         "engine-crash",
-        f"{'vLLM' if engine == 'vllm' else engine} crashed while {crash.stage}: {crash.error}",
+        f"{evidence.capabilities.title} crashed while {crash.stage}: {crash.error}",
         f"{crash.advice or _UNKNOWN_CRASH} The log is {crash.log}",
         evidence=crash.model_dump(exclude={"kind", "advice"}),
     )

@@ -1,13 +1,15 @@
 """All that a verdict may rest on. What is not here was not measured."""
 
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass, field, replace
+from typing import Literal, Self
 
+from quantcheck._engines.registry import capabilities_of
 from quantcheck._lint.records import Linted
 from quantcheck._options.flags import EngineFlags
 from quantcheck._prompts.rows import Prompt
 from quantcheck._recording.manifest import Manifest
-from quantcheck._schema.measurements import CheckResult, Crash, Measurements
+from quantcheck._schema.engines import Capabilities
+from quantcheck._schema.measurements import Crash, Measurements, Record, Records
 from quantcheck._schema.problems import Problem
 from quantcheck._schema.report import Results, Run
 from quantcheck._schema.served import Served
@@ -30,17 +32,19 @@ class Evidence:
     linted: Linted | None = None
     manifest: Manifest | None = None
     measured: Measurements | Crash | None = None
-    # A CheckResult says why it was not run.
-    compiled: Measurements | Crash | CheckResult | None = None
-    # The reference's compiled run, which is made only if QUANT's fails.
-    compiled_reference: Measurements | Crash | None = None
-    speculated: Measurements | Crash | None = None
     reruns: tuple[tuple[Rerun, Measurements | Crash], ...] = ()
-    # Of the tensors that were not measured, those that are equal to the reference's.
-    unchanged: tuple[str, ...] = ()
-    # Those of the rest that could be compared with the reference's, each with its relative change.
-    changed: dict[str, float] = field(default_factory=dict)
+    # What checks measured outside that run: in runs of their own, or from the files.
+    common: Records = field(default_factory=Records)
     served: Served | None = None
     # What the steps met themselves, such as a damaged file, and why they went no further.
     problems: tuple[Problem, ...] = ()
     halted: str | None = None
+
+    @property
+    def capabilities(self) -> Capabilities:
+        """What QUANT's engine can do."""
+        return capabilities_of(self.run.engine)
+
+    def having(self, *records: Record) -> Self:
+        """Return the evidence with these records in `common`."""
+        return replace(self, common=self.common.having(*records))

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from quantcheck import _thresholds as thresholds
+from quantcheck._checks.inputs import Inputs
 from quantcheck._engines.encoders import Renderings
 from quantcheck._engines.interface import Completion, Engine, Launch, Request
 from quantcheck._errors import UnmeasurableError
@@ -17,10 +18,12 @@ from quantcheck._hooks.worker import Instrument, Tap
 from quantcheck._metrics.alignment import ResidualMap
 from quantcheck._prompts.encoder import Encoder
 from quantcheck._recording.manifest import Manifest
+from quantcheck._recording.manifest import Sequence as ScoredSequence
 from quantcheck._recording.tensors import TensorFiles
-from quantcheck._schema.measurements import RAN, Measurements, Range, skipped
+from quantcheck._schema.measurements import RAN, Measurements, Range, Record, skipped
 
 Item = TypeVar("Item")
+_Kind = TypeVar("_Kind", bound=Record)
 _Arguments = ParamSpec("_Arguments")
 _Call = Callable[Concatenate[Instrument, _Arguments], Item | None]
 
@@ -39,10 +42,19 @@ class Captured:
             raise UnmeasurableError(self.problems[tap])
 
 
+@dataclass(frozen=True, slots=True)
+class Listener:
+    """A check's share in the reference's scoring pass: its hooks, and its reader of each batch."""
+
+    taps: list[Tap]
+    read: Callable[[Captured, list[ScoredSequence]], None]
+
+
 class Session:
     # Its recording, if it has one: the reference fills that, and QUANT is held against it.
     manifest: Manifest
     files: TensorFiles
+    inputs: Inputs
     # How this model encodes prompts, and the ways in which the reference's files would.
     encoder: Encoder
     reference_renderings: Renderings | None = None
@@ -51,10 +63,11 @@ class Session:
         self, engine: Engine, launch: Launch, tokenizer: Any, send: Callable[..., None]
     ) -> None:
         self.engine, self.tokenizer, self._send = engine, tokenizer, send
-        self.checkpoint, self.context = launch.checkpoint, launch.context
+        self.checkpoint, self.context, self.flags = launch.checkpoint, launch.context, launch.flags
         self._scrubbed = launch.flags.scrubbed
         self.info = engine.info()
         self.found = Measurements(engine=self.info)
+        self._shared: dict[Callable[..., Any], Any] = {}
         # How QUANT's stream is turned against the recording's.
         self.basis = ResidualMap()
         self.layers: list[str] = []
@@ -76,7 +89,27 @@ class Session:
         other = copy.copy(self)
         other.manifest, other.files = manifest, TensorFiles(folder)
         other.found = Measurements(engine=self.info, checks=self.found.checks)
+        other._shared = {}
         return other
+
+    def of(self, kind: type[_Kind]) -> _Kind:
+        """Return a check's record of this run, to be read or filled."""
+        return self.found.of(kind)
+
+    def shared(self, compute: Callable[["Session"], Item]) -> Item:
+        """Return a result that several checks read. It is computed for the first that asks."""
+        if compute not in self._shared:
+            self._shared[compute] = compute(self)
+        return self._shared[compute]
+
+    def unless_skipped(
+        self, step: Callable[["Session"], None], check: str, *dependents: str
+    ) -> None:
+        """Run a check's step, unless it is skipped already. Its dependents are skipped if it is."""
+        with self.attempt(check, *dependents):
+            if check in self.skipped:
+                raise UnmeasurableError(self.skipped[check])
+            step(self)
 
     @contextmanager
     def attempt(self, check: str, *dependents: str) -> Iterator[None]:

@@ -16,10 +16,10 @@ from quantcheck._commands.live_reference import LiveReference
 from quantcheck._commands.recorded_reference import names_a_recording
 from quantcheck._commands.settings import resolve_options
 from quantcheck._errors import QuantcheckError, blaming_the_machine
-from quantcheck._judge.figures import of_one_prompt
+from quantcheck._judge.one_prompt import of_one_prompt
 from quantcheck._options.declared import ExploreOptions
 from quantcheck._options.option import takes
-from quantcheck._progress import showing_progress
+from quantcheck._progress import OnProgress, showing_progress
 from quantcheck._prompts.rows import Prompt
 from quantcheck._prompts.sources import load_prompts
 from quantcheck._recording.cache import cache_folder
@@ -29,7 +29,7 @@ from quantcheck._report.what_if import WhatIf
 from quantcheck._runner.engine_process import EngineProcess
 from quantcheck._runner.engine_runner import set_up
 from quantcheck._runner.explore import messages
-from quantcheck._runner.job import EngineFailedError, OnProgress
+from quantcheck._runner.job import EngineFailedError
 from quantcheck._runner.preflight import memory
 from quantcheck._runner.preflight.flags import require_usable
 from quantcheck._runner.preflight.pairing import require_related

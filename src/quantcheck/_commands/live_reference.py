@@ -11,9 +11,9 @@ from quantcheck._checkpoint.dtypes import published_dtype
 from quantcheck._checkpoint.files import Checkpoint, read_checkpoint
 from quantcheck._checkpoint.hashes import fingerprint, settings_hashes
 from quantcheck._checkpoint.served import as_served, locate_served
+from quantcheck._checks import registry
 from quantcheck._checks.crashes import skip_reason
-from quantcheck._checks.planning import batches
-from quantcheck._checks.serving.measure.recorded import Rows, hidden_states
+from quantcheck._checks.steps import OwnRun, ReferenceEngine
 from quantcheck._commands.background import beside
 from quantcheck._commands.settings import Settings, identity, preset_of, prompts_of
 from quantcheck._engines.discovery import installed_versions
@@ -31,7 +31,7 @@ from quantcheck._recording.cache import cached_recording, recordings_folder
 from quantcheck._recording.manifest import Sequence
 from quantcheck._recording.store import Recording
 from quantcheck._runner.engine_runner import EngineRunner
-from quantcheck._runner.job import EngineFailedError, Job, Task, speculating
+from quantcheck._runner.job import EngineFailedError, Job, Task
 from quantcheck._runner.preflight import memory
 from quantcheck._runner.preflight.flags import require_usable
 from quantcheck._runner.preflight.images import with_vision_prompts
@@ -108,30 +108,33 @@ class LiveReference:
         job = self._runner.job(task, self.checkpoint, self._place.flags, self.preset, prompts)
         return job.model_copy(update={"streamed": self._place.streamed})
 
-    def follow(self, sequences: list[Sequence]) -> dict[int, Rows]:
-        """Its last hidden states on another model's text, by prompt."""
-        with scratch_folder() as folder:
-            job = self.job("follow", []).model_copy(
-                update={"followed": sequences, "recording": folder}
-            )
-            if failed := self._run(job).checks.get("logits"):
-                raise UnmeasurableError(failed.reason)
-            return hidden_states(folder, [[sequences[n] for n in it] for it in batches(sequences)])
+    def follow(self, sequences: list[Sequence], folder: Path) -> None:
+        """Teacher-force the reference on another model's text, and store its hidden states."""
+        job = self.job("follow", []).model_copy(update={"followed": sequences, "recording": folder})
+        if failed := self._run(job).checks.get("logits"):
+            raise UnmeasurableError(failed.reason)
 
-    def compiled(self, recording: Recording) -> Measurements | Crash | None:
-        """Its own decoding with compilation on, against its recording. None outside vLLM."""
-        job = self.job("check", self.prompts).model_copy(
-            update={"recording": recording.folder, "check": "compiled", "mode": "compiled"}
-        )
+    def run_alone(self, own: OwnRun, recording: Path | None) -> Measurements | Crash | None:
+        """Run the reference for one check. Returns None if its engine lacks that mode."""
+        if own.mode not in self._runner.capabilities.modes:
+            return None
+        job = self.job("check", self.prompts).model_copy(update={"recording": recording})
         try:
-            return self._runner.run("reference, compiled", job) if job.engine == "vllm" else None
+            return self._runner.run(own.title, job_for(own, job))
         except EngineFailedError as failure:
             return failure.crash
 
     def _record(self, job: Job, folder: Path) -> None:
-        if job.flags.speculation and job.engine == "vllm":
-            job.recorded = {"speculation": self._run(speculating(job)).speculation}
-        self._run(job.model_copy(update={"recording": folder}))
+        engine = ReferenceEngine(
+            self._runner.capabilities,
+            job.flags,
+            job.preset,
+            lambda own: self._run(job_for(own, job)),
+        )
+        recorded: dict[str, Any] = {}
+        for step in registry.in_dependency_order("workflow", "before_recording"):
+            recorded |= step(engine)
+        self._run(job.model_copy(update={"recording": folder, "recorded": recorded}))
 
     def _run(self, job: Job) -> Measurements:
         try:
@@ -143,6 +146,14 @@ class LiveReference:
                 f"The reference {job.source} crashed while {crash.stage}: {crash.error} "
                 f"The log is {crash.log}"
             ) from None
+
+
+def job_for(own: OwnRun, job: Job) -> Job:
+    """Return the job of one check's own run, for the same model and flags as `job`."""
+    update: dict[str, Any] = {"task": "check", "check": own.folder, "mode": own.mode}
+    if own.prompts is not None:
+        update |= {"prompts": own.prompts, "recording": None}
+    return job.model_copy(update=update)
 
 
 def _kind(job: Job, reference: Checkpoint, runner: EngineRunner) -> dict[str, Any]:

@@ -4,26 +4,26 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from quantcheck._checkpoint.files import Checkpoint
-from quantcheck._checks.compiled import rules as compiled
-from quantcheck._checks.crashes import FELL_BACK
+from quantcheck._checks import registry
 from quantcheck._checks.evidence import Evidence
+from quantcheck._checks.steps import FollowUp, OwnRun
 from quantcheck._commands.background import beside
 from quantcheck._commands.lint import finished
-from quantcheck._commands.live_reference import LiveReference
+from quantcheck._commands.live_reference import job_for
 from quantcheck._commands.references import Reference
 from quantcheck._commands.settings import identity, noting
 from quantcheck._judge.linted import is_certain_crash
+from quantcheck._judge.notices import FELL_BACK
 from quantcheck._judge.reruns import next_rerun
 from quantcheck._lint.problems import Target
 from quantcheck._lint.records import Linted
 from quantcheck._lint.run import Lint, LintJob
 from quantcheck._options.gate import Gate
-from quantcheck._recording.store import Recording
 from quantcheck._runner.engine_runner import EngineRunner
-from quantcheck._runner.job import EngineFailedError, Job, speculating
+from quantcheck._runner.job import EngineFailedError, Job
 from quantcheck._runner.preflight import memory
 from quantcheck._runner.preflight.flags import require_usable
-from quantcheck._schema.measurements import Crash, Measurements, not_applicable
+from quantcheck._schema.measurements import Crash, Measurements
 from quantcheck._schema.problems import Release
 
 _CERTAIN_CRASH = "lint found a certain crash. To run it anyway, waive that finding with --allow"
@@ -55,61 +55,54 @@ def halted(evidence: Evidence, runner: EngineRunner, lint: Lint, why: str) -> Ev
     return replace(evidence, linted=finished(lint, runner.shows_progress), halted=why)
 
 
-def measure_quantized(
-    evidence: Evidence, runner: EngineRunner, job: Job, gate: Gate, lint: Lint
-) -> Evidence:
-    """QUANT's files are scanned and hashed beside its engine, whose load reads the same pages."""
+def measure_quantized(evidence: Evidence, runner: EngineRunner, job: Job, lint: Lint) -> Evidence:
+    """Run QUANT in eager mode. Its files are scanned and hashed while the engine loads them too."""
     quantized = lint.job.quantized
 
     def read(on_progress: Callable[[float], None]) -> tuple[Linted, dict[str, str]]:
         return lint.whole(on_progress), runner.hashes.by_name(quantized, lambda _: on_progress(1))
 
     with beside(read, "quantized", shows_progress=runner.shows_progress) as reading:
-        evidence = _measure(evidence, runner, job)
+        measured = _attempt(runner, "quantized", job)
         linted, files = reading()
     evidence = noting(evidence, quantized=identity(quantized, job.flags, files))
-    return _speculate(_rerun(replace(evidence, linted=linted), runner, job, gate), runner, job)
+    if runner.fell_back and not isinstance(measured, Crash):
+        evidence = replace(evidence, problems=(FELL_BACK,))
+    return replace(evidence, measured=measured, linted=linted)
 
 
-def with_compiled_reference(evidence: Evidence, ref: Reference, recording: Recording) -> Evidence:
-    """If QUANT fails only when compiled, find out whether the reference does too."""
-    if not (isinstance(ref, LiveReference) and compiled.failures(evidence)):
-        return evidence
-    return replace(evidence, compiled_reference=ref.compiled(recording))
+def follow_up(
+    evidence: Evidence,
+    runner: EngineRunner,
+    job: Job,
+    quantized: Checkpoint,
+    reference: Reference | None = None,
+) -> Evidence:
+    """Let each check add what the eager run can't give: a run of its own, or the files."""
+
+    def run_reference(own: OwnRun) -> Measurements | Crash | None:
+        return reference.run_alone(own, job.recording) if reference else None
+
+    run = FollowUp(
+        on_cpu=runner.on_cpu,
+        preset=job.preset,
+        hashes=runner.hashes,
+        quantized=quantized,
+        run_quantized=lambda own: _attempt(runner, own.title, job_for(own, job)),
+        reference=reference.checkpoint if reference else None,
+        run_reference=run_reference,
+    )
+    for step in registry.in_dependency_order("workflow", "follow_up"):
+        evidence = step(evidence, run)
+    return evidence
 
 
-def _measure(evidence: Evidence, runner: EngineRunner, job: Job) -> Evidence:
-    measured, extra = _attempt(runner, "quantized", job), job.flags.extra
-    evidence = replace(evidence, measured=measured)
-    if isinstance(measured, Crash):
-        return evidence
-    evidence = replace(evidence, problems=(FELL_BACK,) * runner.fell_back)
-    # Hooks need eager mode, and users serve without it.
-    if runner.engine != "vllm" or job.flags.is_on("--enforce-eager") or job.recording is None:
-        return replace(evidence, compiled=not_applicable("the model is run in eager mode only"))
-    if runner.on_cpu and "--no-enforce-eager" not in extra:
-        why = "on a CPU it runs only with `-- --no-enforce-eager`"
-        return replace(evidence, compiled=not_applicable(why))
-    if not measured.decode:
-        return replace(evidence, compiled=measured.checks.get("decode"))
-    job = job.model_copy(update={"task": "check", "check": "compiled", "mode": "compiled"})
-    return replace(evidence, compiled=_attempt(runner, "compiled", job))
-
-
-def _speculate(evidence: Evidence, runner: EngineRunner, job: Job) -> Evidence:
-    """In an engine of its own, since the instruments need every position run once."""
-    is_asked = job.flags.speculation and runner.engine == "vllm"
-    if not (is_asked and isinstance(evidence.measured, Measurements)):
-        return evidence
-    return replace(evidence, speculated=_attempt(runner, "speculating", speculating(job)))
-
-
-def _rerun(evidence: Evidence, runner: EngineRunner, job: Job, gate: Gate) -> Evidence:
-    """Without each flag that the judge suspects."""
-    while remedy := next_rerun(evidence, gate):
-        again = job.model_copy(update={"flags": remedy.flags, "failed_flags": job.flags})
-        run = _attempt(runner, f"rerun to test the {remedy.suspect}", again)
-        evidence = replace(evidence, reruns=(*evidence.reruns, (remedy, run)))
+def rerun_suspects(evidence: Evidence, runner: EngineRunner, job: Job, gate: Gate) -> Evidence:
+    """Rerun without each suspect setting: float16, the KV-cache dtype, extra flags."""
+    while rerun := next_rerun(evidence, gate):
+        again = job.model_copy(update={"flags": rerun.flags, "failed_flags": job.flags})
+        measured = _attempt(runner, f"rerun to test the {rerun.suspect}", again)
+        evidence = replace(evidence, reruns=(*evidence.reruns, (rerun, measured)))
     return evidence
 
 

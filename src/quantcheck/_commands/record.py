@@ -7,15 +7,13 @@ from pathlib import Path
 
 from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._checkpoint.locate import is_recording
-from quantcheck._checkpoint.naming import Naming
 from quantcheck._checkpoint.served import as_served, copy_flagged_files
-from quantcheck._checkpoint.weightless import SKETCHES, write_weightless
-from quantcheck._checks.coverage.rules import outside
+from quantcheck._checkpoint.weightless import write_weightless
+from quantcheck._checks import registry
 from quantcheck._commands.live_reference import LiveReference
 from quantcheck._commands.references import recorded
 from quantcheck._commands.settings import asking, noting, resolve_options
-from quantcheck._errors import NoReferenceError, blaming_the_reference
-from quantcheck._lint.drift.sketches import write_sketches
+from quantcheck._errors import NoReferenceError
 from quantcheck._options.declared import RecordOptions, outputs_of
 from quantcheck._options.option import takes
 from quantcheck._outputs import out_folder
@@ -53,7 +51,10 @@ def record(given: RecordOptions) -> Report:
             manifest = recording.manifest.model_copy(update=named)
             served = as_served(ref.checkpoint, settings.ref_flags)
             stored = export(
-                recording.folder, manifest, folder, partial(_stand_in, served, manifest)
+                recording.folder,
+                manifest,
+                folder,
+                partial(_write_reference_files, served, manifest),
             )
     except NoReferenceError as error:
         return settings.report(replace(evidence, halted=str(error)))
@@ -61,18 +62,6 @@ def record(given: RecordOptions) -> Report:
     evidence = noting(evidence, engine=manifest.engine.name, **info)
     notice = _stored_notice(name, manifest, stored)
     return settings.report(replace(evidence, manifest=manifest, problems=(notice,)))
-
-
-def _stand_in(checkpoint: Checkpoint, manifest: Manifest, folder: Path) -> None:
-    write_weightless(checkpoint, folder)
-    copy_flagged_files(checkpoint, folder)
-    probed = [it.site for it in manifest.projections] + [
-        f"{it.site}.experts" for it in manifest.mixtures
-    ]
-    with blaming_the_reference():
-        write_sketches(
-            checkpoint, outside(checkpoint.tensors, Naming(checkpoint), probed), folder / SKETCHES
-        )
 
 
 def _stored_notice(name: str, manifest: Manifest, stored: int) -> Problem:
@@ -85,3 +74,11 @@ def _stored_notice(name: str, manifest: Manifest, stored: int) -> Problem:
     return Problem(
         "recorded", message, "", severity="info", evidence={"tokens": tokens, "bytes": stored}
     )
+
+
+def _write_reference_files(checkpoint: Checkpoint, manifest: Manifest, folder: Path) -> None:
+    """Write what `compare` and `lint` read of the reference's files, without its weights."""
+    write_weightless(checkpoint, folder)
+    copy_flagged_files(checkpoint, folder)
+    for step in registry.in_dependency_order("workflow", "export"):
+        step(checkpoint, manifest, folder)

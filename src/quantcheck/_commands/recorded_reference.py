@@ -9,6 +9,7 @@ from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._checkpoint.locate import REFERENCE_FOLDER, is_recording
 from quantcheck._checkpoint.served import as_served
 from quantcheck._checkpoint.weightless import read_weightless
+from quantcheck._checks.steps import OwnRun
 from quantcheck._commands.settings import prompts_of
 from quantcheck._errors import DamagedFileError, QuantcheckError
 from quantcheck._options.declared import CompareOptions, RepairOptions
@@ -88,6 +89,9 @@ class RecordedReference:
         self, next_flags: EngineFlags | None = None, next_context: int | None = None
     ) -> Iterator[Recording]:
         yield self._recording
+
+    def run_alone(self, own: OwnRun, recording: Path | None) -> None:
+        """Run nothing, since a recording has no weights."""
 
     def _mismatch(self, how: str) -> QuantcheckError:
         return QuantcheckError(

@@ -28,7 +28,7 @@ def reference_of(
     return recorded, replace(settings, ref_flags=settings.flags.for_reference())
 
 
-def opening(evidence: Evidence, ref: Reference, baseline: Results | None) -> Evidence:
+def with_reference(evidence: Evidence, ref: Reference, baseline: Results | None) -> Evidence:
     evidence = asking(evidence, ref.prompts_source, ref.prompts, ref.preset)
     return replace(noting(evidence, reference=ref.named), baseline=baseline)
 

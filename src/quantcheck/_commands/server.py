@@ -5,30 +5,32 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
+from quantcheck._checks import registry
 from quantcheck._checks.evidence import Evidence
-from quantcheck._checks.serving.measure.answers import generate
-from quantcheck._checks.serving.measure.conditions import check_conditions
-from quantcheck._checks.serving.measure.observing import measure_scores
-from quantcheck._checks.serving.measure.same_prompt import match_prompts
-from quantcheck._checks.serving.measure.vocabulary import Vocabulary
+from quantcheck._checks.steps import ServerReference, ServerRun
 from quantcheck._commands.live_reference import LiveReference
 from quantcheck._commands.recorded_reference import FOR_A_SERVER
-from quantcheck._commands.references import opening, recorded, reference_of, require_comparable
+from quantcheck._commands.references import (
+    recorded,
+    reference_of,
+    require_comparable,
+    with_reference,
+)
 from quantcheck._commands.settings import asking, noting, preset_of, prompts_of, resolve_options
-from quantcheck._engines.encoders import Renderings
 from quantcheck._engines.openai import offers
 from quantcheck._engines.openai.client import Server
+from quantcheck._engines.registry import SERVER
 from quantcheck._errors import NoReferenceError, QuantcheckError
 from quantcheck._options.declared import CompareOptions, Flags, OnServer, SmokeOptions
 from quantcheck._options.flags import EngineFlags
 from quantcheck._options.option import stated
-from quantcheck._progress import showing_progress
+from quantcheck._progress import OnProgress, showing_progress
 from quantcheck._prompts.image_prompts import with_image_prompts
 from quantcheck._prompts.rows import Prompt
 from quantcheck._prompts.sources import source_name
-from quantcheck._report.report import Report, load_baseline
+from quantcheck._report.json_file import load_baseline
+from quantcheck._report.report import Report
 from quantcheck._runner.engine_runner import set_up
-from quantcheck._runner.job import OnProgress
 from quantcheck._schema.report import Model
 
 
@@ -36,14 +38,13 @@ def smoke_server(given: SmokeOptions, url: str) -> Report:
     settings = resolve_options(given, [url], has_engine=False)
     chosen, preset = settings.chosen, preset_of(settings.chosen)
     rows, server = prompts_of(chosen, preset), _connect(url, chosen, settings.flags)
-    evidence = settings.opening(["smoke", *_words(server, chosen)], server.url, "server")
+    evidence = settings.opening(["smoke", *_words(server, chosen)], server.url, SERVER)
     evidence = asking(evidence, source_name(chosen.prompts), rows, preset)
     with _introduced(server, chosen.model, chosen.progress) as update:
         if not server.is_down:
             most = offers.max_images(server)
             rows = with_image_prompts(rows, preset, most, f"{server.url} takes {most}")
-            generate(server, rows, preset, None, update)
-            check_conditions(server, preset, update)
+            _run_checks(ServerRun(server, list(rows), preset, update))
     return settings.report(_with_replies(replace(evidence, prompts=rows), server))
 
 
@@ -58,7 +59,7 @@ def compare_server(given: CompareOptions, source: str, url: str) -> Report:
     )
     ref, settings = reference_of(source, runner, settings, FOR_A_SERVER)
     words = ["compare", source, *_words(server, chosen)]
-    evidence = opening(settings.opening(words, server.url, "server"), ref, baseline)
+    evidence = with_reference(settings.opening(words, server.url, SERVER), ref, baseline)
     # A server that is down is known before the reference has run for an hour.
     with _introduced(server, chosen.model, chosen.progress):
         prompts = _within_its_limit(server, ref.prompts)
@@ -68,19 +69,19 @@ def compare_server(given: CompareOptions, source: str, url: str) -> Report:
     try:
         with ref.recording() as recording:
             evidence = recorded(evidence, ref, recording)
-            vocabulary = Vocabulary(ref.checkpoint.folder, settings.ref_flags)
-            renderings = Renderings(ref.checkpoint.folder, settings.ref_flags)
             follow = ref.follow if isinstance(ref, LiveReference) else None
+            held_to = ServerReference(recording, ref.checkpoint.folder, settings.ref_flags, follow)
             with showing_progress("server", enabled=chosen.progress) as update:
-                replies = generate(server, prompts, ref.preset, recording.manifest, update)
-                check_conditions(server, ref.preset, update)
-                if not server.is_down:
-                    ids = match_prompts(server, recording.manifest, replies, vocabulary, renderings)
-                    measure_scores(server, recording, replies, ids, vocabulary, follow, update)
+                _run_checks(ServerRun(server, prompts, ref.preset, update, held_to))
             recording.require_unchanged()
     except NoReferenceError as error:
         evidence = replace(evidence, halted=str(error))
     return settings.report(_with_replies(evidence, server))
+
+
+def _run_checks(run: ServerRun) -> None:
+    for step in registry.in_dependency_order("workflow", "on_server"):
+        step(run)
 
 
 def _connect(url: str, chosen: OnServer, flags: EngineFlags) -> Server:

@@ -38,7 +38,8 @@ from quantcheck._options.unchecked import unchecked_flags
 from quantcheck._outputs import require_safe_outputs
 from quantcheck._prompts.rows import Prompt
 from quantcheck._prompts.sources import load_prompts
-from quantcheck._report.report import Report, inputs_of, saved
+from quantcheck._report.output_files import inputs_of
+from quantcheck._report.report import Report, saved
 from quantcheck._runner.preflight.flags import require_checkable
 from quantcheck._runner.preflight.policy import policy_for
 from quantcheck._schema.problems import Problem

@@ -6,7 +6,7 @@ from dataclasses import replace
 from quantcheck._checkpoint.files import read_checkpoint
 from quantcheck._checkpoint.served import locate_served
 from quantcheck._commands.lint import damaged, release_at_hand
-from quantcheck._commands.quantized import lint_first, measure_quantized
+from quantcheck._commands.quantized import follow_up, lint_first, measure_quantized, rerun_suspects
 from quantcheck._commands.settings import asking, preset_of, prompts_of, resolve_options
 from quantcheck._engines.openai import is_url
 from quantcheck._errors import DamagedFileError
@@ -46,9 +46,9 @@ def smoke(given: SmokeOptions) -> Report:
                 rows = with_prose(with_vision_prompts(rows, preset, checkpoint, flags), preset)
                 rows = memory.fitted(rows, checkpoint, flags, runner.engine, runner.hardware)
                 job = runner.job("smoke", checkpoint, flags, preset, rows)
-                evidence = measure_quantized(
-                    replace(evidence, prompts=rows), runner, job, gate, lint
-                )
+                evidence = measure_quantized(replace(evidence, prompts=rows), runner, job, lint)
+                evidence = follow_up(evidence, runner, job, checkpoint)
+                evidence = rerun_suspects(evidence, runner, job, gate)
     except DamagedFileError as error:
         evidence = damaged(evidence, error)
     return settings.report(evidence)

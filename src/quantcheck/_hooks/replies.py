@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from quantcheck._schema.measurements import NormChange, Probe
+from quantcheck._checks.probes.records import NormChange, Probe
 
 Tensors = dict[str, Tensor]
 # The soft cap and the scale that follow the head.

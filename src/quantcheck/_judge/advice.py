@@ -2,15 +2,16 @@
 
 import shlex
 
+from quantcheck._checks.logits.budget import narrowest_bits
+from quantcheck._checks.registry import CODES
 from quantcheck._judge import budgets
 from quantcheck._judge.findings import blame_of, repair_for
 from quantcheck._options.gate import Gate
-from quantcheck._schema.codes import CODES
 from quantcheck._schema.report import Finding, Results, Run
 
 _LOSS_SOURCES = "loss-sources"
 # The repairs that need no reference.
-_ALONE = ("dtype", "cache", "truncation", "strays", "index", "listing")
+_ALONE = ("dtype", "cache", "truncation", "unexpected-tensors", "index", "ignore-list")
 # The commands that check a checkpoint, and how many models each names before its options.
 _MODELS = {"compare": 2, "smoke": 1, "lint": 1}
 # lint's options that `repair` lacks, and how many values each takes.
@@ -38,14 +39,14 @@ def _has_too_much_loss(results: Results) -> bool:
     codes = (CODES[finding.code] for finding in results.findings if finding.code in CODES)
     if any(code.shows_in == "budget" for code in codes):
         return True
-    bits = budgets.width(results.run.format, results.run.kv_cache_dtype)
+    bits = narrowest_bits(results.run.format, results.run.kv_cache_dtype)
     return bool(results.logits and budgets.default_problems(results.logits, bits))
 
 
 def _repair_command(finding: Finding, results: Results, gate: Gate) -> str | None:
     """Only where the finding alone says that it can be repaired."""
     run, mend = results.run, repair_for(finding)
-    if run.engine == "server" or results.command not in _MODELS:
+    if run.is_of_server or results.command not in _MODELS:
         return None
     is_loss = finding.code == "kl-over-budget" and finding.caused_by is None
     if is_loss and not (finding.evidence.get("value") and finding.evidence.get("budget")):
@@ -66,7 +67,7 @@ def _repair_command(finding: Finding, results: Results, gate: Gate) -> str | Non
 def _is_repairable(finding: Finding, mend: str | None, run: Run) -> bool:
     if mend in (None, "refused", "damaged-files") or blame_of(finding) == "unknown":
         return False
-    if mend == "strays":
+    if mend == "unexpected-tensors":
         return bool(finding.evidence.get("inert"))
     # No change to the files undoes a flag.
     return {"dtype": "--dtype", "cache": "--kv-cache-dtype"}.get(

@@ -1,19 +1,17 @@
 """Loss, held to the user's budgets or to the default one."""
 
 import math
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context
 
-from quantcheck import _thresholds as thresholds
+from quantcheck._checks.logits.budget import LOSS_FIX, default_budget
 from quantcheck._options.gate import Gate
 from quantcheck._options.option import flag
 from quantcheck._prompts.rows import IMAGE
 from quantcheck._schema.problems import Problem
 from quantcheck._schema.report import Logits, Severity, Slice
 
-LOSS_FIX = "Use more bits or a smaller group, calibrate, or keep the costliest layers in 16 bits."
 _ON_IMAGES = "Mean KL on answers to pictures"
 
 
@@ -69,22 +67,6 @@ _BUDGETS = (
         lambda it: math.log(max(it, 1)),
     ),
 )
-
-
-def width(scheme: str | None, cache_dtype: str | None) -> int:
-    """The fewest bits in use, from the names that a report has. 0 for an unknown format."""
-    named = re.findall(r"(?:int|fp)(\d+)", scheme or "")
-    bits = min(map(int, named), default=16 if scheme == "unquantized" else 0)
-    if cache_dtype in (None, "auto", "bfloat16", "float16"):
-        return bits
-    return min(bits, 4 if "4" in str(cache_dtype).replace("e4m3", "") else 8)
-
-
-def default_budget(bits: int, logits: Logits) -> tuple[float, float]:
-    """Above what the reference's own rounding costs, where that is more than it usually does."""
-    warn, fail = thresholds.KL_BUDGET_8_BIT if bits >= 8 else thresholds.KL_BUDGET_NARROWER
-    floor = logits.kl_floor if logits.kl_floor and logits.kl_floor > thresholds.KL_NOISE else 0.0
-    return warn + floor, fail + floor
 
 
 def budget_problems(logits: Logits, gate: Gate, bits: int) -> list[Problem]:

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from quantcheck import _thresholds as thresholds
+from quantcheck._checks.registry import CODES
 from quantcheck._schema import sites
-from quantcheck._schema.codes import CODES
 from quantcheck._schema.problems import Problem
 
 

@@ -1,9 +1,9 @@
 """Problems into the report's findings."""
 
 from quantcheck._checks.assessment import Order
+from quantcheck._checks.registry import CODES
 from quantcheck._judge.causes import cause_of
 from quantcheck._schema import sites
-from quantcheck._schema.codes import CODES
 from quantcheck._schema.problems import Problem
 from quantcheck._schema.report import Finding, Location
 
@@ -74,9 +74,9 @@ def repair_for(finding: Finding) -> str | None:
         return None
     if (
         code.kind == "symptom"
-        or code.mend in ("weights", "widen")
+        or code.repair in ("weights", "keep-16-bit")
         or finding.code == "flag-corrupts"
     ):
         own = {"never-stops": "config", "flag-corrupts": "dtype", "kernel-shape": "engine"}
-        return code.mend if blame in (own.get(finding.code, "weights"), "unknown") else None
-    return code.mend
+        return code.repair if blame in (own.get(finding.code, "weights"), "unknown") else None
+    return code.repair

@@ -3,13 +3,14 @@
 from contextlib import suppress
 from typing import Any
 
+from quantcheck._checks.logits.budget import narrowest_bits
+from quantcheck._checks.registry import CODES, ENGINE_CHECKS
 from quantcheck._judge import budgets, findings
 from quantcheck._judge.advice import advised
 from quantcheck._judge.causes import cause_of
 from quantcheck._options.declared import Budgets
 from quantcheck._options.gate import Gate
 from quantcheck._options.option import flag, options_of, spelled, stated
-from quantcheck._schema.codes import CODES, ENGINE_CHECKS
 from quantcheck._schema.problems import Problem
 from quantcheck._schema.report import Check, Finding, Results, Run, Verdict
 
@@ -64,7 +65,7 @@ def stored_gate(run: Run) -> dict[str, Any]:
 def _budget_findings(results: Results, gate: Gate, baseline: Results | None) -> list[Finding]:
     broken = []
     if results.logits:
-        bits = budgets.width(results.run.format, results.run.kv_cache_dtype)
+        bits = narrowest_bits(results.run.format, results.run.kv_cache_dtype)
         broken = budgets.budget_problems(results.logits, gate, bits)
     if baseline is not None and results.prompts:
         # Here, so that lint does not wait for NumPy and SciPy.

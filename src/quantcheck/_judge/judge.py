@@ -1,13 +1,16 @@
 """The judge. It reads no file and starts nothing, so the same evidence gives the same report."""
 
+from functools import reduce
 from typing import Any
 
-from quantcheck._checks import crashes as engine
+from quantcheck._checks import registry
 from quantcheck._checks.assessment import Assessment
+from quantcheck._checks.crashes import crash_problems
 from quantcheck._checks.evidence import Evidence
 from quantcheck._judge import check_results as checks
 from quantcheck._judge import findings, linted
 from quantcheck._judge.gate import under_gate
+from quantcheck._judge.notices import placement_notices
 from quantcheck._options.gate import Gate
 from quantcheck._schema.measurements import Crash
 from quantcheck._schema.problems import release_name
@@ -16,12 +19,12 @@ from quantcheck._schema.report import Results, Run
 
 def judge(evidence: Evidence, gate: Gate) -> Results:
     """Detect, link causes, then hold to the budgets, waive, and give the verdict."""
-    assessed = _read(evidence)
+    assessed = _assess(evidence)
     run = _described(evidence).model_copy(update=assessed.run)
     problems = [
         *evidence.problems,
         *linted.beside(assessed.problems, evidence),
-        *engine.placement_notices(run.reference),
+        *placement_notices(run.reference),
     ]
     found = findings.linked(problems)
     results = Results(
@@ -37,18 +40,6 @@ def judge(evidence: Evidence, gate: Gate) -> Results:
     return under_gate(results, gate, evidence.baseline)
 
 
-def _read(evidence: Evidence) -> Assessment:
-    if isinstance(evidence.measured, Crash):
-        return Assessment(engine.crash_problems(evidence, evidence.measured))
-    if not (evidence.measured or evidence.served):
-        return Assessment()
-    # Here, so that lint does not wait for NumPy and SciPy.
-    from quantcheck._checks.serving import rules as served
-    from quantcheck._judge import measured
-
-    return served.read(evidence, evidence.served) if evidence.served else measured.read(evidence)
-
-
 def _described(evidence: Evidence) -> Run:
     known: dict[str, Any] = {}
     if found := evidence.linted:
@@ -61,3 +52,17 @@ def _described(evidence: Evidence) -> Run:
         loaded["engine"] = f"{info.name} {info.version}"
         known["reference"] = evidence.run.reference.model_copy(update=loaded)
     return evidence.run.model_copy(update=known)
+
+
+def _assess(evidence: Evidence) -> Assessment:
+    if isinstance(evidence.measured, Crash):
+        return Assessment(crash_problems(evidence, evidence.measured))
+    if evidence.served:
+        found = (assess(evidence) for assess in registry.in_report_order("rules", "assess_server"))
+        return reduce(Assessment.followed_by, found)
+    if not evidence.measured:
+        return Assessment()
+    # Imported here, so that lint does not wait for NumPy and SciPy.
+    from quantcheck._judge.measured import assess_run
+
+    return assess_run(evidence)

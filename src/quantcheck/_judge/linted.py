@@ -7,7 +7,7 @@ from quantcheck._judge.causes import is_same
 from quantcheck._lint.records import Linted
 from quantcheck._options.gate import Gate
 from quantcheck._schema.measurements import Measurements
-from quantcheck._schema.problems import NEWEST, OLDEST, Problem, release_name
+from quantcheck._schema.problems import NEWEST, OLDEST, Problem, release_name, release_of
 
 
 def is_certain_crash(linted: Linted, gate: Gate) -> bool:
@@ -21,8 +21,8 @@ def beside(seen: list[Problem], evidence: Evidence) -> list[Problem]:
     if linted is None:
         return seen
     info = measured.engine if isinstance(measured, Measurements) else None
-    release = f"vllm {release_name(linted.release)}."
-    has_loaded = info is not None and f"{info.name} {info.version}".startswith(release)
+    is_same_release = info is not None and release_of(info.version) == linted.release
+    has_loaded = evidence.capabilities.is_serving_engine and is_same_release
 
     def tested(problem: Problem) -> Problem:
         is_open = has_loaded and (problem.severity, problem.effect) == ("fail", "likely-crash")

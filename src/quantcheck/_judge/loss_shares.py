@@ -9,20 +9,28 @@ import statistics
 from dataclasses import replace
 
 from quantcheck._checks.case import Case
-from quantcheck._checks.probes.attribution import Attribution
+from quantcheck._checks.layers.records import LayersRecord
+from quantcheck._checks.logits.records import LogitsRecord
+from quantcheck._checks.probes.attribution import Attribution, attribute
+from quantcheck._checks.probes.records import ProbesRecord
 from quantcheck._checks.range.rules import is_finite
 from quantcheck._schema import sites
 from quantcheck._schema.problems import Problem
 
 
-def with_loss_shares(case: Case, attribution: Attribution, defects: list[Problem]) -> list[Problem]:
+def with_loss_shares(case: Case, defects: list[Problem]) -> list[Problem]:
+    attribution = attribute(case)
     measured = case.measured
     places = [{site.partition(".")[0] for site in it.sites} for it in defects]
     broken = set().union(*places)
-    errors = {str(layer): error for layer, error in measured.stream_error.items()}
-    own = {site: measured.own_error[site].median for site in errors if site in measured.own_error}
+    errors = {str(layer): error for layer, error in measured.of(LayersRecord).stream_error.items()}
+    own = {
+        site: measured.of(LayersRecord).own_error[site].median
+        for site in errors
+        if site in measured.of(LayersRecord).own_error
+    }
     sound = [error for site, error in own.items() if site not in broken]
-    ends = {it.site: it.error for it in measured.norms} | {
+    ends = {it.site: it.error for it in measured.of(ProbesRecord).norms} | {
         sites.EMBEDDING: case.basis.embedding_error
     }
     ends |= {site: score.error for site, score in attribution.scores.items()}
@@ -54,8 +62,8 @@ def with_loss_shares(case: Case, attribution: Attribution, defects: list[Problem
 def _tower_share(case: Case, attribution: Attribution, defect: Problem) -> float | None:
     """Its part of the tower's error, of the KL that answers to pictures have beyond the rest."""
     errors = {site: it.error for site, it in attribution.scores.items() if sites.is_auxiliary(site)}
-    errors |= {it.site: it.error for it in case.measured.norms if it.site in defect.sites}
-    scores = case.measured.scores
+    errors |= {it.site: it.error for it in case.of(ProbesRecord).norms if it.site in defect.sites}
+    scores = case.of(LogitsRecord).scores
     seen = [kl for it in scores if case.prompts[it.prompt].images for kl in it.kl]
     rest = [kl for it in scores if not case.prompts[it.prompt].images for kl in it.kl]
     whole, squares = sum(seen) + sum(rest), sum(it**2 for it in errors.values())

@@ -42,7 +42,9 @@ def rejudged(
         digests = {it.digest for it in results.prompts if it.digest}
         require_comparable(baseline, run.reference, digests, length)
     known = {it.name for it in results.checks}
-    absent = completed({}, results.command, run.engine, "the release that ran it had no such check")
+    absent = completed(
+        {}, results.command, run.is_of_server, "the release that ran it had no such check"
+    )
     checks = [*results.checks, *(it for it in absent if it.name not in known)]
     original = stored_gate(run) if run.original_gate is None else run.original_gate
     is_missed = unapplied.path is not None and _gate(run, given, unapplied) != gate

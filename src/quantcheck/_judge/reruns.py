@@ -1,17 +1,17 @@
 """Where a flag or the dtype is suspected, what to run instead, and what that run proves."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from quantcheck import _thresholds as thresholds
-from quantcheck._checks.case import Case
+from quantcheck._checks.case import Case, case_of
 from quantcheck._checks.crashes import VERIFIED, extras, without_extras
 from quantcheck._checks.evidence import Evidence, Rerun
 from quantcheck._checks.range import rules as overflow
+from quantcheck._checks.registry import CODES
 from quantcheck._judge.causes import cause_of
 from quantcheck._judge.diagnosis import Diagnosis, diagnose
-from quantcheck._options.flags import EngineFlags
 from quantcheck._options.gate import Gate
-from quantcheck._schema.codes import CODES
 from quantcheck._schema.measurements import RAN, Crash, Measurements
 from quantcheck._schema.problems import Problem
 
@@ -20,57 +20,53 @@ _OPEN_BLAME = (None, "unknown", "engine")
 
 
 def next_rerun(evidence: Evidence, gate: Gate) -> Rerun | None:
-    flags, remedies = evidence.flags, []
+    """Choose a suspect setting to run without: float16, the KV-cache dtype, or the extra flags.
+
+    The rules are consulted only if the run had such a setting that no rerun has tested yet.
+    """
+    tried = [rerun for rerun, _ in evidence.reruns]
+    untried = [rerun for rerun in _possible_reruns(evidence) if rerun not in tried]
+    if not untried:
+        return None
     measured = evidence.measured
     is_open = isinstance(measured, Crash) and measured.kind in ("crash", "unexplained")
+    overflows = False
     if diagnosis := concluded(evidence):
-        case, problems = diagnosis.case, diagnosis.problems
         # A budget that the user set is no mystery, and takes the default one's place.
-        is_open = any(gate.max_kl is None or not _is_budget(it) for it in _unexplained(problems))
-        overflows = any(it.code == "fp16-overflow" for it in problems)
-        if case.measured.engine.dtype == "float16" and (overflows or is_open):
-            remedies.append(Rerun("dtype", replace(flags, dtype="bfloat16")))
-        if is_open and case.has_quantized_cache:
-            # A checkpoint with cache scales gets an FP8 cache unless told otherwise.
-            wide = case.measured.engine.dtype if case.inventory.has_fp8_cache else None
-            remedies.append(Rerun("kv-cache", replace(flags, kv_cache_dtype=wide)))
-    if is_open and extras(flags):
-        remedies.append(Rerun("flags", without_extras(flags)))
-    tried = [remedy for remedy, _ in evidence.reruns]
-    return next((remedy for remedy in remedies if remedy not in tried), None)
+        failures = _unexplained(diagnosis.problems)
+        is_open = any(gate.max_kl is None or not is_budget(failure) for failure in failures)
+        overflows = any(problem.code == "fp16-overflow" for problem in diagnosis.problems)
+    needed = (rerun for rerun in untried if is_open or (overflows and rerun.suspect == "dtype"))
+    return next(needed, None)
 
 
 def concluded(evidence: Evidence) -> Diagnosis | None:
-    """QUANT's diagnosis, with what its reruns prove. None if nothing was measured."""
-    measured, linted = evidence.measured, evidence.linted
-    if not isinstance(measured, Measurements) or linted is None:
+    """Return QUANT's diagnosis with what its reruns prove, or None if nothing was measured."""
+    if (case := case_of(evidence)) is None:
         return None
-    if evidence.command == "compare" and evidence.manifest is None:
-        return None
-
-    def diagnosed(run: Measurements, flags: EngineFlags) -> Diagnosis:
-        return diagnose(
-            Case(
-                run,
-                linted.inventory,
-                flags,
-                evidence.prompts,
-                evidence.manifest,
-                evidence.changed,
-                linted.reference,
-            )
-        )
-
-    diagnosis = diagnosed(measured, evidence.flags)
-    # A rerun that crashed, or measured less, verifies nothing.
-    for remedy, run in evidence.reruns:
-        if isinstance(run, Measurements):
-            rerun = diagnosed(run, remedy.flags)
-            if all(
-                rerun.checks.get(name) == RAN for name, it in diagnosis.checks.items() if it == RAN
-            ):
-                diagnosis = replace(diagnosis, problems=_proved(diagnosis, remedy, rerun))
+    diagnosis = diagnose(case)
+    ran = [name for name, result in diagnosis.checks.items() if result == RAN]
+    for rerun, measured in evidence.reruns:
+        # A rerun that crashed, or measured less, verifies nothing.
+        if isinstance(measured, Measurements):
+            after = diagnose(replace(case, measured=measured, flags=rerun.flags))
+            if all(after.checks.get(name) == RAN for name in ran):
+                diagnosis = replace(diagnosis, problems=_proved(diagnosis, rerun, after))
     return diagnosis
+
+
+def _possible_reruns(evidence: Evidence) -> Iterator[Rerun]:
+    flags = evidence.flags
+    if case := case_of(evidence):
+        dtype = case.measured.engine.dtype
+        if dtype == "float16":
+            yield Rerun("dtype", replace(flags, dtype="bfloat16"))
+        if case.has_quantized_cache:
+            # A checkpoint with cache scales gets an FP8 cache unless told otherwise.
+            unquantized = dtype if case.inventory.has_fp8_cache else None
+            yield Rerun("kv-cache", replace(flags, kv_cache_dtype=unquantized))
+    if extras(flags):
+        yield Rerun("flags", without_extras(flags))
 
 
 def _proved(before: Diagnosis, remedy: Rerun, after: Diagnosis) -> list[Problem]:
@@ -82,8 +78,8 @@ def _proved(before: Diagnosis, remedy: Rerun, after: Diagnosis) -> list[Problem]
             _overflowed(before, after, cures) if overflow.is_finite(after.case) else before.problems
         )
     cured, left = _unexplained(before.problems), _unexplained(after.problems)
-    if not all(map(_is_budget, cured)):
-        left = [it for it in left if not _is_budget(it)]
+    if not all(map(is_budget, cured)):
+        left = [it for it in left if not is_budget(it)]
     kl, kl_after = (it.logits.kl_mean if it.logits else None for it in (before, after))
     share = 1 - kl_after / kl if kl and kl_after is not None else 1.0
     # A model at the edge of its budget falls to either side of it on rounding alone.
@@ -134,7 +130,7 @@ def _unexplained(problems: list[Problem]) -> list[Problem]:
     return [it for it in failures if cause_of(it, problems) is None]
 
 
-def _is_budget(problem: Problem) -> bool:
+def is_budget(problem: Problem) -> bool:
     return CODES[problem.code].shows_in == "budget"
 
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
+from quantcheck._checks.registry import CHECKS, CODES, OCCASIONAL_CHECKS
 from quantcheck._errors import QuantcheckError
 from quantcheck._options.declared import Budgets
 from quantcheck._options.option import checked, stated
-from quantcheck._schema.codes import CHECKS, CODES, OCCASIONAL_CHECKS
 from quantcheck._wording import did_you_mean
 
 _NAMES = (*CODES, *CHECKS, *OCCASIONAL_CHECKS)

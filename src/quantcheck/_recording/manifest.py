@@ -1,5 +1,6 @@
 """The JSON half of a recording. docs/recording.md lists the tensor files beside it."""
 
+import re
 from typing import Any
 
 from quantcheck._options.presets import Preset
@@ -122,6 +123,8 @@ class Manifest(Record):
             "images": self.tower_layers,
         }
         found = {name: RAN for name, data in held.items() if data}
+        own_files = (re.fullmatch(r"check-(.+)\.safetensors", name) for name in self.files)
+        found |= {match[1]: RAN for match in own_files if match}
         found |= {name: skipped(reason) for name, reason in self.skipped.items()}
         if not self.has_experts:
             found["experts"] = not_applicable("the model has no routed experts")

@@ -7,7 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 from quantcheck._checks import planning
-from quantcheck._checks.logits import measure as logits
+from quantcheck._checks.logits import scoring
 from quantcheck._engines.interface import Request
 from quantcheck._errors import UnmeasurableError
 from quantcheck._hooks.worker import Instrument
@@ -165,7 +165,7 @@ def _image_sample(restorer: Restorer, sequences: list[Sequence]) -> _Sample:
     sequence = min(sequences, key=_unscored_share)
     images = restorer.images.prepared[sequence.prompt]
     request = Request(images.token_ids + sequence.token_ids[sequence.first_scored :], images=images)
-    prefill = partial(logits.checked_prefill, restorer.session, [sequence], [], [request])
+    prefill = partial(scoring.checked_prefill, restorer.session, [sequence], [], [request])
     return _Sample(prefill, planning.scored_rows([sequence])[0])
 
 

@@ -32,7 +32,7 @@ _OF_SMALL_FILES = {
     "cache": small_files.cache,
 }
 # The repairs after which the tensors are no longer those that the quantizer made.
-_OF_WEIGHTS = ("weights", "draft-head", "cache")
+_OF_WEIGHTS = ("weights", "mtp-head", "cache")
 
 
 @dataclass
@@ -103,20 +103,20 @@ class Repairer:
             case "refused":
                 if not unset_idle_settings(draft, module_map, finding.code):
                     small_files.refused(draft, finding, self.reference, module_map.format)
-            case "listing" if _names_any(modules, uncompressed(module_map)):
+            case "ignore-list" if _names_any(modules, uncompressed(module_map)):
                 compress(draft, module_map, finding.code)
-            case "listing" if modules and not module_map.is_loaded(modules[0]):
+            case "ignore-list" if modules and not module_map.is_loaded(modules[0]):
                 head = ModuleMap(module_map.checkpoint, module_map.format, None, of_mtp_head=True)
                 relist(draft, head, finding.code, ())
-            case "listing":
+            case "ignore-list":
                 weights.unmix(finding, modules)
                 if not draft.widened:
                     relist(draft, module_map, finding.code, ())
-            case "widen":
+            case "keep-16-bit":
                 weights.widen(finding.code, modules)
-            case "strays":
+            case "unexpected-tensors":
                 drop_strays(draft, module_map, self.reference, finding.code, modules)
-            case "draft-head":
+            case "mtp-head":
                 weights.copy_mtp_head(finding)
             case "index":
                 drop_duplicates(draft, module_map, weights.aligned, finding.code)

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from quantcheck import _thresholds as thresholds
 from quantcheck._checkpoint.ignore_lists import Recipe, matcher
-from quantcheck._checks.logits import measure as logits
+from quantcheck._checks.inputs import ProcessedImages
+from quantcheck._checks.logits import scoring
 from quantcheck._checks.probes.measure import probe_group
 from quantcheck._checks.session import Session
 from quantcheck._checks.vision import measure as vision
-from quantcheck._checks.vision.processed_images import ProcessedImages
 from quantcheck._errors import QuantcheckError, UnmeasurableError
 from quantcheck._hooks.replies import Tensors
 from quantcheck._hooks.worker import Instrument
@@ -120,7 +120,7 @@ class Restorer:
         for number, batch in enumerate(session.through("scoring", manifest.batches)):
             sequences = [manifest.sequences[index] for index in batch]
             self.prefill(str(number), [sequence.token_ids for sequence in sequences])
-            scores = logits.scores_of(session, sequences, number)
+            scores = scoring.scores_of(session, sequences, number)
             token_kl |= {score.prompt: score.kl for score in scores}
         return token_kl
 

@@ -11,9 +11,10 @@ from typing import NoReturn, TypeVar
 from pydantic import BaseModel
 
 from quantcheck._errors import QuantcheckError
+from quantcheck._progress import OnProgress
 from quantcheck._recording.logs import new_log
 from quantcheck._runner.crash import explain
-from quantcheck._runner.job import EngineFailedError, Job, OnProgress
+from quantcheck._runner.job import EngineFailedError, Job
 from quantcheck._runner.process import Child, Outcome, Startup
 from quantcheck._runner.protocol import Failure, Refusal, Reply, Request, Start
 from quantcheck._schema.measurements import Measurements

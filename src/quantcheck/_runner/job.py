@@ -1,6 +1,5 @@
 """One engine run: what the child process is told."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
@@ -9,15 +8,12 @@ from pydantic import BaseModel
 from quantcheck._options.flags import EngineFlags
 from quantcheck._options.presets import Preset
 from quantcheck._prompts.rows import Prompt
-from quantcheck._prompts.sources import load_prompts
 from quantcheck._recording.manifest import Sequence
 from quantcheck._runner.process import Startup
 from quantcheck._schema.engines import Mode
 from quantcheck._schema.measurements import Crash
 from quantcheck._schema.report import Model
 
-# Takes a stage's name, and the fraction of it that is done if that is known.
-OnProgress = Callable[[str, float | None], None]
 Task = Literal["record", "compare", "smoke", "check", "follow", "explore"]
 
 
@@ -73,11 +69,3 @@ class EngineFailedError(Exception):
     def __init__(self, crash: Crash) -> None:
         super().__init__(crash.error)
         self.crash = crash
-
-
-def speculating(job: Job) -> Job:
-    """The job that measures speculative decoding, on the built-in chats, which are enough."""
-    chats = [prompt for prompt in load_prompts(None, job.preset) if prompt.messages]
-    return job.model_copy(
-        update={"task": "check", "check": "speculation", "mode": "speculative", "prompts": chats}
-    )

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from quantcheck._checkpoint.files import Checkpoint, read_checkpoint
 from quantcheck._checkpoint.locate import Located
+from quantcheck._checks.inputs import ProcessedImages
 from quantcheck._checks.session import Session
-from quantcheck._checks.vision.processed_images import ProcessedImages
 from quantcheck._engines.encoders import Renderings, load_encoder
 from quantcheck._engines.interface import Launch, load_engine_class
 from quantcheck._engines.registry import capabilities_of

@@ -1,67 +1,118 @@
-"""From a job to its measurements: check what can be checked, start the engine, run the passes."""
+"""From a job to its measurements, in the child process: start the engine, and run each check."""
 
 from collections.abc import Callable
 
 from quantcheck._checkpoint.files import Checkpoint
-from quantcheck._checks.speculation.measure import measure_speculation
-from quantcheck._checks.vision.processed_images import (
-    ProcessedImages,
-    process_for_both,
-    process_images,
-)
+from quantcheck._checks import registry
+from quantcheck._checks.inputs import Inputs, ProcessedImages
+from quantcheck._checks.logits.measure import store_hidden_states
+from quantcheck._checks.session import Session
 from quantcheck._prompts.encode import require_room
 from quantcheck._prompts.encoder import Encoder
 from quantcheck._recording.manifest import Manifest
 from quantcheck._recording.store import read_manifest, seal
 from quantcheck._recording.tensors import TensorFiles
+from quantcheck._runner.images import process_for_both, process_images
 from quantcheck._runner.job import Job
-from quantcheck._runner.quantized_passes import measure_candidate, measure_compiled
-from quantcheck._runner.reference_passes import follow, record_reference
-from quantcheck._runner.smoke_passes import measure_alone
 from quantcheck._runner.startup import Starter
-from quantcheck._schema.measurements import Measurements
+from quantcheck._schema.measurements import RAN, Measurements
 from quantcheck._schema.report import Model
+
+# Imported here, so that a prewarmed child has them before its job comes.
+_STEPS = {
+    name: registry.in_dependency_order("measure", name)
+    for name in ("record", "compare", "explain", "smoke")
+}
 
 
 def perform(job: Job, send: Callable[..., None]) -> Measurements:
     starter = Starter(job, send)
-    checkpoint, start = starter.checkpoint, starter.start
-    context = job.flags.max_model_len or checkpoint.context
-    if any(it.images for it in job.prompts):
-        send(stage="preparing pictures")
-    if job.recording and (job.task == "compare" or job.mode == "compiled"):
-        manifest = read_manifest(job.recording)
-        processed_sets = () if job.mode == "compiled" else process_for_both(job, context, manifest)
-        session = start(manifest.prompt_ids, *processed_sets).against(manifest, job.recording)
-        return (
-            measure_candidate(session, *processed_sets)
-            if processed_sets
-            else measure_compiled(session)
-        )
-    if job.recording and job.task == "follow":
-        session = start([it.token_ids for it in job.followed])
-        session.files = TensorFiles(job.recording)
-        follow(session, job.followed)
-        return session.found
-    processed = process_images(job, context)
-    prompt_ids = _encode(job, checkpoint, starter.encoder, processed)
-    session = start(prompt_ids, processed)
-    if job.mode == "speculative":
-        return measure_speculation(session, prompt_ids, job.flags, job.preset)
-    if job.recording is None:
-        return measure_alone(session, job.prompts, prompt_ids, job.preset, processed)
+    if any(prompt.images for prompt in job.prompts):
+        send(stage="preparing images")
+    tasks = {
+        "record": _record,
+        "compare": _compare,
+        "smoke": _smoke,
+        "check": _run_alone,
+        "follow": _follow,
+    }
+    return tasks[job.task](job, starter).found
+
+
+def _record(job: Job, starter: Starter) -> Session:
+    assert job.recording is not None
+    started = _start_on_prompts(job, starter)
     manifest = Manifest(
         reference=job.identity or Model(source=job.source),
-        engine=session.info,
+        engine=started.info,
         streamed=job.streamed,
         preset=job.preset,
         prompts=job.prompts,
-        prompt_ids=prompt_ids,
+        prompt_ids=started.inputs.prompt_ids,
         **job.recorded,
     )
-    record_reference(session.against(manifest, job.recording), processed)
+    session = started.against(manifest, job.recording)
+    for step in _STEPS["record"]:
+        step(session)
+    manifest.skipped = session.skipped
     seal(job.recording, manifest)
-    return Measurements(engine=session.info)
+    return started
+
+
+def _compare(job: Job, starter: Starter) -> Session:
+    session = _start_on_recording(job, starter, with_images=True)
+    # A check that the reference could not be measured for can't run on QUANT.
+    recorded = session.manifest.checks()
+    session.found.checks |= {name: result for name, result in recorded.items() if result != RAN}
+    for step in (*_STEPS["compare"], *_STEPS["explain"]):
+        step(session)
+    return session
+
+
+def _smoke(job: Job, starter: Starter) -> Session:
+    session = _start_on_prompts(job, starter)
+    for step in _STEPS["smoke"]:
+        step(session)
+    return session
+
+
+def _run_alone(job: Job, starter: Starter) -> Session:
+    """Run the one check that asked for this engine, on the recording or on its own prompts."""
+    step = registry.function_of(job.check or "", "measure", "run_alone")
+    assert step is not None
+    if job.recording:
+        session = _start_on_recording(job, starter, with_images=False)
+    else:
+        session = _start_on_prompts(job, starter)
+    step(session)
+    return session
+
+
+def _follow(job: Job, starter: Starter) -> Session:
+    """Teacher-force the reference on another model's text, and store its last hidden states."""
+    assert job.recording is not None
+    session = starter.start([sequence.token_ids for sequence in job.followed])
+    session.files = TensorFiles(job.recording)
+    store_hidden_states(session, job.followed)
+    return session
+
+
+def _start_on_prompts(job: Job, starter: Starter) -> Session:
+    images = process_images(job, job.flags.max_model_len or starter.checkpoint.context)
+    prompt_ids = _encode(job, starter.checkpoint, starter.encoder, images)
+    session = starter.start(prompt_ids, images)
+    session.inputs = Inputs(job.preset, job.prompts, prompt_ids, images)
+    return session
+
+
+def _start_on_recording(job: Job, starter: Starter, *, with_images: bool) -> Session:
+    assert job.recording is not None
+    manifest = read_manifest(job.recording)
+    context = job.flags.max_model_len or starter.checkpoint.context
+    images = process_for_both(job, context, manifest) if with_images else ()
+    session = starter.start(manifest.prompt_ids, *images).against(manifest, job.recording)
+    session.inputs = Inputs(manifest.preset, manifest.prompts, manifest.prompt_ids, *images)
+    return session
 
 
 def _encode(

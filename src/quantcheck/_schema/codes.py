@@ -1,4 +1,7 @@
-"""Every finding code and check name. Released names never change; the manual lists them."""
+"""The finding codes and check names of lint and of the judge. Each check declares its own.
+
+Released names never change, and the manual lists them all.
+"""
 
 from typing import Literal, NamedTuple
 
@@ -16,101 +19,49 @@ class Code(NamedTuple):
     # The wider code that is given beside it, and whose waiver covers it.
     part_of: str | None = None
     # How `repair` goes about it.
-    mend: str | None = None
+    repair: str | None = None
 
 
-CODES = {
-    "layer-diverges": Code("defect", "unknown", mend="weights"),
-    "non-finite": Code("defect", "unknown", mend="weights"),
-    "fp16-overflow": Code("defect", "dtype", mend="dtype"),
-    "decode-diverges": Code("defect", "engine"),
-    "prefix-cache-diverges": Code("defect", "engine"),
-    "later-turn-diverges": Code("defect", "engine"),
-    "load-diverges": Code("defect", "engine"),
-    "long-prompt-diverges": Code("defect", "engine"),
-    "answers-diverge": Code("defect", "engine"),
+GENERAL_CODES = {
     "engine-crash": Code("defect", "unknown"),
-    "nothing-quantized": Code("defect", "config"),
-    "damaged-file": Code("defect", mend="damaged-files"),
-    "kv-cache-corrupts": Code("defect", "kv-cache", mend="cache"),
-    "flag-corrupts": Code("defect", "flags", mend="dtype"),
-    "config-drift": Code("defect", "config", mend="function"),
-    "prompt-drift": Code("defect", "config", mend="prompt-files"),
-    "config-rejected": Code("defect", "config", mend="refused"),
-    "scheme-mismatch": Code("defect", "config", mend="listing"),
-    "fused-mismatch": Code("defect", "weights", mend="listing"),
-    "mixed-experts": Code("defect", "weights", mend="listing"),
-    "module-list": Code("defect", "config", mend="listing"),
-    "quantized-router": Code("defect", "weights", mend="listing"),
-    "missing-tensor": Code("defect", "weights", mend="weights"),
-    "unexpected-tensor": Code("defect", "weights", mend="strays"),
-    "wrong-tensor": Code("defect", "weights", mend="weights"),
-    "index-mismatch": Code("defect", "weights", mend="index"),
-    "kernel-shape": Code("defect", "engine", mend="widen"),
+    "damaged-file": Code("defect", repair="damaged-files"),
+    "kv-cache-corrupts": Code("defect", "kv-cache", repair="cache"),
+    "flag-corrupts": Code("defect", "flags", repair="dtype"),
+    "config-rejected": Code("defect", "config", repair="refused"),
+    "scheme-mismatch": Code("defect", "config", repair="ignore-list"),
+    "fused-mismatch": Code("defect", "weights", repair="ignore-list"),
+    "mixed-experts": Code("defect", "weights", repair="ignore-list"),
+    "module-list": Code("defect", "config", repair="ignore-list"),
+    "quantized-router": Code("defect", "weights", repair="ignore-list"),
+    "missing-tensor": Code("defect", "weights", repair="weights"),
+    "unexpected-tensor": Code("defect", "weights", repair="unexpected-tensors"),
+    "wrong-tensor": Code("defect", "weights", repair="weights"),
+    "index-mismatch": Code("defect", "weights", repair="index"),
+    "kernel-shape": Code("defect", "engine", repair="keep-16-bit"),
     "tensor-parallel": Code("defect", "flags"),
-    "bad-scale": Code("defect", "weights", mend="weights"),
-    "bad-zero-points": Code("defect", "weights", mend="weights"),
-    "bad-weights": Code("defect", "weights", mend="weights"),
-    "unequal-global-scales": Code("defect", "weights", mend="widen"),
-    "cache-scales": Code("defect", "weights", seen_as=("kv-cache-corrupts",), mend="cache"),
-    "stop-token-lost": Code("defect", "config", seen_as=("never-stops",), mend="stop-tokens"),
-    "tokens-past-embedding": Code("defect", "config", mend="prompt-files"),
-    "tokenizer-truncates": Code("defect", "config", mend="truncation"),
-    "tensor-drift": Code("defect", "weights", mend="weights"),
+    "bad-scale": Code("defect", "weights", repair="weights"),
+    "bad-zero-points": Code("defect", "weights", repair="weights"),
+    "bad-weights": Code("defect", "weights", repair="weights"),
+    "unequal-global-scales": Code("defect", "weights", repair="keep-16-bit"),
+    "cache-scales": Code("defect", "weights", seen_as=("kv-cache-corrupts",), repair="cache"),
+    "stop-token-lost": Code("defect", "config", seen_as=("never-stops",), repair="stop-tokens"),
+    "tokens-past-embedding": Code("defect", "config", repair="prompt-files"),
+    "tokenizer-truncates": Code("defect", "config", repair="truncation"),
+    "tensor-drift": Code("defect", "weights", repair="weights"),
     "draft-head-lost": Code(
-        "defect", "weights", seen_as=("engine-crash",), part_of="missing-tensor", mend="draft-head"
+        "defect", "weights", seen_as=("engine-crash",), part_of="missing-tensor", repair="mtp-head"
     ),
-    "drafts-rejected": Code("defect", "unknown"),
-    "repetition": Code("symptom", shows_in="answers"),
-    "word-salad": Code("symptom", shows_in="answers"),
-    "empty-output": Code("symptom", shows_in="answers"),
-    "never-stops": Code("symptom", shows_in="answers", mend="stop-tokens"),
-    "stops-early": Code("symptom", shows_in="answers"),
-    "unclosed-thinking": Code("symptom", shows_in="answers"),
-    "broken-tool-calls": Code("symptom", shows_in="answers"),
-    "entropy-collapse": Code("symptom", shows_in="scores"),
-    "kl-over-budget": Code("symptom", shows_in="budget"),
-    "kl-p99-over-budget": Code("symptom", shows_in="budget"),
-    "top1-under-budget": Code("symptom", shows_in="budget"),
-    "perplexity-over-budget": Code("symptom", shows_in="budget"),
-    "kl-regression": Code("symptom", shows_in="budget"),
-    "dtype-narrowed": Code("note", seen_as=("fp16-overflow", "fp16-headroom"), mend="dtype"),
-    "fp16-headroom": Code("note", mend="dtype"),
-    "defaults-drift": Code("note", mend="defaults"),
+    "dtype-narrowed": Code("note", seen_as=("fp16-overflow", "fp16-headroom"), repair="dtype"),
+    "defaults-drift": Code("note", repair="defaults"),
     "tower-quantized": Code("note"),
     "vllm-untested": Code("note"),
-    "loss-sources": Code("note"),
-    "basis-changed": Code("note"),
     "emulated-kernel": Code("note"),
-    "kernel-loss": Code("note"),
     "engine-notice": Code("note"),
     "not-checked": Code("note"),
     "recorded": Code("note"),
     "reference-placed": Code("note"),
 }
 
-ENGINE_CHECKS = (
-    "self-check",
-    "logits",
-    "range",
-    "layers",
-    "probes",
-    "experts",
-    "decode",
-    "compiled",
-    "generation",
-)
 LINT_CHECKS = ("lint-tensors", "lint-format", "lint-values", "lint-reference")
-CHECKS = (*ENGINE_CHECKS, *LINT_CHECKS, "coverage")
-SERVING_CHECKS = ("prefix-cache", "later-turn", "load", "decode", "long-prompt")
-# A report lists these only if its prompts have pictures, its flags ask for that thing, or it is
-# of a server.
-OCCASIONAL_CHECKS = (
-    "images",
-    "speculation",
-    "lora",
-    "load-format",
-    "prompt",
-    "answers",
-    *(it for it in SERVING_CHECKS if it not in CHECKS),
-)
+# A report lists these as skipped where its flags ask for what quantcheck can't run.
+FLAG_CHECKS = ("lora", "load-format")

@@ -1,6 +1,6 @@
 """What an engine run measured. Figures here may be NaN or infinite; reports turn those to null."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict
 
@@ -85,7 +85,7 @@ class TokenScores(Record):
     entropy_reference: list[float]
     entropy_quantized: list[float]
     logit_error: list[float]
-    # [token][rank]: each model's likeliest ids, which `Measurements.spellings` spells.
+    # [token][rank]: each model's likeliest ids, which `LogitsRecord.spellings` spells.
     choices_reference: list[list[int]] = []
     choices_quantized: list[list[int]] = []
     probabilities_reference: list[list[float]] = []
@@ -118,47 +118,6 @@ class ProbeScore(Record):
     bias_error: float
 
 
-class PairProbe(Record):
-    """A projection fed by its producer: v into o, up into down."""
-
-    producer: str
-    score: ProbeScore
-    # The cosine between the two projections' errors: near 0 if independent, -1 if they cancel.
-    cancellation: float
-
-
-class QuietBand(Record):
-    """The band of inputs that a projection passes least of, in QUANT's own basis."""
-
-    band: tuple[int, int]
-    # Each is against the median band: what it passes, what it is fed, and the least that the
-    # reference passes of any band in its own basis.
-    passed: float
-    fed: float
-    least_in_reference: float
-
-
-class Probe(Record):
-    site: str
-    # Through QUANT's own norm, which is what smoothing and rotation preserve.
-    score: ProbeScore
-    # With the reference's norm instead. Measured only where the two norms differ.
-    without_norm: ProbeScore | None = None
-    pair: PairProbe | None = None
-    # Measured only where a change of basis keeps the reference's bands from lining up with QUANT's.
-    quiet_band: QuietBand | None = None
-    # How much larger rounding error is, relative to the answer, on noise rows and on real rows than
-    # on white noise. Rotation raises it: outlier inputs that small weights ignored are spread out.
-    amplification: float = 1.0
-    real_amplification: float = 1.0
-
-
-class NormChange(Record):
-    site: str
-    error: float
-    gain: float
-
-
 class ProjectionFacts(Record):
     """What the reference's run showed about a projection."""
 
@@ -174,29 +133,6 @@ class ProjectionFacts(Record):
     band_stride: int = 1
 
 
-class Basis(Record):
-    """How QUANT's residual stream relates to the reference's, judged by their embeddings."""
-
-    kind: Literal["same", "rescaled", "rotated"] = "same"
-    scale: float = 1.0
-    # How much the quantizer changed the embedding, and a head tied to it, by centring its rows.
-    centring: float = 0.0
-    embedding_error: float = 0.0
-    embedding_gain: float = 1.0
-    worst_row_error: float = 0.0
-
-
-class StoredCheck(Record):
-    """A projection's tensors, dequantized from the files, with no engine involved."""
-
-    site: str
-    # The files' answers against the reference's, or None if they could not be dequantized.
-    score: ProbeScore | None
-    missing: list[str] = []
-    # The same with no input clipped, where it has a static activation scale.
-    unclipped: ProbeScore | None = None
-
-
 class DecodeRun(Record):
     """The same tokens through cached decoding and through prefill, each against the reference."""
 
@@ -210,13 +146,6 @@ class DecodeRun(Record):
     drift_prefill: dict[int, list[float]] = {}
 
 
-class Routing(Record):
-    layer: int
-    experts: int
-    agreement: float
-    unreached: list[int]
-
-
 class Speculation(Record):
     """For each built-in chat: the draft tokens that were accepted, and the steps that drafted."""
 
@@ -226,67 +155,32 @@ class Speculation(Record):
     steps: list[int]
 
 
-class AuxiliaryScore(Record):
-    """A projection that no prompt ran, dequantized from these tensors."""
-
-    tensors: list[str]
-    score: ProbeScore
+_Kind = TypeVar("_Kind", bound=Record)
 
 
-class Trace(Record):
-    """One of the worst prompts, followed through the layers."""
+class Records(Record):
+    """The checks' own records, one of each class, so that no shared type has to name a check."""
 
-    prompt: int
-    text: list[str]
-    # [layer][token]
-    own_error: list[list[float]]
-    drift: list[list[float]]
-    # For each token: the layer with most own error, and there its worst channels and their shares.
-    worst_layers: list[int]
-    channels: dict[int, list[tuple[int, float]]] = {}
-    # By the position of a badly predicted token, the worst first: the layer where that sets in.
-    partings: dict[int, int] = {}
+    # By class name. One that was read from JSON stays a dict until it is asked for.
+    records: dict[str, Any] = {}
+
+    def of(self, kind: type[_Kind]) -> _Kind:
+        """Return the record of this class, which is empty if nothing was measured for it."""
+        held = self.records.get(kind.__name__, {})
+        if not isinstance(held, kind):
+            held = self.records[kind.__name__] = kind.model_validate(held)
+        return held
+
+    def having(self, *records: Record) -> Self:
+        """Return a copy that holds these records in place of any of their classes."""
+        added = {type(record).__name__: record for record in records}
+        return self.model_copy(update={"records": self.records | added})
 
 
-class Measurements(Record):
-    """All that was measured on QUANT."""
+class Measurements(Records):
+    """All that one engine run measured."""
 
     engine: EngineInfo
-    answers: list[Answer] = []
-    # It has no chat template, so it continued its chats as text.
-    is_base_model: bool = False
-    # Prompts that QUANT's own tokenizer and template encode differently.
-    reencoded_prompts: list[int] = []
-    scores: list[TokenScores] = []
-    spellings: dict[int, str] = {}
-    ranges: list[Range] = []
-    basis: Basis | None = None
-    norms: list[NormChange] = []
-    probes: list[Probe] = []
-    # site: why a norm or projection that is there could not be probed
-    unprobed: dict[str, str] = {}
-    expert_probes: dict[str, Deviation] = {}
-    # Their projections, from the files. A pair that smoothing has tied goes by its expert's site.
-    expert_files: dict[str, ProbeScore] = {}
-    side_files: dict[str, AuxiliaryScore] = {}
-    stored: list[StoredCheck] = []
-    drift: dict[str, Deviation] = {}
-    own_error: dict[str, Deviation] = {}
-    # Each replayed sequence's tokens, and by layer the errors of those sequences end to end.
-    replayed_text: list[list[str]] = []
-    token_drift: dict[int, list[float]] = {}
-    token_own_error: dict[int, list[float]] = {}
-    # By layer: the channels with most of its own error, each with its share.
-    worst_channels: dict[int, list[tuple[int, float]]] = {}
-    # How far each layer's own error moves the stream, and the KL that goes when it is undone.
-    stream_error: dict[int, float] = {}
-    kl_effect: dict[int, float] = {}
-    traces: list[Trace] = []
-    decode: list[DecodeRun] = []
-    # Mean KL on the replayed sequences with exact int8 sums, and in vLLM's own kernel.
-    int8_kernel_kl: tuple[float, float] | None = None
-    routing: list[Routing] = []
-    speculation: Speculation | None = None
     checks: Checks = {}
     # What could not be measured that no verdict rests on.
     notes: list[str] = []

@@ -4,7 +4,8 @@ import re
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from quantcheck._schema.codes import CODES, Blame
+from quantcheck._checks.registry import CODES
+from quantcheck._schema.codes import Blame
 from quantcheck._schema.report import Severity
 
 Release = tuple[int, int]

@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
+from quantcheck._engines.registry import capabilities_of
+
 FORMAT_VERSION = 1
 
 Verdict = Literal["pass", "warn", "inconclusive", "fail"]
@@ -364,6 +366,10 @@ class Run(_Entry):
     not_exercised: list[str] = []
     # The vLLM release that lint's rules were applied for.
     vllm_version: str | None = None
+
+    @property
+    def is_of_server(self) -> bool:
+        return capabilities_of(self.engine).is_remote
 
 
 class Results(_Entry):

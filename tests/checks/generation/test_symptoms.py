@@ -1,7 +1,7 @@
 import pytest
 
 from quantcheck._checks.generation.answers import symptoms
-from quantcheck._checks.generation.rules import generations, text_problems
+from quantcheck._checks.generation.symptoms import generations, text_problems
 from quantcheck._prompts.rows import parse_row
 from quantcheck._schema.measurements import Answer
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from quantcheck._schema.measurements import StoredCheck
+from quantcheck._checks.probes.records import ProbesRecord, StoredCheck
 from tests.judge.saved import judged, probe
 from zoo.command import defects
 from zoo.frozen import thawed
@@ -23,5 +23,7 @@ def test_clipping_is_told_from_a_fault_in_the_weights(real_error, weights_are_wr
         update={"error": 0.25, "gain": 0.9, "real_error": real_error}
     )
     unclipped = off if weights_are_wrong else healthy
-    evidence.measured.stored = [StoredCheck(site=SITE, score=off, unclipped=unclipped)]
+    evidence.measured.of(ProbesRecord).stored = [
+        StoredCheck(site=SITE, score=off, unclipped=unclipped)
+    ]
     assert [defect["evidence"]["fault"] for defect in defects(judged(evidence))] == faults

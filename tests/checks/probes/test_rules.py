@@ -1,12 +1,14 @@
 """Attribution and the rules on modules: one figure of healthy evidence is changed at a time."""
 
 import math
-from dataclasses import replace
 
 import pytest
 
 from quantcheck._checkpoint.schemes import UNKNOWN
-from quantcheck._schema.measurements import StoredCheck
+from quantcheck._checks.layers.records import LayersRecord
+from quantcheck._checks.probes.records import ProbesRecord, StoredCheck
+from quantcheck._checks.range.records import RangeRecord
+from quantcheck._checks.weights.records import TensorChanges
 from tests.judge.saved import INT4, INT8, SMOOTHED, cause, judged, probe, scale
 from zoo.command import defects, finding, places
 from zoo.frozen import thawed
@@ -58,13 +60,15 @@ def test_the_files_own_answer_says_whose_fault_it_is(gain_in_files, missing, bla
     scale(in_engine, 1.5)
     if in_files:
         scale(in_files, gain_in_files)
-    evidence.measured.stored = [StoredCheck(site=SITE, score=in_files, missing=missing)]
+    evidence.measured.of(ProbesRecord).stored = [
+        StoredCheck(site=SITE, score=in_files, missing=missing)
+    ]
     assert finding(judged(evidence), "layer-diverges")["evidence"]["blame"] == blame
 
 
 def test_a_norm_that_moved_alone_is_blamed_and_its_readers_are_not():
     evidence = thawed(INT8)
-    change = next(it for it in evidence.measured.norms if it.site == NORM)
+    change = next(it for it in evidence.measured.of(ProbesRecord).norms if it.site == NORM)
     change.error, change.gain = 1.0, 2.0
     for reader in (probe(evidence, f"7.mlp.{it}_proj") for it in ("gate", "up")):
         reader.without_norm = reader.score.model_copy()
@@ -103,7 +107,9 @@ def test_a_small_error_in_every_layer_is_one_finding():
 
 def test_a_layer_that_is_wrong_between_sound_projections_is_down_to_a_changed_setting():
     evidence = thawed(INT8)
-    evidence.measured.own_error["7"].median = evidence.measured.own_error["7.self_attn"].median = 3
+    evidence.measured.of(LayersRecord).own_error["7"].median = evidence.measured.of(
+        LayersRecord
+    ).own_error["7.self_attn"].median = 3
     alone = finding(judged(evidence), "layer-diverges")
     assert alone["location"]["module"] == "model.layers.7.self_attn"
     assert alone["evidence"]["blame"] == "unknown"
@@ -118,8 +124,12 @@ def test_nan_follows_from_an_earlier_defect_only_if_that_is_large(stream_error, 
     evidence = thawed(INT8)
     scale(probe(evidence, SITE).score, 1.2)
     if stream_error:
-        evidence.measured.stream_error[7] = evidence.measured.own_error["7"].median = stream_error
-    next(it for it in evidence.measured.ranges if it.site == "20.mlp.up_proj").non_finite = 3
+        evidence.measured.of(LayersRecord).stream_error[7] = evidence.measured.of(
+            LayersRecord
+        ).own_error["7"].median = stream_error
+    next(
+        it for it in evidence.measured.of(RangeRecord).ranges if it.site == "20.mlp.up_proj"
+    ).non_finite = 3
     report = judged(evidence)
     assert cause(report, finding(report, "non-finite")) == blamed_on
 
@@ -138,8 +148,8 @@ def test_a_module_of_an_unknown_format_is_uncovered_and_fails_only_if_it_is_ruin
 
 def test_a_projection_that_was_found_and_not_probed_is_uncovered_unless_it_is_unchanged():
     evidence = thawed(INT8)
-    evidence.measured.probes.remove(probe(evidence, SITE))
-    evidence.measured.unprobed[SITE] = "it never ran"
+    evidence.measured.of(ProbesRecord).probes.remove(probe(evidence, SITE))
+    evidence.measured.of(ProbesRecord).unprobed[SITE] = "it never ran"
     report = judged(evidence)
     assert report["coverage"]["uncovered"] == [
         {"modules": [MODULE], "tensors": 2, "reason": "it never ran"}
@@ -147,5 +157,7 @@ def test_a_projection_that_was_found_and_not_probed_is_uncovered_unless_it_is_un
     assert (report["exit_code"], MODULE in report["stdout"]) == (2, True)
     assert judged(evidence, allow=["coverage:*.gate_proj"])["exit_code"] == 0
     assert judged(evidence, allow=["coverage:*.up_proj"])["exit_code"] == 2
-    same = judged(replace(evidence, unchanged=(f"{MODULE}.weight", f"{MODULE}.weight_scale")))
+    same = judged(
+        evidence.having(TensorChanges(unchanged=[f"{MODULE}.weight", f"{MODULE}.weight_scale"]))
+    )
     assert (same["verdict"], same["coverage"]["unchanged"]) == ("pass", 2)

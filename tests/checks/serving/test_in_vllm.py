@@ -7,7 +7,7 @@ import httpx
 import pytest
 
 import quantcheck
-from quantcheck._schema.codes import SERVING_CHECKS
+from quantcheck._checks.serving import SERVING_CHECKS
 from zoo import servers, serving_faults, short, store, warm
 
 pytestmark = pytest.mark.long
@@ -44,7 +44,7 @@ def url(vllm, monkeypatch):
 @pytest.fixture
 def through(server, url, monkeypatch):
     """A proxy that drops some fields of each request, or changes it. No serving check is run."""
-    monkeypatch.setattr("quantcheck._commands.server.check_conditions", lambda *_: None)
+    monkeypatch.setattr("quantcheck._checks.serving.workflow.check_conditions", lambda *_: None)
     headers = {"Authorization": f"Bearer {KEY}"}
     model = httpx.get(f"{url}/v1/models", headers=headers).json()["data"][0]["id"]
 

@@ -7,8 +7,9 @@ import httpx
 import pytest
 
 import quantcheck
+from quantcheck._api_keys import without_key
 from quantcheck._engines.openai.http import Connection
-from quantcheck._engines.openai.keys import key_for, without_key
+from quantcheck._engines.openai.keys import key_for
 from tests.checks.serving.test_misbehaving import KEY, PROSE, smoke, text
 
 

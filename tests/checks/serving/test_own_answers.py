@@ -10,8 +10,8 @@ import torch
 import transformers
 
 import quantcheck
+from quantcheck._checks.serving import SERVING_CHECKS
 from quantcheck._errors import NoReferenceError
-from quantcheck._schema.codes import SERVING_CHECKS
 from tests.checks.serving.model_server import SPELLINGS, ModelServer
 from zoo import here, store, tiny
 
@@ -67,7 +67,7 @@ def any_bytes(tmp_path_factory):
 @pytest.fixture
 def compare(served, server, engine_here, monkeypatch):
     """Against a ModelServer with these settings. No serving check is run."""
-    monkeypatch.setattr("quantcheck._commands.server.check_conditions", lambda *_: None)
+    monkeypatch.setattr("quantcheck._checks.serving.workflow.check_conditions", lambda *_: None)
 
     def run(reference="model", change=lambda reply: reply, options=None, files=served, **settings):
         folder, model, tokenizer = files

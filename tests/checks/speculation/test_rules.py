@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from quantcheck._checks.speculation.records import SpeculationRecord, SpeculativeRun
 from quantcheck._schema.measurements import Measurements, Speculation
 from tests.judge.saved import INT8, judged
 from zoo.command import finding, skipped
@@ -21,8 +22,11 @@ def accepting(counts):
 def speculated(theirs, ours):
     evidence = thawed(INT8)
     evidence.manifest.speculation = theirs and accepting(theirs)
-    run = ours and Measurements(engine=evidence.measured.engine, speculation=accepting(ours))
-    return judged(replace(evidence, flags=replace(evidence.flags, extra=FLAGS), speculated=run))
+    if ours:
+        run = Measurements(engine=evidence.measured.engine)
+        run.of(SpeculationRecord).speculation = accepting(ours)
+        evidence = evidence.having(SpeculativeRun(quantized=run))
+    return judged(replace(evidence, flags=replace(evidence.flags, extra=FLAGS)))
 
 
 @pytest.mark.parametrize(("fall", "verdict"), [(1, "pass"), (5, "warn"), (12, "fail")])

@@ -81,9 +81,7 @@ def test_a_recording_carries_the_users_pictures(engine_here, tiny_model, changed
     data = report.to_dict()
     assert image_row(data)["kl_mean"] > 0
     report.save_html(page := tmp_path / "report.html")
-    assert f'<img class="picture" src="{data["prompts"][0]["images"][0]}"' in page.read_text(
-        "utf-8"
-    )
+    assert f'<img class="image" src="{data["prompts"][0]["images"][0]}"' in page.read_text("utf-8")
 
 
 def test_with_pictures_turned_off_a_tower_is_compared_from_the_files(

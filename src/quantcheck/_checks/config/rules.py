@@ -9,13 +9,18 @@ from quantcheck._checkpoint.function import (
     flagged_drift,
     function_settings,
 )
-from quantcheck._checks.case import Case
-from quantcheck._lint.flags import blaming
+from quantcheck._checks.case import Case, once_per_case
+from quantcheck._checks.config.unquantized import nothing_quantized
 from quantcheck._options import roles
 from quantcheck._options.flags import EngineFlags
 from quantcheck._schema.problems import Problem
 
 
+def defects(case: Case, earlier: list[Problem]) -> list[Problem]:
+    return [*nothing_quantized(case), *config_drift(case)]
+
+
+@once_per_case
 def config_drift(case: Case) -> list[Problem]:
     if case.manifest is None:
         return []
@@ -57,19 +62,3 @@ def _is_flagged(key: str, flags: EngineFlags) -> bool:
     else:
         names = {key.partition(".")[0]}
     return "--hf-config-path" in flags.names or bool(names & given)
-
-
-def prompt_drift(case: Case, whose: str = "QUANT's") -> list[Problem]:
-    changed = case.measured.reencoded_prompts
-    if not changed:
-        return []
-    drift = Problem(
-        "prompt-drift",
-        f"{whose} tokenizer or chat template encodes {len(changed)} of {len(case.prompts)} "
-        "prompts differently from the reference's.",
-        "Copy the tokenizer files and the chat template from the reference.",
-        spoils_answers=True,
-        evidence={"prompts": changed},
-    )
-    elsewhere = case.flags.only(roles.TOKENIZER)
-    return [blaming(drift, elsewhere) if elsewhere.names else drift]

@@ -2,16 +2,24 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 from quantcheck._checkpoint.experts import expert_part
 from quantcheck._checkpoint.naming import CACHE_SCALE, Naming
 from quantcheck._checkpoint.schemes import UNKNOWN
+from quantcheck._checks.assessment import Assessment
+from quantcheck._checks.case import Case
+from quantcheck._checks.evidence import Evidence
+from quantcheck._checks.layers.records import LayersRecord
+from quantcheck._checks.moe.records import MoERecord
+from quantcheck._checks.probes.attribution import attribute
+from quantcheck._checks.probes.records import ProbesRecord
+from quantcheck._checks.probes.rules import is_aligned
 from quantcheck._checks.weights import auxiliary as side_files
+from quantcheck._checks.weights.records import TensorChanges
 from quantcheck._checks.weights.rules import damaged
-from quantcheck._judge.diagnosis import Diagnosis
 from quantcheck._schema import sites
-from quantcheck._schema.measurements import RAN, CheckResult, skipped
+from quantcheck._schema.measurements import RAN, CheckResult, Checks, skipped
 from quantcheck._schema.report import Coverage, Uncovered
 from quantcheck._wording import some
 
@@ -20,22 +28,35 @@ _MOST_NAMED = 3
 _USED_BY_A_PROBE = re.compile(r"(\.bias|(weight|scale|zero|g_idx)[^.]*)$")
 
 
-def unmeasured(diagnosis: Diagnosis) -> list[str]:
+def conclude(evidence: Evidence, case: Case, so_far: Assessment) -> Assessment:
+    if case.manifest is None:
+        return Assessment()
+    coverage = _coverage(case, so_far.checks)
+    return Assessment(checks={"coverage": _result(coverage)}, tables={"coverage": coverage})
+
+
+def unmeasured(case: Case) -> list[str]:
     """The tensors whose module was not held to the reference's."""
-    case, measured = diagnosis.case, diagnosis.case.measured
+    measured = case.measured
     held: list[str] = []
-    if diagnosis.is_aligned and measured.basis:
-        probed = [sites.EMBEDDING, *(it.site for it in measured.probes), *measured.expert_probes]
+    if is_aligned(case) and measured.of(ProbesRecord).basis:
+        probed = [
+            sites.EMBEDDING,
+            *(it.site for it in measured.of(ProbesRecord).probes),
+            *measured.of(MoERecord).expert_probes,
+        ]
         # Parts that are stored as one tensor count only together.
         absent = {case.naming.whole(site) for site in case.facts.keys() - set(probed)}
         probed = [site for site in probed if case.naming.whole(site) not in absent]
         held = [site for site in probed if case.scheme(site) != UNKNOWN]
-        held += [it.site for it in measured.norms]
+        held += [it.site for it in measured.of(ProbesRecord).norms]
     # A cache's scales have no like in the reference, and show in their layer's own error.
-    replayed = set(map(case.naming.exact, measured.own_error if diagnosis.is_aligned else ()))
+    replayed = set(
+        map(case.naming.exact, measured.of(LayersRecord).own_error if is_aligned(case) else ())
+    )
     judged: set[str] = set()
-    if diagnosis.is_aligned:
-        judged = {*damaged(case, diagnosis.attribution), *side_files.measured_tensors(case)}
+    if is_aligned(case):
+        judged = {*damaged(case, attribute(case)), *side_files.measured_tensors(case)}
     return [
         name
         for name in outside(case.inventory.tensors, case.naming, held)
@@ -61,14 +82,15 @@ def outside(tensors: Iterable[str], naming: Naming, held: Iterable[str]) -> list
     return [name for name in tensors if not is_held(name)]
 
 
-def coverage(diagnosis: Diagnosis, unchanged: Collection[str]) -> Coverage:
-    left, same = unmeasured(diagnosis), set(unchanged)
-    case = diagnosis.case
-    unprobed = {case.naming.exact(site): why for site, why in case.measured.unprobed.items()}
+def _coverage(case: Case, checks: Checks) -> Coverage:
+    left, same = unmeasured(case), set(case.common.of(TensorChanges).unchanged)
+    unprobed = {
+        case.naming.exact(site): why for site, why in case.of(ProbesRecord).unprobed.items()
+    }
     by_reason = defaultdict(list)
     for name in (it for it in left if it not in same):
         module = name.rpartition(".")[0] or name
-        by_reason[unprobed.get(module) or _reason(diagnosis, name)].append(module)
+        by_reason[unprobed.get(module) or _reason(case, checks, name)].append(module)
     return Coverage(
         tensors=len(case.inventory.tensors),
         measured=len(case.inventory.tensors) - len(left),
@@ -80,7 +102,7 @@ def coverage(diagnosis: Diagnosis, unchanged: Collection[str]) -> Coverage:
     )
 
 
-def result(found: Coverage) -> CheckResult:
+def _result(found: Coverage) -> CheckResult:
 
     if not found.uncovered:
         return RAN
@@ -90,15 +112,14 @@ def result(found: Coverage) -> CheckResult:
     return skipped(f"neither measured nor known to equal the reference's: {places}")
 
 
-def _reason(diagnosis: Diagnosis, name: str) -> str:
-    case = diagnosis.case
+def _reason(case: Case, checks: Checks, name: str) -> str:
     if part := case.naming.part_of(name):
         return f"no probe reaches it in {part}, and the files alone don't show it to be sound"
     schemes = case.inventory.schemes
     if case.at_load == UNKNOWN or any(schemes.get(it) == UNKNOWN for it in _modules_above(name)):
         return "its format is unknown, so nothing says what error is healthy"
     check = "experts" if expert_part(name) else "probes"
-    return "no probe reaches it" if diagnosis.checks.get(check) == RAN else f"`{check}` did not run"
+    return "no probe reaches it" if checks.get(check) == RAN else f"`{check}` did not run"
 
 
 def _modules_above(name: str) -> Iterator[str]:

@@ -1,10 +1,14 @@
 """The reference's tokens, forced through cached decoding."""
 
-import torch
+from dataclasses import dataclass, field
+from functools import partial
 
-from quantcheck._checks import planning
-from quantcheck._checks.layers.measure import Prefilled
-from quantcheck._checks.logits import measure as logits
+import torch
+from torch import Tensor
+
+from quantcheck._checks import planning, replay
+from quantcheck._checks.decode.records import DecodeRecord
+from quantcheck._checks.logits import scoring
 from quantcheck._checks.session import Session
 from quantcheck._engines.interface import Request
 from quantcheck._errors import UnmeasurableError
@@ -14,12 +18,34 @@ from quantcheck._schema.measurements import RAN, DecodeRun, not_applicable
 _LONGEST_PROMPT = 48
 
 
+@dataclass(frozen=True, slots=True)
+class Prefilled:
+    """Prefill of the replayed sequences, token by token, which decoding is held against."""
+
+    kl: Tensor | None = None
+    # By layer.
+    drift: dict[str, Tensor] = field(default_factory=dict)
+
+
+def record(session: Session) -> None:
+    if not (session.manifest.streamed or "decode" in session.skipped):
+        with session.attempt("decode"):
+            record_decode(session)
+
+
+def compare(session: Session) -> None:
+    if replayed := replay.of_quantized(session):
+        layers = session.manifest.layers if replayed.errors else []
+        prefilled = Prefilled(replayed.kl, {site: replayed.errors[site][:, 0] for site in layers})
+        session.unless_skipped(partial(measure_decode, prefilled=prefilled), "decode")
+
+
 def measure_decode(session: Session, prefilled: Prefilled | None) -> None:
     """QUANT's decoding. Without `prefilled`, the model is compiled and unhooked."""
     done, check = _decode_runs(session, prefilled), "decode" if prefilled else "compiled"
     result = RAN if done else not_applicable("no sequence is long enough to decode")
     session.found.checks.setdefault(check, result)
-    session.found.decode = done
+    session.of(DecodeRecord).runs = done
 
 
 def record_decode(session: Session) -> None:
@@ -68,7 +94,7 @@ def _decode(
     tokens = [request * (prompt + steps) + prompt + step - 1 for request, step in pairs]
     rows = [sources[token] for token in tokens]
     hidden = session.files.read("replayed")["hidden"][rows]
-    kl = logits.score(session, hidden, [forced[r][s] for r, s in pairs], steps=pairs)["kl"]
+    kl = scoring.score(session, hidden, [forced[r][s] for r, s in pairs], steps=pairs)["kl"]
     run = DecodeRun(
         batch=batch, steps=[step for _, step in pairs], kl=kl.tolist(), compiled=prefilled is None
     )

@@ -3,14 +3,39 @@
 import numpy as np
 
 from quantcheck import _thresholds as thresholds
+from quantcheck._checks.assessment import Assessment
 from quantcheck._checks.case import Case
+from quantcheck._checks.decode.records import DecodeRecord
+from quantcheck._checks.evidence import Evidence
+from quantcheck._checks.logits.tables import pooled_logits
+from quantcheck._checks.range.rules import first_non_finite
 from quantcheck._metrics.statistics import mean
-from quantcheck._schema.measurements import DecodeRun
+from quantcheck._schema.measurements import DecodeRun, skipped
 from quantcheck._schema.problems import Problem
+from quantcheck._schema.report import Logits
+
+
+def was_measured(case: Case) -> bool:
+    return bool(case.of(DecodeRecord).runs)
+
+
+def assess(case: Case, defects: list[Problem]) -> Assessment:
+    if fault := engines_fault(case):
+        return Assessment(checks={"decode": skipped(fault)})
+    return Assessment(decode_problems(case) if first_non_finite(case) is None else [])
+
+
+def conclude(evidence: Evidence, case: Case, so_far: Assessment) -> Assessment:
+    logits = pooled_logits(case)
+    if logits is None or logits.kl_mean is None:
+        return Assessment()
+    # Validation turns NaN into null, and a copy is not validated.
+    figures = logits.model_dump() | {"kl_decode": decode_kl(case, logits.kl_mean)}
+    return Assessment(tables={"logits": Logits.model_validate(figures)})
 
 
 def decode_problems(case: Case) -> list[Problem]:
-    runs = [] if engines_fault(case) else case.measured.decode
+    runs = [] if engines_fault(case) else case.of(DecodeRecord).runs
     return divergence([(run, run.kl_prefill) for run in runs])
 
 
@@ -51,7 +76,7 @@ def engines_fault(case: Case) -> str | None:
 
     A recording from another release or device counts only where QUANT fails too.
     """
-    fails_too = bool(_failing(case.measured.decode, thresholds.DECODE_KL_ALLOWANCE))
+    fails_too = bool(_failing(case.of(DecodeRecord).runs, thresholds.DECODE_KL_ALLOWANCE))
     allowance = thresholds.SHARED_DECODE_KL if fails_too else thresholds.DECODE_KL_ALLOWANCE
     if case.manifest is None or not (failed := _failing(case.manifest.decode, allowance)):
         return None
@@ -68,7 +93,9 @@ def engines_fault(case: Case) -> str | None:
 
 def decode_kl(case: Case, prefill_kl: float) -> float | None:
     """The prefill's mean KL, plus what decoding adds on the tokens that went through both."""
-    runs = [] if engines_fault(case) else [run for run in case.measured.decode if run.kl_prefill]
+    runs = (
+        [] if engines_fault(case) else [run for run in case.of(DecodeRecord).runs if run.kl_prefill]
+    )
     added = [a - b for run in runs for a, b in zip(run.kl, run.kl_prefill, strict=True)]
     return float(np.maximum(0.0, prefill_kl + mean(added))) if added else None
 

@@ -1,6 +1,7 @@
 """Free generation: greedy for every prompt, and seeded sampling for some."""
 
 from quantcheck._checks import planning
+from quantcheck._checks.generation.records import GenerationRecord
 from quantcheck._checks.session import Session
 from quantcheck._engines.interface import Completion, Request
 from quantcheck._metrics.statistics import mean
@@ -9,6 +10,22 @@ from quantcheck._prompts.markers import answer_text
 from quantcheck._prompts.rows import Prompt
 from quantcheck._prompts.templates import mistral_files
 from quantcheck._schema.measurements import Answer
+
+
+def record(session: Session) -> None:
+    manifest = session.manifest
+    if not manifest.streamed:
+        manifest.answers = generate(session, manifest.prompts, manifest.prompt_ids, manifest.preset)
+
+
+def compare(session: Session) -> None:
+    answer_as_users_ask(session)
+
+
+def smoke(session: Session) -> None:
+    inputs = session.inputs
+    answers = generate(session, inputs.prompts, inputs.prompt_ids, inputs.preset)
+    session.of(GenerationRecord).answers = answers
 
 
 def answer_as_users_ask(session: Session) -> None:
@@ -26,14 +43,16 @@ def answer_as_users_ask(session: Session) -> None:
             if _is_as_the_reference_is_now(session, prompt, whole):
                 outdated += 1
             else:
-                found.reencoded_prompts.append(index)
+                found.of(GenerationRecord).reencoded_prompts.append(index)
         prompt_ids[index] = (own or recorded)[-(session.context - 2) :]
     if outdated:
         found.notes.append(
             f"The recording has {outdated} of its prompts as another release or other flags "
             "encoded them, and KL was measured on those. Record the reference again."
         )
-    found.answers = generate(session, manifest.prompts, prompt_ids, manifest.preset)
+    found.of(GenerationRecord).answers = generate(
+        session, manifest.prompts, prompt_ids, manifest.preset
+    )
 
 
 def _is_as_the_reference_is_now(session: Session, prompt: Prompt, own: list[int] | None) -> bool:
@@ -66,7 +85,7 @@ def generate(
     (completions,) = map(session.run, session.through("generating", [requests]))
     session.ran("generation")
     if any(prompts[index].messages for index in asked):
-        session.found.is_base_model = session.encoder.is_base_model
+        session.of(GenerationRecord).is_base_model = session.encoder.is_base_model
     return [
         answer_of(session, index, request, completion)
         for (index, _), request, completion in zip(plan, requests, completions, strict=True)

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from quantcheck import _thresholds as thresholds
-from quantcheck._checks.generation.rules import NO_REFERENCE_FIX
-from quantcheck._judge.budgets import LOSS_FIX
+from quantcheck._checks.generation.symptoms import NO_REFERENCE_FIX
+from quantcheck._checks.logits.budget import LOSS_FIX
 from quantcheck._metrics.statistics import sign_test
 from quantcheck._prompts.replies import State, thinking_state, tool_call_state
 from quantcheck._prompts.rows import Prompt

@@ -7,6 +7,7 @@ from quantcheck import _thresholds as thresholds
 from quantcheck._checkpoint.formats.layouts import stored_codes
 from quantcheck._checkpoint.headers import WIDE_FLOATS
 from quantcheck._checks.case import Case
+from quantcheck._checks.layers.records import LayersRecord
 from quantcheck._schema import sites
 from quantcheck._schema.problems import Problem
 
@@ -14,7 +15,7 @@ from quantcheck._schema.problems import Problem
 def loss_sources(case: Case) -> list[Problem]:
     """Whole layers, so that no fused group is split."""
     measured = case.measured
-    weights = measured.kl_effect or measured.stream_error
+    weights = measured.of(LayersRecord).kl_effect or measured.of(LayersRecord).stream_error
     quantized = {sites.layer_of(site) for site in case.facts if case.scheme(site).bits < 16}
     ranked = sorted((it for it in weights if it in quantized), key=lambda layer: -weights[layer])
     if len(ranked) < 2 or case.at_load or not case.narrowest.bits:
@@ -28,7 +29,11 @@ def loss_sources(case: Case) -> list[Problem]:
         entries, fix = argument.entries, f"Quantize again with, for {recipe.quantizer}: {argument}"
     added = sum(_bytes_to_restore(case, str(layer)) for layer in chosen)
     whole = sum(it.bytes for it in case.inventory.tensors.values())
-    basis = "by measured effect on KL" if measured.kl_effect else "by error added to the stream"
+    basis = (
+        "by measured effect on KL"
+        if measured.of(LayersRecord).kl_effect
+        else "by error added to the stream"
+    )
     return [
         Problem(
             "loss-sources",

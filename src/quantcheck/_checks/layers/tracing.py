@@ -5,13 +5,15 @@ import math
 import torch
 
 from quantcheck._checks.detokenizer import Detokenizer
+from quantcheck._checks.layers.records import LayersRecord, Trace
+from quantcheck._checks.logits.records import LogitsRecord
 from quantcheck._checks.session import Captured, Session
 from quantcheck._hooks.replies import Tensors
 from quantcheck._hooks.worker import Instrument
 from quantcheck._metrics.activations import token_errors
 from quantcheck._recording.manifest import Sequence
 from quantcheck._schema import sites
-from quantcheck._schema.measurements import TokenScores, Trace
+from quantcheck._schema.measurements import TokenScores
 
 # The cache's recording keeps every sequence's streams if they take no more than this.
 MOST_BYTES = 2**30
@@ -35,12 +37,16 @@ def trace_worst(session: Session) -> None:
         return math.inf if math.isnan(mean := sum(scores.kl) / len(scores.kl)) else mean
 
     sequences = {it.prompt: it for it in session.manifest.sequences}
-    kept = [it for it in session.found.scores if it.kl and session.files.has(f"traced-{it.prompt}")]
+    kept = [
+        it
+        for it in session.of(LogitsRecord).scores
+        if it.kl and session.files.has(f"traced-{it.prompt}")
+    ]
     for scores in session.through("tracing", sorted(kept, key=badness)[: -_PROMPTS - 1 : -1]):
         streams = session.files.read(f"traced-{scores.prompt}")
         ids = sequences[scores.prompt].token_ids[:_LONGEST]
         swept = session.prefill([ids], ["record_layers"])
-        session.found.traces.append(trace(session, ids, swept, streams, scores))
+        session.of(LayersRecord).traces.append(trace(session, ids, swept, streams, scores))
 
 
 def trace(

@@ -1,139 +1,111 @@
-"""Teacher-forced scoring, and the self-check that stands behind it."""
+"""The logits check's passes: score the reference's sequences on each model."""
 
-import math
-from typing import Any
+from itertools import chain
 
-import torch
-from torch import Tensor
-
-from quantcheck import _thresholds as thresholds
-from quantcheck._checks import planning
-from quantcheck._checks.logits.same_file import SameFile
-from quantcheck._checks.session import Captured, Session
-from quantcheck._engines.interface import Request
-from quantcheck._errors import UnmeasurableError
-from quantcheck._hooks.replies import Tensors
-from quantcheck._hooks.worker import Instrument, Tap
+from quantcheck._checks import planning, registry, replay
+from quantcheck._checks.detokenizer import spell
+from quantcheck._checks.generation.records import GenerationRecord
+from quantcheck._checks.logits import scoring
+from quantcheck._checks.logits.records import LogitsRecord
+from quantcheck._checks.range.records import RangeRecord
+from quantcheck._checks.session import Listener, Session
+from quantcheck._errors import QuantcheckError
+from quantcheck._hooks.worker import Tap
 from quantcheck._recording.manifest import Sequence
-from quantcheck._schema.measurements import TokenScores
-
-_BLOCK_BYTES = 2**25
-_COLUMNS_AT_ONCE = 128
+from quantcheck._schema.measurements import EXACT_SUMS
 
 
-def measure_scores(session: Session) -> None:
-    """QUANT's token statistics and peaks, in the reference's own batches."""
-    send_head(session)
+def record(session: Session) -> None:
+    manifest = session.manifest
+    manifest.sequences = planning.scored_sequences(
+        manifest.prompts, manifest.prompt_ids, manifest.answers
+    )
+    manifest.batches = planning.batches(manifest.sequences)
+    listeners = [
+        listen(session) for listen in registry.in_report_order("measure", "during_scoring")
+    ]
+    with session.attempt("self-check", "logits", "range", "decode", "compiled"):
+        _record_hidden_states(session, listeners)
+
+
+def compare(session: Session) -> None:
+    session.unless_skipped(_score_quantized, "logits", "self-check", "range", "decode")
+
+
+def explain(session: Session) -> None:
+    manifest, found = session.manifest, session.of(LogitsRecord)
+    if EXACT_SUMS in session.info.emulated and found.scores:
+        with session.optional("What vLLM's own int8 kernel costs"):
+            _measure_int8_kernel(session)
+    sequences = [*manifest.sequences, *manifest.picture_sequences]
+    found.spellings = spell(session.tokenizer, sequences, found.scores)
+
+
+def smoke(session: Session) -> None:
+    """Score QUANT against itself, for its entropy, perplexity and peak activations."""
+    inputs, found = session.inputs, session.of(LogitsRecord)
+    answers = session.of(GenerationRecord).answers
+    sequences = planning.scored_sequences(inputs.prompts, inputs.prompt_ids, answers)
+    with session.attempt("self-check", "range"):
+        for indices in session.through("scoring", planning.batches(sequences)):
+            batch = [sequences[index] for index in indices]
+            scoring.checked_prefill(session, batch, ["ranges"]).require("ranges")
+            found.scores += scoring.scores_of(session, batch, None, watch_range=True)
+        session.of(RangeRecord).ranges = session.ranges()
+        session.ran("self-check", "range")
+    found.spellings = spell(session.tokenizer, sequences, found.scores)
+
+
+def store_hidden_states(session: Session, sequences: list[Sequence]) -> None:
+    """Store the reference's last hidden states on sequences that another model generated."""
+    with session.attempt("logits"):
+        for number, indices in enumerate(session.through("scoring", planning.batches(sequences))):
+            batch = [sequences[index] for index in indices]
+            hidden = session.take(scoring.checked_prefill(session, batch, []), ["hidden"])["hidden"]
+            scoring.keep_hidden(session, hidden, batch, number)
+
+
+def _record_hidden_states(session: Session, listeners: list[Listener]) -> None:
+    """Store the last hidden states and `lm_head`, from which the reference's logits are rebuilt."""
+    manifest = session.manifest
+    numbers = list(range(len(manifest.batches)))
+    # Under disk offload each pass reads all of the weights, so there is only one.
+    passes = [numbers] if manifest.streamed else [[number] for number in numbers]
+    taps: list[Tap] = ["ranges", *(tap for listener in listeners for tap in listener.taps)]
+    for together in session.through("scoring", passes):
+        batches = [[manifest.sequences[index] for index in manifest.batches[n]] for n in together]
+        captured = scoring.checked_prefill(session, list(chain(*batches)), taps)
+        hidden = session.take(captured, ["hidden"])["hidden"]
+        if not hidden.isfinite().all():
+            raise QuantcheckError(
+                f"The reference itself gives NaN or infinity in {session.info.dtype}, so it can't "
+                "be one. To run it in another dtype, pass --ref-args '--dtype bfloat16'."
+            )
+        lengths = [sum(len(sequence.token_ids) for sequence in batch) for batch in batches]
+        for number, batch, part in zip(together, batches, hidden.split(lengths), strict=True):
+            scoring.keep_hidden(session, part, batch, number)
+        for listener in listeners:
+            listener.read(captured, list(chain(*batches)))
+        with session.attempt("range"):
+            captured.require("ranges")
+    manifest.ranges = session.ranges()
+    scoring.record_head(session, hidden)
+
+
+def _score_quantized(session: Session) -> None:
+    """Measure QUANT's token statistics and peak activations, in the reference's own batches."""
+    scoring.send_head(session)
     scores = []
-    for number, batch in enumerate(session.through("scoring", session.manifest.batches)):
-        sequences = [session.manifest.sequences[index] for index in batch]
-        scores += batch_scores(session, sequences, number)
-    session.found.scores, session.found.ranges = scores, session.ranges()
+    for number, indices in enumerate(session.through("scoring", session.manifest.batches)):
+        batch = [session.manifest.sequences[index] for index in indices]
+        scores += scoring.batch_scores(session, batch, number)
+    ranges = session.ranges()
+    session.of(LogitsRecord).scores, session.of(RangeRecord).ranges = scores, ranges
     session.ran("self-check", "logits", "range")
 
 
-def batch_scores(
-    session: Session, sequences: list[Sequence], number: int, requests: list[Request] | None = None
-) -> list[TokenScores]:
-    swept = checked_prefill(session, sequences, ["ranges"], requests)
-    scores = scores_of(session, sequences, number, watch_range=True)
-    with session.attempt("range"):
-        swept.require("ranges")
-    return scores
-
-
-def keep_hidden(session: Session, hidden: Tensor, sequences: list[Sequence], number: int) -> None:
-    """Of a batch's last hidden states, those that `scores_of` reads."""
-    session.files.write(f"hidden-{number}", {"hidden": hidden[planning.scored_rows(sequences)[0]]})
-
-
-def checked_prefill(
-    session: Session,
-    sequences: list[Sequence],
-    taps: list[Tap],
-    requests: list[Request] | None = None,
-) -> Captured:
-    """Prefill, and require that the captured states give the logprobs that the engine reports.
-
-    `requests` is for sequences that have pictures.
-    """
-    lengths = [len(sequence.token_ids) for sequence in sequences]
-    requests = requests or [Request(sequence.token_ids) for sequence in sequences]
-    swept = session.sweep(requests, taps, lengths=lengths)
-    for sequence, completion in zip(sequences, swept.completions, strict=True):
-        if completion.filled_ids not in ([], sequence.token_ids):
-            raise UnmeasurableError("the two engines fill a picture into its prompt differently")
-    if "hidden" not in swept.names:
-        raise UnmeasurableError("the ranks disagree on the last hidden states")
-    reported = [completion.first_choices for completion in swept.completions]
-    last_rows = [start + n - 1 for start, n in zip(planning.offsets(lengths), lengths, strict=True)]
-    rebuilt = session.ask(
-        Instrument.log_probabilities, rows=last_rows, token_ids=[list(it) for it in reported]
-    )
-    for theirs, (ours, peak) in zip(reported, rebuilt, strict=True):
-        for expected, actual in zip(theirs.values(), ours, strict=True):
-            both_broken = not (math.isfinite(expected) or math.isfinite(actual))
-            if not (
-                both_broken
-                or abs(expected - actual)
-                <= thresholds.LEAST_LOGPROB_TOLERANCE + thresholds.LOGIT_ROUNDING * peak
-            ):
-                raise UnmeasurableError(
-                    f"captured states give a logprob of {actual:.3g} where the engine reports "
-                    f"{expected:.3g}"
-                )
-    return swept
-
-
-def record_head(session: Session, hidden: Tensor) -> None:
-    """Store the head, and require that it rebuilds this engine's logits for the last batch."""
-    width = hidden.shape[1]
-    replies = [
-        session.ask(Instrument.head_columns, start=start, stop=min(start + _COLUMNS_AT_ONCE, width))
-        for start in range(0, width, _COLUMNS_AT_ONCE)
-    ]
-    weight = torch.cat([columns for columns, _, _ in replies]).T
-    _, bias, session.manifest.head_finish = replies[0]
-    blocks = weight.split(max(1, _BLOCK_BYTES // (width * weight.element_size())))
-    tensors = {f"{index:05}": block for index, block in enumerate(blocks)}
-    if bias.any():
-        tensors["bias"] = bias
-    session.files.write("head", tensors)
-    send_head(session)
-    rows = list(range(0, len(hidden), max(1, len(hidden) // 16)))
-    kl = score(session, hidden[rows], [0] * len(rows), rows=rows)["kl"].mean()
-    if not kl < thresholds.REBUILT_KL:
-        raise UnmeasurableError(f"the stored head does not rebuild the logits (KL {kl:.3g})")
-
-
-def send_head(session: Session) -> None:
-    """Workers that can map its file share one copy of it, and need nothing sent."""
-    if all(session.ask_all(Instrument.map_head, file=SameFile.at(session.files.path("head")))):
-        return
-    for name, block in session.files.each("head"):
-        session.ask_all(Instrument.hold_head, name=name, block=block)
-
-
-def score(session: Session, hidden: Tensor | None, targets: list[int], **which: Any) -> Tensors:
-    """Token statistics for part of the last batch, against the reference's `hidden` states."""
-    reference = None if hidden is None else (hidden, session.manifest.head_finish)
-    return session.ask(Instrument.score, targets=targets, reference=reference, **which)
-
-
-def scores_of(
-    session: Session, sequences: list[Sequence], number: int | None, *, watch_range: bool = False
-) -> list[TokenScores]:
-    """The last batch against the recording's of that number, or with none against itself."""
-    rows, targets = planning.scored_rows(sequences)
-    hidden = None if number is None else session.files.read(f"hidden-{number}")["hidden"]
-    statistics = score(session, hidden, targets, rows=rows, watch_range=watch_range)
-    counts = [len(sequence.token_ids) - sequence.first_scored for sequence in sequences]
-    split = {name: values.split(counts) for name, values in statistics.items()}
-    return [
-        TokenScores(
-            prompt=sequence.prompt,
-            first_position=sequence.first_scored,
-            **{name: parts[index].tolist() for name, parts in split.items()},
-        )
-        for index, sequence in enumerate(sequences)
-    ]
+def _measure_int8_kernel(session: Session) -> None:
+    """Score the same tokens with exact sums, and in the kernel that a server here would run."""
+    exact, native = replay.mean_kl(session, []), replay.mean_kl(session, ["native_kernels"])
+    if exact is not None and native is not None:
+        session.of(LogitsRecord).int8_kernel_kl = exact, native

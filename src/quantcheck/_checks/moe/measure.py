@@ -1,34 +1,65 @@
 """Routing agreement, and a probe of every expert, reached by a prompt or not."""
 
 import math
+from functools import partial
 
 import torch
-from torch import Tensor
 
-from quantcheck._checks.session import Captured, Session
+from quantcheck._checkpoint.experts import expert_part
+from quantcheck._checks import replay
+from quantcheck._checks.moe.records import MoERecord, Routing
+from quantcheck._checks.session import Captured, Listener, Session
+from quantcheck._engines.registry import capabilities_of
 from quantcheck._errors import UnmeasurableError
 from quantcheck._hooks.worker import Instrument
 from quantcheck._metrics.activations import error_and_gain
-from quantcheck._recording.manifest import RecordedMoEBlock
+from quantcheck._recording.manifest import RecordedMoEBlock, Sequence
 from quantcheck._schema import sites
-from quantcheck._schema.measurements import Deviation, Routing
+from quantcheck._schema.measurements import Deviation
 
 # Each answer is stored as this many random projections, since a model has thousands of experts.
 _SKETCH_WIDTH = 64
 
 
-def take_routing(session: Session, swept: Captured) -> dict[str, Tensor]:
-    names = [name for name in swept.names if name.startswith("routing/")]
-    return {name.removeprefix("routing/"): it for name, it in session.take(swept, names).items()}
+def during_scoring(session: Session) -> Listener:
+    """Note which experts the prompts reach."""
+
+    def note(captured: Captured, _: list[Sequence]) -> None:
+        reached = session.shared(_reached_experts)
+        for site, chosen in replay.take_routing(session, captured).items():
+            reached.setdefault(site, set()).update(chosen.unique().tolist())
+
+    return Listener(["routing"], note)
 
 
-def record_experts(session: Session, swept: Captured, reached: dict[str, set[int]]) -> None:
-    if not session.manifest.has_experts:
+def record(session: Session) -> None:
+    # A config may count experts that none of its layers has.
+    is_stored = any("expert" in name or expert_part(name) for name in session.checkpoint.tensors)
+    session.manifest.has_experts = bool(session.mixtures) or (session.experts > 1 and is_stored)
+    replayed = replay.of_reference(session)
+    if session.manifest.has_experts and replayed and "experts" not in session.skipped:
+        with session.attempt("experts"):
+            record_experts(session, replayed)
+
+
+def compare(session: Session) -> None:
+    if not session.manifest.mixtures:
         return
+    if replayed := replay.of_quantized(session):
+        session.unless_skipped(partial(compare_routing, replayed=replayed), "experts")
+    session.unless_skipped(probe_experts, "experts")
+
+
+def _reached_experts(_: Session) -> dict[str, set[int]]:
+    """By MoE block: the experts that the scoring pass has sent a token to."""
+    return {}
+
+
+def record_experts(session: Session, replayed: replay.Replay) -> None:
     if not session.mixtures:
         raise UnmeasurableError("the model's experts could not be found")
-    swept.require("routing")
-    routing = take_routing(session, swept)
+    replayed.captured.require("routing")
+    routing, reached = replayed.routing, session.shared(_reached_experts)
     sketch = torch.randn(session.width, _SKETCH_WIDTH, generator=torch.Generator().manual_seed(0))
     tensors = {"sketch": sketch}
     for site in session.through("probing experts", session.mixtures):
@@ -52,15 +83,15 @@ def record_experts(session: Session, swept: Captured, reached: dict[str, set[int
     session.files.write("experts", tensors)
 
 
-def compare_routing(session: Session, swept: Captured) -> None:
-    swept.require("routing")
-    chosen, recorded = take_routing(session, swept), session.files.read("experts")
+def compare_routing(session: Session, replayed: replay.Replay) -> None:
+    replayed.captured.require("routing")
+    chosen, recorded = replayed.routing, session.files.read("experts")
     for mixture in session.manifest.mixtures:
         if mixture.site not in chosen:
             raise UnmeasurableError(f"the router of {mixture.site} could not be watched")
         shared = recorded[f"routing/{mixture.site}"][:, :, None] == chosen[mixture.site][:, None]
         is_known = mixture.has_choices or _routes_by_top_k(session)
-        session.found.routing.append(
+        session.of(MoERecord).routing.append(
             Routing(
                 layer=sites.layer_of(mixture.site) or 0,
                 experts=mixture.experts,
@@ -96,11 +127,12 @@ def probe_experts(session: Session) -> None:
         if not replies or replies[0].shape != expected.shape:
             raise UnmeasurableError(f"QUANT has no experts to match the reference's {site}")
         factor = session.manifest.engine.settings.get("routed_scaling_factor")
-        if not mixture.is_weighted and session.manifest.engine.name == "transformers" and factor:
+        recorder = capabilities_of(session.manifest.engine.name)
+        if factor and recorder.router_applies_scaling_factor and not mixture.is_weighted:
             readings = (expected, expected * factor)
             expected = min(readings, key=lambda it: error_and_gain(replies[0], it)[0])
         for expert, pair in enumerate(zip(replies[0], expected, strict=True)):
             error, gain = error_and_gain(*pair)
             deviation = Deviation(median=error, gain=gain)
-            session.found.expert_probes[f"{site}.experts.{expert}"] = deviation
+            session.of(MoERecord).expert_probes[f"{site}.experts.{expert}"] = deviation
     session.ran("experts")

@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 
 from quantcheck import _thresholds as thresholds
 from quantcheck._checks import expected_error as expected
-from quantcheck._checks.case import Case
+from quantcheck._checks.case import Case, once_per_case
 from quantcheck._checks.probes.failures import Allowance, ProbeFailure, find_failure, gain_tolerance
+from quantcheck._checks.probes.records import NormChange, Probe, ProbesRecord
 from quantcheck._schema import sites
-from quantcheck._schema.measurements import NormChange, Probe, ProbeScore
+from quantcheck._schema.measurements import ProbeScore
 
 
 @dataclass(slots=True)
@@ -22,10 +23,11 @@ class Attribution:
     rebased: set[str] = field(default_factory=set)
 
 
+@once_per_case
 def attribute(case: Case) -> Attribution:
-    probes = {probe.site: probe for probe in case.measured.probes}
+    probes = {probe.site: probe for probe in case.of(ProbesRecord).probes}
     found = Attribution(scores={site: probe.score for site, probe in probes.items()})
-    for change in case.measured.norms:
+    for change in case.of(ProbesRecord).norms:
         readers = [it for site, it in probes.items() if case.facts[site].norm == change.site]
         _judge_norm(case, change, readers, found)
     blamed_norms = set(found.faults)
@@ -166,7 +168,7 @@ def _judge_clipping(case: Case, probes: dict[str, Probe], found: Attribution) ->
 
     Noise reaches further than real inputs may, so a healthy scale can clip it.
     """
-    for stored in case.measured.stored:
+    for stored in case.of(ProbesRecord).stored:
         site, clipped, unclipped = stored.site, stored.score, stored.unclipped
         if site not in found.faults or site not in probes or not (clipped and unclipped):
             continue

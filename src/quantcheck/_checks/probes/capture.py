@@ -23,17 +23,12 @@ from quantcheck._checks.probes.metrics import (
 )
 from quantcheck._checks.probes.probe_store import StoredProbes
 from quantcheck._checks.probes.prober import Prober
+from quantcheck._checks.probes.records import NormChange, PairProbe, Probe
 from quantcheck._errors import UnmeasurableError
 from quantcheck._metrics.activations import error_and_gain
 from quantcheck._metrics.alignment import ResidualMap
 from quantcheck._schema import sites
-from quantcheck._schema.measurements import (
-    NormChange,
-    PairProbe,
-    Probe,
-    ProbeScore,
-    ProjectionFacts,
-)
+from quantcheck._schema.measurements import ProbeScore, ProjectionFacts
 
 
 def band_outputs(fact: ProjectionFacts, rotation: Tensor | None) -> BandOutputs:

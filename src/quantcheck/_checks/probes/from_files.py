@@ -15,11 +15,12 @@ from quantcheck._checkpoint.naming import Naming
 from quantcheck._checkpoint.stored import read_projection
 from quantcheck._checks.probes.capture import band_outputs
 from quantcheck._checks.probes.metrics import score_answers
+from quantcheck._checks.probes.records import Probe, ProbesRecord, StoredCheck
 from quantcheck._checks.session import Session
 from quantcheck._hooks.worker import Instrument
 from quantcheck._recording.manifest import Manifest
 from quantcheck._schema import sites
-from quantcheck._schema.measurements import Probe, ProbeScore, StoredCheck
+from quantcheck._schema.measurements import ProbeScore
 
 _WORST_OF_EACH = 3
 
@@ -27,7 +28,12 @@ _WORST_OF_EACH = 3
 def check_stored(session: Session) -> None:
     manifest, found = session.manifest, session.found
     naming, format = Naming(session.checkpoint), read_format(session.checkpoint)
-    chosen = dict.fromkeys([*_least_healthy(found.probes), *_maybe_clipped(found.probes, naming)])
+    chosen = dict.fromkeys(
+        [
+            *_least_healthy(found.of(ProbesRecord).probes),
+            *_maybe_clipped(found.of(ProbesRecord).probes, naming),
+        ]
+    )
     facts = {it.site: it for it in manifest.projections}
     for group in session.through("reading the files", sorted(set(map(sites.group_of, chosen)))):
         own = [site for site in chosen if sites.group_of(site) == group]
@@ -41,7 +47,9 @@ def check_stored(session: Session) -> None:
         for site, (rows, expected) in zip(own, shown, strict=True):
             start, outputs = _place_in_tensor(manifest, naming, site)
             tensors, shape = naming.tensors(site), (outputs, rows.shape[1])
-            check = StoredCheck(site=site, score=None, missing=_missing(naming, site, found.probes))
+            check = StoredCheck(
+                site=site, score=None, missing=_missing(naming, site, found.of(ProbesRecord).probes)
+            )
             if stored := read_projection(naming.module(site), tensors, shape, format):
                 own_outputs = slice(start, start + expected.shape[1])
                 known = band_outputs(facts[site], session.basis.rotation)
@@ -51,7 +59,7 @@ def check_stored(session: Session) -> None:
                 check.score = score(stored(rows)[:, own_outputs])
                 if stored.input_limit is not None:
                     check.unclipped = score(replace(stored, input_limit=None)(rows)[:, own_outputs])
-            found.stored.append(check)
+            found.of(ProbesRecord).stored.append(check)
 
 
 def _place_in_tensor(manifest: Manifest, naming: Naming, site: str) -> tuple[int, int]:

@@ -6,6 +6,9 @@ from typing import Literal
 
 import torch
 
+from quantcheck._checks import replay
+from quantcheck._checks.probes.from_files import check_stored
+from quantcheck._checks.probes.records import Basis, ProbesRecord
 from quantcheck._checks.session import Session
 from quantcheck._errors import UnmeasurableError
 from quantcheck._hooks.replies import Probed
@@ -13,12 +16,29 @@ from quantcheck._hooks.worker import Instrument
 from quantcheck._metrics.activations import error_and_gain
 from quantcheck._metrics.alignment import Fit, ResidualMap, suggested_map
 from quantcheck._schema import sites
-from quantcheck._schema.measurements import Basis, ProjectionFacts
+from quantcheck._schema.measurements import ProjectionFacts
 
 _LEAST_EMBEDDING_ROWS = 2048
 _MOST_PROMPT_TOKENS = 4096
 # Enough that one broken layer is outvoted.
 _LEAST_LAYERS = 5
+
+
+def record(session: Session) -> None:
+    # The workers still hold the replay's wiring and last hidden states, which the probes read.
+    if replayed := replay.of_reference(session):
+        with session.attempt("probes", "experts"):
+            replayed.captured.require("wiring")
+            record_probes(session)
+
+
+def compare(session: Session) -> None:
+    session.unless_skipped(measure_probes, "probes", "layers", "experts")
+
+
+def explain(session: Session) -> None:
+    with session.optional("Whether a fault lies in the files or in the engine"):
+        check_stored(session)
 
 
 def record_probes(session: Session) -> None:
@@ -65,7 +85,7 @@ def find_basis(session: Session) -> None:
     worst = ((actual - chosen(source)).norm(dim=1) / sizes.clamp(min=sizes.median())).max()
     rescaled: Literal["same", "rescaled"] = "same" if chosen.scale == 1 else "rescaled"
     session.basis = chosen
-    session.found.basis = Basis(
+    session.of(ProbesRecord).basis = Basis(
         kind="rotated" if chosen.rotation is not None else rescaled,
         scale=chosen.scale,
         centring=error_and_gain(source, expected)[0],
@@ -86,9 +106,9 @@ def measure_probes(session: Session) -> None:
 
 def measure_group(session: Session, group: str) -> None:
     probed = probe_group(session, group, session.basis.scale)
-    session.found.norms += probed.norms
-    session.found.probes += probed.probes
-    session.found.unprobed |= probed.unprobed
+    session.of(ProbesRecord).norms += probed.norms
+    session.of(ProbesRecord).probes += probed.probes
+    session.of(ProbesRecord).unprobed |= probed.unprobed
 
 
 def probe_group(

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from quantcheck import _thresholds as thresholds
+from quantcheck._checks.probes.records import QuietBand
 from quantcheck._metrics.activations import error_and_gain
-from quantcheck._schema.measurements import ProbeScore, QuietBand
+from quantcheck._schema.measurements import ProbeScore
 
 NOISE, REAL, BANDS = slice(1, 33), slice(33, 40), slice(40, None)
 # A band wider than 128 columns, the usual group, would dilute a fault in one group.

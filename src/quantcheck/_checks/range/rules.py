@@ -4,7 +4,10 @@ import math
 from functools import partial
 
 from quantcheck import _thresholds as thresholds
+from quantcheck._checks.assessment import Assessment
 from quantcheck._checks.case import Case
+from quantcheck._checks.generation.records import GenerationRecord
+from quantcheck._checks.range.records import RangeRecord
 from quantcheck._schema import sites
 from quantcheck._schema.measurements import Range
 from quantcheck._schema.problems import Problem
@@ -17,13 +20,21 @@ _WHILE_GENERATING = Problem(
 )
 
 
+def was_measured(case: Case) -> bool:
+    return bool(case.ranges)
+
+
+def assess(case: Case, defects: list[Problem]) -> Assessment:
+    return Assessment(range_problems(case, defects))
+
+
 def first_non_finite(case: Case) -> Range | None:
-    broken = (found for found in case.measured.ranges if found.non_finite)
+    broken = (found for found in case.of(RangeRecord).ranges if found.non_finite)
     return min(broken, key=lambda found: sites.depth_of(found.site), default=None)
 
 
 def is_finite(case: Case) -> bool:
-    surprisals = (answer.surprisal for answer in case.measured.answers)
+    surprisals = (answer.surprisal for answer in case.of(GenerationRecord).answers)
     return first_non_finite(case) is None and not any(map(math.isnan, surprisals))
 
 
@@ -77,11 +88,11 @@ def use_bfloat16(case: Case) -> str:
 
 
 def _headroom(case: Case) -> list[Problem]:
-    if not case.measured.ranges:
+    if not case.of(RangeRecord).ranges:
         return []
-    top = max(found.absmax for found in case.measured.ranges)
+    top = max(found.absmax for found in case.of(RangeRecord).ranges)
     # The stream carries a peak through many layers. Name where it first gets near.
-    first = next(found for found in case.measured.ranges if found.absmax >= 0.9 * top)
+    first = next(found for found in case.of(RangeRecord).ranges if found.absmax >= 0.9 * top)
     note = partial(Problem, "fp16-headroom", evidence={"peak": top}, sites=(first.site,))
     if (
         case.measured.engine.dtype == "float16"

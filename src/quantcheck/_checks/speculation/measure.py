@@ -1,23 +1,21 @@
-"""How many drafted tokens a model accepts."""
+"""The speculative run's one pass: count the draft tokens that the model accepts."""
 
 from quantcheck._checks.session import Session
+from quantcheck._checks.speculation.records import SpeculationRecord
 from quantcheck._engines.interface import Request
 from quantcheck._options.flags import EngineFlags
-from quantcheck._options.presets import Preset
-from quantcheck._schema.measurements import Measurements, Speculation
+from quantcheck._schema.measurements import Speculation
 
 
-def measure_speculation(
-    session: Session, prompt_ids: list[list[int]], flags: EngineFlags, preset: Preset
-) -> Measurements:
-    """Each step gives one token of the model's own, and the drafts that it accepted."""
-    requests = [Request(ids, preset.max_new_tokens) for ids in prompt_ids]
+def run_alone(session: Session) -> None:
+    """Generate greedily. Each step gives one token of the model's own, and the accepted drafts."""
+    inputs = session.inputs
+    requests = [Request(ids, inputs.preset.max_new_tokens) for ids in inputs.prompt_ids]
     (completions,) = map(session.run, session.through("speculating", [requests]))
-    found = Speculation(
-        flags=EngineFlags(extra=flags.speculation).shown(),
+    session.of(SpeculationRecord).speculation = Speculation(
+        flags=EngineFlags(extra=session.flags.speculation).shown(),
         draft_tokens=session.info.draft_tokens,
-        accepted=[len(it.token_ids) - it.steps for it in completions],
+        accepted=[len(completion.token_ids) - completion.steps for completion in completions],
         # The first step is the prefill.
-        steps=[it.steps - 1 for it in completions],
+        steps=[completion.steps - 1 for completion in completions],
     )
-    return Measurements(engine=session.info, speculation=found)

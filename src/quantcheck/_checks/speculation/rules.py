@@ -3,10 +3,14 @@
 from dataclasses import replace
 
 from quantcheck import _thresholds as thresholds
+from quantcheck._checkpoint.auxiliary import MTP_HEAD
+from quantcheck._checks.assessment import Assessment
+from quantcheck._checks.case import Case
 from quantcheck._checks.crashes import crashed, skip_reason
 from quantcheck._checks.evidence import Evidence
+from quantcheck._checks.speculation.records import SpeculationRecord, SpeculativeRun
 from quantcheck._metrics.statistics import signed_rank_test
-from quantcheck._schema.measurements import RAN, Checks, Crash, Speculation, skipped
+from quantcheck._schema.measurements import RAN, Crash, Speculation, skipped
 from quantcheck._schema.problems import Problem
 from quantcheck._schema.report import Acceptance
 
@@ -16,26 +20,35 @@ _FIX = (
 )
 
 
-def read(evidence: Evidence) -> tuple[list[Problem], Checks, Acceptance | None]:
-    run = evidence.speculated
+def conclude(evidence: Evidence, case: Case, so_far: Assessment) -> Assessment:
+    run = evidence.common.of(SpeculativeRun).quantized
     if isinstance(run, Crash):
-        if run.kind != "crash":
-            return [], {"speculation": skipped(skip_reason(run, "QUANT, speculating,"))}, None
-        problem = crashed(run, "vllm")
-        message = f"With speculation on, {problem.message}"
-        fix = f"Serve without speculation, as it ran. The log is {run.log}"
-        return [replace(problem, message=message, fix=fix)], {"speculation": RAN}, None
-    if run is None or (ours := run.speculation) is None:
-        return [], {}, None
-    found = Acceptance(draft_tokens=ours.draft_tokens, quantized=_rate(ours))
-    if evidence.manifest is None:
-        return [], {"speculation": RAN}, found
-    theirs = evidence.manifest.speculation
-    if theirs is None or (theirs.flags, len(theirs.steps)) != (ours.flags, len(ours.steps)):
-        why = "the reference was not run in vLLM with these flags for speculation"
-        return [], {"speculation": skipped(why)}, found
-    found = found.model_copy(update={"reference": _rate(theirs)})
-    return _problems(theirs, ours), {"speculation": RAN}, found
+        return _of_crash(evidence, run)
+    if run is None or (ours := run.of(SpeculationRecord).speculation) is None:
+        return Assessment()
+    acceptance = Acceptance(draft_tokens=ours.draft_tokens, quantized=_rate(ours))
+    problems, result = [], RAN
+    if evidence.manifest is not None:
+        theirs = evidence.manifest.speculation
+        if theirs is None or (theirs.flags, len(theirs.steps)) != (ours.flags, len(ours.steps)):
+            result = skipped("the reference was not run in vLLM with these flags for speculation")
+        else:
+            acceptance = acceptance.model_copy(update={"reference": _rate(theirs)})
+            problems = _problems(theirs, ours)
+    return Assessment(
+        problems, {"speculation": result}, {"speculation": acceptance}, so_far.exercising(MTP_HEAD)
+    )
+
+
+def _of_crash(evidence: Evidence, crash: Crash) -> Assessment:
+    if crash.kind != "crash":
+        return Assessment(
+            checks={"speculation": skipped(skip_reason(crash, "QUANT, speculating,"))}
+        )
+    problem = crashed(crash, evidence)
+    message = f"With speculation on, {problem.message}"
+    fix = f"Serve without speculation, as it ran. The log is {crash.log}"
+    return Assessment([replace(problem, message=message, fix=fix)], {"speculation": RAN})
 
 
 def _problems(theirs: Speculation, ours: Speculation) -> list[Problem]:

@@ -4,14 +4,68 @@ from collections import Counter
 from collections.abc import Iterator
 
 from quantcheck._checks.generation.measure import answer_of
-from quantcheck._checks.logits import measure as logits
+from quantcheck._checks.generation.records import GenerationRecord
+from quantcheck._checks.inputs import ProcessedImages
+from quantcheck._checks.logits import scoring
+from quantcheck._checks.logits.records import LogitsRecord
+from quantcheck._checks.range.records import RangeRecord
 from quantcheck._checks.session import Session
-from quantcheck._checks.vision.processed_images import ProcessedImages
+from quantcheck._checks.vision.tower import measure_tower, record_tower
 from quantcheck._engines.interface import Completion, Request
 from quantcheck._errors import UnmeasurableError
 from quantcheck._options.presets import Preset
 from quantcheck._recording.manifest import Sequence
 from quantcheck._schema.measurements import Answer, TokenScores
+
+
+def record(session: Session) -> None:
+    manifest, images = session.manifest, session.inputs.images
+    if not images:
+        return
+    with session.attempt("images"):
+        images.require_whole()
+        manifest.picture_settings = next(iter(images.prepared.values())).processor.settings
+        answers, manifest.picture_sequences = answer(session, images, manifest.preset)
+        manifest.answers += answers
+        record_hidden_states(session, images)
+        manifest.ranges = session.ranges()
+        record_tower(session, images)
+
+
+def compare(session: Session) -> None:
+    if session.inputs.reference_images:
+        session.unless_skipped(_compare_on_images, "images")
+    else:
+        # QUANT is run without images, so what the reference made of them has no bearing.
+        session.found.checks.pop("images", None)
+
+
+def smoke(session: Session) -> None:
+    if not (images := session.inputs.images):
+        return
+    with session.attempt("images"):
+        images.require_whole()
+        answers, sequences = answer(session, images, session.inputs.preset)
+        session.of(GenerationRecord).answers += answers
+        score_alone(session, images, sequences)
+        session.of(RangeRecord).ranges = session.ranges()
+        session.ran("images")
+
+
+def _compare_on_images(session: Session) -> None:
+    """Generate with QUANT's image processor, and compute KL on the reference's `pixel_values`."""
+    own, references = session.inputs.images, session.inputs.reference_images
+    generated = session.of(GenerationRecord)
+    references.require_whole()
+    for index, theirs in references.prepared.items():
+        ours = own.prepared.get(index)
+        if ours is None or ours.token_ids != theirs.token_ids:
+            generated.reencoded_prompts.append(index)
+    generated.answers += answer(session, own, session.manifest.preset)[0]
+    session.of(LogitsRecord).scores += score(session, references)
+    session.of(RangeRecord).ranges = session.ranges()
+    measure_tower(session, references)
+    session.ran("images")
 
 
 def answer(
@@ -33,10 +87,10 @@ def answer(
     return answers, sequences
 
 
-def record(session: Session, processed: ProcessedImages) -> None:
+def record_hidden_states(session: Session, processed: ProcessedImages) -> None:
     sequences, first = session.manifest.picture_sequences, len(session.manifest.batches)
     for number, sequence in enumerate(session.through("scoring pictures", sequences), first):
-        swept = logits.checked_prefill(
+        swept = scoring.checked_prefill(
             session, [sequence], ["ranges"], _asking(processed, sequence)
         )
         hidden = session.take(swept, ["hidden"])["hidden"]
@@ -44,14 +98,14 @@ def record(session: Session, processed: ProcessedImages) -> None:
             raise UnmeasurableError(
                 f"the reference gives NaN on a picture, in {session.info.dtype}"
             )
-        logits.keep_hidden(session, hidden, [sequence], number)
+        scoring.keep_hidden(session, hidden, [sequence], number)
 
 
 def score(session: Session, processed: ProcessedImages) -> Iterator[TokenScores]:
     sequences, first = session.manifest.picture_sequences, len(session.manifest.batches)
     for number, sequence in enumerate(session.through("scoring pictures", sequences), first):
         if sequence.prompt in processed.prepared:
-            yield from logits.batch_scores(
+            yield from scoring.batch_scores(
                 session, [sequence], number, _asking(processed, sequence)
             )
 
@@ -59,7 +113,7 @@ def score(session: Session, processed: ProcessedImages) -> Iterator[TokenScores]
 def score_alone(session: Session, processed: ProcessedImages, sequences: list[Sequence]) -> None:
     """For the peaks that pictures bring about in the language model."""
     for sequence in session.through("scoring pictures", sequences):
-        swept = logits.checked_prefill(
+        swept = scoring.checked_prefill(
             session, [sequence], ["ranges"], _asking(processed, sequence)
         )
         swept.require("ranges")

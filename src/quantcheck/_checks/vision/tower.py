@@ -2,10 +2,11 @@
 
 import torch
 
+from quantcheck._checks.inputs import ProcessedImages
+from quantcheck._checks.layers.records import LayersRecord
 from quantcheck._checks.probes import measure as probes
 from quantcheck._checks.session import Captured, Session
 from quantcheck._checks.vision.capture import TAP
-from quantcheck._checks.vision.processed_images import ProcessedImages
 from quantcheck._engines.interface import Request
 from quantcheck._errors import UnmeasurableError
 from quantcheck._hooks.worker import Instrument, Tap
@@ -38,7 +39,11 @@ def measure_tower(session: Session, processed: ProcessedImages) -> None:
         errors = session.take(swept, [it for it in manifest.tower_layers if it in swept.names])
         if not errors:
             raise UnmeasurableError("QUANT's vision tower has none of the reference's layers")
-        found = session.found.drift if tap == "compare_tower" else session.found.own_error
+        found = (
+            session.of(LayersRecord).drift
+            if tap == "compare_tower"
+            else session.of(LayersRecord).own_error
+        )
         found |= {site: summarize(values) for site, values in errors.items()}
 
 

@@ -6,9 +6,10 @@ from quantcheck import _thresholds as thresholds
 from quantcheck._checkpoint.schemes import UNKNOWN
 from quantcheck._checks.case import Case
 from quantcheck._checks.grouping import extent, group_sites
-from quantcheck._checks.moe.rules import failure_in_files
+from quantcheck._checks.moe.faults import failure_in_files
+from quantcheck._checks.probes.defects import FIXES
 from quantcheck._checks.probes.failures import ProbeFailure
-from quantcheck._checks.probes.rules import FIXES
+from quantcheck._checks.weights.records import TensorChanges, WeightsRecord
 from quantcheck._schema import sites
 from quantcheck._schema.problems import Problem
 
@@ -30,7 +31,8 @@ def side_file_defects(case: Case) -> list[Problem]:
             FIXES[fault.kind],
             sites=tuple(group),
             blame="weights",
-            evidence={"fault": fault.kind} | case.measured.side_files[site].score.model_dump(),
+            evidence={"fault": fault.kind}
+            | case.of(WeightsRecord).auxiliary[site].score.model_dump(),
         )
 
     return list(map(defect, group_sites(case, list(faults), lambda it: faults[it].kind == "dead")))
@@ -40,7 +42,7 @@ def measured_tensors(case: Case) -> set[str]:
     left_out = unaligned(case)
     return {
         name
-        for site, it in case.measured.side_files.items()
+        for site, it in case.of(WeightsRecord).auxiliary.items()
         if sites.group_of(site) not in left_out and case.scheme(site) != UNKNOWN
         for name in it.tensors
     }
@@ -54,7 +56,7 @@ def unaligned(case: Case) -> set[str]:
     kinds = defaultdict(set)
     for site in _faults(case):
         kinds[sites.group_of(site)].add("projection")
-    for name, change in case.changed.items():
+    for name, change in case.common.of(TensorChanges).changed.items():
         site, axes = case.naming.site(name), len(case.inventory.tensors[name].shape)
         if (
             sites.is_auxiliary(site)
@@ -74,6 +76,6 @@ def unaligned(case: Case) -> set[str]:
 def _faults(case: Case) -> dict[str, ProbeFailure]:
     return {
         site: fault
-        for site, it in case.measured.side_files.items()
+        for site, it in case.of(WeightsRecord).auxiliary.items()
         if case.scheme(site) != UNKNOWN and (fault := failure_in_files(case, site, it.score))
     }

@@ -26,6 +26,7 @@ from quantcheck._checks.weights.metrics import (
     profile,
     score_profile,
 )
+from quantcheck._checks.weights.records import WeightsRecord
 from quantcheck._hooks.worker import Instrument
 from quantcheck._recording.manifest import RecordedMoEBlock
 from quantcheck._schema.measurements import ProbeScore
@@ -102,7 +103,7 @@ def compare_profiles(session: Session) -> None:
         readings = stored.readings()
         reading = min(readings, key=layer.misfit) if readings[1:] else readings[0]
         for expert in range(mixture.experts):
-            session.found.expert_files |= layer.scores(expert, reading)
+            session.of(WeightsRecord).expert_files |= layer.scores(expert, reading)
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,11 +4,26 @@ import torch
 from torch import Tensor
 
 from quantcheck._checkpoint.stored_auxiliary import AuxiliaryModules
+from quantcheck._checks.probes.records import ProbesRecord
 from quantcheck._checks.session import Session
+from quantcheck._checks.weights.expert_profiles import compare_profiles, record_profiles
 from quantcheck._checks.weights.metrics import SUMS_ACROSS, Profile, profile, score_profile
-from quantcheck._schema.measurements import AuxiliaryScore
+from quantcheck._checks.weights.records import AuxiliaryScore, WeightsRecord
 
 _STAGE = "reading what no prompt runs"
+
+
+def record(session: Session) -> None:
+    if session.manifest.mixtures and "experts" not in session.skipped:
+        with session.attempt("experts"):
+            record_profiles(session)
+    record_side_files(session)
+
+
+def compare(session: Session) -> None:
+    compare_side_files(session)
+    if session.manifest.mixtures:
+        session.unless_skipped(compare_profiles, "experts")
 
 
 def record_side_files(session: Session) -> None:
@@ -28,7 +43,7 @@ def record_side_files(session: Session) -> None:
 
 def compare_side_files(session: Session) -> None:
     """The quantized ones that no probe has reached. Plain tensors are compared value by value."""
-    probed = {it.site.partition("[")[0] for it in session.found.probes}
+    probed = {it.site.partition("[")[0] for it in session.of(ProbesRecord).probes}
     if not (left := [site for site in session.manifest.side_shapes if site not in probed]):
         return
     parts, recorded = AuxiliaryModules(session.checkpoint), session.files.read("side")
@@ -38,7 +53,9 @@ def compare_side_files(session: Session) -> None:
                 expected = Profile.unpacked(recorded[it.site], len(it.weight))
                 actual = _profile(it.weight, recorded["mixes"])
                 score = score_profile(actual, expected, writes=False, is_rotated=False)
-                session.found.side_files[it.site] = AuxiliaryScore(tensors=it.tensors, score=score)
+                session.of(WeightsRecord).auxiliary[it.site] = AuxiliaryScore(
+                    tensors=it.tensors, score=score
+                )
 
 
 def _profile(weight: Tensor, mixes: Tensor) -> Profile:

@@ -3,21 +3,30 @@
 from quantcheck import _thresholds as thresholds
 from quantcheck._checks.case import Case
 from quantcheck._checks.grouping import extent, group_sites, layer_or_block
-from quantcheck._checks.probes.attribution import Attribution
-from quantcheck._checks.weights.auxiliary import unaligned
+from quantcheck._checks.probes.attribution import Attribution, attribute
+from quantcheck._checks.probes.records import ProbesRecord
+from quantcheck._checks.probes.rules import is_aligned
+from quantcheck._checks.weights.auxiliary import side_file_defects, unaligned
+from quantcheck._checks.weights.records import TensorChanges
 from quantcheck._schema import sites
 from quantcheck._schema.problems import Problem
 
 
+def defects(case: Case, earlier: list[Problem]) -> list[Problem]:
+    if not is_aligned(case):
+        return []
+    return [*side_file_defects(case), *unreached_defects(case, attribute(case))]
+
+
 def damaged(case: Case, attribution: Attribution) -> dict[str, float]:
     """Those that changed, where no smoothing or rotation could have changed them."""
-    if case.basis.kind != "same" or case.measured.basis is None:
+    if case.basis.kind != "same" or case.of(ProbesRecord).basis is None:
         return {}
-    moved = (it.site for it in case.measured.norms if not it.error < thresholds.SAME_NORM)
+    moved = (it.site for it in case.of(ProbesRecord).norms if not it.error < thresholds.SAME_NORM)
     rebased = set(map(layer_or_block, (*moved, *attribution.rebased))) | unaligned(case)
     return {
         name: change
-        for name, change in case.changed.items()
+        for name, change in case.common.of(TensorChanges).changed.items()
         if change > thresholds.TENSOR_DRIFT
         and layer_or_block(case.naming.site(name)) not in rebased
     }

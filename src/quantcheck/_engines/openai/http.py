@@ -10,7 +10,8 @@ from typing import Any
 import anyio
 import httpx
 
-from quantcheck._engines.openai.keys import is_loopback, key_advice, key_for, without_key
+from quantcheck._api_keys import without_key
+from quantcheck._engines.openai.keys import is_loopback, key_advice, key_for
 from quantcheck._errors import QuantcheckError, UnmeasurableError
 from quantcheck._files import MB, parse_json
 

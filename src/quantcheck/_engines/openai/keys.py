@@ -1,14 +1,9 @@
 """Which API key goes to which host, and how it is kept out of what is shown."""
 
 import ipaddress
-import json
 import os
-import re
 
 from quantcheck._errors import QuantcheckError
-
-# A shorter key may be an ordinary word, or part of a model's name.
-_SHORTEST_UNIQUE_KEY = 8
 
 
 def is_loopback(host: str) -> bool:
@@ -42,14 +37,3 @@ def key_advice(host: str) -> str:
     if os.environ.get("VLLM_API_KEY", "").strip():
         advice += " VLLM_API_KEY was not sent, since it goes only to loopback."
     return advice
-
-
-def without_key(text: str, key: str) -> str:
-    """A server's text with the key masked, for output only. A short key counts as a whole word."""
-    if not key:
-        return text
-    in_json = json.dumps(key)[1:-1]
-    pattern = "|".join(map(re.escape, (in_json.replace("/", r"\/"), in_json, key)))
-    if len(key) < _SHORTEST_UNIQUE_KEY:
-        pattern = rf"(?<![\w/-])(?:{pattern})(?![\w/-])"
-    return re.sub(pattern, "***", text)

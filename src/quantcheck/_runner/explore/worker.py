@@ -11,12 +11,15 @@ from quantcheck._checkpoint.locate import MANIFEST, Located
 from quantcheck._checks import planning
 from quantcheck._checks.detokenizer import spell
 from quantcheck._checks.generation.measure import answer_as_users_ask, generate
+from quantcheck._checks.generation.records import GenerationRecord
+from quantcheck._checks.inputs import ProcessedImages
 from quantcheck._checks.layers import tracing
-from quantcheck._checks.layers.conventions import find_conventions
-from quantcheck._checks.logits import measure as logits
+from quantcheck._checks.layers.records import LayersRecord
+from quantcheck._checks.logits import scoring
+from quantcheck._checks.logits.records import LogitsRecord
 from quantcheck._checks.probes.measure import find_basis
+from quantcheck._checks.self_check.measure import find_conventions
 from quantcheck._checks.session import Session
-from quantcheck._checks.vision.processed_images import ProcessedImages, process_for_both
 from quantcheck._errors import QuantcheckError, UnmeasurableError
 from quantcheck._lint.run import module_map_of
 from quantcheck._prompts.rows import Prompt
@@ -33,6 +36,7 @@ from quantcheck._runner.explore.messages import (
     Restore,
     SearchPrecision,
 )
+from quantcheck._runner.images import process_for_both
 from quantcheck._runner.job import Job
 from quantcheck._runner.startup import Starter
 from quantcheck._schema.measurements import Answer, Measurements
@@ -96,8 +100,8 @@ class ExploreWorker:
         own = {"prompts": prompts, "prompt_ids": [ids], "answers": answers, "sequences": sequences}
         manifest = Manifest(preset=self._preset, **kept, **own)
         session = self._session.against(manifest, asked.folder)
-        swept = logits.checked_prefill(session, sequences, ["record_layers"])
-        logits.keep_hidden(session, session.take(swept, ["hidden"])["hidden"], sequences, 0)
+        swept = scoring.checked_prefill(session, sequences, ["record_layers"])
+        scoring.keep_hidden(session, session.take(swept, ["hidden"])["hidden"], sequences, 0)
         tracing.keep_streams(session, swept, sequences)
         (asked.folder / MANIFEST).write_text(manifest.model_dump_json(), encoding="utf-8")
         return session.found
@@ -107,14 +111,20 @@ class ExploreWorker:
         if len(sequence.token_ids) >= session.context:
             raise QuantcheckError(f"That is over QUANT's context of {session.context:,} tokens.")
         if self._begun and self._begun[:2] == (*manifest.prompts, *manifest.prompt_ids):
-            found.answers = self._begun[2]
+            found.of(GenerationRecord).answers = self._begun[2]
         else:
             answer_as_users_ask(session)
-        swept = logits.checked_prefill(session, [sequence], ["record_layers"])
-        found.scores = logits.scores_of(session, [sequence], 0)
+        swept = scoring.checked_prefill(session, [sequence], ["record_layers"])
+        found.of(LogitsRecord).scores = scoring.scores_of(session, [sequence], 0)
         streams = session.files.read("traced-0")
-        found.traces = [tracing.trace(session, sequence.token_ids, swept, streams, found.scores[0])]
-        found.spellings = spell(session.tokenizer, [sequence], found.scores)
+        found.of(LayersRecord).traces = [
+            tracing.trace(
+                session, sequence.token_ids, swept, streams, found.of(LogitsRecord).scores[0]
+            )
+        ]
+        found.of(LogitsRecord).spellings = spell(
+            session.tokenizer, [sequence], found.of(LogitsRecord).scores
+        )
         return found
 
     @cached_property
@@ -123,7 +133,7 @@ class ExploreWorker:
         for check in ("logits", "layers", "probes"):
             if why := self._session.manifest.skipped.get(check):
                 raise UnmeasurableError(why)
-        logits.send_head(self._session)
+        scoring.send_head(self._session)
         find_basis(self._session)
         return self._session
 

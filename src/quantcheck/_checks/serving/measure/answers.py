@@ -6,9 +6,9 @@ from quantcheck._checks import planning
 from quantcheck._engines.openai.client import PLAIN, Server
 from quantcheck._engines.openai.replies import Reply
 from quantcheck._options.presets import SAMPLING_TEMPERATURE, Preset
+from quantcheck._progress import OnProgress
 from quantcheck._prompts.rows import Prompt
 from quantcheck._recording.manifest import Manifest
-from quantcheck._runner.job import OnProgress
 
 # vLLM takes a penalty from generation_config.json, and the reference's answers had none.
 _NO_PENALTY = {"repetition_penalty": 1.0}

@@ -14,9 +14,9 @@ from quantcheck._engines.openai.logprobs import Step
 from quantcheck._engines.openai.replies import Reply
 from quantcheck._errors import UnmeasurableError
 from quantcheck._options.presets import Preset
+from quantcheck._progress import OnProgress
 from quantcheck._prompts.long_document import long_document
 from quantcheck._prompts.rows import Prompt
-from quantcheck._runner.job import OnProgress
 from quantcheck._schema.measurements import RAN, not_applicable, skipped
 from quantcheck._schema.served import Contrast
 

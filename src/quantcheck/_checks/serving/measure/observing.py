@@ -16,9 +16,9 @@ from quantcheck._engines.openai.logprobs import Step
 from quantcheck._engines.openai.offers import best_scoring
 from quantcheck._engines.openai.replies import Reply
 from quantcheck._errors import NoReferenceError, UnmeasurableError
+from quantcheck._progress import OnProgress
 from quantcheck._recording.manifest import Manifest, Sequence
 from quantcheck._recording.store import Recording
-from quantcheck._runner.job import OnProgress
 from quantcheck._schema.measurements import RAN, CheckResult, Checks, not_applicable, skipped
 
 # Has a live reference read these sequences, and gives its hidden states by prompt.

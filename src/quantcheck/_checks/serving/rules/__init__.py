@@ -6,21 +6,24 @@ from dataclasses import replace
 from functools import partial
 from itertools import takewhile
 
+from quantcheck._api_keys import without_key
 from quantcheck._checks.assessment import Assessment
 from quantcheck._checks.case import Case
-from quantcheck._checks.config import rules as drift
 from quantcheck._checks.evidence import Evidence
-from quantcheck._checks.generation import rules as symptoms
-from quantcheck._checks.generation import structures
+from quantcheck._checks.generation import structures, symptoms
+from quantcheck._checks.generation.records import GenerationRecord
+from quantcheck._checks.generation.rules import prompt_drift
+from quantcheck._checks.logits import tables as logits_tables
+from quantcheck._checks.logits.budget import LOSS_FIX
+from quantcheck._checks.logits.records import LogitsRecord
+from quantcheck._checks.logits.tables import pooled_logits
+from quantcheck._checks.serving import SERVING_CHECKS
 from quantcheck._checks.serving.rules import conditions, own_answers
 from quantcheck._checks.serving.rules.early_stops import early_stops
-from quantcheck._engines.openai.keys import without_key
-from quantcheck._judge import figures, token_tables
-from quantcheck._judge.budgets import LOSS_FIX
+from quantcheck._engines.registry import SERVER
 from quantcheck._lint.records import NO_FILES
 from quantcheck._metrics.statistics import mean
 from quantcheck._prompts.markers import unmarked
-from quantcheck._schema.codes import SERVING_CHECKS
 from quantcheck._schema.measurements import (
     RAN,
     Checks,
@@ -38,11 +41,13 @@ _NAN_FIX = "Token 0 over and over is what NaN logits give: try --dtype bfloat16.
 _DRIFT_FIX = "Serve the reference's tokenizer files and template, with no other --chat-template."
 
 
-def read(evidence: Evidence, served: Served) -> Assessment:
+def assess_server(evidence: Evidence) -> Assessment:
+    served = evidence.served
+    assert served is not None
     case, prompts = _case(evidence, served), evidence.prompts
     next_step = _NEXT_STEP.format(evidence.command)
     generations = symptoms.generations(served.answers, prompts, case.reference_answers)
-    logits = figures.logits(case)
+    logits = pooled_logits(case)
     if logits:
         estimated = {"is_exact": False, "kl_lower_bound": served.kl_lower_bound}
         decoding = {"kl_decode": own_answers.decode_kl(served, logits.kl_mean)}
@@ -56,7 +61,7 @@ def read(evidence: Evidence, served: Served) -> Assessment:
     problems = [
         *_errors(served, next_step),
         *diverging,
-        *(replace(it, fix=_DRIFT_FIX) for it in drift.prompt_drift(case, "The server's")),
+        *(replace(it, fix=_DRIFT_FIX) for it in prompt_drift(case, "The server's")),
         *_symptoms(case, served, generations, next_step),
         *early_stops(case, served, logits, generations),
     ]
@@ -66,8 +71,8 @@ def read(evidence: Evidence, served: Served) -> Assessment:
         "logits": logits,
         "generations": [_shown(generation, shown) for generation in generations],
         "behaviours": structures.behaviours(generations, prompts),
-        "prompts": figures.prompts(case),
-        "tokens": token_tables.tokens(case),
+        "prompts": logits_tables.prompts(case),
+        "tokens": logits_tables.tokens(case),
         "server": served.server.model_copy(update=facts | _greedy_agreement(generations)),
     }
     return Assessment(
@@ -77,9 +82,11 @@ def read(evidence: Evidence, served: Served) -> Assessment:
 
 def _case(evidence: Evidence, served: Served) -> Case:
     """Nothing is known of its engine or its files."""
-    engine = EngineInfo(name="server", version="", device="", dtype="", implementation="")
-    shared = ("answers", "reencoded_prompts", "scores", "spellings")
-    measured = Measurements(engine=engine, **{name: getattr(served, name) for name in shared})
+    engine = EngineInfo(name=SERVER, version="", device="", dtype="", implementation="")
+    measured = Measurements(engine=engine).having(
+        GenerationRecord(answers=served.answers, reencoded_prompts=served.reencoded_prompts),
+        LogitsRecord(scores=served.scores, spellings=served.spellings),
+    )
     return Case(measured, NO_FILES, evidence.flags, evidence.prompts, evidence.manifest)
 
 
@@ -106,7 +113,7 @@ def _checks(evidence: Evidence, served: Served) -> Checks:
 def _symptoms(
     case: Case, served: Served, generations: list[Generation], next_step: str
 ) -> list[Problem]:
-    answers = case.measured.answers
+    answers = case.of(GenerationRecord).answers
     problems = [
         *symptoms.answer_problems(generations, case.prompts, is_base_model=served.is_base_model),
         *symptoms.entropy_problems(case),

@@ -1,29 +1,14 @@
 """A job's pictures, prepared before its engine starts."""
 
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from quantcheck._checks.inputs import ProcessedImages
 from quantcheck._errors import QuantcheckError, UnmeasurableError
 from quantcheck._prompts.encode import require_room
-from quantcheck._prompts.processor import ProcessedPrompt, Processor
+from quantcheck._prompts.processor import Processor
 from quantcheck._recording.manifest import Manifest
 from quantcheck._runner.job import Job
-
-
-@dataclass(slots=True)
-class ProcessedImages:
-    """By prompt: the pictures that one processor could prepare, and why it could not the rest."""
-
-    prepared: dict[int, ProcessedPrompt] = field(default_factory=dict)
-    failed: dict[int, str] = field(default_factory=dict)
-
-    def __bool__(self) -> bool:
-        return bool(self.prepared or self.failed)
-
-    def require_whole(self) -> None:
-        for why in self.failed.values():
-            raise UnmeasurableError(why)
 
 
 def process_images(job: Job, context: int | None) -> ProcessedImages:

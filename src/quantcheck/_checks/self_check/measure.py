@@ -9,6 +9,24 @@ from quantcheck._hooks.worker import Instrument, Tap
 _TOKENS = [0, 0]
 
 
+def record(session: Session) -> None:
+    manifest = session.manifest
+    manifest.layers, manifest.width = session.layers, session.width
+    if not manifest.streamed:
+        find_conventions(session)
+
+
+def compare(session: Session) -> None:
+    find_conventions(session)
+    with session.attempt("probes", "layers", "experts"):
+        recorded = [projection.site for projection in session.manifest.projections]
+        session.ask_all(Instrument.spell_as, projections=recorded)
+
+
+def smoke(session: Session) -> None:
+    find_conventions(session, "range")
+
+
 def find_conventions(session: Session, check: str = "layers") -> None:
     """Layers that pass two tensors along mean their sum, unless the second changes nothing.
 

@@ -1,0 +1,11 @@
+"""What free generation gave."""
+
+from quantcheck._schema.measurements import Answer, Record
+
+
+class GenerationRecord(Record):
+    answers: list[Answer] = []
+    # The model has no chat template, so it continued its chats as text.
+    is_base_model: bool = False
+    # Prompts that QUANT's own tokenizer and template encode differently.
+    reencoded_prompts: list[int] = []

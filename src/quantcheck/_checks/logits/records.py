@@ -1,0 +1,11 @@
+"""What teacher-forced scoring measured."""
+
+from quantcheck._schema.measurements import Record, TokenScores
+
+
+class LogitsRecord(Record):
+    scores: list[TokenScores] = []
+    # The text of each token id among the scores' top choices.
+    spellings: dict[int, str] = {}
+    # Mean KL on the replayed sequences with exact int8 sums, and in vLLM's own kernel.
+    int8_kernel_kl: tuple[float, float] | None = None

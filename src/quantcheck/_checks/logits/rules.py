@@ -1,0 +1,32 @@
+"""The logits' figures for the report. The gate holds them to the budgets."""
+
+from quantcheck._checks.assessment import Assessment
+from quantcheck._checks.case import Case
+from quantcheck._checks.evidence import Evidence
+from quantcheck._checks.logits import tables
+from quantcheck._checks.logits.records import LogitsRecord
+from quantcheck._schema.problems import Problem
+
+
+def was_measured(case: Case) -> bool:
+    return bool(case.of(LogitsRecord).scores)
+
+
+def conclude(evidence: Evidence, case: Case, so_far: Assessment) -> Assessment:
+    rows = {"prompts": tables.prompts(case), "tokens": tables.tokens(case)}
+    return Assessment(_kernel_loss(case), tables={"logits": tables.pooled_logits(case), **rows})
+
+
+def _kernel_loss(case: Case) -> list[Problem]:
+    """What vLLM's own int8 kernel costs on this processor. The checkpoint is not judged by it."""
+    if (both := case.of(LogitsRecord).int8_kernel_kl) is None:
+        return []
+    exact, native = both
+    message = (
+        "This processor has no VNNI, so vLLM's int8 kernel saturates its sums. On the replayed "
+        f"tokens, mean KL is {native:.3g} in that kernel, against {exact:.3g} with exact sums. The "
+        "difference is the engine's loss, and the checkpoint is judged on exact sums."
+    )
+    fix = "Serve on a GPU or on a processor with VNNI, or quantize the weights alone."
+    figures = {"kl_exact": exact, "kl_kernel": native}
+    return [Problem("kernel-loss", message, fix, severity="info", evidence=figures)]

@@ -1,0 +1,25 @@
+"""The figures of one explored prompt, from which no verdict is drawn."""
+
+from quantcheck._checks.case import Case
+from quantcheck._checks.generation.rules import generations
+from quantcheck._checks.layers.tables import traces
+from quantcheck._checks.logits.tables import prompts, tokens
+from quantcheck._lint.records import NO_FILES
+from quantcheck._options.flags import EngineFlags
+from quantcheck._recording.manifest import Manifest
+from quantcheck._schema import report
+from quantcheck._schema.measurements import Measurements
+
+
+def of_one_prompt(measured: Measurements, manifest: Manifest, run: report.Run) -> report.Results:
+    """Figures for a view of it, with no verdict drawn from them."""
+    case = Case(measured, NO_FILES, EngineFlags(), manifest.prompts, manifest)
+    return report.Results(
+        command="explore",
+        verdict="inconclusive",
+        run=run,
+        prompts=prompts(case),
+        tokens=tokens(case),
+        traces=traces(case),
+        generations=generations(case),
+    )
