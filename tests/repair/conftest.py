@@ -9,7 +9,7 @@ from quantcheck._repair.repairer import Repairer
 
 @pytest.fixture
 def one_round(tmp_path):
-    """Repairs what lint finds, with no engine. Gives the copy, its changes and its refusals."""
+    """Fixes what lint finds, with no engine. Returns the copy, its changes and its obstacles."""
 
     def no_weights(_):
         raise UnrepairableError("it needs the reference's weights")
@@ -19,11 +19,11 @@ def one_round(tmp_path):
         repairer = Repairer(
             reference and read_checkpoint(locate(str(reference))), no_weights, False
         )
-        draft = repairer.drafted(read_checkpoint(locate(str(folder))), results)
-        draft.write(tmp_path / "repaired", may_move=False)
+        patch = repairer.fix_findings(read_checkpoint(locate(str(folder))), results)
+        patch.write(tmp_path / "repaired", may_move=False)
         return (
             tmp_path / "repaired",
-            [change.change for change in draft.changes],
+            [change.change for change in patch.changes],
             repairer.obstacles,
         )
 

@@ -35,7 +35,7 @@ def test_loss_sources_is_given_only_where_the_loss_calls_for_advice():
 
 
 @pytest.mark.parametrize(
-    ("quantizer", "said"),
+    ("quantizer", "expected"),
     [
         ("llm-compressor", 'ignore=["lm_head", "re:model'),
         ("AutoRound", 'layer_config={"lm_head": {"bits": 16'),
@@ -45,14 +45,14 @@ def test_loss_sources_is_given_only_where_the_loss_calls_for_advice():
         (None, 'left out too: ["model.layers.'),
     ],
 )
-def test_loss_sources_is_in_the_syntax_of_the_checkpoints_quantizer(quantizer, said):
+def test_loss_sources_is_in_the_syntax_of_the_checkpoints_quantizer(quantizer, expected):
     evidence = thawed(INT4)
     files = evidence.linted.inventory
     files = replace(files, recipe=Recipe(quantizer, tuple(files.schemes), ("lm_head",)))
     found = loss_sources(
         judged(replace(evidence, linted=replace(evidence.linted, inventory=files)))
     )
-    assert (said in found.fix, found.evidence["quantizer"]) == (True, quantizer)
+    assert (expected in found.fix, found.evidence["quantizer"]) == (True, quantizer)
 
 
 @pytest.mark.parametrize(
@@ -87,7 +87,7 @@ def models(tmp_path, changed):
     return reference, changed(reference, with_an_observer)
 
 
-def printed(report):
+def printed_command(report):
     (command,) = {finding.repair for finding in report.findings} - {None}
     return shlex.split(command)
 
@@ -101,7 +101,7 @@ def test_the_printed_command_keeps_every_option_of_the_run(models):
         "engine_args": "--enforce-eager",
     }
     report = quantcheck.lint(broken, reference=reference, headers_only=True, **options)
-    assert printed(report) == [
+    assert printed_command(report) == [
         *("quantcheck", "repair", reference, broken, "--out", "mended", "--vllm-version", "0.30"),
         *("--tensor-parallel-size", "2", "--trust-remote-code", "--strict"),
         *("--allow", "tower-quantized", "--", "--enforce-eager"),
@@ -110,7 +110,7 @@ def test_the_printed_command_keeps_every_option_of_the_run(models):
 
 def test_the_printed_command_keeps_the_workload_and_the_budgets(engine_here, models):
     options = short.KEYWORDS | {"engine": "transformers", "min_top1": 0.5, "no_cache": True}
-    command = " ".join(printed(quantcheck.compare(*models, **options)))
+    command = " ".join(printed_command(quantcheck.compare(*models, **options)))
     assert command.startswith(f"quantcheck repair {models[0]} {models[1]} --out mended --")
     for option in ("--preset quick", "--max-new-tokens 8", "--min-top1 0.5", "--no-cache"):
         assert option in command
@@ -118,8 +118,8 @@ def test_the_printed_command_keeps_the_workload_and_the_budgets(engine_here, mod
 
 @pytest.mark.parametrize(("gate", "budget"), [({}, "0.15"), ({"max_kl": 0.01234}, "0.01234")])
 def test_the_printed_command_names_the_budget_once(gate, budget):
-    words = printed(judged(thawed(INT4), **gate))
-    assert (words.count("--max-kl"), words[words.index("--max-kl") + 1]) == (1, budget)
+    argv = printed_command(judged(thawed(INT4), **gate))
+    assert (argv.count("--max-kl"), argv[argv.index("--max-kl") + 1]) == (1, budget)
 
 
 def test_a_finding_that_a_flag_causes_prints_no_command(models):

@@ -9,7 +9,7 @@ import quantcheck
 from quantcheck._checkpoint.files import read_checkpoint
 from quantcheck._checkpoint.locate import locate
 from quantcheck._checkpoint.weightless import read_weightless, write_weightless
-from quantcheck._repair import small_files
+from quantcheck._repair import config_files
 from quantcheck._repair.patch import CheckpointPatch
 from quantcheck._schema.report import Finding
 from tests.checkpoint.test_model_files import names, write
@@ -27,8 +27,8 @@ def model(folder, files):
 
 
 def with_prompt_files(quantized, reference, out):
-    small_files.prompt_files(draft := CheckpointPatch(quantized), DRIFT, reference)
-    draft.write(out, may_move=False)
+    config_files.copy_prompt_files(patch := CheckpointPatch(quantized), DRIFT, reference)
+    patch.write(out, may_move=False)
     return out
 
 
@@ -70,8 +70,8 @@ def test_a_file_is_deleted_only_if_the_reference_is_known_to_lack_it(tmp_path):
     quantized = model(tmp_path / "quant", dict.fromkeys((*newer, "chat_template.jinja"), "{}"))
     old = read_weightless(RECORDING / "reference", "model", None)
     assert names(with_prompt_files(quantized, old, tmp_path / "a")) == names(MODEL) | newer
-    write_weightless(read_checkpoint(locate(str(MODEL))), tmp_path / "stand-in")
-    new = read_weightless(tmp_path / "stand-in", "model", None)
+    write_weightless(read_checkpoint(locate(str(MODEL))), tmp_path / "weightless")
+    new = read_weightless(tmp_path / "weightless", "model", None)
     assert names(with_prompt_files(quantized, new, tmp_path / "b")) == names(MODEL)
 
 

@@ -39,13 +39,13 @@ def test_a_pre_quant_scale_is_not_repaired(
     models = [reference, broken] if has_reference else [broken]
     report = quantcheck.repair(*models, out=tmp_path / "out", **OPTIONS)
     assert (report.exit_code, report.repair.changes) == (1, [])
-    (left,) = report.repair.unmended
-    assert (left.finding, name in left.reason) == ("unexpected-tensor", True)
+    (unrepaired,) = report.repair.unmended
+    assert (unrepaired.finding, name in unrepaired.reason) == ("unexpected-tensor", True)
     assert name in Copy(tmp_path / "out").tensors
 
 
 @pytest.mark.parametrize(
-    ("leaf", "tensor", "is_deleted"),
+    ("parameter", "tensor", "is_deleted"),
     [
         ("weight_observer.min_val", torch.tensor([-3.0]), True),
         ("observer_max", torch.tensor([3.0]), True),
@@ -63,10 +63,10 @@ def test_a_pre_quant_scale_is_not_repaired(
         ("observer_scale", torch.tensor([3.0]), False),
     ],
 )
-def test_a_stray_tensor_goes_only_by_its_name_or_its_values(
-    one_round, w8a8, changed, leaf, tensor, is_deleted
+def test_an_unexpected_tensor_goes_only_by_its_name_or_its_values(
+    one_round, w8a8, changed, parameter, tensor, is_deleted
 ):
-    name = f"{DOWN}.{leaf}"
+    name = f"{DOWN}.{parameter}"
     out, changes, refused = one_round(
         changed(w8a8, lambda copy: copy.tensors.update({name: tensor}))
     )
@@ -152,7 +152,7 @@ def in_order(groups):
     ],
     ids=["in order", "reordered", "sorted, in uneven groups", "lost"],
 )
-def test_desc_act_is_unset_only_if_g_idx_shows_it_idle(
+def test_desc_act_is_unset_only_if_g_idx_shows_it_unused(
     one_round, tiny_quantized, changed, regroup, is_unset
 ):
     def change(copy):
@@ -167,16 +167,17 @@ def test_desc_act_is_unset_only_if_g_idx_shows_it_idle(
 
 
 @pytest.mark.parametrize(
-    ("format", "leaves", "is_deleted"),
+    ("format", "parameters", "is_deleted"),
     [("dense", [], True), ("dense", ["bitmask"], False), ("sparse-24-bitmask", [], False)],
 )
 def test_a_sparsity_config_goes_only_if_no_weight_is_stored_sparse(
-    one_round, w8a8, changed, format, leaves, is_deleted
+    one_round, w8a8, changed, format, parameters, is_deleted
 ):
     def change(copy):
         copy.quantization["sparsity_config"] = {"format": format, "targets": ["Linear"]}
         copy.tensors |= {
-            f"{DOWN}.{leaf}": torch.ones(128, 32, dtype=torch.uint8) for leaf in leaves
+            f"{DOWN}.{parameter}": torch.ones(128, 32, dtype=torch.uint8)
+            for parameter in parameters
         }
 
     out, _, refused = one_round(changed(w8a8, change))

@@ -35,17 +35,22 @@ def test_experts_that_are_kept_are_the_references_and_lint_accepts_them(
     repairer, tiny_experts, tmp_path, recipe
 ):
     model, quantized = tiny_experts[0], tiny_experts[1][recipe]
-    draft = repairer.widened(read(quantized), [EXPERTS])
-    draft.write(tmp_path / "widened", may_move=False)
-    repairer.relisted(read(tmp_path / "widened"), draft).write(tmp_path / "out", may_move=False)
+    patch = repairer.keep_in_16_bits(read(quantized), [EXPERTS])
+    patch.write(tmp_path / "kept", may_move=False)
+    repairer.sync_ignore_list(read(tmp_path / "kept"), patch).write(
+        tmp_path / "out", may_move=False
+    )
     ours, theirs = (
-        {name: it for name, it in Copy(folder).tensors.items() if name.startswith(EXPERTS)}
+        {name: tensor for name, tensor in Copy(folder).tensors.items() if name.startswith(EXPERTS)}
         for folder in (tmp_path / "out", model)
     )
     assert ours.keys() == theirs.keys()
-    assert all(it.equal(theirs[name].to(it.dtype)) for name, it in ours.items())
+    assert all(tensor.equal(theirs[name].to(tensor.dtype)) for name, tensor in ours.items())
     before, after = (
-        {it.code for it in quantcheck.lint(folder, reference=model, progress=False).findings}
+        {
+            finding.code
+            for finding in quantcheck.lint(folder, reference=model, progress=False).findings
+        }
         for folder in (quantized, tmp_path / "out")
     )
     assert after <= before
@@ -53,4 +58,4 @@ def test_experts_that_are_kept_are_the_references_and_lint_accepts_them(
 
 def test_a_name_that_holds_no_projection_is_not_passed_over(repairer, tiny_experts):
     with pytest.raises(UnrepairableError, match="holds no projection"):
-        repairer.widened(read(tiny_experts[1]["w4a16"]), ["model.layers.9.mlp.experts"])
+        repairer.keep_in_16_bits(read(tiny_experts[1]["w4a16"]), ["model.layers.9.mlp.experts"])

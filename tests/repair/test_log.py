@@ -18,10 +18,10 @@ DOWN, RECIPE = "model.layers.1.mlp.down_proj", "default_stage: {}\n"
 def repair(engine_here, changed, tmp_path):
     reference = tiny.build("llama", tmp_path / "model", tiny.byte_tokenizer(), vocab_size=512)
 
-    def run(leaf, tensor):
+    def run(parameter, tensor):
         def change(copy):
             copy.in_int8(".*_proj")
-            copy.tensors[f"{DOWN}.{leaf}"] = tensor
+            copy.tensors[f"{DOWN}.{parameter}"] = tensor
             copy.texts["recipe.yaml"] = RECIPE
 
         broken, out = changed(reference, change), tmp_path / "out"

@@ -1,4 +1,4 @@
-"""`repair` against what the real llm-compressor and AutoRound do. One process makes it all."""
+"""`repair` against what the real llm-compressor and AutoRound do. One process exports it all."""
 
 import pytest
 import torch
@@ -13,7 +13,7 @@ DOWN = "model.layers.1.mlp.down_proj"
 
 
 @pytest.fixture(scope="module")
-def made(tmp_path_factory):
+def exports(tmp_path_factory):
     folder = tmp_path_factory.mktemp("quantizers")
     gemma, mixed = ignore_lists.gemma_3(folder)
     sizes = {"vocab_size": 512, "num_hidden_layers": 2, "head_dim": 64}
@@ -29,28 +29,29 @@ def made(tmp_path_factory):
 
 
 @pytest.mark.parametrize("tool", TOOLS)
-def test_the_quantizer_keeps_exactly_the_listed_modules(made, tool):
-    wanted = ignore_lists.quantized_in(made / "mixed")
+def test_the_quantizer_keeps_exactly_the_listed_modules(exports, tool):
+    wanted = ignore_lists.quantized_in(exports / "mixed")
     assert "layers.11.self_attn.q_proj" in wanted
     assert "layers.1.self_attn.q_proj" not in wanted
-    assert ignore_lists.quantized_in(made / tool) == wanted
-    findings = quantcheck.lint(made / tool, progress=False).findings
+    assert ignore_lists.quantized_in(exports / tool) == wanted
+    findings = quantcheck.lint(exports / tool, progress=False).findings
     assert not [finding for finding in findings if finding.code == "scheme-mismatch"]
 
 
 @pytest.mark.parametrize("tool", TOOLS)
-def test_an_export_tells_its_quantizer_and_gives_the_same_list_again(made, tool):
-    recipe = ignore_lists.recipe_of(made / tool)
+def test_an_export_tells_its_quantizer_and_gives_the_same_list_again(exports, tool):
+    recipe = ignore_lists.recipe_of(exports / tool)
     assert recipe.quantizer == tool
     assert (
-        recipe.ignore_lists()[tool] == ignore_lists.recipe_of(made / "mixed").ignore_lists()[tool]
+        recipe.ignore_lists()[tool]
+        == ignore_lists.recipe_of(exports / "mixed").ignore_lists()[tool]
     )
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
-def test_an_uncompressed_export_becomes_the_compressed_one(made, one_round, scheme):
-    out, changes, refused = one_round(made / f"{scheme}-dense")
-    ours, theirs = Copy(out), Copy(made / scheme)
+def test_an_uncompressed_export_becomes_the_compressed_one(exports, one_round, scheme):
+    out, changes, refused = one_round(exports / f"{scheme}-dense")
+    ours, theirs = Copy(out), Copy(exports / scheme)
     assert (len(changes), refused) == (1, {})
     assert ours.tensors.keys() == theirs.tensors.keys()
     for name, tensor in theirs.tensors.items():
@@ -60,10 +61,12 @@ def test_an_uncompressed_export_becomes_the_compressed_one(made, one_round, sche
     assert (out / "recipe.yaml").exists()
 
 
-def test_an_uncompressed_w8a8_export_passes_once_repaired(made, engine_here, tmp_path):
+def test_an_uncompressed_w8a8_export_passes_once_repaired(exports, engine_here, tmp_path):
     options = short.KEYWORDS | {"engine": "transformers"}
-    assert quantcheck.lint(made / "W8A8-dense", progress=False).exit_code == 1
-    report = quantcheck.repair(made / "llama", made / "W8A8-dense", out=tmp_path / "out", **options)
+    assert quantcheck.lint(exports / "W8A8-dense", progress=False).exit_code == 1
+    report = quantcheck.repair(
+        exports / "llama", exports / "W8A8-dense", out=tmp_path / "out", **options
+    )
     assert (report.verdict, report.repair.unmended) == ("pass", []), report
 
 
@@ -80,7 +83,9 @@ def too_few_scales(copy):
 
 
 @pytest.mark.parametrize("change", [cast_codes, shifted, too_few_scales])
-def test_weights_that_their_scales_do_not_fit_are_not_compressed(made, one_round, changed, change):
-    out, _, refused = one_round(changed(made / "W8A8-dense", change))
+def test_weights_that_their_scales_do_not_fit_are_not_compressed(
+    exports, one_round, changed, change
+):
+    out, _, refused = one_round(changed(exports / "W8A8-dense", change))
     assert DOWN in refused["scheme-mismatch"]
     assert Copy(out).quantization["format"] == "dense"

@@ -21,14 +21,16 @@ LAYOUTS = [
 ]
 
 
-@pytest.mark.parametrize("layout", LAYOUTS, ids=lambda it: f"{it.packing} {it} {it.zero_points}")
+@pytest.mark.parametrize(
+    "layout", LAYOUTS, ids=lambda layout: f"{layout.packing} {layout} {layout.zero_points}"
+)
 @given(seed=st.integers(0, 999), size=st.sampled_from([1e-3, 1.0]), offset=st.integers(0, 1))
 def test_a_weight_comes_back_from_the_tensors_that_lint_asks_for(layout, seed, size, offset):
     weight = size * torch.randn(16, 64, generator=torch.Generator().manual_seed(seed))
     weight[3] = 0
     assert can_quantize(layout, weight.shape)
     tensors, wanted = quantized(weight, layout, torch.bfloat16, offset), needs(layout, 16, 64)
-    assert {leaf for leaf, it in wanted.items() if not it.optional} <= tensors.keys()
-    assert all(tuple(it.shape) == wanted[leaf].shape for leaf, it in tensors.items())
+    assert {name for name, need in wanted.items() if not need.optional} <= tensors.keys()
+    assert all(tuple(tensor.shape) == wanted[name].shape for name, tensor in tensors.items())
     error = (dequantized(tensors, (16, 64), offset) - weight).norm() / weight.norm()
     assert error < (0.14 if layout.bits == 4 else 0.04 if layout.packing == "fp8" else 0.01)

@@ -1,4 +1,4 @@
-"""A loaded model's answers, on tiny ones, with the transformers engine in this process."""
+"""`explore` and the mixed-precision search, on tiny models, with transformers in this process."""
 
 import pytest
 
@@ -12,34 +12,34 @@ pytestmark = pytest.mark.usefixtures("engine_here")
 
 @pytest.mark.parametrize("recipe", ["w4a16", "smoothed", "rotated"])
 def test_with_every_layer_restored_it_is_the_reference(tiny_model, tiny_quantized, recipe):
-    with quantcheck.explore(tiny_model(), tiny_quantized[recipe], **OPTIONS) as lab:
-        some, every = lab.restore("layers.0.self_attn.q_proj"), lab.restore("layers.*")
-        assert lab.restore("layers.0.self_attn.q_proj") == some
+    with quantcheck.explore(tiny_model(), tiny_quantized[recipe], **OPTIONS) as explorer:
+        some, every = explorer.restore("layers.0.self_attn.q_proj"), explorer.restore("layers.*")
+        assert explorer.restore("layers.0.self_attn.q_proj") == some
     # A rotation also centres the embedding, which is no layer's.
     assert every.kl < (0.35 if recipe == "rotated" else 0.2) * every.kl_before
     assert 0 < some.added_bytes < every.added_bytes
-    # vLLM fuses three, and the rotation also turned what v gives to o.
-    assert [it.rpartition(".")[2][0] for it in some.modules] == list(
+    # vLLM fuses three, and the rotation also changed what v gives to o.
+    assert [name.rpartition(".")[2][0] for name in some.modules] == list(
         "qkvo" if recipe == "rotated" else "qkv"
     )
 
 
 def test_a_prompt_is_followed_through_the_layers(tiny_model, tiny_quantized, changed):
     broken = changed(
-        tiny_quantized["w8a16"], lambda it: it.multiply("model.layers.1.mlp.down_proj", -30)
+        tiny_quantized["w8a16"], lambda copy: copy.multiply("model.layers.1.mlp.down_proj", -30)
     )
-    with quantcheck.explore(tiny_model(), broken, **OPTIONS) as lab:
-        view = lab.prompt([{"role": "user", "content": "<b>Why</b> is the sea salt?"}])
+    with quantcheck.explore(tiny_model(), broken, **OPTIONS) as explorer:
+        view = explorer.prompt([{"role": "user", "content": "<b>Why</b> is the sea salt?"}])
         with pytest.raises(quantcheck.QuantcheckError, match="matches no projection"):
-            lab.restore("layers.99")
-        assert lab.restore("layers.1.mlp").kl < 0.1 * view.kl
+            explorer.restore("layers.99")
+        assert explorer.restore("layers.1.mlp").kl < 0.1 * view.kl
     assert view.answers.keys() == {"reference", "quantized"}
     assert view.parts_at == view.errors.groupby("layer").own_error.median().idxmax() == 1
     assert set(view.channels(3).layer) == {1}
     assert view.kl == pytest.approx(view.tokens.kl.mean(), rel=0.01)
     assert "&lt;b&gt;Why" in view._repr_html_()
     with pytest.raises(quantcheck.QuantcheckError, match="closed"):
-        lab.prompt("Again?")
+        explorer.prompt("Again?")
 
 
 def test_a_budget_is_met_by_what_was_tried(tiny_model, tiny_quantized, tmp_path):
@@ -55,7 +55,7 @@ def test_a_budget_is_met_by_what_was_tried(tiny_model, tiny_quantized, tmp_path)
         *models, out=tmp_path / "out", max_kl=budget, model_card=card, **OPTIONS
     )
     assert report.exit_code == 0, report
-    (step,) = (it for it in report.repair.steps if it.groups == report.repair.groups)
+    (step,) = (point for point in report.repair.steps if point.groups == report.repair.groups)
     assert report.logits.kl_mean == pytest.approx(step.kl, rel=0.05)
     added = report.run.quantized.weight_bytes - first.run.quantized.weight_bytes
     assert 0 < report.repair.groups < len(report.repair.ranking)
@@ -68,16 +68,16 @@ def test_a_budget_is_met_by_what_was_tried(tiny_model, tiny_quantized, tmp_path)
     lines = card.read_text().splitlines()
     assert len(lines) <= 25
     assert report.run.quantized.files["model.safetensors"] in card.read_text()
-    assert not any("/" in it.replace("int4/", "") for it in lines)
+    assert not any("/" in line for line in lines)
 
 
 def test_a_layer_is_restored_around_its_router(changed, tmp_path):
     model = tiny.build("qwen2_moe", tmp_path / "model", tiny.byte_tokenizer(), vocab_size=512)
     broken = changed(model, lambda copy: copy.multiply("model.layers.1.self_attn.o_proj", 3))
-    with quantcheck.explore(model, broken, **OPTIONS) as lab:
-        every = lab.restore("layers.*")
+    with quantcheck.explore(model, broken, **OPTIONS) as explorer:
+        every = explorer.restore("layers.*")
     assert every.kl < 0.01 * every.kl_before
-    assert not [it for it in every.modules if it.endswith("mlp.gate")]
+    assert not [name for name in every.modules if name.endswith("mlp.gate")]
 
 
 @pytest.fixture
@@ -88,15 +88,15 @@ def gemma(tmp_path):
 def test_restore_takes_each_ignore_list_that_is_printed(gemma, changed):
     model = changed(gemma, lambda copy: image_loss.in_w4a16(copy, ".*language_model.*_proj"))
     lists = ignore_lists.recipe_of(model).ignore_lists(["language_model.model.layers.1"])
-    with quantcheck.explore(gemma, model, **OPTIONS) as lab:
-        wanted = lab.restore("layers.1")
+    with quantcheck.explore(gemma, model, **OPTIONS) as explorer:
+        wanted = explorer.restore("layers.1")
         assert len(wanted.modules) == 7
         for listed in lists.values():
-            assert lab.restore(str(listed)) == wanted
-        assert lab.restore(lists["ModelOpt"].entries) == wanted
+            assert explorer.restore(str(listed)) == wanted
+        assert explorer.restore(lists["ModelOpt"].entries) == wanted
         for entry in ("re:model.layers.9", "re:(", 7):
             with pytest.raises(quantcheck.QuantcheckError):
-                lab.restore(entry)
+                explorer.restore(entry)
 
 
 @pytest.mark.parametrize("place", image_loss.PLACES)

@@ -44,8 +44,8 @@ def _quantized_copy(reference: Checkpoint, folder: Path, factor: int) -> Path:
         parts = quantized(weight, Layout("int8", 8), weight.dtype)
         tensors |= {f"{module}.{parameter}": tensor for parameter, tensor in parts.items()}
     tensors[f"{_BROKEN_MODULE}.weight_scale"] *= factor
-    patch.replace("projections", tensors, lambda: tensors)
-    patch.document("config.json")["quantization_config"] = QuantizationConfig(
+    patch.replace_tensors("projections", tensors, lambda: tensors)
+    patch.json_file("config.json")["quantization_config"] = QuantizationConfig(
         config_groups={"group_0": preset_name_to_scheme("W8A8", ["Linear"])},
         ignore=["lm_head"],
         format="int-quantized",

@@ -1,4 +1,4 @@
-"""The rounds of a repair: check, mend, write, and check again."""
+"""The rounds of a repair: check, fix, write, and check again."""
 
 from contextlib import ExitStack
 from dataclasses import fields
@@ -41,85 +41,59 @@ from quantcheck._runner.engine_runner import set_up
 from quantcheck._runner.explore.messages import PrecisionPlan, SearchPrecision
 from quantcheck._schema.report import Change, Repair, Results, Unrepaired
 
-_ROUNDS = 5
-# What is bought aims this far inside the budget, since decoding rounds in its own way.
-_SAFETY = 0.97
+_MAX_ROUNDS = 5
+# The mixed-precision search aims at this share of the budget, since decode rounds in its own way.
+_BUDGET_SHARE = 0.97
 _Options = TypeVar("_Options")
 
 
-def _with_what_is_left(results: Results, done: Repair, obstacles: dict[str, str]) -> Results:
-    left = [it for it in results.findings if it.severity == "fail" and not it.allowed]
-    reasons = {
-        it.code: "its mend did not cure it" if repair_for(it) else "no mend is known for it"
-        for it in left
-        if it.caused_by is None
-    }
-    unmended = [
-        Unrepaired(finding=code, reason=obstacles.get(code, it)) for code, it in reasons.items()
-    ]
-    # Running it again would do no more.
-    findings = [
-        it.model_copy(update={"repair": None}) if it in left else it for it in results.findings
-    ]
-    facts = {"repair": done.model_copy(update={"unmended": unmended}), "findings": findings}
-    return results.model_copy(update=facts)
-
-
-def _kl_on_images(results: Results) -> float | None:
-    kinds = results.logits.by_kind if results.logits else []
-    return next((kind.kl_mean for kind in kinds if kind.name == IMAGE), None)
-
-
-def _why_none_is_kept(plan: PrecisionPlan, target: float) -> str:
-    last = plan.steps[-1]
-    if plan.count == 0:
-        return "measured again, KL was within the budget, so nothing showed what to keep in 16 bits"
-    figures = f"mean KL would be {last.kl or 0:.3g}"
-    if plan.image_kl is not None:
-        figures += f", and {plan.image_kl:.3g} on images"
-    return f"with all that can be restored in 16 bits, {figures}, where the aim is {target:.3g}"
-
-
 class RepairLoop:
-    """Each change makes a new folder in `scratch`, and `folder` is the latest."""
+    """Checks and fixes a checkpoint in rounds.
+
+    Each patch is written to a new folder in `scratch`, and `folder` is the latest. `models` is
+    [REF, QUANT] or [QUANT]. The reference's recording stays open until `cleanup` closes.
+    """
 
     def __init__(
-        self, given: RepairOptions, models: list[str], held: ExitStack, scratch: Path
+        self, args: RepairOptions, models: list[str], cleanup: ExitStack, scratch: Path
     ) -> None:
-        self._given, self._models, self._held, self._scratch = given, models, held, scratch
-        self._settings = resolve_options(given, models)
+        self._args, self._models, self._cleanup, self._scratch = args, models, cleanup, scratch
+        self._settings = resolve_options(args, models)
         self._trusts_code = self._settings.flags.trusts_code
         self.folder = locate_served(models[-1], self._settings.flags).folder
-        self.is_copied, self.changes = False, list[Change]()
-        # What was tried, and kept in 16 bits, to meet the budget.
-        self._plan = Repair()
+        # Whether `folder` is a copy of ours, and no longer the user's checkpoint.
+        self.is_copied = False
+        self._changes: list[Change] = []
+        # What the mixed-precision search tried, and what it kept in 16 bits.
+        self._search_results = Repair()
         self._recording = cache(self._record)
         self._reference: Reference | None = None
         if len(models) == 2:
-            chosen = self._settings.chosen
+            options = self._settings.chosen
             runner = set_up(
-                chosen.engine,
-                progress=chosen.progress,
-                no_cache=chosen.no_cache,
+                options.engine,
+                progress=options.progress,
+                no_cache=options.no_cache,
                 flags=self._settings.flags,
             )
             self._reference = reference_of(models[0], runner, self._settings)[0]
 
-    def mended(self) -> Results:
+    def run(self) -> Results:
+        """Fix what can be fixed, meet the KL budget if there is one, and return the last check."""
         reference = self._reference.checkpoint if self._reference else None
         repairer, results = Repairer(reference, self._aligned, self._trusts_code), self._check()
         try:
             self._checkpoint()
         except DamagedFileError:
-            unmended = [Unrepaired(finding="damaged-file", reason="its weights can't be read")]
-            return results.model_copy(update={"repair": Repair(unmended=unmended)})
-        for _ in range(_ROUNDS):
-            draft = repairer.drafted(self._checkpoint(), results)
-            if not draft.changes or draft.changes == self.changes[-len(draft.changes) :]:
+            unrepaired = Unrepaired(finding="damaged-file", reason="its weights can't be read")
+            return results.model_copy(update={"repair": Repair(unmended=[unrepaired])})
+        for _ in range(_MAX_ROUNDS):
+            patch = repairer.fix_findings(self._checkpoint(), results)
+            if not patch.changes or patch.changes == self._changes[-len(patch.changes) :]:
                 break
-            self._apply(draft, repairer)
+            self._apply(patch, repairer)
             results = self._check()
-        if self._is_only_loss(results):
+        if self._is_only_over_budget(results):
             try:
                 results = self._meet_budget(results, repairer)
             except BugError:
@@ -127,105 +101,119 @@ class RepairLoop:
             except (QuantcheckError, UnrepairableError) as error:
                 repairer.obstacles["kl-over-budget"] = str(error).removeprefix("It can't be done: ")
         if not self.is_copied:
-            first = self.folder
-            self._write(CheckpointPatch(self._checkpoint()))
-            moved = results.run.quantized.model_copy(update={"source": str(self.folder)})
-            command = [str(self.folder) if it == str(first) else it for it in results.run.command]
-            run = results.run.model_copy(update={"quantized": moved, "command": command})
-            results = results.model_copy(update={"run": run})
-        facts: dict[str, Any] = {"out": str(self.folder), "changes": self.changes}
-        if self._plan.kept:
+            results = self._copy_unchanged(results)
+        update: dict[str, Any] = {"out": str(self.folder), "changes": self._changes}
+        if self._search_results.kept:
             lists = read_recipe(self._module_map()).ignore_lists()
-            facts["ignore"] = {quantizer: str(argument) for quantizer, argument in lists.items()}
-        return _with_what_is_left(results, self._plan.model_copy(update=facts), repairer.obstacles)
+            update["ignore"] = {quantizer: str(argument) for quantizer, argument in lists.items()}
+        repair = self._search_results.model_copy(update=update)
+        return _with_repair(results, repair, repairer.obstacles)
 
-    def _is_only_loss(self, results: Results) -> bool:
-        open_ = [it for it in results.findings if not it.allowed]
-        is_over = any(it.code == "kl-over-budget" for it in open_)
-        return self._settings.gate.max_kl is not None and is_over and not any(map(blame_of, open_))
+    def _copy_unchanged(self, results: Results) -> Results:
+        """Copy a checkpoint that got no fix, and return its results under the copy's path."""
+        original = str(self.folder)
+        self._write(CheckpointPatch(self._checkpoint()))
+        quantized = results.run.quantized.model_copy(update={"source": str(self.folder)})
+        command = [str(self.folder) if arg == original else arg for arg in results.run.command]
+        run = results.run.model_copy(update={"quantized": quantized, "command": command})
+        return results.model_copy(update={"run": run})
+
+    def _is_only_over_budget(self, results: Results) -> bool:
+        """Whether KL is over `--max-kl`, with no defect that could be the cause."""
+        findings = [finding for finding in results.findings if not finding.allowed]
+        is_over = any(finding.code == "kl-over-budget" for finding in findings)
+        has_defect = any(map(blame_of, findings))
+        return self._settings.gate.max_kl is not None and is_over and not has_defect
 
     def _meet_budget(self, results: Results, repairer: Repairer) -> Results:
         """Keep modules in 16 bits until KL is within `--max-kl`, on the images too."""
         self._recording()
         plan, module_map = self._search(results), self._module_map()
         tower = [
-            unit
-            for unit in module_map.units
-            if module_map.part_of(unit.name) == VISION and any(m.is_quantized for m in unit.members)
+            fused
+            for fused in module_map.units
+            if module_map.part_of(fused.name) == VISION
+            and any(projection.is_quantized for projection in fused.members)
         ]
-        if tower and (_kl_on_images(results) or 0) > self._target(results):
+        if tower and (_kl_on_images(results) or 0) > self._target_kl(results):
             # The running engine can't try the tower, so it is kept whole where that costs less.
-            chosen = plan.ranking[: plan.count]
-            if plan.count is None or added_bytes(tower) < sum(g.added_bytes for g in chosen):
-                results = self._keep([name for u in tower for name in u.listed_names], repairer)
-                if not self._is_only_loss(results):
+            planned_bytes = sum(group.added_bytes for group in plan.ranking[: plan.count])
+            if plan.count is None or added_bytes(tower) < planned_bytes:
+                names = [name for fused in tower for name in fused.listed_names]
+                results = self._keep_in_16_bits(names, repairer)
+                if not self._is_only_over_budget(results):
                     return results
                 plan = self._search(results)
-        facts = {"ranking": plan.ranking, "steps": plan.steps, "groups": plan.count or 0}
-        self._plan = self._plan.model_copy(update=facts)
+        update = {"ranking": plan.ranking, "steps": plan.steps, "groups": plan.count or 0}
+        self._search_results = self._search_results.model_copy(update=update)
         if not plan.count:
-            repairer.obstacles["kl-over-budget"] = _why_none_is_kept(plan, self._target(results))
+            repairer.obstacles["kl-over-budget"] = _why_none_is_kept(plan, self._target_kl(results))
             return results
-        groups = plan.ranking[: plan.count]
-        return self._keep([name for group in groups for name in group.modules], repairer)
+        names = [name for group in plan.ranking[: plan.count] for name in group.modules]
+        return self._keep_in_16_bits(names, repairer)
 
-    def _target(self, results: Results) -> float:
-        """The KL in prefill that leaves room for what decoding adds."""
+    def _target_kl(self, results: Results) -> float:
+        """Return the KL in prefill that leaves room in the budget for what decode adds."""
         max_kl, logits = self._settings.gate.max_kl or 0.0, results.logits
-        in_decoding = max(0.0, (logits.kl_decode or 0) - (logits.kl_mean or 0)) if logits else 0
-        return _SAFETY * max_kl - in_decoding
+        from_decode = max(0.0, (logits.kl_decode or 0) - (logits.kl_mean or 0)) if logits else 0
+        return _BUDGET_SHARE * max_kl - from_decode
 
     def _search(self, results: Results) -> PrecisionPlan:
-        options = self._as(ExploreOptions, preset=results.run.prompts["preset"])
-        asked = SearchPrecision(
-            max_kl=self._target(results), max_image_kl=_SAFETY * (self._settings.gate.max_kl or 0.0)
+        """Run the mixed-precision search on the latest folder."""
+        options = self._options_for(ExploreOptions, preset=results.run.prompts["preset"])
+        request = SearchPrecision(
+            max_kl=self._target_kl(results),
+            max_image_kl=_BUDGET_SHARE * (self._settings.gate.max_kl or 0.0),
         )
         with Explorer(options, scores_images=_kl_on_images(results) is not None) as explorer:
-            return explorer._search_precision(asked)
+            return explorer._search_precision(request)
 
-    def _keep(self, modules: list[str], repairer: Repairer) -> Results:
-        self._apply(repairer.widened(self._checkpoint(), modules), repairer)
-        self._plan = self._plan.model_copy(update={"kept": [*self._plan.kept, *modules]})
+    def _keep_in_16_bits(self, modules: list[str], repairer: Repairer) -> Results:
+        """Write a copy with these modules in 16 bits, and check it."""
+        self._apply(repairer.keep_in_16_bits(self._checkpoint(), modules), repairer)
+        kept = [*self._search_results.kept, *modules]
+        self._search_results = self._search_results.model_copy(update={"kept": kept})
         return self._check()
 
     def _module_map(self) -> ModuleMap:
         reference = self._reference.checkpoint if self._reference else None
         return module_map_of(self._checkpoint(), reference, trusts_code=self._trusts_code)
 
-    def _apply(self, draft: CheckpointPatch, repairer: Repairer) -> None:
-        self._write(draft)
-        # One entry can change how a list is read, and then the next pass completes it.
-        for _ in range(2 * bool(draft.widened or draft.is_relisted)):
-            if (listed := repairer.relisted(self._checkpoint(), draft)).changes:
-                self._write(listed)
+    def _apply(self, patch: CheckpointPatch, repairer: Repairer) -> None:
+        """Write a patch, and then whatever changes to the ignore list it calls for."""
+        self._write(patch)
+        if not (patch.kept_in_16_bits or patch.has_new_ignore_list):
+            return
+        # One entry can change how a list is read, and then the second pass completes it.
+        for _ in range(2):
+            if (follow_up := repairer.sync_ignore_list(self._checkpoint(), patch)).changes:
+                self._write(follow_up)
 
-    def _write(self, draft: CheckpointPatch) -> None:
-        target = self._scratch / f"copy-{len(self.changes)}-{len(draft.changes)}"
-        with showing_progress("repair", enabled=self._given.progress) as update:
+    def _write(self, patch: CheckpointPatch) -> None:
+        target = self._scratch / f"copy-{len(self._changes)}-{len(patch.changes)}"
+        with showing_progress("repair", enabled=self._args.progress) as update:
             update("writing", None)
-            draft.write(target, may_move=self.is_copied)
+            patch.write(target, may_move=self.is_copied)
         if self.is_copied:
-            # Its shards that were written again would double the room that it takes.
+            # The old copy's rewritten shards would double the space that the repair takes.
             for path in self.folder.rglob("*.safetensors"):
                 path.unlink()
         self.folder, self.is_copied = target, True
-        self.changes += draft.changes
+        self._changes += patch.changes
 
     def _check(self) -> Results:
-        check, kind = (compare, CompareOptions) if self._reference else (smoke, SmokeOptions)
-        options: Any = self._as(kind)
-        return check(**{it.name: getattr(options, it.name) for it in fields(options)})._results
+        """Run `compare` on the latest folder, or `smoke` if there is no reference."""
+        command, kind = (compare, CompareOptions) if self._reference else (smoke, SmokeOptions)
+        return command(**_keywords(self._options_for(kind)))._results
 
-    def _as(self, kind: type[_Options], **changed: Any) -> _Options:
-        """The caller's options, for another command on the latest folder, and with no outputs."""
-        given, names = self._given, {it.name for it in fields(kind)}  # type: ignore[arg-type]
-        values = {it.name: getattr(given, it.name) for it in fields(given)}
-        values |= dict.fromkeys(options_of(Outputs))
-        values |= {
-            "reference": self._models[0],
-            "quantized": LocalCopy(self.folder, self._models[-1]),
-        } | changed
-        return kind(**{name: it for name, it in values.items() if name in names})
+    def _options_for(self, kind: type[_Options], **overrides: Any) -> _Options:
+        """Return the caller's options for another command on the latest folder, with no outputs."""
+        names = {field.name for field in fields(kind)}  # type: ignore[arg-type]
+        values = _keywords(self._args) | dict.fromkeys(options_of(Outputs))
+        values["reference"] = self._models[0]
+        values["quantized"] = LocalCopy(self.folder, self._models[-1])
+        values |= overrides
+        return kind(**{name: value for name, value in values.items() if name in names})
 
     def _checkpoint(self) -> Checkpoint:
         return read_checkpoint(Located(str(self.folder), self.folder))
@@ -234,7 +222,7 @@ class RepairLoop:
         if not isinstance(self._reference, LiveReference):
             raise UnrepairableError("it needs the reference's weights")
         try:
-            return self._held.enter_context(self._reference.recording())
+            return self._cleanup.enter_context(self._reference.recording())
         except NoReferenceError as error:
             raise UnrepairableError(str(error)) from None
 
@@ -243,3 +231,47 @@ class RepairLoop:
         assert self._reference is not None
         files = TensorFiles(recording.folder)
         return AlignedReference(module_map, self._reference.checkpoint, recording.manifest, files)
+
+
+def _keywords(options: Any) -> dict[str, Any]:
+    """Return a dataclass's fields by name. `dataclasses.asdict` would copy the values."""
+    return {field.name: getattr(options, field.name) for field in fields(options)}
+
+
+def _with_repair(results: Results, repair: Repair, obstacles: dict[str, str]) -> Results:
+    """Return the results with `repair` in them, and in that the reason why each failure is left."""
+    failures = [
+        finding
+        for finding in results.findings
+        if finding.severity == "fail" and not finding.allowed
+    ]
+    reasons = {
+        failure.code: "its fix did not work" if repair_for(failure) else "no fix is known for it"
+        for failure in failures
+        if failure.caused_by is None
+    }
+    unrepaired = [
+        Unrepaired(finding=code, reason=obstacles.get(code, reason))
+        for code, reason in reasons.items()
+    ]
+    # A failure no longer suggests `repair`: running it again would do no more.
+    findings = [
+        finding.model_copy(update={"repair": None}) if finding in failures else finding
+        for finding in results.findings
+    ]
+    repair = repair.model_copy(update={"unmended": unrepaired})
+    return results.model_copy(update={"repair": repair, "findings": findings})
+
+
+def _kl_on_images(results: Results) -> float | None:
+    kinds = results.logits.by_kind if results.logits else []
+    return next((kind.kl_mean for kind in kinds if kind.name == IMAGE), None)
+
+
+def _why_none_is_kept(plan: PrecisionPlan, target_kl: float) -> str:
+    if plan.count == 0:
+        return "measured again, KL was within the budget, so nothing showed what to keep in 16 bits"
+    outcome = f"mean KL would be {plan.steps[-1].kl or 0:.3g}"
+    if plan.image_kl is not None:
+        outcome += f", and {plan.image_kl:.3g} on images"
+    return f"with all that can be restored in 16 bits, {outcome}, where the aim is {target_kl:.3g}"

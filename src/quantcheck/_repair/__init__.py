@@ -1,5 +1,5 @@
-"""From findings to a changed copy of a checkpoint."""
+"""From a report's findings to a repaired copy of a checkpoint."""
 
 
 class UnrepairableError(Exception):
-    """The message says why, to follow "It can't be done:"."""
+    """A fix can't be made. The message says why, as a clause to follow "It can't be done:"."""

@@ -1,4 +1,4 @@
-"""A compressed-tensors export that was saved uncompressed, packed with its stored scales."""
+"""Pack a compressed-tensors export that was saved uncompressed, with its stored scales."""
 
 from functools import partial
 from typing import Any
@@ -22,53 +22,59 @@ from quantcheck._schema.problems import NEWEST
 
 # Rounding to 2 bits moves a weight by less than this. Scales that are not its own, or codes that
 # were only cast to 16 bits, move it by about 1.
-_MOST_ERROR = 0.7
+_MAX_ERROR = 0.7
 _Schemes = dict[tuple[Layout, Numbers], QuantizationScheme]
 
 
 def uncompressed(module_map: ModuleMap) -> list[Member]:
-    """The projections that are declared quantized, and have 16-bit weights beside their scales."""
+    """Return the projections that are declared quantized, but have a 16-bit weight and a scale."""
     return [
-        member
-        for unit in module_map.units
-        for member in unit.members
-        if not (member.is_quantized or member.choice.layout.is_plain)
-        and {"weight", member.choice.layout.scale} <= member.tensors.keys()
+        projection
+        for fused in module_map.units
+        for projection in fused.members
+        if not (projection.is_quantized or projection.choice.layout.is_plain)
+        and {"weight", projection.choice.layout.scale} <= projection.tensors.keys()
     ]
 
 
-def compress(draft: CheckpointPatch, module_map: ModuleMap, code: str) -> None:
-    """All at once, as the config has one format for each group. No code is other than the
-    quantizer's own would have been."""
-    members = uncompressed(module_map)
-    if not (members := [it for it in members if f"{it.name}.weight" not in draft.dropped]):
+def compress(patch: CheckpointPatch, module_map: ModuleMap, code: str) -> None:
+    """Pack every uncompressed projection, to the same values that the quantizer would have written.
+
+    They are packed all at once, because the config has one format for each group.
+    """
+    projections = [
+        projection
+        for projection in uncompressed(module_map)
+        if f"{projection.name}.weight" not in patch.dropped
+    ]
+    if not projections:
         return
     if not isinstance(module_map.format, CompressedTensors):
         raise UnrepairableError("only compressed-tensors' weights can be compressed here")
-    (config, *others) = (it for it in draft.quantization() if it.get("config_groups"))
-    groups, schemes = _read_groups(module_map, config)
-    makings = {}
-    for member in members:
-        layout = member.choice.layout
+    configs = [config for config in patch.quantization_configs() if config.get("config_groups")]
+    group_formats, schemes = _read_groups(module_map, configs[0])
+    factories = {}
+    for projection in projections:
+        layout = projection.choice.layout
         if (scheme := schemes.get((layout, layout.activations))) is None:
-            raise UnrepairableError(f"no group of the config describes {member.name}")
-        makings[member.name] = partial(_compressed, module_map, member, scheme)
-        _require_faithful(module_map, member, makings[member.name]())
-    for member in members:
-        names = [f"{member.name}.{leaf}" for leaf in member.tensors]
-        draft.replace(member.name, names, makings[member.name])
-    formats = sorted(set(groups.values()))
-    for own in (config, *others):
-        for name, format in groups.items():
-            own["config_groups"][name]["format"] = format
-        own["format"] = formats[0] if len(formats) == 1 else "mixed-precision"
-        own["quantization_status"] = "compressed"
-    what = f"Compressed with the stored scales, to {' and '.join(formats)}."
-    draft.note(code, what, [member.name for member in members])
+            raise UnrepairableError(f"no group of the config describes {projection.name}")
+        factories[projection.name] = partial(_compressed, module_map, projection, scheme)
+        _require_round_trip(module_map, projection, factories[projection.name]())
+    for projection in projections:
+        names = [f"{projection.name}.{parameter}" for parameter in projection.tensors]
+        patch.replace_tensors(projection.name, names, factories[projection.name])
+    formats = sorted(set(group_formats.values()))
+    for config in configs:
+        for name, format in group_formats.items():
+            config["config_groups"][name]["format"] = format
+        config["format"] = formats[0] if len(formats) == 1 else "mixed-precision"
+        config["quantization_status"] = "compressed"
+    description = f"Compressed with the stored scales, to {' and '.join(formats)}."
+    patch.log(code, description, [projection.name for projection in projections])
 
 
 def _read_groups(module_map: ModuleMap, config: dict[str, Any]) -> tuple[dict[str, str], _Schemes]:
-    """Each group's compressed format by its name, and its scheme by the layout that lint gives."""
+    """Return each config group's compressed format by its name, and its scheme by its layout."""
     formats, schemes = {}, _Schemes()
     for name, group in config["config_groups"].items():
         if not group.get("weights"):
@@ -76,25 +82,26 @@ def _read_groups(module_map: ModuleMap, config: dict[str, Any]) -> tuple[dict[st
         try:
             scheme = QuantizationScheme.model_validate(group | {"format": None})
         except ValidationError as error:
-            why = error.errors()[0]["msg"]
-            raise UnrepairableError(f"compressed-tensors can't read {name}: {why}") from None
+            reason = error.errors()[0]["msg"]
+            raise UnrepairableError(f"compressed-tensors can't read {name}: {reason}") from None
         formats[name] = infer_module_format(torch.nn.Linear, scheme).value
-        alone = CompressedTensors(module_map.format.file)
-        own = {
+        reader = CompressedTensors(module_map.format.file)
+        one_group = {
             "format": config.get("format"),
             "config_groups": {name: group | {"targets": ["Linear"]}},
         }
-        alone.read(own, module_map.checkpoint, NEWEST)
-        layout = alone.choose(Query("", "", "linear", stored_quantized=False)).layout
+        reader.read(one_group, module_map.checkpoint, NEWEST)
+        layout = reader.choose(Query("", "", "linear", stored_quantized=False)).layout
         schemes[layout, layout.activations] = scheme
     return formats, schemes
 
 
 def _compressed(
-    module_map: ModuleMap, member: Member, scheme: QuantizationScheme
+    module_map: ModuleMap, projection: Member, scheme: QuantizationScheme
 ) -> dict[str, Tensor]:
     tensors = {
-        leaf: read_tensor(module_map.checkpoint, f"{member.name}.{leaf}") for leaf in member.tensors
+        parameter: read_tensor(module_map.checkpoint, f"{projection.name}.{parameter}")
+        for parameter in projection.tensors
     }
     format = infer_module_format(torch.nn.Linear, scheme).value
     try:
@@ -102,17 +109,22 @@ def _compressed(
         with torch.compiler.set_stance("force_eager"):
             packed = BaseCompressor.get_value_from_registry(format).compress(tensors, scheme)
     except (RuntimeError, ValueError, AssertionError, IndexError):
-        raise UnrepairableError(f"the scales of {member.name} do not fit its weight") from None
+        raise UnrepairableError(f"the scales of {projection.name} do not fit its weight") from None
     # The library drops a symmetric scheme's zero points, whatever they hold.
-    for leaf in tensors.keys() - packed.keys() - {"weight"}:
-        if tensors[leaf].float().any():
-            raise UnrepairableError(f"{member.name} has a {leaf}, and its scheme has none")
-    return {f"{member.name}.{leaf}": tensor for leaf, tensor in packed.items()}
+    for parameter in tensors.keys() - packed.keys() - {"weight"}:
+        if tensors[parameter].float().any():
+            raise UnrepairableError(f"{projection.name} has a {parameter}, and its scheme has none")
+    return {f"{projection.name}.{parameter}": tensor for parameter, tensor in packed.items()}
 
 
-def _require_faithful(module_map: ModuleMap, member: Member, packed: dict[str, Tensor]) -> None:
-    weight = read_tensor(module_map.checkpoint, f"{member.name}.weight").float()
-    leaves = {name.removeprefix(f"{member.name}."): tensor for name, tensor in packed.items()}
-    back = dequantized(leaves, (len(weight), weight.shape[-1]))
-    if back is None or not (back - weight).norm() <= _MOST_ERROR * weight.norm():
-        raise UnrepairableError(f"the scales of {member.name} do not fit its weight")
+def _require_round_trip(
+    module_map: ModuleMap, projection: Member, packed: dict[str, Tensor]
+) -> None:
+    """Raise unless the packed tensors dequantize to about the stored weight."""
+    weight = read_tensor(module_map.checkpoint, f"{projection.name}.weight").float()
+    parameters = {
+        name.removeprefix(f"{projection.name}."): tensor for name, tensor in packed.items()
+    }
+    recovered = dequantized(parameters, (len(weight), weight.shape[-1]))
+    if recovered is None or not (recovered - weight).norm() <= _MAX_ERROR * weight.norm():
+        raise UnrepairableError(f"the scales of {projection.name} do not fit its weight")

@@ -1,4 +1,4 @@
-"""A checkpoint's folder, copied as it is: with its modes, hidden folders and linked folders."""
+"""Copy a checkpoint's folder as it is: with its modes, hidden folders and linked folders."""
 
 import os
 import shutil
@@ -11,8 +11,8 @@ from pathlib import Path
 _LFS_STORE = ".git/lfs"
 
 
-def copy_folder(source: Path, target: Path, left_out: Collection[str], *, may_move: bool) -> None:
-    """Copy into `target`, which exists, all but the paths in `left_out`.
+def copy_folder(source: Path, target: Path, excluded: Collection[str], *, may_move: bool) -> None:
+    """Copy into `target`, which exists, all but the paths in `excluded`.
 
     A link is replaced by what it leads to, so that the copy stands alone. One that leads nowhere,
     or back to a folder that is being copied or written, stays a link. If `may_move`, the source is
@@ -20,12 +20,12 @@ def copy_folder(source: Path, target: Path, left_out: Collection[str], *, may_mo
     """
     root, written = Path(realpath(source)), Path(realpath(target))
 
-    def copy_entries(folder: Path, entered: tuple[Path, ...]) -> None:
+    def copy_entries(folder: Path, ancestors: tuple[Path, ...]) -> None:
         for path in list(folder.iterdir()):
             name, real = path.relative_to(source).as_posix(), Path(realpath(path))
-            if name in left_out or name == _LFS_STORE:
+            if name in excluded or name == _LFS_STORE:
                 continue
-            is_loop = any(place.is_relative_to(real) for place in entered)
+            is_loop = any(ancestor.is_relative_to(real) for ancestor in ancestors)
             if path.is_symlink() and (may_move or not os.path.exists(path)):
                 (target / name).symlink_to(path.readlink())
             elif is_loop and real.is_relative_to(root):
@@ -34,7 +34,7 @@ def copy_folder(source: Path, target: Path, left_out: Collection[str], *, may_mo
                 (target / name).symlink_to(real)
             elif path.is_dir():
                 (target / name).mkdir(exist_ok=True)
-                copy_entries(path, (*entered, real))
+                copy_entries(path, (*ancestors, real))
             elif may_move:
                 path.rename(target / name)
             elif path.is_file():

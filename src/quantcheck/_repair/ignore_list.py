@@ -1,52 +1,68 @@
-"""The config's list of unquantized modules, brought into line with what is stored."""
+"""Make the quantization config's ignore list match what is stored in 16 bits."""
 
 import json
 from collections.abc import Collection
 from typing import Any
 
-from quantcheck._lint.module_map import ModuleMap
+from quantcheck._lint.module_map import Member, ModuleMap
 from quantcheck._repair.patch import CheckpointPatch
 
-_GPTQ_LIST = "modules_in_block_to_quantize"
+_GPTQ_INCLUDE_LIST = "modules_in_block_to_quantize"
 
 
-def relist(
-    draft: CheckpointPatch, module_map: ModuleMap, code: str, widened: Collection[str]
+def update_ignore_list(
+    patch: CheckpointPatch, module_map: ModuleMap, code: str, kept_in_16_bits: Collection[str]
 ) -> None:
-    format, key = module_map.format, module_map.format.exclusion_key
-    members = [it for unit in module_map.units for it in unit.members]
-    wrong = {it.choice.entry for it in members if it.is_quantized and it.choice.entry}
+    """Add the modules that are stored in 16 bits, and remove entries that match a quantized one.
+
+    `kept_in_16_bits` has the projections that an earlier patch put in 16 bits.
+    """
+    key = module_map.format.exclusion_key
+    projections = [projection for fused in module_map.units for projection in fused.members]
+    quantized = [projection for projection in projections if projection.is_quantized]
+    wrong = {projection.choice.entry for projection in quantized if projection.choice.entry}
+
+    def needs_entry(projection: Member) -> bool:
+        choice = projection.choice
+        return (
+            not choice.layout.is_plain
+            or choice.entry in wrong
+            or (projection.name in kept_in_16_bits and not choice.entry)
+        )
+
     names = [
         name
-        for unit in module_map.units
-        if not any(it.is_quantized or "weight_scale" in it.tensors for it in unit.members)
-        and any(
-            not it.choice.layout.is_plain
-            or it.choice.entry in wrong
-            or (it.name in widened and not it.choice.entry)
-            for it in unit.members
-        )
-        for name in unit.listed_names
+        for fused in module_map.units
+        if not any(map(_has_quantized_tensors, fused.members))
+        and any(map(needs_entry, fused.members))
+        for name in fused.listed_names
     ]
-    entries = format.entries_for(names, None)
-    is_unlisted = any(it.is_quantized and it.choice.layout.is_plain for it in members)
-    for config in draft.quantization() if key else ():
+    entries = module_map.format.entries_for(names, None)
+    has_undeclared = any(projection.choice.layout.is_plain for projection in quantized)
+    for config in patch.quantization_configs() if key else ():
         old = config.get(key) or type(entries)()
+        kept = [entry for entry in old if entry not in wrong]
         new: Any
         if isinstance(entries, dict):
             # The first that matches wins.
-            new = entries | {it: old[it] for it in old if it not in wrong and it not in entries}
+            new = entries | {entry: old[entry] for entry in kept if entry not in entries}
         else:
-            new = list(dict.fromkeys([*(it for it in old if it not in wrong), *entries]))
+            new = list(dict.fromkeys([*kept, *entries]))
         if new != old:
             config[key] = new
-            gone = f" Removed {json.dumps(sorted(wrong))}." * bool(wrong)
-            _once(draft, code, f'Made "{key}" list what is stored in 16 bits.{gone}', names)
-        elif is_unlisted and config.pop(_GPTQ_LIST, None):
-            _once(draft, code, f'Deleted "{_GPTQ_LIST}", which vLLM then works out itself.', [])
+            removed = f" Removed {json.dumps(sorted(wrong))}." if wrong else ""
+            _log_once(patch, code, f'Made "{key}" list what is stored in 16 bits.{removed}', names)
+        elif has_undeclared and config.pop(_GPTQ_INCLUDE_LIST, None):
+            description = f'Deleted "{_GPTQ_INCLUDE_LIST}", which vLLM then works out itself.'
+            _log_once(patch, code, description, [])
 
 
-def _once(draft: CheckpointPatch, code: str, what: str, modules: list[str]) -> None:
-    if not draft.is_relisted:
-        draft.is_relisted = True
-        draft.note(code, what, modules)
+def _has_quantized_tensors(projection: Member) -> bool:
+    """Whether a projection is quantized, or was saved uncompressed beside its scale."""
+    return projection.is_quantized or "weight_scale" in projection.tensors
+
+
+def _log_once(patch: CheckpointPatch, code: str, description: str, modules: list[str]) -> None:
+    if not patch.has_new_ignore_list:
+        patch.has_new_ignore_list = True
+        patch.log(code, description, modules)

@@ -1,4 +1,4 @@
-"""What a repaired copy says of its making: quantcheck-repair.json, and the recipe."""
+"""The provenance of a repaired copy: quantcheck-repair.json, and its recipe.yaml."""
 
 import json
 from contextlib import suppress
@@ -16,16 +16,16 @@ LOG, LOG_VERSION = "quantcheck-repair.json", 1
 RECIPE, OUTDATED_RECIPE = "recipe.yaml", "recipe.before-repair.yaml"
 
 
-def retire_recipe(draft: CheckpointPatch, code: str) -> None:
-    """llm-compressor reads recipe.yaml as the account of a folder's weights."""
-    if recipe := draft.path(RECIPE):
-        draft.copy(OUTDATED_RECIPE, recipe)
-        draft.copy(RECIPE, None)
-        draft.note(code, f"Renamed {RECIPE} to {OUTDATED_RECIPE}: it did not make these weights.")
+def retire_recipe(patch: CheckpointPatch, code: str) -> None:
+    """Rename recipe.yaml, which llm-compressor would take for the recipe of the changed weights."""
+    if recipe := patch.path(RECIPE):
+        patch.replace_file(OUTDATED_RECIPE, recipe)
+        patch.replace_file(RECIPE, None)
+        patch.log(code, f"Renamed {RECIPE} to {OUTDATED_RECIPE}: it did not make these weights.")
 
 
 def write_log(folder: Path, results: Results) -> None:
-    """The changes and the copy's verdict. An earlier repair's log is kept within it."""
+    """Write the changes and the copy's verdict. An earlier repair's log is kept under `earlier`."""
     path, repair, run = folder / LOG, results.repair or Repair(), results.run
     log: dict[str, Any] = {
         "format_version": LOG_VERSION,
@@ -39,7 +39,7 @@ def write_log(folder: Path, results: Results) -> None:
             for finding in results.findings
             if finding.severity != "info"
         ],
-        "unmended": [left.model_dump() for left in repair.unmended],
+        "unmended": [entry.model_dump() for entry in repair.unmended],
     }
     with suppress(DamagedFileError):
         log["earlier"] = read_json_object(path)

@@ -1,6 +1,7 @@
 """The reference's tensors, under the names that QUANT gives them."""
 
 from functools import cached_property
+from itertools import product, starmap
 
 from torch import Tensor
 
@@ -18,59 +19,70 @@ from quantcheck._repair import UnrepairableError
 
 
 class Originals:
+    """Reads the reference's tensors by QUANT's names, and QUANT's weights to compare with them."""
+
     def __init__(self, reference: Checkpoint, module_map: ModuleMap) -> None:
         self._reference, self._module_map = reference, module_map
+        # The stored name of each of the reference's tensors, by its canonical name.
         self.names = {canonical(name): name for name in reference.tensors}
 
     def tensor(self, name: str) -> Tensor | None:
-        own = self.names.get(canonical(name))
-        return None if own is None else read_tensor(self._reference, own)
+        stored = self.names.get(canonical(name))
+        return None if stored is None else read_tensor(self._reference, stored)
 
-    def weight(self, member: Member) -> Tensor:
-        """[outputs, inputs], in float32."""
-        own = self.names.get(canonical(f"{member.name}.weight"))
-        if own is None and member.expert is not None:
-            weight = self._sliced(member, self._reading)
-        elif own is not None and self._reference.tensors[own].dtype not in WIDE_FLOATS:
-            raise UnrepairableError(f"the reference's {member.name} is quantized too")
+    def weight(self, projection: Member) -> Tensor:
+        """Return the reference's weight of a projection: [outputs, inputs], in float32."""
+        stored = self.names.get(canonical(f"{projection.name}.weight"))
+        if stored is None and projection.expert is not None:
+            weight = self._unstacked(projection, self._expert_layout)
+        elif stored is not None and self._reference.tensors[stored].dtype not in WIDE_FLOATS:
+            raise UnrepairableError(f"the reference's {projection.name} is quantized too")
         else:
-            weight = self.tensor(f"{member.name}.weight")
-        if weight is None or member.sizes not in (None, tuple(weight.shape)):
-            raise UnrepairableError(f"the reference has no {member.name} of that shape")
+            weight = self.tensor(f"{projection.name}.weight")
+        if weight is None or projection.sizes not in (None, tuple(weight.shape)):
+            raise UnrepairableError(f"the reference has no {projection.name} of that shape")
         return weight.float()
 
-    def stored(self, member: Member) -> Tensor | None:
-        """QUANT's own, if it can be read."""
+    def stored(self, projection: Member) -> Tensor | None:
+        """Return QUANT's weight of a projection, dequantized, or None if it can't be read."""
         checkpoint, offset = self._module_map.checkpoint, self._module_map.format.zero_point_offset
-        tensors = {it: read_tensor(checkpoint, f"{member.name}.{it}") for it in member.tensors}
-        return dequantized(tensors, member.sizes, offset) if member.sizes else None
+        tensors = {
+            parameter: read_tensor(checkpoint, f"{projection.name}.{parameter}")
+            for parameter in projection.tensors
+        }
+        return dequantized(tensors, projection.sizes, offset) if projection.sizes else None
 
-    def _sliced(self, member: Member, reading: Reading) -> Tensor | None:
-        """From a tensor that stacks all of a layer's experts."""
-        parts = self._naming.experts(self._module_map.site_of(member.name))
-        if not (parts and member.sizes and expert_part(f"{member.name}.weight")):
+    def _unstacked(self, projection: Member, layout: Reading) -> Tensor | None:
+        """Slice an expert's weight from the reference's tensor that stacks all of a layer's."""
+        parts = self._naming.experts(self._module_map.site_of(projection.name))
+        if not (parts and projection.sizes and expert_part(f"{projection.name}.weight")):
             return None
-        width, inner = member.sizes if member.role == "down_proj" else member.sizes[::-1]
+        sizes = projection.sizes
+        hidden_size, intermediate_size = sizes if projection.role == "down_proj" else sizes[::-1]
         with stored_experts(self._reference, parts, read_format(self._reference)) as experts:
-            return (experts.weights(member.expert or 0, width, inner, reading) or {}).get(
-                member.role
+            by_role = experts.weights(
+                projection.expert or 0, hidden_size, intermediate_size, layout
             )
+        return (by_role or {}).get(projection.role)
 
     @cached_property
     def _naming(self) -> Naming:
         return Naming(self._reference)
 
     @cached_property
-    def _reading(self) -> Reading:
-        """The one that is most like QUANT's first experts."""
-        members = next(it.members for it in self._module_map.units if it.kind == "experts")[:6]
+    def _expert_layout(self) -> Reading:
+        """The layout of the reference's stacked experts that best matches QUANT's first experts."""
+        experts = next(fused for fused in self._module_map.units if fused.kind == "experts")
 
-        def misfit(reading: Reading) -> float:
-            pairs = ((self.stored(it), self._sliced(it, reading)) for it in members)
+        def total_error(layout: Reading) -> float:
+            pairs = (
+                (self.stored(projection), self._unstacked(projection, layout))
+                for projection in experts.members[:6]
+            )
             errors = (
                 2.0 if ours is None or theirs is None else error_and_gain(ours, theirs)[0]
                 for ours, theirs in pairs
             )
-            return sum(it if it < 2 else 2 for it in errors)
+            return sum(error if error < 2 else 2 for error in errors)
 
-        return min((Reading(a, b) for a in (False, True) for b in (False, True)), key=misfit)
+        return min(starmap(Reading, product((False, True), repeat=2)), key=total_error)

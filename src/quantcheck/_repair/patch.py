@@ -16,139 +16,174 @@ from quantcheck._checkpoint.model_files import QUANTIZATION_CONFIGS
 from quantcheck._repair.copying import copy_folder, copy_mode
 from quantcheck._schema.report import Change
 
-# Gives tensors by their whole names. It is called only as their shard is written.
-Making = Callable[[], dict[str, Tensor]]
+# Returns tensors by their full names. It is called only as their shard is written.
+TensorFactory = Callable[[], dict[str, Tensor]]
 
 
 class CheckpointPatch:
+    """Pending changes to a checkpoint's tensors and files. Nothing is written until `write`."""
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
         self.changes: list[Change] = []
-        # The modules that it puts in 16 bits.
-        self.widened: set[str] = set()
-        self.has_new_index = self.is_relisted = False
-        # By file name: what is copied in its place, or None to leave it out.
-        self._copies: dict[str, Path | None] = {}
-        self._documents: dict[str, dict[str, Any]] = {}
+        # The tensors that are deleted or replaced.
         self.dropped: set[str] = set()
-        self._made: dict[str, tuple[Path, Making]] = {}
+        # The modules that it puts in 16 bits.
+        self.kept_in_16_bits: set[str] = set()
+        self.needs_new_index = False
+        self.has_new_ignore_list = False
+        # By file name: what is copied in its place, or None to leave it out.
+        self._replaced_files: dict[str, Path | None] = {}
+        self._json_files: dict[str, dict[str, Any]] = {}
+        # By the key given to `replace_tensors`: the shard, and what makes its new tensors.
+        self._factories: dict[str, tuple[Path, TensorFactory]] = {}
 
-    def note(self, code: str, what: str, modules: Iterable[str] = ()) -> None:
-        self.changes.append(Change(finding=code, change=what, modules=list(modules)))
+    def log(self, code: str, description: str, modules: Iterable[str] = ()) -> None:
+        """Describe a change, for the report and the repair log. `code` is the finding's."""
+        self.changes.append(Change(finding=code, change=description, modules=list(modules)))
 
     def path(self, name: str) -> Path | None:
-        path = self._copies.get(name, self.checkpoint.folder / name)
+        """Return the file that would be copied under this name, or None if there is none."""
+        path = self._replaced_files.get(name, self.checkpoint.folder / name)
         return path if path and path.is_file() else None
 
-    def copy(self, name: str, source: Path | None) -> None:
-        self._copies[name] = source
-        self._documents.pop(name, None)
+    def replace_file(self, name: str, source: Path | None) -> None:
+        """Copy `source` in place of a file, or leave the file out if `source` is None."""
+        self._replaced_files[name] = source
+        self._json_files.pop(name, None)
 
-    def document(self, name: str) -> dict[str, Any]:
-        """A JSON file, which is saved as it is left."""
-        if name not in self._documents:
-            self._documents[name] = read_json_object(path) if (path := self.path(name)) else {}
-        return self._documents[name]
+    def json_file(self, name: str) -> dict[str, Any]:
+        """Return a JSON file's content, to be edited in place. It is written if it has changed."""
+        if name not in self._json_files:
+            self._json_files[name] = self._unedited_json(name)
+        return self._json_files[name]
 
     def configs(self) -> list[dict[str, Any]]:
-        """config.json's, with those of its parts."""
-        found = [self.document("config.json")]
-        for config in found:
-            found += (
-                it for key, it in config.items() if key.endswith("config") and type(it) is dict
+        """Return config.json's content and every config that is nested in it, to be edited."""
+        configs = [self.json_file("config.json")]
+        for config in configs:
+            configs += (
+                value
+                for key, value in config.items()
+                if key.endswith("config") and type(value) is dict
             )
-        return found
+        return configs
 
-    def quantization(self) -> list[dict[str, Any]]:
-        """Its quantization config, in each place that holds it."""
-        found = [it for it in self.configs() if "quant_method" in it]
-        found += map(self.document, filter(self.path, QUANTIZATION_CONFIGS))
+    def quantization_configs(self) -> list[dict[str, Any]]:
+        """Return the quantization config from each place that holds it, to be edited."""
+        configs = [config for config in self.configs() if "quant_method" in config]
+        configs += map(self.json_file, filter(self.path, QUANTIZATION_CONFIGS))
         if self.path("hf_quant_config.json"):
-            own = self.document("hf_quant_config.json")
-            found.append(own.get("quantization", own))
-        return found
+            modelopt = self.json_file("hf_quant_config.json")
+            configs.append(modelopt.get("quantization", modelopt))
+        return configs
 
-    def drop(self, names: Iterable[str]) -> None:
+    def drop_tensors(self, names: Iterable[str]) -> None:
         self.dropped.update(names)
 
-    def replace(
-        self, key: str, old: Iterable[str], making: Making, shard: Path | None = None
+    def replace_tensors(
+        self, key: str, old_names: Iterable[str], factory: TensorFactory, shard: Path | None = None
     ) -> None:
-        """The new tensors go into `shard`, or the first old one's. A later change to `key` wins."""
+        """Drop the old tensors, and write the factory's into `shard` or the first old one's shard.
+
+        A later call with the same `key` wins.
+        """
         tensors = self.checkpoint.tensors
-        held = [name for name in old if name in tensors]
-        self.drop(held)
-        home = shard or tensors[held[0] if held else next(reversed(tensors))].file
-        self._made[key] = home, making
+        stored = [name for name in old_names if name in tensors]
+        self.drop_tensors(stored)
+        shard = shard or tensors[stored[0] if stored else next(reversed(tensors))].file
+        self._factories[key] = shard, factory
 
     def write(self, target: Path, *, may_move: bool) -> None:
-        """If `may_move`, the source is a folder of ours, and its unchanged files are moved."""
-        source, shards = self.checkpoint.folder, self.shards()
+        """Write the patched checkpoint to the new folder `target`.
+
+        If `may_move`, the source is a folder of ours, and its unchanged files are moved.
+        """
+        source = self.checkpoint.folder
         target.mkdir()
-        places = {name: shard for shard, names in shards.items() for name in names}
-        if self.checkpoint.index:
-            listed = {name: source / it for name, it in self.checkpoint.index.items()}
-            places |= {name: it for name, it in listed.items() if name in shards.get(it, ())}
-        places = {name: it for name, it in places.items() if name not in self.dropped}
-        for shard, names in shards.items():
-            kept = [name for name in names if name not in self.dropped]
-            makings = [making for home, making in self._made.values() if home == shard]
-            if makings or kept != names:
-                anew = target / shard.relative_to(source)
-                places |= dict.fromkeys(_rewrite(shard, kept, makings, anew), shard)
-                self._copies[shard.relative_to(source).as_posix()] = None
-                self.has_new_index = True
-        if self.has_new_index and (
-            self.checkpoint.index or shards.keys() - {source / "model.safetensors"}
-        ):
-            self._index(places, target)
-        for name, document in self._documents.items():
-            if document != (read_json_object(path) if (path := self.path(name)) else {}):
-                text = json.dumps(document, indent=2, ensure_ascii=False) + "\n"
+        self._write_shards(target)
+        for name, content in self._json_files.items():
+            if content != self._unedited_json(name):
+                text = json.dumps(content, indent=2, ensure_ascii=False) + "\n"
                 (target / name).write_text(text, encoding="utf-8", errors="backslashreplace")
-        for name, path in self._copies.items():
+        for name, path in self._replaced_files.items():
             if path and path.is_file() and not (target / name).exists():
                 (target / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(path, target / name)
-        written = {it.relative_to(target).as_posix() for it in target.rglob("*") if it.is_file()}
+        written = {
+            path.relative_to(target).as_posix() for path in target.rglob("*") if path.is_file()
+        }
         for name in written:
             if (source / name).is_file():
                 copy_mode(source / name, target / name)
-        copy_folder(source, target, {*written, *self._copies}, may_move=may_move)
+        copy_folder(source, target, {*written, *self._replaced_files}, may_move=may_move)
 
     def shards(self) -> dict[Path, list[str]]:
-        """Each weights file that vLLM loads, with the names of its tensors."""
-        listed = self.checkpoint.index.values() if self.checkpoint.index else ()
-        paths = {it.file for it in self.checkpoint.tensors.values()}
-        if self.checkpoint.duplicates and not self.checkpoint.index:
+        """Return each weights file that vLLM loads, with the names of its tensors."""
+        checkpoint = self.checkpoint
+        paths = {header.file for header in checkpoint.tensors.values()}
+        if checkpoint.index:
+            paths |= {checkpoint.folder / file for file in checkpoint.index.values()}
+        elif checkpoint.duplicates:
             # A shard whose every tensor is in a later one too is no tensor's file.
-            every = self.checkpoint.folder.glob("*.safetensors")
+            every = checkpoint.folder.glob("*.safetensors")
             paths |= {path for path in every if not path.name.startswith("consolidated")}
-        found = {}
-        for path in sorted(paths | {self.checkpoint.folder / it for it in listed}):
+        names = {}
+        for path in sorted(paths):
             with safe_open(path, framework="pt") as file:
-                found[path] = list(file.keys())
-        return found
+                names[path] = list(file.keys())
+        return names
 
-    def _index(self, places: dict[str, Path], target: Path) -> None:
-        files = {name: it.relative_to(self.checkpoint.folder) for name, it in places.items()}
-        roots = (target, self.checkpoint.folder)
-        total = 0
-        for name in set(files.values()):
-            with next(it / name for it in roots if (it / name).exists()).open("rb") as file:
-                header = int.from_bytes(file.read(8), "little")
-                total += os.fstat(file.fileno()).st_size - 8 - header
-        index = self.document(INDEX)
-        known = index["metadata"] if isinstance(index.get("metadata"), dict) else {}
-        index["metadata"] = known | {"total_size": total}
+    def _unedited_json(self, name: str) -> dict[str, Any]:
+        return read_json_object(path) if (path := self.path(name)) else {}
+
+    def _write_shards(self, target: Path) -> None:
+        """Write the shards whose tensors change, and update the index if there is to be one."""
+        source, index, shards = self.checkpoint.folder, self.checkpoint.index, self.shards()
+        shard_of = {name: shard for shard, names in shards.items() for name in names}
+        if index:
+            listed = {name: source / file for name, file in index.items()}
+            shard_of |= {
+                name: shard for name, shard in listed.items() if name in shards.get(shard, ())
+            }
+        shard_of = {name: shard for name, shard in shard_of.items() if name not in self.dropped}
+        for shard, names in shards.items():
+            kept = [name for name in names if name not in self.dropped]
+            factories = [factory for path, factory in self._factories.values() if path == shard]
+            if factories or kept != names:
+                relative = shard.relative_to(source)
+                new_names = _rewrite_shard(shard, kept, factories, target / relative)
+                shard_of |= dict.fromkeys(new_names, shard)
+                self._replaced_files[relative.as_posix()] = None
+                self.needs_new_index = True
+        if self.needs_new_index and (index or shards.keys() - {source / "model.safetensors"}):
+            self._update_index(shard_of, target)
+
+    def _update_index(self, shard_of: dict[str, Path], target: Path) -> None:
+        source = self.checkpoint.folder
+        files = {name: shard.relative_to(source) for name, shard in shard_of.items()}
+        total_size = 0
+        for relative in set(files.values()):
+            root = target if (target / relative).exists() else source
+            with (root / relative).open("rb") as file:
+                header_size = int.from_bytes(file.read(8), "little")
+                total_size += os.fstat(file.fileno()).st_size - 8 - header_size
+        index = self.json_file(INDEX)
+        metadata = index["metadata"] if isinstance(index.get("metadata"), dict) else {}
+        index["metadata"] = metadata | {"total_size": total_size}
         index["weight_map"] = {name: files[name].as_posix() for name in sorted(files)}
 
 
-def _rewrite(shard: Path, kept: list[str], makings: list[Making], path: Path) -> list[str]:
-    """Gives the names of the new tensors. A shard that is left with none at all is left out."""
-    made = {name: it.contiguous() for making in makings for name, it in making().items()}
+def _rewrite_shard(
+    shard: Path, kept: list[str], factories: list[TensorFactory], path: Path
+) -> list[str]:
+    """Write a shard's kept and new tensors to `path`, and return the new ones' names.
+
+    A shard that is left with no tensor is not written.
+    """
+    new = {name: tensor.contiguous() for factory in factories for name, tensor in factory().items()}
     with safe_open(shard, framework="pt") as file:
-        if tensors := {name: file.get_tensor(name) for name in kept} | made:
+        if tensors := {name: file.get_tensor(name) for name in kept} | new:
             path.parent.mkdir(parents=True, exist_ok=True)
             save_file(tensors, path, file.metadata() or {"format": "pt"})
-    return list(made)
+    return list(new)

@@ -1,4 +1,4 @@
-"""One round of mends: from a report's findings to a draft."""
+"""One round of fixes: from a report's findings to a patch of the checkpoint."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -9,123 +9,133 @@ from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._judge.findings import blame_of, modules_named, repair_for
 from quantcheck._lint.module_map import Member, ModuleMap
 from quantcheck._lint.run import module_map_of
-from quantcheck._repair import UnrepairableError, small_files
+from quantcheck._repair import UnrepairableError, config_files
 from quantcheck._repair.aligned_reference import AlignedReference
 from quantcheck._repair.compressing import compress, uncompressed
 from quantcheck._repair.duplicates import drop_duplicates
-from quantcheck._repair.idle_settings import unset_idle_settings
-from quantcheck._repair.ignore_list import relist
+from quantcheck._repair.ignore_list import update_ignore_list
 from quantcheck._repair.log import retire_recipe
 from quantcheck._repair.patch import CheckpointPatch
-from quantcheck._repair.strays import drop_strays
-from quantcheck._repair.weights import Weights
+from quantcheck._repair.unexpected_tensors import drop_unexpected_tensors
+from quantcheck._repair.unused_settings import unset_unused_settings
+from quantcheck._repair.weights import WeightFixer
 from quantcheck._schema.report import Finding, Results
 
-_OF_SMALL_FILES = {
-    "dtype": small_files.dtype,
-    "prompt-files": small_files.prompt_files,
-    "damaged-files": small_files.damaged_files,
-    "defaults": small_files.defaults,
-    "stop-tokens": small_files.stop_tokens,
-    "truncation": small_files.truncation,
-    "function": small_files.function,
-    "cache": small_files.cache,
+# The fixes that need no module map, by the `repair` of a finding's code.
+_CONFIG_FIXES = {
+    "dtype": config_files.set_bfloat16,
+    "prompt-files": config_files.copy_prompt_files,
+    "damaged-files": config_files.replace_damaged_files,
+    "defaults": config_files.copy_generation_config,
+    "stop-tokens": config_files.copy_stop_tokens,
+    "truncation": config_files.unset_truncation,
+    "function": config_files.copy_model_settings,
+    "cache": config_files.unquantize_kv_cache,
 }
-# The repairs after which the tensors are no longer those that the quantizer made.
-_OF_WEIGHTS = ("weights", "mtp-head", "cache")
+# The fixes after which the tensors are no longer those that the quantizer made.
+_CHANGES_WEIGHTS = ("weights", "mtp-head", "cache")
 
 
 @dataclass
 class Repairer:
+    """Makes the patch for each round of a repair, and remembers which fixes it has tried."""
+
     reference: Checkpoint | None
-    # Raises UnmendableError where the reference's weights are not at hand.
-    donor_for: Callable[[ModuleMap], AlignedReference]
+    # Raises UnrepairableError where the reference's weights are not at hand.
+    align_reference: Callable[[ModuleMap], AlignedReference]
     trusts_code: bool
-    # By finding code: why the last round could not mend it.
+    # By finding code: why the last round could not fix it.
     obstacles: dict[str, str] = field(default_factory=dict)
     _tried: Counter[str] = field(default_factory=Counter)
 
-    def drafted(self, checkpoint: Checkpoint, results: Results) -> CheckpointPatch:
-        draft, module_map, weights = self._begin(checkpoint)
+    def fix_findings(self, checkpoint: Checkpoint, results: Results) -> CheckpointPatch:
+        """Return a patch with a fix for each finding that can have one in this round."""
+        patch, module_map, weights = self._new_patch(checkpoint)
         self.obstacles = {}
-        wanted = [(it, mend) for it in results.findings if (mend := repair_for(it))]
+        fixes = [(finding, fix) for finding in results.findings if (fix := repair_for(finding))]
         # Duplicates are settled first. A fault that nothing is blamed for may go with the others.
-        wanted.sort(key=lambda pair: (pair[1] != "index", blame_of(pair[0]) == "unknown"))
-        for finding, mend in wanted:
-            if draft.changes and blame_of(finding) == "unknown":
+        fixes.sort(key=lambda pair: (pair[1] != "index", blame_of(pair[0]) == "unknown"))
+        for finding, fix in fixes:
+            if patch.changes and blame_of(finding) == "unknown":
                 break
-            modules = sorted(modules_named(finding), key=module_map.forward_order)
-            before = len(draft.changes)
+            changes_before = len(patch.changes)
             try:
-                if mend in _OF_SMALL_FILES:
-                    _OF_SMALL_FILES[mend](draft, finding, self.reference)
-                elif mend == "weights":
-                    weights.mend(finding, modules, results.modules)
-                else:
-                    self._otherwise(mend, finding, modules, draft, module_map, weights)
+                self._add_fix(fix, finding, results, patch, module_map, weights)
             except UnrepairableError as error:
                 self.obstacles[finding.code] = str(error)
-            if draft.widened or (mend in _OF_WEIGHTS and len(draft.changes) > before):
-                retire_recipe(draft, finding.code)
-            if mend == "index" and draft.dropped:
+            has_changed = len(patch.changes) > changes_before
+            if patch.kept_in_16_bits or (fix in _CHANGES_WEIGHTS and has_changed):
+                retire_recipe(patch, finding.code)
+            if fix == "index" and patch.dropped:
                 # The other findings may be of a copy that is now gone.
                 break
-        return draft
+        return patch
 
-    def widened(self, checkpoint: Checkpoint, modules: list[str]) -> CheckpointPatch:
-        draft, _, weights = self._begin(checkpoint)
-        weights.widen("kl-over-budget", modules)
-        retire_recipe(draft, "kl-over-budget")
-        return draft
+    def keep_in_16_bits(self, checkpoint: Checkpoint, modules: list[str]) -> CheckpointPatch:
+        """Return a patch that restores these modules in 16 bits, to meet the KL budget."""
+        patch, _, weights = self._new_patch(checkpoint)
+        weights.keep_in_16_bits("kl-over-budget", modules)
+        retire_recipe(patch, "kl-over-budget")
+        return patch
 
-    def relisted(self, checkpoint: Checkpoint, earlier: CheckpointPatch) -> CheckpointPatch:
-        """For a folder that `earlier` has written."""
-        draft, module_map, _ = self._begin(checkpoint)
-        relist(draft, module_map, earlier.changes[-1].finding, earlier.widened)
-        return draft
+    def sync_ignore_list(self, checkpoint: Checkpoint, earlier: CheckpointPatch) -> CheckpointPatch:
+        """Return a patch that updates the ignore list of the checkpoint that `earlier` wrote."""
+        patch, module_map, _ = self._new_patch(checkpoint)
+        update_ignore_list(patch, module_map, earlier.changes[-1].finding, earlier.kept_in_16_bits)
+        return patch
 
-    def _begin(self, checkpoint: Checkpoint) -> tuple[CheckpointPatch, ModuleMap, Weights]:
-        draft = CheckpointPatch(checkpoint)
+    def _new_patch(self, checkpoint: Checkpoint) -> tuple[CheckpointPatch, ModuleMap, WeightFixer]:
+        patch = CheckpointPatch(checkpoint)
         module_map = module_map_of(checkpoint, self.reference, trusts_code=self.trusts_code)
-        aligned = cache(partial(self.donor_for, module_map))
-        return draft, module_map, Weights(draft, module_map, aligned, self._tried)
+        aligned = cache(partial(self.align_reference, module_map))
+        return patch, module_map, WeightFixer(patch, module_map, aligned, self._tried)
 
-    def _otherwise(
+    def _add_fix(
         self,
-        mend: str,
+        fix: str,
         finding: Finding,
-        modules: list[str],
-        draft: CheckpointPatch,
+        results: Results,
+        patch: CheckpointPatch,
         module_map: ModuleMap,
-        weights: Weights,
+        weights: WeightFixer,
     ) -> None:
-        match mend:
+        code, modules = finding.code, sorted(modules_named(finding), key=module_map.forward_order)
+        match fix:
+            case _ if fix in _CONFIG_FIXES:
+                _CONFIG_FIXES[fix](patch, finding, self.reference)
+            case "weights":
+                weights.fix(finding, modules, results.modules)
             case "refused":
-                if not unset_idle_settings(draft, module_map, finding.code):
-                    small_files.refused(draft, finding, self.reference, module_map.format)
+                if not unset_unused_settings(patch, module_map, code):
+                    config_files.replace_rejected_config(
+                        patch, finding, self.reference, module_map.format
+                    )
             case "ignore-list" if _names_any(modules, uncompressed(module_map)):
-                compress(draft, module_map, finding.code)
+                compress(patch, module_map, code)
             case "ignore-list" if modules and not module_map.is_loaded(modules[0]):
-                head = ModuleMap(module_map.checkpoint, module_map.format, None, of_mtp_head=True)
-                relist(draft, head, finding.code, ())
+                mtp = ModuleMap(module_map.checkpoint, module_map.format, None, of_mtp_head=True)
+                update_ignore_list(patch, mtp, code, ())
             case "ignore-list":
-                weights.unmix(finding, modules)
-                if not draft.widened:
-                    relist(draft, module_map, finding.code, ())
+                weights.restore_partly_quantized(finding, modules)
+                if not patch.kept_in_16_bits:
+                    update_ignore_list(patch, module_map, code, ())
             case "keep-16-bit":
-                weights.widen(finding.code, modules)
+                weights.keep_in_16_bits(code, modules)
             case "unexpected-tensors":
-                drop_strays(draft, module_map, self.reference, finding.code, modules)
+                drop_unexpected_tensors(patch, module_map, self.reference, code, modules)
             case "mtp-head":
                 weights.copy_mtp_head(finding)
             case "index":
-                drop_duplicates(draft, module_map, weights.aligned, finding.code)
-                if not (draft.has_new_index or module_map.checkpoint.duplicates):
-                    draft.has_new_index = True
-                    draft.note(finding.code, "Wrote the index again.", modules)
+                drop_duplicates(patch, module_map, weights.aligned, code)
+                if not (patch.needs_new_index or module_map.checkpoint.duplicates):
+                    patch.needs_new_index = True
+                    patch.log(code, "Wrote the index again.", modules)
 
 
-def _names_any(modules: list[str], members: list[Member]) -> bool:
-    """A layer's experts go by one name."""
+def _names_any(modules: list[str], projections: list[Member]) -> bool:
+    """Whether `modules` names any of the projections. A layer's experts go by one name."""
     named = set(modules)
-    return any(member.name in named or member.name.rsplit(".", 2)[0] in named for member in members)
+    return any(
+        projection.name in named or projection.name.rsplit(".", 2)[0] in named
+        for projection in projections
+    )

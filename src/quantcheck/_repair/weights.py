@@ -1,4 +1,4 @@
-"""Mends to the tensors: rescaled, quantized again, restored in 16 bits or copied."""
+"""Fixes to the tensors: rescale, requantize, restore in 16 bits, or copy from the reference."""
 
 import math
 import re
@@ -16,201 +16,255 @@ from quantcheck._checkpoint.stored import read_tensor
 from quantcheck._lint.module_map import FusedModule, Member, ModuleMap
 from quantcheck._repair import UnrepairableError
 from quantcheck._repair.aligned_reference import AlignedReference
-from quantcheck._repair.patch import CheckpointPatch
+from quantcheck._repair.patch import CheckpointPatch, TensorFactory
 from quantcheck._schema import sites
 from quantcheck._schema.report import Finding, Module
 
+# The fixes that a projection may have had, from the weakest. Restoring it in 16 bits comes last.
 _RESCALED, _REQUANTIZED = 1, 2
-# A module is only scaled if, with that undone, its error is within this multiple of its format's.
-_NOISE_MARGIN, _LEAST_SHIFT = 1.5, 0.05
-# Each multiplies the weights, to this power. A scale that is a single value loses least.
-_FACTORS = {"weight_global_scale": -1, "weight_scale_2": 1}
+# A module is only rescaled if its gain is this far from 1, and if, with the gain undone, its error
+# is within this multiple of its format's.
+_MIN_GAIN_SHIFT, _NOISE_MARGIN = 0.05, 1.5
+# Each global scale multiplies the weights, to this power. As a single value, it loses least.
+_GLOBAL_SCALE_POWERS = {"weight_global_scale": -1, "weight_scale_2": 1}
+_COPIED = "Copied from the reference."
+_RESTORED = "Restored in 16 bits from the reference."
 
 
-class Weights:
-    """For one round. A module that fails again gets the next, stronger mend."""
+class WeightFixer:
+    """Adds one round's fixes of tensors to a patch.
+
+    `tried` has the strongest fix that each projection has had, and lasts across rounds, so one
+    that fails again gets the next fix.
+    """
 
     def __init__(
         self,
-        draft: CheckpointPatch,
+        patch: CheckpointPatch,
         module_map: ModuleMap,
         aligned: Callable[[], AlignedReference],
         tried: Counter[str],
     ) -> None:
-        self._draft, self._module_map, self.aligned, self._tried = draft, module_map, aligned, tried
-        self._members = {it.name: it for unit in module_map.units for it in unit.members}
-        self._done: set[str] = set()
+        self._patch, self._module_map, self.aligned, self._tried = patch, module_map, aligned, tried
+        self._projections = {
+            projection.name: projection
+            for fused in module_map.units
+            for projection in fused.members
+        }
+        self._fixed: set[str] = set()
 
-    def mend(self, finding: Finding, modules: list[str], probed: list[Module]) -> None:
-        scores, changed = {it.module: it for it in probed}, dict[str, list[str]]()
+    def fix(self, finding: Finding, modules: list[str], probed: list[Module]) -> None:
+        """Fix each projection in these modules, and copy their other tensors from the reference."""
+        probes = {probe.module: probe for probe in probed}
+        changed = defaultdict[str, list[str]](list)
         try:
-            for outer in self._with_their_like(modules):
-                for name in (it for it in self._within(outer) if it not in self._done):
-                    what, named = self._projection(self._members[name], scores.get(name), finding)
-                    changed.setdefault(what, []).extend(named)
-                    self._done.update(named)
-                if outer not in self._members and outer not in self._done:
-                    changed.setdefault("Copied from the reference.", []).extend(self._copy(outer))
+            for module in self._with_peers(modules):
+                for name in self._projections_in(module):
+                    if name in self._fixed:
+                        continue
+                    description, names = self._fix_projection(
+                        self._projections[name], probes.get(name), finding
+                    )
+                    changed[description] += names
+                    self._fixed.update(names)
+                if module not in self._projections and module not in self._fixed:
+                    changed[_COPIED] += self._copy_unquantized(module)
         finally:
-            for what, named in changed.items():
-                if named:
-                    self._draft.note(finding.code, what, named)
+            for description, names in changed.items():
+                if names:
+                    self._patch.log(finding.code, description, names)
 
-    def widen(self, code: str, modules: list[str]) -> None:
-        """Each is a projection, or holds some, as a layer's experts do."""
-        aligned, named = self.aligned(), list[str]()
+    def keep_in_16_bits(self, code: str, modules: list[str]) -> None:
+        """Restore these modules in 16 bits. Each is a projection, or holds some, as experts do."""
+        aligned, restored = self.aligned(), list[str]()
         try:
-            for outer in modules:
-                if not (within := self._within(outer)):
-                    raise UnrepairableError(f"{outer} holds no projection that could be restored")
-                for name in (it for it in within if it not in self._draft.widened):
-                    named += self._widen(aligned.group(name))
+            for module in modules:
+                if not (names := self._projections_in(module)):
+                    raise UnrepairableError(f"{module} holds no projection that could be restored")
+                for name in names:
+                    if name not in self._patch.kept_in_16_bits:
+                        restored += self._restore(aligned.group(name))
         finally:
-            if named:
-                self._draft.note(code, "Restored in 16 bits from the reference.", named)
+            if restored:
+                self._patch.log(code, _RESTORED, restored)
 
-    def unmix(self, finding: Finding, modules: list[str]) -> None:
-        """A fused group that is stored in two ways, and not only declared so."""
-        units = (
-            it for it in self._module_map.units if len({m.is_quantized for m in it.members}) > 1
-        )
+    def restore_partly_quantized(self, finding: Finding, modules: list[str]) -> None:
+        """Restore in 16 bits a quantized router, or a fused module that is stored in two ways.
+
+        One that is only declared in two ways is left for the ignore list to fix.
+        """
         mixed = [
-            it.members[0].name
-            for it in units
-            if any(sites.is_within(m.name, outer) for m in it.members for outer in modules)
+            fused.members[0].name
+            for fused in self._module_map.units
+            if len({projection.is_quantized for projection in fused.members}) > 1
+            and any(
+                sites.is_within(projection.name, module)
+                for projection in fused.members
+                for module in modules
+            )
         ]
         if mixed or finding.code == "quantized-router":
-            self.widen(finding.code, mixed or modules)
+            self.keep_in_16_bits(finding.code, mixed or modules)
 
     def copy_mtp_head(self, finding: Finding) -> None:
-        originals = self.aligned().originals
-        names = [it for it in originals.names.values() if self._module_map.part_of(it) == MTP_HEAD]
+        stored = self.aligned().originals.names.values()
+        names = [name for name in stored if self._module_map.part_of(name) == MTP_HEAD]
         for name in names:
-            self._draft.replace(name, [], partial(self._plain, name, None))
-        modules = sorted({it.rpartition(".")[0] for it in names})
-        self._draft.note(finding.code, "Copied from the reference.", modules)
+            self._patch.replace_tensors(name, [], partial(self._from_reference, name, None))
+        modules = sorted({name.rpartition(".")[0] for name in names})
+        self._patch.log(finding.code, _COPIED, modules)
 
-    def _within(self, outer: str) -> list[str]:
-        if outer in self._members:
-            return [outer]
-        return [it for it in self._members if sites.is_within(it, outer)]
+    def _projections_in(self, module: str) -> list[str]:
+        if module in self._projections:
+            return [module]
+        return [name for name in self._projections if sites.is_within(name, module)]
 
-    def _with_their_like(self, modules: list[str]) -> list[str]:
-        """A fault in most projections of a kind is the exporter's, and is in the rest of them too,
-        though it stays under their limit."""
-        kinds, named = defaultdict[str, set[str]](set), set(modules)
-        for name in (name for name, it in self._members.items() if it.is_quantized):
-            kinds[re.sub(r"\.\d+\b", "", name)].add(name)
-        most = (it for it in kinds.values() if len(it & named) > max(len(it) / 2, 1))
-        return sorted(named.union(*most), key=self._module_map.forward_order)
+    def _with_peers(self, modules: list[str]) -> list[str]:
+        """Add every projection of a kind, such as `q_proj`, if most of that kind are named.
 
-    def _projection(
-        self, member: Member, score: Module | None, finding: Finding
+        Such a fault is the exporter's, and is in the rest too, though it stays under their limit.
+        """
+        by_kind, named = defaultdict[str, set[str]](set), set(modules)
+        for name, projection in self._projections.items():
+            if projection.is_quantized:
+                by_kind[re.sub(r"\.\d+\b", "", name)].add(name)
+        faulty = (
+            peers for peers in by_kind.values() if len(peers & named) > max(len(peers) / 2, 1)
+        )
+        return sorted(named.union(*faulty), key=self._module_map.forward_order)
+
+    def _fix_projection(
+        self, projection: Member, probe: Module | None, finding: Finding
     ) -> tuple[str, list[str]]:
-        name, unit_kind = member.name, self._kind(member)
-        if self._tried[name] < _RESCALED and score and (gain := _pure_gain(score, finding)):
+        """Apply the weakest fix not yet tried. Return its description, and the modules changed."""
+        name = projection.name
+        if self._tried[name] < _RESCALED and probe and (gain := _pure_gain(probe, finding)):
             self._tried[name] = _RESCALED
-            if self._rescale(member, gain):
+            if self._rescale(projection, gain):
                 return f"Divided its scale by {gain:.3g}.", [name]
-        if unit_kind in ("embedding", "head") and not member.is_quantized:
-            return "Copied from the reference.", self._copy(name)
+        if self._kind(projection) in ("embedding", "head") and not projection.is_quantized:
+            return _COPIED, self._copy_unquantized(name)
         aligned = self.aligned()
-        together = [aligned.members[it] for it in aligned.companions(name)]
-        if self._tried[name] < _REQUANTIZED and all(map(_is_writable, together)):
-            for it in together:
-                self._tried[it.name] = _REQUANTIZED
-                self._draft.replace(it.name, self._names(it), partial(self._requantized, it))
-            return "Quantized again from the reference, to the nearest codes.", [
-                it.name for it in together
-            ]
-        return "Restored in 16 bits from the reference.", self._widen(aligned.group(name))
+        companions = [aligned.members[companion] for companion in aligned.companions(name)]
+        if self._tried[name] < _REQUANTIZED and all(map(_can_requantize, companions)):
+            for companion in companions:
+                self._tried[companion.name] = _REQUANTIZED
+                self._replace(companion, partial(self._requantized, companion))
+            names = [companion.name for companion in companions]
+            return "Requantized from the reference, by round-to-nearest.", names
+        return _RESTORED, self._restore(aligned.group(name))
 
-    def _kind(self, member: Member) -> str:
+    def _kind(self, projection: Member) -> str:
         return next(
-            it.kind for it in self._module_map.units if any(m is member for m in it.members)
+            fused.kind
+            for fused in self._module_map.units
+            if any(other is projection for other in fused.members)
         )
 
-    def _rescale(self, member: Member, gain: float) -> bool:
-        scale = member.choice.layout.scale if member.is_quantized else "weight"
-        leaf = next((it for it in (*_FACTORS, scale) if it in member.tensors), None)
-        if leaf is None or member.tensors[leaf].bits < 16:
+    def _replace(self, projection: Member, factory: TensorFactory) -> None:
+        """Replace all of a projection's tensors."""
+        names = [f"{projection.name}.{parameter}" for parameter in projection.tensors]
+        self._patch.replace_tensors(projection.name, names, factory)
+
+    def _rescale(self, projection: Member, gain: float) -> bool:
+        """Divide a projection's output by `gain`, if it has a scale of 16 bits or more to do so."""
+        scale = projection.choice.layout.scale if projection.is_quantized else "weight"
+        parameter = next(
+            (name for name in (*_GLOBAL_SCALE_POWERS, scale) if name in projection.tensors), None
+        )
+        if parameter is None or projection.tensors[parameter].bits < 16:
             return False
-        name, factor = f"{member.name}.{leaf}", gain ** -_FACTORS.get(leaf, 1)
+        name = f"{projection.name}.{parameter}"
+        factor = gain ** -_GLOBAL_SCALE_POWERS.get(parameter, 1)
 
         def rescaled() -> dict[str, Tensor]:
             stored = read_tensor(self._module_map.checkpoint, name)
             return {name: (stored.double() * factor).to(stored.dtype)}
 
-        self._draft.replace(member.name, [name], rescaled)
+        self._patch.replace_tensors(projection.name, [name], rescaled)
         return True
 
-    def _requantized(self, member: Member) -> dict[str, Tensor]:
-        layout, format = member.choice.layout, self._module_map.format
-        tensors, dtype = self.aligned().tensors(member.name), self._dtype(member)
-        weight = tensors.pop("weight")
-        made = quantized(weight, layout, dtype, format.zero_point_offset)
-        if "g_idx" in member.tensors:
+    def _requantized(self, projection: Member) -> dict[str, Tensor]:
+        layout, format = projection.choice.layout, self._module_map.format
+        reference, dtype = self.aligned().tensors(projection.name), self._scale_dtype(projection)
+        weight = reference.pop("weight")
+        tensors = quantized(weight, layout, dtype, format.zero_point_offset)
+        if "g_idx" in projection.tensors:
             inputs = weight.shape[1]
-            made["g_idx"] = torch.arange(inputs, dtype=torch.int32) // (layout.group or inputs)
-        made |= {leaf: it.to(dtype) for leaf, it in tensors.items()}
-        return {f"{member.name}.{leaf}": it for leaf, it in made.items()}
+            tensors["g_idx"] = torch.arange(inputs, dtype=torch.int32) // (layout.group or inputs)
+        tensors |= {parameter: tensor.to(dtype) for parameter, tensor in reference.items()}
+        return {f"{projection.name}.{parameter}": tensor for parameter, tensor in tensors.items()}
 
-    def _widen(self, units: list[FusedModule]) -> list[str]:
-        def widened(name: str) -> dict[str, Tensor]:
+    def _restore(self, group: list[FusedModule]) -> list[str]:
+        """Put these modules in 16 bits, and return the names of their projections."""
+
+        def in_16_bits(name: str) -> dict[str, Tensor]:
             dtype = getattr(torch, published_dtype(self._module_map.checkpoint))
-            return {f"{name}.{k}": it.to(dtype) for k, it in self.aligned().tensors(name).items()}
+            return {
+                f"{name}.{parameter}": tensor.to(dtype)
+                for parameter, tensor in self.aligned().tensors(name).items()
+            }
 
-        members = [it for unit in units for it in unit.members]
-        for it in members:
-            self._draft.replace(it.name, self._names(it), partial(widened, it.name))
-        self._draft.widened.update(it.name for it in members)
-        return [it.name for it in members]
+        projections = [projection for fused in group for projection in fused.members]
+        for projection in projections:
+            self._replace(projection, partial(in_16_bits, projection.name))
+        names = [projection.name for projection in projections]
+        self._patch.kept_in_16_bits.update(names)
+        return names
 
-    def _copy(self, outer: str) -> list[str]:
-        """Its tensors that are no projection's, where they differ or are missing."""
+    def _copy_unquantized(self, outer: str) -> list[str]:
+        """Copy a module's tensors that are no projection's, where they differ or are missing.
+
+        Return the submodules that changed.
+        """
         aligned, checkpoint, copied = self.aligned(), self._module_map.checkpoint, []
         prefix = canonical(f"{outer}.")
-        for key in (it for it in aligned.originals.names if it.startswith(prefix)):
+        for key in aligned.originals.names:
+            if not key.startswith(prefix):
+                continue
             name = f"{outer}.{key.removeprefix(prefix)}"
             module = name.rpartition(".")[0]
-            if (module in self._members and module != outer) or ".experts." in name:
+            if (module in self._projections and module != outer) or ".experts." in name:
                 continue
             ours = read_tensor(checkpoint, name) if name in checkpoint.tensors else None
             theirs = aligned.plain(name)
             if ours is None or not ours.equal(theirs.to(ours.dtype)):
-                self._draft.replace(name, [name], partial(self._plain, name, ours))
+                self._patch.replace_tensors(name, [name], partial(self._from_reference, name, ours))
                 copied.append(module)
-        self._done.add(outer)
+        self._fixed.add(outer)
         return list(dict.fromkeys(copied))
 
-    def _plain(self, name: str, ours: Tensor | None) -> dict[str, Tensor]:
+    def _from_reference(self, name: str, ours: Tensor | None) -> dict[str, Tensor]:
+        """Return the reference's tensor, with any rows by which QUANT's pads the vocabulary."""
         theirs = self.aligned().plain(name)
         if ours is not None and ours.ndim == 2 and ours.shape[1:] == theirs.shape[1:]:
-            # Rows that pad a vocabulary stay.
             theirs = torch.cat([theirs, ours[len(theirs) :].to(theirs.dtype).nan_to_num(0, 0, 0)])
         return {name: theirs}
 
-    def _names(self, member: Member) -> list[str]:
-        return [f"{member.name}.{leaf}" for leaf in member.tensors]
+    def _scale_dtype(self, projection: Member) -> torch.dtype:
+        """Return the dtype of a projection's scales, or of another's if its own are missing."""
+        scale = projection.choice.layout.scale
+        owner = next(
+            other for other in (projection, *self._projections.values()) if scale in other.tensors
+        )
+        return read_tensor(self._module_map.checkpoint, f"{owner.name}.{scale}").dtype
 
-    def _dtype(self, member: Member) -> torch.dtype:
-        """Of its scales, or else of another module's."""
-        leaf = member.choice.layout.scale
-        other = next(it for it in (member, *self._members.values()) if leaf in it.tensors)
-        return read_tensor(self._module_map.checkpoint, f"{other.name}.{leaf}").dtype
 
+def _can_requantize(projection: Member) -> bool:
+    """Whether a projection is stored quantized, in a layout that we can write.
 
-def _is_writable(member: Member) -> bool:
-    """One that is stored in 16 bits stays so, even if the config's patterns match its name."""
-    if not member.is_quantized or member.sizes is None:
+    One that is stored in 16 bits stays so, even if the config's patterns match its name.
+    """
+    if not projection.is_quantized or projection.sizes is None:
         return False
-    return can_quantize(member.choice.layout, member.sizes)
+    return can_quantize(projection.choice.layout, projection.sizes)
 
 
-def _pure_gain(score: Module, finding: Finding) -> float | None:
+def _pure_gain(probe: Module, finding: Finding) -> float | None:
+    """Return a projection's gain, if a wrong factor on its output is all that is wrong with it."""
     if finding.evidence.get("fault") not in ("gain", "uncompensated", "error"):
         return None
-    error, gain, expected = score.error or 0, score.gain or 0, score.expected_error or 0
+    error, gain, expected = probe.error or 0, probe.gain or 0, probe.expected_error or 0
     noise = math.sqrt(max(0.0, error**2 - (gain - 1) ** 2))
-    is_scaled = abs(gain - 1) > _LEAST_SHIFT and noise <= _NOISE_MARGIN * expected * abs(gain)
+    is_scaled = abs(gain - 1) > _MIN_GAIN_SHIFT and noise <= _NOISE_MARGIN * expected * abs(gain)
     return gain if gain and is_scaled else None

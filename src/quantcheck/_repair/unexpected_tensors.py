@@ -1,4 +1,4 @@
-"""Tensors that vLLM has no place for. One is deleted only if it is known to do nothing."""
+"""Tensors that vLLM has no parameter for. One is deleted only if it is known to do nothing."""
 
 import torch
 
@@ -13,20 +13,20 @@ from quantcheck._repair.patch import CheckpointPatch
 from quantcheck._schema import sites
 from quantcheck._wording import some
 
-_SHIFTS = ("bias", "zero_point")
-_FACTORS = ("scale", "scales", "scale_inv")
-_NAMED = 2
-_PAST_THE_END = "neither the config nor the reference has its layer"
+_ADDED_SUFFIXES = ("bias", "zero_point")
+_MULTIPLIED_SUFFIXES = ("scale", "scales", "scale_inv")
+_TENSORS_NAMED = 2
+_LEFTOVER_LAYER = "neither the config nor the reference has its layer"
 
 
-def drop_strays(
-    draft: CheckpointPatch,
+def drop_unexpected_tensors(
+    patch: CheckpointPatch,
     module_map: ModuleMap,
     reference: Checkpoint | None,
     code: str,
     modules: list[str],
 ) -> None:
-    """Delete the harmless stray tensors of these modules, and raise if any other is left."""
+    """Delete the harmless unexpected tensors of these modules, and raise if any other is left."""
     checkpoint, wanted = module_map.checkpoint, set(modules)
     inert = {
         problem.evidence["tensor"]: problem.evidence["inert"]
@@ -36,44 +36,49 @@ def drop_strays(
     leftovers = _leftover_layers(module_map, reference)
     proofs: dict[str, list[str]] = {}
     unproven = []
-    for name in (name for name in inert if name not in draft.dropped):
+    for name in (name for name in inert if name not in patch.dropped):
         if inert[name]:
             proofs.setdefault("no model computes with it", []).append(name)
         elif name in leftovers:
-            proofs.setdefault(_PAST_THE_END, []).extend(leftovers[name])
-        elif why := _why_neutral(checkpoint, name):
-            proofs.setdefault(why, []).append(name)
+            proofs.setdefault(_LEFTOVER_LAYER, []).extend(leftovers[name])
+        elif proof := _why_neutral(checkpoint, name):
+            proofs.setdefault(proof, []).append(name)
         else:
             unproven.append(name)
-    for why, names in proofs.items():
-        draft.drop(names)
-        draft.note(code, f"Deleted, as {why}.", dict.fromkeys(names))
+    for proof, names in proofs.items():
+        patch.drop_tensors(names)
+        patch.log(code, f"Deleted, as {proof}.", dict.fromkeys(names))
     if unproven:
         raise UnrepairableError(
-            f"the model may compute with {some(unproven, _NAMED)}, and a tensor is deleted only if "
-            "it is known to do nothing"
+            f"the model may compute with {some(unproven, _TENSORS_NAMED)}, and a tensor is "
+            "deleted only if it is known to do nothing"
         )
 
 
 def _why_neutral(checkpoint: Checkpoint, name: str) -> str | None:
-    """The proof, from its values, that applying a tensor would change nothing."""
-    info = checkpoint.tensors[name]
-    if not info.elements:
+    """Return the proof, from its values, that applying a tensor would change nothing, or None."""
+    header = checkpoint.tensors[name]
+    if not header.elements:
         return "it is empty"
     # Packed zero points are offset, and 8-bit scales may be exponents.
-    if name.endswith(_SHIFTS) and info.dtype in (*WIDE_FLOATS, "I8"):
+    if name.endswith(_ADDED_SUFFIXES) and header.dtype in (*WIDE_FLOATS, "I8"):
         return None if read_tensor(checkpoint, name).any() else "it adds 0"
-    if name.endswith(_FACTORS) and info.dtype in WIDE_FLOATS:
+    if name.endswith(_MULTIPLIED_SUFFIXES) and header.dtype in WIDE_FLOATS:
         return "it multiplies by 1" if torch.all(read_tensor(checkpoint, name) == 1) else None
     return None
 
 
 def _leftover_layers(module_map: ModuleMap, reference: Checkpoint | None) -> dict[str, list[str]]:
-    """By tensor of a layer past the last one, if the reference ends there too: its module's."""
+    """Map each tensor of a layer past the last one to all the tensors of its module.
+
+    A layer counts only if the reference has as many layers, and no tensor of that one.
+    """
     depth = module_map.checkpoint.size("num_hidden_layers")
     if reference is None or depth is None or reference.size("num_hidden_layers") != depth:
         return {}
-    theirs = {canonical(match[0]) for match in map(INDEXED.match, reference.tensors) if match}
+    reference_layers = {
+        canonical(match[0]) for match in map(INDEXED.match, reference.tensors) if match
+    }
     by_module: dict[str, list[str]] = {}
     for name in filter(module_map.is_loaded, module_map.checkpoint.tensors):
         layer = (
@@ -82,7 +87,7 @@ def _leftover_layers(module_map: ModuleMap, reference: Checkpoint | None) -> dic
         if (
             layer is not None
             and layer >= depth
-            and canonical(f"{module_map.layers}{layer}.") not in theirs
+            and canonical(f"{module_map.layers}{layer}.") not in reference_layers
         ):
             by_module.setdefault(name.rpartition(".")[0], []).append(name)
     return {name: names for names in by_module.values() for name in names}
