@@ -42,7 +42,7 @@ def model_card(results: Results) -> str:
         "|---|---|",
         *(f"| {name} | {cell} |" for name, cell in cells.items()),
     ]
-    if run.engine != "server" and results.command != "record":
+    if not run.is_of_server and results.command != "record":
         lines += ["", f"Serve it with {code(_serve_command(run.quantized))}."]
     return "\n".join(lines) + "\n"
 

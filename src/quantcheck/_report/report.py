@@ -15,12 +15,10 @@ from quantcheck._options.policy import Policy, load_policy
 from quantcheck._outputs import require_safe_outputs, write_output
 from quantcheck._report import frames, pages, passages, terminal
 from quantcheck._report.card import model_card
-from quantcheck._report.json_file import load_baseline as load_baseline
-from quantcheck._report.json_file import read_results, write_results
+from quantcheck._report.json_file import load_baseline, read_results, write_results
 from quantcheck._report.layer_view import LayerView
 from quantcheck._report.markdown import report_markdown
-from quantcheck._report.output_files import inputs_of as inputs_of
-from quantcheck._report.output_files import write_outputs as write_outputs
+from quantcheck._report.output_files import inputs_of, write_outputs
 from quantcheck._report.prompt_view import PromptView
 from quantcheck._report.side_by_side import SideBySide
 from quantcheck._report.token_view import TokenView

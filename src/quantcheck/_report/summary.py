@@ -84,7 +84,7 @@ def short_caveat(results: Results) -> str:
 
 
 def _caveat(results: Results) -> _Caveat:
-    if results.run.engine == "server":
+    if results.run.is_of_server:
         return _SERVER_WITH_KL if results.logits else _SERVER_WITHOUT_KL
     return _COMMAND_CAVEATS.get(results.command, _Caveat())
 
