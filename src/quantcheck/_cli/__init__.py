@@ -1,5 +1,6 @@
 """The command line: parse options, call the API, show the report."""
 
+import atexit
 import gc
 import os
 import signal
@@ -23,6 +24,8 @@ _OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
 def main() -> None:
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    # The collection at exit would walk every object of torch and transformers.
+    atexit.register(gc.freeze)
     for name in ("SIGTERM", "SIGHUP"):
         # Unless it is ignored, as under nohup.
         if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) is signal.SIG_DFL:
