@@ -2,7 +2,7 @@
 
 import pytest
 
-from quantcheck._commands.settings import noting
+from quantcheck._commands.run_info import noting
 from quantcheck._judge.judge import judge
 from quantcheck._options.gate import gate_of
 from quantcheck._report.report import Report

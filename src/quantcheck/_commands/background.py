@@ -1,4 +1,4 @@
-"""Files are read in a thread, while an engine runs."""
+"""Read files in a background thread, while an engine runs."""
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
@@ -15,7 +15,7 @@ _REDRAW_SECONDS = 0.2
 def beside(
     work: Callable[[Callable[[float], None]], _Result], title: str, *, shows_progress: bool
 ) -> Iterator[Callable[[], _Result]]:
-    """Gives a function that waits for the result.
+    """Start `work` in a thread, and yield a function that waits for its result.
 
     `work` reports its share done. If nobody has waited for it, it is stopped at its next report.
     """

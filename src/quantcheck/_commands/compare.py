@@ -5,7 +5,7 @@ import os
 from quantcheck._checkpoint.files import Checkpoint, read_checkpoint
 from quantcheck._checkpoint.served import locate_served
 from quantcheck._checks.evidence import Evidence
-from quantcheck._commands.lint import damaged, release_at_hand
+from quantcheck._commands.lint import target_release, with_damaged_file
 from quantcheck._commands.quantized import (
     follow_up,
     halted,
@@ -36,7 +36,7 @@ from quantcheck._runner.preflight.pairing import require_related
 
 
 @takes(CompareOptions)
-def compare(given: CompareOptions) -> Report:
+def compare(args: CompareOptions) -> Report:
     """Compare a quantized model with its reference. Each is a folder or a Hub id.
 
     A folder that `record` wrote may stand in for the reference, and a server's URL for the
@@ -49,15 +49,15 @@ def compare(given: CompareOptions) -> Report:
 
     Returns a Report for every verdict, and raises QuantcheckError only where there is none.
     """
-    reference_source, source = os.fspath(given.reference), os.fspath(given.quantized)
+    reference_source, source = os.fspath(args.reference), os.fspath(args.quantized)
     if is_url(source):
         from quantcheck._commands.server import compare_server
 
-        return compare_server(given, reference_source, source)
-    given.require_unused()
-    settings = resolve_options(given, [reference_source, source])
+        return compare_server(args, reference_source, source)
+    args.require_unused()
+    settings = resolve_options(args, [reference_source, source])
     options, gate = settings.chosen, settings.gate
-    release, baseline = release_at_hand(options), load_baseline(gate.baseline)
+    release, baseline = target_release(options), load_baseline(gate.baseline)
     runner = set_up(
         options.engine, progress=options.progress, no_cache=options.no_cache, flags=settings.flags
     )
@@ -78,7 +78,7 @@ def compare(given: CompareOptions) -> Report:
             if not evidence.halted:
                 evidence = _run_both(evidence, runner, reference, quantized, gate, lint)
         except DamagedFileError as error:
-            evidence = damaged(evidence, error)
+            evidence = with_damaged_file(evidence, error)
     return settings.report(evidence)
 
 

@@ -1,4 +1,4 @@
-"""lint: what the files foretell, alone or as the first step of a run."""
+"""lint: what the files predict of vLLM, by itself or as the first step of a run."""
 
 import os
 from dataclasses import replace
@@ -8,7 +8,8 @@ from quantcheck._checkpoint.files import read_checkpoint
 from quantcheck._checkpoint.served import as_served, locate_served
 from quantcheck._checks.evidence import Evidence
 from quantcheck._commands.recorded_reference import FOR_LINT, RecordedReference, names_a_recording
-from quantcheck._commands.settings import identity, noting, resolve_options
+from quantcheck._commands.run_info import identity, noting
+from quantcheck._commands.settings import resolve_options
 from quantcheck._engines.discovery import installed_vllm
 from quantcheck._errors import DamagedFileError, QuantcheckError, blaming_the_reference
 from quantcheck._lint.flags import require_known
@@ -25,43 +26,54 @@ from quantcheck._schema.problems import NEWEST, Problem, Release, release_name, 
 
 
 @takes(LintOptions)
-def lint(given: LintOptions) -> Report:
+def lint(args: LintOptions) -> Report:
     """Read a checkpoint's files, and predict load crashes and silent misloads in vLLM on a GPU.
 
     The keywords are the options of `quantcheck lint`, spelled as for `compare`.
     """
-    source = os.fspath(given.quantized)
-    base = None if given.reference is None else os.fspath(given.reference)
-    settings = resolve_options(given, [source, *filter(None, [base])])
-    words = spelled({"reference": [base] if base else [], "headers_only": given.headers_only})
-    evidence = settings.opening(["lint", source, *words], source, "lint")
-    target = Target(release_at_hand(settings.chosen), on_gpu=True, flags=settings.flags)
+    source = os.fspath(args.quantized)
+    reference_source = None if args.reference is None else os.fspath(args.reference)
+    settings = resolve_options(args, [source, *filter(None, [reference_source])])
+    argv = spelled(
+        {
+            "reference": [reference_source] if reference_source else [],
+            "headers_only": args.headers_only,
+        }
+    )
+    evidence = settings.opening(["lint", source, *argv], source, "lint")
+    target = Target(target_release(settings.chosen), on_gpu=True, flags=settings.flags)
     require_known(target)
 
-    place, ref = locate_served(source, settings.flags, with_weights=not given.headers_only), None
-    if base is not None and names_a_recording(base):
-        ref = RecordedReference(base, FOR_LINT).served(settings.ref_flags)
-    elif base is not None:
+    located, reference = (
+        locate_served(source, settings.flags, with_weights=not args.headers_only),
+        None,
+    )
+    if reference_source is not None and names_a_recording(reference_source):
+        reference = RecordedReference(reference_source, FOR_LINT).served(settings.ref_flags)
+    elif reference_source is not None:
         with blaming_the_reference():
-            # Its few unquantized tensors are read where they lie.
-            stored = read_checkpoint(locate_served(base, settings.ref_flags, with_weights=False))
-        ref = as_served(stored, settings.ref_flags)
-    evidence = noting(evidence, reference=ref and identity(ref, EngineFlags()))
+            # Nothing is downloaded: the few tensors that lint compares are read in place.
+            stored = read_checkpoint(
+                locate_served(reference_source, settings.ref_flags, with_weights=False)
+            )
+        reference = as_served(stored, settings.ref_flags)
+    evidence = noting(evidence, reference=reference and identity(reference, EngineFlags()))
     try:
-        quant = read_checkpoint(place)
-        if ref is not None:
-            require_related(ref, quant, may_be_cut=True)
-        evidence = noting(evidence, quantized=identity(quant, settings.flags))
-        begun = Lint(LintJob(quant, ref, target, is_alone=True))
-        linted = begun.of_headers if given.headers_only else finished(begun, given.progress)
+        quantized = read_checkpoint(located)
+        if reference is not None:
+            require_related(reference, quantized, may_be_cut=True)
+        evidence = noting(evidence, quantized=identity(quantized, settings.flags))
+        started = Lint(LintJob(quantized, reference, target, is_alone=True))
+        linted = started.of_headers if args.headers_only else finish_lint(started, args.progress)
         evidence = replace(evidence, linted=linted)
     except DamagedFileError as error:
-        evidence = damaged(evidence, error)
+        evidence = with_damaged_file(evidence, error)
     return settings.report(evidence)
 
 
-def release_at_hand(chosen: Linting) -> Release:
-    if (asked := chosen.vllm_version) is None:
+def target_release(options: Linting) -> Release:
+    """Return the vLLM release to lint for: the one asked for, or installed, or the newest."""
+    if (asked := options.vllm_version) is None:
         return installed_vllm() or NEWEST
     if (release := release_of(str(asked))) is None:
         example = release_name(NEWEST)
@@ -69,12 +81,12 @@ def release_at_hand(chosen: Linting) -> Release:
     return release
 
 
-def finished(begun: Lint, shows_progress: bool) -> Linted:
-    """Raises DamagedFileError."""
+def finish_lint(started: Lint, shows_progress: bool) -> Linted:
+    """Scan the tensors' values, and return all of lint's results. Raises DamagedFileError."""
     with showing_progress("lint", enabled=shows_progress) as update:
-        return begun.whole(partial(update, "reading values"))
+        return started.whole(partial(update, "reading values"))
 
 
-def damaged(evidence: Evidence, error: DamagedFileError) -> Evidence:
+def with_damaged_file(evidence: Evidence, error: DamagedFileError) -> Evidence:
     problem = Problem("damaged-file", str(error), "Copy, download or export the checkpoint again.")
     return replace(evidence, problems=(problem,), halted="its files are damaged")

@@ -1,4 +1,4 @@
-"""A reference whose weights are here: placed, run, and kept in the cache."""
+"""A reference whose weights are on this machine: place it, run it, and cache its recording."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -15,7 +15,8 @@ from quantcheck._checks import registry
 from quantcheck._checks.crashes import skip_reason
 from quantcheck._checks.steps import OwnRun, ReferenceEngine
 from quantcheck._commands.background import beside
-from quantcheck._commands.settings import Settings, identity, preset_of, prompts_of
+from quantcheck._commands.run_info import identity
+from quantcheck._commands.settings import Settings, preset_of, prompts_of
 from quantcheck._engines.discovery import installed_versions
 from quantcheck._errors import (
     NoReferenceError,
@@ -45,48 +46,57 @@ _METHOD = 5
 
 
 class LiveReference:
-    """RecordedReference answers to the same names."""
+    """A reference that can be run. `RecordedReference` has the same interface."""
 
     def __init__(self, source: str, runner: EngineRunner, settings: Settings[Any]) -> None:
-        chosen, flags = settings.chosen, settings.ref_flags
-        self.preset, self.prompts_source = preset_of(chosen), source_name(chosen.prompts)
-        prompts = prompts_of(chosen, self.preset)
+        options, flags = settings.chosen, settings.ref_flags
+        self.preset, self.prompts_source = preset_of(options), source_name(options.prompts)
+        prompts = prompts_of(options, self.preset)
         with blaming_the_reference():
             located = locate_served(source, flags)
             self.checkpoint: Checkpoint = read_checkpoint(located)
         flags = replace(flags, dtype=flags.dtype or published_dtype(self.checkpoint))
         require_usable(flags, runner.engine, self.checkpoint, on_cpu=runner.on_cpu)
-        self._place = place = place_reference(
+        self._placement = placement = place_reference(
             self.checkpoint, flags, runner.engine, runner.hardware
         )
-        self.shortage, self._runner = place.shortage, replace(runner, engine=place.engine)
+        self.shortage, self._runner = placement.shortage, replace(runner, engine=placement.engine)
         with blaming_the_reference():
-            both, streamed = (flags, settings.flags), place.streamed
+            both, streamed = (flags, settings.flags), placement.streamed
             prompts = with_vision_prompts(
                 prompts, self.preset, self.checkpoint, *both, streamed=streamed
             )
         self.prompts = memory.fitted(
-            prompts, self.checkpoint, place.flags, place.engine, runner.hardware, streamed=streamed
+            prompts,
+            self.checkpoint,
+            placement.flags,
+            placement.engine,
+            runner.hardware,
+            streamed=streamed,
         )
-        # Without the files' hashes.
-        self.named = identity(self.checkpoint, place.flags)
+        # The report's description of the reference, before its files are hashed.
+        self.named = identity(self.checkpoint, placement.flags)
 
     def served(self, flags: EngineFlags) -> Checkpoint:
-        """Its checkpoint under these flags."""
+        """Return the checkpoint as `vllm serve` would load it under these flags."""
         return as_served(self.checkpoint, flags)
 
     def identify(self) -> Model:
-        """After `recording`, no weight is read for this."""
+        """Describe the reference with its files' hashes, which are known after `recording`."""
         with self._hashing() as files:
             return self.named.model_copy(
-                update={"files": files(), "streamed": self._place.streamed}
+                update={"files": files(), "streamed": self._placement.streamed}
             )
 
     @contextmanager
     def recording(
         self, next_flags: EngineFlags | None = None, next_context: int | None = None
     ) -> Iterator[Recording]:
-        """Raises NoReferenceError if the machine is at fault, and QuantcheckError if REF is."""
+        """Yield the reference's recording, from the cache or from a new run.
+
+        QUANT's flags and context are validated before the reference's engine starts. Raises
+        NoReferenceError if the machine is at fault, and QuantcheckError if REF is.
+        """
         if self.shortage:
             raise NoReferenceError(self.shortage)
         runner, job = self._runner, self.job("record", self.prompts)
@@ -95,9 +105,9 @@ class LiveReference:
             root = recordings_folder()
             if not runner.uses_cache:
                 root = stack.enter_context(scratch_folder()) / "recordings"
-            kind, record = _kind(job, self.checkpoint, runner), partial(self._record, job)
+            key, record = _cache_key(job, self.checkpoint, runner), partial(self._record, job)
             with self._hashing() as files:
-                found = stack.enter_context(cached_recording(root, kind, files, record))
+                found = stack.enter_context(cached_recording(root, key, files, record))
             yield found
 
     def _hashing(self) -> AbstractContextManager[Callable[[], dict[str, str]]]:
@@ -105,8 +115,8 @@ class LiveReference:
         return beside(work, "reference", shows_progress=self._runner.shows_progress)
 
     def job(self, task: Task, prompts: list[Prompt]) -> Job:
-        job = self._runner.job(task, self.checkpoint, self._place.flags, self.preset, prompts)
-        return job.model_copy(update={"streamed": self._place.streamed})
+        job = self._runner.job(task, self.checkpoint, self._placement.flags, self.preset, prompts)
+        return job.model_copy(update={"streamed": self._placement.streamed})
 
     def follow(self, sequences: list[Sequence], folder: Path) -> None:
         """Teacher-force the reference on another model's text, and store its hidden states."""
@@ -131,10 +141,10 @@ class LiveReference:
             job.preset,
             lambda own: self._run(job_for(own, job)),
         )
-        recorded: dict[str, Any] = {}
+        manifest_keys: dict[str, Any] = {}
         for step in registry.in_dependency_order("workflow", "before_recording"):
-            recorded |= step(engine)
-        self._run(job.model_copy(update={"recording": folder, "recorded": recorded}))
+            manifest_keys |= step(engine)
+        self._run(job.model_copy(update={"recording": folder, "recorded": manifest_keys}))
 
     def _run(self, job: Job) -> Measurements:
         try:
@@ -156,7 +166,7 @@ def job_for(own: OwnRun, job: Job) -> Job:
     return job.model_copy(update=update)
 
 
-def _kind(job: Job, reference: Checkpoint, runner: EngineRunner) -> dict[str, Any]:
+def _cache_key(job: Job, reference: Checkpoint, runner: EngineRunner) -> dict[str, Any]:
     return {
         "method": _METHOD,
         "weights": fingerprint(reference),

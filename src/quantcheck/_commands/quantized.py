@@ -1,4 +1,4 @@
-"""The steps that put QUANT in an engine. Each gives the evidence back with more in it."""
+"""The steps that `compare` and `smoke` take on QUANT. Each returns the evidence, added to."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -8,10 +8,10 @@ from quantcheck._checks import registry
 from quantcheck._checks.evidence import Evidence
 from quantcheck._checks.steps import FollowUp, OwnRun
 from quantcheck._commands.background import beside
-from quantcheck._commands.lint import finished
+from quantcheck._commands.lint import finish_lint
 from quantcheck._commands.live_reference import job_for
 from quantcheck._commands.references import Reference
-from quantcheck._commands.settings import identity, noting
+from quantcheck._commands.run_info import identity, noting
 from quantcheck._judge.linted import is_certain_crash
 from quantcheck._judge.notices import FELL_BACK
 from quantcheck._judge.reruns import next_rerun
@@ -38,7 +38,10 @@ def lint_first(
     reference: Checkpoint | None = None,
     shortage: str | None = None,
 ) -> tuple[Evidence, Lint]:
-    """The headers halt the run if no engine should start. `shortage` is the reference's."""
+    """Lint the headers, and halt the run if no engine should start.
+
+    `shortage` says why the reference does not fit in memory, if it doesn't.
+    """
     flags = evidence.flags
     require_usable(flags, runner.engine, quantized, on_cpu=runner.on_cpu)
     shortage = shortage or memory.shortage(quantized, flags, runner.engine, runner.hardware)
@@ -51,8 +54,8 @@ def lint_first(
 
 
 def halted(evidence: Evidence, runner: EngineRunner, lint: Lint, why: str) -> Evidence:
-    """QUANT's engine won't start, so its values are read now."""
-    return replace(evidence, linted=finished(lint, runner.shows_progress), halted=why)
+    """End a run in which QUANT's engine won't start. Lint still scans its values."""
+    return replace(evidence, linted=finish_lint(lint, runner.shows_progress), halted=why)
 
 
 def measure_quantized(evidence: Evidence, runner: EngineRunner, job: Job, lint: Lint) -> Evidence:

@@ -1,4 +1,4 @@
-"""record: the reference's side of a comparison, in a folder that then stands in for it."""
+"""record: the reference's side of a comparison, in a folder that then replaces it."""
 
 import os
 from dataclasses import replace
@@ -12,7 +12,8 @@ from quantcheck._checkpoint.weightless import write_weightless
 from quantcheck._checks import registry
 from quantcheck._commands.live_reference import LiveReference
 from quantcheck._commands.references import recorded
-from quantcheck._commands.settings import asking, noting, resolve_options
+from quantcheck._commands.run_info import noting, with_prompts
+from quantcheck._commands.settings import resolve_options
 from quantcheck._errors import NoReferenceError
 from quantcheck._options.declared import RecordOptions, outputs_of
 from quantcheck._options.option import takes
@@ -26,30 +27,36 @@ from quantcheck._schema.problems import Problem
 
 
 @takes(RecordOptions)
-def record(given: RecordOptions) -> Report:
+def record(args: RecordOptions) -> Report:
     """Run the reference once, and store its side in the folder `out`.
 
-    That folder then stands in for the reference in `compare` and `lint`, on any machine. The
+    That folder can then replace the reference in `compare` and `lint`, on any machine. The
     keywords are as for `compare`, and here every engine flag is for the reference.
     """
-    source, name = os.fspath(given.reference), os.fspath(given.out)
-    folder = out_folder(name, outputs_of(given))
+    source, name = os.fspath(args.reference), os.fspath(args.out)
+    folder = out_folder(name, outputs_of(args))
     require_replaceable(folder, is_marked=is_recording(folder))
-    settings = resolve_options(given, [source])
-    chosen = settings.chosen
+    settings = resolve_options(args, [source])
+    options = settings.chosen
     runner = set_up(
-        chosen.engine, progress=chosen.progress, no_cache=chosen.no_cache, flags=settings.ref_flags
+        options.engine,
+        progress=options.progress,
+        no_cache=options.no_cache,
+        flags=settings.ref_flags,
     )
-    ref = LiveReference(source, runner, settings)
+    reference = LiveReference(source, runner, settings)
     evidence = settings.opening(["record", source, "--out", name], name, runner.engine)
-    evidence = asking(evidence, ref.prompts_source, ref.prompts, ref.preset)
-    evidence = noting(evidence, reference=ref.named)
+    evidence = with_prompts(evidence, reference.prompts_source, reference.prompts, reference.preset)
+    evidence = noting(evidence, reference=reference.named)
     try:
-        with ref.recording() as recording:
-            evidence = recorded(evidence, ref, recording)
-            named = {"reference": evidence.run.reference, "prompts_source": ref.prompts_source}
-            manifest = recording.manifest.model_copy(update=named)
-            served = as_served(ref.checkpoint, settings.ref_flags)
+        with reference.recording() as recording:
+            evidence = recorded(evidence, reference, recording)
+            described = {
+                "reference": evidence.run.reference,
+                "prompts_source": reference.prompts_source,
+            }
+            manifest = recording.manifest.model_copy(update=described)
+            served = as_served(reference.checkpoint, settings.ref_flags)
             stored = export(
                 recording.folder,
                 manifest,
@@ -66,7 +73,7 @@ def record(given: RecordOptions) -> Report:
 
 def _stored_notice(name: str, manifest: Manifest, stored: int) -> Problem:
     sequences = [*manifest.sequences, *manifest.picture_sequences]
-    tokens = sum(len(it.token_ids) - it.first_scored for it in sequences)
+    tokens = sum(len(sequence.token_ids) - sequence.first_scored for sequence in sequences)
     message = (
         f"{name} holds {tokens:,} scored tokens in {size(stored)}. Give it to `compare` or `lint` "
         "in place of the reference."

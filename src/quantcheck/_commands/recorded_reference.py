@@ -1,4 +1,4 @@
-"""A folder from `quantcheck record`, standing in for the reference."""
+"""A folder from `quantcheck record`, used in place of the reference."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,7 +19,7 @@ from quantcheck._prompts.rows import Prompt
 from quantcheck._recording.store import Recording, open_recording
 from quantcheck._schema.report import Model
 
-# How the names start of the files that each use reads.
+# The prefixes of the files that each use reads.
 FOR_LINT = (f"{REFERENCE_FOLDER}/",)
 FOR_A_SERVER = (*FOR_LINT, "head.", "hidden-")
 
@@ -28,14 +28,14 @@ class RecordedReference:
     shortage = None
 
     def __init__(self, source: str, within: tuple[str, ...]) -> None:
-        """Only the files whose names start with one of `within` are checked."""
+        """Open a recording, and verify the files whose names start with one of `within`."""
         folder, self._source = Path(source).expanduser().resolve(), source
         try:
             self._recording = open_recording(folder, within=within, was_cached=True)
             manifest = self._recording.manifest
             if f"{REFERENCE_FOLDER}/config.json" not in manifest.files:
                 raise QuantcheckError(
-                    f"{source} is one of the cache's own recordings, which can't stand in for the "
+                    f"{source} is one of the cache's own recordings, which can't replace the "
                     "reference. Make one that can with `quantcheck record`."
                 )
             self.named = manifest.reference
@@ -48,36 +48,39 @@ class RecordedReference:
         self.prompts, self.preset = manifest.prompts, manifest.preset
         self.prompts_source = manifest.prompts_source
 
-    def require_matching(self, chosen: CompareOptions | RepairOptions) -> None:
-        """Options that are left out come from the recording. Those that are given must agree."""
-        if chosen.ref_args:
+    def require_matching(self, options: CompareOptions | RepairOptions) -> None:
+        """Refuse options that differ from the recording's. Those left out come from it."""
+        if options.ref_args:
             raise QuantcheckError(f"--ref-args can't change {self._source}, which is a recording.")
-        for flag, given, kept in (
-            ("--preset", chosen.preset, self.preset.name),
-            ("--max-new-tokens", chosen.max_new_tokens, self.preset.max_new_tokens),
+        for flag, asked_for, kept in (
+            ("--preset", options.preset, self.preset.name),
+            ("--max-new-tokens", options.max_new_tokens, self.preset.max_new_tokens),
         ):
-            if given not in (None, kept):
-                raise self._mismatch(f"with {flag} {kept}, and this run asks for {given}")
-        parts = (chosen.prompts_split, chosen.prompts_column, chosen.chat_template_kwargs)
-        if chosen.prompts is None and not any(parts):
+            if asked_for not in (None, kept):
+                raise self._mismatch(f"with {flag} {kept}, and this run asks for {asked_for}")
+        parts = (options.prompts_split, options.prompts_column, options.chat_template_kwargs)
+        if options.prompts is None and not any(parts):
             return
-        # What is built in was added to the user's own, for pictures' sake.
-        recorded = [
-            it
-            for it in self.prompts
-            if not (it.cut_to and (it.images or chosen.prompts is not None))
+        # Built-in prompts were added to the user's own, for the image check.
+        own_prompts = [
+            prompt
+            for prompt in self.prompts
+            if not (prompt.is_builtin and (prompt.images or options.prompts is not None))
         ]
-        has_images = any(it.images for it in recorded)
-        asked = [with_its_column(it, reads_it=has_images) for it in prompts_of(chosen, self.preset)]
-        if _contents(asked) != _contents(recorded):
+        has_images = any(prompt.images for prompt in own_prompts)
+        asked = [
+            with_its_column(prompt, reads_it=has_images)
+            for prompt in prompts_of(options, self.preset)
+        ]
+        if _contents(asked) != _contents(own_prompts):
             raise self._mismatch(
                 f"on other prompts ({len(self.prompts):,} from {self.prompts_source}) than this "
                 "run asks for"
             )
 
     def served(self, _: EngineFlags) -> Checkpoint:
-        """Its checkpoint under the flags that it was recorded with."""
-        # Its files are those that the other flags named.
+        """Return the checkpoint under the flags that it was recorded with."""
+        # The recording already holds the files that any other flag named.
         in_place = ("--hf-overrides", "--override-generation-config")
         return as_served(self.checkpoint, EngineFlags(extra=tuple(self.named.flags)).only(in_place))
 

@@ -1,4 +1,4 @@
-"""The reference of a comparison, whether its weights are here or a recording stands in."""
+"""The reference of a comparison, whether it is a checkpoint or a recording."""
 
 from dataclasses import replace
 from typing import TypeVar
@@ -6,7 +6,8 @@ from typing import TypeVar
 from quantcheck._checks.evidence import Evidence
 from quantcheck._commands.live_reference import LiveReference
 from quantcheck._commands.recorded_reference import RecordedReference, names_a_recording
-from quantcheck._commands.settings import Settings, asking, noting
+from quantcheck._commands.run_info import noting, with_prompts
+from quantcheck._commands.settings import Settings
 from quantcheck._options.declared import CompareOptions, RepairOptions
 from quantcheck._recording.store import Recording
 from quantcheck._runner.engine_runner import EngineRunner
@@ -19,30 +20,36 @@ _Options = TypeVar("_Options", bound=CompareOptions | RepairOptions)
 def reference_of(
     source: str, runner: EngineRunner, settings: Settings[_Options], files: tuple[str, ...] = ("",)
 ) -> tuple[Reference, Settings[_Options]]:
-    """Of a recording, the files whose names start with one of `files` are checked."""
+    """Open REF. In a recording, the files whose names start with one of `files` are verified."""
     if not names_a_recording(source):
         return LiveReference(source, runner, settings), settings
-    recorded = RecordedReference(source, files)
-    recorded.require_matching(settings.chosen)
+    reference = RecordedReference(source, files)
+    reference.require_matching(settings.chosen)
     # A policy's ref-args were for `record`.
-    return recorded, replace(settings, ref_flags=settings.flags.for_reference())
+    return reference, replace(settings, ref_flags=settings.flags.for_reference())
 
 
-def with_reference(evidence: Evidence, ref: Reference, baseline: Results | None) -> Evidence:
-    evidence = asking(evidence, ref.prompts_source, ref.prompts, ref.preset)
-    return replace(noting(evidence, reference=ref.named), baseline=baseline)
+def with_reference(evidence: Evidence, reference: Reference, baseline: Results | None) -> Evidence:
+    evidence = with_prompts(evidence, reference.prompts_source, reference.prompts, reference.preset)
+    return replace(noting(evidence, reference=reference.named), baseline=baseline)
 
 
-def require_comparable(evidence: Evidence, ref: Reference) -> None:
-    """A baseline of another reference or other prompts is refused before an engine starts."""
+def require_comparable(evidence: Evidence, reference: Reference) -> None:
+    """Refuse a baseline of another reference or other prompts, before an engine starts."""
     if evidence.baseline is not None:
         from quantcheck._judge import baseline  # It imports SciPy.
 
-        length = ref.preset.max_new_tokens if any(it.messages for it in ref.prompts) else None
-        digests = {it.digest for it in ref.prompts}
-        baseline.require_comparable(evidence.baseline, ref.identify(), digests, length)
+        length = (
+            reference.preset.max_new_tokens
+            if any(prompt.messages for prompt in reference.prompts)
+            else None
+        )
+        digests = {prompt.digest for prompt in reference.prompts}
+        baseline.require_comparable(evidence.baseline, reference.identify(), digests, length)
 
 
-def recorded(evidence: Evidence, ref: Reference, recording: Recording) -> Evidence:
-    evidence = noting(evidence, reference=ref.identify(), reference_cached=recording.was_cached)
+def recorded(evidence: Evidence, reference: Reference, recording: Recording) -> Evidence:
+    evidence = noting(
+        evidence, reference=reference.identify(), reference_cached=recording.was_cached
+    )
     return replace(evidence, manifest=recording.manifest)

@@ -16,7 +16,8 @@ from quantcheck._commands.references import (
     require_comparable,
     with_reference,
 )
-from quantcheck._commands.settings import asking, noting, preset_of, prompts_of, resolve_options
+from quantcheck._commands.run_info import noting, with_prompts
+from quantcheck._commands.settings import preset_of, prompts_of, resolve_options
 from quantcheck._engines.openai import offers
 from quantcheck._engines.openai.client import Server
 from quantcheck._engines.registry import SERVER
@@ -34,45 +35,50 @@ from quantcheck._runner.engine_runner import set_up
 from quantcheck._schema.report import Model
 
 
-def smoke_server(given: SmokeOptions, url: str) -> Report:
-    settings = resolve_options(given, [url], has_engine=False)
-    chosen, preset = settings.chosen, preset_of(settings.chosen)
-    rows, server = prompts_of(chosen, preset), _connect(url, chosen, settings.flags)
-    evidence = settings.opening(["smoke", *_words(server, chosen)], server.url, SERVER)
-    evidence = asking(evidence, source_name(chosen.prompts), rows, preset)
-    with _introduced(server, chosen.model, chosen.progress) as update:
+def smoke_server(args: SmokeOptions, url: str) -> Report:
+    settings = resolve_options(args, [url], has_engine=False)
+    options, preset = settings.chosen, preset_of(settings.chosen)
+    prompts, server = prompts_of(options, preset), _connect(url, options, settings.flags)
+    evidence = settings.opening(["smoke", *_argv(server, options)], server.url, SERVER)
+    evidence = with_prompts(evidence, source_name(options.prompts), prompts, preset)
+    with _discovering(server, options.model, options.progress) as update:
         if not server.is_down:
             most = offers.max_images(server)
-            rows = with_image_prompts(rows, preset, most, f"{server.url} takes {most}")
-            _run_checks(ServerRun(server, list(rows), preset, update))
-    return settings.report(_with_replies(replace(evidence, prompts=rows), server))
+            prompts = with_image_prompts(prompts, preset, most, f"{server.url} takes {most}")
+            _run_checks(ServerRun(server, list(prompts), preset, update))
+    return settings.report(_with_replies(replace(evidence, prompts=prompts), server))
 
 
-def compare_server(given: CompareOptions, source: str, url: str) -> Report:
+def compare_server(args: CompareOptions, source: str, url: str) -> Report:
     # The policy's flags still say where the reference runs.
-    settings = replace(resolve_options(given, [source, url]), flags=EngineFlags())
-    chosen, baseline = settings.chosen, load_baseline(settings.gate.baseline)
-    flags = stated(replace(given, trust_remote_code=None), Flags)
-    server = _connect(url, chosen, EngineFlags().changed(flags).followed_by(given.engine_args))
+    settings = replace(resolve_options(args, [source, url]), flags=EngineFlags())
+    options, baseline = settings.chosen, load_baseline(settings.gate.baseline)
+    flags = stated(replace(args, trust_remote_code=None), Flags)
+    server = _connect(url, options, EngineFlags().changed(flags).followed_by(args.engine_args))
     runner = set_up(
-        chosen.engine, progress=chosen.progress, no_cache=chosen.no_cache, flags=settings.ref_flags
+        options.engine,
+        progress=options.progress,
+        no_cache=options.no_cache,
+        flags=settings.ref_flags,
     )
-    ref, settings = reference_of(source, runner, settings, FOR_A_SERVER)
-    words = ["compare", source, *_words(server, chosen)]
-    evidence = with_reference(settings.opening(words, server.url, SERVER), ref, baseline)
+    reference, settings = reference_of(source, runner, settings, FOR_A_SERVER)
+    argv = ["compare", source, *_argv(server, options)]
+    evidence = with_reference(settings.opening(argv, server.url, SERVER), reference, baseline)
     # A server that is down is known before the reference has run for an hour.
-    with _introduced(server, chosen.model, chosen.progress):
-        prompts = _within_its_limit(server, ref.prompts)
-    if server.is_down or ref.shortage:
-        return settings.report(_with_replies(replace(evidence, halted=ref.shortage), server))
-    require_comparable(evidence, ref)
+    with _discovering(server, options.model, options.progress):
+        prompts = _within_image_limit(server, reference.prompts)
+    if server.is_down or reference.shortage:
+        return settings.report(_with_replies(replace(evidence, halted=reference.shortage), server))
+    require_comparable(evidence, reference)
     try:
-        with ref.recording() as recording:
-            evidence = recorded(evidence, ref, recording)
-            follow = ref.follow if isinstance(ref, LiveReference) else None
-            held_to = ServerReference(recording, ref.checkpoint.folder, settings.ref_flags, follow)
-            with showing_progress("server", enabled=chosen.progress) as update:
-                _run_checks(ServerRun(server, prompts, ref.preset, update, held_to))
+        with reference.recording() as recording:
+            evidence = recorded(evidence, reference, recording)
+            follow = reference.follow if isinstance(reference, LiveReference) else None
+            held_to = ServerReference(
+                recording, reference.checkpoint.folder, settings.ref_flags, follow
+            )
+            with showing_progress("server", enabled=options.progress) as update:
+                _run_checks(ServerRun(server, prompts, reference.preset, update, held_to))
             recording.require_unchanged()
     except NoReferenceError as error:
         evidence = replace(evidence, halted=str(error))
@@ -84,34 +90,35 @@ def _run_checks(run: ServerRun) -> None:
         step(run)
 
 
-def _connect(url: str, chosen: OnServer, flags: EngineFlags) -> Server:
+def _connect(url: str, options: OnServer, flags: EngineFlags) -> Server:
     if shown := flags.shown():
         raise QuantcheckError(f"{' '.join(shown)} can't change a server that is already running.")
-    if not (math.isfinite(chosen.timeout) and chosen.timeout > 0):
-        raise QuantcheckError(f"--timeout must be a positive number of seconds: {chosen.timeout}.")
-    return Server(url, chosen.timeout)
+    if not (math.isfinite(options.timeout) and options.timeout > 0):
+        raise QuantcheckError(f"--timeout must be a positive number of seconds: {options.timeout}.")
+    return Server(url, options.timeout)
 
 
-def _words(server: Server, chosen: OnServer) -> list[str]:
-    """The server's own spelling of its URL has no password in it."""
-    return [server.url, *(["--model", chosen.model] if chosen.model else [])]
+def _argv(server: Server, options: OnServer) -> list[str]:
+    """Return the command's arguments for the server. `server.url` has no password in it."""
+    return [server.url, *(["--model", options.model] if options.model else [])]
 
 
 @contextmanager
-def _introduced(server: Server, model: str | None, progress: bool) -> Iterator[OnProgress]:
+def _discovering(server: Server, model: str | None, progress: bool) -> Iterator[OnProgress]:
+    """Find out what the server offers, and yield the progress callback."""
     with showing_progress("server", enabled=progress) as update:
         update("asking what it offers", None)
         offers.introduce(server, model)
         yield update
 
 
-def _within_its_limit(server: Server, prompts: list[Prompt]) -> list[Prompt | None]:
-    """None in place of a built-in prompt that has more pictures than the server takes."""
-    most = offers.max_images(server) if any(it.images for it in prompts) else 0
+def _within_image_limit(server: Server, prompts: list[Prompt]) -> list[Prompt | None]:
+    """Replace with None each built-in prompt that has more images than the server takes."""
+    most = offers.max_images(server) if any(prompt.images for prompt in prompts) else 0
     for prompt in prompts:
-        if len(prompt.images) > most and prompt.cut_to is None and not server.is_down:
-            raise QuantcheckError(f"{prompt.origin} has more pictures than {server.url} takes.")
-    return [it if len(it.images) <= most else None for it in prompts]
+        if len(prompt.images) > most and not prompt.is_builtin and not server.is_down:
+            raise QuantcheckError(f"{prompt.origin} has more images than {server.url} takes.")
+    return [prompt if len(prompt.images) <= most else None for prompt in prompts]
 
 
 def _with_replies(evidence: Evidence, server: Server) -> Evidence:
