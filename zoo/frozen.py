@@ -25,13 +25,13 @@ _UNJUDGED = {
 
 
 def as_json(evidence):
-    """With NaN and infinity as Python writes them."""
+    """Return evidence as JSON, with NaN and infinity as Python writes them."""
     return json.dumps(ADAPTER.dump_python(evidence), default=str)
 
 
 @contextmanager
 def noting():
-    """Gives a list, which gets the thinned evidence of each run in this process."""
+    """Yield a list that collects the thinned evidence of each run in this process."""
     noted = []
 
     def judge_and_note(evidence, gate):
@@ -43,16 +43,16 @@ def noting():
 
 
 def thinned(evidence):
-    """To three digits, and with no folder's name."""
+    """Return evidence as JSON data, to three digits, without folder names or display-only keys."""
 
     def thin(value):
         if isinstance(value, dict):
             if "nll_reference" in value:
                 value = value | {"text": []}
             if "schemes" in value:
-                headers = {name: ["", *it[1:3]] for name, it in value["tensors"].items()}
+                headers = {name: ["", *header[1:3]] for name, header in value["tensors"].items()}
                 value = value | {"tensors": headers}
-            return {key: thin(it) for key, it in value.items() if key not in _UNJUDGED}
+            return {key: thin(item) for key, item in value.items() if key not in _UNJUDGED}
         if isinstance(value, list):
             return list(map(thin, value))
         if isinstance(value, str) and value.startswith("/"):
@@ -66,23 +66,25 @@ def thinned(evidence):
 
 
 def outcome(report):
-    codes = sorted(f"{it['severity']} {it['code']}" for it in report["findings"])
+    """Return what is pinned of a report: its verdict, place and codes."""
+    codes = sorted(f"{finding['severity']} {finding['code']}" for finding in report["findings"])
     return [report["verdict"], (report["first_divergent"] or {}).get("module"), codes]
 
 
 def missed(report, linted):
     """The codes that `lint --reference` warns of or fails, and that `compare` lacks."""
     ours, lints = (
-        {it["code"] for it in of["findings"] if it["severity"] != "info"} for of in (report, linted)
+        {finding["code"] for finding in of["findings"] if finding["severity"] != "info"}
+        for of in (report, linted)
     )
     return sorted(lints - ours)
 
 
 def freeze(cases):
-    """From `{name: (thinned evidence, report)}`."""
-    text = json.dumps({name: it[0] for name, it in cases.items()}, separators=(",", ":"))
+    """Write the evidence and verdict files from `{name: (thinned evidence, report)}`."""
+    text = json.dumps({name: case[0] for name, case in cases.items()}, separators=(",", ":"))
     EVIDENCE.write_bytes(lzma.compress(text.encode(), preset=9 | lzma.PRESET_EXTREME))
-    rows = (f" {json.dumps(name)}: {json.dumps(outcome(it[1]))}" for name, it in cases.items())
+    rows = (f" {json.dumps(name)}: {json.dumps(outcome(case[1]))}" for name, case in cases.items())
     VERDICTS.write_text("{\n" + ",\n".join(rows) + "\n}\n")
 
 

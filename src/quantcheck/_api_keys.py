@@ -8,7 +8,7 @@ _SHORTEST_UNIQUE_KEY = 8
 
 
 def without_key(text: str, key: str) -> str:
-    """A server's text with the key masked, for output only. A short key counts as a whole word."""
+    """Mask the key in a server's text, for output only. A short key is matched as a whole word."""
     if not key:
         return text
     in_json = json.dumps(key)[1:-1]

@@ -8,9 +8,9 @@ under the formats of scripts/zoo.
 # Two computations of one bf16 logit may be two steps apart, and a step is 2^-7 of its size or less.
 LOGIT_ROUNDING, LEAST_LOGPROB_TOLERANCE = 2.0**-6, 0.05
 REBUILT_KL = 0.002
-# Replaying the reference's stream into the reference itself must give no more than rounding.
+# Replaying the reference's residual stream into itself must give no more than rounding.
 REPLAY_NOISE = 0.08
-# Ranks compute the same stream from the same sums, so only rounding may differ.
+# Ranks compute the same residual stream from the same sums, so only rounding may differ.
 RANKS_AGREE = 0.01
 # A layer's checksum moves by less than this between two runs on one input, in any order of summing.
 SAME_RUN = 1e-3
@@ -18,7 +18,7 @@ SAME_RUN = 1e-3
 # What a format should cost.
 # Peak over RMS in a whole row of trained weights, whose tails are heavier than a Gaussian's.
 ROW_CREST = 5.0
-# The same for probe rows, whose channels are tempered.
+# The same for probe inputs, whose channels are tempered.
 PROBE_CREST = 5.0
 # A larger group has the tails of a whole row.
 WIDEST_GROUP = 256
@@ -49,7 +49,7 @@ ACTIVATION_GAIN_SHIFT = 0.18
 # Bands in QUANT's own basis, against the median band. One is erased if it passes less than the
 # first, and that counts only if each of the reference's passes more than the second.
 ERASED_BAND, USED_BAND = 0.01, 0.1
-# Real rows lose their outliers to a static activation scale that is too small.
+# Real inputs lose their outliers to a static activation scale that is too small.
 REAL_GAIN_SHIFT = 0.25
 # Clipping that takes a probe to its limit lowers the gain by about 0.06. From this on, the
 # files are read to tell it from a fault in the weights.
@@ -63,9 +63,9 @@ CANCELLING = -0.1
 NORM_CHANGE = 0.08
 # An expert is three projections and an activation, probed with few rows.
 EXPERT_PROJECTIONS, EXPERT_MARGIN, EXPERT_GAIN_SHIFT = 3, 1.8, 0.15
-# The reference's files are read rightly if they give its experts' answers to within this cosine.
+# The reference's files are read rightly if they give its experts' outputs to within this cosine.
 READING_FITS = 0.8
-# An expert that answers soundly can't have a projection that is this far off.
+# An expert whose outputs are healthy can't have a projection that is this far off.
 MISREAD_ERROR = 0.7
 DEAD_GAIN, MOST_IS_THERE = 0.02, 0.5
 # In SmolLM2-360M, the outputs that healthy GPTQ distorts peak at 150 to 1,700 times the median
@@ -76,11 +76,11 @@ MASSIVE_PEAK, MASSIVE_KEPT_WITHIN, MOST_MASSIVE_SHARE = 50.0, 0.15, 0.01
 LOUDEST_CHANNEL = 3.0
 # Below this, two norms are the same but for rounding.
 SAME_NORM = 0.01
-# Rows come from a norm if, with it undone, their RMS is this close to 1. FP8 moves it by about 1%.
+# Inputs come from a norm if, with it undone, their RMS is this close to 1. FP8 moves it about 1%.
 NORMALIZED_WITHIN = 0.03
-# A bias is judged against its own size, or against this share of the answers if that is more.
+# A bias is judged against its own size, or against this share of the outputs if that is more.
 LEAST_BIAS = 0.25
-# Two tables are the same but for quantization within this error: int4 costs about half of it.
+# Two embeddings are the same but for quantization within this error: int4 costs about half of it.
 SAME_TABLE, SAME_SCALE = 0.25, 0.03
 # Embeddings with less than this share of their mean variance along a direction don't place it.
 OPEN_DIRECTION = 1e-4
@@ -94,13 +94,13 @@ STORED_AGREES = 0.7
 OWN_ERROR_MARGIN = 6.0
 LEAST_OWN_ERROR_LIMIT = 0.35
 # Attention that rests on a sink outputs almost nothing, so small changes are large beside it:
-# healthy W8A8 reaches 41% in one mixer, and healthy rotated int4 142%.
+# healthy W8A8 reaches 41% in one attention block, and healthy rotated int4 142%.
 SUBLAYER_MARGIN = 3.0
 # Error that is noise leaves the gain near 1. Healthy GPTQ goes down to 0.69 in one MLP.
 OWN_GAIN_SHIFT = 0.6
 UNQUANTIZED_OWN_ERROR_LIMIT = 0.12
-# A bf16 stream is rounded by about 0.2% at each step. Against an update that is a small part of
-# the stream, that alone would read as a large error, so an update counts as at least this share.
+# A bf16 residual stream is rounded by about 0.2% at each step. Against an update that is a small
+# part of it, that alone would read as a large error, so an update counts as this share or more.
 SMALLEST_UPDATE = 0.05
 
 # The same fault in more places than this is reported once.
@@ -146,7 +146,7 @@ DECODE_DRIFT_ALLOWANCE = 0.05
 # One token's KL can jump on rounding alone, so this share of at least so many must be high.
 DECODE_HIGH_SHARE, LEAST_DECODE_TOKENS = 1 / 3, 8
 
-# A server against itself. A request is off if its KL from its like is above the first, plus the
+# A server against itself. A request is off if its KL from its control is above the first, plus the
 # second times the typical KL of the quietest other condition. This share of them is a defect.
 CONDITION_KL, CONDITION_FACTOR, CONDITION_SHARE = 0.15, 4.0, 0.5
 # Below this, the same kernels gave the same numbers, which says nothing of how they round.
@@ -219,7 +219,7 @@ DTYPE_ROUNDING, SKETCH_ROUNDING = 2.0**-8, 1e-6
 DEAD_SCALES = 0.5
 # A group's largest weight is typically 0.01 to 1. An inverted global scale makes it 1e6 or more.
 LARGEST_TYPICAL_WEIGHT = 1e3
-# Smoothing moves a module's weights by up to about 10 times against its like in other layers.
+# Smoothing moves a module's weights by up to about 10 times against the same one in other layers.
 ABOVE_ITS_LIKE, BELOW_ITS_LIKE = 50.0, 1e-3
 FEWEST_ALIKE = 4
 # Where a static scale clips activations that are of the order of 1, or rounds them all to zero.
@@ -235,7 +235,7 @@ TENSOR_DRIFT = 0.01
 # Above this, nobody serves the model on one GPU.
 ONE_GPU_BYTES = 80 * 10**9
 
-# A module from the reference answers within this inside QUANT, or is not in QUANT's basis.
+# A module restored from the reference has outputs within this error, or is not in QUANT's basis.
 RESTORED_ERROR = 0.06
 
 # The share of layers that the ignore list proposes to keep in 16 bits.

@@ -26,7 +26,7 @@ def cause(report, finding):
 
 
 def probe(evidence, site):
-    return next(it for it in evidence.measured.of(ProbesRecord).probes if it.site == site)
+    return next(probe for probe in evidence.measured.of(ProbesRecord).probes if probe.site == site)
 
 
 def scale(score, gain):
@@ -37,7 +37,7 @@ def scale(score, gain):
 
 def multiply_kl(measured, factor):
     for scores in measured.of(LogitsRecord).scores:
-        scores.kl = [factor * it for it in scores.kl]
+        scores.kl = [factor * kl for kl in scores.kl]
     return measured
 
 

@@ -49,14 +49,14 @@ def severities(before, after):
     ("before", "after", "expected"),
     [
         (KL, KL, []),
-        (KL, [1.3 * it for it in KL], ["fail"]),
-        (KL, [1.05 * it for it in KL], []),
-        (KL, [0.3 * it for it in KL], []),
+        (KL, [1.3 * kl for kl in KL], ["fail"]),
+        (KL, [1.05 * kl for kl in KL], []),
+        (KL, [0.3 * kl for kl in KL], []),
         ([0.0] * 14, [0.001] * 14, []),
         ([0.0] * 14, KL, ["fail"]),
         (KL, [*KL[:-1], 0.3], []),
         (KL, [*KL[:-1], 3.0], ["warn"]),
-        ([*KL, 50.0], [*(1.5 * it for it in KL), 50.0], ["fail"]),
+        ([*KL, 50.0], [*(1.5 * kl for kl in KL), 50.0], ["fail"]),
         (KL, [*KL[:-1], math.nan], ["fail"]),
         (KL, KL[:3], ["fail"]),
         (KL, [], ["warn"]),
@@ -68,7 +68,7 @@ def test_a_rise_fails_when_it_is_significant_and_material(before, after, expecte
 
 def test_the_fewest_prompts_allowed_are_the_fewest_that_can_be_significant():
     least = thresholds.LEAST_PAIRED_PROMPTS
-    assert severities(KL[:least], [2 * it for it in KL[:least]]) == ["fail"]
+    assert severities(KL[:least], [2 * kl for kl in KL[:least]]) == ["fail"]
     assert signed_rank_test(KL[: least - 1]) > thresholds.REGRESSION_SIGNIFICANCE
 
 
@@ -107,7 +107,10 @@ def test_a_real_regression_is_caught(count, rise):
 
 def test_the_reference_may_move_and_some_prompts_may_change():
     moved = Model(source="/models/copy", files={"model.safetensors": "aa"})
-    assert require_comparable(baseline(), moved, {it.digest for it in PROMPTS[4:20]}, 40) is None
+    assert (
+        require_comparable(baseline(), moved, {prompt.digest for prompt in PROMPTS[4:20]}, 40)
+        is None
+    )
 
 
 @pytest.mark.parametrize(
@@ -127,6 +130,6 @@ def test_the_reference_may_move_and_some_prompts_may_change():
 def test_a_baseline_that_could_show_nothing_is_refused(changes, message):
     given = {"baseline": baseline(), "reference": REFERENCE, "prompts": PROMPTS[:14]}
     given |= {"answer_length": QUICK.max_new_tokens} | changes
-    given["digests"] = {it.digest for it in given.pop("prompts")}
+    given["digests"] = {prompt.digest for prompt in given.pop("prompts")}
     with pytest.raises(QuantcheckError, match=message):
         require_comparable(**given)

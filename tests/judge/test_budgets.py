@@ -40,20 +40,22 @@ def logits(p99=0.5, top1=0.9, perplexity=10.0, kl=0.1):
 def test_a_figure_past_its_budget_or_not_finite_fails(figures, codes):
     problems = broken(logits(**figures), **LIMITS)
     assert [problem.code for problem in problems] == codes
-    assert all(it.severity == "fail" and it.evidence["users_budget"] for it in problems)
+    assert all(
+        problem.severity == "fail" and problem.evidence["users_budget"] for problem in problems
+    )
     assert broken(logits(**figures), **dict.fromkeys(LIMITS)) == []
 
 
 @given(st.floats(0.501, 50), st.floats(0, 0.899), st.floats(10.01, 1e30))
 def test_the_printed_value_passes_and_is_close(p99, top1, perplexity):
     found = logits(p99, top1, perplexity)
-    printed = [float(it.fix.split()[-1].rstrip(".")) for it in broken(found, **LIMITS)]
+    printed = [float(problem.fix.split()[-1].rstrip(".")) for problem in broken(found, **LIMITS)]
     assert broken(found, **dict(zip(LIMITS, printed, strict=True))) == []
     assert printed == pytest.approx([p99, top1, perplexity / 8], rel=0.1)
 
 
 @pytest.mark.parametrize("gate", [Gate(), Gate(max_kl=0.1)])
-def test_text_does_not_dilute_the_kl_of_pictures(gate):
+def test_text_does_not_dilute_the_kl_of_images(gate):
     def problems(on_images):
         rows = [Slice(name="chat", tokens=990, kl_mean=0.01)]
         rows.append(Slice(name="image", tokens=10, kl_mean=on_images))
@@ -65,5 +67,5 @@ def test_text_does_not_dilute_the_kl_of_pictures(gate):
     assert problems(0.02) == []
     (problem,) = problems(0.9)
     assert (problem.code, problem.severity) == ("kl-over-budget", "fail")
-    assert "pictures is 0.9" in problem.message
+    assert "images is 0.9" in problem.message
     assert problem.evidence["would_pass"] == 0.9

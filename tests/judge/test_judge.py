@@ -88,7 +88,7 @@ def with_a_result_missing(draw):
     elif kind == "data":
         erase(measured, *draw(st.sampled_from(RESULTS)))
     else:
-        # The head is tied to the embedding, and has no tensor of its own.
+        # `lm_head` is tied to the embedding, and has no tensor of its own.
         parts = draw(
             st.sampled_from([measured.of(ProbesRecord).probes, measured.of(ProbesRecord).norms])
         )
@@ -111,7 +111,7 @@ def test_a_pass_that_says_it_ran_and_shows_nothing_is_not_believed(kind, name):
 
 def test_no_waiver_passes_a_run_that_measured_nothing():
     evidence = replace(thawed(INT8), measured=None, halted="it hung")
-    names = [it["name"] for it in skipped(judged(evidence))]
+    names = [check["name"] for check in skipped(judged(evidence))]
     assert judged(evidence, allow=names)["verdict"] == "inconclusive"
 
 
@@ -119,12 +119,12 @@ def test_a_budget_is_under_a_defect_only_if_the_healthy_twin_meets_it():
     linked = 0
     for _, fault, recipe, _ in cases.BROKEN:
         report = judged(f"{fault}, in {recipe}")
-        for budget in (it for it in report["findings"] if it["code"] == "kl-over-budget"):
+        for budget in (found for found in report["findings"] if found["code"] == "kl-over-budget"):
             if cause(report, budget) and budget["evidence"]["kl"] and recipe in TWINS:
                 linked += 1
                 # The share is an estimate, and one twin is 3% over its budget.
-                mended = judged(TWINS[recipe])["logits"]["kl_answers"]
-                assert mended <= 1.05 * budget["evidence"]["budget"]
+                twin_kl = judged(TWINS[recipe])["logits"]["kl_answers"]
+                assert twin_kl <= 1.05 * budget["evidence"]["budget"]
     assert linked >= 3
 
 
@@ -158,7 +158,7 @@ def test_a_defect_that_accounts_for_a_symptom_lends_it_its_fix(name, symptom, de
 def test_a_changed_template_cannot_account_for_kl_on_the_references_tokens():
     report = judged("template changed, in w8a16", max_kl=1e-4, min_top1=1)
     assert [
-        cause(report, finding(report, it)) for it in ("kl-over-budget", "top1-under-budget")
+        cause(report, finding(report, code)) for code in ("kl-over-budget", "top1-under-budget")
     ] == [None, None]
 
 

@@ -58,7 +58,7 @@ def test_lint_explains_a_crash_and_its_waiver_does_not_hide_it():
 
 def test_what_lint_could_not_check_is_a_note_once_the_engine_has_tried_it():
     evidence = thawed(INT8)
-    evidence.linted.checks["lint-tensors"] = skipped("no blueprint")
+    evidence.linted.checks["lint-tensors"] = skipped("unknown architecture")
     report = judged(evidence)
     assert report["verdict"] == "pass"
-    assert "no blueprint" in finding(report, "not-checked")["message"]
+    assert "unknown architecture" in finding(report, "not-checked")["message"]

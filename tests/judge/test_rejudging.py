@@ -94,17 +94,17 @@ def test_a_policy_that_is_only_found_leaves_the_reports_gate(command, saved, tmp
 
 
 @pytest.mark.parametrize(
-    ("words", "policy"),
+    ("argv", "policy"),
     [
         (["--max-kl", "0.2"], None),
         (["--config", "quantcheck.toml"], "quantcheck.toml"),
         (["--fresh"], "quantcheck.toml"),
     ],
 )
-def test_a_changed_gate_is_said_with_the_verdict(command, saved, tmp_path, words, policy):
+def test_a_changed_gate_is_reported_with_the_verdict(command, saved, tmp_path, argv, policy):
     path = saved(INT8, max_kl=0.01)
     (tmp_path / "quantcheck.toml").write_text("max-kl = 0.2")
-    code, printed = command("judge", path, *words, "--json", "again.json")
+    code, printed = command("judge", path, *argv, "--json", "again.json")
     assert code == 0
     assert "Budgets: --max-kl 0.2" in printed
     assert "Gate changed: the run had --max-kl 0.01" in printed
@@ -132,11 +132,13 @@ def test_a_baseline_can_be_brought_later_and_its_finding_then_stays(saved, tmp_p
     failed = report_of(worse, max_kl=1).judged(baseline=last)
     (tmp_path / last).unlink()
     for report in (failed, failed.judged(strict=True)):
-        assert [it.code for it in report.findings if it.severity == "fail"] == ["kl-regression"]
+        assert [found.code for found in report.findings if found.severity == "fail"] == [
+            "kl-regression"
+        ]
     assert failed.judged(fresh=True, max_kl=1).verdict == "pass"
 
 
-def test_waiving_a_crash_that_lint_foretold_does_not_pass_a_model_that_never_ran():
+def test_waiving_a_crash_that_lint_predicted_does_not_pass_a_model_that_never_ran():
     assert report_of(NAMES[-1]).judged(allow="config-rejected").verdict == "inconclusive"
 
 
@@ -173,12 +175,16 @@ def test_every_rendering_has_the_coverage(tmp_path):
     for shown in (report, quantcheck.side_by_side(report, report_of(INT4))):
         shown.save_html(tmp_path / "page")
         shown.save_markdown(tmp_path / "text")
-        texts = [str(shown), shown._repr_html_(), *(it.read_text() for it in tmp_path.iterdir())]
+        texts = [
+            str(shown),
+            shown._repr_html_(),
+            *(path.read_text() for path in tmp_path.iterdir()),
+        ]
         assert [line in text for text in texts] == [True] * 4
 
 
 @pytest.mark.parametrize(
-    ("changes", "words", "said"),
+    ("changes", "argv", "message"),
     [
         ({}, ["--json", "report.json"], "would overwrite the report"),
         ({}, ["--max-kl", "-1"], "--max-kl -1.0"),
@@ -194,11 +200,11 @@ def test_every_rendering_has_the_coverage(tmp_path):
         ({"gate": {"max_latency": 1}}, [], "--max-latency, which this release does not have"),
     ],
 )
-def test_what_cannot_be_judged_is_refused(command, saved, tmp_path, changes, words, said):
+def test_what_cannot_be_judged_is_refused(command, saved, tmp_path, changes, argv, message):
     path = tmp_path / saved(INT8)
     (tmp_path / "gate.toml").write_text("max-kl = 1")
     data = json.loads(path.read_text())
     (data["run"] if "gate" in changes else data).update(changes)
     path.write_text(json.dumps(data))
-    code, printed = command("judge", path, *words)
-    assert (code, said in printed) == (2, True), printed
+    code, printed = command("judge", path, *argv)
+    assert (code, message in printed) == (2, True), printed

@@ -27,24 +27,24 @@ def under_a_flag(factor, *reruns):
     evidence.measured.of(DecodeRecord).runs[0].kl_prefill = (
         evidence.measured.of(DecodeRecord).runs[0].kl
     )
-    return replace(evidence, flags=FLAGS, reruns=tuple((WITHOUT, it) for it in reruns))
+    return replace(evidence, flags=FLAGS, reruns=tuple((WITHOUT, rerun) for rerun in reruns))
 
 
 @pytest.mark.parametrize(
-    ("name", "remedy"),
+    ("name", "rerun"),
     [
         (OVERFLOW, Rerun("dtype", EngineFlags(dtype="bfloat16"))),
         (CACHE, Rerun("kv-cache", EngineFlags(kv_cache_dtype="bfloat16"))),
     ],
 )
-def test_a_suspect_is_tried_once(name, remedy):
+def test_a_suspect_is_tried_once(name, rerun):
     evidence = thawed(name)
-    assert next_rerun(replace(evidence, reruns=()), Gate()) == remedy
+    assert next_rerun(replace(evidence, reruns=()), Gate()) == rerun
     assert next_rerun(evidence, Gate()) is None
 
 
 @pytest.mark.parametrize("name", [INT8, "scale x10, in w8a16"])
-def test_nothing_is_tried_for_a_sound_model_or_a_fault_in_the_files(name):
+def test_nothing_is_tried_for_a_healthy_model_or_a_fault_in_the_files(name):
     assert next_rerun(replace(thawed(name), flags=FLAGS), Gate()) is None
 
 
@@ -107,7 +107,7 @@ def test_a_crash_that_nothing_explains_is_inconclusive_even_if_it_runs_without_t
     assert "It runs without --" in reason
 
 
-def test_a_crash_that_lint_foretold_fails_whatever_its_error_says():
+def test_a_crash_that_lint_predicted_fails_whatever_its_error_says():
     crashed = replace(thawed(INT8), measured=UNEXPLAINED)
     report = judged(with_lint(crashed, "wrong-tensor", effect="crash"), allow=["wrong-tensor"])
     assert report["verdict"] == "fail"

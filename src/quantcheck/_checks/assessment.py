@@ -8,7 +8,7 @@ from quantcheck._schema import sites
 from quantcheck._schema.measurements import Checks
 from quantcheck._schema.problems import Problem
 
-# Sorts sites as the model runs them.
+# A key that sorts sites in the order of the forward pass.
 Order = Callable[[str], tuple[float, float]]
 
 
@@ -22,7 +22,7 @@ class Assessment:
     order: Order = sites.forward_order
 
     def followed_by(self, later: "Assessment") -> "Assessment":
-        """Return both together. Where they have the same key, the later one's value stands."""
+        """Merge two assessments. Where both have a key, the later one's value is kept."""
         return Assessment(
             [*self.problems, *later.problems],
             self.checks | later.checks,

@@ -11,8 +11,8 @@ from quantcheck import _thresholds as thresholds
 from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._checkpoint.naming import Naming
 from quantcheck._checkpoint.schemes import UNKNOWN, Scheme, narrowest
-from quantcheck._checks import expected_error as expected
 from quantcheck._checks.evidence import Evidence
+from quantcheck._checks.expected_error import expected_error
 from quantcheck._checks.probes.records import Basis, Probe, ProbesRecord
 from quantcheck._checks.range.records import RangeRecord
 from quantcheck._lint.records import Inventory
@@ -58,6 +58,7 @@ class Case:
 
     @property
     def basis(self) -> Basis:
+        """How QUANT's residual stream relates to the reference's."""
         return self.of(ProbesRecord).basis or Basis()
 
     @property
@@ -75,27 +76,32 @@ class Case:
 
     @property
     def narrowest(self) -> Scheme:
+        """The scheme with the fewest bits among those that QUANT ran with."""
         return self.at_load or self.inventory.scheme or Scheme()
 
     @cached_property
     def facts(self) -> dict[str, ProjectionFacts]:
+        """What the reference's run showed about each projection, by site."""
         return {fact.site: fact for fact in self.manifest.projections} if self.manifest else {}
 
     @cached_property
     def ranges(self) -> dict[str, Range]:
-        return {found.site: found for found in self.of(RangeRecord).ranges}
+        return {peak.site: peak for peak in self.of(RangeRecord).ranges}
 
     @cached_property
     def reference_ranges(self) -> dict[str, Range]:
-        return {found.site: found for found in self.manifest.ranges} if self.manifest else {}
+        return {peak.site: peak for peak in self.manifest.ranges} if self.manifest else {}
 
     def scheme(self, site: str) -> Scheme:
-        """Of a projection, an expert or the embedding: QUANT's, or the reference's if coarser."""
+        """Return a site's scheme: QUANT's, or the reference's if that is coarser.
+
+        The site is a projection, an expert or the embedding.
+        """
         if site not in self._schemes:
             found = [self._find_scheme(site)]
             if self._reference and (theirs := self._reference.scheme(site)) != UNKNOWN:
                 found.append(theirs)
-            self._schemes[site] = max(found, key=expected.expected_error)
+            self._schemes[site] = max(found, key=expected_error)
         return self._schemes[site]
 
     @property
@@ -107,23 +113,27 @@ class Case:
         return self.measured.engine.kv_cache_dtype not in ("auto", "bfloat16", "float16")
 
     def expected_probe_error(self, site: str) -> float:
+        """Return the relative error that a projection's format should cost on probe inputs."""
         scheme = self.scheme(site)
         crest = self._static_crest(site) if scheme.activations.static else thresholds.PROBE_CREST
         probe = self._probes.get(site)
-        cost = expected.expected_error(scheme, crest, probe.amplification if probe else 1.0)
+        cost = expected_error(scheme, crest, probe.amplification if probe else 1.0)
         return math.hypot(cost, self.basis.centring) if site == sites.LM_HEAD else cost
 
     def expected_layer_error(self, outer: str) -> float:
-        """For a layer or a sublayer: that of the costliest projection in it, on real inputs."""
-        errors = [expected.expected_error(it) for it in self._unprobed_schemes(outer)]
-        for fact in (it for it in self.facts.values() if sites.is_within(it.site, outer)):
+        """Return the expected error of a layer's or sublayer's worst projection, on real inputs."""
+        errors = [expected_error(scheme) for scheme in self._unprobed_schemes(outer)]
+        for fact in self.facts.values():
+            if not sites.is_within(fact.site, outer):
+                continue
             probe = self._probes.get(fact.site)
             factor = probe.real_amplification if probe else 1.0
             errors.append(self.expected_probe_error(fact.site))
-            errors.append(expected.expected_error(self.scheme(fact.site), fact.input_crest, factor))
+            errors.append(expected_error(self.scheme(fact.site), fact.input_crest, factor))
         return max(errors)
 
     def own_error_limit(self, outer: str) -> float:
+        """Return the largest own error that is healthy for a layer or a sublayer."""
         schemes = [self.scheme(site) for site in self.facts if sites.is_within(site, outer)]
         schemes += self._unprobed_schemes(outer)
         if narrowest(schemes).bits >= 16 and not self.has_quantized_cache:
@@ -133,7 +143,7 @@ class Case:
         return limit * thresholds.SUBLAYER_MARGIN if outer != sites.group_of(outer) else limit
 
     def order(self, site: str) -> tuple[float, float]:
-        """Sorts sites as the model runs them."""
+        """Return a key that sorts sites in the order of the forward pass."""
         position = self._positions.get(site.partition(".experts")[0], float("inf"))
         return sites.depth_of(site), position
 
@@ -150,18 +160,22 @@ class Case:
         if module in schemes or self.naming.tensors(site).keys() & {"weight"}:
             return schemes.get(module, Scheme())
         # A block, or a projection that the files spell otherwise.
-        return narrowest(it for name, it in schemes.items() if sites.is_within(name, module))
+        return narrowest(
+            scheme for name, scheme in schemes.items() if sites.is_within(name, module)
+        )
 
     def _unprobed_schemes(self, outer: str) -> list[Scheme]:
-        """Of the experts in a block, or of a block that has no probed projection."""
-        mixtures = self.manifest.mixtures if self.manifest else []
-        found = [f"{it.site}.experts" for it in mixtures if sites.is_within(it.site, outer)]
+        """Return the schemes of a block's experts, or its own if no projection was probed."""
+        moe_blocks = self.manifest.mixtures if self.manifest else []
+        experts = [
+            f"{block.site}.experts" for block in moe_blocks if sites.is_within(block.site, outer)
+        ]
         is_probed = any(sites.is_within(site, outer) for site in self.facts)
-        return list(map(self.scheme, found if is_probed else [outer]))
+        return list(map(self.scheme, experts if is_probed else [outer]))
 
     @cached_property
     def _loaded_schemes(self) -> dict[str, Scheme]:
-        """By module: as stored, or as the engine quantized it."""
+        """Each module's scheme: as stored, or as the engine quantized it on loading."""
         online = self.inventory.online if self.measured.engine.quantization else None
         return self.inventory.schemes | (online or {})
 
@@ -179,7 +193,10 @@ class Case:
         return {site: index for index, site in enumerate(known)}
 
     def _static_crest(self, site: str) -> float:
-        """One scale for all tokens must span the largest input that the reference saw."""
+        """Return the crest factor that a static activation scale is sized for.
+
+        One scale for all tokens must span the largest input that the reference saw.
+        """
         fact = self.facts[site]
         peak = self.reference_ranges.get(fact.norm or site + sites.INPUT)
         return max(fact.input_crest, peak.absmax / max(fact.probe_rms, 1e-20) if peak else 0)

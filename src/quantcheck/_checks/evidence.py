@@ -17,6 +17,8 @@ from quantcheck._schema.served import Served
 
 @dataclass(frozen=True, slots=True)
 class Rerun:
+    """A second run of QUANT, with `flags` that leave out one suspect setting."""
+
     suspect: Literal["dtype", "kv-cache", "flags"]
     flags: EngineFlags
 
@@ -36,7 +38,7 @@ class Evidence:
     # What checks measured outside that run: in runs of their own, or from the files.
     common: Records = field(default_factory=Records)
     served: Served | None = None
-    # What the steps met themselves, such as a damaged file, and why they went no further.
+    # Problems that the command met itself, such as a damaged file, and why it stopped early.
     problems: tuple[Problem, ...] = ()
     halted: str | None = None
 

@@ -7,7 +7,10 @@ from quantcheck._checkpoint.schemes import Numbers, Scheme
 
 
 def rounding_error(numbers: Numbers, crest: float) -> float:
-    """`crest` is peak over RMS among values that share a scale, where those are a row or more."""
+    """Return the relative RMS error of rounding to a number format.
+
+    `crest` is peak over RMS among values that share a scale, where those are a row or more.
+    """
     if not numbers.bits:
         return math.inf
     if numbers.bits >= 16:
@@ -24,13 +27,17 @@ def rounding_error(numbers: Numbers, crest: float) -> float:
 def expected_error(
     scheme: Scheme, input_crest: float = thresholds.PROBE_CREST, amplification: float = 1.0
 ) -> float:
-    """`amplification` is Probe's: how much these inputs magnify rounding, against white noise."""
+    """Return the relative error that a scheme should cost in a projection's output.
+
+    `amplification` is how much these inputs magnify rounding, against white noise (see `Probe`).
+    """
     weights = rounding_error(scheme.weights, thresholds.ROW_CREST)
     on_white_noise = math.hypot(weights, rounding_error(scheme.activations, input_crest))
     return on_white_noise * min(max(1.0, amplification), thresholds.MOST_AMPLIFICATION)
 
 
 def probe_limit(scheme: Scheme, expected: float) -> float:
+    """Return the largest probe error that is healthy for a scheme with this expected error."""
     least = (
         thresholds.UNQUANTIZED_PROBE_LIMIT if scheme.bits >= 16 else thresholds.LEAST_PROBE_LIMIT
     )

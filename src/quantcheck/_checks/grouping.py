@@ -9,25 +9,30 @@ from quantcheck._checks.case import Case
 from quantcheck._schema import sites
 
 
-def group_sites(case: Case, found: list[str], alike: Callable[[str], Hashable]) -> list[list[str]]:
-    """Groups in forward order. Sites join if they are `alike`, and many, and follow a pattern."""
+def group_sites(
+    case: Case, failing: list[str], alike: Callable[[str], Hashable]
+) -> list[list[str]]:
+    """Group failing sites into findings, in forward order.
+
+    Sites join if `alike` gives them the same key, there are many, and they follow a pattern.
+    """
     groups: list[list[str]] = []
-    left = sorted(found, key=case.order)
+    ungrouped = sorted(failing, key=case.order)
     widespread: dict[Hashable, list[str]] = defaultdict(list)
     # The same module in many layers, then many modules of one layer.
     for pattern in (_path_pattern, layer_or_block):
         buckets = defaultdict(list)
-        for site in left:
+        for site in ungrouped:
             buckets[alike(site), pattern(site)].append(site)
-        left = []
+        ungrouped = []
         for (likeness, _), members in buckets.items():
             if len(members) <= thresholds.MOST_SEPARATE_PLACES:
-                left += members
+                ungrouped += members
             elif pattern is _path_pattern:
                 widespread[likeness] += members
             else:
                 groups.append(members)
-    for site in left:
+    for site in ungrouped:
         if alike(site) in widespread:
             widespread[alike(site)].append(site)
         else:
@@ -37,7 +42,7 @@ def group_sites(case: Case, found: list[str], alike: Callable[[str], Hashable]) 
 
 
 def extent(group: list[str]) -> str:
-    """A sentence on the rest of a group, or nothing for a single site."""
+    """Return a sentence about the rest of a group, or "" for a single site."""
     if len(group) == 1:
         return ""
     layers = set(map(layer_or_block, group))
@@ -48,8 +53,10 @@ def extent(group: list[str]) -> str:
 
 
 def _path_pattern(site: str) -> str:
+    """Return a site's path within its layer, with each index replaced by N."""
     return re.sub(r"(?<=\.)\d+\b", "N", sites.path_of(site))
 
 
 def layer_or_block(site: str) -> str | int | None:
+    """Return a site's decoder layer, or its block if it is in an auxiliary module."""
     return sites.group_of(site) if sites.is_auxiliary(site) else sites.layer_of(site)

@@ -1,4 +1,4 @@
-"""What several checks' tables in the report share."""
+"""Columns that several checks' tables in the report share."""
 
 import math
 from typing import Any
@@ -13,20 +13,23 @@ def median_of(deviation: Deviation | None) -> float | None:
 
 
 def peaks(case: Case, outer: str) -> dict[str, Any]:
-    """Over the site and everything in it. The non-finite count is of the site's own output."""
+    """Return a row's activation columns: each model's absmax over a site and everything in it.
 
-    def peak(ranges: dict[str, Range]) -> float | None:
-        return max(
-            (it.absmax for s, it in ranges.items() if sites.is_within(s, outer)), default=None
-        )
-
-    count = case.ranges[outer].non_finite if outer in case.ranges else 0
+    The non-finite count is of the site's own output.
+    """
+    non_finite = case.ranges[outer].non_finite if outer in case.ranges else 0
     return {
-        "absmax": math.inf if count else peak(case.ranges),
-        "absmax_reference": peak(case.reference_ranges),
-        "non_finite": count,
+        "absmax": math.inf if non_finite else _absmax(case.ranges, outer),
+        "absmax_reference": _absmax(case.reference_ranges, outer),
+        "non_finite": non_finite,
     }
 
 
 def rounded(values: list[float]) -> report.Series:
+    """Round to three significant digits, which keeps a report small."""
     return [float(f"{value:.3g}") for value in values]
+
+
+def _absmax(ranges: dict[str, Range], outer: str) -> float | None:
+    inside = (peak.absmax for site, peak in ranges.items() if sites.is_within(site, outer))
+    return max(inside, default=None)

@@ -1,1 +1,1 @@
-"""Measurements in, findings out. One file holds one family of rules."""
+"""The judge: evidence in, report out. It links causes, applies the gate and gives the verdict."""

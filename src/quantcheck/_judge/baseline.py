@@ -22,6 +22,8 @@ _WORST_SHOWN = 5
 
 @dataclass(frozen=True, slots=True)
 class _Pair:
+    """One prompt's mean KL in the baseline and in this run."""
+
     index: int
     tokens: int
     before: float
@@ -29,7 +31,7 @@ class _Pair:
 
     @property
     def log_ratio(self) -> float:
-        """Prompts differ tenfold in KL, and a worse quantization multiplies each."""
+        """The rise as a log ratio: prompts differ tenfold, and worse rounding multiplies each."""
         return math.log((self.after + thresholds.KL_NOISE) / (self.before + thresholds.KL_NOISE))
 
 
@@ -45,6 +47,7 @@ def require_comparable(
 
 
 def regression_problems(baseline: Results, results: Results) -> list[Problem]:
+    """Report a rise in KL since the baseline, or why none could be tested for."""
     prompts = results.prompts
     if not any(prompt.tokens for prompt in prompts):
         # The skipped logits make the verdict inconclusive, unless they were waived.
@@ -60,17 +63,20 @@ def regression_problems(baseline: Results, results: Results) -> list[Problem]:
     if len(pairs) < thresholds.LEAST_PAIRED_PROMPTS:
         message = f"Only {len(pairs)} prompts pair with the baseline's: too few to compare."
         return [_regression("fail", message, _REMAKE)]
-    if all(it.is_exact for it in (baseline.logits, results.logits) if it):
+    if all(logits.is_exact for logits in (baseline.logits, results.logits) if logits):
         return _judged(pairs, pairs)
     # Other kernels round in their own way, which the reference's floor measures.
     floor = (results.logits and results.logits.kl_floor) or 0.0
-    allowed = [replace(it, before=thresholds.ESTIMATE_RATIO * it.before + floor) for it in pairs]
+    allowed = [
+        replace(pair, before=thresholds.ESTIMATE_RATIO * pair.before + floor) for pair in pairs
+    ]
     return _judged(allowed, pairs)
 
 
 def _obstacle(
     baseline: Results, reference: report.Model, digests: set[str], answer_length: int | None
 ) -> str | None:
+    """Return why the baseline can't be compared with this run, if it can't."""
     theirs, scored = baseline.run.reference, _scored(baseline)
     if baseline.command != "compare":
         return f"it is from `{baseline.command}`, which measures no KL"
@@ -81,7 +87,7 @@ def _obstacle(
     if weights_of(theirs) != weights_of(reference):
         return f"its reference, {theirs.source}, had other weights than {reference.source} has"
     if theirs.streamed != reference.streamed:
-        return "only one of the two references was streamed from disk, so they score other text"
+        return "only one of the two references was offloaded to disk, so they score other text"
     if not scored:
         return "it has no prompts[].digest to pair prompts by"
     least = thresholds.LEAST_PAIRED_PROMPTS
@@ -108,18 +114,20 @@ def _scored(results: Results) -> dict[str, float]:
 
 
 def _pairs(baseline: Results, prompts: list[report.PromptSummary]) -> list[_Pair]:
-    """A prompt that is there twice is one observation."""
+    """Pair prompts with the baseline's by digest. A repeated prompt is one observation."""
     earlier = _scored(baseline)
     pairs = {
-        it.digest: _Pair(index, it.tokens, max(earlier[it.digest], 0.0), max(it.kl_mean, 0.0))
-        for index, it in enumerate(prompts)
-        if it.digest in earlier and it.tokens and it.kl_mean is not None
+        prompt.digest: _Pair(
+            index, prompt.tokens, max(earlier[prompt.digest], 0.0), max(prompt.kl_mean, 0.0)
+        )
+        for index, prompt in enumerate(prompts)
+        if prompt.digest in earlier and prompt.tokens and prompt.kl_mean is not None
     }
     return list(pairs.values())
 
 
 def _judged(pairs: list[_Pair], measured: list[_Pair]) -> list[Problem]:
-    """`pairs` allow for an estimate, and `measured` are the same without that."""
+    """Test for a rise. `pairs` allow for an estimated KL, and `measured` are without that."""
     tokens = sum(pair.tokens for pair in pairs)
     before = sum(pair.before * pair.tokens for pair in pairs) / tokens
     after = sum(pair.after * pair.tokens for pair in pairs) / tokens
@@ -129,22 +137,22 @@ def _judged(pairs: list[_Pair], measured: list[_Pair]) -> list[Problem]:
     beyond_noise = mean([pair.after - pair.before for pair in pairs]) > thresholds.KL_NOISE
     if not (is_material or (typical > thresholds.MATERIAL_KL_RATIO and beyond_noise)):
         return []
-    chance = signed_rank_test([pair.log_ratio for pair in pairs])
-    worst = [pair.index for pair in sorted(pairs, key=lambda it: -it.log_ratio)[:_WORST_SHOWN]]
+    p_value = signed_rank_test([pair.log_ratio for pair in pairs])
+    worst = [pair.index for pair in sorted(pairs, key=lambda pair: -pair.log_ratio)[:_WORST_SHOWN]]
     rose = sum(pair.after > pair.before for pair in pairs)
-    theirs = sum(pair.before * pair.tokens for pair in measured) / tokens
+    baseline_kl = sum(pair.before * pair.tokens for pair in measured) / tokens
     message = (
-        f"Mean KL is {after:.3g}, against the baseline's {theirs:.3g}. It rose on {rose} of "
+        f"Mean KL is {after:.3g}, against the baseline's {baseline_kl:.3g}. It rose on {rose} of "
         f"{len(pairs)} prompts"
     )
-    evidence = {"kl": after, "baseline": theirs, "typical_ratio": typical, "p_value": chance}
+    evidence = {"kl": after, "baseline": baseline_kl, "typical_ratio": typical, "p_value": p_value}
     evidence |= {"pairs": len(pairs), "rose": rose}
     excess = 1 - thresholds.MATERIAL_KL_RATIO / max(after / (before or 1e-9), typical)
-    if chance < thresholds.REGRESSION_SIGNIFICANCE:
-        message += f", typically {typical:.3g}-fold (p = {chance:.2g})."
+    if p_value < thresholds.REGRESSION_SIGNIFICANCE:
+        message += f", typically {typical:.3g}-fold (p = {p_value:.2g})."
         return [_regression("fail", message, _FIX, excess, worst_prompts=worst, **evidence)]
     if is_material and after > thresholds.UNEVEN_KL_RATIO * before:
-        message += f", too unevenly to be significant (p = {chance:.2g})."
+        message += f", too unevenly to be significant (p = {p_value:.2g})."
         fix = f"Look at prompts[{worst[0]}], which rose most, and add more like it."
         return [_regression("warn", message, fix, excess, worst_prompts=worst, **evidence)]
     return []

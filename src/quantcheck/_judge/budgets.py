@@ -12,7 +12,7 @@ from quantcheck._prompts.rows import IMAGE
 from quantcheck._schema.problems import Problem
 from quantcheck._schema.report import Logits, Severity, Slice
 
-_ON_IMAGES = "Mean KL on answers to pictures"
+_ON_IMAGES = "Mean KL on answers to images"
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,7 +25,7 @@ class _Budget:
     digits: int = 2
     # The figure as an amount that grows in step with KL.
     as_loss: Callable[[float], float] = float
-    is_least: bool = False
+    is_minimum: bool = False
 
 
 def _worse_kl(logits: Logits) -> float | None:
@@ -33,17 +33,17 @@ def _worse_kl(logits: Logits) -> float | None:
 
 
 def _image_row(logits: Logits) -> Slice | None:
-    return next((it for it in logits.by_kind if it.name == IMAGE), None)
+    return next((row for row in logits.by_kind if row.name == IMAGE), None)
 
 
 def _on_images(logits: Logits) -> tuple[str, float] | None:
-    """It is held to the budget by itself, so that text can't dilute it."""
+    """Return the name and KL of answers to images, judged alone so text can't dilute it."""
     row = _image_row(logits)
     return (_ON_IMAGES, row.kl_mean) if row and row.kl_mean is not None else None
 
 
 def _top1(logits: Logits) -> float | None:
-    """NaN logits still have a likeliest token, which may agree by luck."""
+    """Return top-1 agreement, or None for NaN logits, whose argmax may agree by luck."""
     return None if logits.kl_mean is None else logits.top1_agreement
 
 
@@ -54,9 +54,20 @@ def _perplexity_ratio(logits: Logits) -> float | None:
 
 _BUDGETS = (
     _Budget("max_kl", "kl-over-budget", "Mean KL, in prefill or decoding,", _worse_kl),
-    _Budget("max_kl_p99", "kl-p99-over-budget", "The 99th percentile of KL", lambda it: it.kl_p99),
     _Budget(
-        "min_top1", "top1-under-budget", "Top-1 agreement", _top1, 3, lambda it: (1 - it) ** 2, True
+        "max_kl_p99",
+        "kl-p99-over-budget",
+        "The 99th percentile of KL",
+        lambda logits: logits.kl_p99,
+    ),
+    _Budget(
+        "min_top1",
+        "top1-under-budget",
+        "Top-1 agreement",
+        _top1,
+        3,
+        lambda top1: (1 - top1) ** 2,
+        True,
     ),
     _Budget(
         "max_perplexity_ratio",
@@ -64,31 +75,33 @@ _BUDGETS = (
         "Perplexity over the reference's",
         _perplexity_ratio,
         4,
-        lambda it: math.log(max(it, 1)),
+        lambda ratio: math.log(max(ratio, 1)),
     ),
 )
 
 
 def budget_problems(logits: Logits, gate: Gate, bits: int) -> list[Problem]:
+    """Return a problem for each of the gate's budgets that is broken, or for the default one."""
     problems = default_problems(logits, bits) if gate.max_kl is None else []
     for budget in _BUDGETS:
         value, limit = budget.figure(logits), getattr(gate, budget.option)
         if limit is None:
             continue
-        if value is None or (value < limit if budget.is_least else value > limit):
+        if value is None or (value < limit if budget.is_minimum else value > limit):
             whose = f"{flag(budget.option)} {limit:g}"
             problems.append(_broken(budget, logits, (budget.name, value), (whose, limit)))
-        elif budget is _BUDGETS[0] and (seen := _on_images(logits)) and seen[1] > limit:
-            problems.append(_broken(budget, logits, seen, (f"--max-kl {limit:g}", limit)))
+        elif budget is _BUDGETS[0] and (on_images := _on_images(logits)) and on_images[1] > limit:
+            problems.append(_broken(budget, logits, on_images, (f"--max-kl {limit:g}", limit)))
     return problems
 
 
 def default_problems(logits: Logits, bits: int) -> list[Problem]:
+    """Hold mean KL to the default budget for a format of this many bits."""
     name, kl = "Mean KL on the reference's answers", logits.kl_answers
     if kl is None or logits.kl_mean is None:
         name, kl = "Mean KL", logits.kl_mean
-    elif (seen := _on_images(logits)) and seen[1] > kl:
-        name, kl = seen
+    elif (on_images := _on_images(logits)) and on_images[1] > kl:
+        name, kl = on_images
     warn_above, fail_above = default_budget(bits, logits)
     if kl is not None and kl <= warn_above:
         return []
@@ -106,26 +119,28 @@ def _broken(
     bound: tuple[str, float],
     by_default: Severity | None = None,
 ) -> Problem:
-    """The figure and its bound each come with their name."""
-    (name, value), (whose, limit), held = figure, bound, budget.figure(logits)
+    """Return the problem for a broken budget. `figure` and `bound` are each (name, value)."""
+    (name, value), (bound_name, limit), worst = figure, bound, budget.figure(logits)
     evidence = {"value": value, "budget": limit, "would_pass": None, "users_budget": not by_default}
     if budget is _BUDGETS[0]:
         evidence["kl"] = value
-    if value is None or held is None:
-        message = f"{name} is not finite" + ("." if by_default else f", so {whose} can't hold.")
+    if value is None or worst is None:
+        message = f"{name} is not finite" + (
+            "." if by_default else f", so {bound_name} can't hold."
+        )
         return Problem(budget.code, message, "Find the first NaN.", evidence=evidence, excess=1.0)
-    if budget is _BUDGETS[0] and (seen := _on_images(logits)):
-        held = max(held, seen[1])
-    rounding, side = (ROUND_FLOOR, "below") if budget.is_least else (ROUND_CEILING, "above")
-    passing = float(Context(budget.digits, rounding).create_decimal(repr(held)))
-    loss, part = budget.as_loss(value), 1.0
+    if budget is _BUDGETS[0] and (on_images := _on_images(logits)):
+        worst = max(worst, on_images[1])
+    rounding, side = (ROUND_FLOOR, "below") if budget.is_minimum else (ROUND_CEILING, "above")
+    passing = float(Context(budget.digits, rounding).create_decimal(repr(worst)))
+    loss, image_share = budget.as_loss(value), 1.0
     if name == _ON_IMAGES and (row := _image_row(logits)) and logits.kl_mean:
-        part = value * row.tokens / (logits.kl_mean * logits.tokens)
+        image_share = value * row.tokens / (logits.kl_mean * logits.tokens)
     return Problem(
         budget.code,
-        f"{name} is {value:.{budget.digits + 1}g}, {side} {whose}.",
+        f"{name} is {value:.{budget.digits + 1}g}, {side} {bound_name}.",
         f"{LOSS_FIX} To accept it, pass {flag(budget.option)} {passing:g}.",
         severity=by_default or "fail",
         evidence=evidence | {"would_pass": passing},
-        excess=part * (1 - budget.as_loss(limit) / loss) if loss else 1.0,
+        excess=image_share * (1 - budget.as_loss(limit) / loss) if loss else 1.0,
     )

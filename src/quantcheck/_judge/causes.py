@@ -1,4 +1,4 @@
-"""Which problem is down to which. Every such link is made here, and each needs evidence."""
+"""Which problem causes which. Every such link is made here, and each needs evidence."""
 
 from typing import NamedTuple
 
@@ -15,20 +15,24 @@ class Edge(NamedTuple):
 
 
 def cause_of(effect: Problem, problems: list[Problem]) -> Edge | None:
-    others = [it for it in problems if it is not effect and it.severity != "info"]
-    run = [it for it in others if it.effect is None]
+    """Return the link from a problem to its cause among the others, if it has one."""
+    others = [other for other in problems if other is not effect and other.severity != "info"]
+    from_run = [other for other in others if other.effect is None]
     for cause in others:
         if CODES[cause.code].part_of == effect.code and cause.message == effect.message:
             return Edge(cause, True)
     if effect.effect is not None:
         # Lint's failure is a cause. Its warning is explained by what a run found in the same place.
-        same = (it for it in run if effect.severity == "warn" and is_same(effect, it))
-        return next((Edge(it, False) for it in same), None)
-    for cause in run:
+        same = (other for other in from_run if effect.severity == "warn" and is_same(effect, other))
+        return next((Edge(other, False) for other in same), None)
+    for cause in from_run:
         if effect.key in cause.cures:
             return Edge(cause, True)
-    if able := [it for it in run if _accounts_for(it, effect)]:
-        return Edge(max(able, key=lambda it: (it.blame is not None, it.loss_share or 0)), True)
+    if sufficient := [other for other in from_run if _accounts_for(other, effect)]:
+        return Edge(
+            max(sufficient, key=lambda cause: (cause.blame is not None, cause.loss_share or 0)),
+            True,
+        )
     for cause in others:
         is_drift = cause.code == "config-drift" and cause.effect is None
         if is_drift and (effect.code, effect.blame) == ("layer-diverges", cause.blamed):
@@ -47,10 +51,14 @@ def is_same(linted: Problem, measured: Problem) -> bool:
     # An expert is measured whole, and linted by its projections.
     place = measured.modules[0]
     is_expert = ".experts." in place
-    return any(it == place or (is_expert and sites.is_within(it, place)) for it in linted.modules)
+    return any(
+        module == place or (is_expert and sites.is_within(module, place))
+        for module in linted.modules
+    )
 
 
 def _accounts_for(defect: Problem, effect: Problem) -> bool:
+    """Whether a defect is large enough, or of the right kind, to explain a symptom."""
     share, shows_in = defect.loss_share, CODES[effect.code].shows_in
     if effect.code == "non-finite" and effect.spoils_answers:
         # NaN that was seen in the run, and by no probe, may come from a wild value before it.

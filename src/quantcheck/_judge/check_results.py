@@ -5,12 +5,7 @@ from quantcheck._checks.evidence import Evidence
 from quantcheck._checks.registry import CHECKS, LISTED, SPECS
 from quantcheck._options.unchecked import unchecked
 from quantcheck._schema.codes import LINT_CHECKS
-from quantcheck._schema.measurements import (
-    Checks,
-    Crash,
-    not_applicable,
-    skipped,
-)
+from quantcheck._schema.measurements import Checks, Crash, not_applicable, skipped
 from quantcheck._schema.report import Check
 
 # Why a check does not apply, by the command that leaves it out.
@@ -22,11 +17,14 @@ _LEFT_OUT_BY = {
 _LEFT_OUT_BY_A_SERVER = "a server shows only its replies"
 
 
-def every_check(evidence: Evidence, read: Checks) -> list[Check]:
+def every_check(evidence: Evidence, assessed: Checks) -> list[Check]:
+    """Return the report's `checks`, from lint, the recording and the rules' `assessed` results."""
     results = dict(evidence.linted.checks) if evidence.linted else {}
     if evidence.command != "lint":
         # The engine tries for itself whatever lint has no rules for.
-        unknown = {name: it.reason for name, it in results.items() if it.status == "skipped"}
+        unknown = {
+            name: result.reason for name, result in results.items() if result.status == "skipped"
+        }
         results |= {name: not_applicable(reason or "") for name, reason in unknown.items()}
     if evidence.linted and evidence.linted.other_weights:
         results["lint-tensors"] = skipped(evidence.linted.other_weights)
@@ -37,7 +35,7 @@ def every_check(evidence: Evidence, read: Checks) -> list[Check]:
         why = why_nothing_ran(evidence, evidence.measured)
     results = dict.fromkeys(_occasional(evidence), skipped(why)) | results
     results |= {name: skipped(reason) for name, reason in unchecked(evidence.flags).items()}
-    return completed(results | read, evidence.command, evidence.run.is_of_server, why)
+    return completed(results | assessed, evidence.command, evidence.run.is_of_server, why)
 
 
 def completed(results: Checks, command: str, is_of_server: bool, why: str) -> list[Check]:

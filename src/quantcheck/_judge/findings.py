@@ -1,4 +1,4 @@
-"""Problems into the report's findings."""
+"""Turn problems into the report's findings."""
 
 from quantcheck._checks.assessment import Order
 from quantcheck._checks.registry import CODES
@@ -9,7 +9,7 @@ from quantcheck._schema.report import Finding, Location
 
 
 def linked(problems: list[Problem]) -> list[Finding]:
-    """One for each, in the same order."""
+    """Return a finding for each problem, in the same order, linked to its cause."""
 
     def finding(problem: Problem) -> Finding:
         edge = cause_of(problem, problems)
@@ -39,7 +39,7 @@ def finding_of(problem: Problem) -> Finding:
 
 
 def under(effect: Problem, cause: Finding, index: int) -> Finding:
-    """An effect that its cause absorbs."""
+    """Return the finding for an effect that takes its cause's fix, and has no blame of its own."""
     own = finding_of(effect)
     evidence = {key: fact for key, fact in own.evidence.items() if key != "blame"}
     taken = {"fix": cause.fix, "location": own.location or cause.location, "caused_by": index}
@@ -47,11 +47,14 @@ def under(effect: Problem, cause: Finding, index: int) -> Finding:
 
 
 def first_divergent(problems: list[Problem], found: list[Finding], order: Order) -> Location | None:
+    """Return the location of the first defect in the forward pass."""
     pairs = zip(problems, found, strict=True)
     placed = [
-        (order(it.sites[0]), told.location) for it, told in pairs if it.sites and blame_of(told)
+        (order(problem.sites[0]), finding.location)
+        for problem, finding in pairs
+        if problem.sites and blame_of(finding)
     ]
-    return min(placed, key=lambda it: it[0])[1] if placed else None
+    return min(placed, key=lambda pair: pair[0])[1] if placed else None
 
 
 def blame_of(finding: Finding) -> str | None:
@@ -65,7 +68,10 @@ def modules_named(finding: Finding) -> set[str]:
 
 
 def repair_for(finding: Finding) -> str | None:
-    """How `repair` goes about it. A symptom goes with its cause, and an engine can't be mended."""
+    """Return the kind of repair for a finding, or None if `repair` has none.
+
+    A symptom goes with its cause, and an engine can't be repaired.
+    """
     code, blame = CODES.get(finding.code), blame_of(finding)
     if code is None or finding.allowed or finding.severity == "info":
         return None

@@ -22,25 +22,32 @@ _VALUED_FLAGS = {flag(name): name for name in (*options_of(Budgets), "allow")}
 
 
 def under_gate(results: Results, gate: Gate, baseline: Results | None) -> Results:
-    """If the gate names a baseline and none is given, what the report says of that stands."""
+    """Apply a gate's budgets and waivers to a report, and give the verdict.
+
+    If the gate names a baseline and none is given, what the report says of that stands.
+    """
     stale = _BUDGET_CODES - ({"kl-regression"} if gate.baseline and not baseline else set())
     found = [*results.findings, *_budget_findings(results, gate, baseline)]
-    kept = [n for n, it in enumerate(found) if n >= len(results.findings) or it.code not in stale]
-    kept.sort(key=lambda n: _SEVERITY_ORDER.index(found[n].severity))
+    kept = [
+        index
+        for index, finding in enumerate(found)
+        if index >= len(results.findings) or finding.code not in stale
+    ]
+    kept.sort(key=lambda index: _SEVERITY_ORDER.index(found[index].severity))
     moved: dict[int | None, int] = {old: new for new, old in enumerate(kept)}
     found = [
-        it.model_copy(
+        finding.model_copy(
             update={
-                "caused_by": moved.get(it.caused_by),
-                "allowed": _is_allowed(it, found, gate),
+                "caused_by": moved.get(finding.caused_by),
+                "allowed": _is_allowed(finding, found, gate),
             }
         )
-        for it in (found[n] for n in kept)
+        for finding in (found[index] for index in kept)
     ]
     checks = [
-        it.model_copy(update={"allowed": _is_waived(it, results, gate)})
-        for it in results.checks
-        if it.name != _BUDGETS_CHECK
+        check.model_copy(update={"allowed": _is_waived(check, results, gate)})
+        for check in results.checks
+        if check.name != _BUDGETS_CHECK
     ]
     if _verdict(found, checks) in ("pass", "warn"):
         checks += _unjudged_budgets(results, gate)
@@ -49,15 +56,15 @@ def under_gate(results: Results, gate: Gate, baseline: Results | None) -> Result
 
 
 def stored_gate(run: Run) -> dict[str, Any]:
-    """As `Gate.values` gives it. A report that has no `gate` has the same in its command."""
+    """Return a report's gate, as `Gate.values` does. Without `run.gate`, read `run.command`."""
     if run.gate is not None:
         return run.gate
     values: dict[str, Any] = {"max_kl": run.max_kl}
-    words = _split(run.command)[0]
-    for name in filter(words.__contains__, options_of(Budgets)):
-        values[name] = word = words[name]
+    given = _split(run.command)[0]
+    for name in filter(given.__contains__, options_of(Budgets)):
+        values[name] = text = given[name]
         with suppress(ValueError):
-            values[name] = word if name == "baseline" else float(word)
+            values[name] = text if name == "baseline" else float(text)
     values |= {"strict": run.strict or None, "allow": run.allow or None}
     return {name: value for name, value in values.items() if value is not None}
 
@@ -74,14 +81,14 @@ def _budget_findings(results: Results, gate: Gate, baseline: Results | None) -> 
         broken += regression_problems(baseline, results)
     defects = {
         Problem(
-            it.code,
+            finding.code,
             "",
             "",
-            blame="unknown" if findings.blame_of(it) else None,
-            loss_share=it.loss_share,
+            blame="unknown" if findings.blame_of(finding) else None,
+            loss_share=finding.loss_share,
         ): index
-        for index, it in enumerate(results.findings)
-        if it.loss_share is not None and it.code in CODES
+        for index, finding in enumerate(results.findings)
+        if finding.loss_share is not None and finding.code in CODES
     }
 
     def finding(problem: Problem) -> Finding:
@@ -94,7 +101,10 @@ def _budget_findings(results: Results, gate: Gate, baseline: Results | None) -> 
 
 
 def _unjudged_budgets(results: Results, gate: Gate) -> list[Check]:
-    """A budget with no figure has not been met, even if the check that gives one is waived."""
+    """Return a skipped check if budgets were set and no token was scored.
+
+    A budget with no figure has not been met, even if the check that gives one is waived.
+    """
     if results.logits or not (unjudged := stated(gate, Budgets)):
         return []
     reason = f"no token was scored, so nothing was held to {', '.join(map(flag, unjudged))}"
@@ -102,11 +112,15 @@ def _unjudged_budgets(results: Results, gate: Gate) -> list[Check]:
 
 
 def _is_allowed(finding: Finding, found: list[Finding], gate: Gate) -> bool:
-    """A code and the wider one that is given under it are one fault, and either's waiver holds."""
+    """Whether the gate waives a finding.
+
+    A code and the wider one that is given under it are one fault, and either's waiver holds.
+    """
     names = [finding.code, CODES[finding.code].part_of if finding.code in CODES else None]
     if finding.caused_by in range(len(found)):
         cause = found[finding.caused_by or 0].code
-        names += [cause] * (cause in CODES and CODES[cause].part_of == finding.code)
+        if cause in CODES and CODES[cause].part_of == finding.code:
+            names.append(cause)
     return any(name and gate.waives(name, findings.modules_named(finding)) for name in names)
 
 
@@ -121,14 +135,17 @@ def _verdict(found: list[Finding], checks: list[Check]) -> Verdict:
     if "fail" in severities:
         return "fail"
     # No waiver passes a run that measured nothing.
-    of_engine = {it.status for it in checks if it.name in ENGINE_CHECKS} - {"not-applicable"}
-    is_empty = "ran" not in (of_engine or {it.status for it in checks})
+    of_engine = {check.status for check in checks if check.name in ENGINE_CHECKS} - {
+        "not-applicable"
+    }
+    is_empty = "ran" not in (of_engine or {check.status for check in checks})
     if is_empty or any(check.status == "skipped" and not check.allowed for check in checks):
         return "inconclusive"
     return "warn" if "warn" in severities else "pass"
 
 
 def _with_gate(run: Run, gate: Gate) -> Run:
+    """Return `run` with this gate recorded in its keys and in its command."""
     _, own, for_engine = _split(run.command)
     command = [*own, *spelled(gate.values()), *for_engine] if own else []
     older = {"strict": gate.strict, "max_kl": gate.max_kl, "allow": list(gate.allow)}
@@ -136,12 +153,12 @@ def _with_gate(run: Run, gate: Gate) -> Run:
 
 
 def _split(command: list[str]) -> tuple[dict[str, str], list[str], list[str]]:
-    """The gate's values, the command's other words, and `--` with what follows it."""
+    """Split a command into the gate's values, its other arguments, and `--` with the rest."""
     end = command.index("--") if "--" in command else len(command)
-    values, own, words = {}, [], iter(command[:end])
-    for word in words:
-        if word in _VALUED_FLAGS:
-            values[_VALUED_FLAGS[word]] = next(words, "")
-        elif word != "--strict":
-            own.append(word)
+    values, own, argv = {}, [], iter(command[:end])
+    for arg in argv:
+        if arg in _VALUED_FLAGS:
+            values[_VALUED_FLAGS[arg]] = next(argv, "")
+        elif arg != "--strict":
+            own.append(arg)
     return values, own, command[end:]

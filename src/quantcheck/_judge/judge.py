@@ -7,9 +7,10 @@ from quantcheck._checks import registry
 from quantcheck._checks.assessment import Assessment
 from quantcheck._checks.crashes import crash_problems
 from quantcheck._checks.evidence import Evidence
-from quantcheck._judge import check_results as checks
-from quantcheck._judge import findings, linted
+from quantcheck._judge import findings
+from quantcheck._judge.check_results import every_check
 from quantcheck._judge.gate import under_gate
+from quantcheck._judge.linted import with_lint_problems
 from quantcheck._judge.notices import placement_notices
 from quantcheck._options.gate import Gate
 from quantcheck._schema.measurements import Crash
@@ -23,7 +24,7 @@ def judge(evidence: Evidence, gate: Gate) -> Results:
     run = _described(evidence).model_copy(update=assessed.run)
     problems = [
         *evidence.problems,
-        *linted.beside(assessed.problems, evidence),
+        *with_lint_problems(assessed.problems, evidence),
         *placement_notices(run.reference),
     ]
     found = findings.linked(problems)
@@ -32,7 +33,7 @@ def judge(evidence: Evidence, gate: Gate) -> Results:
         verdict="inconclusive",
         findings=found,
         first_divergent=findings.first_divergent(problems, found, assessed.order),
-        checks=checks.every_check(evidence, assessed.checks),
+        checks=every_check(evidence, assessed.checks),
         parallel=evidence.linted.parallel if evidence.linted else [],
         run=run,
         **assessed.tables,
@@ -41,11 +42,12 @@ def judge(evidence: Evidence, gate: Gate) -> Results:
 
 
 def _described(evidence: Evidence) -> Run:
+    """Return the report's `run`, with what lint and the recording add to it."""
     known: dict[str, Any] = {}
-    if found := evidence.linted:
-        known["vllm_version"] = release_name(found.release)
-        known["not_exercised"] = found.side_parts
-        known["format"] = str(found.inventory.scheme or "unquantized")
+    if linted := evidence.linted:
+        known["vllm_version"] = release_name(linted.release)
+        known["not_exercised"] = linted.side_parts
+        known["format"] = str(linted.inventory.scheme or "unquantized")
     if evidence.manifest and evidence.run.reference:
         info = evidence.manifest.engine
         loaded = info.model_dump(include={"dtype", "implementation", "device"})

@@ -1,7 +1,7 @@
 """How much of the model's loss each defect can account for.
 
 Small errors add to KL by their squares. So a defect's share is the squared error that its layers
-put into the stream beyond what a sound layer does, out of all the squared error.
+add to the residual stream beyond what a healthy layer does, out of all the squared error.
 """
 
 import math
@@ -19,18 +19,15 @@ from quantcheck._schema.problems import Problem
 
 
 def with_loss_shares(case: Case, defects: list[Problem]) -> list[Problem]:
+    """Return the defects with `loss_share` set, where it can be estimated."""
     attribution = attribute(case)
-    measured = case.measured
-    places = [{site.partition(".")[0] for site in it.sites} for it in defects]
+    layers = case.of(LayersRecord)
+    places = [{site.partition(".")[0] for site in defect.sites} for defect in defects]
     broken = set().union(*places)
-    errors = {str(layer): error for layer, error in measured.of(LayersRecord).stream_error.items()}
-    own = {
-        site: measured.of(LayersRecord).own_error[site].median
-        for site in errors
-        if site in measured.of(LayersRecord).own_error
-    }
-    sound = [error for site, error in own.items() if site not in broken]
-    ends = {it.site: it.error for it in measured.of(ProbesRecord).norms} | {
+    errors = {str(layer): error for layer, error in layers.stream_error.items()}
+    own = {site: layers.own_error[site].median for site in errors if site in layers.own_error}
+    healthy = [error for site, error in own.items() if site not in broken]
+    ends = {norm.site: norm.error for norm in case.of(ProbesRecord).norms} | {
         sites.EMBEDDING: case.basis.embedding_error
     }
     ends |= {site: score.error for site, score in attribution.scores.items()}
@@ -39,7 +36,7 @@ def with_loss_shares(case: Case, defects: list[Problem]) -> list[Problem]:
     def excess(site: str) -> float:
         if not own.get(site):
             return errors[site] ** 2
-        usual = statistics.median(sound) if sound else case.expected_layer_error(site)
+        usual = statistics.median(healthy) if healthy else case.expected_layer_error(site)
         return errors[site] ** 2 * (1 - min(1.0, usual / own[site]) ** 2)
 
     def share(defect: Problem, place: set[str]) -> float | None:
@@ -55,19 +52,27 @@ def with_loss_shares(case: Case, defects: list[Problem]) -> list[Problem]:
         return math.fsum(map(excess, place)) / whole if whole else 0.0
 
     return [
-        replace(it, loss_share=share(it, place)) for it, place in zip(defects, places, strict=True)
+        replace(defect, loss_share=share(defect, place))
+        for defect, place in zip(defects, places, strict=True)
     ]
 
 
 def _tower_share(case: Case, attribution: Attribution, defect: Problem) -> float | None:
-    """Its part of the tower's error, of the KL that answers to pictures have beyond the rest."""
-    errors = {site: it.error for site, it in attribution.scores.items() if sites.is_auxiliary(site)}
-    errors |= {it.site: it.error for it in case.of(ProbesRecord).norms if it.site in defect.sites}
+    """Return a vision tower defect's share of the loss.
+
+    That is its part of the tower's error, times the KL that answers to images have beyond the rest.
+    """
+    errors = {
+        site: score.error for site, score in attribution.scores.items() if sites.is_auxiliary(site)
+    }
+    errors |= {
+        norm.site: norm.error for norm in case.of(ProbesRecord).norms if norm.site in defect.sites
+    }
     scores = case.of(LogitsRecord).scores
-    seen = [kl for it in scores if case.prompts[it.prompt].images for kl in it.kl]
-    rest = [kl for it in scores if not case.prompts[it.prompt].images for kl in it.kl]
-    whole, squares = sum(seen) + sum(rest), sum(it**2 for it in errors.values())
-    if not (seen and errors.keys() >= set(defect.sites) and 0 < whole * squares < math.inf):
+    on_images = [kl for score in scores if case.prompts[score.prompt].images for kl in score.kl]
+    on_text = [kl for score in scores if not case.prompts[score.prompt].images for kl in score.kl]
+    whole, squares = sum(on_images) + sum(on_text), sum(error**2 for error in errors.values())
+    if not (on_images and errors.keys() >= set(defect.sites) and 0 < whole * squares < math.inf):
         return None
-    beyond = sum(seen) - len(seen) * statistics.fmean(rest or [0])
-    return max(0.0, beyond / whole) * sum(errors[it] ** 2 for it in defect.sites) / squares
+    beyond = sum(on_images) - len(on_images) * statistics.fmean(on_text or [0])
+    return max(0.0, beyond / whole) * sum(errors[site] ** 2 for site in defect.sites) / squares

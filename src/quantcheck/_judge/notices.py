@@ -1,8 +1,6 @@
 """Notes on the engine that ran, and on where the reference was placed."""
 
-from quantcheck._schema.measurements import (
-    EngineInfo,
-)
+from quantcheck._schema.measurements import EngineInfo
 from quantcheck._schema.problems import Problem
 from quantcheck._schema.report import Model
 
@@ -18,8 +16,8 @@ def engine_notices(info: EngineInfo) -> list[Problem]:
     problems = [Problem("engine-notice", notice, "", severity="info") for notice in info.notices]
     if info.emulated:
         message = (
-            f"This processor has no kernel for {' or '.join(info.emulated)}, so a stand-in ran "
-            "behind vLLM's real loader."
+            f"This processor has no kernel for {' or '.join(info.emulated)}, so an emulated "
+            "kernel ran behind vLLM's real loader."
         )
         fix = "Run on a GPU to test its kernels."
         problems.append(Problem("emulated-kernel", message, fix, severity="info"))

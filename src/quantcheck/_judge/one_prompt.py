@@ -1,4 +1,4 @@
-"""The figures of one explored prompt, from which no verdict is drawn."""
+"""The report for one prompt of `explore`."""
 
 from quantcheck._checks.case import Case
 from quantcheck._checks.generation.rules import generations
@@ -12,7 +12,7 @@ from quantcheck._schema.measurements import Measurements
 
 
 def of_one_prompt(measured: Measurements, manifest: Manifest, run: report.Run) -> report.Results:
-    """Figures for a view of it, with no verdict drawn from them."""
+    """Return one prompt's tables, for display. No rule runs, so the verdict is inconclusive."""
     case = Case(measured, NO_FILES, EngineFlags(), manifest.prompts, manifest)
     return report.Results(
         command="explore",

@@ -8,7 +8,7 @@ from quantcheck._schema.report import Model, Results
 
 @dataclass(frozen=True, slots=True)
 class PairedKl:
-    """A figure is NaN if it is not finite or can't be had."""
+    """Two reports' KL on shared prompts. A figure is NaN if it is not finite or is unknown."""
 
     prompts: int = 0
     # The second report's mean KL on those prompts, and how far that is above the first's.
@@ -20,7 +20,10 @@ class PairedKl:
 
 
 def paired_kl(first: Results, second: Results) -> PairedKl:
-    """Prompts differ far more than candidates do, so only the same prompts can be compared."""
+    """Compare two reports' KL on the prompts that they share.
+
+    Prompts differ far more than candidates do, so only the same prompts can be compared.
+    """
     from quantcheck._metrics.statistics import mean_and_margin  # It imports SciPy.
 
     if first.logits is None or second.logits is None:
@@ -32,22 +35,22 @@ def paired_kl(first: Results, second: Results) -> PairedKl:
     if not shared:
         return PairedKl(obstacle="no prompt in common" if before and after else "no prompt digests")
     counts = [count for _, count in shared]
-    kl = mean_and_margin([after[it] for it in shared], counts)[0]
-    difference, margin = mean_and_margin([after[it] - before[it] for it in shared], counts)
+    kl = mean_and_margin([after[key] for key in shared], counts)[0]
+    difference, margin = mean_and_margin([after[key] - before[key] for key in shared], counts)
     return PairedKl(len(shared), kl, difference, (difference - margin, difference + margin))
 
 
 def _scored(results: Results) -> dict[tuple[str, int], float]:
-    """By digest and length: an answer of another length is another text."""
+    """Return mean KL by (digest, length). An answer of another length is another text."""
     return {
-        (it.digest, it.tokens): math.nan if it.kl_mean is None else it.kl_mean
-        for it in results.prompts
-        if it.digest and it.tokens > 0
+        (prompt.digest, prompt.tokens): math.nan if prompt.kl_mean is None else prompt.kl_mean
+        for prompt in results.prompts
+        if prompt.digest and prompt.tokens > 0
     }
 
 
 def weights_of(model: Model | None) -> object:
-    """What tells a model's weights from others, wherever they are kept."""
+    """Return a key that identifies a model's weights, wherever they are kept."""
     if model is None:
         return None
     hashes = {digest for name, digest in model.files.items() if name.endswith(".safetensors")}

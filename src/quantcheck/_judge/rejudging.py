@@ -14,21 +14,21 @@ from quantcheck._schema.report import Results, Run
 
 def rejudged(
     results: Results,
-    given: JudgeOptions,
+    args: JudgeOptions,
     policy: Policy,
     unapplied: Policy,
     baseline: Results | None,
 ) -> Results:
-    """The report's own gate, with `policy` and then `given` on top.
+    """Judge a report again under its own gate, with `policy` and then `args` on top.
 
     `baseline` is the report that they name. `unapplied` is a policy that was only found, which is
     reported if it would have changed the gate.
     """
-    run, gate = results.run, _gate(results.run, given, policy)
+    run, gate = results.run, _gate(results.run, args, policy)
     budgets = [name for name in options_of(Budgets) if getattr(gate, name) is not None]
     if budgets and results.command != "compare":
         origin = (
-            f", from {policy.name}," if getattr(given, budgets[0]) is None and policy.name else ""
+            f", from {policy.name}," if getattr(args, budgets[0]) is None and policy.name else ""
         )
         raise QuantcheckError(
             f"{flag(budgets[0])}{origin} needs a report from `compare`, and this is from "
@@ -39,17 +39,17 @@ def rejudged(
 
         is_answered = results.logits.kl_answers is not None
         length = run.prompts.get("max_new_tokens") if is_answered else None
-        digests = {it.digest for it in results.prompts if it.digest}
+        digests = {prompt.digest for prompt in results.prompts if prompt.digest}
         require_comparable(baseline, run.reference, digests, length)
-    known = {it.name for it in results.checks}
+    known = {check.name for check in results.checks}
     absent = completed(
         {}, results.command, run.is_of_server, "the release that ran it had no such check"
     )
-    checks = [*results.checks, *(it for it in absent if it.name not in known)]
+    checks = [*results.checks, *(check for check in absent if check.name not in known)]
     original = stored_gate(run) if run.original_gate is None else run.original_gate
-    is_missed = unapplied.path is not None and _gate(run, given, unapplied) != gate
+    is_missed = unapplied.path is not None and _gate(run, args, unapplied) != gate
     history = {
-        "policy": policy.name or (None if given.fresh else run.policy),
+        "policy": policy.name or (None if args.fresh else run.policy),
         "original_gate": None if original == gate.values() else original,
         "unapplied_policy": unapplied.name if is_missed else None,
     }
@@ -57,12 +57,12 @@ def rejudged(
     return under_gate(results, gate, baseline)
 
 
-def _gate(run: Run, given: JudgeOptions, policy: Policy) -> Gate:
-    kept: dict[str, Any] = {} if given.fresh else stored_gate(run)
+def _gate(run: Run, args: JudgeOptions, policy: Policy) -> Gate:
+    kept: dict[str, Any] = {} if args.fresh else stored_gate(run)
     if later := kept.keys() - {*options_of(Budgets), "strict", "allow"}:
         raise QuantcheckError(
             f"It was judged with {flag(min(later))}, which this release does not have. Upgrade "
             "quantcheck, or pass --fresh."
         )
-    values = policy.under(given)
+    values = policy.under(args)
     return gate_of(kept | values | {"allow": (*kept.get("allow", ()), *values["allow"])})

@@ -7,7 +7,7 @@ from quantcheck import _thresholds as thresholds
 from quantcheck._checks.case import Case, case_of
 from quantcheck._checks.crashes import VERIFIED, extras, without_extras
 from quantcheck._checks.evidence import Evidence, Rerun
-from quantcheck._checks.range import rules as overflow
+from quantcheck._checks.range.rules import first_non_finite, is_finite, overflow, use_bfloat16
 from quantcheck._checks.registry import CODES
 from quantcheck._judge.causes import cause_of
 from quantcheck._judge.diagnosis import Diagnosis, diagnose
@@ -15,7 +15,7 @@ from quantcheck._options.gate import Gate
 from quantcheck._schema.measurements import RAN, Crash, Measurements
 from quantcheck._schema.problems import Problem
 
-# A flag may be behind these, and can't mend the rest.
+# A flag may be behind these, and can't cause the rest.
 _OPEN_BLAME = (None, "unknown", "engine")
 
 
@@ -69,31 +69,38 @@ def _possible_reruns(evidence: Evidence) -> Iterator[Rerun]:
         yield Rerun("flags", without_extras(flags))
 
 
-def _proved(before: Diagnosis, remedy: Rerun, after: Diagnosis) -> list[Problem]:
-    remaining = {it.key for it in after.problems}
-    gone = [it for it in before.problems if it.key not in remaining and it.blamed in _OPEN_BLAME]
-    cures = tuple(it.key for it in gone if it.severity != "info")
-    if remedy.suspect == "dtype" and not overflow.is_finite(before.case):
-        return (
-            _overflowed(before, after, cures) if overflow.is_finite(after.case) else before.problems
-        )
+def _proved(before: Diagnosis, rerun: Rerun, after: Diagnosis) -> list[Problem]:
+    """Return the problems, with the rerun's suspect as their cause if they went away without it."""
+    remaining = {problem.key for problem in after.problems}
+    gone = [
+        problem
+        for problem in before.problems
+        if problem.key not in remaining and problem.blamed in _OPEN_BLAME
+    ]
+    cures = tuple(problem.key for problem in gone if problem.severity != "info")
+    if rerun.suspect == "dtype" and not is_finite(before.case):
+        return _overflowed(before, after, cures) if is_finite(after.case) else before.problems
     cured, left = _unexplained(before.problems), _unexplained(after.problems)
     if not all(map(is_budget, cured)):
-        left = [it for it in left if not is_budget(it)]
-    kl, kl_after = (it.logits.kl_mean if it.logits else None for it in (before, after))
+        left = [problem for problem in left if not is_budget(problem)]
+    kl, kl_after = (
+        diagnosis.logits.kl_mean if diagnosis.logits else None for diagnosis in (before, after)
+    )
     share = 1 - kl_after / kl if kl and kl_after is not None else 1.0
     # A model at the edge of its budget falls to either side of it on rounding alone.
-    is_chance = not any(it.blamed for it in cured) and 1 - share > thresholds.CURED_KL_SHARE
+    is_chance = (
+        not any(problem.blamed for problem in cured) and 1 - share > thresholds.CURED_KL_SHARE
+    )
     if not cured or left or is_chance:
         return before.problems
-    cause = _cause(before.case, remedy)
+    cause = _cause(before.case, rerun)
     without = "" if kl_after is None else f" Without it, mean KL is {kl_after:.3g}."
     cause = replace(
         cause,
         message=cause.message + without,
         fix=cause.fix + VERIFIED,
         evidence={"verified": True},
-        sites=next((it.sites for it in cured if it.blamed and it.sites), ()),
+        sites=next((problem.sites for problem in cured if problem.blamed and problem.sites), ()),
         loss_share=max(0.0, share),
         cures=cures,
     )
@@ -101,53 +108,58 @@ def _proved(before: Diagnosis, remedy: Rerun, after: Diagnosis) -> list[Problem]
 
 
 def _overflowed(before: Diagnosis, after: Diagnosis, cures: tuple[str, ...]) -> list[Problem]:
-    """NaN in float16, and none in bfloat16."""
+    """Return the problems with an overflow verified: NaN in float16, and none in bfloat16."""
     problems = before.problems
     seen = (
-        it
-        for it in problems
-        if it.code in ("fp16-overflow", "non-finite") and it.blamed != "weights"
+        problem
+        for problem in problems
+        if problem.code in ("fp16-overflow", "non-finite") and problem.blamed != "weights"
     )
-    new = old = next((it for it in seen if cause_of(it, problems) is None), None)
+    new = old = next((problem for problem in seen if cause_of(problem, problems) is None), None)
     if old is None or new is None:
         return problems
     if old.code == "non-finite":
-        first = overflow.first_non_finite(before.case)
+        first = first_non_finite(before.case)
         found = after.case.ranges.get(first.site) if first else None
         reach = f"In bfloat16 this reaches {found.absmax:,.0f}" if found else "It overflows"
-        new = overflow.overflow(before.case, old.sites[:1], reach, found.absmax if found else None)
+        new = overflow(before.case, old.sites[:1], reach, found.absmax if found else None)
     evidence = new.evidence | {"verified": True}
     new = replace(new, fix=new.fix + VERIFIED, evidence=evidence, cures=cures)
     # The NaN hid whatever else is wrong.
-    known = {it.code for it in problems}
-    hidden = [it for it in after.problems if it.blamed and it.code not in known]
-    return [*(new if it is old else it for it in problems), *hidden]
+    known = {problem.code for problem in problems}
+    hidden = [problem for problem in after.problems if problem.blamed and problem.code not in known]
+    return [*(new if problem is old else problem for problem in problems), *hidden]
 
 
 def _unexplained(problems: list[Problem]) -> list[Problem]:
-    """Failures that are not down to the files, or to each other."""
-    failures = (it for it in problems if it.severity == "fail" and it.blamed in _OPEN_BLAME)
-    return [it for it in failures if cause_of(it, problems) is None]
+    """Return the failures that neither the files nor another problem explain."""
+    failures = (
+        problem
+        for problem in problems
+        if problem.severity == "fail" and problem.blamed in _OPEN_BLAME
+    )
+    return [failure for failure in failures if cause_of(failure, problems) is None]
 
 
 def is_budget(problem: Problem) -> bool:
     return CODES[problem.code].shows_in == "budget"
 
 
-def _cause(case: Case, remedy: Rerun) -> Problem:
-    if remedy.suspect == "kv-cache":
-        if remedy.flags.kv_cache_dtype:
+def _cause(case: Case, rerun: Rerun) -> Problem:
+    """Return the problem that blames a rerun's suspect setting."""
+    if rerun.suspect == "kv-cache":
+        if rerun.flags.kv_cache_dtype:
             fix = (
                 "Calibrate k_scale and v_scale again or remove the cache scheme from the config, "
-                f"or serve with --kv-cache-dtype {remedy.flags.kv_cache_dtype}."
+                f"or serve with --kv-cache-dtype {rerun.flags.kv_cache_dtype}."
             )
         else:
             fix = f"Serve without --kv-cache-dtype {case.flags.kv_cache_dtype}."
         cache = case.measured.engine.kv_cache_dtype
-        message = f"The weights are sound: the {cache} KV cache ruins the output."
+        message = f"The weights are healthy: the {cache} KV cache ruins the output."
         return Problem("kv-cache-corrupts", message, fix, blame="kv-cache")
-    if remedy.suspect == "dtype":
-        message = "The weights are sound: running in float16 ruins the output."
-        return Problem("flag-corrupts", message, overflow.use_bfloat16(case), blame="dtype")
-    message = f"The weights are sound: {extras(case.flags)} ruins the output."
+    if rerun.suspect == "dtype":
+        message = "The weights are healthy: running in float16 ruins the output."
+        return Problem("flag-corrupts", message, use_bfloat16(case), blame="dtype")
+    message = f"The weights are healthy: {extras(case.flags)} ruins the output."
     return Problem("flag-corrupts", message, f"Serve without {extras(case.flags)}.", blame="flags")

@@ -12,7 +12,7 @@ class Record(BaseModel):
 
 
 class CheckResult(Record):
-    """From the pass that did the work. A check that has none was skipped."""
+    """A check's status, from the pass that did the work. A check that has none was skipped."""
 
     status: Status
     reason: str | None = None
@@ -48,7 +48,7 @@ class EngineInfo(Record):
     kernels: list[str] = []
     emulated: list[str] = []
     notices: list[str] = []
-    # How many are drafted at each step, where it speculates.
+    # Tokens drafted at each step, under speculative decoding.
     draft_tokens: int = 0
     # The model's settings after transformers has filled in defaults and renamed old keys.
     settings: dict[str, Any] = {}
@@ -101,7 +101,7 @@ class Deviation(Record):
 
 
 class ProbeScore(Record):
-    """One projection's answers against the reference's. Errors are relative; healthy gain is 1."""
+    """One projection's outputs against the reference's. Errors are relative; healthy gain is 1."""
 
     error: float
     gain: float
@@ -112,7 +112,7 @@ class ProbeScore(Record):
     band: tuple[int, int]
     band_error: float
     band_gain: float
-    # On rows that the reference really saw, outliers and all.
+    # On inputs that the reference really saw, outliers and all.
     real_error: float
     real_gain: float
     bias_error: float
@@ -126,10 +126,10 @@ class ProjectionFacts(Record):
     out_features: int
     norm: str | None
     producer: str | None
-    # The median of peak over RMS among real input rows, and the RMS of the probe rows.
+    # The median of peak over RMS among real inputs, and the RMS of the probe inputs.
     input_crest: float
     probe_rms: float
-    # Its answers to the band rows are recorded for one output in so many.
+    # Its outputs for the band probes are recorded for one output channel in this many.
     band_stride: int = 1
 
 
@@ -147,7 +147,7 @@ class DecodeRun(Record):
 
 
 class Speculation(Record):
-    """For each built-in chat: the draft tokens that were accepted, and the steps that drafted."""
+    """The accepted draft tokens, and the steps that drafted, for each built-in chat."""
 
     flags: list[str]
     draft_tokens: int

@@ -22,7 +22,7 @@ class Scope:
     since: Release = OLDEST
     until: Release = NEWEST
     gpu_only: bool = False
-    # It bites only under `--quantization` with this value.
+    # The rule applies only under `--quantization` with this value.
     forced: str | None = None
 
     def __str__(self) -> str:
@@ -54,18 +54,18 @@ class Problem:
     sites: tuple[str, ...] = ()
     # In place of its code's usual blame.
     blame: Blame | None = None
-    # Of a defect: the share of the model's loss that it can account for, where that is known.
+    # The share of the model's loss that a defect can account for, where that is known.
     loss_share: float | None = None
-    # Of a defect: it was seen to act on free answers, whatever it does to the scores.
+    # The defect was seen to affect generation, whatever it does to the scores.
     spoils_answers: bool = False
-    # Of a defect that a rerun verified: the `key` of each problem that the rerun was rid of.
+    # If a rerun verified the defect: the `key` of each problem that the rerun did not have.
     cures: tuple[str, ...] = ()
-    # Of a broken budget: the share of the loss that must go for it to hold.
+    # The share of the loss that must go for a broken budget to hold.
     excess: float | None = None
 
     @property
     def key(self) -> str:
-        """The same in two runs that have the same problem."""
+        """An identity that is the same in two runs that have the same problem."""
         return " ".join((self.code, self.severity, *self.sites[:1]))
 
     @property

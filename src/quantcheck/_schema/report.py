@@ -25,7 +25,7 @@ def _strict(value: Any) -> Any:
 
 
 def _strict_series(values: list[float | None]) -> list[float | None]:
-    return [it if it is not None and math.isfinite(it) else None for it in values]
+    return [value if value is not None and math.isfinite(value) else None for value in values]
 
 
 Series = Annotated[list[float | None], AfterValidator(_strict_series)]
@@ -52,9 +52,9 @@ class Finding(_Entry):
     evidence: Facts = {}
     caused_by: int | None = None
     allowed: bool = False
-    # Of a defect: the share of the model's loss that it can account for, where that is known.
+    # The share of the model's loss that a defect can account for, where that is known.
     loss_share: Figure = None
-    # The command that mends it, if one does.
+    # The command that repairs it, if one does.
     repair: str | None = None
 
 
@@ -101,7 +101,7 @@ class Logits(_Entry):
     kl_answers: Figure = None
     kl_decode: Figure = None
     kl_floor: Figure = None
-    # If not, KL and QUANT's entropy are estimated from a server's top tokens.
+    # If false, KL and QUANT's entropy are estimated from a server's top tokens.
     is_exact: bool = True
     kl_lower_bound: Figure = None
     entropy_reference: Figure = None
@@ -136,7 +136,7 @@ class Layer(_Activations):
 
 
 class End(_Activations):
-    """The embedding, the final norm or the head; or a vision tower's block, or its connector."""
+    """The embedding, the final norm or `lm_head`; or a vision tower's block, or its connector."""
 
     module: str
 
@@ -155,9 +155,9 @@ class PromptSummary(_Entry):
     text: str
     tokens: int = 0
     kl_mean: Figure = None
-    # Of the whole prompt, so that two reports can be paired prompt by prompt.
+    # A hash of the whole prompt, so that two reports can be paired prompt by prompt.
     digest: str | None = None
-    # Its pictures, made small.
+    # Thumbnails of its images.
     images: list[Annotated[str, Field(pattern=r"^data:image/jpeg;base64,[\w+/=]*$")]] = []
 
 
@@ -181,12 +181,14 @@ class Tokens(_Entry):
     @model_validator(mode="after")
     def _columns_line_up(self) -> Self:
         columns = (getattr(self, name) for name in Tokens.model_fields)
-        if {len(it) for it in columns if isinstance(it, list)} - {0, len(self.text)}:
+        if {len(column) for column in columns if isinstance(column, list)} - {0, len(self.text)}:
             raise ValueError("its columns differ in length")
         return self
 
 
 class Parting(_Entry):
+    """The layer at which QUANT's prediction for one position diverges from the reference's."""
+
     position: int
     layer: int
 
@@ -237,7 +239,7 @@ class Behaviour(_Entry):
 
 
 class Acceptance(_Entry):
-    """Under speculation: the share that is accepted, of `draft_tokens` for each step."""
+    """Speculative decoding's acceptance rate, with `draft_tokens` drafted at each step."""
 
     draft_tokens: int
     quantized: Figure
@@ -263,7 +265,7 @@ class Condition(_Entry):
 
 
 class ServerSummary(_Entry):
-    # As it names its own release, and the checkpoint that it loaded.
+    # The release and the checkpoint that the server reports.
     version: str | None = None
     root: str | None = None
     requests: int = 0
@@ -326,9 +328,10 @@ class Model(_Entry):
     flags: list[str] = []
     dtype: str | None = None
     implementation: str | None = None
-    # Of a reference: the engine, with its version, and the device that made its recording.
+    # For a reference: the engine, with its version, and the device that made its recording.
     engine: str | None = None
     device: str | None = None
+    # The reference ran with disk offload.
     streamed: bool = False
 
 
@@ -360,7 +363,7 @@ class Run(_Entry):
     # From `judge`: a policy that was found and would have changed the gate, but was not named.
     unapplied_policy: str | None = None
     seconds: float = 0.0
-    # The words of a command that repeats the run.
+    # The argv of a command that repeats the run.
     command: list[str] = []
     # Parts of the checkpoint that no prompt ran, such as an audio tower.
     not_exercised: list[str] = []
@@ -373,6 +376,8 @@ class Run(_Entry):
 
 
 class Results(_Entry):
+    """A whole report, as it is stored."""
+
     format_version: int = FORMAT_VERSION
     command: str
     verdict: Verdict

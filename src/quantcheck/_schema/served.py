@@ -9,11 +9,11 @@ from quantcheck._schema.report import ServerSummary
 
 
 class Contrast(Record):
-    """One request under a condition, such as a warm cache, and its like without."""
+    """One request under a condition, such as a warm cache, and its control without."""
 
     plain: Answer
     tested: Answer
-    # At each position up to the first where the two part. Empty if the server gives only text.
+    # At each position up to the first where they diverge. Empty if the server gives only text.
     kl: list[float] = []
 
 
@@ -39,14 +39,16 @@ class ScoredAnswer(Record):
 
 
 class Served(Record):
+    """All that a server's replies showed."""
+
     server: ServerSummary = ServerSummary()
-    # Answers are judged as they came, and it is masked in what the judge says of them.
+    # Answers are judged as they came, and the key is masked in what the judge says of them.
     api_key: SecretStr = Field(SecretStr(""), exclude=True)
-    # It has no chat route, so it continued each chat as a text.
+    # The server has no chat route, so it continued each chat as a text.
     is_base_model: bool = False
     asked: int = 0
     answers: list[Answer] = []
-    # For each answer that the server kept back, as a content filter does: its finish reason.
+    # For each answer that the server withheld, as a content filter does: its finish reason.
     withheld: list[str] = []
     # For each request that the server took, and failed on twice.
     errors: list[str] = []

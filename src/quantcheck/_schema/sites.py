@@ -1,9 +1,9 @@
 """Names for places in a model that hold across engines and implementations.
 
-A site is `embedding`, `final_norm`, `head`, a layer's index (`3`), or the index and a path inside
-the layer (`3.self_attn.q_proj`). A module outside the language model goes by its own path, behind
-`tower` if it feeds that model and `tail` if it reads from it. Reports translate sites into the
-checkpoint's own spelling.
+A site is `embedding`, `final_norm`, `head` (for `lm_head`), a layer's index (`3`), or the index and
+a path inside the layer (`3.self_attn.q_proj`). An auxiliary module goes by its own path, behind
+`tower` if it feeds the language model and `tail` if it reads from it. Reports translate sites into
+the checkpoint's module names.
 """
 
 import re
@@ -25,16 +25,17 @@ def layer_of(site: str) -> int | None:
 
 
 def is_auxiliary(site: str) -> bool:
+    """Whether a site is outside the language model, as a vision tower or an MTP head is."""
     return site.startswith((f"{TOWER}.", f"{TAIL}."))
 
 
 def block_of(site: str) -> str | None:
-    """Outside the language model: the numbered block that a site is in."""
+    """Return the numbered block that an auxiliary site is in."""
     return match[0] if is_auxiliary(site) and (match := _BLOCK.match(site)) else None
 
 
 def group_of(site: str) -> str:
-    """Its layer or block, or else its end of the model or its tower."""
+    """Return a site's layer or block, or else its end of the model or of its tower."""
     return block_of(site) or ".".join(site.split(".")[: 1 + is_auxiliary(site)])
 
 
@@ -54,7 +55,7 @@ def is_within(site: str, outer: str) -> bool:
 
 
 def depth_of(site: str) -> float:
-    """Orders sites from the towers to the tail. Sites within one layer, or in towers, tie."""
+    """Return a site's depth, from towers to tail. Sites in one layer, or in towers, tie."""
     layer = layer_of(site)
     if layer is not None:
         return layer
@@ -63,7 +64,7 @@ def depth_of(site: str) -> float:
 
 
 def forward_order(site: str) -> tuple[float, float]:
-    """For where no run has shown the order: within a layer, attention comes before the MLP."""
+    """Return a sort key for where no run has shown the order: attention, then the MLP."""
     if is_auxiliary(site):
         # A connector comes after its tower's blocks.
         return depth_of(site), block_of(site) is None
@@ -72,7 +73,7 @@ def forward_order(site: str) -> tuple[float, float]:
 
 
 def expert_of(site: str) -> tuple[str, int | None, str | None] | None:
-    """For a layer's experts, one of them, or its projection: those three, as far as it goes."""
+    """Split an expert's site into (experts, index, projection), with None for absent parts."""
     match = _EXPERT.fullmatch(site)
     return (match[1], int(match[2]) if match[2] else None, match[3]) if match else None
 
@@ -87,7 +88,7 @@ def respelled(site: str, known: Iterable[str]) -> str | None:
         if len(other) == len(parts):
             return sum(map(str.__ne__, other, parts)) == 1
         short, long = sorted((other, parts), key=len)
-        return any(long[:n] + long[n + 1 :] == short for n in range(2, len(long) - 1))
+        return any(long[:index] + long[index + 1 :] == short for index in range(2, len(long) - 1))
 
-    alike = [it for it in known if is_alike(it.split("."))]
+    alike = [other for other in known if is_alike(other.split("."))]
     return alike[0] if len(alike) == 1 else None

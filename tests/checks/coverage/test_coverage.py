@@ -12,7 +12,9 @@ GATED_NORM = "model.language_model.layers.1.linear_attn.norm"
 
 
 def uncovered(report):
-    return {name: it["reason"] for it in report["coverage"]["uncovered"] for name in it["modules"]}
+    return {
+        name: part["reason"] for part in report["coverage"]["uncovered"] for name in part["modules"]
+    }
 
 
 @pytest.fixture(params=["weights", "recording"])

@@ -24,8 +24,10 @@ def judged(pairs, row="A question"):
         for index, (reference, quantized) in enumerate(pairs)
     ]
     prompts = [parse_row(row, "")] * len(pairs)
-    rates = [tuple(it.model_dump().values())[1:] for it in behaviours(generations, prompts)]
-    return rates, [(it.code, it.severity) for it in structure_problems(generations, prompts)]
+    rates = [tuple(row.model_dump().values())[1:] for row in behaviours(generations, prompts)]
+    return rates, [
+        (problem.code, problem.severity) for problem in structure_problems(generations, prompts)
+    ]
 
 
 @pytest.mark.parametrize(

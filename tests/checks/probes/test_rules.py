@@ -68,9 +68,9 @@ def test_the_files_own_answer_says_whose_fault_it_is(gain_in_files, missing, bla
 
 def test_a_norm_that_moved_alone_is_blamed_and_its_readers_are_not():
     evidence = thawed(INT8)
-    change = next(it for it in evidence.measured.of(ProbesRecord).norms if it.site == NORM)
+    change = next(norm for norm in evidence.measured.of(ProbesRecord).norms if norm.site == NORM)
     change.error, change.gain = 1.0, 2.0
-    for reader in (probe(evidence, f"7.mlp.{it}_proj") for it in ("gate", "up")):
+    for reader in (probe(evidence, f"7.mlp.{name}_proj") for name in ("gate", "up")):
         reader.without_norm = reader.score.model_copy()
         scale(reader.score, 2)
     assert places(judged(evidence)) == [f"model.layers.{NORM}"]
@@ -105,7 +105,7 @@ def test_a_small_error_in_every_layer_is_one_finding():
     assert defects(judged(evidence)) == []
 
 
-def test_a_layer_that_is_wrong_between_sound_projections_is_down_to_a_changed_setting():
+def test_a_layer_that_is_wrong_between_healthy_projections_is_down_to_a_changed_setting():
     evidence = thawed(INT8)
     evidence.measured.of(LayersRecord).own_error["7"].median = evidence.measured.of(
         LayersRecord
@@ -128,7 +128,7 @@ def test_nan_follows_from_an_earlier_defect_only_if_that_is_large(stream_error, 
             LayersRecord
         ).own_error["7"].median = stream_error
     next(
-        it for it in evidence.measured.of(RangeRecord).ranges if it.site == "20.mlp.up_proj"
+        peak for peak in evidence.measured.of(RangeRecord).ranges if peak.site == "20.mlp.up_proj"
     ).non_finite = 3
     report = judged(evidence)
     assert cause(report, finding(report, "non-finite")) == blamed_on

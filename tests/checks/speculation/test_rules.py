@@ -31,7 +31,7 @@ def speculated(theirs, ours):
 
 @pytest.mark.parametrize(("fall", "verdict"), [(1, "pass"), (5, "warn"), (12, "fail")])
 def test_a_fall_in_acceptance_is_judged_by_its_size(fall, verdict):
-    report = speculated(THEIRS, [it - fall for it in THEIRS])
+    report = speculated(THEIRS, [accepted - fall for accepted in THEIRS])
     assert report["verdict"] == verdict, report["stdout"]
     rates = {"quantized": pytest.approx(0.8 - fall / 20), "reference": pytest.approx(0.8)}
     assert report["speculation"] == {"draft_tokens": 1, **rates}
@@ -46,5 +46,5 @@ def test_one_answer_of_the_reference_that_loops_raises_no_alarm():
 @pytest.mark.parametrize(("theirs", "ours"), [(None, THEIRS), (THEIRS, None)])
 def test_without_either_side_it_is_no_pass(theirs, ours):
     report = speculated(theirs, ours)
-    assert [it["name"] for it in skipped(report)] == ["speculation"]
+    assert [check["name"] for check in skipped(report)] == ["speculation"]
     assert report["verdict"] == "inconclusive"

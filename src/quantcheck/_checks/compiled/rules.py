@@ -41,7 +41,7 @@ def conclude(evidence: Evidence, case: Case, so_far: Assessment) -> Assessment:
 
 
 def failures(evidence: Evidence) -> list[Problem]:
-    """What QUANT does wrong only when compiled, whatever the reference does."""
+    """Return the problems that QUANT has only when compiled, whatever the reference does."""
     run, eager = evidence.common.of(CompiledRuns).quantized, evidence.measured
     if isinstance(run, Crash) and run.kind == "crash":
         problem = crashed(run, evidence)

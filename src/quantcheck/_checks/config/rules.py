@@ -22,6 +22,7 @@ def defects(case: Case, earlier: list[Problem]) -> list[Problem]:
 
 @once_per_case
 def config_drift(case: Case) -> list[Problem]:
+    """Report the model settings that differ from the reference's, in the config or by a flag."""
     if case.manifest is None:
         return []
     engines = (case.manifest.engine, case.measured.engine)
@@ -39,9 +40,12 @@ def config_drift(case: Case) -> list[Problem]:
 
 
 def with_epsilon_blamed(defects: list[Problem], drifted: list[Problem]) -> list[Problem]:
-    """A norm computes with its epsilon, so if that has drifted, its weights are not to blame."""
+    """Blame norm defects on config drift if the norm epsilon has drifted.
+
+    A norm computes with its epsilon, so its weights are then not at fault.
+    """
     causes = (
-        drift for drift in drifted if any("norm_eps" in k for k in drift.evidence["settings"])
+        drift for drift in drifted if any("norm_eps" in key for key in drift.evidence["settings"])
     )
     if (cause := next(causes, None)) is None:
         return defects

@@ -5,7 +5,10 @@ from quantcheck._schema.problems import Problem
 
 
 def nothing_quantized(case: Case) -> list[Problem]:
-    """A checkpoint may mean to quantize its KV cache alone. A flag never does."""
+    """Report a run in which the engine loaded no module as quantized.
+
+    A checkpoint may mean to quantize its KV cache alone. A flag never does.
+    """
     info = case.measured.engine
     # What is stored quantized may be a part that these flags leave out, such as a tower.
     if info.quantized_modules != 0 or case.inventory.schemes:

@@ -15,7 +15,7 @@ from quantcheck._checks.moe.records import MoERecord
 from quantcheck._checks.probes.attribution import attribute
 from quantcheck._checks.probes.records import ProbesRecord
 from quantcheck._checks.probes.rules import is_aligned
-from quantcheck._checks.weights import auxiliary as side_files
+from quantcheck._checks.weights.auxiliary import measured_tensors
 from quantcheck._checks.weights.records import TensorChanges
 from quantcheck._checks.weights.rules import damaged
 from quantcheck._schema import sites
@@ -24,7 +24,7 @@ from quantcheck._schema.report import Coverage, Uncovered
 from quantcheck._wording import some
 
 _MOST_NAMED = 3
-# A module may hold more than its product uses, as a router does its bias for choosing.
+# A module may hold more than its product uses, as a router holds its expert-selection bias.
 _USED_BY_A_PROBE = re.compile(r"(\.bias|(weight|scale|zero|g_idx)[^.]*)$")
 
 
@@ -36,50 +36,55 @@ def conclude(evidence: Evidence, case: Case, so_far: Assessment) -> Assessment:
 
 
 def unmeasured(case: Case) -> list[str]:
-    """The tensors whose module was not held to the reference's."""
-    measured = case.measured
-    held: list[str] = []
-    if is_aligned(case) and measured.of(ProbesRecord).basis:
-        probed = [
-            sites.EMBEDDING,
-            *(it.site for it in measured.of(ProbesRecord).probes),
-            *measured.of(MoERecord).expert_probes,
-        ]
-        # Parts that are stored as one tensor count only together.
-        absent = {case.naming.whole(site) for site in case.facts.keys() - set(probed)}
-        probed = [site for site in probed if case.naming.whole(site) not in absent]
-        held = [site for site in probed if case.scheme(site) != UNKNOWN]
-        held += [it.site for it in measured.of(ProbesRecord).norms]
-    # A cache's scales have no like in the reference, and show in their layer's own error.
-    replayed = set(
-        map(case.naming.exact, measured.of(LayersRecord).own_error if is_aligned(case) else ())
-    )
-    judged: set[str] = set()
-    if is_aligned(case):
-        judged = {*damaged(case, attribute(case)), *side_files.measured_tensors(case)}
+    """Return the tensors whose module was not compared with the reference's."""
+    if not is_aligned(case):
+        return outside(case.inventory.tensors, case.naming, [])
+    from_files = {*damaged(case, attribute(case)), *measured_tensors(case)}
+    # KV cache scales have no counterpart in the reference, and show in their layer's own error.
+    replayed = set(map(case.naming.exact, case.of(LayersRecord).own_error))
     return [
         name
-        for name in outside(case.inventory.tensors, case.naming, held)
-        if name not in judged
+        for name in outside(case.inventory.tensors, case.naming, _probed_sites(case))
+        if name not in from_files
         and not (CACHE_SCALE.search(name) and replayed.intersection(_modules_above(name)))
     ]
 
 
 def outside(tensors: Iterable[str], naming: Naming, held: Iterable[str]) -> list[str]:
-    """The tensors that are in none of these sites."""
+    """Return the tensors that a probe of none of these sites would use."""
     modules = set(map(naming.exact, held))
 
-    def is_held(name: str) -> bool:
+    def is_covered(name: str) -> bool:
         part = expert_part(name)
         if part and part.expert is None and part.leaf == "bias":
-            # An expert's answers are too coarse a measure of it.
+            # An expert's outputs are too coarse a measure of it.
             return False
         if part and part.unit in modules:
             return True
         is_used = _USED_BY_A_PROBE.search(name)
         return bool(is_used and modules.intersection(_modules_above(name)))
 
-    return [name for name in tensors if not is_held(name)]
+    return [name for name in tensors if not is_covered(name)]
+
+
+def _probed_sites(case: Case) -> list[str]:
+    """Return the sites whose probes could be judged: projections, experts, norms, the embedding."""
+    record = case.of(ProbesRecord)
+    if not record.basis:
+        return []
+    probed = [
+        sites.EMBEDDING,
+        *(probe.site for probe in record.probes),
+        *case.of(MoERecord).expert_probes,
+    ]
+    # Parts that are stored as one tensor count only together.
+    absent = {case.naming.whole(site) for site in case.facts.keys() - set(probed)}
+    judged = [
+        site
+        for site in probed
+        if case.naming.whole(site) not in absent and case.scheme(site) != UNKNOWN
+    ]
+    return [*judged, *(norm.site for norm in record.norms)]
 
 
 def _coverage(case: Case, checks: Checks) -> Coverage:
@@ -88,7 +93,7 @@ def _coverage(case: Case, checks: Checks) -> Coverage:
         case.naming.exact(site): why for site, why in case.of(ProbesRecord).unprobed.items()
     }
     by_reason = defaultdict(list)
-    for name in (it for it in left if it not in same):
+    for name in (name for name in left if name not in same):
         module = name.rpartition(".")[0] or name
         by_reason[unprobed.get(module) or _reason(case, checks, name)].append(module)
     return Coverage(
@@ -102,21 +107,24 @@ def _coverage(case: Case, checks: Checks) -> Coverage:
     )
 
 
-def _result(found: Coverage) -> CheckResult:
-
-    if not found.uncovered:
+def _result(coverage: Coverage) -> CheckResult:
+    if not coverage.uncovered:
         return RAN
     places = "; ".join(
-        f"{some(it.modules, _MOST_NAMED)} ({it.reason})" for it in found.uncovered[:_MOST_NAMED]
+        f"{some(part.modules, _MOST_NAMED)} ({part.reason})"
+        for part in coverage.uncovered[:_MOST_NAMED]
     )
     return skipped(f"neither measured nor known to equal the reference's: {places}")
 
 
 def _reason(case: Case, checks: Checks, name: str) -> str:
+    """Return why a tensor is uncovered."""
     if part := case.naming.part_of(name):
-        return f"no probe reaches it in {part}, and the files alone don't show it to be sound"
+        return f"no probe reaches it in {part}, and the files alone don't show it to be healthy"
     schemes = case.inventory.schemes
-    if case.at_load == UNKNOWN or any(schemes.get(it) == UNKNOWN for it in _modules_above(name)):
+    if case.at_load == UNKNOWN or any(
+        schemes.get(module) == UNKNOWN for module in _modules_above(name)
+    ):
         return "its format is unknown, so nothing says what error is healthy"
     check = "experts" if expert_part(name) else "probes"
     return "no probe reaches it" if checks.get(check) == RAN else f"`{check}` did not run"

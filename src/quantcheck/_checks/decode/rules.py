@@ -35,12 +35,13 @@ def conclude(evidence: Evidence, case: Case, so_far: Assessment) -> Assessment:
 
 
 def decode_problems(case: Case) -> list[Problem]:
+    """Compare each cached decoding run with prefill on the same tokens."""
     runs = [] if engines_fault(case) else case.of(DecodeRecord).runs
     return divergence([(run, run.kl_prefill) for run in runs])
 
 
 def divergence(runs: list[tuple[DecodeRun, list[float]]]) -> list[Problem]:
-    """One problem for the runs whose KL leaves their baseline's on the same steps."""
+    """Return one problem for all the runs whose KL exceeds their baseline's on the same steps."""
     diverging = []
     for run, baseline in runs:
         if (start := _first_bad_step(run, baseline, thresholds.DECODE_KL_ALLOWANCE)) is not None:
@@ -50,14 +51,14 @@ def divergence(runs: list[tuple[DecodeRun, list[float]]]) -> list[Problem]:
     run, baseline, start = diverging[0]
     late = np.array(run.steps) >= start
     kl, before = mean(np.array(run.kl)[late].tolist()), mean(np.array(baseline)[late].tolist())
-    batches = " and ".join(str(it.batch) for it, _, _ in diverging)
+    batches = " and ".join(str(bad.batch) for bad, _, _ in diverging)
     onset = f" from about step {start}" if start > 1 else ""
     if run.compiled:
         what, against = "With compilation and CUDA graphs, decoding", "in eager mode"
         fix = "Serve with --enforce-eager, and report it to vLLM."
     else:
         what, against = "Cached decoding", "in prefill"
-        fix = "The weights are sound. Try another kernel, attention backend or KV cache dtype."
+        fix = "The weights are healthy. Try another kernel, attention backend or KV cache dtype."
     size = f"KL {kl:.3g}" if np.isfinite(kl) else "NaN"
     return [
         Problem(
@@ -93,10 +94,14 @@ def engines_fault(case: Case) -> str | None:
 
 def decode_kl(case: Case, prefill_kl: float) -> float | None:
     """The prefill's mean KL, plus what decoding adds on the tokens that went through both."""
-    runs = (
-        [] if engines_fault(case) else [run for run in case.of(DecodeRecord).runs if run.kl_prefill]
-    )
-    added = [a - b for run in runs for a, b in zip(run.kl, run.kl_prefill, strict=True)]
+    if engines_fault(case):
+        return None
+    added = [
+        decoded - prefilled
+        for run in case.of(DecodeRecord).runs
+        if run.kl_prefill
+        for decoded, prefilled in zip(run.kl, run.kl_prefill, strict=True)
+    ]
     return float(np.maximum(0.0, prefill_kl + mean(added))) if added else None
 
 
@@ -105,7 +110,10 @@ def _failing(runs: list[DecodeRun], allowance: float) -> list[DecodeRun]:
 
 
 def _first_bad_step(run: DecodeRun, baseline: list[float], allowance: float) -> int | None:
-    """Looks at all the steps, and at each later part of them, for a fault that sets in late."""
+    """Return the first decode step whose KL is past its limit, if enough of them are.
+
+    All the steps are tested, and then each later part of them, for a fault that sets in late.
+    """
     if len(baseline) != len(run.kl) or not np.isfinite(baseline).all():
         return None
     steps, kl, before = np.array(run.steps), np.array(run.kl), np.array(baseline)
@@ -123,6 +131,7 @@ def _first_bad_step(run: DecodeRun, baseline: list[float], allowance: float) -> 
 
 
 def _first_bad_layer(run: DecodeRun, late: "np.typing.NDArray[np.bool_]") -> tuple[str, ...]:
+    """Return the first layer that drifts more in decoding than in prefill, on the `late` steps."""
     for layer, drift in sorted(run.drift.items()):
         before = np.array(run.drift_prefill[layer])[late].mean()
         limit = thresholds.DECODE_DRIFT_FACTOR * before + thresholds.DECODE_DRIFT_ALLOWANCE

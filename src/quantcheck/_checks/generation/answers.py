@@ -3,7 +3,7 @@
 import re
 
 from quantcheck import _thresholds as thresholds
-from quantcheck._checks.generation import metrics as measures
+from quantcheck._checks.generation import metrics
 from quantcheck._prompts.markers import unmarked
 from quantcheck._schema.measurements import Answer
 
@@ -12,9 +12,12 @@ _ONE_TOKEN = re.compile(r"[^\W\d]{1,12}|[^\w\s]{1,3}")
 
 
 def symptoms(answer: Answer, prompt: str, reference: Answer | None = None) -> list[str]:
-    """Finding codes. Whether an answer should have stopped is known only from the reference's."""
+    """Return the finding codes that an answer shows.
+
+    Whether it should have stopped is known only from the reference's answer.
+    """
     found = []
-    if not measures.visible(unmarked(answer.text)):
+    if not metrics.visible(unmarked(answer.text)):
         found.append("empty-output")
     elif _loops(answer.text):
         found.append("repetition")
@@ -31,9 +34,12 @@ def symptoms(answer: Answer, prompt: str, reference: Answer | None = None) -> li
 
 
 def is_stuck(text: str) -> bool:
-    """One token over and over. Small models loop on phrases, and count in digits, but not this."""
+    """Whether a text is one token over and over.
+
+    Small models loop on phrases, and count in digits, but don't do this.
+    """
     text = unmarked(text).strip()
-    piece, length = measures.longest_loop(text)
+    piece, length = metrics.longest_loop(text)
     # The piece may start in the middle of its word.
     if piece.count(" ") > 1 or not _ONE_TOKEN.fullmatch(piece.replace(" ", "")):
         return False
@@ -45,11 +51,11 @@ def is_stuck(text: str) -> bool:
 
 
 def _loops(text: str) -> bool:
-    length = measures.longest_loop(text).length
+    length = metrics.longest_loop(text).length
     return (
         (length >= thresholds.LEAST_LOOP_CHARACTERS and _fills(length, text))
         or is_stuck(text)
-        or measures.compression_ratio(text) > thresholds.LOOP_COMPRESSION
+        or metrics.compression_ratio(text) > thresholds.LOOP_COMPRESSION
     )
 
 
@@ -61,11 +67,11 @@ def _is_salad(answer: Answer, context: str) -> bool:
     limit = (
         thresholds.SALAD_SURPRISAL_SAMPLED if answer.sampled else thresholds.SALAD_SURPRISAL_GREEDY
     )
-    foreign = measures.scripts(answer.text) - measures.scripts(context) - {"LATIN"}
+    foreign = metrics.scripts(answer.text) - metrics.scripts(context) - {"LATIN"}
     # The token limit may cut the last character in two.
     text = answer.text if answer.stopped else answer.text.removesuffix("\ufffd")
     return (
         (answer.surprisal > limit and len(answer.token_ids) >= thresholds.LEAST_SALAD_TOKENS)
         or len(foreign) >= thresholds.SALAD_FOREIGN_SCRIPTS
-        or measures.debris_share(text) > thresholds.SALAD_DEBRIS
+        or metrics.debris_share(text) > thresholds.SALAD_DEBRIS
     )

@@ -17,18 +17,18 @@ def was_measured(case: Case) -> bool:
 
 def assess(case: Case, defects: list[Problem]) -> Assessment:
     answers, is_base_model = generations(case), case.of(GenerationRecord).is_base_model
-    signs = [
+    problems = [
         *symptoms.ignored_stop(case),
         *symptoms.answer_problems(answers, case.prompts, is_base_model=is_base_model),
         *symptoms.entropy_problems(case),
     ]
     # Two rules can see one symptom. The one that knows its cause, or fails, is kept.
-    signs.sort(key=lambda sign: sign.severity != "fail")
-    kept = {sign.code: sign for sign in reversed(signs)}
+    problems.sort(key=lambda problem: problem.severity != "fail")
+    kept = {problem.code: problem for problem in reversed(problems)}
     return Assessment(
         [
             *prompt_drift(case),
-            *(sign for sign in signs if kept[sign.code] is sign),
+            *(problem for problem in problems if kept[problem.code] is problem),
             *structures.structure_problems(answers, case.prompts),
         ]
     )
@@ -48,6 +48,7 @@ def generations(case: Case) -> list[Generation]:
 
 
 def prompt_drift(case: Case, whose: str = "QUANT's") -> list[Problem]:
+    """Report the prompts that QUANT's tokenizer or chat template encodes differently."""
     changed = case.of(GenerationRecord).reencoded_prompts
     if not changed:
         return []

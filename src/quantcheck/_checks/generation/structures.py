@@ -16,6 +16,8 @@ from quantcheck._schema.report import Behaviour, Generation, Text
 
 @dataclass(frozen=True, slots=True)
 class _Structure:
+    """Something that an answer must finish once it begins it, and how to read its state."""
+
     name: str
     code: str
     fault: str
@@ -49,16 +51,16 @@ class _Pair:
     reference: State | None
     quantized: State
     # Whether either answer stopped by itself.
-    tells: bool
+    has_stopped: bool
 
 
 def behaviours(generations: list[Generation], prompts: list[Prompt]) -> list[Behaviour]:
-    """A row for each structure in use. It counts answers, less those cut off too soon to tell."""
+    """Return a row for each structure in use. Answers cut off too soon to tell are not counted."""
     has_tools = any(prompt.tools for prompt in prompts)
     rows = []
     for structure in _STRUCTURES:
         pairs = _pairs(structure, generations, prompts)
-        is_used = any({it.reference, it.quantized} - {None, "absent"} for it in pairs)
+        is_used = any({pair.reference, pair.quantized} - {None, "absent"} for pair in pairs)
         if is_used or (pairs and has_tools and structure is _CALLS):
             rows.append(_behaviour(structure, pairs))
     return rows
@@ -90,20 +92,33 @@ def _pairs(
     structure: _Structure, generations: list[Generation], prompts: list[Prompt]
 ) -> list[_Pair]:
     pairs = []
-    for it in generations:
-        prompt = prompts[it.prompt]
+    for generation in generations:
+        prompt = prompts[generation.prompt]
         if prompt.messages is None:
             continue
-        tells = it.quantized.stopped or bool(it.reference and it.reference.stopped)
-        reference = _state(structure, it.reference, prompt, tells) if it.reference else None
-        pairs.append(_Pair(reference, _state(structure, it.quantized, prompt, tells), tells))
+        has_stopped = generation.quantized.stopped or bool(
+            generation.reference and generation.reference.stopped
+        )
+        reference = (
+            _state(structure, generation.reference, prompt, has_stopped)
+            if generation.reference
+            else None
+        )
+        pairs.append(
+            _Pair(
+                reference, _state(structure, generation.quantized, prompt, has_stopped), has_stopped
+            )
+        )
     return pairs
 
 
-def _state(structure: _Structure, answer: Text, prompt: Prompt, tells: bool) -> State:
-    """Still open at the token limit is broken only where the other model had room to finish."""
+def _state(structure: _Structure, answer: Text, prompt: Prompt, has_stopped: bool) -> State:
+    """Return a structure's state in one answer.
+
+    One that is still open at the token limit is broken only if the other model had room to finish.
+    """
     state = structure.read(answer, prompt)
-    return "broken" if state == "cut" and tells else state
+    return "broken" if state == "cut" and has_stopped else state
 
 
 def _behaviour(structure: _Structure, pairs: list[_Pair]) -> Behaviour:
@@ -119,6 +134,11 @@ def _behaviour(structure: _Structure, pairs: list[_Pair]) -> Behaviour:
 
 
 def _is_worse(pairs: list[_Pair]) -> bool:
-    broken = [(it.reference == "broken", it.quantized == "broken") for it in pairs if it.tells]
+    """Whether QUANT breaks the structure significantly more often than the reference."""
+    broken = [
+        (pair.reference == "broken", pair.quantized == "broken")
+        for pair in pairs
+        if pair.has_stopped
+    ]
     worse, better = broken.count((False, True)), broken.count((True, False))
     return sign_test(worse, better) < thresholds.SIGNIFICANCE

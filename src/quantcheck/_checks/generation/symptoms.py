@@ -15,7 +15,7 @@ from quantcheck._schema.measurements import Answer
 from quantcheck._schema.problems import Problem
 from quantcheck._schema.report import Generation, Severity, Text
 
-_WORDS = {
+_SYMPTOM_PHRASES = {
     "empty-output": "are empty",
     "repetition": "loop",
     "word-salad": "are word salad",
@@ -27,7 +27,8 @@ NO_REFERENCE_FIX = "Run `quantcheck compare` against the reference to find the l
 def generations(
     answers: list[Answer], prompts: list[Prompt], reference_answers: list[Answer]
 ) -> list[Generation]:
-    references = {(it.prompt, it.sampled): it for it in reference_answers}
+    """Pair each of QUANT's answers with the reference's, and find the symptoms of both."""
+    references = {(answer.prompt, answer.sampled): answer for answer in reference_answers}
     found = []
     for answer in answers:
         prompt = prompts[answer.prompt].preview
@@ -46,19 +47,25 @@ def generations(
 def answer_problems(
     answers: list[Generation], prompts: list[Prompt], *, is_base_model: bool = False
 ) -> list[Problem]:
-    """Answers to pictures are also judged by themselves, so that the rest can't dilute them."""
+    """Return a problem for each symptom that is notable among the answers.
+
+    Answers to image prompts are also judged by themselves, so that the rest can't dilute them.
+    """
     if is_base_model:
         answers = list(map(_without_greedy_loop, answers))
     problems = text_problems(answers)
-    for it in text_problems([it for it in answers if prompts[it.prompt].images]):
-        if it.severity == "fail" and it.key not in {known.key for known in problems}:
-            problems = [known for known in problems if known.code != it.code]
-            problems.append(replace(it, message=f"With pictures, {it.message}"))
+    for problem in text_problems([answer for answer in answers if prompts[answer.prompt].images]):
+        if problem.severity == "fail" and problem.key not in {known.key for known in problems}:
+            problems = [known for known in problems if known.code != problem.code]
+            problems.append(replace(problem, message=f"With images, {problem.message}"))
     return problems
 
 
 def _without_greedy_loop(answer: Generation) -> Generation:
-    """Healthy base models repeat a phrase under greedy decoding. Only a reference can judge it."""
+    """Drop `repetition` from a base model's greedy answer that has no reference to compare with.
+
+    Healthy base models repeat a phrase under greedy decoding.
+    """
     text = answer.quantized
     if answer.reference or answer.sampled or is_stuck(text.text):
         return answer
@@ -67,31 +74,36 @@ def _without_greedy_loop(answer: Generation) -> Generation:
 
 
 def text_problems(answers: list[Generation]) -> list[Problem]:
-    def is_new(code: str, it: Generation) -> bool:
-        return code in it.quantized.symptoms and code not in _reference_symptoms(it)
+    """Test each symptom's rate against the reference's, or against a fixed share without one."""
 
-    has_reference = any(it.reference for it in answers)
+    def is_new(code: str, answer: Generation) -> bool:
+        return code in answer.quantized.symptoms and code not in _reference_symptoms(answer)
+
+    has_reference = any(answer.reference for answer in answers)
     # Where the reference is degenerate too, QUANT can't be blamed.
-    fair = [it for it in answers if not _reference_symptoms(it)]
-    degenerate = sum(bool(it.quantized.symptoms) for it in fair)
-    is_the_rule = bool(fair) and degenerate >= thresholds.DEGENERATE_SHARE * len(fair)
+    fair = [answer for answer in answers if not _reference_symptoms(answer)]
+    degenerate = sum(bool(answer.quantized.symptoms) for answer in fair)
+    is_systematic = bool(fair) and degenerate >= thresholds.DEGENERATE_SHARE * len(fair)
     if len(fair) < len(answers):
         # A reference that is often degenerate itself leaves a few fair answers by luck.
-        mended = sum(bool(_reference_symptoms(it)) and not it.quantized.symptoms for it in answers)
-        is_the_rule &= sign_test(degenerate, mended) < thresholds.SIGNIFICANCE
-    problems, stuck = [], sum(is_stuck(it.quantized.text) for it in fair)
-    for code, words in _WORDS.items():
-        worse = sum(is_new(code, it) for it in answers)
-        before = sum(code in _reference_symptoms(it) for it in answers)
-        count = sum(code in it.quantized.symptoms for it in answers)
+        improved = sum(
+            bool(_reference_symptoms(answer)) and not answer.quantized.symptoms
+            for answer in answers
+        )
+        is_systematic &= sign_test(degenerate, improved) < thresholds.SIGNIFICANCE
+    problems, stuck = [], sum(is_stuck(answer.quantized.text) for answer in fair)
+    for code, phrase in _SYMPTOM_PHRASES.items():
+        worse = sum(is_new(code, answer) for answer in answers)
+        before = sum(code in _reference_symptoms(answer) for answer in answers)
+        count = sum(code in answer.quantized.symptoms for answer in answers)
         if has_reference:
             notable = sign_test(worse, before - (count - worse)) < thresholds.SIGNIFICANCE
         else:
             notable = count >= thresholds.NOTABLE_SHARE * len(answers) > 0
         enough = len(fair) >= thresholds.LEAST_FAIR_ANSWERS or code != "never-stops"
-        fails = is_the_rule and enough and worse >= thresholds.SYMPTOM_SHARE * degenerate > 0
+        fails = is_systematic and enough and worse >= thresholds.SYMPTOM_SHARE * degenerate > 0
         if code == "repetition" and stuck:
-            notable, words = True, f"{words} ({stuck} on a single token)"
+            notable, phrase = True, f"{phrase} ({stuck} on a single token)"
             fails |= stuck >= max(2, thresholds.STUCK_SHARE * len(answers))
         if notable or fails:
             against = f", against {before} of the reference's" if has_reference else ""
@@ -99,7 +111,7 @@ def text_problems(answers: list[Generation]) -> list[Problem]:
             problems.append(
                 Problem(
                     code,
-                    f"{count} of {len(answers)} answers {words}{against}.",
+                    f"{count} of {len(answers)} answers {phrase}{against}.",
                     LOSS_FIX if has_reference else NO_REFERENCE_FIX,
                     severity=severity,
                     evidence={"answers": len(answers), "quantized": count, "reference": before},
@@ -109,10 +121,10 @@ def text_problems(answers: list[Generation]) -> list[Problem]:
 
 
 def ignored_stop(case: Case) -> list[Problem]:
-    """The model ends its turn, and the engine doesn't know that token for a stop."""
+    """Find answers that run past a token which ends the reference's, but is no EOS for QUANT."""
     stops = {answer.token_ids[-1] for answer in case.reference_answers if answer.stopped}
     answers = case.of(GenerationRecord).answers
-    passed = [found for it in answers if (found := stops & set(it.token_ids[:-1]))]
+    passed = [found for answer in answers if (found := stops & set(answer.token_ids[:-1]))]
     if not passed:
         return []
     tokens = sorted(set().union(*passed))
@@ -130,11 +142,12 @@ def ignored_stop(case: Case) -> list[Problem]:
 
 
 def entropy_problems(case: Case) -> list[Problem]:
+    """Find a collapse of next-token entropy, against the reference or on built-in prose."""
     if case.manifest is None:
-        return _on_raw_text(case)
+        return _prose_problems(case)
     scores = case.of(LogitsRecord).scores
-    before = mean([it for score in scores for it in score.entropy_reference])
-    after = mean([it for score in scores for it in score.entropy_quantized])
+    before = mean([entropy for score in scores for entropy in score.entropy_reference])
+    after = mean([entropy for score in scores for entropy in score.entropy_quantized])
     if (
         before > thresholds.LEAST_REFERENCE_ENTROPY
         and after < thresholds.ENTROPY_COLLAPSE_RATIO * before
@@ -143,11 +156,13 @@ def entropy_problems(case: Case) -> list[Problem]:
     return []
 
 
-def _on_raw_text(case: Case) -> list[Problem]:
-    """With no reference, only the built-in prose has a known difficulty."""
-    prose = [it for it in case.of(LogitsRecord).scores if case.prompts[it.prompt].is_known_prose]
-    entropy = mean([it for score in prose for it in score.entropy_quantized])
-    surprisal = mean([it for score in prose for it in score.nll_quantized])
+def _prose_problems(case: Case) -> list[Problem]:
+    """Judge entropy and perplexity with no reference, on prose whose difficulty is known."""
+    prose = [
+        score for score in case.of(LogitsRecord).scores if case.prompts[score.prompt].is_known_prose
+    ]
+    entropy = mean([value for score in prose for value in score.entropy_quantized])
+    surprisal = mean([nll for score in prose for nll in score.nll_quantized])
     if entropy < thresholds.COLLAPSED_ENTROPY:
         return [_collapse("on prose that no model could be sure of", entropy)]
     if surprisal > math.log(thresholds.SALAD_PERPLEXITY):
@@ -162,7 +177,7 @@ def _collapse(context: str, entropy: float, **evidence: float) -> Problem:
     return Problem(
         "entropy-collapse",
         f"Next-token entropy is {entropy:.2f} nats, {context}: sampling has no choices left.",
-        "Check the scale of the final norm, the head and any logit scale in the config.",
+        "Check the scale of the final norm, lm_head and any logit scale in the config.",
         evidence={"quantized": entropy, **evidence},
     )
 

@@ -14,7 +14,7 @@ class Trace(Record):
     # For each token: the layer with most own error, and there its worst channels and their shares.
     worst_layers: list[int]
     channels: dict[int, list[tuple[int, float]]] = {}
-    # By the position of a badly predicted token, the worst first: the layer where that sets in.
+    # By the position of a badly predicted token, worst first: the layer where the models diverge.
     partings: dict[int, int] = {}
 
 

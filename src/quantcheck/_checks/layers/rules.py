@@ -1,4 +1,4 @@
-"""Defects that only a layer's own error shows: its projections are sound, and its output is not."""
+"""Defects that only a layer's own error shows: its projections are healthy, its output is not."""
 
 from dataclasses import replace
 
@@ -19,7 +19,8 @@ from quantcheck._schema.problems import Problem
 
 
 def was_measured(case: Case) -> bool:
-    return bool(case.of(LayersRecord).own_error and case.of(LayersRecord).drift)
+    record = case.of(LayersRecord)
+    return bool(record.own_error and record.drift)
 
 
 def defects(case: Case, earlier: list[Problem]) -> list[Problem]:
@@ -38,15 +39,18 @@ def conclude(evidence: Evidence, case: Case, so_far: Assessment) -> Assessment:
 
 
 def layer_defects(case: Case, known: list[Problem], drifted: list[Problem]) -> list[Problem]:
-    """A setting that has `drifted` acts between the projections, so it takes the blame."""
+    """Report the layers with too much own error that no `known` defect explains.
+
+    A setting that has `drifted` acts between the projections, so it takes the blame.
+    """
     own = case.of(LayersRecord).own_error
     explained = {sites.group_of(site) for problem in known for site in problem.sites}
     high = [
         site
-        for site, found in own.items()
+        for site, error in own.items()
         if not (
-            found.median <= case.own_error_limit(site)
-            and abs(found.gain - 1) <= thresholds.OWN_GAIN_SHIFT
+            error.median <= case.own_error_limit(site)
+            and abs(error.gain - 1) <= thresholds.OWN_GAIN_SHIFT
         )
         and sites.group_of(site) not in explained
         and not _overflows(case, site)
@@ -54,38 +58,43 @@ def layer_defects(case: Case, known: list[Problem], drifted: list[Problem]) -> l
     finest = list(dict.fromkeys(_narrowed(case, site, high) for site in high))
     defects = [_defect(case, group) for group in group_sites(case, finest, lambda _: True)]
     return [
-        replace(it, blame=drifted[0].blamed, fix=drifted[0].fix) if drifted else it
-        for it in defects
+        replace(defect, blame=drifted[0].blamed, fix=drifted[0].fix) if drifted else defect
+        for defect in defects
     ]
 
 
 def _narrowed(case: Case, site: str, high: list[str]) -> str:
-    """A layer's mixer or MLP, if one of them is as far off as the layer or fails by itself."""
+    """Narrow a layer to its attention or MLP, if that is as far off or fails by itself."""
     own = case.of(LayersRecord).own_error
-    inside = [it for it in own if it.startswith(site + ".") and own[it].median >= own[site].median]
-    inside = [it for it in high if it.startswith(site + ".")] or inside
-    return max(inside, key=lambda it: own[it].median, default=site)
+    inside = [
+        inner
+        for inner in own
+        if inner.startswith(site + ".") and own[inner].median >= own[site].median
+    ]
+    inside = [inner for inner in high if inner.startswith(site + ".")] or inside
+    return max(inside, key=lambda inner: own[inner].median, default=site)
 
 
 def _overflows(case: Case, site: str) -> bool:
-    """The reference's stream doesn't fit float16 by here, so replaying it says nothing."""
+    """Whether the reference's residual stream overflows float16 by here, which voids a replay."""
     if case.measured.engine.dtype != "float16":
         return False
     limit = thresholds.FP16_MAX / case.basis.scale
     earlier = (
-        it
-        for it in case.reference_ranges.values()
-        if sites.depth_of(it.site) <= sites.depth_of(site)
+        peak
+        for peak in case.reference_ranges.values()
+        if sites.depth_of(peak.site) <= sites.depth_of(site)
     )
-    return any(found.absmax > limit for found in earlier)
+    return any(peak.absmax > limit for peak in earlier)
 
 
 def _defect(case: Case, group: list[str]) -> Problem:
     site = group[0]
-    error, limit = case.of(LayersRecord).own_error[site].median, case.own_error_limit(site)
-    gain = case.of(LayersRecord).own_error[site].gain
+    own = case.of(LayersRecord).own_error[site]
+    error, gain, limit = own.median, own.gain, case.own_error_limit(site)
     size = f"off by {error:.0%} (gain {gain:.2f})" if error < 1e3 else "not finite or wildly off"
-    probed = " Its projections and norms are sound." * (case.measured.checks.get("probes") == RAN)
+    was_probed = case.measured.checks.get("probes") == RAN
+    probed = " Its projections and norms are healthy." if was_probed else ""
     return Problem(
         "layer-diverges",
         f"Given the reference's input, its output is {size}, which its format does not "

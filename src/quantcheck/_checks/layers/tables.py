@@ -15,49 +15,48 @@ from quantcheck._schema import report, sites
 
 
 def layers(case: Case) -> list[report.Layer]:
-    measured = case.measured
-    known = (*case.ranges, *measured.of(LayersRecord).own_error, *measured.of(LayersRecord).drift)
-    routing = {it.layer: it for it in measured.of(MoERecord).routing}
+    """Return a row for each decoder layer."""
+    record = case.of(LayersRecord)
+    known = (*case.ranges, *record.own_error, *record.drift)
+    routing = {row.layer: row for row in case.of(MoERecord).routing}
     sublayers: dict[int | None, dict[str, float]] = defaultdict(dict)
-    for site, found in measured.of(LayersRecord).own_error.items():
+    for site, error in record.own_error.items():
         if sites.path_of(site):
-            sublayers[sites.layer_of(site)][sites.path_of(site)] = found.median
+            sublayers[sites.layer_of(site)][sites.path_of(site)] = error.median
     return [
         report.Layer(
             layer=layer,
-            drift=median_of(measured.of(LayersRecord).drift.get(str(layer))),
-            own_error=median_of(measured.of(LayersRecord).own_error.get(str(layer))),
-            own_error_limit=case.own_error_limit(str(layer))
-            if measured.of(LayersRecord).own_error
-            else None,
+            drift=median_of(record.drift.get(str(layer))),
+            own_error=median_of(record.own_error.get(str(layer))),
+            own_error_limit=case.own_error_limit(str(layer)) if record.own_error else None,
             sublayers=sublayers[layer],
-            kl_effect=measured.of(LayersRecord).kl_effect.get(layer),
+            kl_effect=record.kl_effect.get(layer),
             routing_agreement=routing[layer].agreement if layer in routing else None,
             unreached_experts=routing[layer].unreached if layer in routing else [],
             worst_channels=[
                 report.Channel(channel=channel, share=round(share, 5))
-                for channel, share in measured.of(LayersRecord).worst_channels.get(layer, [])
+                for channel, share in record.worst_channels.get(layer, [])
             ],
             **peaks(case, str(layer)),
         )
-        for layer in sorted({it for it in map(sites.layer_of, known) if it is not None})
+        for layer in sorted({layer for layer in map(sites.layer_of, known) if layer is not None})
     ]
 
 
 def ends(case: Case, attribution: Attribution) -> list[report.End]:
-    measured = case.measured
+    """Return the rows of the embedding, the final norm and `lm_head`."""
+    record = case.of(LayersRecord)
     drift = {
-        site: median_of(measured.of(LayersRecord).drift.get(site))
-        for site in (sites.EMBEDDING, sites.FINAL_NORM)
+        site: median_of(record.drift.get(site)) for site in (sites.EMBEDDING, sites.FINAL_NORM)
     }
     own = {
         change.site: change.error
-        for change in measured.of(ProbesRecord).norms
+        for change in case.of(ProbesRecord).norms
         if change.site not in attribution.rebased
     }
-    if case.manifest and measured.of(LogitsRecord).scores:
+    if case.manifest and (scores := case.of(LogitsRecord).scores):
         drift[sites.LM_HEAD] = float(
-            np.median([it for s in measured.of(LogitsRecord).scores for it in s.logit_error])
+            np.median([error for score in scores for error in score.logit_error])
         )
     if sites.LM_HEAD in attribution.scores:
         own[sites.LM_HEAD] = attribution.scores[sites.LM_HEAD].error
@@ -74,44 +73,45 @@ def ends(case: Case, attribution: Attribution) -> list[report.End]:
 
 
 def replays(case: Case) -> list[report.Replay]:
-    measured, manifest = case.measured, case.manifest
-    if manifest is None or not (
-        measured.of(LayersRecord).token_own_error or measured.of(LayersRecord).token_drift
-    ):
+    """Return each replayed sequence's own error and drift, by layer and token."""
+    record, manifest = case.of(LayersRecord), case.manifest
+    if manifest is None or not (record.token_own_error or record.token_drift):
         return []
 
     def rows(by_layer: dict[int, list[float]], part: slice) -> list[report.Series]:
         return [rounded(by_layer[layer][part]) for layer in sorted(by_layer)]
 
-    found, start = [], 0
-    for replayed, text in zip(
-        manifest.replayed, measured.of(LayersRecord).replayed_text, strict=True
-    ):
+    tables, start = [], 0
+    for replayed, text in zip(manifest.replayed, record.replayed_text, strict=True):
         part, start = slice(start, start + len(text)), start + len(text)
-        found.append(
+        tables.append(
             report.Replay(
                 prompt=manifest.sequences[replayed.sequence].prompt,
                 text=text,
-                own_error=rows(measured.of(LayersRecord).token_own_error, part),
-                drift=rows(measured.of(LayersRecord).token_drift, part),
+                own_error=rows(record.token_own_error, part),
+                drift=rows(record.token_drift, part),
             )
         )
-    return found
+    return tables
 
 
 def traces(case: Case) -> list[report.Replay]:
+    """Return the same as `replays` for the worst prompts, with their worst layers and channels."""
     return [
         report.Replay(
-            prompt=it.prompt,
-            text=it.text,
-            own_error=list(map(rounded, it.own_error)),
-            drift=list(map(rounded, it.drift)),
-            worst_layers=it.worst_layers,
+            prompt=trace.prompt,
+            text=trace.text,
+            own_error=list(map(rounded, trace.own_error)),
+            drift=list(map(rounded, trace.drift)),
+            worst_layers=trace.worst_layers,
             channels=[
-                [(channel, round(share, 3)) for channel, share in it.channels.get(position, [])]
-                for position in range(len(it.text))
+                [(channel, round(share, 3)) for channel, share in trace.channels.get(position, [])]
+                for position in range(len(trace.text))
             ],
-            partings=[report.Parting(position=at, layer=n) for at, n in it.partings.items()],
+            partings=[
+                report.Parting(position=position, layer=layer)
+                for position, layer in trace.partings.items()
+            ],
         )
-        for it in case.of(LayersRecord).traces
+        for trace in case.of(LayersRecord).traces
     ]

@@ -18,7 +18,10 @@ def narrowest_bits(scheme: str | None, cache_dtype: str | None) -> int:
 
 
 def default_budget(bits: int, logits: Logits) -> tuple[float, float]:
-    """Above what the reference's own rounding costs, where that is more than it usually does."""
+    """Return the mean KL above which a format of this many bits warns, and fails.
+
+    Both are raised by the reference's own rounding, where that costs more than it usually does.
+    """
     warn, fail = thresholds.KL_BUDGET_8_BIT if bits >= 8 else thresholds.KL_BUDGET_NARROWER
     floor = logits.kl_floor if logits.kl_floor and logits.kl_floor > thresholds.KL_NOISE else 0.0
     return warn + floor, fail + floor

@@ -15,12 +15,13 @@ from quantcheck._schema import report
 from quantcheck._schema.measurements import TokenScores
 
 _POSITION_EDGES = (16, 64, 256, 1024, 4096, 16_384)
-# The models' choices are most of a token's bytes, so only this many tokens keep them: the worst.
+# The top-k tokens are most of a token's bytes, so only this many tokens keep them: the worst.
 MOST_TOKENS_WITH_CHOICES = 20_000
 
 
 @once_per_case
 def pooled_logits(case: Case) -> report.Logits | None:
+    """Return KL, top-1 agreement and perplexity over all scored tokens, if there is a reference."""
     scores = case.of(LogitsRecord).scores
     if not scores or case.manifest is None:
         return None
@@ -31,7 +32,7 @@ def pooled_logits(case: Case) -> report.Logits | None:
     kl, (low, high) = pooled("kl"), mean_interval([score.agrees for score in scores])
     sequences = [*case.manifest.sequences, *case.manifest.picture_sequences]
     answered = {sequence.prompt for sequence in sequences if sequence.is_answer}
-    answers = [it for score in scores if score.prompt in answered for it in score.kl]
+    answers = [value for score in scores if score.prompt in answered for value in score.kl]
     with np.errstate(invalid="ignore", over="ignore"):
         return report.Logits(
             tokens=len(kl),
@@ -53,34 +54,42 @@ def pooled_logits(case: Case) -> report.Logits | None:
 
 
 def prompts(case: Case) -> list[report.PromptSummary]:
+    """Return a row for each prompt, with its mean KL."""
     kl = {score.prompt: score.kl for score in case.of(LogitsRecord).scores if case.manifest}
     return [
         report.PromptSummary(
-            kind=it.kind,
-            text=it.preview,
-            tokens=len(kl.get(i, [])),
-            kl_mean=mean(kl.get(i, [])),
-            digest=it.digest,
-            images=list(map(thumbnail, it.images)),
+            kind=prompt.kind,
+            text=prompt.preview,
+            tokens=len(kl.get(index, [])),
+            kl_mean=mean(kl.get(index, [])),
+            digest=prompt.digest,
+            images=list(map(thumbnail, prompt.images)),
         )
-        for i, it in enumerate(case.prompts)
+        for index, prompt in enumerate(case.prompts)
     ]
 
 
 def tokens(case: Case) -> list[report.Tokens]:
+    """Return each prompt's figures token by token."""
     scores = [score for score in case.of(LogitsRecord).scores if score.text]
     # With no reference, the model was scored against itself.
     compared = case.manifest is not None
     kept = _worst(score.kl if compared else score.entropy_quantized for score in scores)
 
     def choices(number: int, score: TokenScores, side: str) -> list[report.Choices]:
-        ids, chances = getattr(score, f"choices_{side}"), getattr(score, f"probabilities_{side}")
-        spelled = case.of(LogitsRecord).spellings
+        ids, probabilities = (
+            getattr(score, f"choices_{side}"),
+            getattr(score, f"probabilities_{side}"),
+        )
+        token_texts = case.of(LogitsRecord).spellings
         return [
-            [(spelled[it], round(chance, 3)) for it, chance in zip(*row, strict=True)]
+            [
+                (token_texts[token_id], round(probability, 3))
+                for token_id, probability in zip(*row, strict=True)
+            ]
             if (number, step) in kept
             else []
-            for step, row in enumerate(zip(ids, chances, strict=True))
+            for step, row in enumerate(zip(ids, probabilities, strict=True))
         ]
 
     return [
@@ -112,6 +121,7 @@ def _worst(series: Iterable[list[float]]) -> set[tuple[int, int]]:
 def _slices(
     scores: list[TokenScores], label: Callable[[TokenScores, int], tuple[int, str]]
 ) -> list[report.Slice]:
+    """Return mean KL for each group of tokens. `label` gives a token's sort key and group name."""
     groups = defaultdict(list)
     for score in scores:
         for position, kl in enumerate(score.kl, start=score.first_position):

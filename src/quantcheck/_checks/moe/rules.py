@@ -5,4 +5,5 @@ from quantcheck._checks.moe.records import MoERecord
 
 
 def was_measured(case: Case) -> bool:
-    return bool(case.of(MoERecord).expert_probes and case.of(MoERecord).routing)
+    record = case.of(MoERecord)
+    return bool(record.expert_probes and record.routing)

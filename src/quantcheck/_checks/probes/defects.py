@@ -3,8 +3,8 @@
 import math
 
 from quantcheck import _thresholds as thresholds
-from quantcheck._checks import expected_error as expected
 from quantcheck._checks.case import Case
+from quantcheck._checks.expected_error import expected_error, probe_limit
 from quantcheck._checks.grouping import extent, group_sites
 from quantcheck._checks.moe.faults import expert_blame, expert_faults
 from quantcheck._checks.probes.attribution import Attribution, failure_of
@@ -33,16 +33,17 @@ FIXES = {
     "was made from.",
 }
 _ENGINE_FIX = (
-    "The files are sound. Check that the config describes what is stored (ignore list, bits, group "
+    "The files are valid. Check that the config describes what is stored (ignore list, bits, group "
     "size), then try another kernel or vLLM release."
 )
 
 
 def module_defects(case: Case, attribution: Attribution) -> list[Problem]:
+    """Return a problem for each group of faulty projections, norms, experts or embeddings."""
     faults = attribution.faults | expert_faults(case, attribution) | embedding_fault(case)
 
     if sites.EMBEDDING in faults and not case.naming.tensors(sites.LM_HEAD):
-        # The head is tied to the embedding: one tensor, one fault.
+        # `lm_head` is tied to the embedding: one tensor, one fault.
         faults.pop(sites.LM_HEAD, None)
 
     # Parts that the checkpoint stores as one tensor are one module too.
@@ -50,13 +51,13 @@ def module_defects(case: Case, attribution: Attribution) -> list[Problem]:
     faults = {site: faults[site] for site in first_parts.values()}
 
     def likeness(site: str) -> str:
-        """Faults of degree blur into each other from layer to layer."""
+        """Return a grouping key. Faults of degree share one: they blur from layer to layer."""
         kind = faults[site].kind
         return kind if kind in ("non-finite", "dead", "norm", "uncompensated") else "error"
 
     return [
-        _defect(case, attribution, g, faults[g[0]])
-        for g in group_sites(case, list(faults), likeness)
+        _defect(case, attribution, group, faults[group[0]])
+        for group in group_sites(case, list(faults), likeness)
     ]
 
 
@@ -72,10 +73,10 @@ def _defect(case: Case, attribution: Attribution, group: list[str], fault: Probe
         message += f" The checkpoint has no {' or '.join(missing)} for it."
         fix = "Export again with every tensor: vLLM loads a quantized checkpoint without them."
     elif blame == "engine":
-        message += " Its stored tensors give the right answer, so the engine misreads them."
+        message += " Its stored tensors give the right output, so the engine misreads them."
         fix = _ENGINE_FIX
     elif blame == "weights" and site in case.facts:
-        message += " Its stored tensors give a wrong answer too, with no engine involved."
+        message += " Its stored tensors give a wrong output too, with no engine involved."
     evidence: dict[str, object] = {"fault": fault.kind}
     if site in attribution.scores:
         evidence["expected_error"] = case.expected_probe_error(site)
@@ -88,6 +89,7 @@ def _defect(case: Case, attribution: Attribution, group: list[str], fault: Probe
 
 
 def _blame(case: Case, group: list[str], fault: ProbeFailure) -> tuple[Blame, list[str]]:
+    """Return whose fault a group is, and the tensors that the checkpoint lacks for it."""
     if fault.kind in ("norm", "uncompensated", "embedding"):
         return "weights", []
     if sites.expert_of(group[0]):
@@ -95,12 +97,15 @@ def _blame(case: Case, group: list[str], fault: ProbeFailure) -> tuple[Blame, li
     if fault.kind == "erased":
         # The files are probed with the reference's bands, which can't show this.
         return "unknown", []
-    for stored in (it for it in case.of(ProbesRecord).stored if it.site in group):
+    record = case.of(ProbesRecord)
+    for stored in record.stored:
+        if stored.site not in group:
+            continue
         if stored.missing:
             return "weights", stored.missing
         if stored.score is not None:
             # A median-only fault is under the limit for one projection on both sides.
-            engine = next(it.score for it in case.of(ProbesRecord).probes if it.site == stored.site)
+            engine = next(probe.score for probe in record.probes if probe.site == stored.site)
             agrees = failure_of(case, stored.site, stored.score) or (
                 fault.kind == "error"
                 and stored.score.error > thresholds.STORED_AGREES * engine.error
@@ -111,7 +116,7 @@ def _blame(case: Case, group: list[str], fault: ProbeFailure) -> tuple[Blame, li
 
 def embedding_fault(case: Case) -> dict[str, ProbeFailure]:
     basis, scheme = case.basis, case.scheme(sites.EMBEDDING)
-    limit = expected.probe_limit(scheme, expected.expected_error(scheme))
+    limit = probe_limit(scheme, expected_error(scheme))
     if not math.isfinite(basis.embedding_error):
         return {sites.EMBEDDING: ProbeFailure("non-finite", "has rows that are NaN or infinite")}
     if basis.embedding_error > limit:

@@ -1,4 +1,4 @@
-"""What is wrong with one projection's answers, if anything."""
+"""What is wrong with one projection's outputs, if anything."""
 
 import math
 from dataclasses import dataclass
@@ -21,19 +21,23 @@ class Allowance:
     expected: float
     limit: float
     rounds_activations: bool = False
-    # It has a stored activation scale, which can be too small.
+    # The projection has a static activation scale, which can be too small.
     can_clip: bool = False
 
 
+NON_FINITE_OUTPUT = ProbeFailure("non-finite", "outputs NaN or infinity for finite input")
+
+
 def gain_tolerance(expected: float) -> float:
+    """Return how far from 1 a healthy gain may be, at this expected error."""
     return thresholds.LEAST_GAIN_SHIFT + thresholds.GAIN_SHIFT_PER_SQUARED_ERROR * expected**2
 
 
 def find_failure(score: ProbeScore, allowance: Allowance) -> ProbeFailure | None:
     expected, limit = allowance.expected, allowance.limit
     if not math.isfinite(score.error + score.band_error + score.real_error + score.bias_error):
-        return ProbeFailure("non-finite", "answers finite input with NaN or infinity")
-    # What is left once the gain is taken out, relative to the answer that was given.
+        return NON_FINITE_OUTPUT
+    # What is left once the gain is taken out, relative to the output.
     noise = math.sqrt(max(0.0, score.error**2 - (score.gain - 1) ** 2))
     if abs(score.gain) < thresholds.DEAD_GAIN and noise < thresholds.DEAD_GAIN:
         return ProbeFailure("dead", "outputs nothing")
@@ -53,6 +57,7 @@ def find_failure(score: ProbeScore, allowance: Allowance) -> ProbeFailure | None
 
 
 def _failure_in_part(score: ProbeScore, allowance: Allowance) -> ProbeFailure | None:
+    """Find a fault in one row, one group of columns, the bias or the activation scale."""
     expected, limit = allowance.expected, allowance.limit
     part_limit = max(thresholds.LEAST_PART_LIMIT, thresholds.PART_MARGIN * limit)
     shift_limit = thresholds.PART_GAIN_SHIFT + expected

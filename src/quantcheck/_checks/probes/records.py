@@ -18,7 +18,7 @@ class PairProbe(Record):
 
 
 class QuietBand(Record):
-    """The band of inputs that a projection passes least of, in QUANT's own basis."""
+    """The band of input channels that a projection attenuates most, in QUANT's own basis."""
 
     band: tuple[int, int]
     # Each is against the median band: what it passes, what it is fed, and the least that the
@@ -37,7 +37,7 @@ class Probe(Record):
     pair: PairProbe | None = None
     # Measured only where a change of basis keeps the reference's bands from lining up with QUANT's.
     quiet_band: QuietBand | None = None
-    # How much larger rounding error is, relative to the answer, on noise rows and on real rows than
+    # How much larger rounding error is, relative to the output, on probe noise and real inputs than
     # on white noise. Rotation raises it: outlier inputs that small weights ignored are spread out.
     amplification: float = 1.0
     real_amplification: float = 1.0
@@ -54,7 +54,7 @@ class Basis(Record):
 
     kind: Literal["same", "rescaled", "rotated"] = "same"
     scale: float = 1.0
-    # How much the quantizer changed the embedding, and a head tied to it, by centring its rows.
+    # How much the quantizer changed the embedding, and a tied `lm_head`, by centring its rows.
     centring: float = 0.0
     embedding_error: float = 0.0
     embedding_gain: float = 1.0
@@ -65,7 +65,7 @@ class StoredCheck(Record):
     """A projection's tensors, dequantized from the files, with no engine involved."""
 
     site: str
-    # The files' answers against the reference's, or None if they could not be dequantized.
+    # The dequantized weights' outputs against the reference's. None if they could not be read.
     score: ProbeScore | None
     missing: list[str] = []
     # The same with no input clipped, where it has a static activation scale.

@@ -20,7 +20,8 @@ from quantcheck._schema.problems import Problem
 
 
 def was_measured(case: Case) -> bool:
-    return bool(case.of(ProbesRecord).basis and case.of(ProbesRecord).probes)
+    record = case.of(ProbesRecord)
+    return bool(record.basis and record.probes)
 
 
 def defects(case: Case, earlier: list[Problem]) -> list[Problem]:
@@ -87,15 +88,17 @@ def _is_kl_sane(case: Case) -> bool:
 
 
 def _basis_notice(case: Case, attribution: Attribution) -> list[Problem]:
+    """Return a note if QUANT is smoothed, rescaled or rotated."""
     moved = [site for site in attribution.rebased if sites.layer_of(site) is not None]
-    plain = {it.site: it.score.error for it in case.of(ProbesRecord).probes}
-    norms = {it.site: it.error for it in case.of(ProbesRecord).norms}
-    changes = [(norms | plain)[site] for site in moved]
+    record = case.of(ProbesRecord)
+    projections = {probe.site: probe.score.error for probe in record.probes}
+    norms = {norm.site: norm.error for norm in record.norms}
+    changes = [(norms | projections)[site] for site in moved]
     kind: str = case.basis.kind
     if kind == "same":
         # Tuned rounding also makes errors cancel a little, with no change of basis.
         if not changes or statistics.median(changes) < 2 * max(
-            map(case.expected_probe_error, plain)
+            map(case.expected_probe_error, projections)
         ):
             return []
         kind = "smoothed"

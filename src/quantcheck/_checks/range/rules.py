@@ -29,22 +29,28 @@ def assess(case: Case, defects: list[Problem]) -> Assessment:
 
 
 def first_non_finite(case: Case) -> Range | None:
-    broken = (found for found in case.of(RangeRecord).ranges if found.non_finite)
-    return min(broken, key=lambda found: sites.depth_of(found.site), default=None)
+    broken = (peak for peak in case.of(RangeRecord).ranges if peak.non_finite)
+    return min(broken, key=lambda peak: sites.depth_of(peak.site), default=None)
 
 
 def is_finite(case: Case) -> bool:
+    """Whether neither scoring nor generation met NaN or infinity."""
     surprisals = (answer.surprisal for answer in case.of(GenerationRecord).answers)
     return first_non_finite(case) is None and not any(map(math.isnan, surprisals))
 
 
 def range_problems(case: Case, known: list[Problem]) -> list[Problem]:
+    """Report the first non-finite module, or else activations near the limit of float16."""
     first = first_non_finite(case)
     if first is None:
         return _headroom(case) if is_finite(case) else [_WHILE_GENERATING]
     # A projection's input is made by the block around it: attention, or the activation.
     site = sites.parent_of(first.site) if first.site.endswith(sites.INPUT) else first.site
-    earlier = [it for it in known if it.sites and case.order(it.sites[0]) <= case.order(first.site)]
+    earlier = [
+        defect
+        for defect in known
+        if defect.sites and case.order(defect.sites[0]) <= case.order(first.site)
+    ]
     if any(problem.code == "non-finite" for problem in earlier):
         return []
     reference = case.reference_ranges.get(first.site)
@@ -70,6 +76,7 @@ def range_problems(case: Case, known: list[Problem]) -> list[Problem]:
 
 
 def overflow(case: Case, where: tuple[str, ...], reach: str, peak: float | None) -> Problem:
+    """Return the `fp16-overflow` problem. `reach` is the start of its message."""
     return Problem(
         "fp16-overflow",
         f"{reach} and float16 ends at 65,504. NaN spreads from there.",
@@ -82,17 +89,19 @@ def overflow(case: Case, where: tuple[str, ...], reach: str, peak: float | None)
 
 
 def use_bfloat16(case: Case) -> str:
+    """Return the fix for a model that fails in float16, by where that dtype came from."""
     if case.flags.dtype in ("half", "float16"):
         return f"Serve with --dtype bfloat16, not --dtype {case.flags.dtype}."
     return 'Set "dtype": "bfloat16" in config.json, or serve with --dtype bfloat16.'
 
 
 def _headroom(case: Case) -> list[Problem]:
-    if not case.of(RangeRecord).ranges:
+    """Report activations that come near the limit of float16, or would pass it."""
+    if not (ranges := case.of(RangeRecord).ranges):
         return []
-    top = max(found.absmax for found in case.of(RangeRecord).ranges)
-    # The stream carries a peak through many layers. Name where it first gets near.
-    first = next(found for found in case.of(RangeRecord).ranges if found.absmax >= 0.9 * top)
+    top = max(peak.absmax for peak in ranges)
+    # The residual stream carries a peak through many layers. Name where it first gets near.
+    first = next(peak for peak in ranges if peak.absmax >= 0.9 * top)
     note = partial(Problem, "fp16-headroom", evidence={"peak": top}, sites=(first.site,))
     if (
         case.measured.engine.dtype == "float16"

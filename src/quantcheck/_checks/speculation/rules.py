@@ -15,7 +15,7 @@ from quantcheck._schema.problems import Problem
 from quantcheck._schema.report import Acceptance
 
 _FIX = (
-    "Answers stay right, but come no faster. Check that the draft head is the reference's, and "
+    "Answers stay right, but come no faster. Check that the MTP head is the reference's, and "
     "that the quantization config lists it as it is stored."
 )
 
@@ -23,24 +23,29 @@ _FIX = (
 def conclude(evidence: Evidence, case: Case, so_far: Assessment) -> Assessment:
     run = evidence.common.of(SpeculativeRun).quantized
     if isinstance(run, Crash):
-        return _of_crash(evidence, run)
-    if run is None or (ours := run.of(SpeculationRecord).speculation) is None:
+        return _assess_crash(evidence, run)
+    if run is None or (quantized := run.of(SpeculationRecord).speculation) is None:
         return Assessment()
-    acceptance = Acceptance(draft_tokens=ours.draft_tokens, quantized=_rate(ours))
+    acceptance = Acceptance(
+        draft_tokens=quantized.draft_tokens, quantized=_acceptance_rate(quantized)
+    )
     problems, result = [], RAN
     if evidence.manifest is not None:
-        theirs = evidence.manifest.speculation
-        if theirs is None or (theirs.flags, len(theirs.steps)) != (ours.flags, len(ours.steps)):
+        reference = evidence.manifest.speculation
+        if reference is None or (reference.flags, len(reference.steps)) != (
+            quantized.flags,
+            len(quantized.steps),
+        ):
             result = skipped("the reference was not run in vLLM with these flags for speculation")
         else:
-            acceptance = acceptance.model_copy(update={"reference": _rate(theirs)})
-            problems = _problems(theirs, ours)
+            acceptance = acceptance.model_copy(update={"reference": _acceptance_rate(reference)})
+            problems = _problems(reference, quantized)
     return Assessment(
         problems, {"speculation": result}, {"speculation": acceptance}, so_far.exercising(MTP_HEAD)
     )
 
 
-def _of_crash(evidence: Evidence, crash: Crash) -> Assessment:
+def _assess_crash(evidence: Evidence, crash: Crash) -> Assessment:
     if crash.kind != "crash":
         return Assessment(
             checks={"speculation": skipped(skip_reason(crash, "QUANT, speculating,"))}
@@ -51,11 +56,17 @@ def _of_crash(evidence: Evidence, crash: Crash) -> Assessment:
     return Assessment([replace(problem, message=message, fix=fix)], {"speculation": RAN})
 
 
-def _problems(theirs: Speculation, ours: Speculation) -> list[Problem]:
-    """Prompt by prompt, since one answer that loops is drafted almost whole."""
-    before, after = _rate(theirs), _rate(ours)
-    falls = [old - new for old, new in zip(_rates(theirs), _rates(ours), strict=True)]
-    warn_below, fail_below = (it * before for it in thresholds.ACCEPTANCE_KEPT)
+def _problems(reference: Speculation, quantized: Speculation) -> list[Problem]:
+    """Report a significant fall in acceptance rate.
+
+    It is tested prompt by prompt, since one answer that loops is drafted almost whole.
+    """
+    before, after = _acceptance_rate(reference), _acceptance_rate(quantized)
+    falls = [
+        old - new
+        for old, new in zip(_rates_by_prompt(reference), _rates_by_prompt(quantized), strict=True)
+    ]
+    warn_below, fail_below = (share * before for share in thresholds.ACCEPTANCE_KEPT)
     if not (after < warn_below and signed_rank_test(falls) < thresholds.REGRESSION_SIGNIFICANCE):
         return []
     return [
@@ -69,10 +80,10 @@ def _problems(theirs: Speculation, ours: Speculation) -> list[Problem]:
     ]
 
 
-def _rate(it: Speculation) -> float:
-    return sum(it.accepted) / max(1, sum(it.steps) * it.draft_tokens)
+def _acceptance_rate(run: Speculation) -> float:
+    return sum(run.accepted) / max(1, sum(run.steps) * run.draft_tokens)
 
 
-def _rates(it: Speculation) -> list[float]:
-    pairs = zip(it.accepted, it.steps, strict=True)
-    return [accepted / max(1, steps * it.draft_tokens) for accepted, steps in pairs]
+def _rates_by_prompt(run: Speculation) -> list[float]:
+    pairs = zip(run.accepted, run.steps, strict=True)
+    return [accepted / max(1, steps * run.draft_tokens) for accepted, steps in pairs]

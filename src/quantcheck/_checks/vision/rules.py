@@ -20,13 +20,16 @@ def conclude(evidence: Evidence, case: Case, so_far: Assessment) -> Assessment:
 
 
 def tower(case: Case) -> list[report.End]:
-    """In the order that they run. A layer's own output has a range, and so do its parts."""
-    measured = case.measured
+    """Return a row for each of the vision tower's blocks and its connector, in forward order.
+
+    A block's own output has a range, and so do its parts, which get no row.
+    """
+    record = case.of(LayersRecord)
     return [
         report.End(
             module=case.naming.module(site),
-            drift=median_of(measured.of(LayersRecord).drift.get(site)),
-            own_error=median_of(measured.of(LayersRecord).own_error.get(site)),
+            drift=median_of(record.drift.get(site)),
+            own_error=median_of(record.own_error.get(site)),
             **peaks(case, site),
         )
         for site in case.ranges

@@ -1,4 +1,4 @@
-"""The parts that no prompt ran, judged from the files."""
+"""Auxiliary modules that no prompt ran, such as an MTP head, judged from the files."""
 
 from collections import defaultdict
 
@@ -14,10 +14,11 @@ from quantcheck._schema import sites
 from quantcheck._schema.problems import Problem
 
 
-def side_file_defects(case: Case) -> list[Problem]:
+def auxiliary_defects(case: Case) -> list[Problem]:
+    """Report the auxiliary projections whose dequantized weights differ from the reference's."""
     left_out = unaligned(case)
     faults = {
-        site: it for site, it in _faults(case).items() if sites.group_of(site) not in left_out
+        site: fault for site, fault in _faults(case).items() if sites.group_of(site) not in left_out
     }
 
     def defect(group: list[str]) -> Problem:
@@ -35,16 +36,19 @@ def side_file_defects(case: Case) -> list[Problem]:
             | case.of(WeightsRecord).auxiliary[site].score.model_dump(),
         )
 
-    return list(map(defect, group_sites(case, list(faults), lambda it: faults[it].kind == "dead")))
+    return list(
+        map(defect, group_sites(case, list(faults), lambda site: faults[site].kind == "dead"))
+    )
 
 
 def measured_tensors(case: Case) -> set[str]:
+    """Return the auxiliary tensors that could be judged from the files."""
     left_out = unaligned(case)
     return {
         name
-        for site, it in case.of(WeightsRecord).auxiliary.items()
+        for site, stored in case.of(WeightsRecord).auxiliary.items()
         if sites.group_of(site) not in left_out and case.scheme(site) != UNKNOWN
-        for name in it.tensors
+        for name in stored.tensors
     }
 
 
@@ -76,6 +80,6 @@ def unaligned(case: Case) -> set[str]:
 def _faults(case: Case) -> dict[str, ProbeFailure]:
     return {
         site: fault
-        for site, it in case.of(WeightsRecord).auxiliary.items()
-        if case.scheme(site) != UNKNOWN and (fault := failure_in_files(case, site, it.score))
+        for site, stored in case.of(WeightsRecord).auxiliary.items()
+        if case.scheme(site) != UNKNOWN and (fault := failure_in_files(case, site, stored.score))
     }

@@ -6,7 +6,7 @@ from quantcheck._checks.grouping import extent, group_sites, layer_or_block
 from quantcheck._checks.probes.attribution import Attribution, attribute
 from quantcheck._checks.probes.records import ProbesRecord
 from quantcheck._checks.probes.rules import is_aligned
-from quantcheck._checks.weights.auxiliary import side_file_defects, unaligned
+from quantcheck._checks.weights.auxiliary import auxiliary_defects, unaligned
 from quantcheck._checks.weights.records import TensorChanges
 from quantcheck._schema import sites
 from quantcheck._schema.problems import Problem
@@ -15,14 +15,15 @@ from quantcheck._schema.problems import Problem
 def defects(case: Case, earlier: list[Problem]) -> list[Problem]:
     if not is_aligned(case):
         return []
-    return [*side_file_defects(case), *unreached_defects(case, attribute(case))]
+    return [*auxiliary_defects(case), *unreached_defects(case, attribute(case))]
 
 
 def damaged(case: Case, attribution: Attribution) -> dict[str, float]:
-    """Those that changed, where no smoothing or rotation could have changed them."""
-    if case.basis.kind != "same" or case.of(ProbesRecord).basis is None:
+    """Return the relative change of each tensor that no smoothing or rotation explains."""
+    probes = case.of(ProbesRecord)
+    if probes.basis is None or probes.basis.kind != "same":
         return {}
-    moved = (it.site for it in case.of(ProbesRecord).norms if not it.error < thresholds.SAME_NORM)
+    moved = (norm.site for norm in probes.norms if not norm.error < thresholds.SAME_NORM)
     rebased = set(map(layer_or_block, (*moved, *attribution.rebased))) | unaligned(case)
     return {
         name: change
@@ -33,6 +34,7 @@ def damaged(case: Case, attribution: Attribution) -> dict[str, float]:
 
 
 def unreached_defects(case: Case, attribution: Attribution) -> list[Problem]:
+    """Report the damaged tensors that no probe reaches."""
     changes = damaged(case, attribution)
     names = {case.naming.site(name): name for name in changes}
 
@@ -43,7 +45,7 @@ def unreached_defects(case: Case, attribution: Attribution) -> list[Problem]:
             f"Its {first.rpartition('.')[2]} differs from the reference's by {changes[first]:.0%}, "
             f"and nothing makes up for it.{extent(group)}",
             "Copy that tensor from the reference, or export again.",
-            modules=tuple(dict.fromkeys(names[it].rpartition(".")[0] for it in group)),
+            modules=tuple(dict.fromkeys(names[site].rpartition(".")[0] for site in group)),
             sites=tuple(dict.fromkeys(map(sites.parent_of, group))),
             blame="weights",
             evidence={"fault": "changed", "tensor": first, "error": changes[first]},

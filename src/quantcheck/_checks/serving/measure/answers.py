@@ -21,16 +21,23 @@ def generate(
     manifest: Manifest | None,
     on_progress: OnProgress,
 ) -> dict[int, Reply]:
-    """Gives the greedy replies, by prompt. With a reference, it asks what that was asked."""
-    plain = {index: it for index, it in enumerate(prompts) if it and not it.images}
-    asked = {index: it for index, it in plain.items() if it.messages is not None}
+    """Generate every answer, and return the greedy replies by prompt.
+
+    With a reference, the server is asked what the reference was asked.
+    """
+    text_only = {
+        index: prompt for index, prompt in enumerate(prompts) if prompt and not prompt.images
+    }
+    asked = {index: prompt for index, prompt in text_only.items() if prompt.messages is not None}
     if not asked and manifest:
         starts = planning.to_answer(manifest.prompts, manifest.prompt_ids)
-        plain = {index: Prompt(kind="text", token_ids=ids) for index, ids in starts.items()}
-    asked = asked or plain
-    plan = [(index, it, False) for index, it in asked.items()]
-    plan += [(index, it, True) for index, it, _ in plan[: preset.sampled_answers]]
-    plan += [(index, it, False) for index, it in enumerate(prompts) if it and it.images]
+        text_only = {index: Prompt(kind="text", token_ids=ids) for index, ids in starts.items()}
+    asked = asked or text_only
+    plan = [(index, prompt, False) for index, prompt in asked.items()]
+    plan += [(index, prompt, True) for index, prompt, _ in plan[: preset.sampled_answers]]
+    plan += [
+        (index, prompt, False) for index, prompt in enumerate(prompts) if prompt and prompt.images
+    ]
     settings = manifest.picture_settings if manifest else {}
 
     async def answer(item: tuple[int, Prompt, bool]) -> Reply:
@@ -53,5 +60,7 @@ def generate(
     replies = [reply for reply in ended if not reply.withheld]
     server.seen.asked, server.seen.is_base_model = len(plan), server.chat_path == PLAIN
     server.seen.withheld = [server.shown(reply.withheld) for reply in ended if reply.withheld]
-    server.seen.answers = sorted((it.answer for it in replies), key=lambda it: it.sampled)
-    return {it.answer.prompt: it for it in replies if not it.answer.sampled}
+    server.seen.answers = sorted(
+        (reply.answer for reply in replies), key=lambda answer: answer.sampled
+    )
+    return {reply.answer.prompt: reply for reply in replies if not reply.answer.sampled}

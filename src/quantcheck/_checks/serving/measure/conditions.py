@@ -1,4 +1,4 @@
-"""The server against itself: each request under one condition, and its like without."""
+"""The server against itself: each request under one condition, and a control without it."""
 
 import random
 import re
@@ -35,8 +35,8 @@ _OPENINGS = (
     "The recipe calls for three",
 )
 # Any model goes on with this in the same way, whatever came before it.
-_COUNTING = "\n\nNow count upwards: " + "".join(f"{it}, " for it in range(21, 41)).rstrip()
-# A day book's word is under two tokens.
+_COUNTING = "\n\nNow count upwards: " + "".join(f"{number}, " for number in range(21, 41)).rstrip()
+# A word of `long_document` is under two tokens.
 _WORDS_PER_TOKEN = 0.55
 _FEWEST_WORDS = 20
 _TOO_LONG = re.compile(r"context|too (long|large)|length", re.IGNORECASE)
@@ -54,6 +54,7 @@ class _Turn:
 
 
 def check_conditions(server: Server, preset: Preset, on_progress: OnProgress) -> None:
+    """Run each serving check, and note its contrasts and status in `server.seen`."""
     trials = _Trials(server, preset)
     # Each with the number of requests that it takes.
     plan: dict[str, tuple[Callable[[], Iterator[Contrast]], int]] = {
@@ -74,14 +75,16 @@ def check_conditions(server: Server, preset: Preset, on_progress: OnProgress) ->
             server.seen.checks[name] = not_applicable(str(error))
         except UnmeasurableError as error:
             server.seen.checks[name] = skipped(str(error))
-            server.seen.errors = [f"{it}, in the {name} check" for it in server.seen.errors]
+            server.seen.errors = [f"{error}, in the {name} check" for error in server.seen.errors]
 
 
 class _Trials:
+    """The requests of each serving check. A method yields (control, tested) contrasts."""
+
     def __init__(self, server: Server, preset: Preset) -> None:
         self._server, self._longest = server, preset.longest_prompt
         self._first_turns: list[_Turn] = []
-        # The finish reason of an answer that the server kept back, in the check that is running.
+        # The finish reason of an answer that the server withheld, in the check that is running.
         self._withheld: str | None = None
 
     def run(self, trial: Callable[[], Iterator[Contrast]]) -> list[Contrast]:
@@ -93,10 +96,15 @@ class _Trials:
         return contrasts
 
     def cache(self) -> Iterator[Contrast]:
-        """A hit takes a whole block, which is 16 tokens on a GPU and over 500 in a hybrid model."""
+        """Contrast a cold request with its prefix-cache hit.
+
+        A hit takes a whole block, which is 16 tokens on a GPU and over 500 in a hybrid model.
+        """
         hits = []
         for question in _QUESTIONS:
-            first = self._fitting(min(self._longest, 2048), partial(_about, question), room=128)
+            first = self._fitting(
+                min(self._longest, 2048), partial(_question_about, question), room=128
+            )
             self._first_turns.append(first)
             again = self._ask(first.prompt, warm(first.extras))
             hits.append(again.cached_tokens)
@@ -105,61 +113,74 @@ class _Trials:
             raise _InapplicableError("the server says that nothing came from its cache")
 
     def turns(self) -> Iterator[Contrast]:
-        """The second turn reads what the first left in the cache, while decoding too."""
+        """Contrast a cold second turn with one that reads what the first turn left in the cache.
+
+        That includes what was cached while decoding.
+        """
         if not self._first_turns:
             raise UnmeasurableError("no first turn was answered")
         for first in self._first_turns:
-            said = {"role": "assistant", "content": first.reply.answer.text.strip() or "Well."}
-            messages = [*(first.prompt.messages or ()), said, *(_chat(_FOLLOW_UP).messages or ())]
+            assistant_turn = {
+                "role": "assistant",
+                "content": first.reply.answer.text.strip() or "Well.",
+            }
+            messages = [
+                *(first.prompt.messages or ()),
+                assistant_turn,
+                *(_chat(_FOLLOW_UP).messages or ()),
+            ]
             prompt = Prompt(kind="chat", messages=messages)
             later = self._ask(prompt, warm(first.extras))
-            afresh = _contrast(self._ask(prompt, cold()), later)
-            yield afresh.model_copy(update={"plain": first.reply.answer})
+            contrast = _contrast(self._ask(prompt, cold()), later)
+            yield contrast.model_copy(update={"plain": first.reply.answer})
 
     def load(self) -> Iterator[Contrast]:
-        prompts = [_chat(f"{_novel()} Go on from this: {it}") for it in _OPENINGS]
-        alone = [self._ask(it, cold()) for it in prompts]
-        crowd = [number % len(prompts) for number in range(AT_ONCE)]
-        together = self._server.each(lambda n: self._request(prompts[n], cold()), crowd)
+        """Contrast requests sent one at a time with the same requests sent concurrently."""
+        prompts = [_chat(f"{_unique_prefix()} Go on from this: {opening}") for opening in _OPENINGS]
+        serial = [self._ask(prompt, cold()) for prompt in prompts]
+        order = [number % len(prompts) for number in range(AT_ONCE)]
+        concurrent = self._server.each(lambda index: self._request(prompts[index], cold()), order)
         self._require_up()
-        return (_contrast(alone[crowd[index]], it) for index, it in together.items())
+        return (_contrast(serial[order[index]], reply) for index, reply in concurrent.items())
 
     def decode(self) -> Iterator[Contrast]:
-        """The last decoded position, against the same position at the end of a prompt."""
+        """Contrast the last decoded position with the same position at the end of a prefill."""
         if not self._server.top(PLAIN):
             raise _InapplicableError("the server gives no logprobs for a text that it continues")
         count = 0
         for number, opening in enumerate(_OPENINGS, start=1):
-            text = f"{_novel()} {opening}"
+            text = f"{_unique_prefix()} {opening}"
             decoded = self._ask(Prompt(kind="text", text=text), cold(), number * _TOKENS // 2)
-            before = [it.token for it in decoded.steps[:-1]]
-            if decoded.prompt_ids and all(isinstance(it, int) for it in before):
+            before = [step.token for step in decoded.steps[:-1]]
+            if decoded.prompt_ids and all(isinstance(token, int) for token in before):
                 prompt = Prompt(kind="text", token_ids=[*decoded.prompt_ids, *before])
             else:
                 prompt = Prompt(kind="text", text=text + "".join(decoded.texts[:-1]))
             prefilled = self._ask(prompt, cold(), 1)
             # As text, the same words may come out as other tokens.
             if before and prefilled.prompt_tokens == (decoded.prompt_tokens or 0) + len(before):
-                kl = _kl_until_they_part(prefilled.steps, decoded.steps[-1:])
+                kl = _kl_until_divergence(prefilled.steps, decoded.steps[-1:])
                 count += len(kl)
                 yield Contrast(plain=prefilled.answer, tested=decoded.answer, kl=kl)
         if not count:
             raise _InapplicableError("the server can't be given its own tokens back")
 
     def long_prompt(self) -> Iterator[Contrast]:
-        def prompt(text: str) -> Prompt:
-            text = f"{_novel()}\n{text}{_COUNTING}"
-            return Prompt(kind="text", text=text) if is_plain else _chat(text)
+        """Contrast counting after a short prompt with counting after a long one."""
 
-        is_plain = PLAIN in self._server.routes
+        def prompt(text: str) -> Prompt:
+            text = f"{_unique_prefix()}\n{text}{_COUNTING}"
+            return Prompt(kind="text", text=text) if has_completions else _chat(text)
+
+        has_completions = PLAIN in self._server.routes
         short = self._ask(prompt(""), cold())
         long = self._fitting(max(1024, 2 * self._longest), prompt, room=2 * _TOKENS + 128)
-        found = _contrast(short, long.reply)
+        contrast = _contrast(short, long.reply)
         # In a chat, a model may answer a long text in other words.
-        yield found if is_plain else found.model_copy(update={"kl": []})
+        yield contrast if has_completions else contrast.model_copy(update={"kl": []})
 
     def _fitting(self, tokens: int, prompt_of: Callable[[str], Prompt], room: int) -> _Turn:
-        """A day book of about this length, or as much of it as the server takes."""
+        """Send a document of about this many tokens, or as much of it as the server takes."""
         words = _WORDS_PER_TOKEN * min(tokens, (self._server.context or tokens + room) - room)
 
         async def attempt(prompt: Prompt, extras: dict[str, Any]) -> Reply | None:
@@ -203,11 +224,12 @@ class _Trials:
 
 
 def _contrast(plain: Reply, tested: Reply) -> Contrast:
-    kl = _kl_until_they_part(plain.steps, tested.steps)
+    kl = _kl_until_divergence(plain.steps, tested.steps)
     return Contrast(plain=plain.answer, tested=tested.answer, kl=kl)
 
 
-def _kl_until_they_part(plain: list[Step], tested: list[Step]) -> list[float]:
+def _kl_until_divergence(plain: list[Step], tested: list[Step]) -> list[float]:
+    """Return KL at each step, up to the first at which the two replies choose other tokens."""
     kl = []
     for ours, theirs in zip(plain, tested, strict=False):
         if len(ours.top) > 1 and len(theirs.top) > 1:
@@ -217,14 +239,14 @@ def _kl_until_they_part(plain: list[Step], tested: list[Step]) -> list[float]:
     return kl
 
 
-def _about(question: str, text: str) -> Prompt:
-    return _chat(f"{_novel()}\n{text}\n\n{question}")
+def _question_about(question: str, text: str) -> Prompt:
+    return _chat(f"{_unique_prefix()}\n{text}\n\n{question}")
 
 
 def _chat(text: str) -> Prompt:
     return Prompt(kind="chat", messages=[{"role": "user", "content": text}])
 
 
-def _novel() -> str:
-    """A start that no cache holds, for servers that can't be told to leave theirs out."""
+def _unique_prefix() -> str:
+    """Return a prefix that no cache holds, for servers that can't be told to skip theirs."""
     return f"Note {random.SystemRandom().randrange(10**5, 10**6)}."

@@ -1,4 +1,4 @@
-"""Which positions of which sequences a server can be scored on, by what it offers."""
+"""Score a server on whichever positions its logprobs allow."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -21,13 +21,13 @@ from quantcheck._recording.manifest import Manifest, Sequence
 from quantcheck._recording.store import Recording
 from quantcheck._schema.measurements import RAN, CheckResult, Checks, not_applicable, skipped
 
-# Has a live reference read these sequences, and gives its hidden states by prompt.
+# Teacher-forces a live reference on these sequences, and returns its hidden states by prompt.
 Follow = Callable[[list[Sequence]], dict[int, Rows]]
 # The logprobs of more would pass the limit on a reply.
 _MOST_TOKENS = 16_000
 _TEXT_ONLY = "the server gives no top logprobs, so KL, top-1 and perplexity were not measured"
 _OTHER_PIXELS = (
-    "no answer to a picture could be scored: the server gave no top logprobs for it, or made "
+    "no answer to an image could be scored: the server gave no top logprobs for it, or made "
     "other tokens of it than the reference did"
 )
 _NEEDS_THE_WEIGHTS = (
@@ -61,30 +61,37 @@ def measure_scores(
         index: own_answer(replies[index], ids, manifest.preset.max_new_tokens, stop_ids, vocabulary)
         for index, ids in prompt_ids.items()
     }
-    to_text = {n: answer for n, answer in answers.items() if not manifest.prompts[n].images}
+    text_answers = {
+        index: answer for index, answer in answers.items() if not manifest.prompts[index].images
+    }
     forced, rescored, unscored = {}, {}, _NEEDS_THE_WEIGHTS
     if method in ("prompt_logprobs", "echo"):
         forced = _prompt_steps(server, manifest.sequences, method, "scoring", on_progress)
-        own = [answer.sequence for answer in to_text.values()]
+        own = [answer.sequence for answer in text_answers.values()]
         rescored = _prompt_steps(server, own, method, "scoring its own answers", on_progress)
     if server.is_down:
         return
     hidden = _shared_states(answers, manifest, recorded)
-    if follow and (parted := [a for n, a in to_text.items() if len(hidden[n]) < len(a.token_ids)]):
+    diverged = [
+        answer.sequence
+        for index, answer in text_answers.items()
+        if len(hidden[index]) < len(answer.token_ids)
+    ]
+    if follow and diverged:
         try:
-            hidden |= follow([answer.sequence for answer in parted])
+            hidden |= follow(diverged)
         except (NoReferenceError, UnmeasurableError) as error:
             # The server may hold the GPUs. Its own prompt logprobs may still cover its answers.
             unscored = str(error)
 
     on_progress("estimating KL", None)
     observed = [
-        Observed(sequence, recorded[sequence.prompt], steps, is_its_own=False)
+        Observed(sequence, recorded[sequence.prompt], steps, is_generated=False)
         for sequence in manifest.sequences
         if (steps := forced.get(sequence.prompt))
     ]
     observed += [
-        Observed(answer.sequence, hidden[index], steps, is_its_own=True)
+        Observed(answer.sequence, hidden[index], steps, is_generated=True)
         for index, answer in answers.items()
         if method and not forced.get(index) and (steps := answer.steps[: len(hidden[index])])
     ]
@@ -93,32 +100,36 @@ def measure_scores(
         server.note(scoring=method, top_tokens=server.top(path))
         score(observed, recording.folder, manifest, vocabulary, seen)
     scorer = AnswerScorer(vocabulary, stop_ids, server.is_greedy)
-    _score_answers(server, recording, scorer, to_text, hidden, rescored)
+    _score_answers(server, recording, scorer, text_answers, hidden, rescored)
 
     seen.checks |= _score_checks(manifest, replies, observed, method)
     if not all(forced.values()):
         seen.checks["logits"] = skipped("the server left positions out of a prompt's logprobs")
-    read = {n: max(len(hidden[n]), len(rescored.get(n, ()))) for n in to_text}
+    read = {index: max(len(hidden[index]), len(rescored.get(index, ()))) for index in text_answers}
     asked = [index for index in replies if not manifest.prompts[index].images]
     if asked or not seen.withheld:
-        seen.checks["answers"] = _answers_check(asked, to_text, read, unscored)
+        seen.checks["answers"] = _answers_check(asked, text_answers, read, unscored)
 
 
 def _recorded_states(folder: Path, manifest: Manifest) -> dict[int, Rows]:
     batches = [[manifest.sequences[index] for index in batch] for batch in manifest.batches]
-    pictured = [] if "images" in manifest.skipped else manifest.picture_sequences
-    return hidden_states(folder, [*batches, *([sequence] for sequence in pictured)])
+    with_images = [] if "images" in manifest.skipped else manifest.picture_sequences
+    return hidden_states(folder, [*batches, *([sequence] for sequence in with_images)])
 
 
 def _prompt_steps(
     server: Server, sequences: list[Sequence], method: str, stage: str, on_progress: OnProgress
 ) -> dict[int, list[Step]]:
-    """By prompt, the server's logprobs for the scored tokens, as far as its context goes.
+    """Return the server's prompt logprobs for the scored tokens, as far as its context goes.
 
     A sequence that it refused, or gave only a part of, has none.
     """
     most = min(_MOST_TOKENS, (server.context or _MOST_TOKENS) - 1)
-    asked = [one for one in sequences if one.first_scored < min(most, len(one.token_ids))]
+    asked = [
+        sequence
+        for sequence in sequences
+        if sequence.first_scored < min(most, len(sequence.token_ids))
+    ]
 
     async def ask(sequence: Sequence) -> tuple[int, list[Step]]:
         try:
@@ -134,13 +145,15 @@ def _prompt_steps(
 def _shared_states(
     answers: dict[int, OwnAnswer], manifest: Manifest, recorded: dict[int, Rows]
 ) -> dict[int, Rows]:
-    """The recorded states that hold for each answer: to where it leaves the reference's."""
+    """Return the recorded hidden states for each answer, up to where it leaves the reference's."""
     found = dict.fromkeys(answers, np.empty((0, 0), np.float32))
     for theirs in (*manifest.sequences, *manifest.picture_sequences):
         if theirs.prompt in answers and theirs.prompt in recorded:
             ours = answers[theirs.prompt].sequence
             length = min(len(ours.token_ids), len(theirs.token_ids))
-            differing = (n for n in range(length) if ours.token_ids[n] != theirs.token_ids[n])
+            differing = (
+                index for index in range(length) if ours.token_ids[index] != theirs.token_ids[index]
+            )
             # A state predicts the token after it, so it holds for the first that differs too.
             end = min(next(differing, length) + 1, length)
             if theirs.first_scored <= ours.first_scored < end:
@@ -158,7 +171,9 @@ def _score_answers(
     rescored: dict[int, list[Step]],
 ) -> None:
     scored = server.seen.scored_answers
-    scored += [scorer.by_server(answers[n], steps) for n, steps in rescored.items() if steps]
+    scored += [
+        scorer.by_server(answers[index], steps) for index, steps in rescored.items() if steps
+    ]
     if read := [index for index in answers if len(hidden[index])]:
         states = np.concatenate([hidden[index] for index in read])
         rows = logprobs(recording.folder, states, recording.manifest.head_finish)
@@ -172,7 +187,7 @@ def _score_checks(
     manifest: Manifest, replies: dict[int, Reply], observed: list[Observed], method: str | None
 ) -> Checks:
     """The checks `logits` and `images`, each of which ran if a prompt of its kind was scored."""
-    scored = [manifest.prompts[one.sequence.prompt] for one in observed]
+    scored = [manifest.prompts[observation.sequence.prompt] for observation in observed]
     why = "no answer of the server's could be scored" if method else _TEXT_ONLY
     checks = {"logits": RAN if any(not prompt.images for prompt in scored) else skipped(why)}
     if any(manifest.prompts[index].images for index in replies):
@@ -184,7 +199,10 @@ def _score_checks(
 def _answers_check(
     asked: list[int], answers: dict[int, OwnAnswer], read: dict[int, int], unscored: str
 ) -> CheckResult:
-    """It ran only if every greedy answer was scored to its end. `read` is how far each was."""
+    """Return the status of `answers`, which ran only if every greedy answer was scored in full.
+
+    `read` is how many tokens of each were scored.
+    """
     if not asked:
         return not_applicable("no prompt is answered")
     if missed := [index for index in asked if index not in answers]:
@@ -192,6 +210,7 @@ def _answers_check(
     elif missed := [index for index in asked if not answers[index].is_whole]:
         why = "the server's parsers changed their text, and it does not give all of their tokens"
     else:
-        missed, why = [n for n in asked if read[n] < len(answers[n].token_ids)], unscored
+        missed = [index for index in asked if read[index] < len(answers[index].token_ids)]
+        why = unscored
     count = f"{len(missed)} of the server's {len(asked)} answers"
     return skipped(f"{count} were not scored to their end: {why}") if missed else RAN

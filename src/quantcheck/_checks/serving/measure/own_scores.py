@@ -7,7 +7,12 @@ from typing import Literal
 
 from quantcheck._checks.serving.measure.own_tokens import OwnAnswer
 from quantcheck._checks.serving.measure.recorded import Rows
-from quantcheck._checks.serving.measure.scoring import Position, estimate_at, positions
+from quantcheck._checks.serving.measure.scoring import (
+    Position,
+    candidate_logprobs,
+    estimate_at,
+    positions,
+)
 from quantcheck._checks.serving.measure.vocabulary import Vocabulary
 from quantcheck._checks.serving.metrics import kl_between
 from quantcheck._engines.openai.logprobs import Step
@@ -18,17 +23,17 @@ from quantcheck._schema.served import ScoredAnswer, ScoredToken
 class AnswerScorer:
     vocabulary: Vocabulary
     stop_ids: list[int]
-    # If not, the server samples, and its tokens trail the likeliest by as much as samples do.
+    # If false, the server samples, and its tokens trail the likeliest by as much as samples do.
     is_greedy: bool
 
     def by_reference(
         self, answer: OwnAnswer, count: int, rows: Iterator[Rows], prompt_steps: list[Step]
     ) -> ScoredAnswer:
-        """Its first `count` tokens, against the next of these rows of the reference's logprobs."""
+        """Score an answer's first `count` tokens against the next `rows` of reference logprobs."""
         tokens = []
         for index, position in enumerate(positions(answer.sequence, count, rows)):
             row = position.logprobs
-            chosen = [n for n in self._chosen(answer, index) if n < len(row)]
+            chosen = [token_id for token_id in self._chosen(answer, index) if token_id < len(row)]
             expected = float(row.max()) if self.is_greedy else -position.entropy
             tokens.append(
                 ScoredToken(
@@ -40,13 +45,15 @@ class AnswerScorer:
         return _scored(answer, "reference", tokens)
 
     def by_server(self, answer: OwnAnswer, prompt_steps: list[Step]) -> ScoredAnswer:
-        """Against the server's prompt logprobs for the same tokens."""
+        """Score an answer against the server's prompt logprobs for the same tokens."""
         tokens, sequence = [], answer.sequence
         for index, step in enumerate(prompt_steps):
             before = sequence.token_ids[: sequence.first_scored + index][-4:]
-            spelled = [(self.vocabulary.candidates(k, before), v) for k, v in step.top.items()]
+            listed = candidate_logprobs(step, before, self.vocabulary)
             chosen, least = set(self._chosen(answer, index)), min(step.top.values())
-            own = max((v for ids, v in spelled if not chosen.isdisjoint(ids)), default=least)
+            own = max(
+                (logprob for ids, logprob in listed if not chosen.isdisjoint(ids)), default=least
+            )
             expected = max(step.top.values()) if self.is_greedy else _mean_logprob(step)
             kl = None
             if index < len(answer.steps):
@@ -55,7 +62,7 @@ class AnswerScorer:
         return _scored(answer, "server", tokens)
 
     def _chosen(self, answer: OwnAnswer, index: int) -> list[int]:
-        """The token at this position. Where the answer stops, any stop token would do."""
+        """Return the token at this position, or every stop token where the answer stops."""
         token_ids = answer.token_ids
         is_stop = answer.has_stop and index == len(token_ids) - 1
         return [token_ids[index], *self.stop_ids] if is_stop else [token_ids[index]]
@@ -64,11 +71,8 @@ class AnswerScorer:
         return estimate_at(steps[0], position, self.vocabulary)[0].kl if steps else None
 
     def _kl_between(self, prompt: Step, generated: Step, before: list[int]) -> float | None:
-        """Over the tokens that each side spells in one way only."""
-        sides = [
-            [(self.vocabulary.candidates(token, before), v) for token, v in step.top.items()]
-            for step in (prompt, generated)
-        ]
+        """Return KL over the tokens whose text maps to one id on each side."""
+        sides = [candidate_logprobs(step, before, self.vocabulary) for step in (prompt, generated)]
         alike = [ids for side in sides for ids, _ in side]
         alike += [
             self.vocabulary.candidates(step.spelling, before)
@@ -85,7 +89,10 @@ class AnswerScorer:
         if prompt.is_from_logits != generated.is_from_logits and (shared := ours.keys() & theirs):
             # Logits don't say how much the listed tokens hold together, so the other side says it.
             logits, exact = (ours, theirs) if prompt.is_from_logits else (theirs, ours)
-            masses = [sum(math.exp(side[n]) for n in shared) + 1e-30 for side in (exact, logits)]
+            masses = [
+                sum(math.exp(side[token_id]) for token_id in shared) + 1e-30
+                for side in (exact, logits)
+            ]
             shift = min(math.log(masses[0] / masses[1]), -math.log(_mass(logits) + 1e-30))
             logits.update({token_id: value + shift for token_id, value in logits.items()})
         return kl_between(ours, theirs)
@@ -103,7 +110,7 @@ def _mass(logprobs: dict[int, float]) -> float:
 
 
 def _mean_logprob(step: Step) -> float:
-    """Of a sample, with each unlisted token as likely as the last that is listed."""
+    """Return a sample's expected logprob, with unlisted tokens as likely as the last listed."""
     values = step.top.values()
     rest = max(0.0, 1 - sum(map(math.exp, values)))
     return sum(math.exp(value) * value for value in values) + rest * min(values)

@@ -23,7 +23,7 @@ class OwnAnswer:
     steps: list[Step]
     # It ended before the limit. Its last token is then a stop token, which may have been added.
     has_stop: bool
-    # If not, only its first tokens could be told.
+    # If false, only its first tokens could be identified.
     is_whole: bool
 
     @property
@@ -34,17 +34,22 @@ class OwnAnswer:
 def own_answer(
     reply: Reply, prompt_ids: list[int], limit: int, stop_ids: list[int], vocabulary: Vocabulary
 ) -> OwnAnswer:
-    """The text is what a user gets, so tokens that don't spell it are not believed."""
+    """Convert a reply to the reference's token ids.
+
+    The text is what a user gets, so token ids that don't decode to it are not believed.
+    """
     answer = reply.answer
-    said = list(takewhile(vocabulary.has, answer.token_ids))
-    said = said or _identified(reply.steps, unmarked(answer.text), answer.stopped, vocabulary)
-    spelled = _letters(vocabulary.decode(said, skip_special_tokens=True))
-    token_ids, is_whole = said, True
-    is_early = answer.stopped and max(len(said), len(answer.token_ids)) < limit
+    generated = list(takewhile(vocabulary.has, answer.token_ids))
+    generated = generated or _identified(
+        reply.steps, unmarked(answer.text), answer.stopped, vocabulary
+    )
+    decoded = _letters(vocabulary.decode(generated, skip_special_tokens=True))
+    token_ids, is_whole = generated, True
+    is_early = answer.stopped and max(len(generated), len(answer.token_ids)) < limit
     if reply.is_parsed:
-        token_ids, is_whole = _of_parsed(reply, said, spelled)
+        token_ids, is_whole = _parsed_token_ids(reply, generated, decoded)
     # A parser may have taken a header off its start, but nothing off its end.
-    elif not spelled.endswith(_letters(answer.text)):
+    elif not decoded.endswith(_letters(answer.text)):
         intact, _, rest = answer.text.partition(REPLACEMENT)
         token_ids = vocabulary.encode(intact, add_special_tokens=False)
         # Nothing says which bytes were broken, but the limit may cut the last character in two.
@@ -52,8 +57,8 @@ def own_answer(
         # Encoded again, an answer that reached the limit may come out a little shorter.
         is_early = 2 * len(token_ids) < limit or (is_early and bool(answer.token_ids))
     steps = []
-    for step, token_id, its_own in zip(reply.steps, token_ids, said, strict=False):
-        if token_id != its_own or not (step.listed and step.top):
+    for step, token_id, generated_id in zip(reply.steps, token_ids, generated, strict=False):
+        if token_id != generated_id or not (step.listed and step.top):
             break
         steps.append(step.identified(token_id))
     has_stop = bool(is_early and is_whole and stop_ids)
@@ -68,17 +73,17 @@ def own_answer(
     return OwnAnswer(sequence, steps[:limit], has_stop and len(token_ids) <= limit, is_whole)
 
 
-def _of_parsed(reply: Reply, said: list[int], spelled: str) -> tuple[list[int], bool]:
-    """The tokens of an answer whose text is not as the model wrote it, and if they are all."""
+def _parsed_token_ids(reply: Reply, generated: list[int], decoded: str) -> tuple[list[int], bool]:
+    """Return the ids of an answer that a server's parser rewrote, and whether that is all."""
     answer, count = reply.answer, len(reply.answer.token_ids)
-    if max(len(said), len(reply.steps)) + 1 < count:
+    if max(len(generated), len(reply.steps)) + 1 < count:
         # Its reasoning is hidden, and no token can be scored without that.
         return [], False
     if not answer.stopped:
-        return said, len(said) + _CUT_CHARACTER >= count > 0
+        return generated, len(generated) + _CUT_CHARACTER >= count > 0
     # A tool call is written anew. What follows the reasoning is not.
     ending = "" if CALL in answer.text else answer.text.rpartition(END_THINK)[2]
-    return said, len(said) + 1 >= count > 0 and spelled.endswith(_letters(ending))
+    return generated, len(generated) + 1 >= count > 0 and decoded.endswith(_letters(ending))
 
 
 def _letters(text: str) -> str:
@@ -87,7 +92,7 @@ def _letters(text: str) -> str:
 
 
 def _is_stop(token_id: int, stop_ids: list[int], vocabulary: Vocabulary) -> bool:
-    """A server may be told to stop on any special token."""
+    """Whether a token ends an answer. A server may be told to stop on any special token."""
     return token_id in stop_ids or not vocabulary.decode([token_id], skip_special_tokens=True)
 
 
@@ -100,12 +105,12 @@ def _identified(steps: list[Step], text: str, stopped: bool, vocabulary: Vocabul
     # By the number of the text's bytes that they account for.
     paths: dict[int, list[int]] = {0: []}
     # Where bytes are lost, a text can be split in several ways. The usual one is likeliest.
-    usual = vocabulary.encode(intact.decode(), add_special_tokens=False)
-    if len(usual) <= len(steps) and all(
-        token_id in vocabulary.candidates(steps[index].token, usual[:index])
-        for index, token_id in enumerate(usual)
+    canonical = vocabulary.encode(intact.decode(), add_special_tokens=False)
+    if len(canonical) <= len(steps) and all(
+        token_id in vocabulary.candidates(steps[index].token, canonical[:index])
+        for index, token_id in enumerate(canonical)
     ):
-        paths, steps = {len(intact): usual}, steps[len(usual) :]
+        paths, steps = {len(intact): canonical}, steps[len(canonical) :]
     for step in steps:
         longer: dict[int, list[int]] = {}
         for offset, path in paths.items():
@@ -113,7 +118,7 @@ def _identified(steps: list[Step], text: str, stopped: bool, vocabulary: Vocabul
             fragments = list(filter(vocabulary.is_fragment, candidates))
             # If both the spelling and the text have lost a byte, nothing says what it was.
             known = intact if len(fragments) > 1 else data
-            found = _going_on(candidates, known, offset, vocabulary)
+            found = _continuations(candidates, known, offset, vocabulary)
             # A special token, a marker or a broken byte is not in the text.
             stops = [token_id for token_id in vocabulary.stop_ids if token_id in candidates]
             if not found and stops and stopped and step is steps[-1]:
@@ -128,12 +133,16 @@ def _identified(steps: list[Step], text: str, stopped: bool, vocabulary: Vocabul
     return paths[max(paths)]
 
 
-def _going_on(
+def _continuations(
     candidates: list[int], data: bytes, offset: int, vocabulary: Vocabulary
 ) -> list[tuple[int, int]]:
     """Each candidate that the text can go on with, and the offset after it, longest first."""
     pieces = {token_id: vocabulary.bytes_of(token_id) for token_id in candidates}
-    found = [(n, offset + len(raw)) for n, raw in pieces.items() if data.startswith(raw, offset)]
+    found = [
+        (token_id, offset + len(raw))
+        for token_id, raw in pieces.items()
+        if data.startswith(raw, offset)
+    ]
     # Servers trim the white space around an answer's parts.
     start = offset + len(data[offset:]) - len(data[offset:].lstrip())
     found = found or [

@@ -17,22 +17,29 @@ _BLOCK_ELEMENTS = 2**25
 
 
 def hidden_states(folder: Path, batches: list[list[Sequence]]) -> dict[int, Rows]:
-    """By prompt, a row for each scored token."""
-    found: dict[int, Rows] = {}
+    """Return the last hidden states [scored tokens, hidden_size] of each prompt."""
+    states: dict[int, Rows] = {}
     for number, batch in enumerate(batches):
         if batch:
             rows = _values(_tensors(folder / f"hidden-{number}.safetensors")["hidden"])
-            ends = np.cumsum([len(it.token_ids) - it.first_scored for it in batch])
-            found |= zip((it.prompt for it in batch), np.split(rows, ends), strict=False)
-    return found
+            ends = np.cumsum(
+                [len(sequence.token_ids) - sequence.first_scored for sequence in batch]
+            )
+            states |= zip(
+                (sequence.prompt for sequence in batch), np.split(rows, ends), strict=False
+            )
+    return states
 
 
 def logprobs(folder: Path, hidden: Rows, finish: tuple[float | None, float]) -> Iterator[Rows]:
-    """Over the whole vocabulary, for each row. It is rounded where the engine rounded it."""
+    """Yield full-vocabulary logprobs for each hidden state, rounded where the engine rounds.
+
+    `finish` is the soft cap and the scale that follow `lm_head`.
+    """
     tensors = _tensors(folder / "head.safetensors")
     bias = _values(tensors.pop("bias")) if "bias" in tensors else None
     blocks, (soft_cap, scale) = [tensors[name] for name in sorted(tensors)], finish
-    edges = np.cumsum([0, *(it.shape[0] for it in blocks)])
+    edges = np.cumsum([0, *(block.shape[0] for block in blocks)])
     rounded, step = partial(_rounded, dtype=blocks[0].dtype), max(1, _BLOCK_ELEMENTS // edges[-1])
     logits = np.empty((min(step, len(hidden)), edges[-1]), np.float32)
     for rows in (hidden[start : start + step] for start in range(0, len(hidden), step)):

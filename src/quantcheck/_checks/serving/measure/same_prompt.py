@@ -24,11 +24,18 @@ def match_prompts(
 ) -> dict[int, list[int]]:
     """The ids that the server's model was given, for each reply where they are known."""
     prompts = manifest.prompts
-    chats = {n: r for n, r in replies.items() if prompts[n].messages and not prompts[n].images}
+    chats = {
+        index: reply
+        for index, reply in replies.items()
+        if prompts[index].messages and not prompts[index].images
+    }
     matched = _check(server, manifest, chats or _shortest_text(server, manifest), renderings)
     known = {index: ids for index, ids in matched.items() if index in chats}
     starts = planning.to_answer(prompts, manifest.prompt_ids)
-    starts |= {one.prompt: one.token_ids[: one.first_scored] for one in manifest.picture_sequences}
+    starts |= {
+        sequence.prompt: sequence.token_ids[: sequence.first_scored]
+        for sequence in manifest.picture_sequences
+    }
     for index, reply in replies.items():
         if index not in chats and index in starts and _fits(reply, starts[index]):
             known[index] = starts[index]
@@ -40,10 +47,12 @@ def match_prompts(
 def _check(
     server: Server, manifest: Manifest, replies: dict[int, Reply], renderings: Renderings
 ) -> dict[int, list[int]]:
-    """The check `prompt`. Gives the ids of each prompt that came out as the reference's does."""
+    """Run the `prompt` check, and return the ids of each prompt that matches the reference's."""
     prompts, matched = manifest.prompts, {}
-    is_told = any(reply.prompt_tokens for reply in replies.values())
-    result = RAN if is_told else skipped("the server gives neither a prompt's ids nor their count")
+    has_counts = any(reply.prompt_tokens for reply in replies.values())
+    result = (
+        RAN if has_counts else skipped("the server gives neither a prompt's ids nor their count")
+    )
     if not any(prompt.messages or prompt.text for prompt in prompts):
         result = not_applicable("every prompt is token ids")
     # A server's template prints the real date, in any time zone.
@@ -68,7 +77,7 @@ def _check(
 
 
 def _fits(reply: Reply, token_ids: list[int]) -> bool:
-    """As far as the reply says."""
+    """Whether a reply's prompt ids and token count, where it gives them, match these ids."""
     return reply.prompt_ids in (None, token_ids) and reply.prompt_tokens in (None, len(token_ids))
 
 

@@ -17,7 +17,7 @@ from quantcheck._recording.manifest import Manifest, Sequence
 from quantcheck._schema.measurements import TokenScores
 from quantcheck._schema.served import Served
 
-_CHOICES = 3
+_TOP_K = 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +28,7 @@ class Observed:
     hidden: Rows
     steps: list[Step]
     # The server chose these tokens, so they say nothing fair about either side's perplexity.
-    is_its_own: bool
+    is_generated: bool
 
 
 class Position(NamedTuple):
@@ -42,30 +42,35 @@ class Position(NamedTuple):
 
 
 def positions(sequence: Sequence, count: int, rows: Iterator[Rows]) -> Iterator[Position]:
-    """For a sequence's first `count` scored tokens, from the next of these rows of logprobs."""
+    """Yield a sequence's first `count` scored positions, from the next `rows` of logprobs."""
     start = sequence.first_scored
     for index, row in zip(range(start, start + count), rows, strict=False):
-        chances = np.exp(row)
-        entropy, likeliest = -float(chances @ np.maximum(row, -1e30)), []
-        for _ in range(min(_CHOICES, len(row))):
-            likeliest.append(int(chances.argmax()))
-            chances[likeliest[-1]] = -1
+        probabilities = np.exp(row)
+        entropy, likeliest = -float(probabilities @ np.maximum(row, -1e30)), []
+        for _ in range(min(_TOP_K, len(row))):
+            likeliest.append(int(probabilities.argmax()))
+            probabilities[likeliest[-1]] = -1
         yield Position(row, entropy, likeliest, sequence.token_ids[max(0, index - 4) : index])
 
 
 def score(
     observed: list[Observed], folder: Path, manifest: Manifest, vocabulary: Vocabulary, into: Served
 ) -> None:
-    hidden = np.concatenate([one.hidden[: len(one.steps)] for one in observed])
+    """Estimate KL at each observed position, and store the scores in `into`."""
+    hidden = np.concatenate(
+        [observation.hidden[: len(observation.steps)] for observation in observed]
+    )
     rows, bounds, sequences = logprobs(folder, hidden, manifest.head_finish), [], []
-    for one in observed:
-        sequence, count = one.sequence, len(one.steps)
+    for observation in observed:
+        sequence, count = observation.sequence, len(observation.steps)
         start = sequence.first_scored
         scored = sequence.token_ids[: start + count]
         sequences.append(sequence.model_copy(update={"token_ids": scored}))
         found = [
-            _figures(step, position, vocabulary, one.is_its_own)
-            for step, position in zip(one.steps, positions(sequence, count, rows), strict=True)
+            _figures(step, position, vocabulary, observation.is_generated)
+            for step, position in zip(
+                observation.steps, positions(sequence, count, rows), strict=True
+            )
         ]
         columns = {name: [figures[name] for figures in found] for name in found[0]}
         bounds += columns.pop("lower_bound")
@@ -99,6 +104,13 @@ def estimate_at(
     return estimate(ours, theirs, rest, position.entropy, most), top
 
 
+def candidate_logprobs(
+    step: Step, before: list[int], vocabulary: Vocabulary
+) -> list[tuple[list[int], float]]:
+    """Return each of a step's top tokens as (the ids that it may be, its logprob)."""
+    return [(vocabulary.candidates(token, before), logprob) for token, logprob in step.top.items()]
+
+
 def _by_id(
     step: Step, position: Position, vocabulary: Vocabulary
 ) -> tuple[dict[int, float], set[int] | None]:
@@ -113,24 +125,29 @@ def _by_id(
             step.token if step.spelling is None else step.spelling, position.before
         )
     )
-    spelled = [(vocabulary.candidates(key, position.before), v) for key, v in step.top.items()]
-    for candidates, value in sorted(spelled, key=lambda pair: len(pair[0])):
+    listed = candidate_logprobs(step, position.before, vocabulary)
+    for candidates, value in sorted(listed, key=lambda pair: len(pair[0])):
         is_known &= bool(candidates)
-        if free := [n for n in candidates if n not in top and 0 <= n < len(reference)]:
+        if free := [
+            token_id
+            for token_id in candidates
+            if token_id not in top and 0 <= token_id < len(reference)
+        ]:
             doubtful.update(free)
             top[free[int(np.abs(reference[free] - value).argmin())]] = value
     return top, doubtful if is_known else None
 
 
 def _figures(
-    step: Step, position: Position, vocabulary: Vocabulary, is_its_own: bool
+    step: Step, position: Position, vocabulary: Vocabulary, is_generated: bool
 ) -> dict[str, Any]:
+    """Return one position's entry for each column of `TokenScores`, and KL's lower bound."""
     found, top = estimate_at(step, position, vocabulary)
     reference, entropy, likeliest, _ = position
-    choices = sorted(top, key=lambda token_id: (-top[token_id], token_id))[:_CHOICES]
+    choices = sorted(top, key=lambda token_id: (-top[token_id], token_id))[:_TOP_K]
     # On text that the reference would write, these are what the two would come to.
     surprisals = entropy, entropy + found.kl
-    if not is_its_own and isinstance(step.token, int) and step.token in top:
+    if not is_generated and isinstance(step.token, int) and step.token in top:
         surprisals = -float(reference[step.token]), -top[step.token]
     return {
         "kl": found.kl,

@@ -1,4 +1,4 @@
-"""The reference's tokenizer, for reading a server's tokens and spelling them."""
+"""The reference's tokenizer, for mapping a server's tokens to ids and back."""
 
 import re
 from collections import defaultdict
@@ -28,15 +28,15 @@ _CONTINUATION_BYTES = range(0x80, 0xC0)
 
 
 class Vocabulary:
-    """It answers a Speller as transformers' tokenizer does, which takes seconds to import."""
+    """A tokenizer for `Detokenizer` that avoids transformers, which takes seconds to import."""
 
     def __init__(self, folder: Path, flags: EngineFlags) -> None:
         self._model_folder, self._folder = folder, tokenizer_folder(folder, flags)
         self._trusts_code, file = flags.trusts_code, self._folder / "tokenizer.json"
-        self._quick = Tokenizer.from_file(str(file)) if file.is_file() else None
-        if self._quick:
-            self._quick.no_truncation()
-            self._quick.no_padding()
+        self._fast = Tokenizer.from_file(str(file)) if file.is_file() else None
+        if self._fast:
+            self._fast.no_truncation()
+            self._fast.no_padding()
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -46,13 +46,13 @@ class Vocabulary:
         return len(self.tokenizer)
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        ids: Any = (self._quick or self.tokenizer).encode(
+        ids: Any = (self._fast or self.tokenizer).encode(
             text, add_special_tokens=add_special_tokens
         )
         return list(getattr(ids, "ids", ids))
 
     def decode(self, token_ids: list[int], skip_special_tokens: bool = False, **_: Any) -> str:
-        tokenizer = self._quick or self.tokenizer
+        tokenizer = self._fast or self.tokenizer
         return str(tokenizer.decode(token_ids, skip_special_tokens=skip_special_tokens))
 
     def has(self, token_id: int) -> bool:
@@ -101,7 +101,7 @@ class Vocabulary:
 
     @cached_property
     def _pieces(self) -> dict[int, str]:
-        vocabulary = (self._quick or self.tokenizer).get_vocab()
+        vocabulary = (self._fast or self.tokenizer).get_vocab()
         return dict(sorted((token_id, piece) for piece, token_id in vocabulary.items()))
 
     @cached_property
@@ -114,9 +114,11 @@ class Vocabulary:
 
     @cached_property
     def _by_bytes(self) -> dict[bytes, list[int]]:
-        """A word's own token comes before the byte fallback that has the same bytes."""
+        """The ids for each byte string. A regular token comes before its byte fallback."""
         found = defaultdict(list)
-        for token_id in sorted(self._bytes, key=lambda n: self._pieces[n].startswith("<0x")):
+        for token_id in sorted(
+            self._bytes, key=lambda token_id: self._pieces[token_id].startswith("<0x")
+        ):
             found[self._bytes[token_id]].append(token_id)
         return found
 
@@ -132,7 +134,7 @@ class Vocabulary:
 
 
 def _bytes_of(piece: str, text: str) -> bytes:
-    """From a token's piece in the vocabulary, and the text that it decodes to."""
+    """Return a token's bytes, from its piece in the vocabulary and the text it decodes to."""
     if byte := _BYTE_PIECE.fullmatch(piece):
         return bytes.fromhex(byte[1])
     if REPLACEMENT in text and all(char in _BYTE_OF for char in piece):

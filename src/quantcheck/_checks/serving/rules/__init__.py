@@ -13,14 +13,12 @@ from quantcheck._checks.evidence import Evidence
 from quantcheck._checks.generation import structures, symptoms
 from quantcheck._checks.generation.records import GenerationRecord
 from quantcheck._checks.generation.rules import prompt_drift
-from quantcheck._checks.logits import tables as logits_tables
+from quantcheck._checks.logits import tables
 from quantcheck._checks.logits.budget import LOSS_FIX
 from quantcheck._checks.logits.records import LogitsRecord
-from quantcheck._checks.logits.tables import pooled_logits
 from quantcheck._checks.serving import SERVING_CHECKS
 from quantcheck._checks.serving.rules import conditions, own_answers
 from quantcheck._checks.serving.rules.early_stops import early_stops
-from quantcheck._engines.registry import SERVER
 from quantcheck._lint.records import NO_FILES
 from quantcheck._metrics.statistics import mean
 from quantcheck._prompts.markers import unmarked
@@ -47,42 +45,44 @@ def assess_server(evidence: Evidence) -> Assessment:
     case, prompts = _case(evidence, served), evidence.prompts
     next_step = _NEXT_STEP.format(evidence.command)
     generations = symptoms.generations(served.answers, prompts, case.reference_answers)
-    logits = pooled_logits(case)
+    logits = tables.pooled_logits(case)
     if logits:
         estimated = {"is_exact": False, "kl_lower_bound": served.kl_lower_bound}
         decoding = {"kl_decode": own_answers.decode_kl(served, logits.kl_mean)}
         # Validation turns NaN into null, and a copy is not validated.
         logits = Logits.model_validate(logits.model_dump() | estimated | decoding)
-    shown = partial(without_key, key=served.api_key.get_secret_value())
-    diverging = list(conditions.condition_problems(served.contrasts, shown))
+    mask_key = partial(without_key, key=served.api_key.get_secret_value())
+    diverging = list(conditions.condition_problems(served.contrasts, mask_key))
     # A fault under load or in decoding is in every answer, and is already named.
     if not any(problem.spoils_answers and problem.severity == "fail" for problem in diverging):
         diverging += own_answers.divergence_problems(served, logits)
     problems = [
         *_errors(served, next_step),
         *diverging,
-        *(replace(it, fix=_DRIFT_FIX) for it in prompt_drift(case, "The server's")),
+        *(replace(drift, fix=_DRIFT_FIX) for drift in prompt_drift(case, "The server's")),
         *_symptoms(case, served, generations, next_step),
         *early_stops(case, served, logits, generations),
     ]
     rows = conditions.condition_rows(served.contrasts) + own_answers.answers_row(served, logits)
     facts = {"conditions": rows}
-    tables = {
+    report_tables = {
         "logits": logits,
-        "generations": [_shown(generation, shown) for generation in generations],
+        "generations": [_masked(generation, mask_key) for generation in generations],
         "behaviours": structures.behaviours(generations, prompts),
-        "prompts": logits_tables.prompts(case),
-        "tokens": logits_tables.tokens(case),
+        "prompts": tables.prompts(case),
+        "tokens": tables.tokens(case),
         "server": served.server.model_copy(update=facts | _greedy_agreement(generations)),
     }
     return Assessment(
-        problems, _checks(evidence, served), tables, {"version": served.server.version}
+        problems, _checks(evidence, served), report_tables, {"version": served.server.version}
     )
 
 
 def _case(evidence: Evidence, served: Served) -> Case:
-    """Nothing is known of its engine or its files."""
-    engine = EngineInfo(name=SERVER, version="", device="", dtype="", implementation="")
+    """Wrap a server's replies as a `Case`. Nothing is known of its engine or its files."""
+    engine = EngineInfo(
+        name=evidence.run.engine, version="", device="", dtype="", implementation=""
+    )
     measured = Measurements(engine=engine).having(
         GenerationRecord(answers=served.answers, reencoded_prompts=served.reencoded_prompts),
         LogitsRecord(scores=served.scores, spellings=served.spellings),
@@ -103,10 +103,11 @@ def _checks(evidence: Evidence, served: Served) -> Checks:
     if evidence.command == "compare":
         names += ["prompt", "logits", "answers"]
     checks = dict.fromkeys(names, failure) | {"generation": answered}
-    if any(it.images for it in evidence.prompts):
+    if any(prompt.images for prompt in evidence.prompts):
         checks["images"] = answered if evidence.manifest is None else failure
-        if answered == RAN and not any(evidence.prompts[it.prompt].images for it in served.answers):
-            checks["images"] = not_applicable("the server takes no pictures")
+        took_images = any(evidence.prompts[answer.prompt].images for answer in served.answers)
+        if answered == RAN and not took_images:
+            checks["images"] = not_applicable("the server takes no images")
     return checks | served.checks
 
 
@@ -120,7 +121,10 @@ def _symptoms(
         *structures.structure_problems(generations, case.prompts),
     ]
     # Token 0 is "!" in many vocabularies, and a special token that prints nothing in others.
-    stuck = any(set(unmarked(it.text)) <= {"!"} and (it.text or not it.stopped) for it in answers)
+    stuck = any(
+        set(unmarked(answer.text)) <= {"!"} and (answer.text or not answer.stopped)
+        for answer in answers
+    )
     if broken := _not_finite(served):
         message = f"{broken} have logprobs that are not finite."
         problems.insert(0, Problem("non-finite", message, "", spoils_answers=True, loss_share=1.0))
@@ -131,12 +135,12 @@ def _symptoms(
         return f"{next_step} {LOSS_FIX}" if problem.fix == LOSS_FIX else next_step
 
     if ignored := symptoms.ignored_stop(case):
-        problems = [it for it in problems if it.code != ignored[0].code]
-    return [*ignored, *(replace(it, fix=fix(it)) for it in problems)]
+        problems = [problem for problem in problems if problem.code != ignored[0].code]
+    return [*ignored, *(replace(problem, fix=fix(problem)) for problem in problems)]
 
 
 def _not_finite(served: Served) -> str | None:
-    """Which of its replies hold NaN."""
+    """Return a phrase that counts the replies with NaN logprobs, if there are any."""
     rescored = [answer for answer in served.scored_answers if answer.scorer == "server"]
     series = {
         "answers": [answer.surprisal for answer in served.answers],
@@ -149,23 +153,25 @@ def _not_finite(served: Served) -> str | None:
     return None
 
 
-def _shown(generation: Generation, shown: Callable[[str], str]) -> Generation:
-    text = generation.quantized.model_copy(update={"text": shown(generation.quantized.text)})
+def _masked(generation: Generation, mask_key: Callable[[str], str]) -> Generation:
+    text = generation.quantized.model_copy(update={"text": mask_key(generation.quantized.text)})
     return generation.model_copy(update={"quantized": text})
 
 
 def _greedy_agreement(generations: list[Generation]) -> dict[str, float]:
+    """Return how many greedy answers equal the reference's, and their mean common prefix."""
     pairs = [
-        (unmarked(it.reference.text).strip(), unmarked(it.quantized.text).strip())
-        for it in generations
-        if it.reference and not it.sampled
+        (unmarked(generation.reference.text).strip(), unmarked(generation.quantized.text).strip())
+        for generation in generations
+        if generation.reference and not generation.sampled
     ]
-    shares = [_shared_start(*it) for it in pairs]
+    shares = [_shared_start(*pair) for pair in pairs]
     found = {"same_answers": mean([a == b for a, b in pairs]), "shared_start": mean(shares)}
     return found if pairs else {}
 
 
 def _shared_start(first: str, second: str) -> float:
+    """Return the length of two texts' common prefix, as a share of the longer one."""
     same = sum(takewhile(bool, map(str.__eq__, first, second)))
     return same / max(len(first), len(second)) if first != second else 1.0
 

@@ -1,4 +1,4 @@
-"""A server that answers otherwise under some condition of serving."""
+"""A server whose answers change under some condition of serving."""
 
 import math
 import statistics
@@ -63,33 +63,41 @@ _FAULTS = {
 
 
 def condition_problems(
-    contrasts: _Contrasts, shown: Callable[[str], str] = str
+    contrasts: _Contrasts, mask_key: Callable[[str], str] = str
 ) -> Iterator[Problem]:
-    """`shown` gives an answer's text as it may be quoted."""
+    """Report each condition that changes the answers. `mask_key` makes a text safe to quote."""
     # What it shows without any condition is the model's, and is judged with its answers.
-    usual = {code for them in contrasts.values() for it in them for code in _signs(it.plain)}
+    usual = {
+        code
+        for requests in contrasts.values()
+        for contrast in requests
+        for code in _symptoms_of(contrast.plain)
+    }
     failed: set[str] = set()
-    for name, them in contrasts.items():
+    for name, requests in contrasts.items():
         if _RELIES_ON.get(name) in failed:
             continue
         limit, fault = _limit(name, contrasts), _FAULTS[name]
-        signs = [_signs(it.tested) - usual for it in them]
+        new_symptoms = [_symptoms_of(contrast.tested) - usual for contrast in requests]
         is_off = [
-            (mean(it.kl) > limit or _is_new_nan(it)) if it.kl else bool(new)
-            for it, new in zip(them, signs, strict=True)
+            (mean(contrast.kl) > limit or _is_new_nan(contrast)) if contrast.kl else bool(new)
+            for contrast, new in zip(requests, new_symptoms, strict=True)
         ]
-        is_the_rule = sum(is_off) >= thresholds.CONDITION_SHARE * len(them) > 0
-        if not (is_the_rule or any(off and new for off, new in zip(is_off, signs, strict=True))):
+        is_systematic = sum(is_off) >= thresholds.CONDITION_SHARE * len(requests) > 0
+        if not (
+            is_systematic or any(off and new for off, new in zip(is_off, new_symptoms, strict=True))
+        ):
             continue
-        kl, sample = _typical(them), shown(them[is_off.index(True)].tested.text)
+        kl, sample = _median_kl(requests), mask_key(requests[is_off.index(True)].tested.text)
         size = "" if math.isnan(kl) else f" The typical KL between the two is {kl:.3g}."
-        failed |= {name} if is_the_rule else set()
+        if is_systematic:
+            failed.add(name)
         yield Problem(
             fault.code,
-            f"In {sum(is_off)} of {len(them)} requests, the server answers otherwise {fault.when}."
-            f"{size} One such answer: {sample[:60]!r}.",
+            f"In {sum(is_off)} of {len(requests)} requests, the server answers otherwise "
+            f"{fault.when}.{size} One such answer: {sample[:60]!r}.",
             fault.fix,
-            severity="fail" if is_the_rule else "warn",
+            severity="fail" if is_systematic else "warn",
             evidence={"condition": name, "kl": kl, "limit": limit, "requests": sum(is_off)},
             # The answers and scores were taken under load.
             loss_share=1.0 if name == "load" else None,
@@ -99,23 +107,31 @@ def condition_problems(
 
 def condition_rows(contrasts: _Contrasts) -> list[Condition]:
     return [
-        Condition(name=name, requests=len(them), kl=_typical(them), limit=_limit(name, contrasts))
-        for name, them in contrasts.items()
+        Condition(
+            name=name,
+            requests=len(requests),
+            kl=_median_kl(requests),
+            limit=_limit(name, contrasts),
+        )
+        for name, requests in contrasts.items()
     ]
 
 
 def _limit(name: str, contrasts: _Contrasts) -> float:
-    """Rounding differs with the kernel, and the quietest other condition shows by how much."""
+    """Return the KL that a condition may cost.
+
+    Rounding differs with the kernel, and the quietest other condition shows by how much.
+    """
     if name == _LONG:
         return thresholds.GROSS_KL
     alike = {name, _LONG, *(_CACHED if name in _CACHED else ())}
-    others = (_typical(them) for other, them in contrasts.items() if other not in alike)
-    noise = min((it for it in others if it > thresholds.SAME_ANSWER_KL), default=0.0)
+    others = (_median_kl(requests) for other, requests in contrasts.items() if other not in alike)
+    noise = min((kl for kl in others if kl > thresholds.SAME_ANSWER_KL), default=0.0)
     return min(thresholds.CONDITION_KL + thresholds.CONDITION_FACTOR * noise, thresholds.GROSS_KL)
 
 
-def _typical(contrasts: list[Contrast]) -> float:
-    means = [it for it in (mean(it.kl) for it in contrasts) if not math.isnan(it)]
+def _median_kl(contrasts: list[Contrast]) -> float:
+    means = [kl for kl in (mean(contrast.kl) for contrast in contrasts) if not math.isnan(kl)]
     return statistics.median(means or [math.nan])
 
 
@@ -124,5 +140,8 @@ def _is_new_nan(contrast: Contrast) -> bool:
     return is_broken and not math.isnan(contrast.plain.surprisal)
 
 
-def _signs(answer: Answer) -> set[str]:
-    return {*symptoms(answer, ""), *["non-finite"] * math.isnan(answer.surprisal)}
+def _symptoms_of(answer: Answer) -> set[str]:
+    codes = set(symptoms(answer, ""))
+    if math.isnan(answer.surprisal):
+        codes.add("non-finite")
+    return codes

@@ -21,7 +21,10 @@ _FIX = (
 def early_stops(
     case: Case, served: Served, logits: Logits | None, generations: list[Generation]
 ) -> list[Problem]:
-    """By its scores, or else by the length of answers that are known to take a sentence."""
+    """Report answers that end too soon.
+
+    They are judged by their logprobs, or else by their length where they should take a sentence.
+    """
     scored = list(_by_scores(served, logits))
     if any(problem.severity == "fail" for problem in scored):
         return scored
@@ -49,7 +52,7 @@ def _takes_a_sentence(generation: Generation, case: Case) -> bool:
     if reference := generation.reference:
         return len(unmarked(reference.text).encode()) > 2 * thresholds.SHORT_ANSWER_BYTES
     prompt = case.prompts[generation.prompt]
-    return prompt.cut_to is not None and prompt.messages is not None and not prompt.images
+    return prompt.is_builtin and prompt.messages is not None and not prompt.images
 
 
 def _is_short(text: str, stopped: bool) -> bool:
@@ -59,7 +62,7 @@ def _is_short(text: str, stopped: bool) -> bool:
 
 
 def _by_scores(served: Served, logits: Logits | None) -> Iterator[Problem]:
-    """One answer that ends where the model would go on warns, and two fail."""
+    """Report answers that end where the model would go on. One warns, and two fail."""
     loss = measured_loss(logits)
 
     def is_early(stop: ScoredToken) -> bool:

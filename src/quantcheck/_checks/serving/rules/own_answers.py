@@ -59,7 +59,10 @@ class _Limits:
             self._from_itself = thresholds.CONDITION_KL + thresholds.CONDITION_FACTOR * noise
 
     def figures(self, token: ScoredToken, scorer: str) -> dict[str, _Figure]:
-        """Without logprobs, regret stands in for KL: rounding makes the two about equal."""
+        """Return a token's KL and regret, each with its limit.
+
+        Without logprobs, regret is used in place of KL: rounding makes the two about equal.
+        """
         if scorer == "server":
             limit = min(self._above(thresholds.ANSWER_KL, self._loss), self._from_itself)
         elif token.prompt_kl is not None:
@@ -80,14 +83,14 @@ class _Limits:
 
 
 def measured_loss(logits: Logits | None) -> float:
-    """A server's mean KL on answers. With text alone, half of what the default budget fails at."""
+    """Return a server's mean KL on answers, or without logprobs half the default failing KL."""
     known = (logits.kl_answers, logits.kl_mean) if logits else ()
     unknown = thresholds.KL_BUDGET_NARROWER[1] / thresholds.ANSWER_FACTOR
     return next((kl for kl in known if kl is not None), unknown)
 
 
 def divergence_problems(served: Served, logits: Logits | None) -> Iterator[Problem]:
-    """At most one. Many answers that are off together fail, as do two that are off alone."""
+    """Yield at most one problem. Many answers off together fail, as do two that are off alone."""
     limits, found = _Limits(served, logits), []
     for scorer in _SCORERS:
         answers = [answer for answer in served.scored_answers if answer.scorer == scorer]
@@ -122,7 +125,7 @@ def divergence_problems(served: Served, logits: Logits | None) -> Iterator[Probl
 
 
 def answers_row(served: Served, logits: Logits | None) -> list[Condition]:
-    """For the table of serving checks: its answers' KL from its own prompt logprobs."""
+    """Return the serving table's row for the answers' KL from the server's prompt logprobs."""
     limits = _Limits(served, logits)
     answers = [answer for answer in served.scored_answers if answer.scorer == "server"]
     found = (limits.figures(token, "server") for answer in answers for token in answer.tokens)
@@ -153,7 +156,11 @@ def _span_past_limit(answers: list[ScoredAnswer], limits: _Limits) -> _Span | No
     spans = []
     for measure in ("KL", "regret"):
         for start in _STARTS:
-            late = [found[measure] for at, found in tokens if at >= start and measure in found]
+            late = [
+                figures[measure]
+                for position, figures in tokens
+                if position >= start and measure in figures
+            ]
             late = [figure for figure in late if math.isfinite(figure.value + figure.limit)]
             if len(late) < thresholds.LEAST_DECODE_TOKENS:
                 break
@@ -169,9 +176,9 @@ def _span_past_limit(answers: list[ScoredAnswer], limits: _Limits) -> _Span | No
 
     def is_healthy_before(start: int) -> bool:
         excess: dict[int, float] = defaultdict(float)
-        for at, found in tokens:
-            if at < start and measure in found:
-                excess[bisect(_STARTS, at)] += found[measure].value - found[measure].limit
+        for position, figures in tokens:
+            if position < start and measure in figures:
+                excess[bisect(_STARTS, position)] += figures[measure].value - figures[measure].limit
         return all(total <= 0 for total in excess.values())
 
     past = [span for span in past if span.measure == measure]
