@@ -34,7 +34,7 @@ class Target:
             and scope.forced in (None, self.flags.quantization)
         )
 
-    def meeting(self, problem: Problem) -> Problem:
+    def with_scope(self, problem: Problem) -> Problem:
         """Add a problem's scope to its message, and make it a warning if this is outside it."""
         scope, holds = problem.scope, self.is_in(problem.scope)
         if scope == EVERYWHERE:

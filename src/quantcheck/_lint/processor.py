@@ -12,8 +12,8 @@ from quantcheck._checkpoint.files import (
 )
 from quantcheck._checkpoint.function import changed_settings
 from quantcheck._errors import DamagedFileError, UnmeasurableError, blaming_the_reference
+from quantcheck._lint.meta_model import quietly
 from quantcheck._lint.module_map import ModuleMap
-from quantcheck._lint.skeleton import quietly
 from quantcheck._options.flags import EngineFlags
 from quantcheck._prompts.images import encoded
 from quantcheck._prompts.messages import image_part

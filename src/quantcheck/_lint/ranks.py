@@ -34,7 +34,7 @@ class _ModuleShape:
     inputs: int
 
 
-class Splits:
+class ParallelSizes:
     """Whether each module fits its kernel on 1 to 16 ranks, with and without expert parallelism."""
 
     def __init__(self, module_map: ModuleMap, target: Target) -> None:
@@ -174,7 +174,7 @@ class Splits:
             if (there := replace(there, flags=flags)).is_in(
                 obstacle.scope
             ) and there != self._target:
-                return Splits(self._module_map, there)._split_problem(ranks, shape, obstacle)
+                return ParallelSizes(self._module_map, there)._split_problem(ranks, shape, obstacle)
         fix = f"Use --tensor-parallel-size {usable}." if usable else "Use pipeline parallelism."
         if working(True) not in ("", usable):
             fix += (

@@ -17,14 +17,14 @@ from quantcheck._lint.expected_tensors import ExpectedTensors, from_shapes
 from quantcheck._lint.flags import blaming, flag_problems, other_weights
 from quantcheck._lint.inventory import take_inventory
 from quantcheck._lint.loading.classes import class_problems
+from quantcheck._lint.meta_model import ConfigRefusedError, meta_model_tensors
 from quantcheck._lint.module_map import ModuleMap
 from quantcheck._lint.online import online_problems
 from quantcheck._lint.precision import precision_problems
 from quantcheck._lint.problems import Target, grouped
 from quantcheck._lint.processor import processor_problems
-from quantcheck._lint.ranks import Splits
+from quantcheck._lint.ranks import ParallelSizes
 from quantcheck._lint.records import Inventory, Linted
-from quantcheck._lint.skeleton import ConfigRefusedError, skeleton
 from quantcheck._lint.small_files import setting_problems
 from quantcheck._lint.unquantized import nothing_quantized
 from quantcheck._options import roles
@@ -60,7 +60,10 @@ class Lint:
         self.job = job = replace(job, quantized=as_served(job.quantized, job.target.flags))
         expected_tensors, problems = _expected_tensors(job, checks)
         module_map, target = _module_map(job.quantized, expected_tensors, job.target), job.target
-        splits, inventory = Splits(module_map, target), take_inventory(module_map, target.flags)
+        parallel, inventory = (
+            ParallelSizes(module_map, target),
+            take_inventory(module_map, target.flags),
+        )
         problems += [
             *flag_problems(target, is_alone=job.is_alone),
             *class_problems(job.quantized, target),
@@ -71,7 +74,7 @@ class Lint:
             ),
             *nothing_quantized(module_map, inventory, target.flags),
             *completeness_problems(module_map),
-            *splits.problems(),
+            *parallel.problems(),
             *precision_problems(job.quantized, job.reference, target),
             *setting_problems(job.quantized, job.reference, target.flags, checks),
             *auxiliary_problems(module_map, job.reference, target.flags),
@@ -89,7 +92,7 @@ class Lint:
             checks | {"lint-values": not_applicable("only the headers were read")},
             target.release,
             inventory,
-            [] if module_map.format.unknown else splits.table,
+            [] if module_map.format.unknown else parallel.table,
             sorted(module_map.side_parts),
             other_weights(job.quantized, target.flags),
             _quantized_reference(job, expected_tensors),
@@ -107,7 +110,7 @@ class Lint:
     def _placed(self, problems: list[Problem]) -> list[Problem]:
         """Group the problems by cause, and give each its sites and its severity for the target."""
         module_map = self._module_map
-        scoped = map(self.job.target.meeting, grouped(problems, module_map.forward_order))
+        scoped = map(self.job.target.with_scope, grouped(problems, module_map.forward_order))
         return [
             replace(
                 problem,
@@ -162,7 +165,7 @@ def _expected_tensors(job: LintJob, checks: Checks) -> tuple[ExpectedTensors | N
     try:
         if (checkpoint.size("num_hidden_layers") or 0) > _MOST_LAYERS:
             raise ConfigRefusedError(f"no model has more than {_MOST_LAYERS:,} layers")
-        return skeleton(checkpoint, trust_remote_code=job.target.flags.trusts_code), []
+        return meta_model_tensors(checkpoint, trust_remote_code=job.target.flags.trusts_code), []
     except UnmeasurableError as error:
         if isinstance(error, ConfigRefusedError):
             message = f"config.json is refused: {error}"

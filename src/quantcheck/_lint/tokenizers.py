@@ -18,7 +18,7 @@ from quantcheck._lint.loading.tokenizer import (
     require_loadable,
     truncation_problems,
 )
-from quantcheck._lint.skeleton import quietly
+from quantcheck._lint.meta_model import quietly
 from quantcheck._lint.vocabulary import embedding_rows, vocabulary_problems
 from quantcheck._options.flags import EngineFlags
 from quantcheck._prompts.jinja_encoder import JinjaEncoder

@@ -15,7 +15,7 @@ from quantcheck._checkpoint.function import (
 )
 from quantcheck._errors import UnmeasurableError
 from quantcheck._lint.loading.generation import SAMPLING
-from quantcheck._lint.skeleton import load_config
+from quantcheck._lint.meta_model import load_config
 from quantcheck._options import roles
 from quantcheck._options.flags import EngineFlags
 from quantcheck._schema.problems import Problem

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from quantcheck._checkpoint.files import Checkpoint
+from quantcheck._lint.meta_model import quietly
 from quantcheck._lint.problems import Target
-from quantcheck._lint.skeleton import quietly
 from quantcheck._options.vllm_names import known
 from quantcheck._schema.problems import NEWEST, Problem, release_name
 

@@ -6,7 +6,7 @@ from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, ValidationEr
 
 from quantcheck._checkpoint.files import Checkpoint, read_json_object
 from quantcheck._errors import DamagedFileError, describe
-from quantcheck._lint.skeleton import quietly
+from quantcheck._lint.meta_model import quietly
 from quantcheck._schema.problems import Problem
 
 # What vLLM takes as a request's defaults, and uses without it.

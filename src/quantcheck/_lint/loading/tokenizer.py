@@ -8,7 +8,7 @@ from quantcheck._checkpoint.files import Checkpoint, read_json_object
 from quantcheck._checkpoint.hashes import sha256
 from quantcheck._checkpoint.model_files import CHAT_TEMPLATES, VOCABULARIES, names_in
 from quantcheck._errors import DamagedFileError, UnmeasurableError, describe, explained
-from quantcheck._lint.skeleton import ConfigRefusedError, load_config, quietly
+from quantcheck._lint.meta_model import ConfigRefusedError, load_config, quietly
 from quantcheck._prompts.encode import load_tokenizer
 from quantcheck._prompts.templates import processor_template
 from quantcheck._schema.problems import Problem

@@ -66,7 +66,7 @@ def _updated(config: Any, overrides: dict[str, Any]) -> Any:
     return config
 
 
-def skeleton(checkpoint: Checkpoint, *, trust_remote_code: bool) -> ExpectedTensors:
+def meta_model_tensors(checkpoint: Checkpoint, *, trust_remote_code: bool) -> ExpectedTensors:
     """Build the model with no weights, and list its tensors. Raises UnmeasurableError."""
     config = load_config(checkpoint, trust_remote_code=trust_remote_code)
     try:
