@@ -68,7 +68,7 @@ def test_a_recording_gives_the_same_report_without_the_references_weights(
     # The command to repair it has each run's own options.
     for report in (recorded, live):
         command = report["findings"][0].pop("repair")
-        assert command.startswith(f"quantcheck repair {reference} {broken} --out mended")
+        assert command.startswith(f"quantcheck repair {reference} {broken} --out repaired")
     for key in set(recorded) - {"run", "traces"}:
         assert recorded[key] == live[key], key
     assert recorded["run"]["reference"] == live["run"]["reference"]
