@@ -74,7 +74,8 @@ def _seconds_a_token(recording):
 
     from quantcheck._checkpoint.files import read_checkpoint
     from quantcheck._checkpoint.locate import locate
-    from quantcheck._checks.logits.measure import measure_scores
+    from quantcheck._checks.logits.measure import compare
+    from quantcheck._checks.logits.records import LogitsRecord
     from quantcheck._checks.logits.stored_lm_head import TOKENS_AT_ONCE
     from quantcheck._checks.session import Session
     from quantcheck._engines.interface import Launch, Request
@@ -109,11 +110,13 @@ def _seconds_a_token(recording):
             [Request(sequence.token_ids) for sequence in manifest.sequences]
         ),
         "head": head,
-        "scoring": lambda: measure_scores(session),
+        "scoring": lambda: compare(session),
     }
     runs = [
         {name: _timed(action) / tokens for name, action in passes.items()} for _ in range(REPEATS)
     ]
+    if not session.of(LogitsRecord).scores:
+        raise RuntimeError("Scoring was skipped, so its time means nothing.")
     best = {name: min(run[name] for run in runs) for name in passes}
     return best | {"logprobs": _timed(logprobs) / FULL_LOGPROBS_TOKENS}
 
