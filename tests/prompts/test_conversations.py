@@ -12,8 +12,8 @@ from transformers import PreTrainedTokenizerFast
 
 from quantcheck import QuantcheckError
 from quantcheck._checks.evidence import Evidence
-from quantcheck._checks.serving import rules as served
 from quantcheck._checks.serving.measure.answers import generate
+from quantcheck._checks.serving.rules import assess_server
 from quantcheck._engines.openai.client import Server
 from quantcheck._options.flags import EngineFlags
 from quantcheck._options.presets import PRESETS
@@ -167,8 +167,8 @@ def test_a_server_is_sent_tools_and_template_arguments_and_its_calls_are_read():
     *_, asking, result = bodies[0]["messages"]
     assert result["tool_call_id"] == asking["tool_calls"][0]["id"]
     run = Run(quantcheck="", created="", engine="server", quantized=Model(source=client.url))
-    read = served.read(Evidence("smoke", run, prompts=prompts), client.seen)
-    problems, rates = read.problems, read.tables["behaviours"]
+    assessed = assess_server(Evidence("smoke", run, prompts=prompts, served=client.seen))
+    problems, rates = assessed.problems, assessed.tables["behaviours"]
     assert [(rate.quantized_sound, rate.quantized_begun) for rate in rates] == [
         (2, 2),
         (1, 2),
