@@ -174,6 +174,9 @@ SHORT_ANSWER_BYTES, SHORT_ANSWER_WORDS = 40, 2
 # A symptom is put under a defect that accounts for this share of the loss. A broken budget needs
 # the share that it is broken by.
 CAUSE_SHARE = 0.5
+# Where a layer's own error is over this share of its squared drift, what is left is too uncertain
+# to show how it scales earlier errors: the one is an RMS, the other a median. Set by judgement.
+DOMINANT_OWN_ERROR = 0.5
 # A flag is blamed for high KL only if a rerun without it leaves no more than this share.
 CURED_KL_SHARE = 0.5
 
