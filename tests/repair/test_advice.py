@@ -102,7 +102,7 @@ def test_the_printed_command_keeps_every_option_of_the_run(models):
     }
     report = quantcheck.lint(broken, reference=reference, headers_only=True, **options)
     assert printed_command(report) == [
-        *("quantcheck", "repair", reference, broken, "--out", "mended", "--vllm-version", "0.30"),
+        *("quantcheck", "repair", reference, broken, "--out", "repaired", "--vllm-version", "0.30"),
         *("--tensor-parallel-size", "2", "--trust-remote-code", "--strict"),
         *("--allow", "tower-quantized", "--", "--enforce-eager"),
     ]
@@ -111,7 +111,7 @@ def test_the_printed_command_keeps_every_option_of_the_run(models):
 def test_the_printed_command_keeps_the_workload_and_the_budgets(engine_here, models):
     options = short.KEYWORDS | {"engine": "transformers", "min_top1": 0.5, "no_cache": True}
     command = " ".join(printed_command(quantcheck.compare(*models, **options)))
-    assert command.startswith(f"quantcheck repair {models[0]} {models[1]} --out mended --")
+    assert command.startswith(f"quantcheck repair {models[0]} {models[1]} --out repaired --")
     for option in ("--preset quick", "--max-new-tokens 8", "--min-top1 0.5", "--no-cache"):
         assert option in command
 

@@ -136,8 +136,8 @@ def test_a_finding_that_can_be_repaired_prints_the_command(tiny_quantized, chang
     commands = {
         finding.code: finding.repair for finding in quantcheck.lint(broken, progress=False).findings
     }
-    assert commands["unexpected-tensor"] == f"quantcheck repair {broken} --out mended"
-    assert commands["bad-scale"] == f"quantcheck repair REF {broken} --out mended"
+    assert commands["unexpected-tensor"] == f"quantcheck repair {broken} --out repaired"
+    assert commands["bad-scale"] == f"quantcheck repair REF {broken} --out repaired"
 
 
 @pytest.mark.parametrize(

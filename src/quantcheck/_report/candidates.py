@@ -52,7 +52,7 @@ def overview(candidates: list[Candidate]) -> Table:
             percent(logits.top1_agreement) if logits else "n/a",
         ]
 
-    headers = ("Candidate", "Verdict", "Format", "Weights", "Mean KL", "Paired KL", "Same top-1")
+    headers = ("Candidate", "Verdict", "Format", "Weights", "Mean KL", "Paired KL", "Top-1")
     note = (
         "Lower KL is closer to the reference. Paired KL is the change from the first candidate on "
         "the prompts that both scored, with its 95% interval: one that spans 0 shows no difference."
