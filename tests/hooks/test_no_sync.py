@@ -1,15 +1,16 @@
-"""A tensor on the meta device has no values, so any read by the host raises."""
+"""A tensor on the meta device has no values, so any read by the CPU raises."""
 
 import pytest
 import torch
 
-from quantcheck._checks.layers.capture import ResidualHooks
+from quantcheck._checks.layers.capture import record_layers
 from quantcheck._checks.logits.metrics import compare_logits
 from quantcheck._checks.moe.capture import RoutingHooks
-from quantcheck._checks.range.capture import RangeHooks
+from quantcheck._checks.range.capture import watch_ranges
 from quantcheck._engines.transformers.adapter import TransformersAdapter
-from quantcheck._hooks.hooked_pass import HookedPass
-from quantcheck._hooks.structure import find_structure
+from quantcheck._hooks.calls import begin_pass
+from quantcheck._hooks.residual import RESIDUAL_HOOKS
+from quantcheck._hooks.worker import Worker
 from quantcheck._schema.measurements import TokenScores
 from zoo import tiny
 
@@ -17,39 +18,40 @@ TOKENS = 5
 
 
 @pytest.fixture
-def sweep():
+def worker():
     with torch.device("meta"):
-        host = TransformersAdapter(tiny.model("qwen3_moe"))
-    host.requests, host.positions, host.is_last = [0], torch.arange(TOKENS)[None], False
-    sweep = HookedPass(host, [TOKENS])
-    sweep.follow_steps()
-    yield sweep
-    sweep.close()
+        adapter = TransformersAdapter(tiny.model("qwen3_moe"))
+    adapter.requests, adapter.positions, adapter.is_last = [0], torch.arange(TOKENS)[None], False
+    worker = Worker(adapter)
+    begin_pass(worker, [TOKENS], hooks=[], followed=True)
+    yield worker
+    worker.hooked.close()
 
 
-def step(sweep):
+def step(worker):
     ids = torch.zeros(1, TOKENS, dtype=torch.long, device="meta")
-    sweep.host.stepper(input_ids=ids, attention_mask=torch.zeros(1, 1, 5, 5, device="meta"))
-    sweep.require_every_token_once()
+    mask = torch.zeros(1, 1, 5, 5, device="meta")
+    worker.adapter.forward_module(input_ids=ids, attention_mask=mask)
+    worker.hooked.require_every_token_once()
 
 
-def test_the_taps_of_scoring_never_wait_for_the_device(sweep):
-    structure = find_structure(sweep.host)
-    assert structure.mixtures
-    RangeHooks().attach(sweep, structure)
-    RoutingHooks(sweep, structure)
-    step(sweep)
-    assert sweep.problems == {}
+def test_the_hooks_of_scoring_never_wait_for_the_device(worker):
+    assert worker.structure.moe_blocks
+    watch_ranges().attach(worker)
+    # `watch_routing` would read the choices when the pass ends, where a sync is allowed.
+    RoutingHooks(worker.hooked, worker.structure)
+    step(worker)
+    assert worker.hooked.problems == {}
 
 
-def test_a_tap_that_does_wait_is_seen(sweep):
-    ResidualHooks(sweep, find_structure(sweep.host), {}, torch.arange(TOKENS)).record()
-    step(sweep)
-    assert "meta" in sweep.problems["streams"]
+def test_a_hook_that_does_wait_is_seen(worker):
+    record_layers(with_sublayers=True).attach(worker)
+    step(worker)
+    assert "meta" in worker.hooked.problems[RESIDUAL_HOOKS]
 
 
-def test_nor_does_the_comparison_of_logits():
+def test_the_comparison_of_logits_never_waits_for_the_device():
     logits = torch.empty(TOKENS, 1000, dtype=torch.bfloat16, device="meta")
     found = compare_logits(logits, logits, torch.zeros(TOKENS, dtype=torch.long, device="meta"))
     columns = TokenScores.model_fields.keys() - {"prompt", "first_position", "text"}
-    assert {name: len(it) for name, it in found.items()} == dict.fromkeys(columns, TOKENS)
+    assert {name: len(column) for name, column in found.items()} == dict.fromkeys(columns, TOKENS)

@@ -1,13 +1,14 @@
-"""Every call to the instruments, with the model on a pretend device."""
+"""Every worker call, with the model on a pretend device."""
 
 import pytest
 import torch
 from torch.overrides import _pop_mode_temporarily
 
 import quantcheck
-from quantcheck._checks.probes.capture import ProbeComparison
+from quantcheck._checks.probes.comparison import ProbeComparison
 from quantcheck._engines.transformers.engine import TransformersEngine
-from quantcheck._hooks.worker import CALLS, Instrument
+from quantcheck._hooks.rpc import CALLS
+from quantcheck._repair.substitutes import hold_logits, kl_from_held
 from tests.hooks.pretend_device import DEVICE, PretendDevice, is_there, put_there
 from zoo import short, tiny
 from zoo.command import places, skipped
@@ -15,7 +16,7 @@ from zoo.command import places, skipped
 
 @pytest.fixture
 def calls(monkeypatch):
-    """Engines hold their model on the device. Gives the names of the calls that they answer."""
+    """Engines hold their model on the device. Gives the calls that they run."""
     made, load, call = set(), TransformersEngine._load, TransformersEngine.call
 
     def load_there(*arguments):
@@ -26,9 +27,9 @@ def calls(monkeypatch):
             put_there(tensor)
         return model
 
-    def noted(engine, asked, arguments):
-        made.add(asked.__name__)
-        return call(engine, asked, arguments)
+    def noted(engine, function, arguments):
+        made.add(function)
+        return call(engine, function, arguments)
 
     def pretending(method):
         def wrapped(*arguments):
@@ -54,7 +55,7 @@ def test_the_pretence_raises_where_a_gpu_would():
                 mistake()
 
 
-def test_no_instrument_mixes_devices(compare_here, calls, changed, tmp_path, monkeypatch):
+def test_no_worker_call_mixes_devices(compare_here, calls, changed, tmp_path, monkeypatch):
     monkeypatch.setattr("quantcheck._checks.logits.same_file.SameFile.is_here", lambda _: False)
     model = tiny.build("qwen2_moe", tmp_path / "model", tiny.byte_tokenizer(), vocab_size=512)
     module = "model.layers.1.self_attn.o_proj"
@@ -65,10 +66,14 @@ def test_no_instrument_mixes_devices(compare_here, calls, changed, tmp_path, mon
     with quantcheck.explore(model, broken, engine="transformers", **short.KEYWORDS) as lab:
         assert lab.restore(module).kl < 1e-3
         session = lab._engines["quantized"].worker._session
-        session.ask_all(Instrument.hold_logits, rows=[0, 1])
-        assert session.ask(Instrument.moved, rows=[0, 1]) == pytest.approx(0, abs=1e-6)
+        session.call_all(hold_logits, rows=[0, 1])
+        assert session.call(kl_from_held, rows=[0, 1]) == pytest.approx(0, abs=1e-6)
     # The rest are for rotated models, layers that pass two tensors along, and quantized experts.
-    assert CALLS.keys() - calls == {"written", "ignore_residual", "substitute_experts"}
+    assert {call.__name__ for call in set(CALLS.values()) - calls} == {
+        "residual_writes",
+        "ignore_residual",
+        "substitute_experts",
+    }
 
 
 def test_only_numbers_leave_the_device_while_it_is_probed(
@@ -79,7 +84,8 @@ def test_only_numbers_leave_the_device_while_it_is_probed(
 
     def noting(func, args, kwargs):
         result = moved(func, args, kwargs)
-        brought.extend([result.numel()] * (is_there(args[0]) and not is_there(result)))
+        if is_there(args[0]) and not is_there(result):
+            brought.append(result.numel())
         return result
 
     def watched(*arguments):

@@ -2,13 +2,14 @@
 
 import json
 import os
+import pkgutil
 import subprocess
 import sys
 
 import pytest
 
-from quantcheck._checks.layers.capture import ResidualHooks
 from quantcheck._errors import UnmeasurableError
+from quantcheck._hooks.rpc import HOOKS
 from tests.recording.test_record import MODEL
 from zoo import short
 from zoo.command import finding, skipped
@@ -35,20 +36,29 @@ def test_an_error_in_a_pass_exits_with_2_and_says_whose_it_is(tmp_path):
     assert not (tmp_path / "report.json").exists()
 
 
+def divide_by_zero(*_, size: float = 0, **__):
+    return 1 / 0
+
+
 @pytest.mark.parametrize(
     "name",
     [
-        "quantcheck._checks.layers.capture.ResidualHooks.jitter",
-        "quantcheck._checks.layers.capture.ResidualHooks.try_residual",
-        "quantcheck._hooks.structure.ModelStructure.spelled_as",
-        "quantcheck._hooks.worker.plain_kl",
-        "quantcheck._hooks.worker.Instrument.token_channels",
+        "quantcheck._checks.layers.capture.jitter",
+        "quantcheck._checks.self_check.capture.try_residual",
+        "quantcheck._hooks.structure.ModelStructure.renamed_to_match",
+        "quantcheck._checks.layers.capture.plain_kl",
+        "quantcheck._checks.layers.capture.token_channels",
     ],
 )
 def test_an_error_in_a_step_that_has_no_check_of_its_own_is_inconclusive(
     compare_here, monkeypatch, name
 ):
-    monkeypatch.setattr(name, lambda *_, **__: 1 / 0)
+    # Resolving the name imports its module, which registers its hooks.
+    pkgutil.resolve_name(name)
+    if (hook := ":".join(name.rsplit(".", 1))) in HOOKS:
+        monkeypatch.setitem(HOOKS, hook, divide_by_zero)
+    else:
+        monkeypatch.setattr(name, divide_by_zero)
     report = compare_here(MODEL, MODEL, no_cache=True)
     assert (report["verdict"], report["exit_code"]) == ("inconclusive", 2)
     assert "a bug in quantcheck (ZeroDivisionError" in json.dumps(skipped(report))
@@ -56,7 +66,7 @@ def test_an_error_in_a_step_that_has_no_check_of_its_own_is_inconclusive(
 
 
 def test_an_error_inside_a_hook_is_named_as_a_bug(compare_here, monkeypatch):
-    monkeypatch.setattr(ResidualHooks, "_store", lambda *_: [][0])
+    monkeypatch.setattr("quantcheck._hooks.hooked_pass.HookedPass.store", lambda *_: [][0])
     report = compare_here(MODEL, MODEL, no_cache=True)
     reasons = {check["name"]: check["reason"] for check in skipped(report)}
     assert reasons["layers"].startswith("a bug in quantcheck (IndexError")
@@ -66,7 +76,7 @@ def test_a_trace_that_cannot_be_made_is_a_note(compare_here, monkeypatch):
     def decline(*_):
         raise UnmeasurableError("the model has no such part")
 
-    monkeypatch.setattr("quantcheck._hooks.worker.plain_kl", decline)
+    monkeypatch.setattr("quantcheck._checks.layers.capture.plain_kl", decline)
     report = compare_here(MODEL, MODEL)
     assert skipped(report) == []
     assert "the model has no such part" in finding(report, "not-checked")["message"]

@@ -9,11 +9,15 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from quantcheck._checks import planning
+from quantcheck._checks.layers.capture import compare_layers, hold_reference, record_layers
 from quantcheck._checks.logits import scoring
+from quantcheck._checks.moe.capture import watch_routing
+from quantcheck._checks.probes.capture import trace_wiring
+from quantcheck._checks.probes.records import ProbesRecord
 from quantcheck._checks.session import Captured, Session
 from quantcheck._errors import UnmeasurableError
-from quantcheck._hooks.replies import Tensors
-from quantcheck._hooks.worker import Instrument, Tap
+from quantcheck._hooks.residual import RESIDUAL_HOOKS
+from quantcheck._hooks.rpc import Hook, Tensors
 from quantcheck._schema import sites
 
 
@@ -23,7 +27,7 @@ class Replay:
 
     captured: Captured
     # By MoE block: the experts [T, k] that each token chose.
-    routing: Tensors = field(default_factory=dict)
+    routing: Tensors | None = None
     # QUANT's only. Its errors against the reference by site, its last hidden states, and KL [T].
     errors: Tensors = field(default_factory=dict)
     hidden: Tensor | None = None
@@ -49,10 +53,10 @@ def take_routing(session: Session, captured: Captured) -> Tensors:
 def send_streams(session: Session) -> None:
     """Send the workers the reference's residual stream, in this model's basis."""
     for site, rows in session.files.each("streams"):
-        session.ask_all(Instrument.hold_stream, site=site, rows=session.basis(rows).to(rows.dtype))
+        session.call_all(hold_reference, name=site, rows=session.basis(rows).to(rows.dtype))
 
 
-def mean_kl(session: Session, taps: list[Tap], undo_layer: str | None = None) -> float | None:
+def mean_kl(session: Session, hooks: list[Hook]) -> float | None:
     """Return the mean KL on the replayed sequences, or None if none of their tokens is scored."""
     manifest = session.manifest
     cut = [
@@ -63,19 +67,20 @@ def mean_kl(session: Session, taps: list[Tap], undo_layer: str | None = None) ->
     if not rows:
         return None
     hidden = session.files.read("replayed")["hidden"][rows]
-    session.prefill(manifest.replayed_ids(), taps, undo_layer=undo_layer).require("streams")
+    session.prefill(manifest.replayed_ids(), hooks).require(RESIDUAL_HOOKS)
     return float(scoring.score(session, hidden, targets, rows=rows)["kl"].mean())
 
 
 def _run_reference(session: Session) -> Replay | None:
     manifest = session.manifest
     # For each layer: the residual stream, attention's output and the MLP's, in 16 bits.
-    bytes_per_token = 6 * session.width * len(session.layers)
+    bytes_per_token = 6 * session.hidden_size * len(session.layers)
     manifest.replayed = planning.replayed(
         manifest.sequences, manifest.preset.replay_tokens, bytes_per_token
     )
     with session.attempt("layers", "probes", "experts", "decode", "compiled"):
-        replay = Replay(session.prefill(manifest.replayed_ids(), ["record", "wiring", "routing"]))
+        hooks = [watch_routing(), trace_wiring(), record_layers(with_sublayers=True)]
+        replay = Replay(session.prefill(manifest.replayed_ids(), hooks))
         session.files.write("replayed", session.take(replay.captured, ["hidden"]))
         with session.attempt("layers"):
             _store_streams(session, replay.captured)
@@ -89,7 +94,7 @@ def _store_streams(session: Session, captured: Captured) -> None:
     manifest = session.manifest
     if not session.layers:
         raise UnmeasurableError("the model's layers could not be found")
-    captured.require("streams")
+    captured.require(RESIDUAL_HOOKS)
     manifest.sublayers = [
         name for name in captured.names if sites.layer_of(name) is not None and "." in name
     ]
@@ -102,14 +107,17 @@ def _run_quantized(session: Session) -> Replay | None:
     manifest, wanted = session.manifest, {"layers", "decode", "experts"} - set(session.skipped)
     if not wanted:
         return None
+    replay = None
     with session.attempt("layers", "decode", "experts"):
-        taps: list[Tap] = ["routing", "compare"] if "layers" in wanted else ["routing"]
-        replay = Replay(captured := session.prefill(manifest.replayed_ids(), taps))
+        hooks = [watch_routing(), compare_layers()] if "layers" in wanted else [watch_routing()]
+        replay = Replay(captured := session.prefill(manifest.replayed_ids(), hooks))
         if "layers" in wanted:
             with session.attempt("layers"):
-                captured.require("streams")
+                captured.require(RESIDUAL_HOOKS)
                 replay.errors = session.take(captured, [sites.EMBEDDING, *manifest.layers])
-                replay.hidden = session.take(captured, ["hidden"])["hidden"]
+                # Once the final norm is folded into `lm_head`, its outputs can't be compared.
+                if (basis := session.of(ProbesRecord).basis) and basis.kind == "same":
+                    replay.hidden = session.take(captured, ["hidden"])["hidden"]
         if "experts" in wanted and manifest.mixtures:
             with session.attempt("experts"):
                 replay.routing = take_routing(session, captured)
@@ -117,5 +125,4 @@ def _run_quantized(session: Session) -> Replay | None:
             hidden = session.files.read("replayed")["hidden"]
             rows = list(range(len(hidden)))
             replay.kl = scoring.score(session, hidden, [0] * len(rows), rows=rows)["kl"]
-        return replay
-    return None
+    return replay

@@ -13,19 +13,20 @@ from quantcheck._checks.inputs import Inputs
 from quantcheck._engines.encoders import Renderings
 from quantcheck._engines.interface import Completion, Engine, Launch, Request
 from quantcheck._errors import UnmeasurableError
-from quantcheck._hooks.replies import Tensors
-from quantcheck._hooks.worker import Instrument, Tap
+from quantcheck._hooks import calls
+from quantcheck._hooks.rpc import Hook, Tensors
+from quantcheck._hooks.worker import Worker
 from quantcheck._metrics.alignment import ResidualMap
 from quantcheck._prompts.encoder import Encoder
 from quantcheck._recording.manifest import Manifest
 from quantcheck._recording.manifest import Sequence as ScoredSequence
 from quantcheck._recording.tensors import TensorFiles
-from quantcheck._schema.measurements import RAN, Measurements, Range, Record, skipped
+from quantcheck._schema.measurements import RAN, Measurements, Record, skipped
 
 Item = TypeVar("Item")
 _Kind = TypeVar("_Kind", bound=Record)
 _Arguments = ParamSpec("_Arguments")
-_Call = Callable[Concatenate[Instrument, _Arguments], Item | None]
+_Call = Callable[Concatenate[Worker, _Arguments], Item | None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,16 +38,16 @@ class Captured:
     # Of each tensor, from each rank. Values that are not finite count as zero.
     checksums: dict[str, list[float]]
 
-    def require(self, tap: str) -> None:
-        if tap in self.problems:
-            raise UnmeasurableError(self.problems[tap])
+    def require(self, name: str) -> None:
+        if name in self.problems:
+            raise UnmeasurableError(self.problems[name])
 
 
 @dataclass(frozen=True, slots=True)
 class Listener:
     """A check's share in the reference's scoring pass: its hooks, and its reader of each batch."""
 
-    taps: list[Tap]
+    hooks: list[Hook]
     read: Callable[[Captured, list[ScoredSequence]], None]
 
 
@@ -71,16 +72,16 @@ class Session:
         # How QUANT's stream is turned against the recording's.
         self.basis = ResidualMap()
         self.layers: list[str] = []
-        self.mixtures: list[str] = []
+        self.moe_blocks: list[str] = []
         self.tower: list[str] = []
-        self.experts = self.width = 0
+        self.expert_count = self.hidden_size = 0
         self._stage, self._window = "", (0.0, 1.0)
         with self.attempt("self-check"):
-            stages = self.ask_all(Instrument.describe)
+            stages = self.call_all(calls.describe)
             self.layers = sorted({site for it in stages for site in it.layers}, key=int)
-            self.mixtures = list(dict.fromkeys(site for it in stages for site in it.mixtures))
+            self.moe_blocks = list(dict.fromkeys(site for it in stages for site in it.moe_blocks))
             self.tower = [site for it in stages for site in it.tower]
-            self.experts, self.width = stages[0].experts, stages[0].width
+            self.expert_count, self.hidden_size = stages[0].expert_count, stages[0].hidden_size
             self.info.kernels = sorted({name for it in stages for name in it.kernels})
             self.info.emulated = sorted({name for it in stages for name in it.emulated})
 
@@ -146,7 +147,7 @@ class Session:
         checks = self.found.checks.items()
         return {name: it.reason or "" for name, it in checks if it.status == "skipped"}
 
-    def through(self, stage: str, items: Sequence[Item]) -> Iterator[Item]:
+    def track(self, stage: str, items: Sequence[Item]) -> Iterator[Item]:
         """The items, with each counted as an equal part of a stage's progress."""
         self._stage = stage
         for index, item in enumerate(items):
@@ -158,26 +159,24 @@ class Session:
     def run(self, requests: list[Request]) -> list[Completion]:
         return self.engine.run(requests, self._report)
 
-    def sweep(
+    def run_hooked(
         self,
         requests: list[Request],
-        taps: list[Tap],
+        hooks: list[Hook],
         *,
         followed: bool = True,
         lengths: list[int] | None = None,
-        **options: Any,
     ) -> Captured:
         """Run requests with taps attached. Unless `followed`, no row is traced to its token.
 
         `lengths` is for requests that grow as their pictures are filled in.
         """
         lengths = lengths or [len(it.token_ids) + it.max_tokens - 1 for it in requests]
-        taps = [*taps, "steps"] if followed else taps
-        self.ask_all(Instrument.begin, lengths=lengths, taps=taps, **options)
+        self.call_all(calls.begin_pass, lengths=lengths, hooks=hooks, followed=followed)
         completions = self.run(requests)
         problems: dict[str, str] = {}
         checksums: dict[str, list[float]] = {}
-        for its_problems, its_sums in self.ask_all(Instrument.end, followed=followed):
+        for its_problems, its_sums in self.call_all(calls.end_pass, followed=followed):
             problems |= its_problems
             for name, checksum in its_sums.items():
                 checksums.setdefault(name, []).append(checksum)
@@ -188,39 +187,38 @@ class Session:
         ]
         return Captured(completions, agreed, problems, checksums)
 
-    def prefill(self, sequences: list[list[int]], taps: list[Tap], **options: Any) -> Captured:
-        return self.sweep([Request(ids) for ids in sequences], taps, **options)
+    def prefill(self, sequences: list[list[int]], hooks: list[Hook]) -> Captured:
+        return self.run_hooked([Request(ids) for ids in sequences], hooks)
 
-    def take(self, swept: Captured, names: list[str], *, at_once: int = 256) -> Tensors:
-        if lost := [name for name in names if name not in swept.names]:
+    def take(self, captured: Captured, names: list[str], *, at_once: int = 256) -> Tensors:
+        if lost := [name for name in names if name not in captured.names]:
             raise UnmeasurableError(f"{lost[0]} was not captured, or the ranks disagree on it")
         taken: Tensors = {}
         for start in range(0, len(names), at_once):
-            for held in self.ask_all(Instrument.take, names=names[start : start + at_once]):
+            for held in self.call_all(calls.take, names=names[start : start + at_once]):
                 taken |= held
         return taken
 
-    def ranges(self) -> list[Range]:
-        """In forward order, over every rank."""
-        merged: dict[str, Range] = {}
-        for found in (it for rank in self.ask_all(Instrument.ranges) for it in rank):
-            kept = merged.setdefault(found.site, found)
-            kept.absmax = max(kept.absmax, found.absmax)
-            kept.non_finite = max(kept.non_finite, found.non_finite)
-        return list(merged.values())
-
-    def ask(
-        self, call: _Call[_Arguments, Item], /, *_: _Arguments.args, **arguments: _Arguments.kwargs
+    def call(
+        self,
+        function: _Call[_Arguments, Item],
+        /,
+        *_: _Arguments.args,
+        **arguments: _Arguments.kwargs,
     ) -> Item:
         """The answer of the stage that has one. Arguments go by keyword."""
-        for reply in self.ask_all(call, *_, **arguments):
+        for reply in self.call_all(function, *_, **arguments):
             return reply
-        raise UnmeasurableError(f"no part of the model answers to {call.__name__}")
+        raise UnmeasurableError(f"no part of the model replies to {function.__name__}")
 
-    def ask_all(
-        self, call: _Call[_Arguments, Item], /, *_: _Arguments.args, **arguments: _Arguments.kwargs
+    def call_all(
+        self,
+        function: _Call[_Arguments, Item],
+        /,
+        *_: _Arguments.args,
+        **arguments: _Arguments.kwargs,
     ) -> list[Item]:
-        replies = self.engine.call(call, arguments)
+        replies = self.engine.call(function, arguments)
         self._send(stage=self._stage or "starting the engine")
         return [reply for reply in replies if reply is not None]
 

@@ -1,1 +1,1 @@
-"""What runs beside the model, inside each worker. Knows torch modules, not engines."""
+"""What every check shares inside an engine's workers. It knows no engine and no check."""

@@ -24,7 +24,7 @@ class Linear:
 
 
 @dataclass(frozen=True, slots=True)
-class Rows:
+class StepTokens:
     """Whose tokens one step carries. Rows past len(requests), up to `padded`, are filler."""
 
     requests: Tensor
@@ -38,7 +38,7 @@ LogitsFilter = Callable[[Tensor, list[int]], Tensor]
 
 class ModelAdapter(Protocol):
     # One call of this module's forward is one step of the engine.
-    stepper: nn.Module
+    forward_module: nn.Module
     # The text model, without any vision or audio tower.
     text_model: nn.Module
     whole_model: nn.Module
@@ -61,20 +61,20 @@ class ModelAdapter(Protocol):
         """Have a projection use these whole 16-bit weights, one for each part, for a while."""
 
     def substitute_experts(
-        self, mixture: nn.Module, experts: list[dict[str, Tensor]]
+        self, block: nn.Module, experts: list[dict[str, Tensor]]
     ) -> AbstractContextManager[Any]:
         """The same for routed experts. Each has tensors such as `weight/up_proj`."""
 
-    def as_rows(self, given: Any) -> Any:
+    def dequantized_input(self, given: Any) -> Any:
         """A projection's input as floats, where the step before has quantized it already."""
 
-    def rows(self, kwargs: Mapping[str, Any]) -> Rows:
+    def step_tokens(self, kwargs: Mapping[str, Any]) -> StepTokens:
         """The current step's rows, given the stepper's keyword arguments."""
 
     def hidden(self, output: Any) -> Tensor:
         """The last hidden states [T, H] in the stepper's output."""
 
-    def added_over_ranks(self, values: Tensor) -> Tensor:
+    def all_reduce(self, values: Tensor) -> Tensor:
         """The sum of what each rank gives. It may overwrite `values`."""
 
     def at_logits(
@@ -90,10 +90,10 @@ class ModelAdapter(Protocol):
     def embed(self, token_ids: Tensor) -> Tensor:
         """Embeddings [T, H]."""
 
-    def head(self, hidden: Tensor, *, with_bias: bool = True) -> Tensor:
+    def lm_head(self, hidden: Tensor, *, with_bias: bool = True) -> Tensor:
         """The head's projection alone, [T, V]."""
 
-    def head_finish(self) -> tuple[float | None, float]:
+    def soft_cap_and_scale(self) -> tuple[float | None, float]:
         """The soft cap and the scale that follow the head."""
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -24,11 +24,13 @@ class HookedPass:
     `tokens` holds the number of each row's token.
     """
 
-    def __init__(self, host: ModelAdapter, lengths: list[int]) -> None:
-        self.host = host
+    def __init__(self, adapter: ModelAdapter, lengths: list[int]) -> None:
+        self.adapter = adapter
         self.size = sum(lengths)
         self.hidden: Tensor | None = None
-        # tap: what went wrong in it
+        # By name: the tensors that hooks leave for the driver to take.
+        self.results: dict[str, Tensor] = {}
+        # By the name of a group of hooks: its first error, after which it is not called again.
         self.problems: dict[str, str] = {}
         self._lengths = torch.tensor(lengths)
         self._starts = self._lengths.cumsum(0) - self._lengths
@@ -41,32 +43,43 @@ class HookedPass:
 
     def follow_steps(self) -> None:
         # Wrapped, not hooked: vLLM's compile decorator calls forward directly, past any hook.
-        self._undo.enter_context(wrapping(self.host.stepper, "forward", self._step))
+        self._undo.enter_context(wrapping(self.adapter.forward_module, "forward", self._step))
 
     def keep(self, context: Any) -> None:
         """Hold a context open until the sweep ends."""
         self._undo.enter_context(context)
 
-    def before(self, tap: str, module: nn.Module, action: Callable[[list[Any]], None]) -> None:
+    def at_end(self, action: Callable[[], None]) -> None:
+        """Call `action` when the pass ends, where it may wait for the device."""
+        self._undo.callback(action)
+
+    def store(self, name: str, rows: Tensor, into: dict[str, Tensor] | None = None) -> None:
+        """Copy this step's rows, by token, to a CPU tensor of `into` or `results`."""
+        tensors = self.results if into is None else into
+        if name not in tensors:
+            tensors[name] = torch.zeros(self.size, rows.shape[1], dtype=rows.dtype)
+        tensors[name][self.tokens] = rows.cpu()
+
+    def before(self, name: str, module: nn.Module, action: Callable[[list[Any]], None]) -> None:
         """Call `action` with the module's arguments, each time that it runs."""
 
         def hook(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-            self._guarded(tap, lambda: action([*args, *kwargs.values()]))
+            self._guarded(name, lambda: action([*args, *kwargs.values()]))
 
         self.keep(module.register_forward_pre_hook(hook, with_kwargs=True))
 
-    def after(self, tap: str, module: nn.Module, action: Callable[[list[Any]], None]) -> None:
+    def after(self, name: str, module: nn.Module, action: Callable[[list[Any]], None]) -> None:
         """Call `action` with the module's results, each time that it runs."""
 
         def hook(_: nn.Module, __: Any, output: Any) -> None:
             results = list(output) if isinstance(output, tuple | list) else [output]
-            self._guarded(tap, lambda: action(results))
+            self._guarded(name, lambda: action(results))
 
         self.keep(module.register_forward_hook(hook))
 
-    def guarded(self, tap: str, action: Callable[[Tensor], None]) -> Callable[[Tensor], None]:
+    def guarded(self, name: str, action: Callable[[Tensor], None]) -> Callable[[Tensor], None]:
         """`action`, for a hook that the host attaches."""
-        return lambda value: self._guarded(tap, lambda: action(value))
+        return lambda value: self._guarded(name, lambda: action(value))
 
     def per_token(self, values: list[Any], width: int | None = None) -> list[Tensor]:
         """Of these values, those with a row of floats for each token, as views [T, width]."""
@@ -97,31 +110,31 @@ class HookedPass:
     def _step(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._guarded("steps", lambda: self._locate(kwargs))
         output = forward(*args, **kwargs)
-        if self.host.is_last:
+        if self.adapter.is_last:
             self._guarded("steps", lambda: self._keep_hidden(output))
         return output
 
     def _locate(self, kwargs: dict[str, Any]) -> None:
-        rows = self.host.rows(kwargs)
+        rows = self.adapter.step_tokens(kwargs)
         if (rows.positions >= self._lengths[rows.requests]).any():
             raise UnmeasurableError("the engine ran a position past the end of its sequence")
         _STEP.set((self._starts[rows.requests] + rows.positions, rows.padded))
         self._seen.index_add_(0, self.tokens, torch.ones_like(self.tokens))
 
     def _keep_hidden(self, output: Any) -> None:
-        hidden = self.host.hidden(output)[: len(self.tokens)]
+        hidden = self.adapter.hidden(output)[: len(self.tokens)]
         if self.hidden is None:
             self.hidden = torch.zeros(self.size, hidden.shape[1], dtype=hidden.dtype)
         self.hidden[self.tokens] = hidden.cpu()
 
-    def _guarded(self, tap: str, action: Callable[[], None]) -> None:
+    def _guarded(self, name: str, action: Callable[[], None]) -> None:
         """An error of ours must not pass for the model crashing the engine."""
-        if tap in self.problems or "steps" in self.problems:
+        if name in self.problems or "steps" in self.problems:
             return
         try:
             action()
         except Exception as error:
-            self.problems[tap] = why_unmeasured(error)
+            self.problems[name] = why_unmeasured(error)
 
 
 def wrapping(owner: Any, name: str, wrapper: Callable[..., Any]) -> AbstractContextManager[Any]:

@@ -27,9 +27,9 @@ class Affine:
         return torch.stack([self.gain, self.offset])
 
 
-def measure_norm(host: ModelAdapter, norm: nn.Module) -> Affine:
+def measure_norm(adapter: ModelAdapter, norm: nn.Module) -> Affine:
     # Alternating signs have mean 0 and RMS 1, so any kind of norm leaves them as they are.
     signs = 1.0 - 2 * (torch.arange(len(norm.get_parameter("weight"))) % 2)
-    output = norm(torch.stack([signs, -signs]).to(host.device, host.dtype))
+    output = norm(torch.stack([signs, -signs]).to(adapter.device, adapter.dtype))
     up, down = (output[0] if isinstance(output, tuple) else output).float().cpu()
     return Affine(gain=(up - down) / 2 * signs, offset=(up + down) / 2)

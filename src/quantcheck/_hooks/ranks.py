@@ -7,25 +7,25 @@ from quantcheck import _thresholds as thresholds
 from quantcheck._hooks.adapter import ModelAdapter
 
 
-def whole(host: ModelAdapter, values: Tensor) -> Tensor:
+def whole(adapter: ModelAdapter, values: Tensor) -> Tensor:
     """The values if every rank has the same, and otherwise their sum."""
-    if host.ranks == 1:
+    if adapter.ranks == 1:
         return values
-    total = host.added_over_ranks(values.clone())
-    return torch.where(differ(host, values), total, values)
+    total = adapter.all_reduce(values.clone())
+    return torch.where(differ(adapter, values), total, values)
 
 
-def own_share(host: ModelAdapter, values: Tensor, wanted: Tensor) -> Tensor:
+def own_share(adapter: ModelAdapter, values: Tensor, wanted: Tensor) -> Tensor:
     """What this rank must hold in place of `values`, for the whole to be `wanted`."""
-    if host.ranks == 1:
+    if adapter.ranks == 1:
         return wanted
     # Every rank takes part in the comparison.
-    return wanted * (~differ(host, values) | host.is_tp_rank0)
+    return wanted * (~differ(adapter, values) | adapter.is_tp_rank0)
 
 
-def differ(host: ModelAdapter, values: Tensor) -> Tensor:
+def differ(adapter: ModelAdapter, values: Tensor) -> Tensor:
     """A boolean that stays on the device, so asking costs no sync."""
     own = values.float().nan_to_num(0, 0, 0)
-    mean = host.added_over_ranks(own.clone()) / host.ranks
-    spread, size = host.added_over_ranks(torch.stack([(own - mean).norm(), mean.norm()]))
+    mean = adapter.all_reduce(own.clone()) / adapter.ranks
+    spread, size = adapter.all_reduce(torch.stack([(own - mean).norm(), mean.norm()]))
     return spread > thresholds.RANKS_AGREE * size

@@ -1,6 +1,7 @@
 """A model's parts, found by structure."""
 
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -32,16 +33,16 @@ class MoEBlock:
 class ModelStructure:
     """The parts that this rank holds, by site. `projections` goes by each one's first site."""
 
-    width: int
+    hidden_size: int
     layers: dict[str, nn.Module] = field(default_factory=dict)
     sublayers: dict[str, nn.Module] = field(default_factory=dict)
     norms: dict[str, nn.Module] = field(default_factory=dict)
     projections: dict[str, Projection] = field(default_factory=dict)
-    mixtures: dict[str, MoEBlock] = field(default_factory=dict)
+    moe_blocks: dict[str, MoEBlock] = field(default_factory=dict)
     # Layers hand on a residual beside the stream, which the next one does not read.
     has_stale_residual: bool = False
 
-    def spelled_as(self, known: set[str]) -> "ModelStructure":
+    def renamed_to_match(self, known: set[str]) -> "ModelStructure":
         """With each block called as among these projections, which another engine has named."""
         own = {site for it in self.projections.values() for site in it.sites}
         pairs = ((it, sites.respelled(it, known - own)) for it in own - known)
@@ -59,38 +60,41 @@ class ModelStructure:
                 spelled(site): replace(it, sites=tuple(map(spelled, it.sites)))
                 for site, it in self.projections.items()
             },
-            mixtures={spelled(site): it for site, it in self.mixtures.items()},
+            moe_blocks={spelled(site): it for site, it in self.moe_blocks.items()},
         )
 
 
-def find_structure(host: ModelAdapter) -> ModelStructure:
-    structure = ModelStructure(width=host.config.hidden_size)
-    found = _find_layers(host)
+def find_structure(adapter: ModelAdapter) -> ModelStructure:
+    structure = ModelStructure(hidden_size=adapter.config.hidden_size)
+    found = _find_layers(adapter)
     if found is None:
         return structure
     trunk, layers = found
     for index, layer in enumerate(layers):
         # Another pipeline stage's layer is an empty placeholder here.
         if any(True for _ in layer.children()):
-            _add_layer(structure, host, str(index), layer)
+            _add_layer(structure, adapter, str(index), layer)
     children = list(trunk.children())
     norms = [child for child in children if _is_norm(child)]
-    if norms and host.is_last:
+    if norms and adapter.is_last:
         after = [norm for norm in norms if children.index(norm) > children.index(layers)]
         structure.norms[sites.FINAL_NORM] = (after or norms[::-1])[0]
     return structure
 
 
-def find_tower(host: ModelAdapter) -> ModelStructure:
+def find_tower(adapter: ModelAdapter) -> ModelStructure:
     """What pictures go through. Its layers are its numbered blocks, and its connectors."""
-    tower, text = ModelStructure(width=host.config.hidden_size), set(host.text_model.modules())
+    tower, text = (
+        ModelStructure(hidden_size=adapter.config.hidden_size),
+        set(adapter.text_model.modules()),
+    )
     modules = {
         auxiliary_site(name, VISION): module
-        for name, module in host.whole_model.named_modules()
-        if host.is_first and auxiliary_part(f"{name}.") == VISION and module not in text
+        for name, module in adapter.whole_model.named_modules()
+        if adapter.is_first and auxiliary_part(f"{name}.") == VISION and module not in text
     }
     for site, module in modules.items():
-        _add_part(tower, host, site, module)
+        _add_part(tower, adapter, site, module)
     groups = set(map(sites.group_of, tower.projections))
     for site in filter(groups.__contains__, modules):
         # What holds blocks is measured by them.
@@ -99,47 +103,67 @@ def find_tower(host: ModelAdapter) -> ModelStructure:
     return tower
 
 
-def _add_part(structure: ModelStructure, host: ModelAdapter, site: str, module: nn.Module) -> None:
+def expert_count(config: Any) -> int:
+    return _setting(
+        config, "num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"
+    )
+
+
+def experts_per_token(config: Any) -> int:
+    return _setting(config, "num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k") or 1
+
+
+def _setting(config: Any, *names: str) -> int:
+    return next((int(getattr(config, name)) for name in names if getattr(config, name, None)), 0)
+
+
+def _add_part(
+    structure: ModelStructure, adapter: ModelAdapter, site: str, module: nn.Module
+) -> None:
     parent, _, name = site.rpartition(".")
-    if linear := host.linear(name, module):
+    if linear := adapter.linear(name, module):
         names = tuple(f"{parent}.{part}" for part in linear.parts)
         structure.projections[names[0]] = Projection(module, linear, names)
     elif _is_norm(module):
         structure.norms[site] = module
 
 
-def _find_layers(host: ModelAdapter) -> tuple[nn.Module, nn.ModuleList] | None:
+def _find_layers(adapter: ModelAdapter) -> tuple[nn.Module, nn.ModuleList] | None:
     """The list that is as long as the model is deep, and has most readers of the stream."""
 
     def readers(layers: nn.ModuleList) -> int:
-        linears = (host.linear(name, module) for name, module in layers.named_modules())
-        return sum(it is not None and it.in_features == host.config.hidden_size for it in linears)
+        linears = (adapter.linear(name, module) for name, module in layers.named_modules())
+        return sum(
+            it is not None and it.in_features == adapter.config.hidden_size for it in linears
+        )
 
     lists = [
         (parent, child)
-        for parent in host.text_model.modules()
+        for parent in adapter.text_model.modules()
         for child in parent.children()
-        if isinstance(child, nn.ModuleList) and len(child) == host.config.num_hidden_layers
+        if isinstance(child, nn.ModuleList) and len(child) == adapter.config.num_hidden_layers
     ]
     return max(lists, key=lambda found: readers(found[1]), default=None)
 
 
-def _add_layer(structure: ModelStructure, host: ModelAdapter, index: str, layer: nn.Module) -> None:
+def _add_layer(
+    structure: ModelStructure, adapter: ModelAdapter, index: str, layer: nn.Module
+) -> None:
     structure.layers[index] = layer
     for path, module in _walk(layer, index):
-        _add_part(structure, host, path, module)
+        _add_part(structure, adapter, path, module)
         if isinstance(getattr(module, "experts", None), nn.Module):
-            structure.mixtures[path] = _mixture(module)
+            structure.moe_blocks[path] = _moe_block(module)
     if isinstance(experts := getattr(layer, "experts", None), nn.Module):
-        structure.mixtures[index] = MoEBlock(experts, _mixture(layer).router, (), is_bare=True)
-    inner = [*structure.projections, *structure.mixtures]
+        structure.moe_blocks[index] = MoEBlock(experts, _moe_block(layer).router, (), is_bare=True)
+    inner = [*structure.projections, *structure.moe_blocks]
     for name, module in layer.named_children():
         site = f"{index}.{name}"
         if site not in structure.projections and any(sites.is_within(it, site) for it in inner):
             structure.sublayers[site] = module
 
 
-def _mixture(block: nn.Module) -> MoEBlock:
+def _moe_block(block: nn.Module) -> MoEBlock:
     children = dict(block.named_children())
     shared = tuple(child for name, child in children.items() if "shared" in name)
     return MoEBlock(block, children.get("gate") or children.get("router"), shared)

@@ -102,11 +102,11 @@ def find_residual_map(
         # The cap keeps one broken projection, or a NaN, from outvoting the rest.
         return statistics.fmean([error if error < 1 else 1 for error in errors] or [1])
 
-    identity, suggestion = (ResidualMap(), expected), suggested_map(actual, expected, complete)
+    identity, suggestion = (ResidualMap(), expected), _suggested_map(actual, expected, complete)
     return min(identity, suggestion, key=mean_error) if suggestion else identity
 
 
-def suggested_map(
+def _suggested_map(
     actual: Tensor, expected: Tensor, complete: Callable[[Fit], ResidualMap]
 ) -> tuple[ResidualMap, Tensor] | None:
     """A map other than the identity that fits the embeddings, and the rows that it maps from."""

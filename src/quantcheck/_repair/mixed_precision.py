@@ -10,12 +10,12 @@ from quantcheck._checks import planning
 from quantcheck._checks.logits import scoring
 from quantcheck._engines.interface import Request
 from quantcheck._errors import UnmeasurableError
-from quantcheck._hooks.worker import Instrument
 from quantcheck._lint.module_map import FusedModule
 from quantcheck._recording.manifest import Sequence
 from quantcheck._repair import UnrepairableError
 from quantcheck._repair.aligned_reference import added_bytes
 from quantcheck._repair.restoring import Restorer, TokenKL, mean_kl
+from quantcheck._repair.substitutes import hold_logits, kl_from_held
 from quantcheck._runner.explore.messages import PrecisionPlan, SearchPrecision
 from quantcheck._schema.report import CurvePoint, Sensitivity
 
@@ -116,14 +116,14 @@ def _rank_groups(restorer: Restorer, sample: _Sample) -> list[_RankedGroup]:
     """
     session = restorer.session
     sample.prefill()
-    session.ask_all(Instrument.hold_logits, rows=sample.scored_rows)
+    session.call_all(hold_logits, rows=sample.scored_rows)
     effects, seen = [], set[str]()
     quantized = [
         fused
         for fused in restorer.restorable
         if any(projection.is_quantized for projection in fused.members)
     ]
-    for fused in session.through("measuring each group's sensitivity", quantized):
+    for fused in session.track("measuring each group's sensitivity", quantized):
         # A module that can't be restored stays as it is.
         with suppress(UnrepairableError, UnmeasurableError):
             if fused.name not in seen:
@@ -131,7 +131,7 @@ def _rank_groups(restorer: Restorer, sample: _Sample) -> list[_RankedGroup]:
                 seen.update(module.name for module in modules)
                 restorer.restore_only(modules)
                 sample.prefill()
-                effects.append((session.ask(Instrument.moved, rows=sample.scored_rows), modules))
+                effects.append((session.call(kl_from_held, rows=sample.scored_rows), modules))
     # Any change makes all that follows round another way, which is no effect of its own.
     noise_floor = 0.0
     if len(effects) > 1:

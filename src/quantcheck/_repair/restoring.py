@@ -14,12 +14,13 @@ from quantcheck._checks.probes.measure import probe_group
 from quantcheck._checks.session import Session
 from quantcheck._checks.vision import measure as vision
 from quantcheck._errors import QuantcheckError, UnmeasurableError
-from quantcheck._hooks.replies import Tensors
-from quantcheck._hooks.worker import Instrument
+from quantcheck._hooks.rpc import Tensors
 from quantcheck._lint.module_map import FusedModule
 from quantcheck._lint.recipe import read_recipe
 from quantcheck._metrics.statistics import mean
+from quantcheck._repair import substitutes
 from quantcheck._repair.aligned_reference import AlignedReference, added_bytes
+from quantcheck._repair.layer_cache import cache_layers, skip_layers
 from quantcheck._runner.explore.messages import Restored
 from quantcheck._schema import sites
 from quantcheck._schema.measurements import ProjectionFacts
@@ -117,7 +118,7 @@ class Restorer:
     def text_kl(self) -> TokenKL:
         """Measure KL on the text prompts, in the batches that `compare` uses."""
         session, manifest, token_kl = self.session, self.manifest, TokenKL()
-        for number, batch in enumerate(session.through("scoring", manifest.batches)):
+        for number, batch in enumerate(session.track("scoring", manifest.batches)):
             sequences = [manifest.sequences[index] for index in batch]
             self.prefill(str(number), [sequence.token_ids for sequence in sequences])
             scores = scoring.scores_of(session, sequences, number)
@@ -135,18 +136,22 @@ class Restorer:
         """
         session, site_of = self.session, self.aligned.module_map.site_of
         if name not in self._can_resume and not self._restored:
-            self._cached_bytes += 4 * sum(map(len, token_ids)) * session.width * len(session.layers)
+            self._cached_bytes += (
+                4 * sum(map(len, token_ids)) * session.hidden_size * len(session.layers)
+            )
             self._can_resume[name] = self._cached_bytes <= _MAX_CACHED_BYTES
             if self._can_resume[name]:
-                whole = session.prefill(token_ids, [], remember_as=name)
+                whole = session.prefill(token_ids, [cache_layers(batch=name)])
                 # A layer may read more of those before it than their output, such as their cache.
-                last = session.prefill(token_ids, [], resume=(name, len(session.layers) - 1))
+                last = session.prefill(
+                    token_ids, [skip_layers(batch=name, until=len(session.layers) - 1)]
+                )
                 self._can_resume[name] = not last.problems and last.checksums == whole.checksums
                 if self._can_resume[name]:
                     return
         first = min((sites.layer_of(site_of(module)) or 0 for module in self._restored), default=0)
-        resume = (name, first) if self._can_resume.get(name) else None
-        if session.prefill(token_ids, [], resume=resume).problems:
+        hooks = [skip_layers(batch=name, until=first)] if self._can_resume.get(name) else []
+        if session.prefill(token_ids, hooks).problems:
             self._can_resume[name] = False
             session.prefill(token_ids, [])
 
@@ -163,7 +168,7 @@ class Restorer:
                 self._substitute(fused)
 
     def _undo(self, name: str) -> None:
-        self.session.ask_all(Instrument.put_back, key=name)
+        self.session.call_all(substitutes.undo_substitution, key=name)
         self._restored.discard(name)
 
     def _substitute(self, fused: FusedModule) -> None:
@@ -185,7 +190,7 @@ class Restorer:
         for is_interleaved in row_orders:
             self._restored.add(fused.name)
             tensors = dict(self._split_tensors(names, projections, is_interleaved))
-            self.session.ask_all(Instrument.substitute, key=fused.name, tensors=tensors)
+            self.session.call_all(substitutes.substitute, key=fused.name, tensors=tensors)
             if known is not None or self._passes_probes(projections):
                 self._is_interleaved[fused.name] = is_interleaved
                 return
@@ -238,8 +243,8 @@ class Restorer:
             for parameter, tensor in self.aligned.tensors(projection.name).items()
         }
         self._restored.add(fused.name)
-        self.session.ask_all(
-            Instrument.substitute_experts, key=fused.name, site=moe_sites[0], tensors=tensors
+        self.session.call_all(
+            substitutes.substitute_experts, key=fused.name, site=moe_sites[0], tensors=tensors
         )
 
 

@@ -15,7 +15,7 @@ def process_images(job: Job, context: int | None) -> ProcessedImages:
     """A user's picture that can't be run is an error. A built-in one only skips a check."""
     processed = _by_its_own(job)
     for index, why in processed.failed.items():
-        if job.prompts[index].cut_to is None:
+        if not job.prompts[index].is_builtin:
             raise QuantcheckError(f"{job.prompts[index].origin}: {why}.")
     _fit(processed, job, (context, job.next_context))
     return processed
@@ -65,14 +65,14 @@ def _prepare(job: Job, folder: Path, whose: str, settings: dict[str, Any]) -> Pr
 
 def _fit(processed: ProcessedImages, job: Job, contexts: tuple[int | None, ...]) -> None:
     """A built-in prompt that a server would refuse as too long is left out, but for the first."""
-    first = next((n for n in processed.prepared if job.prompts[n].cut_to), None)
+    first = next((n for n in processed.prepared if job.prompts[n].is_builtin), None)
     for index, it in list(processed.prepared.items()):
         prompt = job.prompts[index]
         try:
             for context in contexts:
                 require_room(prompt, len(it.filled_ids), job.preset.max_new_tokens, context)
         except QuantcheckError as error:
-            if prompt.cut_to is None:
+            if not prompt.is_builtin:
                 raise
             del processed.prepared[index]
             if index == first:

@@ -19,8 +19,8 @@ def test_one_bad_value_anywhere_is_counted(dtype, width, planted, is_a_view):
     values = whole[:, :width] if is_a_view else whole
     for share, value in planted:
         values[divmod(int(share * values.numel()), values.shape[1])] = float(value)
-    tap = RangeHooks()
-    tap.add("site", values)
-    (found,) = tap.result()
+    hooks = RangeHooks()
+    hooks.add("site", values)
+    (found,) = hooks.result()
     assert found.non_finite == int((~values.isfinite()).sum())
     assert found.absmax == pytest.approx(float(values.nan_to_num(0, 0, 0).abs().max()))

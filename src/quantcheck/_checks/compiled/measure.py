@@ -7,5 +7,5 @@ from quantcheck._checks.session import Session
 
 def run_alone(session: Session) -> None:
     with session.attempt("compiled"):
-        scoring.send_head(session)
+        scoring.send_lm_head(session)
         measure_decode(session, None)

@@ -1,9 +1,14 @@
 """Teacher forcing through cached decoding."""
 
 from collections import Counter
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
+
+from quantcheck._checks.logits.capture import ReferenceStates, score_blocks
+from quantcheck._hooks.rpc import Tensors, hook, worker_call
+from quantcheck._hooks.worker import Worker
 
 
 class TeacherForcing:
@@ -24,3 +29,31 @@ class TeacherForcing:
             self.logits[request, step] = real[row]
             forced[row, tokens[min(step, len(tokens) - 1)]] = 0
         return forced
+
+
+@dataclass(slots=True)
+class _State:
+    # The real logits of the last teacher-forced pass, until they are scored.
+    logits: dict[tuple[int, int], Tensor] = field(default_factory=dict)
+
+
+@hook
+def force_tokens(worker: Worker, continuations: list[list[int]]) -> None:
+    """Make each request generate its continuation, and keep the logits that it really gave."""
+    forcing = TeacherForcing(continuations)
+    worker.state(_State).logits = forcing.logits
+    worker.hooked.keep(worker.adapter.filtering_logits(forcing))
+
+
+@worker_call
+def score_steps(
+    worker: Worker, steps: list[tuple[int, int]], targets: list[int], reference: ReferenceStates
+) -> Tensors | None:
+    """Score these (request, step) pairs of the last teacher-forced pass, and free its logits."""
+    state = worker.state(_State)
+    logits, state.logits = state.logits, {}
+
+    def own_logits(block: slice) -> Tensor:
+        return torch.stack([logits[step] for step in steps[block]]).to(worker.adapter.device)
+
+    return score_blocks(worker, own_logits, targets, reference)

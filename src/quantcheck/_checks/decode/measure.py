@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 from quantcheck._checks import planning, replay
+from quantcheck._checks.decode import capture
 from quantcheck._checks.decode.records import DecodeRecord
-from quantcheck._checks.logits import scoring
+from quantcheck._checks.layers.capture import compare_layers
 from quantcheck._checks.session import Session
 from quantcheck._engines.interface import Request
 from quantcheck._errors import UnmeasurableError
+from quantcheck._hooks.residual import RESIDUAL_HOOKS
 from quantcheck._schema.measurements import RAN, DecodeRun, not_applicable
 
 # Short enough that no engine splits the prefill, so that each call for logits is a step.
@@ -60,7 +62,7 @@ def _decode_runs(session: Session, prefilled: Prefilled | None) -> list[DecodeRu
     plans = [(1, max(1, most // 3)), (planning.ODD_BATCH, most)]
     runs = (
         _decode(session, prefilled, batch, steps)
-        for batch, steps in session.through("decoding", plans)
+        for batch, steps in session.track("decoding", plans)
     )
     return [run for run in runs if run is not None]
 
@@ -80,28 +82,29 @@ def _decode(
     forced = [replayed[index][prompt : prompt + steps + 1] for index in chosen]
     sources = [starts[index] + position for index in chosen for position in range(prompt + steps)]
     layers = list(prefilled.drift) if prefilled else []
-    swept = session.sweep(
+    hooks = [compare_layers(sources=sources)] if layers else []
+    captured = session.run_hooked(
         [Request(replayed[index][:prompt], steps + 1, ignore_stop=True) for index in chosen],
-        ["compare"] if layers else [],
+        [*hooks, capture.force_tokens(continuations=forced)],
         followed=prefilled is not None,
-        sources=sources,
-        forced=forced,
     )
-    if [completion.token_ids for completion in swept.completions] != forced:
+    if [completion.token_ids for completion in captured.completions] != forced:
         raise UnmeasurableError("the engine did not take the forced tokens")
 
     pairs = [(request, step) for request in range(batch) for step in range(1, steps + 1)]
     tokens = [request * (prompt + steps) + prompt + step - 1 for request, step in pairs]
     rows = [sources[token] for token in tokens]
     hidden = session.files.read("replayed")["hidden"][rows]
-    kl = scoring.score(session, hidden, [forced[r][s] for r, s in pairs], steps=pairs)["kl"]
+    targets = [forced[request][step] for request, step in pairs]
+    reference = hidden, session.manifest.head_finish
+    kl = session.call(capture.score_steps, steps=pairs, targets=targets, reference=reference)["kl"]
     run = DecodeRun(
         batch=batch, steps=[step for _, step in pairs], kl=kl.tolist(), compiled=prefilled is None
     )
     if prefilled is not None and prefilled.kl is not None:
         run.kl_prefill = prefilled.kl[rows].tolist()
-        swept.require("streams")
-        for site, errors in session.take(swept, layers).items():
+        captured.require(RESIDUAL_HOOKS)
+        for site, errors in session.take(captured, layers).items():
             run.drift[int(site)] = errors[tokens, 0].tolist()
             run.drift_prefill[int(site)] = prefilled.drift[site][rows].tolist()
     return run

@@ -82,7 +82,7 @@ def generate(
         )
         for index, sampled in plan
     ]
-    (completions,) = map(session.run, session.through("generating", [requests]))
+    (completions,) = map(session.run, session.track("generating", [requests]))
     session.ran("generation")
     if any(prompts[index].messages for index in asked):
         session.of(GenerationRecord).is_base_model = session.encoder.is_base_model

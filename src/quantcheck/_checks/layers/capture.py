@@ -1,176 +1,201 @@
-"""The residual stream: recorded on the reference, compared and replayed on QUANT."""
+"""In the workers: the residual stream, recorded on the reference and compared or replayed on QUANT.
 
+Each hook leaves a tensor for each site in the pass's results.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from quantcheck._checks.logits.metrics import plain_kl
 from quantcheck._errors import UnmeasurableError
-from quantcheck._hooks.hooked_pass import HookedPass
 from quantcheck._hooks.ranks import own_share, whole
-from quantcheck._hooks.structure import ModelStructure
+from quantcheck._hooks.residual import RESIDUAL_HOOKS, read_residual, residual_parts
+from quantcheck._hooks.rpc import Tensors, hook, worker_call
+from quantcheck._hooks.worker import Worker
+from quantcheck._metrics import activations
 from quantcheck._metrics.activations import token_errors
 from quantcheck._schema import sites
 
-TAP = "streams"
+# The channels with the most error, each with its share.
+Channels = list[tuple[int, float]]
 
 
-def stream_parts(sweep: HookedPass, values: list[Any], structure: ModelStructure) -> list[Tensor]:
-    """The stream is one tensor, or an update and a residual that the next norm will add."""
-    parts = sweep.per_token(values, structure.width)
-    if len(parts) not in (1, 2):
-        raise UnmeasurableError("its layers don't pass one residual stream along")
-    return parts[:1] if structure.has_stale_residual else parts
+@dataclass(slots=True)
+class _State:
+    # By site: the reference's activations [T, H], in this model's basis.
+    reference: Tensors = field(default_factory=dict)
+    # By layer: its output less the reference's [T, H], in the last `replay_layers`.
+    own_errors: Tensors = field(default_factory=dict)
 
 
-def read_stream(sweep: HookedPass, values: list[Any], structure: ModelStructure) -> Tensor:
-    """A copy of the stream [T, H] in the engine's dtype. The engine overwrites its own."""
-    parts = stream_parts(sweep, values, structure)
-    return parts[0].clone() if len(parts) == 1 else whole(sweep.host, parts[0]) + parts[1]
+@worker_call
+def hold_reference(worker: Worker, name: str, rows: Tensor) -> None:
+    """Keep the reference's activations [T, H] at one site, for the passes that follow."""
+    worker.state(_State).reference[name] = rows
 
 
-def site_before(layer: str) -> str:
-    """Whose output a layer reads."""
-    return sites.EMBEDDING if layer == "0" else str(int(layer) - 1)
+@hook
+def record_layers(worker: Worker, with_sublayers: bool = False) -> None:
+    """Capture the embedding's and each layer's output [T, H], and attention's and the MLP's too."""
+    hooked = worker.hooked
+    _on_residual(worker, hooked.store)
+    if with_sublayers:
+        _on_sublayers(worker, lambda site, rows: hooked.store(site, whole(worker.adapter, rows)))
 
 
-class ResidualHooks:
-    """Reads each layer's output, or each sublayer's, and leaves tensors by site in `results`.
+@hook
+def compare_layers(worker: Worker, sources: list[int] | None = None) -> None:
+    """Capture drift: `token_errors` [T, 3] of the residual stream as the model runs.
 
-    `reference` holds the reference's tensors by site, and `sources` each token's row in them.
+    `sources` has each token's row in the reference's activations, where that is not its own.
     """
+    rows = None if sources is None else torch.tensor(sources)
 
-    def __init__(
-        self,
-        sweep: HookedPass,
-        structure: ModelStructure,
-        reference: dict[str, Tensor],
-        sources: Tensor,
-    ) -> None:
-        self._sweep, self._structure = sweep, structure
-        self._reference, self._sources = reference, sources
-        self.results: dict[str, Tensor] = {}
-        self.mistakes: dict[str, Tensor] = {}
+    def store(site: str, actual: Tensor) -> None:
+        worker.hooked.store(site, token_errors(actual, _expected(worker, site, rows)))
 
-    def record(self) -> None:
-        """results: the activations [T, H]."""
-        self._on_streams(self._store)
-        self._on_sublayers(lambda site, rows: self._store(site, whole(self._sweep.host, rows)))
+    _on_residual(worker, store)
 
-    def record_layers(self) -> None:
-        """The same, without the sublayers'."""
-        self._on_streams(self._store)
 
-    def compare(self) -> None:
-        """results: `token_errors` [T, 3] of the stream as it runs, which is drift."""
-        self._on_streams(self._store_drift)
+@hook
+def replay_layers(worker: Worker) -> None:
+    """Give each layer the reference's input, and capture `token_errors` of its update."""
+    hooked, own_errors = worker.hooked, Tensors()
 
-    def replay_layers(self) -> None:
-        """Each layer gets the reference's input. results: `token_errors` of its update."""
-        self._feed_reference()
-        for site, layer in self._structure.layers.items():
-            self._sweep.after(TAP, layer, partial(self._store_own_error, site))
+    def store(site: str, values: list[Any]) -> None:
+        actual, expected = read_residual(hooked, values, worker.structure), _expected(worker, site)
+        hooked.store(site, token_errors(actual, expected, _expected(worker, _site_before(site))))
+        hooked.store(site, (actual.float() - expected).bfloat16(), into=own_errors)
 
-    def replay_sublayers(self) -> None:
-        """Each mixer and MLP gets the reference's input. results: `token_errors` of its output."""
+    def keep_own_errors() -> None:
+        if own_errors:
+            worker.state(_State).own_errors = own_errors
 
-        def measure_then_correct(site: str, output: Tensor) -> None:
-            if site in self._reference:
-                self._store_drift(site, whole(self._sweep.host, output))
-                output.copy_(own_share(self._sweep.host, output, self._expected(site)))
+    _feed_reference(worker)
+    for site, layer in worker.structure.layers.items():
+        hooked.after(RESIDUAL_HOOKS, layer, partial(store, site))
+    hooked.at_end(keep_own_errors)
 
-        self._feed_reference()
-        self._on_sublayers(measure_then_correct)
 
-    def try_residual(self, size: float) -> None:
-        """Each layer gets a fixed update, and a residual this large. results: what it hands on."""
+@hook
+def replay_sublayers(worker: Worker) -> None:
+    """Give each attention and MLP the reference's input, and capture its output's errors."""
 
-        def overwrite(site: str, values: list[Any]) -> None:
-            parts = self._sweep.per_token(values, self._structure.width)
-            if not parts:
-                return
-            noise = torch.randn(2, *parts[0].shape, generator=torch.Generator().manual_seed(0))
-            parts[0].copy_(noise[0])
-            if len(parts) == 2 and parts[0].data_ptr() != parts[1].data_ptr():
-                parts[1].copy_(noise[1] * size)
-                paired.add(site)
+    def measure_then_correct(site: str, output: Tensor) -> None:
+        if site in worker.state(_State).reference:
+            actual, expected = whole(worker.adapter, output), _expected(worker, site)
+            worker.hooked.store(site, token_errors(actual, expected))
+            output.copy_(own_share(worker.adapter, output, expected))
 
-        def store(site: str, values: list[Any]) -> None:
-            if site in paired:
-                self._store(
-                    site, torch.cat(self._sweep.per_token(values, self._structure.width), 1)
-                )
+    _feed_reference(worker)
+    _on_sublayers(worker, measure_then_correct)
 
-        paired: set[str] = set()
-        for site, layer in self._structure.layers.items():
-            self._sweep.before(TAP, layer, partial(overwrite, site))
-            self._sweep.after(TAP, layer, partial(store, site))
 
-    def jitter(self) -> None:
-        """Move the first layer's input by its last bit, so that all else rounds another way."""
+@hook
+def jitter(worker: Worker) -> None:
+    """Move the first layer's input by its last bit, so that all else rounds another way."""
 
-        def move(values: list[Any]) -> None:
-            part = stream_parts(self._sweep, values, self._structure)[-1]
-            signs = torch.randint(2, part.shape, generator=torch.Generator().manual_seed(0)) - 0.5
-            part.copy_(part.float() * (1 + torch.finfo(part.dtype).eps * signs.to(part.device)))
+    def move(values: list[Any]) -> None:
+        part = residual_parts(worker.hooked, values, worker.structure)[-1]
+        signs = torch.randint(2, part.shape, generator=torch.Generator().manual_seed(0)) - 0.5
+        part.copy_(part.float() * (1 + torch.finfo(part.dtype).eps * signs.to(part.device)))
 
-        if "0" in self._structure.layers:
-            self._sweep.before(TAP, self._structure.layers["0"], move)
+    if "0" in worker.structure.layers:
+        worker.hooked.before(RESIDUAL_HOOKS, worker.structure.layers["0"], move)
 
-    def undo(self, site: str, mistake: Tensor) -> None:
-        """Take one layer's own error [T, H], as `replay_layers` measured it, out of the stream."""
 
-        def subtract(values: list[Any]) -> None:
-            part = stream_parts(self._sweep, values, self._structure)[-1]
-            part.sub_(mistake[self._sweep.tokens].to(part))
+@hook
+def undo_own_error(worker: Worker, layer: str) -> None:
+    """Subtract a layer's own error, as `replay_layers` measured it, from the residual stream."""
+    hooked, own_errors = worker.hooked, worker.state(_State).own_errors
 
-        self._sweep.after(TAP, self._structure.layers[site], subtract)
+    def subtract(values: list[Any]) -> None:
+        part = residual_parts(hooked, values, worker.structure)[-1]
+        part.sub_(own_errors[layer][hooked.tokens].to(part))
 
-    def _on_streams(self, action: Any) -> None:
-        def read(site: str, values: list[Any]) -> None:
-            action(site, read_stream(self._sweep, values, self._structure))
+    if layer in own_errors:
+        hooked.after(RESIDUAL_HOOKS, worker.structure.layers[layer], subtract)
 
-        for site, layer in self._structure.layers.items():
-            if site == "0":
-                self._sweep.before(TAP, layer, partial(read, sites.EMBEDDING))
-            self._sweep.after(TAP, layer, partial(read, site))
 
-    def _on_sublayers(self, action: Any) -> None:
-        def read(site: str, values: list[Any]) -> None:
-            # Some mixers fill a buffer and return nothing. Their layer's own error covers them.
-            if outputs := self._sweep.per_token(values[:1], self._structure.width):
-                action(site, outputs[0])
+@worker_call
+def worst_channels(worker: Worker, count: int) -> dict[int, Channels]:
+    """Return each layer's channels with the most own error in the last replay."""
+    own_errors = worker.state(_State).own_errors
+    return {
+        int(site): activations.worst_channels(error, count) for site, error in own_errors.items()
+    }
 
-        for site, module in self._structure.sublayers.items():
-            self._sweep.after(TAP, module, partial(read, site))
 
-    def _feed_reference(self) -> None:
-        def overwrite(site: str, values: list[Any]) -> None:
-            parts = stream_parts(self._sweep, values, self._structure)
-            # The update may be one rank's share of a sum, so the stream goes in the residual.
-            parts[0].zero_()
-            parts[-1].copy_(self._expected(site))
+@worker_call
+def token_channels(worker: Worker, layers: list[int], count: int) -> dict[int, Channels]:
+    """Return each token's worst channels in the last replay, in its layer of `layers`."""
+    own_errors = worker.state(_State).own_errors
+    return {
+        token: activations.worst_channels(own_errors[str(layer)][token : token + 1], count)
+        for token, layer in enumerate(layers)
+        if str(layer) in own_errors
+    }
 
-        for site, layer in self._structure.layers.items():
-            self._sweep.before(TAP, layer, partial(overwrite, site_before(site)))
 
-    def _store_drift(self, site: str, actual: Tensor) -> None:
-        self._store(site, token_errors(actual, self._expected(site)))
+@worker_call
+def logit_lens_kl(worker: Worker, expected: Tensor, actual: Tensor) -> list[float] | None:
+    """Return the KL between rows [N, H] of two residual streams, through final norm and lm_head."""
+    adapter, norms = worker.adapter, worker.structure.norms
+    if not adapter.is_last:
+        return None
+    if sites.FINAL_NORM not in norms:
+        raise UnmeasurableError("the model's final norm could not be found")
+    normed = norms[sites.FINAL_NORM](
+        torch.cat([expected, actual]).to(adapter.device, adapter.dtype)
+    )
+    logits = adapter.logits(normed[0] if isinstance(normed, tuple) else normed)
+    return plain_kl(*logits.chunk(2)).tolist()
 
-    def _store_own_error(self, site: str, values: list[Any]) -> None:
-        actual = read_stream(self._sweep, values, self._structure)
-        expected = self._expected(site)
-        self._store(site, token_errors(actual, expected, self._expected(site_before(site))))
-        self._scatter(self.mistakes, site, (actual.float() - expected).bfloat16())
 
-    def _expected(self, site: str) -> Tensor:
-        return self._reference[site][self._sources[self._sweep.tokens]].to(self._sweep.host.device)
+def _on_residual(worker: Worker, action: Callable[[str, Tensor], None]) -> None:
+    def read(site: str, values: list[Any]) -> None:
+        action(site, read_residual(worker.hooked, values, worker.structure))
 
-    def _store(self, site: str, rows: Tensor) -> None:
-        self._scatter(self.results, site, rows)
+    for site, layer in worker.structure.layers.items():
+        if site == "0":
+            worker.hooked.before(RESIDUAL_HOOKS, layer, partial(read, sites.EMBEDDING))
+        worker.hooked.after(RESIDUAL_HOOKS, layer, partial(read, site))
 
-    def _scatter(self, into: dict[str, Tensor], site: str, rows: Tensor) -> None:
-        if site not in into:
-            into[site] = torch.zeros(self._sweep.size, rows.shape[1], dtype=rows.dtype)
-        into[site][self._sweep.tokens] = rows.cpu()
+
+def _on_sublayers(worker: Worker, action: Callable[[str, Tensor], None]) -> None:
+    def read(site: str, values: list[Any]) -> None:
+        # Some mixers fill a buffer and return nothing. Their layer's own error covers them.
+        if outputs := worker.hooked.per_token(values[:1], worker.structure.hidden_size):
+            action(site, outputs[0])
+
+    for site, module in worker.structure.sublayers.items():
+        worker.hooked.after(RESIDUAL_HOOKS, module, partial(read, site))
+
+
+def _feed_reference(worker: Worker) -> None:
+    """Overwrite each layer's input with the reference's."""
+
+    def overwrite(site: str, values: list[Any]) -> None:
+        parts = residual_parts(worker.hooked, values, worker.structure)
+        # The update may be one rank's share of a sum, so the whole input goes in the residual.
+        parts[0].zero_()
+        parts[-1].copy_(_expected(worker, site))
+
+    for site, layer in worker.structure.layers.items():
+        worker.hooked.before(RESIDUAL_HOOKS, layer, partial(overwrite, _site_before(site)))
+
+
+def _expected(worker: Worker, site: str, sources: Tensor | None = None) -> Tensor:
+    """Return the reference's activations for the current step's tokens, on the device."""
+    rows = worker.hooked.tokens if sources is None else sources[worker.hooked.tokens]
+    return worker.state(_State).reference[site][rows].to(worker.adapter.device)
+
+
+def _site_before(layer: str) -> str:
+    """Return the site whose output a layer reads."""
+    return sites.EMBEDDING if layer == "0" else str(int(layer) - 1)

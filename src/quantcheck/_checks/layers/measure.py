@@ -5,32 +5,31 @@ from torch import Tensor
 from quantcheck import _thresholds as thresholds
 from quantcheck._checks import replay
 from quantcheck._checks.detokenizer import Detokenizer
-from quantcheck._checks.layers import tracing
+from quantcheck._checks.layers import capture, tracing
 from quantcheck._checks.layers.records import LayersRecord
 from quantcheck._checks.logits.records import LogitsRecord
-from quantcheck._checks.probes.records import ProbesRecord
 from quantcheck._checks.session import Captured, Listener, Session
 from quantcheck._errors import UnmeasurableError
-from quantcheck._hooks.worker import Instrument, Tap
+from quantcheck._hooks.residual import RESIDUAL_HOOKS
+from quantcheck._hooks.rpc import Hook
 from quantcheck._metrics.activations import summarize, token_errors
 from quantcheck._recording.manifest import Sequence
 from quantcheck._schema import sites
 
-_TAP = "streams"
 _WORST_CHANNELS = 8
 
 
 def during_scoring(session: Session) -> Listener:
     """Keep every sequence's residual stream for the traces, if that is small enough."""
     tokens = sum(len(sequence.token_ids) for sequence in session.manifest.sequences)
-    if 2 * tokens * session.width * len(session.layers) > tracing.MOST_BYTES:
+    if 2 * tokens * session.hidden_size * len(session.layers) > tracing.MOST_BYTES:
         return Listener([], lambda *_: None)
 
     def keep(captured: Captured, sequences: list[Sequence]) -> None:
         with session.attempt("layers"):
-            tracing.keep_streams(session, captured, sequences)
+            tracing.store_streams(session, captured, sequences)
 
-    return Listener(["record_layers"], keep)
+    return Listener([capture.record_layers()], keep)
 
 
 def record(session: Session) -> None:
@@ -43,11 +42,11 @@ def record(session: Session) -> None:
     if not (manifest.streamed or session.skipped.keys() & {"logits", "layers"}):
         with session.attempt("self-check"):
             # The reference against itself, rounded as another kernel might round it.
-            manifest.kl_floor = replay.mean_kl(session, ["jitter"])
+            manifest.kl_floor = replay.mean_kl(session, [capture.jitter()])
 
 
 def compare(session: Session) -> None:
-    if (replayed := replay.of_quantized(session)) and replayed.hidden is not None:
+    if (replayed := replay.of_quantized(session)) and replayed.errors:
         _summarize_drift(session, replayed.errors, replayed.hidden)
     session.unless_skipped(measure_own_error, "layers")
     if session.manifest.preset.measures_layer_effects and session.of(LogitsRecord).scores:
@@ -63,12 +62,11 @@ def explain(session: Session) -> None:
     session.of(LayersRecord).replayed_text = list(map(detokenize, session.manifest.replayed_ids()))
 
 
-def _summarize_drift(session: Session, errors: dict[str, Tensor], hidden: Tensor) -> None:
-    found, basis = session.of(LayersRecord), session.of(ProbesRecord).basis
+def _summarize_drift(session: Session, errors: dict[str, Tensor], hidden: Tensor | None) -> None:
+    found = session.of(LayersRecord)
     found.drift |= {site: summarize(values) for site, values in errors.items()}
     found.token_drift = {int(site): errors[site][:, 0].tolist() for site in session.manifest.layers}
-    # Once the final norm's weights are folded into `lm_head`, its outputs can't be compared.
-    if basis and basis.kind == "same":
+    if hidden is not None:
         expected = session.files.read("replayed")["hidden"]
         found.drift[sites.FINAL_NORM] = summarize(token_errors(hidden, expected))
 
@@ -76,8 +74,8 @@ def _summarize_drift(session: Session, errors: dict[str, Tensor], hidden: Tensor
 def check_replay(session: Session) -> None:
     """Layers that pass more than a residual stream along would be misread by a replay."""
     replay.send_streams(session)
-    for names in session.through("checking the instruments", [session.manifest.layers]):
-        for site, errors in _sweep(session, "replay_layers", names).items():
+    for names in session.track("checking the instruments", [session.manifest.layers]):
+        for site, errors in _replay_errors(session, capture.replay_layers(), names).items():
             if not (noise := summarize(errors).median) < thresholds.REPLAY_NOISE:
                 raise UnmeasurableError(
                     f"replaying the reference's own input changes layer {site} by {noise:.0%}"
@@ -85,33 +83,33 @@ def check_replay(session: Session) -> None:
 
 
 def measure_own_error(session: Session) -> None:
-    manifest, found = session.manifest, session.found
-    passes: list[tuple[Tap, list[str]]]
-    passes = [("replay_sublayers", manifest.sublayers), ("replay_layers", manifest.layers)]
-    for mode, names in session.through("replaying layers", [it for it in passes if it[1]]):
-        for site, errors in _sweep(session, mode, names).items():
-            found.of(LayersRecord).own_error[site] = summarize(errors)
+    manifest, found = session.manifest, session.of(LayersRecord)
+    passes = [
+        (capture.replay_sublayers(), manifest.sublayers),
+        (capture.replay_layers(), manifest.layers),
+    ]
+    for replaying, names in session.track("replaying layers", [it for it in passes if it[1]]):
+        for site, errors in _replay_errors(session, replaying, names).items():
+            found.own_error[site] = summarize(errors)
             if site in manifest.layers:
-                found.of(LayersRecord).stream_error[int(site)] = float(
-                    errors[:, 2].square().mean().sqrt()
-                )
-                found.of(LayersRecord).token_own_error[int(site)] = errors[:, 0].tolist()
-    for stage in session.ask_all(Instrument.worst_channels, count=_WORST_CHANNELS):
-        found.of(LayersRecord).worst_channels |= stage
+                found.stream_error[int(site)] = float(errors[:, 2].square().mean().sqrt())
+                found.token_own_error[int(site)] = errors[:, 0].tolist()
+    for stage in session.call_all(capture.worst_channels, count=_WORST_CHANNELS):
+        found.worst_channels |= stage
     session.ran("layers")
 
 
 def measure_effects(session: Session) -> None:
     """How much KL goes when one layer's own error is taken back out of the stream."""
     if (whole := replay.mean_kl(session, [])) is not None:
-        for layer in session.through("weighing each layer", session.manifest.layers):
-            without = replay.mean_kl(session, [], layer)
+        for layer in session.track("weighing each layer", session.manifest.layers):
+            without = replay.mean_kl(session, [capture.undo_own_error(layer=layer)])
             session.of(LayersRecord).kl_effect[int(layer)] = whole - (without or 0.0)
 
 
-def _sweep(session: Session, mode: Tap, names: list[str]) -> dict[str, Tensor]:
+def _replay_errors(session: Session, replaying: Hook, names: list[str]) -> dict[str, Tensor]:
     manifest = session.manifest
-    swept = session.prefill(manifest.replayed_ids(), [mode])
-    swept.require(_TAP)
+    captured = session.prefill(manifest.replayed_ids(), [replaying])
+    captured.require(RESIDUAL_HOOKS)
     # Another implementation of the model may not have the same sublayers.
-    return session.take(swept, [n for n in names if n in swept.names or n in manifest.layers])
+    return session.take(captured, [n for n in names if n in captured.names or n in manifest.layers])

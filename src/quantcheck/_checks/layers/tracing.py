@@ -5,11 +5,12 @@ import math
 import torch
 
 from quantcheck._checks.detokenizer import Detokenizer
+from quantcheck._checks.layers import capture
 from quantcheck._checks.layers.records import LayersRecord, Trace
 from quantcheck._checks.logits.records import LogitsRecord
 from quantcheck._checks.session import Captured, Session
-from quantcheck._hooks.replies import Tensors
-from quantcheck._hooks.worker import Instrument
+from quantcheck._hooks.residual import RESIDUAL_HOOKS
+from quantcheck._hooks.rpc import Tensors
 from quantcheck._metrics.activations import token_errors
 from quantcheck._recording.manifest import Sequence
 from quantcheck._schema import sites
@@ -20,10 +21,10 @@ MOST_BYTES = 2**30
 _PROMPTS, _TOKENS, _CHANNELS, _LONGEST = 3, 3, 3, 1024
 
 
-def keep_streams(session: Session, swept: Captured, sequences: list[Sequence]) -> None:
+def store_streams(session: Session, captured: Captured, sequences: list[Sequence]) -> None:
     """From a sweep of these sequences that had the `record_layers` tap."""
-    swept.require("streams")
-    streams, start = session.take(swept, [sites.EMBEDDING, *session.layers], at_once=4), 0
+    captured.require(RESIDUAL_HOOKS)
+    streams, start = session.take(captured, [sites.EMBEDDING, *session.layers], at_once=4), 0
     for it in sequences:
         rows = slice(start, start + min(len(it.token_ids), _LONGEST))
         session.files.write(
@@ -42,25 +43,29 @@ def trace_worst(session: Session) -> None:
         for it in session.of(LogitsRecord).scores
         if it.kl and session.files.has(f"traced-{it.prompt}")
     ]
-    for scores in session.through("tracing", sorted(kept, key=badness)[: -_PROMPTS - 1 : -1]):
+    for scores in session.track("tracing", sorted(kept, key=badness)[: -_PROMPTS - 1 : -1]):
         streams = session.files.read(f"traced-{scores.prompt}")
         ids = sequences[scores.prompt].token_ids[:_LONGEST]
-        swept = session.prefill([ids], ["record_layers"])
-        session.of(LayersRecord).traces.append(trace(session, ids, swept, streams, scores))
+        captured = session.prefill([ids], [capture.record_layers()])
+        session.of(LayersRecord).traces.append(trace(session, ids, captured, streams, scores))
 
 
 def trace(
-    session: Session, token_ids: list[int], swept: Captured, streams: Tensors, scores: TokenScores
+    session: Session,
+    token_ids: list[int],
+    captured: Captured,
+    streams: Tensors,
+    scores: TokenScores,
 ) -> Trace:
     """`swept` is QUANT on these tokens, with `record_layers`. `streams` are the reference's."""
-    swept.require("streams")
+    captured.require(RESIDUAL_HOOKS)
     layers, length = session.layers, min(len(token_ids), _LONGEST)
-    ours = {site: it[:length] for site, it in session.take(swept, layers, at_once=32).items()}
+    ours = {site: it[:length] for site, it in session.take(captured, layers, at_once=32).items()}
     theirs = {site: session.basis(rows).to(rows.dtype) for site, rows in streams.items()}
     for site, rows in theirs.items():
-        session.ask_all(Instrument.hold_stream, site=site, rows=rows)
-    replayed = session.prefill([token_ids[:length]], ["replay_layers"])
-    replayed.require("streams")
+        session.call_all(capture.hold_reference, name=site, rows=rows)
+    replayed = session.prefill([token_ids[:length]], [capture.replay_layers()])
+    replayed.require(RESIDUAL_HOOKS)
     own = torch.stack([it[:, 0] for it in map(session.take(replayed, layers).__getitem__, layers)])
     worst = own.nan_to_num(math.inf).argmax(0).tolist()
     found = Trace(
@@ -70,7 +75,7 @@ def trace(
         drift=[token_errors(ours[it], theirs[it])[:, 0].tolist() for it in layers],
         worst_layers=worst,
     )
-    for stage in session.ask_all(Instrument.token_channels, layers=worst, count=_CHANNELS):
+    for stage in session.call_all(capture.token_channels, layers=worst, count=_CHANNELS):
         found.channels |= stage
     # A token is predicted at the position before it.
     kl = torch.tensor(scores.kl[: length + 1 - scores.first_position]).nan_to_num(math.inf)
@@ -78,7 +83,7 @@ def trace(
         row = scores.first_position + step - 1
         both = (torch.stack([it[site][row] for site in layers]) for it in (theirs, ours))
         with session.optional("The layer where a wrong prediction sets in"):
-            read = session.ask(Instrument.read_out, theirs=next(both), ours=next(both))
+            read = session.call(capture.logit_lens_kl, expected=next(both), actual=next(both))
             if not read[-1] <= 0:
                 close = [n for n, it in enumerate(read) if it < min(read[-1], 1e9) / 2]
                 found.partings[row + 1] = min(max(close, default=-1) + 1, len(read) - 1)

@@ -5,12 +5,13 @@ from itertools import chain
 from quantcheck._checks import planning, registry, replay
 from quantcheck._checks.detokenizer import spell
 from quantcheck._checks.generation.records import GenerationRecord
-from quantcheck._checks.logits import scoring
+from quantcheck._checks.logits import capture, scoring
 from quantcheck._checks.logits.records import LogitsRecord
+from quantcheck._checks.range.capture import RANGE_HOOKS, watch_ranges
+from quantcheck._checks.range.measure import read_ranges
 from quantcheck._checks.range.records import RangeRecord
 from quantcheck._checks.session import Listener, Session
 from quantcheck._errors import QuantcheckError
-from quantcheck._hooks.worker import Tap
 from quantcheck._recording.manifest import Sequence
 from quantcheck._schema.measurements import EXACT_SUMS
 
@@ -29,7 +30,7 @@ def record(session: Session) -> None:
 
 
 def compare(session: Session) -> None:
-    session.unless_skipped(_score_quantized, "logits", "self-check", "range", "decode")
+    session.unless_skipped(score_quantized, "logits", "self-check", "range", "decode")
 
 
 def explain(session: Session) -> None:
@@ -47,11 +48,11 @@ def smoke(session: Session) -> None:
     answers = session.of(GenerationRecord).answers
     sequences = planning.scored_sequences(inputs.prompts, inputs.prompt_ids, answers)
     with session.attempt("self-check", "range"):
-        for indices in session.through("scoring", planning.batches(sequences)):
+        for indices in session.track("scoring", planning.batches(sequences)):
             batch = [sequences[index] for index in indices]
-            scoring.checked_prefill(session, batch, ["ranges"]).require("ranges")
+            scoring.checked_prefill(session, batch, [watch_ranges()]).require(RANGE_HOOKS)
             found.scores += scoring.scores_of(session, batch, None, watch_range=True)
-        session.of(RangeRecord).ranges = session.ranges()
+        session.of(RangeRecord).ranges = read_ranges(session)
         session.ran("self-check", "range")
     found.spellings = spell(session.tokenizer, sequences, found.scores)
 
@@ -59,10 +60,10 @@ def smoke(session: Session) -> None:
 def store_hidden_states(session: Session, sequences: list[Sequence]) -> None:
     """Store the reference's last hidden states on sequences that another model generated."""
     with session.attempt("logits"):
-        for number, indices in enumerate(session.through("scoring", planning.batches(sequences))):
+        for number, indices in enumerate(session.track("scoring", planning.batches(sequences))):
             batch = [sequences[index] for index in indices]
             hidden = session.take(scoring.checked_prefill(session, batch, []), ["hidden"])["hidden"]
-            scoring.keep_hidden(session, hidden, batch, number)
+            scoring.store_hidden(session, hidden, batch, number)
 
 
 def _record_hidden_states(session: Session, listeners: list[Listener]) -> None:
@@ -71,10 +72,10 @@ def _record_hidden_states(session: Session, listeners: list[Listener]) -> None:
     numbers = list(range(len(manifest.batches)))
     # Under disk offload each pass reads all of the weights, so there is only one.
     passes = [numbers] if manifest.streamed else [[number] for number in numbers]
-    taps: list[Tap] = ["ranges", *(tap for listener in listeners for tap in listener.taps)]
-    for together in session.through("scoring", passes):
+    hooks = [watch_ranges(), *(hook for listener in listeners for hook in listener.hooks)]
+    for together in session.track("scoring", passes):
         batches = [[manifest.sequences[index] for index in manifest.batches[n]] for n in together]
-        captured = scoring.checked_prefill(session, list(chain(*batches)), taps)
+        captured = scoring.checked_prefill(session, list(chain(*batches)), hooks)
         hidden = session.take(captured, ["hidden"])["hidden"]
         if not hidden.isfinite().all():
             raise QuantcheckError(
@@ -83,29 +84,29 @@ def _record_hidden_states(session: Session, listeners: list[Listener]) -> None:
             )
         lengths = [sum(len(sequence.token_ids) for sequence in batch) for batch in batches]
         for number, batch, part in zip(together, batches, hidden.split(lengths), strict=True):
-            scoring.keep_hidden(session, part, batch, number)
+            scoring.store_hidden(session, part, batch, number)
         for listener in listeners:
             listener.read(captured, list(chain(*batches)))
         with session.attempt("range"):
-            captured.require("ranges")
-    manifest.ranges = session.ranges()
-    scoring.record_head(session, hidden)
+            captured.require(RANGE_HOOKS)
+    manifest.ranges = read_ranges(session)
+    scoring.record_lm_head(session, hidden)
 
 
-def _score_quantized(session: Session) -> None:
+def score_quantized(session: Session) -> None:
     """Measure QUANT's token statistics and peak activations, in the reference's own batches."""
-    scoring.send_head(session)
+    scoring.send_lm_head(session)
     scores = []
-    for number, indices in enumerate(session.through("scoring", session.manifest.batches)):
+    for number, indices in enumerate(session.track("scoring", session.manifest.batches)):
         batch = [session.manifest.sequences[index] for index in indices]
         scores += scoring.batch_scores(session, batch, number)
-    ranges = session.ranges()
+    ranges = read_ranges(session)
     session.of(LogitsRecord).scores, session.of(RangeRecord).ranges = scores, ranges
     session.ran("self-check", "logits", "range")
 
 
 def _measure_int8_kernel(session: Session) -> None:
     """Score the same tokens with exact sums, and in the kernel that a server here would run."""
-    exact, native = replay.mean_kl(session, []), replay.mean_kl(session, ["native_kernels"])
+    exact, native = replay.mean_kl(session, []), replay.mean_kl(session, [capture.native_kernels()])
     if exact is not None and native is not None:
         session.of(LogitsRecord).int8_kernel_kl = exact, native

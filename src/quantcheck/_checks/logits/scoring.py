@@ -1,39 +1,37 @@
 """Teacher-forced scoring, and the self-check that stands behind it."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from quantcheck import _thresholds as thresholds
 from quantcheck._checks import planning
+from quantcheck._checks.logits import capture
 from quantcheck._checks.logits.same_file import SameFile
+from quantcheck._checks.range.capture import RANGE_HOOKS, watch_ranges
 from quantcheck._checks.session import Captured, Session
 from quantcheck._engines.interface import Request
 from quantcheck._errors import UnmeasurableError
-from quantcheck._hooks.replies import Tensors
-from quantcheck._hooks.worker import Instrument, Tap
+from quantcheck._hooks.rpc import Hook, Tensors
 from quantcheck._recording.manifest import Sequence
 from quantcheck._schema.measurements import TokenScores
 
 _BLOCK_BYTES = 2**25
-
-
 _COLUMNS_AT_ONCE = 128
 
 
 def batch_scores(
     session: Session, sequences: list[Sequence], number: int, requests: list[Request] | None = None
 ) -> list[TokenScores]:
-    swept = checked_prefill(session, sequences, ["ranges"], requests)
+    captured = checked_prefill(session, sequences, [watch_ranges()], requests)
     scores = scores_of(session, sequences, number, watch_range=True)
     with session.attempt("range"):
-        swept.require("ranges")
+        captured.require(RANGE_HOOKS)
     return scores
 
 
-def keep_hidden(session: Session, hidden: Tensor, sequences: list[Sequence], number: int) -> None:
+def store_hidden(session: Session, hidden: Tensor, sequences: list[Sequence], number: int) -> None:
     """Of a batch's last hidden states, those that `scores_of` reads."""
     session.files.write(f"hidden-{number}", {"hidden": hidden[planning.scored_rows(sequences)[0]]})
 
@@ -41,7 +39,7 @@ def keep_hidden(session: Session, hidden: Tensor, sequences: list[Sequence], num
 def checked_prefill(
     session: Session,
     sequences: list[Sequence],
-    taps: list[Tap],
+    hooks: list[Hook],
     requests: list[Request] | None = None,
 ) -> Captured:
     """Prefill, and require that the captured states give the logprobs that the engine reports.
@@ -50,16 +48,16 @@ def checked_prefill(
     """
     lengths = [len(sequence.token_ids) for sequence in sequences]
     requests = requests or [Request(sequence.token_ids) for sequence in sequences]
-    swept = session.sweep(requests, taps, lengths=lengths)
-    for sequence, completion in zip(sequences, swept.completions, strict=True):
+    captured = session.run_hooked(requests, hooks, lengths=lengths)
+    for sequence, completion in zip(sequences, captured.completions, strict=True):
         if completion.filled_ids not in ([], sequence.token_ids):
             raise UnmeasurableError("the two engines fill a picture into its prompt differently")
-    if "hidden" not in swept.names:
+    if "hidden" not in captured.names:
         raise UnmeasurableError("the ranks disagree on the last hidden states")
-    reported = [completion.first_choices for completion in swept.completions]
+    reported = [completion.first_choices for completion in captured.completions]
     last_rows = [start + n - 1 for start, n in zip(planning.offsets(lengths), lengths, strict=True)]
-    rebuilt = session.ask(
-        Instrument.log_probabilities, rows=last_rows, token_ids=[list(it) for it in reported]
+    rebuilt = session.call(
+        capture.logprobs, rows=last_rows, token_ids=[list(it) for it in reported]
     )
     for theirs, (ours, peak) in zip(reported, rebuilt, strict=True):
         for expected, actual in zip(theirs.values(), ours, strict=True):
@@ -73,14 +71,16 @@ def checked_prefill(
                     f"captured states give a logprob of {actual:.3g} where the engine reports "
                     f"{expected:.3g}"
                 )
-    return swept
+    return captured
 
 
-def record_head(session: Session, hidden: Tensor) -> None:
+def record_lm_head(session: Session, hidden: Tensor) -> None:
     """Store the head, and require that it rebuilds this engine's logits for the last batch."""
     width = hidden.shape[1]
     replies = [
-        session.ask(Instrument.head_columns, start=start, stop=min(start + _COLUMNS_AT_ONCE, width))
+        session.call(
+            capture.lm_head_columns, start=start, stop=min(start + _COLUMNS_AT_ONCE, width)
+        )
         for start in range(0, width, _COLUMNS_AT_ONCE)
     ]
     weight = torch.cat([columns for columns, _, _ in replies]).T
@@ -90,25 +90,34 @@ def record_head(session: Session, hidden: Tensor) -> None:
     if bias.any():
         tensors["bias"] = bias
     session.files.write("head", tensors)
-    send_head(session)
+    send_lm_head(session)
     rows = list(range(0, len(hidden), max(1, len(hidden) // 16)))
     kl = score(session, hidden[rows], [0] * len(rows), rows=rows)["kl"].mean()
     if not kl < thresholds.REBUILT_KL:
         raise UnmeasurableError(f"the stored head does not rebuild the logits (KL {kl:.3g})")
 
 
-def send_head(session: Session) -> None:
+def send_lm_head(session: Session) -> None:
     """Workers that can map its file share one copy of it, and need nothing sent."""
-    if all(session.ask_all(Instrument.map_head, file=SameFile.at(session.files.path("head")))):
+    if all(session.call_all(capture.map_lm_head, file=SameFile.at(session.files.path("head")))):
         return
     for name, block in session.files.each("head"):
-        session.ask_all(Instrument.hold_head, name=name, block=block)
+        session.call_all(capture.hold_lm_head, name=name, block=block)
 
 
-def score(session: Session, hidden: Tensor | None, targets: list[int], **which: Any) -> Tensors:
+def score(
+    session: Session,
+    hidden: Tensor | None,
+    targets: list[int],
+    rows: list[int],
+    *,
+    watch_range: bool = False,
+) -> Tensors:
     """Token statistics for part of the last batch, against the reference's `hidden` states."""
     reference = None if hidden is None else (hidden, session.manifest.head_finish)
-    return session.ask(Instrument.score, targets=targets, reference=reference, **which)
+    return session.call(
+        capture.score, targets=targets, reference=reference, rows=rows, watch_range=watch_range
+    )
 
 
 def scores_of(

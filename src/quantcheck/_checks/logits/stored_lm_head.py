@@ -7,6 +7,8 @@ from torch import Tensor
 from torch.nn import functional
 
 TOKENS_AT_ONCE = 256
+# What follows `lm_head`: the soft cap, if any, and the scale.
+SoftCapAndScale = tuple[float | None, float]
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,28 +8,24 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from quantcheck._checks.probes.capture import ProbeState, comparison_of
+from quantcheck._checks.probes.metrics import NOISE, probe_rows
+from quantcheck._checks.probes.prober import Prober
 from quantcheck._errors import UnmeasurableError
 from quantcheck._hooks.adapter import ModelAdapter
 from quantcheck._hooks.hooked_pass import HookedPass
+from quantcheck._hooks.norms import Affine
 from quantcheck._hooks.ranks import whole
-from quantcheck._hooks.structure import ModelStructure, MoEBlock
+from quantcheck._hooks.rpc import hook, worker_call
+from quantcheck._hooks.structure import ModelStructure, MoEBlock, expert_count, experts_per_token
+from quantcheck._hooks.worker import Worker
 
-TAP = "routing"
-PROBE_ROWS = 16
+ROUTING_HOOKS = "routing"
+_PROBE_ROWS = 16
 _EXPERTS_AT_ONCE = 16
 # A router logit this far from 0 saturates a softmax or a sigmoid.
 _DECISIVE = 30.0
 _Steps = dict[str, list[tuple[Tensor, Tensor]]]
-
-
-def expert_count(config: Any) -> int:
-    return _setting(
-        config, "num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"
-    )
-
-
-def experts_per_token(config: Any) -> int:
-    return _setting(config, "num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k") or 1
 
 
 class RoutingHooks:
@@ -38,18 +34,18 @@ class RoutingHooks:
     Choices stay on the device until they are read, so watching costs no sync.
     """
 
-    def __init__(self, sweep: HookedPass, structure: ModelStructure) -> None:
-        self._sweep = sweep
+    def __init__(self, hooked: HookedPass, structure: ModelStructure) -> None:
+        self._hooked = hooked
         # By the mixture's site, for each step: its tokens, and their experts.
         self._sent: _Steps = defaultdict(list)
         # The same from the router's output, for experts that are given dense weights.
         self._routed: _Steps = defaultdict(list)
-        for site, mixture in structure.mixtures.items():
-            experts = mixture.module if mixture.is_bare else mixture.module.get_submodule("experts")
-            note = sweep.guarded(TAP, partial(self._note, self._sent[site]))
-            sweep.keep(sweep.host.at_choices(experts, note))
-            if mixture.router is not None:
-                sweep.after(TAP, mixture.router, partial(self._note_router, site))
+        for site, block in structure.moe_blocks.items():
+            experts = block.module if block.is_bare else block.module.get_submodule("experts")
+            note = hooked.guarded(ROUTING_HOOKS, partial(self._note, self._sent[site]))
+            hooked.keep(hooked.adapter.at_choices(experts, note))
+            if block.router is not None:
+                hooked.after(ROUTING_HOOKS, block.router, partial(self._note_router, site))
 
     def choices(self) -> dict[str, Tensor]:
         """Each token's experts [T, k], by the mixture's site."""
@@ -57,33 +53,81 @@ class RoutingHooks:
         for site, sent in self._sent.items():
             if steps := sent or self._routed[site]:
                 tokens, chosen = (torch.cat(parts).cpu() for parts in zip(*steps, strict=True))
-                found[site] = chosen.new_zeros(self._sweep.size, chosen.shape[1])
+                found[site] = chosen.new_zeros(self._hooked.size, chosen.shape[1])
                 found[site][tokens] = chosen
         return found
 
     def _note(self, steps: list[tuple[Tensor, Tensor]], chosen: Tensor) -> None:
-        tokens, chosen = self._sweep.tokens, chosen.reshape(-1, chosen.shape[-1])
+        tokens, chosen = self._hooked.tokens, chosen.reshape(-1, chosen.shape[-1])
         steps.append((tokens, chosen[: len(tokens)].to(torch.long, copy=True)))
 
     def _note_router(self, site: str, values: list[Any]) -> None:
-        config = self._sweep.host.config
+        config = self._hooked.adapter.config
         indices = [it for it in values if isinstance(it, Tensor) and not it.is_floating_point()]
-        logits = self._sweep.per_token(values, expert_count(config))
+        logits = self._hooked.per_token(values, expert_count(config))
         chosen = indices[0] if indices else logits[0].topk(experts_per_token(config)).indices
         self._note(self._routed[site], chosen)
 
 
-def expert_answers(host: ModelAdapter, mixture: MoEBlock, rows: Tensor, sketch: Tensor) -> Tensor:
+@hook
+def watch_routing(worker: Worker) -> None:
+    """Capture the experts [T, k] that each token is sent to, as `routing/SITE`."""
+    hooked = worker.hooked
+    routing = RoutingHooks(hooked, worker.structure)
+
+    def store() -> None:
+        for site, chosen in routing.choices().items():
+            hooked.results[f"routing/{site}"] = chosen
+
+    hooked.at_end(store)
+
+
+@worker_call
+def expert_inputs(worker: Worker, site: str) -> tuple[str | None, Tensor] | None:
+    """Return the norm that the reference's MoE block reads, and inputs [T, H] to probe it with."""
+    if site not in worker.structure.moe_blocks:
+        return None
+    wiring = worker.state(ProbeState).wiring
+    inputs = probe_rows(wiring.inputs(site), torch.Generator().manual_seed(0))[NOISE]
+    prober = Prober(worker.adapter, worker.structure, site.partition(".")[0])
+    return wiring.norm_before(site, prober.norms), inputs[:_PROBE_ROWS]
+
+
+@worker_call
+def expert_outputs(
+    worker: Worker,
+    site: str,
+    inputs: Tensor,
+    sketch: Tensor,
+    norm: tuple[str, Tensor] | None = None,
+) -> Tensor | None:
+    """Return each expert's outputs times `sketch` [H, S], as [E, T, S].
+
+    Given the site and the gains of the reference's `norm`, the inputs go through this model's
+    norm in its place.
+    """
+    if site not in worker.structure.moe_blocks:
+        return None
+    if norm is not None:
+        name, gains = norm
+        normalized = {f"rows/{name}": Affine(*gains).undo(inputs)}
+        inputs = comparison_of(worker, site.partition(".")[0], normalized, 1.0).through_norm(name)
+    return _run_every_expert(worker.adapter, worker.structure.moe_blocks[site], inputs, sketch)
+
+
+def _run_every_expert(
+    adapter: ModelAdapter, block: MoEBlock, rows: Tensor, sketch: Tensor
+) -> Tensor:
     """Every expert's answer to rows [T, H], by the engine's own kernel, times `sketch` [H, S]."""
-    count = expert_count(host.config)
-    if mixture.router is None or not count:
+    count = expert_count(adapter.config)
+    if block.router is None or not count:
         raise UnmeasurableError("the experts' router could not be found")
-    batches, sketch = torch.arange(count).split(_EXPERTS_AT_ONCE), sketch.to(host.device)
+    batches, sketch = torch.arange(count).split(_EXPERTS_AT_ONCE), sketch.to(adapter.device)
     with ExitStack() as hooks:
         # A shared expert would add the same to every answer, and has probes of its own.
-        for shared in mixture.shared_experts:
+        for shared in block.shared_experts:
             hooks.enter_context(shared.register_forward_hook(_silence))
-        answers = [_forced(host, mixture, mixture.router, rows, some) @ sketch for some in batches]
+        answers = [_forced(adapter, block, block.router, rows, some) @ sketch for some in batches]
     return torch.cat(answers).cpu()
 
 
@@ -92,24 +136,24 @@ def _silence(_: nn.Module, __: Any, output: Any) -> None:
 
 
 def _forced(
-    host: ModelAdapter, mixture: MoEBlock, router: nn.Module, rows: Tensor, experts: Tensor
+    adapter: ModelAdapter, block: MoEBlock, router: nn.Module, rows: Tensor, experts: Tensor
 ) -> Tensor:
-    choice = experts.repeat_interleave(len(rows)).to(host.device)[:, None]
+    choice = experts.repeat_interleave(len(rows)).to(adapter.device)[:, None]
     calls = []
 
     def force(logits: Tensor) -> None:
         calls.append(True)
         logits.fill_(-_DECISIVE).view(len(choice), -1).scatter_(-1, choice, _DECISIVE)
 
-    inputs = rows.repeat(len(experts), 1).to(host.device, host.dtype)
-    with host.at_logits(router, force), host.outside_step(len(inputs)):
-        if mixture.is_bare:
-            output = mixture.module(inputs, *_routing(router(inputs)))
+    inputs = rows.repeat(len(experts), 1).to(adapter.device, adapter.dtype)
+    with adapter.at_logits(router, force), adapter.outside_step(len(inputs)):
+        if block.is_bare:
+            output = block.module(inputs, *_routing(router(inputs)))
         else:
-            output = mixture.module(host.as_step_input(inputs))
+            output = block.module(adapter.as_step_input(inputs))
     if not calls:
         raise UnmeasurableError("the engine routes inside its kernel, so no expert can be forced")
-    output = whole(host, output[0] if isinstance(output, tuple) else output)
+    output = whole(adapter, output[0] if isinstance(output, tuple) else output)
     return output.float().reshape(len(experts), len(rows), -1)
 
 
@@ -119,7 +163,3 @@ def _routing(routed: Any) -> list[Tensor]:
     chosen = [it for it in values if not it.is_floating_point()]
     weights = [it for it in values if it.is_floating_point()]
     return [chosen[0], weights[-1]] if chosen else weights[:1]
-
-
-def _setting(config: Any, *names: str) -> int:
-    return next((int(getattr(config, name)) for name in names if getattr(config, name, None)), 0)

@@ -1,17 +1,17 @@
 """Routing agreement, and a probe of every expert, reached by a prompt or not."""
 
 import math
-from functools import partial
 
 import torch
 
 from quantcheck._checkpoint.experts import expert_part
 from quantcheck._checks import replay
+from quantcheck._checks.moe import capture
+from quantcheck._checks.moe.capture import ROUTING_HOOKS
 from quantcheck._checks.moe.records import MoERecord, Routing
 from quantcheck._checks.session import Captured, Listener, Session
 from quantcheck._engines.registry import capabilities_of
 from quantcheck._errors import UnmeasurableError
-from quantcheck._hooks.worker import Instrument
 from quantcheck._metrics.activations import error_and_gain
 from quantcheck._recording.manifest import RecordedMoEBlock, Sequence
 from quantcheck._schema import sites
@@ -29,13 +29,15 @@ def during_scoring(session: Session) -> Listener:
         for site, chosen in replay.take_routing(session, captured).items():
             reached.setdefault(site, set()).update(chosen.unique().tolist())
 
-    return Listener(["routing"], note)
+    return Listener([capture.watch_routing()], note)
 
 
 def record(session: Session) -> None:
     # A config may count experts that none of its layers has.
     is_stored = any("expert" in name or expert_part(name) for name in session.checkpoint.tensors)
-    session.manifest.has_experts = bool(session.mixtures) or (session.experts > 1 and is_stored)
+    session.manifest.has_experts = bool(session.moe_blocks) or (
+        session.expert_count > 1 and is_stored
+    )
     replayed = replay.of_reference(session)
     if session.manifest.has_experts and replayed and "experts" not in session.skipped:
         with session.attempt("experts"):
@@ -45,8 +47,9 @@ def record(session: Session) -> None:
 def compare(session: Session) -> None:
     if not session.manifest.mixtures:
         return
-    if replayed := replay.of_quantized(session):
-        session.unless_skipped(partial(compare_routing, replayed=replayed), "experts")
+    if (replayed := replay.of_quantized(session)) and replayed.routing is not None:
+        with session.attempt("experts"):
+            compare_routing(session, replayed)
     session.unless_skipped(probe_experts, "experts")
 
 
@@ -56,25 +59,27 @@ def _reached_experts(_: Session) -> dict[str, set[int]]:
 
 
 def record_experts(session: Session, replayed: replay.Replay) -> None:
-    if not session.mixtures:
+    if not session.moe_blocks:
         raise UnmeasurableError("the model's experts could not be found")
-    replayed.captured.require("routing")
-    routing, reached = replayed.routing, session.shared(_reached_experts)
-    sketch = torch.randn(session.width, _SKETCH_WIDTH, generator=torch.Generator().manual_seed(0))
+    replayed.captured.require(ROUTING_HOOKS)
+    routing, reached = replayed.routing or {}, session.shared(_reached_experts)
+    sketch = torch.randn(
+        session.hidden_size, _SKETCH_WIDTH, generator=torch.Generator().manual_seed(0)
+    )
     tensors = {"sketch": sketch}
-    for site in session.through("probing experts", session.mixtures):
-        norm, rows = session.ask(Instrument.expert_rows, site=site)
-        answers = session.ask(Instrument.expert_answers, site=site, rows=rows, sketch=sketch)
+    for site in session.track("probing experts", session.moe_blocks):
+        norm, rows = session.call(capture.expert_inputs, site=site)
+        answers = session.call(capture.expert_outputs, site=site, inputs=rows, sketch=sketch)
         if site not in routing or answers[0].equal(answers[-1]):
             raise UnmeasurableError("forcing the router does not choose the expert")
         tensors |= {f"rows/{site}": rows, f"answers/{site}": answers}
         tensors[f"routing/{site}"] = routing[site]
-        unreached = sorted(set(range(session.experts)) - reached.get(site, set()))
+        unreached = sorted(set(range(session.expert_count)) - reached.get(site, set()))
         session.manifest.mixtures.append(
             RecordedMoEBlock(
                 site=site,
                 norm=norm,
-                experts=session.experts,
+                experts=session.expert_count,
                 unreached=unreached,
                 is_weighted=True,
                 has_choices=True,
@@ -84,19 +89,19 @@ def record_experts(session: Session, replayed: replay.Replay) -> None:
 
 
 def compare_routing(session: Session, replayed: replay.Replay) -> None:
-    replayed.captured.require("routing")
-    chosen, recorded = replayed.routing, session.files.read("experts")
-    for mixture in session.manifest.mixtures:
-        if mixture.site not in chosen:
-            raise UnmeasurableError(f"the router of {mixture.site} could not be watched")
-        shared = recorded[f"routing/{mixture.site}"][:, :, None] == chosen[mixture.site][:, None]
-        is_known = mixture.has_choices or _routes_by_top_k(session)
+    replayed.captured.require(ROUTING_HOOKS)
+    chosen, recorded = replayed.routing or {}, session.files.read("experts")
+    for block in session.manifest.mixtures:
+        if block.site not in chosen:
+            raise UnmeasurableError(f"the router of {block.site} could not be watched")
+        shared = recorded[f"routing/{block.site}"][:, :, None] == chosen[block.site][:, None]
+        is_known = block.has_choices or _routes_by_top_k(session)
         session.of(MoERecord).routing.append(
             Routing(
-                layer=sites.layer_of(mixture.site) or 0,
-                experts=mixture.experts,
+                layer=sites.layer_of(block.site) or 0,
+                experts=block.experts,
                 agreement=float(shared.any(2).float().mean()) if is_known else math.nan,
-                unreached=mixture.unreached if is_known else [],
+                unreached=block.unreached if is_known else [],
             )
         )
 
@@ -112,14 +117,14 @@ def probe_experts(session: Session) -> None:
     recorded = session.files.read("experts")
     # Sketching QUANT's answers with this takes them back to the reference's basis on the way.
     sketch = session.basis.turn(recorded["sketch"].T).T / session.basis.scale
-    for mixture in session.through("probing experts", session.manifest.mixtures):
-        site, norm = mixture.site, None
-        if name := mixture.norm:
+    for block in session.track("probing experts", session.manifest.mixtures):
+        site, norm = block.site, None
+        if name := block.norm:
             norm = name, session.files.read(f"probes-{sites.layer_of(site)}")[f"norm/{name}"]
-        replies = session.ask_all(
-            Instrument.expert_answers,
+        replies = session.call_all(
+            capture.expert_outputs,
             site=site,
-            rows=recorded[f"rows/{site}"],
+            inputs=recorded[f"rows/{site}"],
             sketch=sketch,
             norm=norm,
         )
@@ -128,7 +133,7 @@ def probe_experts(session: Session) -> None:
             raise UnmeasurableError(f"QUANT has no experts to match the reference's {site}")
         factor = session.manifest.engine.settings.get("routed_scaling_factor")
         recorder = capabilities_of(session.manifest.engine.name)
-        if factor and recorder.router_applies_scaling_factor and not mixture.is_weighted:
+        if factor and recorder.router_applies_scaling_factor and not block.is_weighted:
             readings = (expected, expected * factor)
             expected = min(readings, key=lambda it: error_and_gain(replies[0], it)[0])
         for expert, pair in enumerate(zip(replies[0], expected, strict=True)):

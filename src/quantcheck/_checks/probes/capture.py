@@ -1,190 +1,118 @@
-"""Rows pushed through each loaded projection, by the engine's own loader and kernels.
+"""In the workers: probe the loaded projections of one group of sites at a time.
 
-A projection that reads a norm is probed together with it, and one that reads another projection
-is also probed behind it. Smoothing and rotation move factors between such neighbours and leave
-their product alone.
+A group is a decoder layer, a block of the vision tower, or the final norm with `lm_head`. A
+pipeline stage that does not hold the group replies with None.
 """
 
-from contextlib import suppress
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from quantcheck import _thresholds as thresholds
-from quantcheck._checks.probes.metrics import (
-    NOISE,
-    BandOutputs,
-    amplification,
-    band_rows,
-    quietest_band,
-    score_answers,
-    white_rows,
-)
-from quantcheck._checks.probes.probe_store import StoredProbes
+from quantcheck._checks.probes.comparison import ProbeComparison
+from quantcheck._checks.probes.probe_recording import record_probes
 from quantcheck._checks.probes.prober import Prober
-from quantcheck._checks.probes.records import NormChange, PairProbe, Probe
-from quantcheck._errors import UnmeasurableError
-from quantcheck._metrics.activations import error_and_gain
+from quantcheck._checks.probes.records import NormChange, Probe
+from quantcheck._checks.probes.wiring import WiringHooks
+from quantcheck._hooks.rpc import Tensors, hook, worker_call
+from quantcheck._hooks.worker import Worker
 from quantcheck._metrics.alignment import ResidualMap
 from quantcheck._schema import sites
-from quantcheck._schema.measurements import ProbeScore, ProjectionFacts
+from quantcheck._schema.measurements import ProjectionFacts
 
 
-def band_outputs(fact: ProjectionFacts, rotation: Tensor | None) -> BandOutputs:
-    """`rotation` is the stream's, and so turns the answers of those that write to it."""
-    writes = fact.norm is None and not sites.block_of(sites.group_of(fact.site))
-    is_rotated = writes and rotation is not None and len(rotation) == fact.out_features
-    return BandOutputs(fact.band_stride, rotation if is_rotated else None)
+class ProbeState:
+    # On the reference: the last trace of what feeds each projection.
+    wiring: WiringHooks
+    # On QUANT: the rotation [H, H] of its residual stream against the reference's.
+    rotation: Tensor | None = None
 
 
-class ProbeComparison:
-    """QUANT's side, against the tensors that `record_probes` made. It works on the device."""
+@dataclass(frozen=True, slots=True)
+class Probed:
+    """The results for one group of QUANT's sites."""
 
-    def __init__(self, prober: Prober, recorded: dict[str, Tensor], basis: ResidualMap) -> None:
-        self._prober, self._recorded = prober, StoredProbes(recorded, prober.host.device)
-        self._basis = basis.on(prober.host.device)
-        self._answers: dict[str, Tensor] = {}
-        self._probed: dict[str, ProjectionFacts] = {}
-        self._unpaired: dict[str, str] = {}
+    norms: list[NormChange]
+    probes: list[Probe]
+    # By site: why a norm or projection that is there could not be probed.
+    unprobed: dict[str, str]
 
-    def probes(self, facts: list[ProjectionFacts]) -> list[Probe]:
-        """One that can't be paired with the reference's costs no other its probe."""
-        self._set_padding_aside(facts)
-        found = []
-        for fact in facts:
-            try:
-                found.append(self._probe(fact))
-                self._probed[fact.site] = fact
-            except UnmeasurableError as error:
-                self._unpaired[fact.site] = str(error)
-        return found
 
-    def norm_changes(self) -> list[NormChange]:
-        return [self._norm_change(site) for site in self._prober.norms if self._has_like(site)]
+@hook
+def trace_wiring(worker: Worker) -> None:
+    """Sample each projection's inputs, and note which norm it reads."""
+    worker.state(ProbeState).wiring = WiringHooks(worker.hooked, worker.structure)
 
-    def unprobed(self) -> dict[str, str]:
-        """Why the group's other norms and projections got no probe."""
-        prober = self._prober
-        found = [site for it in prober.structure.projections.values() for site in it.sites]
-        left = [it for it in found if prober.holds(it) and it not in self._probed]
-        left = [it for it in left if it.partition("[")[0] not in self._probed]
-        left += [site for site in prober.norms if not self._has_like(site)]
-        return (
-            dict.fromkeys(left, "the recording has no like of it")
-            | prober.uncallable
-            | self._unpaired
-        )
 
-    def _probe(self, fact: ProjectionFacts) -> Probe:
-        inputs, expected = self.rows_and_answer(fact)
-        actual = self._answers[fact.site] = self._prober.answer(fact.site, inputs)
-        probe = Probe(site=fact.site, score=self._score(actual, expected, fact))
-        white = white_rows(inputs)
-        probe.amplification, probe.real_amplification = amplification(
-            inputs, actual, white, self._prober.answer(fact.site, white)
-        )
-        if fact.norm and not self._norm_change(fact.norm).error < thresholds.SAME_NORM:
-            plain = self._recorded.norm(fact.norm)(self._normalized(fact.norm))
-            probe.without_norm = self._score(self._prober.answer(fact.site, plain), expected, fact)
-        if fact.producer in self._probed and fact.producer:
-            probe.pair = self._pair(fact, fact.producer)
-            inputs = self._fed(fact, self._answers[fact.producer])
-        is_rotated = fact.norm is not None and self._basis.rotation is not None
-        if is_rotated or (probe.pair and probe.pair.cancellation < 0):
-            bands = band_rows(inputs)
-            answers = self._prober.answer(fact.site, bands)
-            probe.quiet_band = quietest_band(bands, answers, expected)
-        return probe
+@worker_call
+def hold_rotation(worker: Worker, rotation: Tensor | None) -> None:
+    worker.state(ProbeState).rotation = rotation
 
-    def rows_and_answer(self, fact: ProjectionFacts) -> tuple[Tensor, Tensor]:
-        """The rows to give QUANT's projection, and what it should answer, in QUANT's basis."""
-        answer = self._recorded.answers("answer", fact)
-        if fact.norm is None:
-            return self._recorded.rows(fact.site), self._written(answer)
-        return self.through_norm(fact.norm), answer
 
-    def written(self, facts: list[ProjectionFacts]) -> list[tuple[Tensor, Tensor]]:
-        """For each projection that writes to the stream: the reference's answers, and QUANT's."""
-        self._set_padding_aside(facts)
-        found, by_site = [], {fact.site: fact for fact in facts}
-        for fact in facts:
-            if fact.norm is None and fact.out_features == self._prober.structure.width:
-                rows, kind = self.rows_and_answer(fact)[0], "answer"
-                if fact.producer:
-                    given = self.rows_and_answer(by_site[fact.producer])[0]
-                    rows, kind = self._fed(fact, self._prober.answer(fact.producer, given)), "pair"
-                expected = self._recorded.answers(kind, fact)
-                actual = self._prober.answer(fact.site, rows)
-                found.append((expected[NOISE].cpu(), actual[NOISE].cpu()))
-        return found
+@worker_call
+def embed(worker: Worker, token_ids: list[int]) -> Tensor | None:
+    adapter = worker.adapter
+    if not adapter.is_first:
+        return None
+    return adapter.embed(torch.tensor(token_ids, device=adapter.device)).cpu()
 
-    def through_norm(self, norm: str) -> Tensor:
-        own, rows = self._prober.norms.get(norm), self._normalized(norm)
-        if own is None or rows.shape[1] != len(own.gain):
-            raise UnmeasurableError(f"QUANT has no norm to match the reference's {norm}")
-        return own(rows)
 
-    def _set_padding_aside(self, facts: list[ProjectionFacts]) -> None:
-        """Publishers add channels that give nothing, so that more ranks divide a block."""
-        projections = self._prober.structure.projections
-        for fact in facts:
-            reader = projections.get(fact.site)
-            if fact.producer and reader and reader.linear.in_features > fact.in_features:
-                producer = next(it for it in facts if it.site == fact.producer)
-                with suppress(UnmeasurableError):
-                    rows = self.rows_and_answer(producer)[0]
-                    used = self._prober.answer(producer.site, rows)[NOISE].any(0)
-                    if used.sum() == fact.in_features and len(used) == reader.linear.in_features:
-                        self._prober.in_use[sites.parent_of(fact.site)] = used
+@worker_call
+def record_group(worker: Worker, group: str) -> tuple[list[ProjectionFacts], Tensors] | None:
+    """Probe the reference, on inputs like those of the last `trace_wiring`."""
+    if not _holds(worker, group):
+        return None
+    prober = _prober(worker, group)
+    hidden = worker.hidden() if group == sites.LM_HEAD else None
+    return record_probes(prober, worker.state(ProbeState).wiring, hidden)
 
-    def _has_like(self, norm: str) -> bool:
-        return self._recorded.norm_width(norm) == len(self._prober.norms[norm].gain)
 
-    def _normalized(self, norm: str) -> Tensor:
-        rows = self._recorded.rows(norm)
-        return self._basis.turn(rows) if rows.shape[1] == self._prober.structure.width else rows
+@worker_call
+def probe(
+    worker: Worker, group: str, facts: list[ProjectionFacts], recorded: Tensors, scale: float
+) -> Probed | None:
+    """Probe QUANT on the recorded inputs, and score its outputs against the recorded ones."""
+    if not _holds(worker, group):
+        return None
+    comparison = comparison_of(worker, group, recorded, scale)
+    probes = comparison.probes(facts)
+    return Probed(comparison.norm_changes(), probes, comparison.unprobed())
 
-    def _written(self, answer: Tensor) -> Tensor:
-        return self._basis(answer) if answer.shape[1] == self._prober.structure.width else answer
 
-    def _norm_change(self, site: str) -> NormChange:
-        actual, expected = self._prober.norms[site], self._recorded.norm(site)
-        error, gain = error_and_gain(actual.stacked(), expected.stacked())
-        return NormChange(site=site, error=error, gain=gain)
+@worker_call
+def inputs_and_outputs(
+    worker: Worker, group: str, facts: list[ProjectionFacts], recorded: Tensors, scale: float
+) -> list[tuple[Tensor, Tensor]] | None:
+    """Return each projection's probe inputs and expected outputs, in QUANT's basis."""
+    if not _holds(worker, group):
+        return None
+    pairs = map(comparison_of(worker, group, recorded, scale).inputs_and_outputs, facts)
+    return [(inputs.cpu(), outputs.cpu()) for inputs, outputs in pairs]
 
-    def _fed(self, fact: ProjectionFacts, produced: Tensor) -> Tensor:
-        fed: Any = self._prober.spread_over_heads(produced.float(), fact.in_features)
-        return self._recorded.level(fact).mul(fed)
 
-    def _pair(self, fact: ProjectionFacts, producer: str) -> PairProbe:
-        def behind(produced: Tensor) -> Tensor:
-            return self._prober.answer(fact.site, self._fed(fact, produced))
+@worker_call
+def residual_writes(
+    worker: Worker, group: str, facts: list[ProjectionFacts], recorded: Tensors
+) -> list[tuple[Tensor, Tensor]] | None:
+    """Return both models' outputs of each projection that writes to the residual stream."""
+    if not _holds(worker, group):
+        return None
+    return comparison_of(worker, group, recorded, 1.0).residual_writes(facts)
 
-        expected = self._written(self._recorded.answers("pair", fact))
-        produced, first = self._answers[producer], self._probed[producer]
-        chained = behind(produced)
-        intended = self._recorded.answers("answer", first)[: NOISE.stop]
-        own = (behind(intended)[NOISE] - expected[NOISE]).flatten()
-        # The producer's error goes through on its own. As `chained` minus the answer above, it
-        # would share that answer's activation rounding, which would look like cancellation.
-        passed_on = behind(produced[: NOISE.stop] - intended)
-        inherited = (passed_on - passed_on[0].nan_to_num(0))[NOISE].flatten()
-        return PairProbe(
-            producer=producer,
-            # The pair's rows, and so its bands, are the producer's.
-            score=self._score(chained, expected, fact, first.in_features),
-            cancellation=float(torch.cosine_similarity(inherited, own, dim=0, eps=1e-20)),
-        )
 
-    def _score(
-        self, actual: Tensor, expected: Tensor, fact: ProjectionFacts, inputs: int | None = None
-    ) -> ProbeScore:
-        if fact.site == sites.LM_HEAD:
-            # Either vocabulary may be padded.
-            shared = min(actual.shape[1], expected.shape[1])
-            actual, expected = actual[:, :shared], expected[:, :shared]
-        if actual.shape != expected.shape:
-            raise UnmeasurableError(f"QUANT's {fact.site} has another shape than the reference's")
-        known = band_outputs(fact, self._basis.rotation)
-        return score_answers(actual, expected, inputs or fact.in_features, known)
+def comparison_of(worker: Worker, group: str, recorded: Tensors, scale: float) -> ProbeComparison:
+    # In a vision tower, only what follows the blocks writes to the residual stream.
+    rotation = worker.state(ProbeState).rotation
+    basis = ResidualMap() if sites.block_of(group) else ResidualMap(rotation, scale)
+    return ProbeComparison(_prober(worker, group), recorded, basis)
+
+
+def _prober(worker: Worker, group: str) -> Prober:
+    structure = worker.tower if sites.is_auxiliary(group) else worker.structure
+    return Prober(worker.adapter, structure, group)
+
+
+def _holds(worker: Worker, group: str) -> bool:
+    if sites.is_auxiliary(group):
+        return worker.adapter.is_first
+    return worker.adapter.is_last if group == sites.LM_HEAD else group in worker.structure.layers

@@ -10,14 +10,14 @@ from functools import partial
 
 from quantcheck import _thresholds as thresholds
 from quantcheck._checkpoint.formats import read_format
-from quantcheck._checkpoint.formats.layouts import CODE_LEAVES
+from quantcheck._checkpoint.formats.layouts import CODE_LEAVES, has_input_scale
 from quantcheck._checkpoint.naming import Naming
 from quantcheck._checkpoint.stored import read_projection
-from quantcheck._checks.probes.capture import band_outputs
+from quantcheck._checks.probes import capture
+from quantcheck._checks.probes.comparison import band_outputs
 from quantcheck._checks.probes.metrics import score_answers
 from quantcheck._checks.probes.records import Probe, ProbesRecord, StoredCheck
 from quantcheck._checks.session import Session
-from quantcheck._hooks.worker import Instrument
 from quantcheck._recording.manifest import Manifest
 from quantcheck._schema import sites
 from quantcheck._schema.measurements import ProbeScore
@@ -26,19 +26,19 @@ _WORST_OF_EACH = 3
 
 
 def check_stored(session: Session) -> None:
-    manifest, found = session.manifest, session.found
+    manifest, found = session.manifest, session.of(ProbesRecord)
     naming, format = Naming(session.checkpoint), read_format(session.checkpoint)
     chosen = dict.fromkeys(
         [
-            *_least_healthy(found.of(ProbesRecord).probes),
-            *_maybe_clipped(found.of(ProbesRecord).probes, naming),
+            *_least_healthy(found.probes),
+            *_maybe_clipped(found.probes, naming),
         ]
     )
     facts = {it.site: it for it in manifest.projections}
-    for group in session.through("reading the files", sorted(set(map(sites.group_of, chosen)))):
+    for group in session.track("reading the files", sorted(set(map(sites.group_of, chosen)))):
         own = [site for site in chosen if sites.group_of(site) == group]
-        shown = session.ask(
-            Instrument.rows_and_answers,
+        shown = session.call(
+            capture.inputs_and_outputs,
             group=group,
             facts=[facts[site] for site in own],
             recorded=session.files.read(manifest.probes_file(group)),
@@ -47,9 +47,7 @@ def check_stored(session: Session) -> None:
         for site, (rows, expected) in zip(own, shown, strict=True):
             start, outputs = _place_in_tensor(manifest, naming, site)
             tensors, shape = naming.tensors(site), (outputs, rows.shape[1])
-            check = StoredCheck(
-                site=site, score=None, missing=_missing(naming, site, found.of(ProbesRecord).probes)
-            )
+            check = StoredCheck(site=site, score=None, missing=_missing(naming, site, found.probes))
             if stored := read_projection(naming.module(site), tensors, shape, format):
                 own_outputs = slice(start, start + expected.shape[1])
                 known = band_outputs(facts[site], session.basis.rotation)
@@ -59,7 +57,7 @@ def check_stored(session: Session) -> None:
                 check.score = score(stored(rows)[:, own_outputs])
                 if stored.input_limit is not None:
                     check.unclipped = score(replace(stored, input_limit=None)(rows)[:, own_outputs])
-            found.of(ProbesRecord).stored.append(check)
+            found.stored.append(check)
 
 
 def _place_in_tensor(manifest: Manifest, naming: Naming, site: str) -> tuple[int, int]:
@@ -96,7 +94,7 @@ def _maybe_clipped(probes: list[Probe], naming: Naming) -> list[str]:
         probe.site
         for probe in probes
         if probe.score.gain < 1 - thresholds.CLIPPED_GAIN_SHIFT
-        and any("input" in leaf for leaf in naming.tensors(probe.site))
+        and has_input_scale(naming.tensors(probe.site))
     ]
 
 

@@ -1,24 +1,24 @@
 """Probing every dense projection, in whichever basis QUANT keeps its stream."""
 
-import statistics
 from functools import partial
 from typing import Literal
 
 import torch
+from torch import Tensor
 
 from quantcheck._checks import replay
+from quantcheck._checks.probes import capture
+from quantcheck._checks.probes.capture import Probed
 from quantcheck._checks.probes.from_files import check_stored
 from quantcheck._checks.probes.records import Basis, ProbesRecord
+from quantcheck._checks.probes.wiring import WIRING_HOOKS
 from quantcheck._checks.session import Session
 from quantcheck._errors import UnmeasurableError
-from quantcheck._hooks.replies import Probed
-from quantcheck._hooks.worker import Instrument
 from quantcheck._metrics.activations import error_and_gain
-from quantcheck._metrics.alignment import Fit, ResidualMap, suggested_map
+from quantcheck._metrics.alignment import Fit, ResidualMap, embedding_sample_size, find_residual_map
 from quantcheck._schema import sites
 from quantcheck._schema.measurements import ProjectionFacts
 
-_LEAST_EMBEDDING_ROWS = 2048
 _MOST_PROMPT_TOKENS = 4096
 # Enough that one broken layer is outvoted.
 _LEAST_LAYERS = 5
@@ -28,7 +28,7 @@ def record(session: Session) -> None:
     # The workers still hold the replay's wiring and last hidden states, which the probes read.
     if replayed := replay.of_reference(session):
         with session.attempt("probes", "experts"):
-            replayed.captured.require("wiring")
+            replayed.captured.require(WIRING_HOOKS)
             record_probes(session)
 
 
@@ -45,22 +45,21 @@ def record_probes(session: Session) -> None:
     manifest, files = session.manifest, session.files
     if not session.layers:
         raise UnmeasurableError("the model's layers could not be found")
-    for group in session.through("probing", [*session.layers, sites.LM_HEAD]):
+    for group in session.track("probing", [*session.layers, sites.LM_HEAD]):
         record_group(session, group)
-    # Solving for a rotation takes more rows than the stream is wide.
-    count = max(_LEAST_EMBEDDING_ROWS, 2 * session.width)
+    count = embedding_sample_size(session.hidden_size)
     vocabulary = min(len(session.tokenizer), manifest.projections[-1].out_features)
     spread = torch.linspace(0, vocabulary - 1, count).long().tolist()
     used = sorted({token for sequence in manifest.sequences for token in sequence.token_ids})
     manifest.embedding_ids = sorted({*spread, *used[:_MOST_PROMPT_TOKENS]})
     files.write(
         "embedding",
-        {"rows": session.ask(Instrument.embed, token_ids=manifest.embedding_ids)},
+        {"rows": session.call(capture.embed, token_ids=manifest.embedding_ids)},
     )
 
 
 def record_group(session: Session, group: str) -> None:
-    facts, tensors = session.ask(Instrument.record_probes, group=group)
+    facts, tensors = session.call(capture.record_group, group=group)
     session.manifest.projections += facts
     session.files.write(session.manifest.probes_file(group), tensors)
 
@@ -71,15 +70,16 @@ def find_basis(session: Session) -> None:
     Otherwise a damaged embedding would be explained away, and every sound layer blamed.
     """
     expected = session.files.read("embedding")["rows"].float()
-    actual = session.ask(Instrument.embed, token_ids=session.manifest.embedding_ids).float()
+    actual = session.call(capture.embed, token_ids=session.manifest.embedding_ids).float()
     if actual.shape != expected.shape:
         raise UnmeasurableError("the two embeddings have different widths")
-    chosen, source = ResidualMap(), expected
-    if suggestion := suggested_map(actual, expected, partial(_completed, session)):
-        plain, mapped = (_misfit(session, it) for it in (chosen, suggestion[0]))
-        if mapped < plain:
-            chosen, source = suggestion
-    session.ask_all(Instrument.hold_rotation, rotation=chosen.rotation)
+    chosen, source = find_residual_map(
+        actual,
+        expected,
+        more_rows=partial(_residual_writes, session),
+        projection_errors=partial(_probe_errors, session),
+    )
+    session.call_all(capture.hold_rotation, rotation=chosen.rotation)
     error, gain = error_and_gain(actual, chosen(source))
     sizes = chosen(source).norm(dim=1)
     worst = ((actual - chosen(source)).norm(dim=1) / sizes.clamp(min=sizes.median())).max()
@@ -97,7 +97,7 @@ def find_basis(session: Session) -> None:
 
 def measure_probes(session: Session) -> None:
     find_basis(session)
-    for group in session.through("probing", [*session.manifest.layers, sites.LM_HEAD]):
+    for group in session.track("probing", [*session.manifest.layers, sites.LM_HEAD]):
         # One layer that can't be probed doesn't keep a fault in another from being found.
         with session.attempt("probes"):
             measure_group(session, group)
@@ -118,29 +118,26 @@ def probe_group(
     recorded = session.files.read(session.manifest.probes_file(group))
     if group not in (*session.layers, *session.manifest.tower, sites.LM_HEAD):
         raise UnmeasurableError(f"QUANT has no layer {group}")
-    return session.ask(Instrument.probe, group=group, facts=facts, recorded=recorded, scale=scale)
+    return session.call(capture.probe, group=group, facts=facts, recorded=recorded, scale=scale)
 
 
-def _completed(session: Session, fit: Fit) -> ResidualMap:
+def _residual_writes(session: Session, fit: Fit) -> list[tuple[Tensor, Tensor]]:
     """What the embeddings leave open is solved from what the projections write to the stream."""
-    manifest = session.manifest
-    if not (count := fit.open_from.shape[1]):
-        return fit.map
-    session.ask_all(Instrument.hold_rotation, rotation=fit.map.rotation)
+    manifest, count = session.manifest, fit.open_from.shape[1]
+    session.call_all(capture.hold_rotation, rotation=fit.map.rotation)
     rows = []
     for group in manifest.layers[:: max(1, len(manifest.layers) // (_LEAST_LAYERS + count // 8))]:
         facts = [it for it in manifest.projections if sites.is_within(it.site, group)]
         recorded = session.files.read(f"probes-{group}")
-        rows += session.ask(Instrument.written, group=group, facts=facts, recorded=recorded)
+        rows += session.call(capture.residual_writes, group=group, facts=facts, recorded=recorded)
     if not rows:
         raise UnmeasurableError("QUANT is rotated, and no projection shows all of how")
-    return fit.completed(*map(torch.cat, zip(*rows, strict=True)))
+    return rows
 
 
-def _misfit(session: Session, basis: ResidualMap) -> float:
+def _probe_errors(session: Session, basis: ResidualMap) -> list[float]:
     manifest = session.manifest
-    session.ask_all(Instrument.hold_rotation, rotation=basis.rotation)
+    session.call_all(capture.hold_rotation, rotation=basis.rotation)
     groups = {manifest.layers[index] for index in (0, len(manifest.layers) // 2, -1)}
     replies = (probe_group(session, group, basis.scale) for group in groups)
-    errors = (probe.score.error for reply in replies for probe in reply.probes)
-    return statistics.fmean([error if error < 1 else 1 for error in errors] or [1])
+    return [probe.score.error for reply in replies for probe in reply.probes]

@@ -36,7 +36,7 @@ def record_probes(
         rows = drawn[name]
         inputs = prober.norms[norm](rows) if norm else rows.float()
         try:
-            answers = {site: prober.answer(site, inputs).to(prober.host.dtype) for site in names}
+            answers = {site: prober.answer(site, inputs).to(prober.adapter.dtype) for site in names}
         except UnmeasurableError:
             # QUANT's side names it as unprobed.
             continue

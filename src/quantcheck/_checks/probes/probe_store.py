@@ -9,7 +9,7 @@ from torch import Tensor
 
 from quantcheck._checks.probes.metrics import BANDS, band_columns
 from quantcheck._hooks.norms import Affine
-from quantcheck._hooks.replies import Tensors
+from quantcheck._hooks.rpc import Tensors
 from quantcheck._schema.measurements import ProjectionFacts
 
 

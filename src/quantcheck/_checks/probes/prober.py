@@ -16,8 +16,8 @@ from quantcheck._schema import sites
 class Prober:
     """Probes one group of sites: a layer, or the final norm with the head."""
 
-    def __init__(self, host: ModelAdapter, structure: ModelStructure, group: str) -> None:
-        self.host, self.structure = host, structure
+    def __init__(self, adapter: ModelAdapter, structure: ModelStructure, group: str) -> None:
+        self.adapter, self.structure = adapter, structure
         self._group = group
         self._recent: deque[tuple[Projection, Tensor, list[Tensor]]] = deque(maxlen=4)
         self.norms: dict[str, Affine] = {}
@@ -27,11 +27,11 @@ class Prober:
         self.uncallable: dict[str, str] = {}
         for site in filter(self.holds, structure.norms):
             try:
-                norm = measure_norm(host, structure.norms[site])
+                norm = measure_norm(adapter, structure.norms[site])
             except (TypeError, AttributeError) as error:
                 self.uncallable[site] = f"it can't be called alone ({describe(error):.120})"
                 continue
-            if host.ranks > 1 and differ(host, norm.stacked().to(host.device)):
+            if adapter.ranks > 1 and differ(adapter, norm.stacked().to(adapter.device)):
                 self.uncallable[site] = "each rank holds a part of it"
             else:
                 self.norms[site] = norm
@@ -43,9 +43,9 @@ class Prober:
 
     def answer(self, site: str, rows: Tensor) -> Tensor:
         """One projection's answer [T, N] in float32, on the device."""
-        inputs = rows.to(self.host.device, self.host.dtype)
+        inputs = rows.to(self.adapter.device, self.adapter.dtype)
         if site == sites.LM_HEAD:
-            return self.host.head(inputs).float()
+            return self.adapter.lm_head(inputs).float()
         projections = self.structure.projections
         # vLLM cuts a fused tensor into parts, where a recording by transformers has it whole.
         cut = projections.get(f"{site}[0]")
@@ -81,7 +81,7 @@ class Prober:
         """A producer's answer as its reader gets it: grouped attention repeats each value head."""
         if rows.shape[1] == width:
             return rows
-        config = self.host.config
+        config = self.adapter.config
         heads = getattr(config, "num_attention_heads", 0)
         size = width // heads if heads and width % heads == 0 else 0
         if not size or width % rows.shape[1] or rows.shape[1] % size:

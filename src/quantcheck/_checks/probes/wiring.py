@@ -13,24 +13,26 @@ from quantcheck._hooks.norms import Affine
 from quantcheck._hooks.structure import ModelStructure
 from quantcheck._schema import sites
 
-TAP = "wiring"
+WIRING_HOOKS = "wiring"
 _SAMPLE_ROWS = 96
 
 
 class WiringHooks:
-    def __init__(self, sweep: HookedPass, structure: ModelStructure) -> None:
+    def __init__(self, hooked: HookedPass, structure: ModelStructure) -> None:
         # Projections and mixtures in the order that they run, with the norm that each one reads.
         self.norm_of: dict[str, str | None] = {}
         self._samples: dict[str, list[Tensor]] = defaultdict(list)
         self._normed: dict[str, Tensor] = {}
-        self._sweep = sweep
+        self._hooked = hooked
         for site, norm in structure.norms.items():
-            sweep.after(TAP, norm, partial(self._note_norm, site))
+            hooked.after(WIRING_HOOKS, norm, partial(self._note_norm, site))
         for site, projection in structure.projections.items():
             note = partial(self._note_input, site, projection.linear.whole_input)
-            sweep.before(TAP, projection.module, note)
-        for site, mixture in structure.mixtures.items():
-            sweep.before(TAP, mixture.module, partial(self._note_input, site, lambda rows: rows))
+            hooked.before(WIRING_HOOKS, projection.module, note)
+        for site, block in structure.moe_blocks.items():
+            hooked.before(
+                WIRING_HOOKS, block.module, partial(self._note_input, site, lambda rows: rows)
+            )
 
     def inputs(self, site: str) -> Tensor:
         """A sample of the rows [N, K] that went into a projection or mixture."""
@@ -54,11 +56,13 @@ class WiringHooks:
         return best if best and misfits[best] < thresholds.NORMALIZED_WITHIN else None
 
     def _note_norm(self, site: str, values: list[Any]) -> None:
-        for rows in self._sweep.per_token(values[:1]):
+        for rows in self._hooked.per_token(values[:1]):
             self._normed[site] = self._sample(rows)
 
     def _note_input(self, site: str, whole_input: Any, values: list[Any]) -> None:
-        for rows in self._sweep.per_token(list(map(self._sweep.host.as_rows, values[:1]))):
+        for rows in self._hooked.per_token(
+            list(map(self._hooked.adapter.dequantized_input, values[:1]))
+        ):
             sample = self._sample(whole_input(rows))
             self._samples[site].append(sample)
             norms = (
@@ -71,4 +75,4 @@ class WiringHooks:
             self.norm_of[site] = next(norms, None)
 
     def _sample(self, rows: Tensor) -> Tensor:
-        return self._sweep.sample(rows, _SAMPLE_ROWS).to("cpu", copy=True)
+        return self._hooked.sample(rows, _SAMPLE_ROWS).to("cpu", copy=True)

@@ -7,14 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantcheck._checks.layers.capture import read_stream
 from quantcheck._errors import UnmeasurableError
 from quantcheck._hooks.hooked_pass import HookedPass
+from quantcheck._hooks.residual import read_residual
+from quantcheck._hooks.rpc import hook, per_rank_call
 from quantcheck._hooks.structure import ModelStructure, Projection
+from quantcheck._hooks.worker import Worker
 from quantcheck._schema import sites
 from quantcheck._schema.measurements import Range
 
-TAP = "ranges"
+RANGE_HOOKS = "ranges"
 
 
 class RangeHooks:
@@ -24,33 +26,33 @@ class RangeHooks:
         self._peaks: dict[str, Tensor] = {}
         self._counts: dict[str, Tensor | int] = {}
 
-    def attach(self, sweep: HookedPass, structure: ModelStructure) -> None:
+    def attach(self, hooked: HookedPass, structure: ModelStructure) -> None:
         def outputs(site: str, values: list[Any]) -> None:
-            for rows in sweep.per_token(values[:1]):
+            for rows in hooked.per_token(values[:1]):
                 self.add(site, rows)
 
         def parts(projection: Projection, values: list[Any]) -> None:
             widths = list(projection.linear.local_widths)
-            for rows in sweep.per_token(values[:1], sum(widths)):
+            for rows in hooked.per_token(values[:1], sum(widths)):
                 split = rows.split(widths, dim=-1)
                 for site, part in zip(projection.sites, split, strict=True):
                     self.add(site, part)
 
-        def stream(site: str, values: list[Any]) -> None:
+        def residual(site: str, values: list[Any]) -> None:
             try:
-                self.add(site, read_stream(sweep, values, structure))
+                self.add(site, read_residual(hooked, values, structure))
             except UnmeasurableError:
                 outputs(site, values)
 
         for site, projection in structure.projections.items():
-            sweep.before(TAP, projection.module, partial(outputs, site + sites.INPUT))
-            sweep.after(TAP, projection.module, partial(parts, projection))
+            hooked.before(RANGE_HOOKS, projection.module, partial(outputs, site + sites.INPUT))
+            hooked.after(RANGE_HOOKS, projection.module, partial(parts, projection))
         for site, module in (structure.norms | structure.sublayers).items():
-            sweep.after(TAP, module, partial(outputs, site))
+            hooked.after(RANGE_HOOKS, module, partial(outputs, site))
         for site, layer in structure.layers.items():
             if site == "0":
-                sweep.before(TAP, layer, partial(stream, sites.EMBEDDING))
-            sweep.after(TAP, layer, partial(stream, site))
+                hooked.before(RANGE_HOOKS, layer, partial(residual, sites.EMBEDDING))
+            hooked.after(RANGE_HOOKS, layer, partial(residual, site))
 
     def add(self, site: str, values: Tensor, *, may_be_masked: bool = False) -> None:
         """With `may_be_masked`, -inf is a mask and no fault."""
@@ -68,6 +70,18 @@ class RangeHooks:
             Range(site=site, absmax=float(peak), non_finite=int(self._counts[site]))
             for site, peak in self._peaks.items()
         ]
+
+
+@hook
+def watch_ranges(worker: Worker) -> None:
+    """Track the peak and the non-finite count of every module of the language model."""
+    worker.state(RangeHooks).attach(worker.hooked, worker.structure)
+
+
+@per_rank_call
+def ranges(worker: Worker) -> list[Range]:
+    """Return what this rank has seen in every pass so far."""
+    return worker.state(RangeHooks).result()
 
 
 def _peak(values: Tensor) -> Tensor:

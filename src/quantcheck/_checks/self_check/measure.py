@@ -3,15 +3,16 @@
 import math
 
 from quantcheck import _thresholds as thresholds
+from quantcheck._checks.self_check import capture
 from quantcheck._checks.session import Session
-from quantcheck._hooks.worker import Instrument, Tap
+from quantcheck._hooks.residual import RESIDUAL_HOOKS
 
 _TOKENS = [0, 0]
 
 
 def record(session: Session) -> None:
     manifest = session.manifest
-    manifest.layers, manifest.width = session.layers, session.width
+    manifest.layers, manifest.width = session.layers, session.hidden_size
     if not manifest.streamed:
         find_conventions(session)
 
@@ -20,7 +21,7 @@ def compare(session: Session) -> None:
     find_conventions(session)
     with session.attempt("probes", "layers", "experts"):
         recorded = [projection.site for projection in session.manifest.projections]
-        session.ask_all(Instrument.spell_as, projections=recorded)
+        session.call_all(capture.match_site_names, projections=recorded)
 
 
 def smoke(session: Session) -> None:
@@ -33,18 +34,18 @@ def find_conventions(session: Session, check: str = "layers") -> None:
     `check` is skipped if that can't be told.
     """
     with session.attempt(check):
-        plain = _checksums(session, "without_residual")
+        plain = _checksums(session, residual_size=0.0)
         # A layer that gives only NaN has no say.
         paired = [site for site in session.layers if any(plain.get(site, []))]
         if paired:
-            other = _checksums(session, "with_residual")
+            other = _checksums(session, residual_size=1.0)
             sums = ((sum(plain[site]), sum(other.get(site, []))) for site in paired)
             same = sum(math.isclose(*it, rel_tol=thresholds.SAME_RUN) for it in sums)
             if 2 * same > len(paired):
-                session.ask_all(Instrument.ignore_residual)
+                session.call_all(capture.ignore_residual)
 
 
-def _checksums(session: Session, tap: Tap) -> dict[str, list[float]]:
-    swept = session.prefill([_TOKENS], [tap])
-    swept.require("streams")
-    return swept.checksums
+def _checksums(session: Session, residual_size: float) -> dict[str, list[float]]:
+    captured = session.prefill([_TOKENS], [capture.try_residual(size=residual_size)])
+    captured.require(RESIDUAL_HOOKS)
+    return captured.checksums

@@ -11,7 +11,7 @@ def run_alone(session: Session) -> None:
     """Generate greedily. Each step gives one token of the model's own, and the accepted drafts."""
     inputs = session.inputs
     requests = [Request(ids, inputs.preset.max_new_tokens) for ids in inputs.prompt_ids]
-    (completions,) = map(session.run, session.through("speculating", [requests]))
+    (completions,) = map(session.run, session.track("speculating", [requests]))
     session.of(SpeculationRecord).speculation = Speculation(
         flags=EngineFlags(extra=session.flags.speculation).shown(),
         draft_tokens=session.info.draft_tokens,

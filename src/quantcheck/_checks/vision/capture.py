@@ -1,40 +1,47 @@
 """A vision tower's activations: recorded on the reference, compared and replayed on QUANT."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
+from quantcheck._checks.probes.capture import ProbeState
+from quantcheck._checks.probes.wiring import WiringHooks
+from quantcheck._checks.range.capture import RangeHooks
 from quantcheck._errors import UnmeasurableError
 from quantcheck._hooks.hooked_pass import HookedPass, wrapping
+from quantcheck._hooks.rpc import Tensors, hook, worker_call
 from quantcheck._hooks.structure import ModelStructure
+from quantcheck._hooks.worker import Worker
 from quantcheck._metrics.activations import token_errors
 from quantcheck._schema import sites
 
-TAP = "tower"
+TOWER_HOOKS = "tower"
 
 
 class TowerPass(HookedPass):
     """A tower runs before the engine's step, on patches that are traced to no token."""
 
     def __init__(self, outer: HookedPass) -> None:
-        super().__init__(outer.host, [])
-        self.problems = outer.problems
+        super().__init__(outer.adapter, [])
+        self.problems, self.results = outer.problems, outer.results
+        outer.at_end(self.close)
 
     # Wrapped, not hooked: vLLM's compile decorator calls a block's forward past any hook.
-    def before(self, tap: str, module: nn.Module, action: Callable[[list[Any]], None]) -> None:
+    def before(self, name: str, module: nn.Module, action: Callable[[list[Any]], None]) -> None:
         def forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            self._guarded(tap, lambda: action([*args, *kwargs.values()]))
+            self._guarded(name, lambda: action([*args, *kwargs.values()]))
             return original(*args, **kwargs)
 
         self.keep(wrapping(module, "forward", forward))
 
-    def after(self, tap: str, module: nn.Module, action: Callable[[list[Any]], None]) -> None:
+    def after(self, name: str, module: nn.Module, action: Callable[[list[Any]], None]) -> None:
         def forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             output = original(*args, **kwargs)
             results = list(output) if isinstance(output, tuple | list) else [output]
-            self._guarded(tap, lambda: action(results))
+            self._guarded(name, lambda: action(results))
             return output
 
         self.keep(wrapping(module, "forward", forward))
@@ -50,10 +57,10 @@ class TowerHooks:
     """For one picture. It leaves tensors by site in `results`, as a ResidualHooks does."""
 
     def __init__(
-        self, sweep: TowerPass, tower: ModelStructure, reference: dict[str, Tensor]
+        self, hooked: TowerPass, tower: ModelStructure, reference: dict[str, Tensor]
     ) -> None:
-        self._sweep, self._tower, self._reference = sweep, tower, reference
-        self.results: dict[str, Tensor] = {}
+        self._hooked, self._tower, self._reference = hooked, tower, reference
+        self.results = hooked.results
 
     def record(self) -> None:
         """results: each layer's output [T, H], and its input unless that is the last output."""
@@ -111,8 +118,49 @@ class TowerHooks:
         for site, layer in self._tower.layers.items():
             # Two engines need not run the same layers.
             if not self._reference or site in self._reference:
-                self._sweep.before(TAP, layer, partial(first, on_input, site))
-                self._sweep.after(TAP, layer, partial(first, on_output, site))
+                self._hooked.before(TOWER_HOOKS, layer, partial(first, on_input, site))
+                self._hooked.after(TOWER_HOOKS, layer, partial(first, on_output, site))
+
+
+@dataclass(slots=True)
+class _State:
+    # By site: the activations of the reference's tower.
+    reference: Tensors = field(default_factory=dict)
+
+
+@worker_call
+def hold_reference(worker: Worker, name: str, rows: Tensor) -> None:
+    """Keep the input or the output of one layer of the reference's tower."""
+    worker.state(_State).reference[name] = rows
+
+
+@hook
+def watch_tower_ranges(worker: Worker) -> None:
+    worker.state(RangeHooks).attach(TowerPass(worker.hooked), worker.tower)
+
+
+@hook
+def trace_tower_wiring(worker: Worker) -> None:
+    worker.state(ProbeState).wiring = WiringHooks(TowerPass(worker.hooked), worker.tower)
+
+
+@hook
+def record_tower(worker: Worker) -> None:
+    _tower_hooks(worker).record()
+
+
+@hook
+def compare_tower(worker: Worker) -> None:
+    _tower_hooks(worker).compare()
+
+
+@hook
+def replay_tower(worker: Worker) -> None:
+    _tower_hooks(worker).replay()
+
+
+def _tower_hooks(worker: Worker) -> TowerHooks:
+    return TowerHooks(TowerPass(worker.hooked), worker.tower, worker.state(_State).reference)
 
 
 def _activations(values: list[Any]) -> list[Tensor]:

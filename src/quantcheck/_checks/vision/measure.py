@@ -8,8 +8,11 @@ from quantcheck._checks.generation.records import GenerationRecord
 from quantcheck._checks.inputs import ProcessedImages
 from quantcheck._checks.logits import scoring
 from quantcheck._checks.logits.records import LogitsRecord
+from quantcheck._checks.range.capture import RANGE_HOOKS, watch_ranges
+from quantcheck._checks.range.measure import read_ranges
 from quantcheck._checks.range.records import RangeRecord
 from quantcheck._checks.session import Session
+from quantcheck._checks.vision import capture
 from quantcheck._checks.vision.tower import measure_tower, record_tower
 from quantcheck._engines.interface import Completion, Request
 from quantcheck._errors import UnmeasurableError
@@ -28,7 +31,7 @@ def record(session: Session) -> None:
         answers, manifest.picture_sequences = answer(session, images, manifest.preset)
         manifest.answers += answers
         record_hidden_states(session, images)
-        manifest.ranges = session.ranges()
+        manifest.ranges = read_ranges(session)
         record_tower(session, images)
 
 
@@ -48,7 +51,7 @@ def smoke(session: Session) -> None:
         answers, sequences = answer(session, images, session.inputs.preset)
         session.of(GenerationRecord).answers += answers
         score_alone(session, images, sequences)
-        session.of(RangeRecord).ranges = session.ranges()
+        session.of(RangeRecord).ranges = read_ranges(session)
         session.ran("images")
 
 
@@ -63,7 +66,7 @@ def _compare_on_images(session: Session) -> None:
             generated.reencoded_prompts.append(index)
     generated.answers += answer(session, own, session.manifest.preset)[0]
     session.of(LogitsRecord).scores += score(session, references)
-    session.of(RangeRecord).ranges = session.ranges()
+    session.of(RangeRecord).ranges = read_ranges(session)
     measure_tower(session, references)
     session.ran("images")
 
@@ -77,10 +80,12 @@ def answer(
         for index, it in processed.prepared.items()
     }
     answers, sequences = [], []
-    for asked in session.through("answering pictures", [requests] if requests else []):
-        swept = session.sweep(list(asked.values()), ["tower_ranges"], followed=False)
-        swept.require("ranges")
-        for (index, request), completion in zip(asked.items(), swept.completions, strict=True):
+    for asked in session.track("answering pictures", [requests] if requests else []):
+        captured = session.run_hooked(
+            list(asked.values()), [capture.watch_tower_ranges()], followed=False
+        )
+        captured.require(RANGE_HOOKS)
+        for (index, request), completion in zip(asked.items(), captured.completions, strict=True):
             answers.append(answer_of(session, index, request, completion))
             sequences += _sequence(index, request, completion)
         session.ran("generation")
@@ -89,21 +94,21 @@ def answer(
 
 def record_hidden_states(session: Session, processed: ProcessedImages) -> None:
     sequences, first = session.manifest.picture_sequences, len(session.manifest.batches)
-    for number, sequence in enumerate(session.through("scoring pictures", sequences), first):
-        swept = scoring.checked_prefill(
-            session, [sequence], ["ranges"], _asking(processed, sequence)
+    for number, sequence in enumerate(session.track("scoring pictures", sequences), first):
+        captured = scoring.checked_prefill(
+            session, [sequence], [watch_ranges()], _asking(processed, sequence)
         )
-        hidden = session.take(swept, ["hidden"])["hidden"]
+        hidden = session.take(captured, ["hidden"])["hidden"]
         if not hidden.isfinite().all():
             raise UnmeasurableError(
                 f"the reference gives NaN on a picture, in {session.info.dtype}"
             )
-        scoring.keep_hidden(session, hidden, [sequence], number)
+        scoring.store_hidden(session, hidden, [sequence], number)
 
 
 def score(session: Session, processed: ProcessedImages) -> Iterator[TokenScores]:
     sequences, first = session.manifest.picture_sequences, len(session.manifest.batches)
-    for number, sequence in enumerate(session.through("scoring pictures", sequences), first):
+    for number, sequence in enumerate(session.track("scoring pictures", sequences), first):
         if sequence.prompt in processed.prepared:
             yield from scoring.batch_scores(
                 session, [sequence], number, _asking(processed, sequence)
@@ -112,11 +117,11 @@ def score(session: Session, processed: ProcessedImages) -> Iterator[TokenScores]
 
 def score_alone(session: Session, processed: ProcessedImages, sequences: list[Sequence]) -> None:
     """For the peaks that pictures bring about in the language model."""
-    for sequence in session.through("scoring pictures", sequences):
-        swept = scoring.checked_prefill(
-            session, [sequence], ["ranges"], _asking(processed, sequence)
+    for sequence in session.track("scoring pictures", sequences):
+        captured = scoring.checked_prefill(
+            session, [sequence], [watch_ranges()], _asking(processed, sequence)
         )
-        swept.require("ranges")
+        captured.require(RANGE_HOOKS)
 
 
 def _asking(processed: ProcessedImages, sequence: Sequence) -> list[Request]:

@@ -5,46 +5,48 @@ import torch
 from quantcheck._checks.inputs import ProcessedImages
 from quantcheck._checks.layers.records import LayersRecord
 from quantcheck._checks.probes import measure as probes
+from quantcheck._checks.probes.wiring import WIRING_HOOKS
 from quantcheck._checks.session import Captured, Session
-from quantcheck._checks.vision.capture import TAP
+from quantcheck._checks.vision import capture
+from quantcheck._checks.vision.capture import TOWER_HOOKS
 from quantcheck._engines.interface import Request
 from quantcheck._errors import UnmeasurableError
-from quantcheck._hooks.worker import Instrument, Tap
+from quantcheck._hooks.rpc import Hook
 from quantcheck._metrics.activations import summarize
 from quantcheck._recording.manifest import Manifest
 from quantcheck._schema import sites
 
 
 def record_tower(session: Session, processed: ProcessedImages) -> None:
-    swept = _look(session, processed, ["record_tower", "tower_wiring"])
-    swept.require("wiring")
-    names = list(filter(sites.is_auxiliary, swept.names))
+    captured = _run_on_one_image(
+        session, processed, [capture.trace_tower_wiring(), capture.record_tower()]
+    )
+    captured.require(WIRING_HOOKS)
+    names = list(filter(sites.is_auxiliary, captured.names))
     if not any(map(sites.block_of, names)):
         raise UnmeasurableError("the blocks of the model's vision tower could not be found")
-    session.files.write("tower", session.take(swept, names, at_once=4))
+    session.files.write("tower", session.take(captured, names, at_once=4))
     session.manifest.tower = session.tower
-    for group in session.through("probing the tower", session.manifest.tower):
+    for group in session.track("probing the tower", session.manifest.tower):
         probes.record_group(session, group)
     session.manifest.tower_layers = [it for it in names if not it.endswith(sites.INPUT)]
 
 
 def measure_tower(session: Session, processed: ProcessedImages) -> None:
     manifest = session.manifest
-    for group in session.through("probing the tower", manifest.tower):
+    for group in session.track("probing the tower", manifest.tower):
         probes.measure_group(session, group)
     _send_activations(session)
-    passes: list[Tap] = ["compare_tower", "replay_tower"]
-    for tap in session.through("replaying the tower", passes):
-        swept = _look(session, processed, [tap])
-        errors = session.take(swept, [it for it in manifest.tower_layers if it in swept.names])
+    layers = session.of(LayersRecord)
+    passes = [(capture.compare_tower(), layers.drift), (capture.replay_tower(), layers.own_error)]
+    for hook, found in session.track("replaying the tower", passes):
+        captured = _run_on_one_image(session, processed, [hook])
+        errors = session.take(
+            captured, [it for it in manifest.tower_layers if it in captured.names]
+        )
         if not errors:
             raise UnmeasurableError("QUANT's vision tower has none of the reference's layers")
-        found = (
-            session.of(LayersRecord).drift
-            if tap == "compare_tower"
-            else session.of(LayersRecord).own_error
-        )
-        found |= {site: summarize(values) for site, values in errors.items()}
+        found.update({site: summarize(values) for site, values in errors.items()})
 
 
 def _send_activations(session: Session) -> None:
@@ -52,13 +54,13 @@ def _send_activations(session: Session) -> None:
     manifest, recorded, rows = session.manifest, session.files.read("tower"), torch.empty(0)
     for site in manifest.tower_layers:
         if (given := recorded.get(name := site + sites.INPUT)) is not None:
-            session.ask_all(Instrument.hold_stream, site=name, rows=given if len(given) else rows)
+            session.call_all(capture.hold_reference, name=name, rows=given if len(given) else rows)
         rows = recorded[site]
         # What is as wide as the stream, outside the tower's blocks, is on its way there.
         is_written = rows.shape[1] == manifest.width
         if is_written and not (sites.block_of(site) and _keeps_width(manifest, site)):
             rows = session.basis(rows).to(rows.dtype)
-        session.ask_all(Instrument.hold_stream, site=site, rows=rows)
+        session.call_all(capture.hold_reference, name=site, rows=rows)
 
 
 def _keeps_width(manifest: Manifest, block: str) -> bool:
@@ -66,10 +68,12 @@ def _keeps_width(manifest: Manifest, block: str) -> bool:
     return not inside or inside[0].in_features == inside[-1].out_features
 
 
-def _look(session: Session, processed: ProcessedImages, taps: list[Tap]) -> Captured:
+def _run_on_one_image(session: Session, processed: ProcessedImages, hooks: list[Hook]) -> Captured:
     """At the first built-in picture, which is small."""
-    images = next(it for n, it in processed.prepared.items() if session.manifest.prompts[n].cut_to)
+    images = next(
+        it for n, it in processed.prepared.items() if session.manifest.prompts[n].is_builtin
+    )
     request = Request(images.token_ids, images=images, afresh=True)
-    swept = session.sweep([request], taps, followed=False)
-    swept.require(TAP)
-    return swept
+    captured = session.run_hooked([request], hooks, followed=False)
+    captured.require(TOWER_HOOKS)
+    return captured

@@ -19,6 +19,7 @@ from quantcheck._checkpoint.stored_experts import (
     stored_experts,
 )
 from quantcheck._checks.session import Session
+from quantcheck._checks.weights import capture
 from quantcheck._checks.weights.metrics import (
     SUMS_ACROSS,
     Profile,
@@ -27,7 +28,6 @@ from quantcheck._checks.weights.metrics import (
     score_profile,
 )
 from quantcheck._checks.weights.records import WeightsRecord
-from quantcheck._hooks.worker import Instrument
 from quantcheck._recording.manifest import RecordedMoEBlock
 from quantcheck._schema.measurements import ProbeScore
 
@@ -59,15 +59,15 @@ class _Frame:
 def record_profiles(session: Session) -> None:
     """Only of a layer whose files, as they are read here, give the engine's own answers."""
     recorded, width = session.files.read("experts"), session.manifest.width
-    for mixture, stored in _layers(session):
-        site, inner = mixture.site, stored.inner_width(width) or 0
+    for block, stored in _layers(session):
+        site, inner = block.site, stored.inner_width(width) or 0
         fits = {it: _fit(stored, it, inner, recorded, site) for it in stored.readings()}
         reading = max(fits, key=fits.__getitem__)
         if not fits[reading] > thresholds.READING_FITS:
             continue
         mix = torch.randn(inner, SUMS_ACROSS, generator=torch.Generator().manual_seed(0))
-        frame = _Frame(_gain(session, mixture), mix, recorded["sketch"][:, :SUMS_ACROSS])
-        if profiles := _profiles(stored, reading, frame, mixture.experts):
+        frame = _Frame(_gain(session, block), mix, recorded["sketch"][:, :SUMS_ACROSS])
+        if profiles := _profiles(stored, reading, frame, block.experts):
             recorded[f"mix/{site}"] = mix
             recorded |= {f"{role}/{site}": it for role, it in profiles.items()}
     session.files.write("experts", recorded)
@@ -95,27 +95,27 @@ def _profiles(
 def compare_profiles(session: Session) -> None:
     recorded = session.files.read("experts")
     stream_mix = session.basis.turn(recorded["sketch"][:, :SUMS_ACROSS].T).T
-    for mixture, stored in _layers(session):
-        if (mix := recorded.get(f"mix/{mixture.site}")) is None:
+    for block, stored in _layers(session):
+        if (mix := recorded.get(f"mix/{block.site}")) is None:
             continue
-        frame = _Frame(_gain(session, mixture), mix, stream_mix, session.basis.scale)
-        layer = _Layer(mixture, stored, frame, recorded, session.basis.rotation is not None)
+        frame = _Frame(_gain(session, block), mix, stream_mix, session.basis.scale)
+        layer = _Layer(block, stored, frame, recorded, session.basis.rotation is not None)
         readings = stored.readings()
         reading = min(readings, key=layer.misfit) if readings[1:] else readings[0]
-        for expert in range(mixture.experts):
+        for expert in range(block.experts):
             session.of(WeightsRecord).expert_files |= layer.scores(expert, reading)
 
 
 @dataclass(frozen=True, slots=True)
 class _Layer:
-    mixture: RecordedMoEBlock
+    block: RecordedMoEBlock
     stored: StoredExperts
     frame: _Frame
     recorded: dict[str, Tensor]
     is_rotated: bool
 
     def scores(self, expert: int, reading: Reading) -> dict[str, ProbeScore]:
-        frame, site = self.frame, self.mixture.site
+        frame, site = self.frame, self.block.site
         inner, width = len(frame.inner_mix), len(frame.stream_mix)
         matrices = frame.matrices(self.stored.weights(expert, width, inner, reading) or {})
         if not matrices or any(f"{role}/{site}" not in self.recorded for role in matrices):
@@ -139,22 +139,20 @@ class _Layer:
         }
 
     def misfit(self, reading: Reading) -> float:
-        tried = (
-            self.scores(it, reading) for it in range(min(_EXPERTS_TRIED, self.mixture.experts))
-        )
+        tried = (self.scores(it, reading) for it in range(min(_EXPERTS_TRIED, self.block.experts)))
         errors = [it.error if it.error < 1 else 1.0 for scores in tried for it in scores.values()]
         return statistics.fmean(errors or [2.0])
 
 
 def _layers(session: Session) -> Iterator[tuple[RecordedMoEBlock, StoredExperts]]:
     naming, format = Naming(session.checkpoint), read_format(session.checkpoint)
-    for mixture in session.through("reading the experts' files", session.manifest.mixtures):
-        with stored_experts(session.checkpoint, naming.experts(mixture.site), format) as stored:
-            yield mixture, stored
+    for block in session.track("reading the experts' files", session.manifest.mixtures):
+        with stored_experts(session.checkpoint, naming.experts(block.site), format) as stored:
+            yield block, stored
 
 
-def _gain(session: Session, mixture: RecordedMoEBlock) -> Tensor:
-    return session.ask(Instrument.norm_gain, site=mixture.norm) if mixture.norm else torch.ones(1)
+def _gain(session: Session, block: RecordedMoEBlock) -> Tensor:
+    return session.call(capture.norm_gain, site=block.norm) if block.norm else torch.ones(1)
 
 
 def _fit(

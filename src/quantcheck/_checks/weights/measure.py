@@ -34,7 +34,7 @@ def record_side_files(session: Session) -> None:
     longest = max(map(max, shapes.values()))
     mixes = torch.randn(2, longest, SUMS_ACROSS, generator=torch.Generator().manual_seed(0))
     profiles = {"mixes": mixes}
-    for site in session.through(_STAGE, list(shapes)):
+    for site in session.track(_STAGE, list(shapes)):
         for it in parts.matrices({site: shapes[site]}):
             profiles[it.site] = _profile(it.weight, mixes).packed()
     session.files.write("side", profiles)
@@ -47,7 +47,7 @@ def compare_side_files(session: Session) -> None:
     if not (left := [site for site in session.manifest.side_shapes if site not in probed]):
         return
     parts, recorded = AuxiliaryModules(session.checkpoint), session.files.read("side")
-    for site in session.through(_STAGE, left):
+    for site in session.track(_STAGE, left):
         for it in parts.matrices({site: session.manifest.side_shapes[site]}, only_quantized=True):
             if it.site in recorded:
                 expected = Profile.unpacked(recorded[it.site], len(it.weight))

@@ -15,7 +15,7 @@ from transformers.pytorch_utils import Conv1D
 from quantcheck._checkpoint.fusion import ROUTERS
 from quantcheck._engines import upcasting
 from quantcheck._errors import UnmeasurableError
-from quantcheck._hooks.adapter import Linear, LogitsFilter, Rows
+from quantcheck._hooks.adapter import Linear, LogitsFilter, StepTokens
 from quantcheck._hooks.hooked_pass import wrapping
 
 
@@ -25,8 +25,8 @@ class TransformersAdapter:
 
     def __init__(self, model: Any) -> None:
         self._model = model
-        self.stepper: nn.Module = model.get_decoder()
-        self.text_model = self.stepper
+        self.forward_module: nn.Module = model.get_decoder()
+        self.text_model = self.forward_module
         self.whole_model: nn.Module = model
         self.config = model.config.get_text_config()
         self.device: torch.device = model.device
@@ -62,18 +62,18 @@ class TransformersAdapter:
     ) -> AbstractContextManager[Any]:
         raise UnmeasurableError("experts can be restored only in vLLM")
 
-    def as_rows(self, given: Any) -> Any:
+    def dequantized_input(self, given: Any) -> Any:
         return given
 
-    def rows(self, kwargs: Mapping[str, Any]) -> Rows:
+    def step_tokens(self, kwargs: Mapping[str, Any]) -> StepTokens:
         owners = torch.tensor(self.requests).repeat_interleave(self.positions.shape[1])
-        return Rows(owners, self.positions.flatten(), len(owners))
+        return StepTokens(owners, self.positions.flatten(), len(owners))
 
     def hidden(self, output: Any) -> Tensor:
         hidden: Tensor = output[0]
         return hidden.flatten(0, 1)
 
-    def added_over_ranks(self, values: Tensor) -> Tensor:
+    def all_reduce(self, values: Tensor) -> Tensor:
         return values
 
     def at_logits(
@@ -100,7 +100,7 @@ class TransformersAdapter:
         rows: Tensor = self._model.get_input_embeddings()(token_ids)
         return rows
 
-    def head(self, hidden: Tensor, *, with_bias: bool = True) -> Tensor:
+    def lm_head(self, hidden: Tensor, *, with_bias: bool = True) -> Tensor:
         head = self._model.get_output_embeddings()
         bias = getattr(head, "bias", None)
         try:
@@ -110,13 +110,13 @@ class TransformersAdapter:
             head.bias = bias
         return logits.to(self.device)
 
-    def head_finish(self) -> tuple[float | None, float]:
+    def soft_cap_and_scale(self) -> tuple[float | None, float]:
         scale = getattr(self.config, "logit_scale", None) or 1.0
         divisor = getattr(self.config, "logits_scaling", None) or 1.0
         return getattr(self.config, "final_logit_softcapping", None), scale / divisor
 
     def logits(self, hidden: Tensor) -> Tensor:
-        logits, (cap, scale) = self.head(hidden), self.head_finish()
+        logits, (cap, scale) = self.lm_head(hidden), self.soft_cap_and_scale()
         return (logits if cap is None else torch.tanh(logits / cap) * cap) * scale
 
     def filtering_logits(self, logits_filter: LogitsFilter) -> AbstractContextManager[Any]:

@@ -17,7 +17,6 @@ from quantcheck._engines.transformers.adapter import TransformersAdapter
 from quantcheck._engines.transformers.engine import TransformersEngine
 from quantcheck._errors import QuantcheckError
 from quantcheck._hooks.structure import find_structure
-from quantcheck._hooks.worker import Instrument
 from quantcheck._schema import sites
 
 
@@ -63,7 +62,7 @@ class DiskOffloadEngine(TransformersEngine):
 
     def call(self, call: Callable[..., Any], arguments: dict[str, Any]) -> list[Any]:
         site = arguments.get("group") or arguments.get("site")
-        number = sites.layer_of(site) if site and call is not Instrument.hold_stream else None
+        number = sites.layer_of(site) if site else None
         with _resident(self._layers.get(str(number), nn.Identity())):
             return super().call(call, arguments)
 

@@ -22,7 +22,8 @@ from quantcheck._engines.loaded import device_name, plain_settings
 from quantcheck._engines.transformers.adapter import TransformersAdapter
 from quantcheck._engines.upcasting import upcast_slow_matmuls
 from quantcheck._errors import UnmeasurableError, why_unmeasured
-from quantcheck._hooks.worker import Instrument
+from quantcheck._hooks import rpc
+from quantcheck._hooks.worker import Worker
 from quantcheck._options.presets import SAMPLING_TEMPERATURE
 from quantcheck._prompts.processor import ProcessedPrompt
 from quantcheck._schema.measurements import EngineInfo
@@ -36,7 +37,7 @@ class TransformersEngine(Engine):
             upcast_slow_matmuls()
         self._model = self._load(launch)
         self._adapter = TransformersAdapter(self._model)
-        self._instrument = Instrument(self._adapter)
+        self._worker = Worker(self._adapter)
         # vLLM stops on the tokenizer's end token and on the generation config's.
         listed = self._model.generation_config.eos_token_id
         self._stop_tokens = {
@@ -65,7 +66,7 @@ class TransformersEngine(Engine):
 
     def call(self, call: Callable[..., Any], arguments: dict[str, Any]) -> list[Any]:
         try:
-            return [self._instrument.handle(call, arguments)]
+            return [rpc.run(self._worker, call, arguments)]
         except Exception as error:
             traceback.print_exc()
             raise UnmeasurableError(why_unmeasured(error)) from error

@@ -17,7 +17,7 @@ from quantcheck._engines import upcasting
 from quantcheck._engines.vllm import emulated_kernels, substitution
 from quantcheck._engines.vllm.moe import find_moe_runner
 from quantcheck._errors import UnmeasurableError
-from quantcheck._hooks.adapter import Linear, LogitsFilter, Rows
+from quantcheck._hooks.adapter import Linear, LogitsFilter, StepTokens
 from quantcheck._hooks.hooked_pass import wrapping
 
 
@@ -26,8 +26,8 @@ class VllmAdapter:
         self._runner, self._emulated_cache = runner, emulated_cache
         self._model: Any = runner.get_model()
         self._group = get_tp_group()
-        self.stepper: nn.Module = self._model
-        self.whole_model = self.stepper
+        self.forward_module: nn.Module = self._model
+        self.whole_model = self.forward_module
         self.text_model: nn.Module = getattr(
             self._model, "get_language_model", lambda: self._model
         )()
@@ -74,21 +74,23 @@ class VllmAdapter:
     def substitute(
         self, module: nn.Module, weights: list[Tensor], biases: list[Tensor]
     ) -> AbstractContextManager[Any]:
-        return substitution.substitute_linear(module, weights, biases, self.device, self.as_rows)
+        return substitution.substitute_linear(
+            module, weights, biases, self.device, self.dequantized_input
+        )
 
     def substitute_experts(
         self, mixture: nn.Module, experts: list[dict[str, Tensor]]
     ) -> AbstractContextManager[Any]:
         return substitution.substitute_experts(mixture, experts, self._runner.vllm_config)
 
-    def as_rows(self, given: Any) -> Any:
+    def dequantized_input(self, given: Any) -> Any:
         codes, scale = getattr(given, "data", None), getattr(given, "scale", None)
         if scale is None or codes is None or tuple(codes.shape) != tuple(given.orig_shape):
             return given
         is_by_row = scale.numel() in (1, len(codes))
         return (codes.float() * scale.reshape(-1, 1)).to(self.dtype) if is_by_row else given
 
-    def rows(self, kwargs: Mapping[str, Any]) -> Rows:
+    def step_tokens(self, kwargs: Mapping[str, Any]) -> StepTokens:
         requests = self._requests()
         if self._batch is not None:
             starts = self._batch.query_start_loc_np
@@ -100,13 +102,13 @@ class VllmAdapter:
             # M-RoPE's are positions in an image. The runner also has each token's own.
             positions = (self._batch or self._runner).positions[: positions.shape[1]]
         owners = torch.tensor(requests).repeat_interleave(counts)
-        return Rows(owners, positions[: len(owners)].to("cpu", torch.long), len(positions))
+        return StepTokens(owners, positions[: len(owners)].to("cpu", torch.long), len(positions))
 
     def hidden(self, output: Any) -> Tensor:
         hidden: Tensor = output[0] if isinstance(output, tuple) else output
         return hidden
 
-    def added_over_ranks(self, values: Tensor) -> Tensor:
+    def all_reduce(self, values: Tensor) -> Tensor:
         return self._group.all_reduce(values.contiguous())
 
     def at_logits(
@@ -144,12 +146,12 @@ class VllmAdapter:
     def embed(self, token_ids: Tensor) -> Tensor:
         return self.text_model.embed_input_ids(token_ids)  # type: ignore[operator]
 
-    def head(self, hidden: Tensor, *, with_bias: bool = True) -> Tensor:
+    def lm_head(self, hidden: Tensor, *, with_bias: bool = True) -> Tensor:
         processor, lm_head, bias = self._head_call
         logits = processor._get_logits(hidden, lm_head, bias if with_bias else None)
         return self._require_logits(logits)
 
-    def head_finish(self) -> tuple[float | None, float]:
+    def soft_cap_and_scale(self) -> tuple[float | None, float]:
         processor = self._head_call[0]
         return processor.soft_cap, float(processor.scale)
 

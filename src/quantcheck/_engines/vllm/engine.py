@@ -125,7 +125,7 @@ class VllmEngine(Engine):
 
     def call(self, call: Callable[..., Any], arguments: dict[str, Any]) -> list[Any]:
         replies = self.core.collective_rpc(
-            "quantcheck_call", args=(call.__name__, rpc.pack(arguments))
+            "quantcheck_call", args=(rpc.qualified_name(call), rpc.pack(arguments))
         )
         return [rpc.unpack_reply(call, reply) for reply in replies]
 

@@ -12,7 +12,7 @@ from quantcheck._engines.vllm.adapter import VllmAdapter
 from quantcheck._engines.vllm.cpu.kv_cache import attention_layers, emulate_cache
 from quantcheck._errors import why_unmeasured
 from quantcheck._hooks import rpc
-from quantcheck._hooks.worker import Instrument
+from quantcheck._hooks.worker import Worker
 
 # vLLM imports this module in each worker just before it loads the model, and calls nothing in it
 # until afterwards, so this is the one moment to offer it kernels.
@@ -35,7 +35,7 @@ class WorkerExtension:
         if emulated_cache:
             emulate_cache(model, emulated_cache)
         self._quantcheck_emulated_cache = emulated_cache
-        self._quantcheck_instrument: Instrument | None = None
+        self._quantcheck_worker: Worker | None = None
         stages = self.vllm_config.parallel_config.pipeline_parallel_size
         if current_platform.is_cpu() and stages > 1:
             # In eager mode the CPU worker skips the warm-up that allocates the stages' buffers.
@@ -47,10 +47,10 @@ class WorkerExtension:
     def quantcheck_call(self, name: str, arguments: bytes) -> bytes | str:
         # An exception here would leave the other ranks' replies unread.
         try:
-            if self._quantcheck_instrument is None:
+            if self._quantcheck_worker is None:
                 adapter = VllmAdapter(self.model_runner, self._quantcheck_emulated_cache)
-                self._quantcheck_instrument = Instrument(adapter)
-            return rpc.answer(self._quantcheck_instrument, name, arguments)
+                self._quantcheck_worker = Worker(adapter)
+            return rpc.serve(self._quantcheck_worker, name, arguments)
         except Exception as error:
             traceback.print_exc()
             return why_unmeasured(error)

@@ -14,6 +14,7 @@ from quantcheck._checks.generation.measure import answer_as_users_ask, generate
 from quantcheck._checks.generation.records import GenerationRecord
 from quantcheck._checks.inputs import ProcessedImages
 from quantcheck._checks.layers import tracing
+from quantcheck._checks.layers.capture import record_layers
 from quantcheck._checks.layers.records import LayersRecord
 from quantcheck._checks.logits import scoring
 from quantcheck._checks.logits.records import LogitsRecord
@@ -100,9 +101,9 @@ class ExploreWorker:
         own = {"prompts": prompts, "prompt_ids": [ids], "answers": answers, "sequences": sequences}
         manifest = Manifest(preset=self._preset, **kept, **own)
         session = self._session.against(manifest, asked.folder)
-        swept = scoring.checked_prefill(session, sequences, ["record_layers"])
-        scoring.keep_hidden(session, session.take(swept, ["hidden"])["hidden"], sequences, 0)
-        tracing.keep_streams(session, swept, sequences)
+        captured = scoring.checked_prefill(session, sequences, [record_layers()])
+        scoring.store_hidden(session, session.take(captured, ["hidden"])["hidden"], sequences, 0)
+        tracing.store_streams(session, captured, sequences)
         (asked.folder / MANIFEST).write_text(manifest.model_dump_json(), encoding="utf-8")
         return session.found
 
@@ -114,12 +115,12 @@ class ExploreWorker:
             found.of(GenerationRecord).answers = self._begun[2]
         else:
             answer_as_users_ask(session)
-        swept = scoring.checked_prefill(session, [sequence], ["record_layers"])
+        captured = scoring.checked_prefill(session, [sequence], [record_layers()])
         found.of(LogitsRecord).scores = scoring.scores_of(session, [sequence], 0)
         streams = session.files.read("traced-0")
         found.of(LayersRecord).traces = [
             tracing.trace(
-                session, sequence.token_ids, swept, streams, found.of(LogitsRecord).scores[0]
+                session, sequence.token_ids, captured, streams, found.of(LogitsRecord).scores[0]
             )
         ]
         found.of(LogitsRecord).spellings = spell(
@@ -133,7 +134,7 @@ class ExploreWorker:
         for check in ("logits", "layers", "probes"):
             if why := self._session.manifest.skipped.get(check):
                 raise UnmeasurableError(why)
-        scoring.send_head(self._session)
+        scoring.send_lm_head(self._session)
         find_basis(self._session)
         return self._session
 
