@@ -30,18 +30,24 @@ class PretendDevice(TorchFunctionMode):
             raise TypeError("can't convert a device's tensor to NumPy")
         if name in ("to", "cpu", "type_as"):
             return self._moved(func, args, kwargs)
-        given = [it for it in tree_leaves((args, kwargs)) if isinstance(it, Tensor)]
+        given = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         any_there = any(map(is_there, given))
         if name in _INDEXING:
             # Indices may come from the CPU, and values that are set are copied over if sliced.
-            by_tensor = [it for it in tree_leaves(args[1]) if isinstance(it, Tensor) and it.ndim]
+            by_tensor = [
+                leaf for leaf in tree_leaves(args[1]) if isinstance(leaf, Tensor) and leaf.ndim
+            ]
             given = [
                 args[0],
                 *filter(is_there, by_tensor),
                 *(given[-1:] if args[2:] and by_tensor and isinstance(args[2], Tensor) else []),
             ]
             any_there = any(map(is_there, given))
-        if name != "copy_" and any_there and any(it.ndim and not is_there(it) for it in given):
+        if (
+            name != "copy_"
+            and any_there
+            and any(leaf.ndim and not is_there(leaf) for leaf in given)
+        ):
             raise RuntimeError(f"{name}: expected all tensors to be on the same device")
         if kwargs.get("device") is not None:
             any_there, kwargs["device"] = torch.device(kwargs["device"]) == DEVICE, "cpu"
@@ -52,9 +58,11 @@ class PretendDevice(TorchFunctionMode):
     def _moved(func, args, kwargs):
         tensor, rest = args[0], [*args[1:], *kwargs.values()]
         goes_there = is_there(tensor) and func.__name__ != "cpu"
-        for it in rest:
-            if isinstance(it, Tensor | str | torch.device):
-                goes_there = is_there(it) if isinstance(it, Tensor) else torch.device(it) == DEVICE
+        for leaf in rest:
+            if isinstance(leaf, Tensor | str | torch.device):
+                goes_there = (
+                    is_there(leaf) if isinstance(leaf, Tensor) else torch.device(leaf) == DEVICE
+                )
         args, kwargs = tree_map_only((str, torch.device), lambda _: "cpu", (args, kwargs))
         result = func(*args, **kwargs)
         if result is tensor and goes_there != is_there(tensor):

@@ -8,6 +8,7 @@ from quantcheck._checks.logits.metrics import compare_logits
 from quantcheck._checks.moe.capture import RoutingHooks
 from quantcheck._checks.range.capture import watch_ranges
 from quantcheck._engines.transformers.adapter import TransformersAdapter
+from quantcheck._hooks import rpc
 from quantcheck._hooks.calls import begin_pass
 from quantcheck._hooks.residual import RESIDUAL_HOOKS
 from quantcheck._hooks.worker import Worker
@@ -28,6 +29,7 @@ def worker():
     worker.hooked.close()
 
 
+@torch.inference_mode()
 def step(worker):
     ids = torch.zeros(1, TOKENS, dtype=torch.long, device="meta")
     mask = torch.zeros(1, 1, 5, 5, device="meta")
@@ -45,7 +47,14 @@ def test_the_hooks_of_scoring_never_wait_for_the_device(worker):
 
 
 def test_a_hook_that_does_wait_is_seen(worker):
-    record_layers(with_sublayers=True).attach(worker)
+    worker.hooked.close()
+    # As it reaches a worker in another process.
+    arguments = {
+        "lengths": [TOKENS],
+        "hooks": [record_layers(with_sublayers=True)],
+        "followed": True,
+    }
+    rpc.serve(worker, rpc.qualified_name(begin_pass), rpc.pack(arguments))
     step(worker)
     assert "meta" in worker.hooked.problems[RESIDUAL_HOOKS]
 

@@ -26,8 +26,8 @@ class Detokenizer:
         return self._known[token_id]
 
     def running(self, token_ids: list[int]) -> list[str]:
-        """A text for each token. A character that spans several goes to the last of them."""
-        texts = [self.token(it) for it in token_ids]
+        """Return a text for each token. A character that spans several goes to the last of them."""
+        texts = [self.token(token_id) for token_id in token_ids]
         start = 0
         while start < len(texts):
             stop = start + 1
@@ -56,10 +56,10 @@ class Detokenizer:
 
 
 def spell(tokenizer: Any, sequences: list[Sequence], scores: list[TokenScores]) -> dict[int, str]:
-    """Add the text of the scored tokens. Gives that of the models' choices."""
+    """Fill in the text of the scored tokens, and return that of the models' top choices by id."""
     detokenizer, choices = Detokenizer(tokenizer), set[int]()
     token_ids = {sequence.prompt: sequence.token_ids for sequence in sequences}
     for score in scores:
         score.text = detokenizer.running(token_ids[score.prompt])[score.first_position :]
         choices.update(*score.choices_reference, *score.choices_quantized)
-    return {it: detokenizer.token(it) for it in sorted(choices)}
+    return {token_id: detokenizer.token(token_id) for token_id in sorted(choices)}

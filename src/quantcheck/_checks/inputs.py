@@ -10,7 +10,7 @@ from quantcheck._prompts.rows import Prompt
 
 @dataclass(slots=True)
 class ProcessedImages:
-    """By prompt: the pictures that one processor could prepare, and why it could not the rest."""
+    """By prompt: the images that one processor prepared, and why it failed on the others."""
 
     prepared: dict[int, ProcessedPrompt] = field(default_factory=dict)
     failed: dict[int, str] = field(default_factory=dict)
@@ -18,7 +18,8 @@ class ProcessedImages:
     def __bool__(self) -> bool:
         return bool(self.prepared or self.failed)
 
-    def require_whole(self) -> None:
+    def require_all(self) -> None:
+        """Raise UnmeasurableError if any prompt's images could not be prepared."""
         for why in self.failed.values():
             raise UnmeasurableError(why)
 

@@ -15,12 +15,14 @@ _CONTINUED_TEXTS, _CONTINUED_TOKENS = 12, 32
 
 
 def to_answer(prompts: list[Prompt], prompt_ids: list[list[int]]) -> dict[int, list[int]]:
-    """By prompt, of those that have no picture."""
-    plain = {index: prompt_ids[index] for index, it in enumerate(prompts) if not it.images}
-    asked = {index: ids for index, ids in plain.items() if prompts[index].messages is not None}
-    return asked or {
+    """Return the ids to generate from, by prompt, for the prompts that have no image."""
+    text_only = {
+        index: prompt_ids[index] for index, prompt in enumerate(prompts) if not prompt.images
+    }
+    chats = {index: ids for index, ids in text_only.items() if prompts[index].messages is not None}
+    return chats or {
         index: ids[: min(_CONTINUED_TOKENS, len(ids) - 1)]
-        for index, ids in list(plain.items())[:_CONTINUED_TEXTS]
+        for index, ids in list(text_only.items())[:_CONTINUED_TEXTS]
         if not prompts[index].is_known_prose
     }
 
@@ -28,7 +30,7 @@ def to_answer(prompts: list[Prompt], prompt_ids: list[list[int]]) -> dict[int, l
 def scored_sequences(
     prompts: list[Prompt], prompt_ids: list[list[int]], answers: list[Answer]
 ) -> list[Sequence]:
-    """Of the prompts that have no picture."""
+    """Return the sequences to score, for the prompts that have no image."""
     greedy = {answer.prompt: answer.token_ids for answer in answers if not answer.sampled}
     sequences = []
     for index, (prompt, ids) in enumerate(zip(prompts, prompt_ids, strict=True)):
@@ -47,6 +49,7 @@ def scored_sequences(
 
 
 def batches(sequences: list[Sequence]) -> list[list[int]]:
+    """Group the sequences' indices into batches, in order."""
     found: list[list[int]] = [[]]
     tokens = 0
     for index, sequence in enumerate(sequences):
@@ -59,7 +62,7 @@ def batches(sequences: list[Sequence]) -> list[list[int]]:
 
 
 def replayed(sequences: list[Sequence], tokens: int, bytes_per_token: int) -> list[Replayed]:
-    """The longest sequences, each from position 0, since attention needs every earlier token."""
+    """Choose the longest sequences to replay, each from position 0, as attention needs."""
     left = max(16 * ODD_BATCH, min(tokens, _REPLAY_BYTES // max(bytes_per_token, 1)))
     longest = left // min(ODD_BATCH, len(sequences))
     chosen: list[Replayed] = []
@@ -72,15 +75,16 @@ def replayed(sequences: list[Sequence], tokens: int, bytes_per_token: int) -> li
 
 
 def offsets(lengths: list[int]) -> list[int]:
-    """Where each sequence starts when they are laid end to end."""
+    """Return where each sequence starts when they are laid end to end."""
     return list(itertools.accumulate(lengths, initial=0))[:-1]
 
 
 def scored_rows(sequences: list[Sequence]) -> tuple[list[int], list[int]]:
-    """The rows whose next token is scored, with the sequences end to end, and those tokens."""
+    """Return the rows whose next token is scored, with the sequences end to end, and its id."""
     rows: list[int] = []
     targets: list[int] = []
-    for start, it in zip(offsets([len(it.token_ids) for it in sequences]), sequences, strict=True):
-        rows += range(start + it.first_scored - 1, start + len(it.token_ids) - 1)
-        targets += it.token_ids[it.first_scored :]
+    starts = offsets([len(sequence.token_ids) for sequence in sequences])
+    for start, sequence in zip(starts, sequences, strict=True):
+        rows += range(start + sequence.first_scored - 1, start + len(sequence.token_ids) - 1)
+        targets += sequence.token_ids[sequence.first_scored :]
     return rows, targets

@@ -28,7 +28,8 @@ class Replay:
     captured: Captured
     # By MoE block: the experts [T, k] that each token chose.
     routing: Tensors | None = None
-    # QUANT's only. Its errors against the reference by site, its last hidden states, and KL [T].
+    # QUANT's only. Its errors against the reference by site, its last hidden states if they are
+    # in the reference's basis, and KL [T].
     errors: Tensors = field(default_factory=dict)
     hidden: Tensor | None = None
     kl: Tensor | None = None
@@ -45,12 +46,13 @@ def of_quantized(session: Session) -> Replay | None:
 
 
 def take_routing(session: Session, captured: Captured) -> Tensors:
+    """Fetch the experts [T, k] that each token chose in a pass with `watch_routing`, by block."""
     names = [name for name in captured.names if name.startswith("routing/")]
     taken = session.take(captured, names)
     return {name.removeprefix("routing/"): chosen for name, chosen in taken.items()}
 
 
-def send_streams(session: Session) -> None:
+def send_residual_stream(session: Session) -> None:
     """Send the workers the reference's residual stream, in this model's basis."""
     for site, rows in session.files.each("streams"):
         session.call_all(hold_reference, name=site, rows=session.basis(rows).to(rows.dtype))
@@ -59,11 +61,11 @@ def send_streams(session: Session) -> None:
 def mean_kl(session: Session, hooks: list[Hook]) -> float | None:
     """Return the mean KL on the replayed sequences, or None if none of their tokens is scored."""
     manifest = session.manifest
-    cut = [
-        manifest.sequences[it.sequence].model_copy(update={"token_ids": ids})
-        for it, ids in zip(manifest.replayed, manifest.replayed_ids(), strict=True)
+    truncated = [
+        manifest.sequences[replayed.sequence].model_copy(update={"token_ids": ids})
+        for replayed, ids in zip(manifest.replayed, manifest.replayed_ids(), strict=True)
     ]
-    rows, targets = planning.scored_rows(cut)
+    rows, targets = planning.scored_rows(truncated)
     if not rows:
         return None
     hidden = session.files.read("replayed")["hidden"][rows]
@@ -83,14 +85,14 @@ def _run_reference(session: Session) -> Replay | None:
         replay = Replay(session.prefill(manifest.replayed_ids(), hooks))
         session.files.write("replayed", session.take(replay.captured, ["hidden"]))
         with session.attempt("layers"):
-            _store_streams(session, replay.captured)
+            _store_residual_stream(session, replay.captured)
         with session.attempt("experts"):
             replay.routing = take_routing(session, replay.captured)
         return replay
     return None
 
 
-def _store_streams(session: Session, captured: Captured) -> None:
+def _store_residual_stream(session: Session, captured: Captured) -> None:
     manifest = session.manifest
     if not session.layers:
         raise UnmeasurableError("the model's layers could not be found")
@@ -103,7 +105,7 @@ def _store_streams(session: Session, captured: Captured) -> None:
 
 
 def _run_quantized(session: Session) -> Replay | None:
-    session.unless_skipped(send_streams, "layers")
+    session.unless_skipped(send_residual_stream, "layers")
     manifest, wanted = session.manifest, {"layers", "decode", "experts"} - set(session.skipped)
     if not wanted:
         return None

@@ -1,4 +1,4 @@
-"""A running engine, with its workers' replies put together, and what the passes have found."""
+"""The driver's handle on a running engine: its passes, its worker calls and what they found."""
 
 import copy
 import math
@@ -31,14 +31,18 @@ _Call = Callable[Concatenate[Worker, _Arguments], Item | None]
 
 @dataclass(frozen=True, slots=True)
 class Captured:
+    """The outcome of one hooked pass."""
+
     completions: list[Completion]
     # The names of the tensors that can be taken. Those on which ranks disagree are left out.
     names: list[str]
+    # By the name of a group of hooks: what went wrong in it.
     problems: dict[str, str]
-    # Of each tensor, from each rank. Values that are not finite count as zero.
+    # By tensor: each rank's checksum. Values that are not finite count as zero.
     checksums: dict[str, list[float]]
 
     def require(self, name: str) -> None:
+        """Raise UnmeasurableError if the hooks of this name failed."""
         if name in self.problems:
             raise UnmeasurableError(self.problems[name])
 
@@ -52,7 +56,9 @@ class Listener:
 
 
 class Session:
-    # Its recording, if it has one: the reference fills that, and QUANT is held against it.
+    """One engine run, as each check's `measure.py` sees it."""
+
+    # The recording, if there is one: the reference fills it, and QUANT is compared with it.
     manifest: Manifest
     files: TensorFiles
     inputs: Inputs
@@ -69,7 +75,7 @@ class Session:
         self.info = engine.info()
         self.found = Measurements(engine=self.info)
         self._shared: dict[Callable[..., Any], Any] = {}
-        # How QUANT's stream is turned against the recording's.
+        # The rotation and scale of QUANT's residual stream against the reference's.
         self.basis = ResidualMap()
         self.layers: list[str] = []
         self.moe_blocks: list[str] = []
@@ -78,15 +84,17 @@ class Session:
         self._stage, self._window = "", (0.0, 1.0)
         with self.attempt("self-check"):
             stages = self.call_all(calls.describe)
-            self.layers = sorted({site for it in stages for site in it.layers}, key=int)
-            self.moe_blocks = list(dict.fromkeys(site for it in stages for site in it.moe_blocks))
-            self.tower = [site for it in stages for site in it.tower]
+            self.layers = sorted({site for stage in stages for site in stage.layers}, key=int)
+            self.moe_blocks = list(
+                dict.fromkeys(site for stage in stages for site in stage.moe_blocks)
+            )
+            self.tower = [site for stage in stages for site in stage.tower]
             self.expert_count, self.hidden_size = stages[0].expert_count, stages[0].hidden_size
-            self.info.kernels = sorted({name for it in stages for name in it.kernels})
-            self.info.emulated = sorted({name for it in stages for name in it.emulated})
+            self.info.kernels = sorted({name for stage in stages for name in stage.kernels})
+            self.info.emulated = sorted({name for stage in stages for name in stage.emulated})
 
     def against(self, manifest: Manifest, folder: Path) -> Self:
-        """The same engine, with the recording in this folder, and no figures yet."""
+        """Return a session on the same engine, with this recording and no measurements yet."""
         other = copy.copy(self)
         other.manifest, other.files = manifest, TensorFiles(folder)
         other.found = Measurements(engine=self.info, checks=self.found.checks)
@@ -114,7 +122,7 @@ class Session:
 
     @contextmanager
     def attempt(self, check: str, *dependents: str) -> Iterator[None]:
-        """If what follows can't be measured, these checks are skipped and the run goes on."""
+        """Skip these checks, and go on with the run, if the body raises UnmeasurableError."""
         try:
             yield
         except UnmeasurableError as error:
@@ -124,9 +132,9 @@ class Session:
 
     @contextmanager
     def optional(self, what: str) -> Iterator[None]:
-        """Around a step that no verdict rests on. If it can't be done, a note says so.
+        """Wrap a step that no verdict rests on. If it can't be done, a note says so.
 
-        A bug in it casts doubt on the other instruments, and so skips the self-check.
+        A bug in it casts doubt on the other measurements, and so skips the self-check.
         """
         with self.attempt("self-check"):
             try:
@@ -139,16 +147,17 @@ class Session:
                     self.found.notes.append(note)
 
     def ran(self, *checks: str) -> None:
-        """For a pass that has done its work. It does not undo a part that was skipped."""
+        """Mark these checks as run, unless part of one was skipped already."""
         self.found.checks = dict.fromkeys(checks, RAN) | self.found.checks
 
     @property
     def skipped(self) -> dict[str, str]:
+        """The reason for each skipped check, by name."""
         checks = self.found.checks.items()
-        return {name: it.reason or "" for name, it in checks if it.status == "skipped"}
+        return {name: result.reason or "" for name, result in checks if result.status == "skipped"}
 
     def track(self, stage: str, items: Sequence[Item]) -> Iterator[Item]:
-        """The items, with each counted as an equal part of a stage's progress."""
+        """Yield the items, and report each as an equal part of a stage's progress."""
         self._stage = stage
         for index, item in enumerate(items):
             self._window = (index / len(items), 1 / len(items))
@@ -167,18 +176,20 @@ class Session:
         followed: bool = True,
         lengths: list[int] | None = None,
     ) -> Captured:
-        """Run requests with taps attached. Unless `followed`, no row is traced to its token.
+        """Run requests with hooks attached. Unless `followed`, no row is traced to its token.
 
-        `lengths` is for requests that grow as their pictures are filled in.
+        `lengths` is for requests that grow as their image placeholders are expanded.
         """
-        lengths = lengths or [len(it.token_ids) + it.max_tokens - 1 for it in requests]
+        lengths = lengths or [
+            len(request.token_ids) + request.max_tokens - 1 for request in requests
+        ]
         self.call_all(calls.begin_pass, lengths=lengths, hooks=hooks, followed=followed)
         completions = self.run(requests)
         problems: dict[str, str] = {}
         checksums: dict[str, list[float]] = {}
-        for its_problems, its_sums in self.call_all(calls.end_pass, followed=followed):
-            problems |= its_problems
-            for name, checksum in its_sums.items():
+        for rank_problems, rank_checksums in self.call_all(calls.end_pass, followed=followed):
+            problems |= rank_problems
+            for name, checksum in rank_checksums.items():
                 checksums.setdefault(name, []).append(checksum)
         agreed = [
             name
@@ -191,6 +202,7 @@ class Session:
         return self.run_hooked([Request(ids) for ids in sequences], hooks)
 
     def take(self, captured: Captured, names: list[str], *, at_once: int = 256) -> Tensors:
+        """Fetch tensors that the last pass captured, `at_once` to each RPC."""
         if lost := [name for name in names if name not in captured.names]:
             raise UnmeasurableError(f"{lost[0]} was not captured, or the ranks disagree on it")
         taken: Tensors = {}
@@ -206,7 +218,7 @@ class Session:
         *_: _Arguments.args,
         **arguments: _Arguments.kwargs,
     ) -> Item:
-        """The answer of the stage that has one. Arguments go by keyword."""
+        """Run a worker call, and return the first pipeline stage's reply. Pass keywords only."""
         for reply in self.call_all(function, *_, **arguments):
             return reply
         raise UnmeasurableError(f"no part of the model replies to {function.__name__}")
@@ -218,6 +230,7 @@ class Session:
         *_: _Arguments.args,
         **arguments: _Arguments.kwargs,
     ) -> list[Item]:
+        """Run a worker call, and return every reply but None. Pass keywords only."""
         replies = self.engine.call(function, arguments)
         self._send(stage=self._stage or "starting the engine")
         return [reply for reply in replies if reply is not None]

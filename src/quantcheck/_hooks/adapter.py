@@ -1,4 +1,4 @@
-"""What an engine tells the instruments about the model that it has loaded."""
+"""What an engine tells the checks about the model that it has loaded."""
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
@@ -17,15 +17,15 @@ class Linear:
     # The last name of each fused part, and its width in this rank's output.
     parts: tuple[str, ...]
     local_widths: tuple[int, ...]
-    # Whole rows [T, in_features] to each part's whole answer, on every rank.
+    # From unsharded inputs [T, in_features] to each part's unsharded outputs, on every rank.
     apply: Callable[[Tensor], list[Tensor]]
-    # This rank's input to the whole input.
+    # From this rank's shard of the input to the whole input.
     whole_input: Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True, slots=True)
 class StepTokens:
-    """Whose tokens one step carries. Rows past len(requests), up to `padded`, are filler."""
+    """The tokens of one engine step. Rows past len(requests), up to `padded`, are padding."""
 
     requests: Tensor
     positions: Tensor
@@ -45,15 +45,15 @@ class ModelAdapter(Protocol):
     config: Any
     device: torch.device
     dtype: torch.dtype
-    # Whether this rank holds the embedding, holds the head, and reports for its pipeline stage.
+    # Whether this rank holds the embedding, holds `lm_head`, and reports for its pipeline stage.
     is_first: bool
     is_last: bool
     is_tp_rank0: bool
-    # How many share each layer.
+    # The tensor-parallel size.
     ranks: int
 
     def linear(self, name: str, module: nn.Module) -> Linear | None:
-        """How to call the module, if it is a projection."""
+        """Describe how to call the module, if it is a projection."""
 
     def substitute(
         self, module: nn.Module, weights: list[Tensor], biases: list[Tensor]
@@ -63,19 +63,19 @@ class ModelAdapter(Protocol):
     def substitute_experts(
         self, block: nn.Module, experts: list[dict[str, Tensor]]
     ) -> AbstractContextManager[Any]:
-        """The same for routed experts. Each has tensors such as `weight/up_proj`."""
+        """Have routed experts use other weights, each with names such as `weight/up_proj`."""
 
     def dequantized_input(self, given: Any) -> Any:
-        """A projection's input as floats, where the step before has quantized it already."""
+        """Return a projection's input as floats, where a fused kernel has quantized it already."""
 
     def step_tokens(self, kwargs: Mapping[str, Any]) -> StepTokens:
-        """The current step's rows, given the stepper's keyword arguments."""
+        """Return the current step's tokens, given `forward_module`'s keyword arguments."""
 
     def hidden(self, output: Any) -> Tensor:
-        """The last hidden states [T, H] in the stepper's output."""
+        """Return the last hidden states [T, H] in `forward_module`'s output."""
 
     def all_reduce(self, values: Tensor) -> Tensor:
-        """The sum of what each rank gives. It may overwrite `values`."""
+        """Sum over the tensor-parallel ranks. It may overwrite `values`."""
 
     def at_logits(
         self, router: nn.Module, action: Callable[[Tensor], None]
@@ -88,28 +88,28 @@ class ModelAdapter(Protocol):
         """Hand `action` the experts [T, k] that each token is sent to, where the engine says."""
 
     def embed(self, token_ids: Tensor) -> Tensor:
-        """Embeddings [T, H]."""
+        """Return the tokens' embeddings [T, H]."""
 
     def lm_head(self, hidden: Tensor, *, with_bias: bool = True) -> Tensor:
-        """The head's projection alone, [T, V]."""
+        """Apply `lm_head` alone, without soft cap or scale, to give [T, V]."""
 
     def soft_cap_and_scale(self) -> tuple[float | None, float]:
-        """The soft cap and the scale that follow the head."""
+        """Return the soft cap and the scale that follow `lm_head`."""
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """Logits [T, V] by the engine's own path."""
+        """Compute logits [T, V] by the engine's own path."""
 
     def filtering_logits(self, logits_filter: LogitsFilter) -> AbstractContextManager[Any]:
         """Put a filter between the model and the sampler."""
 
     def outside_step(self, tokens: int) -> AbstractContextManager[Any]:
-        """Whatever a module needs around it to be called directly."""
+        """Set up the forward context that a module needs to be called directly."""
 
     def as_step_input(self, rows: Tensor) -> Tensor:
-        """Rows [T, H] in the shape that the model's blocks take."""
+        """Reshape activations [T, H] as the model's blocks take them."""
 
     def native_kernels(self) -> AbstractContextManager[Any]:
         """Run the engine's own kernels for a while, where exact sums were put in their place."""
 
     def kernels(self) -> tuple[list[str], list[str]]:
-        """The kernels in use, and which of them are stand-ins."""
+        """Return the kernels in use, and those of them that are emulated."""

@@ -13,12 +13,12 @@ from torch import Tensor, nn
 from quantcheck._errors import UnmeasurableError, why_unmeasured
 from quantcheck._hooks.adapter import ModelAdapter
 
-# The current step's tokens, and its rows with filler. A streamed model has many steps under way.
+# The current step's tokens, and its rows with padding. Disk offload has many steps under way.
 _STEP: ContextVar[tuple[Tensor, int]] = ContextVar("step")
 
 
 class HookedPass:
-    """Tokens are numbered through the batch's sequences laid end to end.
+    """One pass of a batch, with hooks. Its tokens are numbered through the sequences, end to end.
 
     The engine may split, reorder and batch the sequences as it likes. During each of its steps,
     `tokens` holds the number of each row's token.
@@ -42,11 +42,12 @@ class HookedPass:
         return _STEP.get()[0]
 
     def follow_steps(self) -> None:
+        """Trace each step's rows to their tokens, and capture the last hidden states."""
         # Wrapped, not hooked: vLLM's compile decorator calls forward directly, past any hook.
         self._undo.enter_context(wrapping(self.adapter.forward_module, "forward", self._step))
 
     def keep(self, context: Any) -> None:
-        """Hold a context open until the sweep ends."""
+        """Hold a context open until the pass ends."""
         self._undo.enter_context(context)
 
     def at_end(self, action: Callable[[], None]) -> None:
@@ -61,7 +62,7 @@ class HookedPass:
         tensors[name][self.tokens] = rows.cpu()
 
     def before(self, name: str, module: nn.Module, action: Callable[[list[Any]], None]) -> None:
-        """Call `action` with the module's arguments, each time that it runs."""
+        """Call `action` with the module's arguments. An error goes to `problems[name]`."""
 
         def hook(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             self._guarded(name, lambda: action([*args, *kwargs.values()]))
@@ -69,7 +70,7 @@ class HookedPass:
         self.keep(module.register_forward_pre_hook(hook, with_kwargs=True))
 
     def after(self, name: str, module: nn.Module, action: Callable[[list[Any]], None]) -> None:
-        """Call `action` with the module's results, each time that it runs."""
+        """Call `action` with the module's results. An error goes to `problems[name]`."""
 
         def hook(_: nn.Module, __: Any, output: Any) -> None:
             results = list(output) if isinstance(output, tuple | list) else [output]
@@ -78,11 +79,11 @@ class HookedPass:
         self.keep(module.register_forward_hook(hook))
 
     def guarded(self, name: str, action: Callable[[Tensor], None]) -> Callable[[Tensor], None]:
-        """`action`, for a hook that the host attaches."""
+        """Wrap `action` to catch its errors, for a hook that the adapter attaches."""
         return lambda value: self._guarded(name, lambda: action(value))
 
     def per_token(self, values: list[Any], width: int | None = None) -> list[Tensor]:
-        """Of these values, those with a row of floats for each token, as views [T, width]."""
+        """Return the values that have a row of floats for each token, as views [T, width]."""
         tokens, padded = _STEP.get()
         return [
             value.reshape(-1, value.shape[-1])[: len(tokens)]
@@ -95,7 +96,7 @@ class HookedPass:
         ]
 
     def sample(self, rows: Tensor, count: int) -> Tensor:
-        """Evenly, so that the whole sweep gives about `count`."""
+        """Take evenly spaced rows, so that the whole pass gives about `count`."""
         return rows[:: max(1, self.size // count)]
 
     def close(self) -> None:
@@ -115,10 +116,10 @@ class HookedPass:
         return output
 
     def _locate(self, kwargs: dict[str, Any]) -> None:
-        rows = self.adapter.step_tokens(kwargs)
-        if (rows.positions >= self._lengths[rows.requests]).any():
+        step = self.adapter.step_tokens(kwargs)
+        if (step.positions >= self._lengths[step.requests]).any():
             raise UnmeasurableError("the engine ran a position past the end of its sequence")
-        _STEP.set((self._starts[rows.requests] + rows.positions, rows.padded))
+        _STEP.set((self._starts[step.requests] + step.positions, step.padded))
         self._seen.index_add_(0, self.tokens, torch.ones_like(self.tokens))
 
     def _keep_hidden(self, output: Any) -> None:
@@ -128,7 +129,7 @@ class HookedPass:
         self.hidden[self.tokens] = hidden.cpu()
 
     def _guarded(self, name: str, action: Callable[[], None]) -> None:
-        """An error of ours must not pass for the model crashing the engine."""
+        """Run a hook and note its error, which must not pass for the model crashing the engine."""
         if name in self.problems or "steps" in self.problems:
             return
         try:

@@ -10,7 +10,7 @@ from quantcheck._hooks.adapter import ModelAdapter
 
 @dataclass(frozen=True, slots=True)
 class Affine:
-    """What a norm does after normalizing. Measured, so that Gemma's 1 + w needs no special case."""
+    """A norm's gain and offset. They are measured, so Gemma's 1 + w needs no special case."""
 
     gain: Tensor
     offset: Tensor
@@ -21,6 +21,7 @@ class Affine:
         )
 
     def undo(self, rows: Tensor) -> Tensor:
+        """Recover the normalized values [T, H] from the norm's outputs."""
         return ((rows.float() - self.offset) / self.gain).nan_to_num(0, 0, 0)
 
     def stacked(self) -> Tensor:

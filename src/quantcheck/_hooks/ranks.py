@@ -1,4 +1,4 @@
-"""Whether a tensor is whole, or one rank's share of a sum, is told by comparing the ranks."""
+"""Tell a replicated tensor from one rank's share of a sum, by comparing the ranks."""
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from quantcheck._hooks.adapter import ModelAdapter
 
 
 def whole(adapter: ModelAdapter, values: Tensor) -> Tensor:
-    """The values if every rank has the same, and otherwise their sum."""
+    """Return the values if every rank has the same, and otherwise their sum."""
     if adapter.ranks == 1:
         return values
     total = adapter.all_reduce(values.clone())
@@ -16,7 +16,7 @@ def whole(adapter: ModelAdapter, values: Tensor) -> Tensor:
 
 
 def own_share(adapter: ModelAdapter, values: Tensor, wanted: Tensor) -> Tensor:
-    """What this rank must hold in place of `values`, for the whole to be `wanted`."""
+    """Return what this rank must hold in place of `values`, for `whole` to give `wanted`."""
     if adapter.ranks == 1:
         return wanted
     # Every rank takes part in the comparison.
@@ -24,7 +24,7 @@ def own_share(adapter: ModelAdapter, values: Tensor, wanted: Tensor) -> Tensor:
 
 
 def differ(adapter: ModelAdapter, values: Tensor) -> Tensor:
-    """A boolean that stays on the device, so asking costs no sync."""
+    """Whether the ranks hold different values. The result stays on the device, to avoid a sync."""
     own = values.float().nan_to_num(0, 0, 0)
     mean = adapter.all_reduce(own.clone()) / adapter.ranks
     spread, size = adapter.all_reduce(torch.stack([(own - mean).norm(), mean.norm()]))

@@ -1,4 +1,4 @@
-"""A model's parts, found by structure."""
+"""A model's layers, norms, projections and MoE blocks, found by structure and not by name."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -25,13 +25,13 @@ class MoEBlock:
     module: nn.Module
     router: nn.Module | None
     shared_experts: tuple[nn.Module, ...]
-    # It is the experts alone, with no block around them that calls the router.
+    # Whether `module` is the experts alone, with no block around them that calls the router.
     is_bare: bool = False
 
 
 @dataclass(slots=True)
 class ModelStructure:
-    """The parts that this rank holds, by site. `projections` goes by each one's first site."""
+    """The modules that this rank holds, by site. A fused projection goes by its first site."""
 
     hidden_size: int
     layers: dict[str, nn.Module] = field(default_factory=dict)
@@ -39,32 +39,33 @@ class ModelStructure:
     norms: dict[str, nn.Module] = field(default_factory=dict)
     projections: dict[str, Projection] = field(default_factory=dict)
     moe_blocks: dict[str, MoEBlock] = field(default_factory=dict)
-    # Layers hand on a residual beside the stream, which the next one does not read.
+    # Whether layers return a second tensor, like a residual, that the next one does not read.
     has_stale_residual: bool = False
 
     def renamed_to_match(self, known: set[str]) -> "ModelStructure":
-        """With each block called as among these projections, which another engine has named."""
-        own = {site for it in self.projections.values() for site in it.sites}
-        pairs = ((it, sites.respelled(it, known - own)) for it in own - known)
-        blocks = {sites.parent_of(it): sites.parent_of(other) for it, other in pairs if other}
+        """Return a copy with its blocks named as in another engine's projection sites."""
+        own = {site for projection in self.projections.values() for site in projection.sites}
+        pairs = ((site, sites.respelled(site, known - own)) for site in own - known)
+        blocks = {sites.parent_of(site): sites.parent_of(other) for site, other in pairs if other}
 
-        def spelled(site: str) -> str:
-            block = next((it for it in blocks if sites.is_within(site, it)), None)
+        def renamed(site: str) -> str:
+            block = next((name for name in blocks if sites.is_within(site, name)), None)
             return site if block is None else blocks[block] + site.removeprefix(block)
 
         return replace(
             self,
-            sublayers={spelled(site): it for site, it in self.sublayers.items()},
-            norms={spelled(site): it for site, it in self.norms.items()},
+            sublayers={renamed(site): module for site, module in self.sublayers.items()},
+            norms={renamed(site): module for site, module in self.norms.items()},
             projections={
-                spelled(site): replace(it, sites=tuple(map(spelled, it.sites)))
-                for site, it in self.projections.items()
+                renamed(site): replace(projection, sites=tuple(map(renamed, projection.sites)))
+                for site, projection in self.projections.items()
             },
-            moe_blocks={spelled(site): it for site, it in self.moe_blocks.items()},
+            moe_blocks={renamed(site): module for site, module in self.moe_blocks.items()},
         )
 
 
 def find_structure(adapter: ModelAdapter) -> ModelStructure:
+    """Find the language model's modules."""
     structure = ModelStructure(hidden_size=adapter.config.hidden_size)
     found = _find_layers(adapter)
     if found is None:
@@ -83,7 +84,7 @@ def find_structure(adapter: ModelAdapter) -> ModelStructure:
 
 
 def find_tower(adapter: ModelAdapter) -> ModelStructure:
-    """What pictures go through. Its layers are its numbered blocks, and its connectors."""
+    """Find the vision tower's modules. Its layers are its numbered blocks and its connectors."""
     tower, text = (
         ModelStructure(hidden_size=adapter.config.hidden_size),
         set(adapter.text_model.modules()),
@@ -97,8 +98,8 @@ def find_tower(adapter: ModelAdapter) -> ModelStructure:
         _add_part(tower, adapter, site, module)
     groups = set(map(sites.group_of, tower.projections))
     for site in filter(groups.__contains__, modules):
-        # What holds blocks is measured by them.
-        if not any(sites.is_within(it, site) for it in groups - {site}):
+        # A module that contains blocks is measured through them.
+        if not any(sites.is_within(group, site) for group in groups - {site}):
             tower.layers[site] = modules[site]
     return tower
 
@@ -129,12 +130,17 @@ def _add_part(
 
 
 def _find_layers(adapter: ModelAdapter) -> tuple[nn.Module, nn.ModuleList] | None:
-    """The list that is as long as the model is deep, and has most readers of the stream."""
+    """Find the decoder layers and their parent.
+
+    Of the lists with `num_hidden_layers` entries, it is the one with the most projections that read
+    the residual stream.
+    """
 
     def readers(layers: nn.ModuleList) -> int:
         linears = (adapter.linear(name, module) for name, module in layers.named_modules())
         return sum(
-            it is not None and it.in_features == adapter.config.hidden_size for it in linears
+            linear is not None and linear.in_features == adapter.config.hidden_size
+            for linear in linears
         )
 
     lists = [
@@ -159,7 +165,9 @@ def _add_layer(
     inner = [*structure.projections, *structure.moe_blocks]
     for name, module in layer.named_children():
         site = f"{index}.{name}"
-        if site not in structure.projections and any(sites.is_within(it, site) for it in inner):
+        if site not in structure.projections and any(
+            sites.is_within(inner_site, site) for inner_site in inner
+        ):
             structure.sublayers[site] = module
 
 
@@ -170,7 +178,7 @@ def _moe_block(block: nn.Module) -> MoEBlock:
 
 
 def _walk(module: nn.Module, path: str) -> list[tuple[str, nn.Module]]:
-    """Every module below, once, except inside routed experts: those are probed whole."""
+    """List every module below, once, except inside routed experts: those are probed whole."""
     found: dict[nn.Module, str] = {}
     queue = [(path, module)]
     for parent_path, parent in queue:

@@ -1,4 +1,4 @@
-"""A job's pictures, prepared before its engine starts."""
+"""A job's images, processed before its engine starts."""
 
 from pathlib import Path
 from typing import Any
@@ -12,8 +12,8 @@ from quantcheck._runner.job import Job
 
 
 def process_images(job: Job, context: int | None) -> ProcessedImages:
-    """A user's picture that can't be run is an error. A built-in one only skips a check."""
-    processed = _by_its_own(job)
+    """Process a job's images. A user's that fails is an error, and a built-in one skips a check."""
+    processed = _with_own_processor(job)
     for index, why in processed.failed.items():
         if not job.prompts[index].is_builtin:
             raise QuantcheckError(f"{job.prompts[index].origin}: {why}.")
@@ -24,28 +24,30 @@ def process_images(job: Job, context: int | None) -> ProcessedImages:
 def process_for_both(
     job: Job, context: int | None, manifest: Manifest
 ) -> tuple[ProcessedImages, ProcessedImages]:
-    """By QUANT's processor, and by the reference's. They share what came out the same."""
-    own, folder = _by_its_own(job), job.reference_folder or job.folder
-    theirs = _prepare(job, folder, "the reference's", manifest.picture_settings)
-    for processed in (own, theirs):
+    """Process the images with QUANT's processor and the reference's. Equal results are shared."""
+    own, folder = _with_own_processor(job), job.reference_folder or job.folder
+    references = _prepare(job, folder, "the reference's", manifest.picture_settings)
+    for processed in (own, references):
         # A prompt that the reference had no room for has no ids.
         processed.prepared = {
-            n: it for n, it in processed.prepared.items() if manifest.prompt_ids[n]
+            number: images
+            for number, images in processed.prepared.items()
+            if manifest.prompt_ids[number]
         }
         _fit(processed, job, (context,))
-    for index in own.prepared.keys() & theirs.prepared.keys():
-        if own.prepared[index].made == theirs.prepared[index].made:
-            theirs.prepared[index] = own.prepared[index]
-    return own, theirs
+    for index in own.prepared.keys() & references.prepared.keys():
+        if own.prepared[index].made == references.prepared[index].made:
+            references.prepared[index] = own.prepared[index]
+    return own, references
 
 
-def _by_its_own(job: Job) -> ProcessedImages:
+def _with_own_processor(job: Job) -> ProcessedImages:
     whose = "the reference's" if job.task == "record" else "QUANT's"
     return _prepare(job, job.folder, whose, job.flags.extra_object("--mm-processor-kwargs"))
 
 
 def _prepare(job: Job, folder: Path, whose: str, settings: dict[str, Any]) -> ProcessedImages:
-    """Those that the flags allow."""
+    """Process the prompts whose number of images the flags allow."""
     processed, processor, tiles = ProcessedImages(), None, job.preset.tiles_pictures
     for index, prompt in enumerate(job.prompts):
         if 0 < len(prompt.images) <= job.flags.max_images:
@@ -64,13 +66,13 @@ def _prepare(job: Job, folder: Path, whose: str, settings: dict[str, Any]) -> Pr
 
 
 def _fit(processed: ProcessedImages, job: Job, contexts: tuple[int | None, ...]) -> None:
-    """A built-in prompt that a server would refuse as too long is left out, but for the first."""
-    first = next((n for n in processed.prepared if job.prompts[n].is_builtin), None)
-    for index, it in list(processed.prepared.items()):
+    """Leave out the built-in prompts that are too long to serve. The first counts as failed."""
+    first = next((number for number in processed.prepared if job.prompts[number].is_builtin), None)
+    for index, images in list(processed.prepared.items()):
         prompt = job.prompts[index]
         try:
             for context in contexts:
-                require_room(prompt, len(it.filled_ids), job.preset.max_new_tokens, context)
+                require_room(prompt, len(images.filled_ids), job.preset.max_new_tokens, context)
         except QuantcheckError as error:
             if not prompt.is_builtin:
                 raise

@@ -16,11 +16,11 @@ def build(tmp_path):
 
 
 def spoiling(*names):
-    return lambda copy: copy.tensors.update({it: copy.tensors[it] * 1.5 for it in names})
+    return lambda copy: copy.tensors.update({name: copy.tensors[name] * 1.5 for name in names})
 
 
 @pytest.mark.long
-def test_a_stale_residual_is_not_added_to_the_stream(run, build, changed):
+def test_a_stale_residual_is_not_added_to_the_residual_stream(run, build, changed):
     model, module = build("exaone4"), "model.layers.2.mlp.up_proj"
     report = run(changed(model, spoiling(f"{module}.weight")), *tiny.ANY_LOSS, reference=model)
     assert (places(report), skipped(report)) == ([module], []), report["stdout"]
@@ -56,6 +56,6 @@ def test_experts_with_biases_and_another_activation_are_read_from_the_files(
     compare_here, build, changed
 ):
     model, name = build("gpt_oss"), "model.layers.3.mlp.experts.down_proj"
-    report = compare_here(model, changed(model, lambda it: it.tensors[name][2, :, 7].mul_(2)))
+    report = compare_here(model, changed(model, lambda copy: copy.tensors[name][2, :, 7].mul_(2)))
     (found,) = defects(report)
     assert (found["location"]["module"], found["evidence"]["blame"]) == (name, "weights")

@@ -19,8 +19,8 @@ def logit_pairs(draw):
 
 @given(logit_pairs())
 def test_it_matches_the_plain_float64_definitions(pair):
-    reference, quantized, targets = (it.numpy() for it in pair)
-    found = {name: it.double().numpy() for name, it in compare_logits(*pair).items()}
+    reference, quantized, targets = (tensor.numpy() for tensor in pair)
+    found = {name: column.double().numpy() for name, column in compare_logits(*pair).items()}
     assert found["kl"] == pytest.approx(plain.kl_by_token(reference, quantized), rel=1e-3, abs=2e-5)
     for side, logits in (("reference", reference), ("quantized", quantized)):
         assert found[f"entropy_{side}"] == pytest.approx(plain.entropy(logits), rel=1e-4, abs=2e-5)

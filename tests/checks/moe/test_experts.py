@@ -33,7 +33,9 @@ def test_each_fault_is_named_by_expert_and_projection(run, tiny_experts, changed
     reference, made = tiny_experts
     report = run(changed(made["w4a16"], spoil), *tiny.ANY_LOSS, reference=reference)
     found = {
-        it["location"]["module"]: it for it in defects(report) if it["code"] == "layer-diverges"
+        defect["location"]["module"]: defect
+        for defect in defects(report)
+        if defect["code"] == "layer-diverges"
     }
     said = {
         f"{FIRST}.1.up_proj": "is scaled by 1.",

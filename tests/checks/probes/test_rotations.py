@@ -15,7 +15,9 @@ IN_ATTENTION = "spin:R3:hadamard:32"
 @pytest.fixture(scope="module")
 def rotated(tiny_model, tmp_path_factory):
     folder, recipes = tmp_path_factory.mktemp("rotated"), [PLAIN, IN_BLOCKS, *ONLINE, IN_ATTENTION]
-    return store.quantize(tiny_model(), {it: folder / str(n) for n, it in enumerate(recipes)})
+    return store.quantize(
+        tiny_model(), {recipe: folder / str(n) for n, recipe in enumerate(recipes)}
+    )
 
 
 @pytest.mark.parametrize("recipe", [PLAIN, IN_BLOCKS])

@@ -1,4 +1,4 @@
-"""Pictures through the tower, in tiny random models."""
+"""Images through the tower, in tiny random models."""
 
 import json
 
@@ -16,11 +16,11 @@ BLOCK, MERGER = "model.visual.blocks", "model.visual.merger"
 
 
 def checks(report):
-    return {it["name"]: it["status"] for it in report["checks"]}
+    return {check["name"]: check["status"] for check in report["checks"]}
 
 
 def image_row(report):
-    return next((it for it in report["logits"]["by_kind"] if it["name"] == "image"), None)
+    return next((row for row in report["logits"]["by_kind"] if row["name"] == "image"), None)
 
 
 @pytest.fixture
@@ -35,7 +35,7 @@ def test_vllm_measures_a_tower_and_names_its_faults_ahead_of_layer_0(
     assert (healthy["verdict"], checks(healthy)["images"]) == ("pass", "ran"), healthy["stdout"]
     assert healthy["run"]["not_exercised"] == []
     assert 0 < image_row(healthy)["kl_mean"] < 0.05
-    rows = {it["module"]: it for it in healthy["tower"]}
+    rows = {row["module"]: row for row in healthy["tower"]}
     assert 0 < rows[f"{BLOCK}.1"]["own_error"] < 0.1
     assert 0 < rows[f"{BLOCK}.0"]["drift"] < rows[f"{BLOCK}.1"]["drift"] < 0.1
 
@@ -49,7 +49,7 @@ def test_vllm_measures_a_tower_and_names_its_faults_ahead_of_layer_0(
     report = run(changed(int8_tower, spoil), *tiny.ANY_LOSS, reference=tiny_model("qwen3_vl"))
     assert (places(report), skipped(report)) == (modules, []), report["stdout"]
     assert report["first_divergent"] == {"layer": None, "module": modules[0]}
-    assert {it["evidence"]["blame"] for it in defects(report)} == {"weights"}
+    assert {defect["evidence"]["blame"] for defect in defects(report)} == {"weights"}
 
 
 def test_vllm_scores_on_the_references_pixels_and_answers_from_its_own(run, tmp_path, changed):
@@ -61,11 +61,13 @@ def test_vllm_scores_on_the_references_pixels_and_answers_from_its_own(run, tmp_
     report = run(changed(model, other_scaling), *tiny.ANY_LOSS, reference=model)
     assert "do_rescale from True to False" in finding(report, "prompt-drift")["message"]
     assert (image_row(report)["kl_mean"], skipped(report)) == (pytest.approx(0, abs=1e-3), [])
-    seen = [it for it in report["generations"] if report["prompts"][it["prompt"]]["images"]]
-    assert any(it["quantized"]["text"] != it["reference"]["text"] for it in seen)
+    seen = [
+        answer for answer in report["generations"] if report["prompts"][answer["prompt"]]["images"]
+    ]
+    assert any(answer["quantized"]["text"] != answer["reference"]["text"] for answer in seen)
 
 
-def test_a_recording_carries_the_users_pictures(engine_here, tiny_model, changed, tmp_path):
+def test_a_recording_carries_the_users_images(engine_here, tiny_model, changed, tmp_path):
     model, module = tiny_model("gemma3"), "vision_tower.encoder.layers.1.mlp.fc1"
     builtin_images.chart().save(image := tmp_path / "chart.jpg")
     rows = tmp_path / "rows.jsonl"
@@ -84,7 +86,7 @@ def test_a_recording_carries_the_users_pictures(engine_here, tiny_model, changed
     assert f'<img class="image" src="{data["prompts"][0]["images"][0]}"' in page.read_text("utf-8")
 
 
-def test_with_pictures_turned_off_a_tower_is_compared_from_the_files(
+def test_with_images_turned_off_a_tower_is_compared_from_the_files(
     run, tiny_model, int8_tower, changed
 ):
     module = f"{BLOCK}.0.mlp.linear_fc1"
@@ -108,7 +110,7 @@ def test_smoke_finds_float16_overflow_in_a_tower(engine_here, tiny_model, change
     assert found["evidence"]["verified"]
 
 
-def test_a_model_without_a_tower_gets_no_picture(compare_here, tiny_model):
+def test_a_model_without_a_tower_gets_no_image(compare_here, tiny_model):
     rows = [*short.ROWS, {"prompt": "Hello.", "image": "https://example.org/unread.png"}]
     report = compare_here(tiny_model(), tiny_model(), prompts=rows)
     assert (report["verdict"], len(report["prompts"]), codes(report)) == ("pass", len(rows), [])

@@ -29,14 +29,14 @@ def test_a_draft_head_is_held_to_a_recording(compare_here, tiny_model, changed, 
 
     report = compare_here(recording, changed(twin, spoil))
     assert sorted(places(report)) == sorted(modules), report["stdout"]
-    assert any("is scaled by 1.5" in it["message"] for it in defects(report))
+    assert any("is scaled by 1.5" in defect["message"] for defect in defects(report))
 
 
 def test_an_audio_tower_is_dequantized(compare_here, tiny_model, changed):
     reference = tiny_model("qwen3_omni_moe")
     twin = changed(reference, lambda copy: copy.in_int8(r".*audio_tower\.layers.*(proj|fc\d)"))
     assert_covered(compare_here(reference, twin))
-    report = compare_here(reference, changed(twin, lambda it: it.multiply(f"{AUDIO}.fc2", 1.5)))
+    report = compare_here(reference, changed(twin, lambda copy: copy.multiply(f"{AUDIO}.fc2", 1.5)))
     assert places(report) == [f"{AUDIO}.fc2"], report["stdout"]
     assert "is scaled by 1.5" in defects(report)[0]["message"]
 
@@ -53,7 +53,7 @@ def test_an_audio_tower_is_dequantized(compare_here, tiny_model, changed):
 def test_a_lost_draft_head_is_one_fault_under_both_of_its_codes(tiny_model, changed, waiver):
     lost, whole = tiny_model("qwen3_5"), changed(tiny_model("qwen3_5"), with_mtp_head)
     report = quantcheck.lint(lost, reference=whole, progress=False)
-    found = [(it.code, it.severity, it.caused_by) for it in report.findings]
+    found = [(finding.code, finding.severity, finding.caused_by) for finding in report.findings]
     assert found == [("draft-head-lost", "warn", None), ("missing-tensor", "warn", 0)]
     assert report.judged(strict=True, allow=[waiver]).exit_code == 0
     speculating = """--speculative-config '{"method": "mtp"}'"""

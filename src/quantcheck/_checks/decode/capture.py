@@ -1,4 +1,4 @@
-"""Teacher forcing through cached decoding."""
+"""In the workers: teacher forcing through cached decoding."""
 
 from collections import Counter
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""The reference's tokens, forced through cached decoding."""
+"""Teacher-force the reference's tokens through cached decoding."""
 
 from dataclasses import dataclass, field
 from functools import partial
@@ -22,7 +22,7 @@ _LONGEST_PROMPT = 48
 
 @dataclass(frozen=True, slots=True)
 class Prefilled:
-    """Prefill of the replayed sequences, token by token, which decoding is held against."""
+    """Each token's figures in the prefill of the replayed sequences, to compare decoding with."""
 
     kl: Tensor | None = None
     # By layer.
@@ -43,7 +43,7 @@ def compare(session: Session) -> None:
 
 
 def measure_decode(session: Session, prefilled: Prefilled | None) -> None:
-    """QUANT's decoding. Without `prefilled`, the model is compiled and unhooked."""
+    """Measure QUANT's decoding. Without `prefilled`, the model is compiled and unhooked."""
     done, check = _decode_runs(session, prefilled), "decode" if prefilled else "compiled"
     result = RAN if done else not_applicable("no sequence is long enough to decode")
     session.found.checks.setdefault(check, result)
@@ -51,13 +51,13 @@ def measure_decode(session: Session, prefilled: Prefilled | None) -> None:
 
 
 def record_decode(session: Session) -> None:
-    """The reference's decoding against its own prefill, which shows what the engine alone does."""
+    """Compare the reference's decoding with its own prefill, for the engine's own noise."""
     tokens = sum(replayed.length for replayed in session.manifest.replayed)
     session.manifest.decode = _decode_runs(session, Prefilled(kl=torch.zeros(tokens)))
 
 
 def _decode_runs(session: Session, prefilled: Prefilled | None) -> list[DecodeRun]:
-    """At batch 1 and at an odd batch."""
+    """Decode at batch size 1 and at an odd batch size."""
     most = session.manifest.preset.decode_steps
     plans = [(1, max(1, most // 3)), (planning.ODD_BATCH, most)]
     runs = (
@@ -70,6 +70,7 @@ def _decode_runs(session: Session, prefilled: Prefilled | None) -> list[DecodeRu
 def _decode(
     session: Session, prefilled: Prefilled | None, batch: int, steps: int
 ) -> DecodeRun | None:
+    """Decode one batch for up to `steps` steps. Returns None if the sequences are too short."""
     replayed = session.manifest.replayed_ids()
     long_enough = [index for index, ids in enumerate(replayed) if 2 * len(ids) >= len(replayed[0])]
     chosen = [long_enough[request % len(long_enough)] for request in range(batch)]

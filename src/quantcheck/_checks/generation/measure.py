@@ -19,7 +19,7 @@ def record(session: Session) -> None:
 
 
 def compare(session: Session) -> None:
-    answer_as_users_ask(session)
+    generate_as_served(session)
 
 
 def smoke(session: Session) -> None:
@@ -28,7 +28,7 @@ def smoke(session: Session) -> None:
     session.of(GenerationRecord).answers = answers
 
 
-def answer_as_users_ask(session: Session) -> None:
+def generate_as_served(session: Session) -> None:
     """Generate from the recording's prompts, encoded with QUANT's own tokenizer and template."""
     manifest, found = session.manifest, session.found
     prompt_ids, outdated = list(manifest.prompt_ids), 0
@@ -40,7 +40,7 @@ def answer_as_users_ask(session: Session) -> None:
         if own == recorded:
             continue
         with session.attempt("generation"):
-            if _is_as_the_reference_is_now(session, prompt, whole):
+            if _matches_current_reference(session, prompt, whole):
                 outdated += 1
             else:
                 found.of(GenerationRecord).reencoded_prompts.append(index)
@@ -55,7 +55,7 @@ def answer_as_users_ask(session: Session) -> None:
     )
 
 
-def _is_as_the_reference_is_now(session: Session, prompt: Prompt, own: list[int] | None) -> bool:
+def _matches_current_reference(session: Session, prompt: Prompt, own: list[int] | None) -> bool:
     """Whether the reference's files give the same ids as QUANT's, whatever was once recorded."""
     if (reference := session.reference_renderings) is None:
         return False
@@ -68,23 +68,23 @@ def _is_as_the_reference_is_now(session: Session, prompt: Prompt, own: list[int]
 def generate(
     session: Session, prompts: list[Prompt], prompt_ids: list[list[int]], preset: Preset
 ) -> list[Answer]:
-    """For the prompts that have no picture."""
-    asked = planning.to_answer(prompts, prompt_ids)
-    if not asked:
+    """Generate for the prompts that have no image."""
+    ids_by_prompt = planning.to_answer(prompts, prompt_ids)
+    if not ids_by_prompt:
         return []
-    plan = [(index, False) for index in asked]
-    plan += [(index, True) for index in list(asked)[: preset.sampled_answers]]
+    plan = [(index, False) for index in ids_by_prompt]
+    plan += [(index, True) for index in list(ids_by_prompt)[: preset.sampled_answers]]
     requests = [
         Request(
-            asked[index],
-            min(preset.max_new_tokens, session.context - len(asked[index])),
+            ids_by_prompt[index],
+            min(preset.max_new_tokens, session.context - len(ids_by_prompt[index])),
             seed=index if sampled else None,
         )
         for index, sampled in plan
     ]
     (completions,) = map(session.run, session.track("generating", [requests]))
     session.ran("generation")
-    if any(prompts[index].messages for index in asked):
+    if any(prompts[index].messages for index in ids_by_prompt):
         session.of(GenerationRecord).is_base_model = session.encoder.is_base_model
     return [
         answer_of(session, index, request, completion)

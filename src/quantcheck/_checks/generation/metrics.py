@@ -23,7 +23,7 @@ class Loop(NamedTuple):
 # The judge asks several times of each answer.
 @lru_cache(maxsize=1024)
 def longest_loop(text: str, *, least_repeats: int = 3, longest_period: int = 400) -> Loop:
-    """The longest stretch in which one piece repeats, wherever in the text it lies."""
+    """Find the longest stretch in which one piece repeats, wherever in the text it lies."""
     codes, best = np.fromiter(map(ord, text), np.int32), Loop("", 0)
     for period in range(1, min(longest_period, len(text) // least_repeats) + 1):
         breaks = np.flatnonzero(np.r_[True, codes[period:] != codes[:-period], True])
@@ -37,12 +37,12 @@ def longest_loop(text: str, *, least_repeats: int = 3, longest_period: int = 400
 
 
 def visible(text: str) -> str:
-    """Without spaces, control codes and whatever else leaves no mark."""
+    """Return the text without spaces, control codes and whatever else leaves no mark."""
     return _INVISIBLE.sub("", text)
 
 
 def compression_ratio(text: str) -> float:
-    """High for text that says the same few things in any order."""
+    """Return zlib's ratio, which is high for text that repeats a few things in any order."""
     data = text.encode(errors="replace")
     return len(data) / len(zlib.compress(data))
 

@@ -72,9 +72,12 @@ def _summarize_drift(session: Session, errors: dict[str, Tensor], hidden: Tensor
 
 
 def check_replay(session: Session) -> None:
-    """Layers that pass more than a residual stream along would be misread by a replay."""
-    replay.send_streams(session)
-    for names in session.track("checking the instruments", [session.manifest.layers]):
+    """Require that the reference replays its own layers' outputs from their inputs.
+
+    Layers that pass more than a residual stream along would be misread by a replay.
+    """
+    replay.send_residual_stream(session)
+    for names in session.track("checking the replay", [session.manifest.layers]):
         for site, errors in _replay_errors(session, capture.replay_layers(), names).items():
             if not (noise := summarize(errors).median) < thresholds.REPLAY_NOISE:
                 raise UnmeasurableError(
@@ -83,12 +86,15 @@ def check_replay(session: Session) -> None:
 
 
 def measure_own_error(session: Session) -> None:
+    """Measure each sublayer's and layer's error when it is given the reference's input."""
     manifest, found = session.manifest, session.of(LayersRecord)
     passes = [
         (capture.replay_sublayers(), manifest.sublayers),
         (capture.replay_layers(), manifest.layers),
     ]
-    for replaying, names in session.track("replaying layers", [it for it in passes if it[1]]):
+    for replaying, names in session.track(
+        "replaying layers", [(hook, names) for hook, names in passes if names]
+    ):
         for site, errors in _replay_errors(session, replaying, names).items():
             found.own_error[site] = summarize(errors)
             if site in manifest.layers:
@@ -100,16 +106,19 @@ def measure_own_error(session: Session) -> None:
 
 
 def measure_effects(session: Session) -> None:
-    """How much KL goes when one layer's own error is taken back out of the stream."""
-    if (whole := replay.mean_kl(session, [])) is not None:
-        for layer in session.track("weighing each layer", session.manifest.layers):
+    """Measure how much KL falls when one layer's own error is subtracted from its output."""
+    if (baseline := replay.mean_kl(session, [])) is not None:
+        for layer in session.track("measuring each layer's effect", session.manifest.layers):
             without = replay.mean_kl(session, [capture.undo_own_error(layer=layer)])
-            session.of(LayersRecord).kl_effect[int(layer)] = whole - (without or 0.0)
+            session.of(LayersRecord).kl_effect[int(layer)] = baseline - (without or 0.0)
 
 
 def _replay_errors(session: Session, replaying: Hook, names: list[str]) -> dict[str, Tensor]:
+    """Replay with this hook, and return the token errors at the named sites."""
     manifest = session.manifest
     captured = session.prefill(manifest.replayed_ids(), [replaying])
     captured.require(RESIDUAL_HOOKS)
     # Another implementation of the model may not have the same sublayers.
-    return session.take(captured, [n for n in names if n in captured.names or n in manifest.layers])
+    return session.take(
+        captured, [name for name in names if name in captured.names or name in manifest.layers]
+    )

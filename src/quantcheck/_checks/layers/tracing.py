@@ -1,4 +1,4 @@
-"""A prompt followed through the layers: where its error is made, and its prediction parts."""
+"""Trace a prompt through the layers: where its error arises, and its prediction diverges."""
 
 import math
 
@@ -16,34 +16,36 @@ from quantcheck._recording.manifest import Sequence
 from quantcheck._schema import sites
 from quantcheck._schema.measurements import TokenScores
 
-# The cache's recording keeps every sequence's streams if they take no more than this.
+# The cache's recording keeps every sequence's residual stream if that takes no more than this.
 MOST_BYTES = 2**30
 _PROMPTS, _TOKENS, _CHANNELS, _LONGEST = 3, 3, 3, 1024
 
 
 def store_streams(session: Session, captured: Captured, sequences: list[Sequence]) -> None:
-    """From a sweep of these sequences that had the `record_layers` tap."""
+    """Store each sequence's residual stream, from a pass that had `record_layers`."""
     captured.require(RESIDUAL_HOOKS)
     streams, start = session.take(captured, [sites.EMBEDDING, *session.layers], at_once=4), 0
-    for it in sequences:
-        rows = slice(start, start + min(len(it.token_ids), _LONGEST))
+    for sequence in sequences:
+        rows = slice(start, start + min(len(sequence.token_ids), _LONGEST))
         session.files.write(
-            f"traced-{it.prompt}", {site: whole[rows] for site, whole in streams.items()}
+            f"traced-{sequence.prompt}", {site: whole[rows] for site, whole in streams.items()}
         )
-        start += len(it.token_ids)
+        start += len(sequence.token_ids)
 
 
 def trace_worst(session: Session) -> None:
-    def badness(scores: TokenScores) -> float:
+    """Trace the prompts with the highest mean KL."""
+
+    def mean_kl(scores: TokenScores) -> float:
         return math.inf if math.isnan(mean := sum(scores.kl) / len(scores.kl)) else mean
 
-    sequences = {it.prompt: it for it in session.manifest.sequences}
+    sequences = {sequence.prompt: sequence for sequence in session.manifest.sequences}
     kept = [
-        it
-        for it in session.of(LogitsRecord).scores
-        if it.kl and session.files.has(f"traced-{it.prompt}")
+        scores
+        for scores in session.of(LogitsRecord).scores
+        if scores.kl and session.files.has(f"traced-{scores.prompt}")
     ]
-    for scores in session.track("tracing", sorted(kept, key=badness)[: -_PROMPTS - 1 : -1]):
+    for scores in session.track("tracing", sorted(kept, key=mean_kl)[: -_PROMPTS - 1 : -1]):
         streams = session.files.read(f"traced-{scores.prompt}")
         ids = sequences[scores.prompt].token_ids[:_LONGEST]
         captured = session.prefill([ids], [capture.record_layers()])
@@ -57,22 +59,28 @@ def trace(
     streams: Tensors,
     scores: TokenScores,
 ) -> Trace:
-    """`swept` is QUANT on these tokens, with `record_layers`. `streams` are the reference's."""
+    """Trace one prompt against the reference's residual stream, `streams`.
+
+    `captured` is QUANT's pass on these tokens, with `record_layers`.
+    """
     captured.require(RESIDUAL_HOOKS)
     layers, length = session.layers, min(len(token_ids), _LONGEST)
-    ours = {site: it[:length] for site, it in session.take(captured, layers, at_once=32).items()}
-    theirs = {site: session.basis(rows).to(rows.dtype) for site, rows in streams.items()}
-    for site, rows in theirs.items():
+    actual = {
+        site: rows[:length] for site, rows in session.take(captured, layers, at_once=32).items()
+    }
+    expected = {site: session.basis(rows).to(rows.dtype) for site, rows in streams.items()}
+    for site, rows in expected.items():
         session.call_all(capture.hold_reference, name=site, rows=rows)
     replayed = session.prefill([token_ids[:length]], [capture.replay_layers()])
     replayed.require(RESIDUAL_HOOKS)
-    own = torch.stack([it[:, 0] for it in map(session.take(replayed, layers).__getitem__, layers)])
+    errors = session.take(replayed, layers)
+    own = torch.stack([errors[site][:, 0] for site in layers])
     worst = own.nan_to_num(math.inf).argmax(0).tolist()
     found = Trace(
         prompt=scores.prompt,
         text=Detokenizer(session.tokenizer).running(token_ids[:length]),
         own_error=own.tolist(),
-        drift=[token_errors(ours[it], theirs[it])[:, 0].tolist() for it in layers],
+        drift=[token_errors(actual[site], expected[site])[:, 0].tolist() for site in layers],
         worst_layers=worst,
     )
     for stage in session.call_all(capture.token_channels, layers=worst, count=_CHANNELS):
@@ -81,10 +89,14 @@ def trace(
     kl = torch.tensor(scores.kl[: length + 1 - scores.first_position]).nan_to_num(math.inf)
     for step in kl.topk(min(_TOKENS, len(kl))).indices.tolist():
         row = scores.first_position + step - 1
-        both = (torch.stack([it[site][row] for site in layers]) for it in (theirs, ours))
+        both = (torch.stack([model[site][row] for site in layers]) for model in (expected, actual))
         with session.optional("The layer where a wrong prediction sets in"):
-            read = session.call(capture.logit_lens_kl, expected=next(both), actual=next(both))
-            if not read[-1] <= 0:
-                close = [n for n, it in enumerate(read) if it < min(read[-1], 1e9) / 2]
-                found.partings[row + 1] = min(max(close, default=-1) + 1, len(read) - 1)
+            by_layer = session.call(capture.logit_lens_kl, expected=next(both), actual=next(both))
+            if not by_layer[-1] <= 0:
+                close = [
+                    layer
+                    for layer, value in enumerate(by_layer)
+                    if value < min(by_layer[-1], 1e9) / 2
+                ]
+                found.partings[row + 1] = min(max(close, default=-1) + 1, len(by_layer) - 1)
     return found

@@ -12,7 +12,7 @@ _MASKED = -1e30
 
 
 def compare_logits(reference: Tensor, quantized: Tensor, targets: Tensor) -> dict[str, Tensor]:
-    """The columns of TokenScores, each [T] or [T, CHOICES], from logits [T, V] and next tokens [T].
+    """Return TokenScores' columns, [T] or [T, CHOICES], from logits [T, V] and next tokens [T].
 
     KL is KL(reference || quantized) in nats. The vocabularies may differ by padding: columns that
     only the reference has are dropped, and those that only QUANT has keep their probability.
@@ -45,17 +45,17 @@ def compare_logits(reference: Tensor, quantized: Tensor, targets: Tensor) -> dic
 
 
 def plain_kl(reference: Tensor, other: Tensor) -> Tensor:
-    """KL alone, [T] from logits [T, V] of one model."""
+    """Return only the KL [T], from two sets of logits [T, V] with one vocabulary."""
     rows = max(1, _BLOCK_ELEMENTS["cpu" if other.is_cpu else "accelerator"] // other.shape[1])
     found = []
     for block in zip(reference.split(rows), other.split(rows), strict=True):
-        p, q = (it.float().log_softmax(-1).clamp_(min=_MASKED) for it in block)
+        p, q = (logits.float().log_softmax(-1).clamp_(min=_MASKED) for logits in block)
         found.append(q.sub_(p).mul_(p.exp_()).sum(-1))
     return -torch.cat(found)
 
 
 def _reduce_block(scratch: Tensor, reference: Tensor, quantized: Tensor) -> dict[str, Tensor]:
-    """All that needs a pass over the vocabulary.
+    """Compute every sum that needs a pass over the vocabulary, for one block of tokens.
 
     A log-probability is the logit less the highest, plus the log of the best probability. That
     last term is added to the sums afterwards, so each side needs only one softmax.
@@ -80,18 +80,18 @@ def _reduce_block(scratch: Tensor, reference: Tensor, quantized: Tensor) -> dict
 
 
 def _distribution(logits: Tensor, *scratch: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The logits less the highest, the probabilities, and the peak of each run of columns."""
-    wide, chances = (it[: logits.numel()].view(logits.shape) for it in scratch)
-    torch.softmax(wide.copy_(logits), -1, out=chances)
+    """Return the logits less the highest, the probabilities, and each run of columns' peak."""
+    wide, probabilities = (buffer[: logits.numel()].view(logits.shape) for buffer in scratch)
+    torch.softmax(wide.copy_(logits), -1, out=probabilities)
     whole = wide.shape[1] // _RUN * _RUN
     runs = wide[:, :whole].unflatten(1, (whole // _RUN, _RUN)).amax(-1)
     if whole < wide.shape[1]:
         runs = torch.cat([runs, wide[:, whole:].amax(-1, keepdim=True)], 1)
-    return wide.sub_(runs.amax(-1, keepdim=True)).clamp_(min=_MASKED), chances, runs
+    return wide.sub_(runs.amax(-1, keepdim=True)).clamp_(min=_MASKED), probabilities, runs
 
 
 def _likeliest(logits: Tensor, runs: Tensor) -> Tensor:
-    """Ids [T, CHOICES]. 16-bit logits often tie, and then the lowest id comes first.
+    """Return the top ids [T, CHOICES]. 16-bit logits often tie, and then the lowest id is first.
 
     Only the runs of columns with the highest peaks are searched, which is far quicker than `topk`.
     """
@@ -103,6 +103,7 @@ def _likeliest(logits: Tensor, runs: Tensor) -> Tensor:
 
 
 def _highest(rows: Tensor, count: int) -> Tensor:
+    """Return the indices of each row's `count` highest values, lowest index first in a tie."""
     left, found = rows.float().clamp(min=_MASKED), []
     for _ in range(count):
         found.append(left.argmax(1, keepdim=True))
@@ -111,5 +112,5 @@ def _highest(rows: Tensor, count: int) -> Tensor:
 
 
 def _spread_(rows: Tensor) -> Tensor:
-    """Logits mean the same after any shift, so only their spread counts. It centres the rows."""
+    """Centre the rows in place and return their norms: logits mean the same after any shift."""
     return rows.sub_(rows.mean(-1, keepdim=True)).norm(dim=-1)

@@ -6,6 +6,8 @@ from typing import NamedTuple, Self
 
 
 class SameFile(NamedTuple):
+    """A path with the identity of the file that the driver finds there."""
+
     path: str
     # Another machine may have another file at that path.
     stamp: list[int]
@@ -17,4 +19,5 @@ class SameFile(NamedTuple):
         return cls(os.path.abspath(path), stamp)
 
     def is_here(self) -> bool:
+        """Whether this process can read that same file."""
         return os.access(self.path, os.R_OK) and self.at(Path(self.path)) == self

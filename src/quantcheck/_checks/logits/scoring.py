@@ -24,6 +24,7 @@ _COLUMNS_AT_ONCE = 128
 def batch_scores(
     session: Session, sequences: list[Sequence], number: int, requests: list[Request] | None = None
 ) -> list[TokenScores]:
+    """Prefill a batch, watching its ranges, and score it against the recording's batch `number`."""
     captured = checked_prefill(session, sequences, [watch_ranges()], requests)
     scores = scores_of(session, sequences, number, watch_range=True)
     with session.attempt("range"):
@@ -32,7 +33,7 @@ def batch_scores(
 
 
 def store_hidden(session: Session, hidden: Tensor, sequences: list[Sequence], number: int) -> None:
-    """Of a batch's last hidden states, those that `scores_of` reads."""
+    """Store those of a batch's last hidden states that `scores_of` reads."""
     session.files.write(f"hidden-{number}", {"hidden": hidden[planning.scored_rows(sequences)[0]]})
 
 
@@ -44,20 +45,20 @@ def checked_prefill(
 ) -> Captured:
     """Prefill, and require that the captured states give the logprobs that the engine reports.
 
-    `requests` is for sequences that have pictures.
+    `requests` is for sequences that have images.
     """
     lengths = [len(sequence.token_ids) for sequence in sequences]
     requests = requests or [Request(sequence.token_ids) for sequence in sequences]
     captured = session.run_hooked(requests, hooks, lengths=lengths)
     for sequence, completion in zip(sequences, captured.completions, strict=True):
         if completion.filled_ids not in ([], sequence.token_ids):
-            raise UnmeasurableError("the two engines fill a picture into its prompt differently")
+            raise UnmeasurableError("the two engines expand an image's placeholder differently")
     if "hidden" not in captured.names:
         raise UnmeasurableError("the ranks disagree on the last hidden states")
     reported = [completion.first_choices for completion in captured.completions]
     last_rows = [start + n - 1 for start, n in zip(planning.offsets(lengths), lengths, strict=True)]
     rebuilt = session.call(
-        capture.logprobs, rows=last_rows, token_ids=[list(it) for it in reported]
+        capture.logprobs, rows=last_rows, token_ids=[list(top) for top in reported]
     )
     for theirs, (ours, peak) in zip(reported, rebuilt, strict=True):
         for expected, actual in zip(theirs.values(), ours, strict=True):
@@ -75,17 +76,17 @@ def checked_prefill(
 
 
 def record_lm_head(session: Session, hidden: Tensor) -> None:
-    """Store the head, and require that it rebuilds this engine's logits for the last batch."""
-    width = hidden.shape[1]
+    """Store `lm_head`, and require that it rebuilds this engine's logits for the last batch."""
+    hidden_size = hidden.shape[1]
     replies = [
         session.call(
-            capture.lm_head_columns, start=start, stop=min(start + _COLUMNS_AT_ONCE, width)
+            capture.lm_head_columns, start=start, stop=min(start + _COLUMNS_AT_ONCE, hidden_size)
         )
-        for start in range(0, width, _COLUMNS_AT_ONCE)
+        for start in range(0, hidden_size, _COLUMNS_AT_ONCE)
     ]
     weight = torch.cat([columns for columns, _, _ in replies]).T
     _, bias, session.manifest.head_finish = replies[0]
-    blocks = weight.split(max(1, _BLOCK_BYTES // (width * weight.element_size())))
+    blocks = weight.split(max(1, _BLOCK_BYTES // (hidden_size * weight.element_size())))
     tensors = {f"{index:05}": block for index, block in enumerate(blocks)}
     if bias.any():
         tensors["bias"] = bias
@@ -94,11 +95,11 @@ def record_lm_head(session: Session, hidden: Tensor) -> None:
     rows = list(range(0, len(hidden), max(1, len(hidden) // 16)))
     kl = score(session, hidden[rows], [0] * len(rows), rows=rows)["kl"].mean()
     if not kl < thresholds.REBUILT_KL:
-        raise UnmeasurableError(f"the stored head does not rebuild the logits (KL {kl:.3g})")
+        raise UnmeasurableError(f"the stored lm_head does not rebuild the logits (KL {kl:.3g})")
 
 
 def send_lm_head(session: Session) -> None:
-    """Workers that can map its file share one copy of it, and need nothing sent."""
+    """Give the workers the reference's `lm_head`. Those that can map its file share one copy."""
     if all(session.call_all(capture.map_lm_head, file=SameFile.at(session.files.path("head")))):
         return
     for name, block in session.files.each("head"):
@@ -113,7 +114,7 @@ def score(
     *,
     watch_range: bool = False,
 ) -> Tensors:
-    """Token statistics for part of the last batch, against the reference's `hidden` states."""
+    """Return token statistics for `rows` of the last batch, against the reference's `hidden`."""
     reference = None if hidden is None else (hidden, session.manifest.head_finish)
     return session.call(
         capture.score, targets=targets, reference=reference, rows=rows, watch_range=watch_range
@@ -123,7 +124,7 @@ def score(
 def scores_of(
     session: Session, sequences: list[Sequence], number: int | None, *, watch_range: bool = False
 ) -> list[TokenScores]:
-    """The last batch against the recording's of that number, or with none against itself."""
+    """Score the last batch against the recording's of that number, or with none against itself."""
     rows, targets = planning.scored_rows(sequences)
     hidden = None if number is None else session.files.read(f"hidden-{number}")["hidden"]
     statistics = score(session, hidden, targets, rows=rows, watch_range=watch_range)

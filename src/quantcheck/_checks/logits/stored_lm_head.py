@@ -1,4 +1,4 @@
-"""KL in the worker. The reference's logits are rebuilt from its last hidden states and its head."""
+"""Rebuild the reference's logits from its last hidden states and its stored `lm_head`."""
 
 from dataclasses import dataclass
 
@@ -13,7 +13,7 @@ SoftCapAndScale = tuple[float | None, float]
 
 @dataclass(frozen=True, slots=True)
 class StoredLMHead:
-    """Blocks of vocabulary rows stay in main memory, and visit the device one at a time."""
+    """A recorded `lm_head`, whose blocks of rows go from main memory to the device one by one."""
 
     blocks: list[Tensor]
     bias: Tensor | None
@@ -21,7 +21,7 @@ class StoredLMHead:
     scale: float
 
     def logits(self, hidden: Tensor, spent: Tensor | None = None) -> Tensor:
-        """[T, V], in the dtype and order of operations that the engine used.
+        """Compute logits [T, V], in the dtype and order of operations that the engine used.
 
         They are written over `spent`, an earlier result with no fewer rows, to spare fresh pages.
         """

@@ -1,4 +1,4 @@
-"""Routed experts: which ones the tokens choose, and each one's answer when the choice is forced."""
+"""In the workers: the experts that tokens choose, and each expert's outputs when forced."""
 
 from collections import defaultdict
 from contextlib import ExitStack
@@ -29,14 +29,14 @@ _Steps = dict[str, list[tuple[Tensor, Tensor]]]
 
 
 class RoutingHooks:
-    """The experts that each token is sent to, after any bias or grouping that the router applies.
+    """Notes the experts that each token is sent to, after any bias or grouping in the router.
 
     Choices stay on the device until they are read, so watching costs no sync.
     """
 
     def __init__(self, hooked: HookedPass, structure: ModelStructure) -> None:
         self._hooked = hooked
-        # By the mixture's site, for each step: its tokens, and their experts.
+        # By the MoE block's site, for each step: its tokens, and their experts.
         self._sent: _Steps = defaultdict(list)
         # The same from the router's output, for experts that are given dense weights.
         self._routed: _Steps = defaultdict(list)
@@ -48,7 +48,7 @@ class RoutingHooks:
                 hooked.after(ROUTING_HOOKS, block.router, partial(self._note_router, site))
 
     def choices(self) -> dict[str, Tensor]:
-        """Each token's experts [T, k], by the mixture's site."""
+        """Return each token's experts [T, k], by the MoE block's site."""
         found = {}
         for site, sent in self._sent.items():
             if steps := sent or self._routed[site]:
@@ -63,7 +63,9 @@ class RoutingHooks:
 
     def _note_router(self, site: str, values: list[Any]) -> None:
         config = self._hooked.adapter.config
-        indices = [it for it in values if isinstance(it, Tensor) and not it.is_floating_point()]
+        indices = [
+            value for value in values if isinstance(value, Tensor) and not value.is_floating_point()
+        ]
         logits = self._hooked.per_token(values, expert_count(config))
         chosen = indices[0] if indices else logits[0].topk(experts_per_token(config)).indices
         self._note(self._routed[site], chosen)
@@ -116,50 +118,55 @@ def expert_outputs(
 
 
 def _run_every_expert(
-    adapter: ModelAdapter, block: MoEBlock, rows: Tensor, sketch: Tensor
+    adapter: ModelAdapter, block: MoEBlock, inputs: Tensor, sketch: Tensor
 ) -> Tensor:
-    """Every expert's answer to rows [T, H], by the engine's own kernel, times `sketch` [H, S]."""
+    """Return every expert's outputs for `inputs` [T, H], by the engine's kernel, times `sketch`."""
     count = expert_count(adapter.config)
     if block.router is None or not count:
         raise UnmeasurableError("the experts' router could not be found")
     batches, sketch = torch.arange(count).split(_EXPERTS_AT_ONCE), sketch.to(adapter.device)
     with ExitStack() as hooks:
-        # A shared expert would add the same to every answer, and has probes of its own.
+        # A shared expert would add the same to every output, and has probes of its own.
         for shared in block.shared_experts:
-            hooks.enter_context(shared.register_forward_hook(_silence))
-        answers = [_forced(adapter, block, block.router, rows, some) @ sketch for some in batches]
-    return torch.cat(answers).cpu()
+            hooks.enter_context(shared.register_forward_hook(_zero_output))
+        outputs = [
+            _forced(adapter, block, block.router, inputs, experts) @ sketch for experts in batches
+        ]
+    return torch.cat(outputs).cpu()
 
 
-def _silence(_: nn.Module, __: Any, output: Any) -> None:
+def _zero_output(_: nn.Module, __: Any, output: Any) -> None:
     (output[0] if isinstance(output, tuple) else output).zero_()
 
 
 def _forced(
-    adapter: ModelAdapter, block: MoEBlock, router: nn.Module, rows: Tensor, experts: Tensor
+    adapter: ModelAdapter, block: MoEBlock, router: nn.Module, inputs: Tensor, experts: Tensor
 ) -> Tensor:
-    choice = experts.repeat_interleave(len(rows)).to(adapter.device)[:, None]
+    """Return the block's outputs [E, T, H] with the router forced to each of `experts` in turn."""
+    choice = experts.repeat_interleave(len(inputs)).to(adapter.device)[:, None]
     calls = []
 
     def force(logits: Tensor) -> None:
         calls.append(True)
         logits.fill_(-_DECISIVE).view(len(choice), -1).scatter_(-1, choice, _DECISIVE)
 
-    inputs = rows.repeat(len(experts), 1).to(adapter.device, adapter.dtype)
-    with adapter.at_logits(router, force), adapter.outside_step(len(inputs)):
+    repeated = inputs.repeat(len(experts), 1).to(adapter.device, adapter.dtype)
+    with adapter.at_logits(router, force), adapter.outside_step(len(repeated)):
         if block.is_bare:
-            output = block.module(inputs, *_routing(router(inputs)))
+            output = block.module(repeated, *_routing(router(repeated)))
         else:
-            output = block.module(adapter.as_step_input(inputs))
+            output = block.module(adapter.as_step_input(repeated))
     if not calls:
         raise UnmeasurableError("the engine routes inside its kernel, so no expert can be forced")
     output = whole(adapter, output[0] if isinstance(output, tuple) else output)
-    return output.float().reshape(len(experts), len(rows), -1)
+    return output.float().reshape(len(experts), len(inputs), -1)
 
 
 def _routing(routed: Any) -> list[Tensor]:
-    """What experts take of a router's results: its choices and their weights, or its logits."""
-    values = [it for it in (routed if isinstance(routed, tuple) else [routed]) if it is not None]
-    chosen = [it for it in values if not it.is_floating_point()]
-    weights = [it for it in values if it.is_floating_point()]
+    """Return what experts take from a router: its choices and their weights, or its logits."""
+    values = [
+        value for value in (routed if isinstance(routed, tuple) else [routed]) if value is not None
+    ]
+    chosen = [value for value in values if not value.is_floating_point()]
+    weights = [value for value in values if value.is_floating_point()]
     return [chosen[0], weights[-1]] if chosen else weights[:1]

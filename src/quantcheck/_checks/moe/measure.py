@@ -17,7 +17,7 @@ from quantcheck._recording.manifest import RecordedMoEBlock, Sequence
 from quantcheck._schema import sites
 from quantcheck._schema.measurements import Deviation
 
-# Each answer is stored as this many random projections, since a model has thousands of experts.
+# Each output is stored as this many random projections, since a model has thousands of experts.
 _SKETCH_WIDTH = 64
 
 
@@ -59,6 +59,7 @@ def _reached_experts(_: Session) -> dict[str, set[int]]:
 
 
 def record_experts(session: Session, replayed: replay.Replay) -> None:
+    """Store the reference's routing, and each expert's outputs on probe inputs."""
     if not session.moe_blocks:
         raise UnmeasurableError("the model's experts could not be found")
     replayed.captured.require(ROUTING_HOOKS)
@@ -68,11 +69,11 @@ def record_experts(session: Session, replayed: replay.Replay) -> None:
     )
     tensors = {"sketch": sketch}
     for site in session.track("probing experts", session.moe_blocks):
-        norm, rows = session.call(capture.expert_inputs, site=site)
-        answers = session.call(capture.expert_outputs, site=site, inputs=rows, sketch=sketch)
-        if site not in routing or answers[0].equal(answers[-1]):
+        norm, inputs = session.call(capture.expert_inputs, site=site)
+        outputs = session.call(capture.expert_outputs, site=site, inputs=inputs, sketch=sketch)
+        if site not in routing or outputs[0].equal(outputs[-1]):
             raise UnmeasurableError("forcing the router does not choose the expert")
-        tensors |= {f"rows/{site}": rows, f"answers/{site}": answers}
+        tensors |= {f"rows/{site}": inputs, f"answers/{site}": outputs}
         tensors[f"routing/{site}"] = routing[site]
         unreached = sorted(set(range(session.expert_count)) - reached.get(site, set()))
         session.manifest.mixtures.append(
@@ -89,6 +90,7 @@ def record_experts(session: Session, replayed: replay.Replay) -> None:
 
 
 def compare_routing(session: Session, replayed: replay.Replay) -> None:
+    """Measure the share of the reference's chosen experts that QUANT chooses too."""
     replayed.captured.require(ROUTING_HOOKS)
     chosen, recorded = replayed.routing or {}, session.files.read("experts")
     for block in session.manifest.mixtures:
@@ -114,8 +116,9 @@ def _routes_by_top_k(session: Session) -> bool:
 
 
 def probe_experts(session: Session) -> None:
+    """Compare each of QUANT's experts with the reference's, on the recorded inputs."""
     recorded = session.files.read("experts")
-    # Sketching QUANT's answers with this takes them back to the reference's basis on the way.
+    # Sketching QUANT's outputs with this takes them back to the reference's basis on the way.
     sketch = session.basis.turn(recorded["sketch"].T).T / session.basis.scale
     for block in session.track("probing experts", session.manifest.mixtures):
         site, norm = block.site, None
@@ -134,8 +137,10 @@ def probe_experts(session: Session) -> None:
         factor = session.manifest.engine.settings.get("routed_scaling_factor")
         recorder = capabilities_of(session.manifest.engine.name)
         if factor and recorder.router_applies_scaling_factor and not block.is_weighted:
-            readings = (expected, expected * factor)
-            expected = min(readings, key=lambda it: error_and_gain(replies[0], it)[0])
+            candidates = (expected, expected * factor)
+            expected = min(
+                candidates, key=lambda candidate: error_and_gain(replies[0], candidate)[0]
+            )
         for expert, pair in enumerate(zip(replies[0], expected, strict=True)):
             error, gain = error_and_gain(*pair)
             deviation = Deviation(median=error, gain=gain)

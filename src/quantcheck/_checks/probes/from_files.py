@@ -1,6 +1,6 @@
-"""The least healthy projections, worked out again from the files alone.
+"""Probe the least healthy projections again, dequantized from the files alone.
 
-If the files give the right answer where the engine gives a wrong one, the fault is the engine's.
+If the files give the right outputs where the engine gives wrong ones, the fault is the engine's.
 """
 
 import math
@@ -34,52 +34,63 @@ def check_stored(session: Session) -> None:
             *_maybe_clipped(found.probes, naming),
         ]
     )
-    facts = {it.site: it for it in manifest.projections}
+    facts = {fact.site: fact for fact in manifest.projections}
     for group in session.track("reading the files", sorted(set(map(sites.group_of, chosen)))):
         own = [site for site in chosen if sites.group_of(site) == group]
-        shown = session.call(
+        probed = session.call(
             capture.inputs_and_outputs,
             group=group,
             facts=[facts[site] for site in own],
             recorded=session.files.read(manifest.probes_file(group)),
             scale=session.basis.scale,
         )
-        for site, (rows, expected) in zip(own, shown, strict=True):
+        for site, (inputs, expected) in zip(own, probed, strict=True):
             start, outputs = _place_in_tensor(manifest, naming, site)
-            tensors, shape = naming.tensors(site), (outputs, rows.shape[1])
+            tensors, shape = naming.tensors(site), (outputs, inputs.shape[1])
             check = StoredCheck(site=site, score=None, missing=_missing(naming, site, found.probes))
             if stored := read_projection(naming.module(site), tensors, shape, format):
                 own_outputs = slice(start, start + expected.shape[1])
                 known = band_outputs(facts[site], session.basis.rotation)
                 score = partial(
-                    score_answers, expected=expected, in_features=rows.shape[1], known=known
+                    score_answers, expected=expected, in_features=inputs.shape[1], known=known
                 )
-                check.score = score(stored(rows)[:, own_outputs])
+                check.score = score(stored(inputs)[:, own_outputs])
                 if stored.input_limit is not None:
-                    check.unclipped = score(replace(stored, input_limit=None)(rows)[:, own_outputs])
+                    check.unclipped = score(
+                        replace(stored, input_limit=None)(inputs)[:, own_outputs]
+                    )
             found.stored.append(check)
 
 
 def _place_in_tensor(manifest: Manifest, naming: Naming, site: str) -> tuple[int, int]:
-    """Its first output, and how many there are with the parts that it is stored fused with."""
+    """Return a projection's first row in its stored, perhaps fused, tensor, and the row count."""
     whole = naming.whole(site)
     parts = {
-        it.site: it.out_features for it in manifest.projections if naming.whole(it.site) == whole
+        fact.site: fact.out_features
+        for fact in manifest.projections
+        if naming.whole(fact.site) == whole
     }
     return sum(list(parts.values())[: list(parts).index(site)]), sum(parts.values())
 
 
 def _least_healthy(probes: list[Probe]) -> list[str]:
-    def strays(score: ProbeScore) -> list[float]:
+    """Return the sites that are worst by each of a probe's figures."""
+
+    def deviations(score: ProbeScore) -> list[float]:
         gains = (score.gain, score.band_gain, score.real_gain)
-        figures = (score.error, score.row_error, score.bias_error, *(abs(it - 1) for it in gains))
+        figures = (
+            score.error,
+            score.row_error,
+            score.bias_error,
+            *(abs(gain - 1) for gain in gains),
+        )
         return [math.inf if math.isnan(figure) else figure for figure in figures]
 
     # A pair whose errors cancel has only changed basis, and would crowd out the real faults.
     pairs = [(probe, probe.pair) for probe in probes if probe.pair]
-    rebased = [(it, pair) for it, pair in pairs if pair.score.error < 0.5 * it.score.error]
+    rebased = [(probe, pair) for probe, pair in pairs if pair.score.error < 0.5 * probe.score.error]
     left_out = {site for probe, pair in rebased for site in (probe.site, pair.producer)}
-    table = {probe.site: strays(probe.score) for probe in probes if probe.site not in left_out}
+    table = {probe.site: deviations(probe.score) for probe in probes if probe.site not in left_out}
     chosen: dict[str, None] = {}
     for column in zip(*table.values(), strict=True):
         ranked = sorted(zip(table, column, strict=True), key=lambda entry: -entry[1])
@@ -89,7 +100,7 @@ def _least_healthy(probes: list[Probe]) -> list[str]:
 
 
 def _maybe_clipped(probes: list[Probe], naming: Naming) -> list[str]:
-    """Those with a static activation scale whose gain has fallen, as clipping makes it."""
+    """Return the sites with a static activation scale whose gain fell, as clipping makes it."""
     return [
         probe.site
         for probe in probes
@@ -99,10 +110,10 @@ def _maybe_clipped(probes: list[Probe], naming: Naming) -> list[str]:
 
 
 def _missing(naming: Naming, site: str, probes: list[Probe]) -> list[str]:
-    """Tensors that this projection lacks, and most of those stored the same way have."""
+    """Return the tensors that this projection lacks, and most of those stored the same way have."""
     own = naming.tensors(site)
     kind = next(((name, own[name].dtype) for name in CODE_LEAVES if name in own), None)
-    same_path = (it.site for it in probes if sites.path_of(it.site) == sites.path_of(site))
+    same_path = (probe.site for probe in probes if sites.path_of(probe.site) == sites.path_of(site))
     peers = [
         tensors
         for tensors in map(naming.tensors, same_path)

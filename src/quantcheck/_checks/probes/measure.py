@@ -1,4 +1,4 @@
-"""Probing every dense projection, in whichever basis QUANT keeps its stream."""
+"""Probe every dense projection, in whichever basis QUANT keeps its residual stream."""
 
 from functools import partial
 from typing import Literal
@@ -65,9 +65,9 @@ def record_group(session: Session, group: str) -> None:
 
 
 def find_basis(session: Session) -> None:
-    """The embeddings suggest a map, and it is taken only if the projections bear it out.
+    """Find the rotation and scale of QUANT's residual stream, and tell the workers.
 
-    Otherwise a damaged embedding would be explained away, and every sound layer blamed.
+    The embeddings suggest a map, and it is taken only if the projections bear it out.
     """
     expected = session.files.read("embedding")["rows"].float()
     actual = session.call(capture.embed, token_ids=session.manifest.embedding_ids).float()
@@ -114,7 +114,10 @@ def measure_group(session: Session, group: str) -> None:
 def probe_group(
     session: Session, group: str, scale: float, only: list[ProjectionFacts] | None = None
 ) -> Probed:
-    facts = only or [it for it in session.manifest.projections if sites.group_of(it.site) == group]
+    """Probe a group's recorded projections on QUANT, or `only` these."""
+    facts = only or [
+        fact for fact in session.manifest.projections if sites.group_of(fact.site) == group
+    ]
     recorded = session.files.read(session.manifest.probes_file(group))
     if group not in (*session.layers, *session.manifest.tower, sites.LM_HEAD):
         raise UnmeasurableError(f"QUANT has no layer {group}")
@@ -122,12 +125,12 @@ def probe_group(
 
 
 def _residual_writes(session: Session, fit: Fit) -> list[tuple[Tensor, Tensor]]:
-    """What the embeddings leave open is solved from what the projections write to the stream."""
+    """Return both models' outputs of some projections, for the directions `fit` leaves open."""
     manifest, count = session.manifest, fit.open_from.shape[1]
     session.call_all(capture.hold_rotation, rotation=fit.map.rotation)
     rows = []
     for group in manifest.layers[:: max(1, len(manifest.layers) // (_LEAST_LAYERS + count // 8))]:
-        facts = [it for it in manifest.projections if sites.is_within(it.site, group)]
+        facts = [fact for fact in manifest.projections if sites.is_within(fact.site, group)]
         recorded = session.files.read(f"probes-{group}")
         rows += session.call(capture.residual_writes, group=group, facts=facts, recorded=recorded)
     if not rows:
@@ -136,6 +139,7 @@ def _residual_writes(session: Session, fit: Fit) -> list[tuple[Tensor, Tensor]]:
 
 
 def _probe_errors(session: Session, basis: ResidualMap) -> list[float]:
+    """Return the probes' errors under a basis, in the first, middle and last layers."""
     manifest = session.manifest
     session.call_all(capture.hold_rotation, rotation=basis.rotation)
     groups = {manifest.layers[index] for index in (0, len(manifest.layers) // 2, -1)}

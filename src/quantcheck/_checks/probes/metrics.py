@@ -1,4 +1,4 @@
-"""The rows that are pushed through a projection, and how its answers are scored.
+"""A probe's inputs to a projection, and how the outputs are scored.
 
 A probe is one row of zeros, which gives the bias; noise rows, which excite every input column;
 rows that the reference really saw; and band rows, which each excite one run of columns.
@@ -26,30 +26,33 @@ _TINY = 1e-20
 
 @dataclass(frozen=True, slots=True)
 class BandOutputs:
-    """The outputs whose answers to the band rows are known, before `rotation` turned them."""
+    """The output channels that are stored for the band rows, before `rotation` was applied."""
 
     stride: int = 1
     rotation: Tensor | None = None
 
-    def __call__(self, answers: Tensor) -> Tensor:
-        """What lies along them."""
+    def __call__(self, outputs: Tensor) -> Tensor:
+        """Project outputs [P, N] onto those channels."""
         if self.stride == 1:
-            return answers
+            return outputs
         if self.rotation is None:
-            return answers * (
-                torch.arange(answers.shape[1], device=answers.device) % self.stride == 0
+            return outputs * (
+                torch.arange(outputs.shape[1], device=outputs.device) % self.stride == 0
             )
-        axes = self.rotation[:: self.stride].to(answers.device)
-        return answers @ axes.T @ axes
+        axes = self.rotation[:: self.stride].to(outputs.device)
+        return outputs @ axes.T @ axes
 
 
 def band_stride(outputs: int) -> int:
-    """Odd, so that it does not fall in step with heads, blocks or packed words."""
+    """Return the stride of the output channels to store for band rows.
+
+    It is odd, so that it does not fall in step with heads, blocks or packed words.
+    """
     return 1 if outputs <= _WIDEST_KEPT_WHOLE else outputs // _ENOUGH_OUTPUTS | 1
 
 
 def probe_rows(real: Tensor, generator: torch.Generator) -> Tensor:
-    """Probe rows [P, K] from a sample of real inputs [N, K]."""
+    """Build a probe's inputs [P, K] from a sample of real inputs [N, K]."""
     real = real.float().nan_to_num(0, 0, 0)
     sizes = real.norm(dim=1, keepdim=True).clamp(min=_TINY)
     channels = (real * (sizes.median() / sizes).clamp(max=1)).square().mean(0).sqrt()
@@ -68,7 +71,7 @@ def probe_rows(real: Tensor, generator: torch.Generator) -> Tensor:
 
 
 def band_columns(width: int, count: int | None = None) -> list[tuple[int, int]]:
-    """Bands are a power of two wide, so that no quantization group straddles two of them.
+    """Return each band's columns: a power of two, so that no quantization group straddles two.
 
     `count` is how many a recorded probe has. Recordings of format 1 never have more than 64.
     """
@@ -80,14 +83,14 @@ def band_columns(width: int, count: int | None = None) -> list[tuple[int, int]]:
 
 
 def white_rows(rows: Tensor) -> Tensor:
-    """A probe's zero row, then noise that is equally loud in every channel."""
+    """Return a probe's zero row, then noise of equal size in every channel."""
     noise = torch.randn(8, rows.shape[1], generator=torch.Generator().manual_seed(0))
     noise = noise.to(rows.device)
     return torch.cat([rows[:1], rows[0] + noise * (rows[NOISE] - rows[0]).square().mean().sqrt()])
 
 
 def band_rows(rows: Tensor) -> Tensor:
-    """A probe's zero row, then one of its noise rows cut into bands, in whatever basis it is."""
+    """Return a probe's zero row, then one of its noise rows cut into bands, in any basis."""
     bands = band_columns(rows.shape[1])
     cut = rows[0].repeat(1 + len(bands), 1)
     for row, (start, stop) in enumerate(bands, start=1):
@@ -95,14 +98,14 @@ def band_rows(rows: Tensor) -> Tensor:
     return cut
 
 
-def quietest_band(rows: Tensor, answers: Tensor, reference: Tensor) -> QuietBand:
-    """From `band_rows` and their answers, and the reference's answers to a whole probe."""
+def quietest_band(rows: Tensor, outputs: Tensor, reference: Tensor) -> QuietBand:
+    """Find the band that passes least, from `band_rows`, their outputs and the reference's."""
 
     def shares(bands: Tensor, zero: Tensor) -> Tensor:
         sizes = (bands - zero.nan_to_num(0)).norm(dim=1)
         return sizes / sizes.median().clamp(min=_TINY)
 
-    passed = shares(answers[1:], answers[0])
+    passed = shares(outputs[1:], outputs[0])
     band = int(passed.argmin())
     return QuietBand(
         band=band_columns(rows.shape[1])[band],
@@ -113,11 +116,11 @@ def quietest_band(rows: Tensor, answers: Tensor, reference: Tensor) -> QuietBand
 
 
 def amplification(
-    rows: Tensor, answers: Tensor, white: Tensor, white_answers: Tensor
+    rows: Tensor, outputs: Tensor, white: Tensor, white_outputs: Tensor
 ) -> tuple[float, float]:
     """How much less a projection passes of its noise rows, and real rows, than of white noise.
 
-    Rounding the weights adds error to all inputs alike, so relative to the answer it grows by this
+    Rounding the weights adds error to all inputs alike, so relative to the output it grows by this
     factor. A wrong scale changes both sides of the ratio, and can't excuse itself.
     """
 
@@ -125,9 +128,9 @@ def amplification(
         given = (outputs[part] - outputs[0].nan_to_num(0)).norm(dim=1)
         return (given / (inputs[part] - inputs[0]).norm(dim=1)).nanmedian()
 
-    of_white = passed(white, white_answers, slice(1, None))
+    of_white = passed(white, white_outputs, slice(1, None))
     noise, real = (
-        float((of_white / passed(rows, answers, it)).nan_to_num(1, 1)) for it in (NOISE, REAL)
+        float((of_white / passed(rows, outputs, part)).nan_to_num(1, 1)) for part in (NOISE, REAL)
     )
     return noise, real
 
@@ -135,7 +138,7 @@ def amplification(
 def score_answers(
     actual: Tensor, expected: Tensor, in_features: int, known: BandOutputs | None = None
 ) -> ProbeScore:
-    """Compare a projection's answers [P, N] with the reference's."""
+    """Compare a projection's outputs [P, N] with the reference's."""
     actual, expected = actual.float(), expected.float()
     bias = expected[0]
     # A dynamic activation scale is 0 for a row of zeros, and some kernels divide by it.
@@ -174,7 +177,7 @@ def score_answers(
 
 
 def _keeps_massive_activation(difference: Tensor, signal: Tensor) -> Tensor:
-    """The few outputs that write a massive activation on real rows, and still do.
+    """Mask the few outputs that write a massive activation on real rows, and still do.
 
     A calibrated quantizer gives up such a row's other weights to keep that value, so noise says
     nothing of its health.
@@ -190,7 +193,7 @@ def _keeps_massive_activation(difference: Tensor, signal: Tensor) -> Tensor:
 
 
 def _by_part(difference: Tensor, signal: Tensor) -> tuple[Tensor, Tensor]:
-    """Relative error and shift in gain for each row of [P, M].
+    """Return the relative error and the shift in gain of each row of [P, M].
 
     A part smaller than the typical one is judged against the typical one: formats that share a
     scale between rows round small rows coarsely, and small rows matter less.

@@ -14,7 +14,7 @@ from quantcheck._schema import sites
 
 
 class Prober:
-    """Probes one group of sites: a layer, or the final norm with the head."""
+    """Probes one group of sites: a layer, or the final norm with `lm_head`."""
 
     def __init__(self, adapter: ModelAdapter, structure: ModelStructure, group: str) -> None:
         self.adapter, self.structure = adapter, structure
@@ -37,48 +37,54 @@ class Prober:
                 self.norms[site] = norm
 
     def holds(self, site: str) -> bool:
+        """Whether a site belongs to this group."""
         if self._group == sites.LM_HEAD:
             return site in (sites.LM_HEAD, sites.FINAL_NORM)
         return sites.group_of(site) == self._group
 
-    def answer(self, site: str, rows: Tensor) -> Tensor:
-        """One projection's answer [T, N] in float32, on the device."""
+    def outputs(self, site: str, rows: Tensor) -> Tensor:
+        """Return one projection's outputs [T, N] for `rows` [T, K], in float32, on the device."""
         inputs = rows.to(self.adapter.device, self.adapter.dtype)
         if site == sites.LM_HEAD:
             return self.adapter.lm_head(inputs).float()
         projections = self.structure.projections
         # vLLM cuts a fused tensor into parts, where a recording by transformers has it whole.
         cut = projections.get(f"{site}[0]")
-        owner = cut or next((p for p in projections.values() if site in p.sites), None)
+        owner = cut or next((fused for fused in projections.values() if site in fused.sites), None)
         used = self.in_use.get(sites.parent_of(site))
         if owner and used is not None and rows.shape[1] < owner.linear.in_features == len(used):
             inputs, given = inputs.new_zeros(len(inputs), len(used)), inputs
             inputs[:, used] = given
         if owner is None or owner.linear.in_features != inputs.shape[1]:
             raise UnmeasurableError(f"QUANT has no projection to match the reference's {site}")
-        # Fused parts are asked one after another for the same rows.
-        known = (it for asked, rows, it in self._recent if asked is owner and rows.equal(inputs))
-        answers = next(known, None)
-        if answers is None:
+        # Fused parts are probed one after another with the same inputs.
+        known = (
+            parts for called, seen, parts in self._recent if called is owner and seen.equal(inputs)
+        )
+        parts = next(known, None)
+        if parts is None:
             try:
-                answers = owner.linear.apply(inputs.clone())
+                parts = owner.linear.apply(inputs.clone())
             except (RuntimeError, AttributeError, AssertionError, TypeError) as error:
                 # An engine may keep a convolution as one, or use only its weight.
                 why = f"it can't be called alone ({describe(error):.120})"
                 raise UnmeasurableError(why) from error
-            self._recent.append((owner, inputs, answers))
-        answer = (torch.cat(answers, -1) if cut else answers[owner.sites.index(site)]).float()
+            self._recent.append((owner, inputs, parts))
+        outputs = (torch.cat(parts, -1) if cut else parts[owner.sites.index(site)]).float()
         # Channels are idle only for a projection that gives nothing in them.
         if (
             used is not None
-            and answer.shape[1] == len(used)
-            and not answer[:, ~used].nan_to_num(0).any()
+            and outputs.shape[1] == len(used)
+            and not outputs[:, ~used].nan_to_num(0).any()
         ):
-            return answer[:, used]
-        return answer
+            return outputs[:, used]
+        return outputs
 
     def spread_over_heads(self, rows: Tensor, width: int) -> Tensor | None:
-        """A producer's answer as its reader gets it: grouped attention repeats each value head."""
+        """Return a producer's outputs as its reader gets them, or None if they don't fit `width`.
+
+        Grouped-query attention repeats each value head.
+        """
         if rows.shape[1] == width:
             return rows
         config = self.adapter.config

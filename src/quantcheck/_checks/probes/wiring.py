@@ -18,8 +18,10 @@ _SAMPLE_ROWS = 96
 
 
 class WiringHooks:
+    """Samples the inputs of each projection and MoE block, and matches them to a norm's output."""
+
     def __init__(self, hooked: HookedPass, structure: ModelStructure) -> None:
-        # Projections and mixtures in the order that they run, with the norm that each one reads.
+        # Projections and MoE blocks in the order that they run, with the norm that each one reads.
         self.norm_of: dict[str, str | None] = {}
         self._samples: dict[str, list[Tensor]] = defaultdict(list)
         self._normed: dict[str, Tensor] = {}
@@ -35,11 +37,11 @@ class WiringHooks:
             )
 
     def inputs(self, site: str) -> Tensor:
-        """A sample of the rows [N, K] that went into a projection or mixture."""
+        """Return a sample [N, K] of the inputs to a projection or MoE block."""
         return torch.cat(self._samples[site]).float()
 
     def norm_before(self, site: str, norms: dict[str, Affine]) -> str | None:
-        """Which of its layer's `norms` a projection or mixture reads.
+        """Return which of its layer's `norms` a projection or MoE block reads.
 
         A fused kernel may use a norm's weight without calling it, or round what it gives. Then the
         norm is the one that, undone, leaves every row with the size that normalizing gives.

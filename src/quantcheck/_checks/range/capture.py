@@ -1,4 +1,4 @@
-"""Peak magnitudes and non-finite counts, in the order that the modules run."""
+"""In the workers: peak magnitudes and non-finite counts, in the order that the modules run."""
 
 import math
 from functools import partial
@@ -20,7 +20,7 @@ RANGE_HOOKS = "ranges"
 
 
 class RangeHooks:
-    """Totals stay on the device until `result`, so watching costs no sync."""
+    """Each site's peak and non-finite count. They stay on the device until `result`: no sync."""
 
     def __init__(self) -> None:
         self._peaks: dict[str, Tensor] = {}
@@ -55,7 +55,7 @@ class RangeHooks:
             hooked.after(RANGE_HOOKS, layer, partial(residual, site))
 
     def add(self, site: str, values: Tensor, *, may_be_masked: bool = False) -> None:
-        """With `may_be_masked`, -inf is a mask and no fault."""
+        """Count a site's values. With `may_be_masked`, -inf is a mask and no fault."""
         count: Tensor | int = 0
         # Looking at the peak is free on a CPU, and spares several more passes.
         if not (values.is_cpu and math.isfinite(peak := _peak(values))):

@@ -1,4 +1,4 @@
-"""How a model's layers hand their stream on, found by trial on the model itself."""
+"""Find by trial how a model's layers pass the residual stream on."""
 
 import math
 
@@ -29,7 +29,7 @@ def smoke(session: Session) -> None:
 
 
 def find_conventions(session: Session, check: str = "layers") -> None:
-    """Layers that pass two tensors along mean their sum, unless the second changes nothing.
+    """Find whether layers that pass two tensors on mean their sum, or ignore the second.
 
     `check` is skipped if that can't be told.
     """
@@ -40,7 +40,7 @@ def find_conventions(session: Session, check: str = "layers") -> None:
         if paired:
             other = _checksums(session, residual_size=1.0)
             sums = ((sum(plain[site]), sum(other.get(site, []))) for site in paired)
-            same = sum(math.isclose(*it, rel_tol=thresholds.SAME_RUN) for it in sums)
+            same = sum(math.isclose(*pair, rel_tol=thresholds.SAME_RUN) for pair in sums)
             if 2 * same > len(paired):
                 session.call_all(capture.ignore_residual)
 

@@ -1,4 +1,4 @@
-"""A vision tower's activations: recorded on the reference, compared and replayed on QUANT."""
+"""In the workers: a vision tower's activations, recorded, or compared and replayed on QUANT."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -22,7 +22,7 @@ TOWER_HOOKS = "tower"
 
 
 class TowerPass(HookedPass):
-    """A tower runs before the engine's step, on patches that are traced to no token."""
+    """A pass of the tower, which runs before the engine's step on patches that are no tokens."""
 
     def __init__(self, outer: HookedPass) -> None:
         super().__init__(outer.adapter, [])
@@ -47,14 +47,18 @@ class TowerPass(HookedPass):
         self.keep(wrapping(module, "forward", forward))
 
     def per_token(self, values: list[Any], width: int | None = None) -> list[Tensor]:
-        return [it.flatten(0, -2) for it in _activations(values) if width in (None, it.shape[-1])]
+        return [
+            value.flatten(0, -2)
+            for value in _activations(values)
+            if width in (None, value.shape[-1])
+        ]
 
     def sample(self, rows: Tensor, count: int) -> Tensor:
         return rows[:: max(1, len(rows) // count)]
 
 
 class TowerHooks:
-    """For one picture. It leaves tensors by site in `results`, as a ResidualHooks does."""
+    """Hooks on the tower's layers, for one image. They leave tensors by site in the results."""
 
     def __init__(
         self, hooked: TowerPass, tower: ModelStructure, reference: dict[str, Tensor]
@@ -63,7 +67,7 @@ class TowerHooks:
         self.results = hooked.results
 
     def record(self) -> None:
-        """results: each layer's output [T, H], and its input unless that is the last output."""
+        """Capture each layer's output [T, H], and its input unless that is the last output."""
 
         def inputs(site: str, given: Tensor) -> None:
             rows = given.flatten(0, -2).to("cpu", copy=True)
@@ -79,33 +83,34 @@ class TowerHooks:
         self._attach(inputs, outputs)
 
     def compare(self) -> None:
-        """results: `token_errors` of each layer's output as it runs, which is drift."""
+        """Capture drift: `token_errors` of each layer's output as the tower runs."""
         self._attach(lambda *_: None, partial(self._keep_errors, {}))
 
     def replay(self) -> None:
-        """Each layer gets the reference's input. results: `token_errors` of its update."""
+        """Give each layer the reference's input, and capture `token_errors` of its update."""
 
         def feed(site: str, given: Tensor) -> None:
-            fed[site] = self._like(given, site + sites.INPUT)
+            fed[site] = self._expected(given, site + sites.INPUT)
             given.copy_(fed[site].view(given.shape))
 
         fed: dict[str, Tensor] = {}
         self._attach(feed, partial(self._keep_errors, fed))
 
     def _keep_errors(self, fed: dict[str, Tensor], site: str, given: Tensor) -> None:
-        expected, before = self._like(given, site), fed.get(site)
+        expected, before = self._expected(given, site), fed.get(site)
         is_update = before is not None and before.shape == expected.shape
         errors = token_errors(given.flatten(0, -2), expected, before if is_update else None)
         self._keep(site, errors.cpu())
 
-    def _like(self, given: Tensor, name: str) -> Tensor:
+    def _expected(self, given: Tensor, name: str) -> Tensor:
+        """Return the reference's tensor of this name, which must have the shape of `given`."""
         if self._reference[name].shape != given.flatten(0, -2).shape:
             raise UnmeasurableError(f"the reference's {name} has another shape")
         return self._reference[name].to(given.device)
 
     def _keep(self, name: str, rows: Tensor) -> None:
         if name in self.results:
-            raise UnmeasurableError("its tower runs more than once for one picture")
+            raise UnmeasurableError("its tower runs more than once for one image")
         self.results[name] = rows
 
     def _attach(
@@ -165,5 +170,7 @@ def _tower_hooks(worker: Worker) -> TowerHooks:
 
 def _activations(values: list[Any]) -> list[Tensor]:
     return [
-        it for it in values if isinstance(it, Tensor) and it.is_floating_point() and it.ndim > 1
+        value
+        for value in values
+        if isinstance(value, Tensor) and value.is_floating_point() and value.ndim > 1
     ]

@@ -1,7 +1,8 @@
-"""The prompts that have pictures: answered, and scored on the reference's pixels."""
+"""The image prompts: generate from them, and score them on the reference's `pixel_values`."""
 
 from collections import Counter
 from collections.abc import Iterator
+from itertools import takewhile
 
 from quantcheck._checks.generation.measure import answer_of
 from quantcheck._checks.generation.records import GenerationRecord
@@ -26,7 +27,7 @@ def record(session: Session) -> None:
     if not images:
         return
     with session.attempt("images"):
-        images.require_whole()
+        images.require_all()
         manifest.picture_settings = next(iter(images.prepared.values())).processor.settings
         answers, manifest.picture_sequences = answer(session, images, manifest.preset)
         manifest.answers += answers
@@ -47,10 +48,10 @@ def smoke(session: Session) -> None:
     if not (images := session.inputs.images):
         return
     with session.attempt("images"):
-        images.require_whole()
+        images.require_all()
         answers, sequences = answer(session, images, session.inputs.preset)
         session.of(GenerationRecord).answers += answers
-        score_alone(session, images, sequences)
+        _watch_language_model(session, images, sequences)
         session.of(RangeRecord).ranges = read_ranges(session)
         session.ran("images")
 
@@ -59,10 +60,10 @@ def _compare_on_images(session: Session) -> None:
     """Generate with QUANT's image processor, and compute KL on the reference's `pixel_values`."""
     own, references = session.inputs.images, session.inputs.reference_images
     generated = session.of(GenerationRecord)
-    references.require_whole()
-    for index, theirs in references.prepared.items():
-        ours = own.prepared.get(index)
-        if ours is None or ours.token_ids != theirs.token_ids:
+    references.require_all()
+    for index, expected in references.prepared.items():
+        actual = own.prepared.get(index)
+        if actual is None or actual.token_ids != expected.token_ids:
             generated.reencoded_prompts.append(index)
     generated.answers += answer(session, own, session.manifest.preset)[0]
     session.of(LogitsRecord).scores += score(session, references)
@@ -74,18 +75,18 @@ def _compare_on_images(session: Session) -> None:
 def answer(
     session: Session, processed: ProcessedImages, preset: Preset
 ) -> tuple[list[Answer], list[Sequence]]:
-    """Greedily. The tower is watched here, since the engine keeps what it gives for later."""
+    """Generate greedily. The tower's ranges are watched here, since its outputs are then cached."""
     requests = {
-        index: Request(it.token_ids, preset.max_new_tokens, images=it)
-        for index, it in processed.prepared.items()
+        index: Request(images.token_ids, preset.max_new_tokens, images=images)
+        for index, images in processed.prepared.items()
     }
     answers, sequences = [], []
-    for asked in session.track("answering pictures", [requests] if requests else []):
+    for batch in session.track("generating from images", [requests] if requests else []):
         captured = session.run_hooked(
-            list(asked.values()), [capture.watch_tower_ranges()], followed=False
+            list(batch.values()), [capture.watch_tower_ranges()], followed=False
         )
         captured.require(RANGE_HOOKS)
-        for (index, request), completion in zip(asked.items(), captured.completions, strict=True):
+        for (index, request), completion in zip(batch.items(), captured.completions, strict=True):
             answers.append(answer_of(session, index, request, completion))
             sequences += _sequence(index, request, completion)
         session.ran("generation")
@@ -93,48 +94,55 @@ def answer(
 
 
 def record_hidden_states(session: Session, processed: ProcessedImages) -> None:
+    """Store the reference's last hidden states on each image prompt and its answer."""
     sequences, first = session.manifest.picture_sequences, len(session.manifest.batches)
-    for number, sequence in enumerate(session.track("scoring pictures", sequences), first):
+    for number, sequence in enumerate(session.track("scoring images", sequences), first):
         captured = scoring.checked_prefill(
-            session, [sequence], [watch_ranges()], _asking(processed, sequence)
+            session, [sequence], [watch_ranges()], _requests(processed, sequence)
         )
         hidden = session.take(captured, ["hidden"])["hidden"]
         if not hidden.isfinite().all():
-            raise UnmeasurableError(
-                f"the reference gives NaN on a picture, in {session.info.dtype}"
-            )
+            raise UnmeasurableError(f"the reference gives NaN on an image, in {session.info.dtype}")
         scoring.store_hidden(session, hidden, [sequence], number)
 
 
 def score(session: Session, processed: ProcessedImages) -> Iterator[TokenScores]:
+    """Score QUANT on the recorded image sequences."""
     sequences, first = session.manifest.picture_sequences, len(session.manifest.batches)
-    for number, sequence in enumerate(session.track("scoring pictures", sequences), first):
+    for number, sequence in enumerate(session.track("scoring images", sequences), first):
         if sequence.prompt in processed.prepared:
             yield from scoring.batch_scores(
-                session, [sequence], number, _asking(processed, sequence)
+                session, [sequence], number, _requests(processed, sequence)
             )
 
 
-def score_alone(session: Session, processed: ProcessedImages, sequences: list[Sequence]) -> None:
-    """For the peaks that pictures bring about in the language model."""
-    for sequence in session.track("scoring pictures", sequences):
+def _watch_language_model(
+    session: Session, processed: ProcessedImages, sequences: list[Sequence]
+) -> None:
+    """Prefill the image sequences, for the peaks that images cause in the language model."""
+    for sequence in session.track("scoring images", sequences):
         captured = scoring.checked_prefill(
-            session, [sequence], [watch_ranges()], _asking(processed, sequence)
+            session, [sequence], [watch_ranges()], _requests(processed, sequence)
         )
         captured.require(RANGE_HOOKS)
 
 
-def _asking(processed: ProcessedImages, sequence: Sequence) -> list[Request]:
+def _requests(processed: ProcessedImages, sequence: Sequence) -> list[Request]:
+    """Return the request for a sequence: its prompt, with images, and then its answer."""
     images = processed.prepared[sequence.prompt]
-    said = sequence.token_ids[sequence.first_scored :]
-    return [Request(images.token_ids + said, images=images)]
+    generated = sequence.token_ids[sequence.first_scored :]
+    return [Request(images.token_ids + generated, images=images)]
 
 
 def _sequence(index: int, request: Request, completion: Completion) -> list[Sequence]:
-    """An answer ends before any token that stands for a picture, since it has none to show."""
-    asked, filled = Counter(request.token_ids), Counter(completion.filled_ids)
-    marks = {*(asked - filled), *dict((filled - asked).most_common(1))}
-    said = completion.token_ids
-    said = said[: next((n for n, it in enumerate(said) if it in marks), None)]
-    ids, start = completion.filled_ids + said, len(completion.filled_ids)
-    return [Sequence(prompt=index, token_ids=ids, first_scored=start, is_answer=True)] * bool(said)
+    """Return the prompt and answer as a sequence to score, or none if the answer is empty.
+
+    The answer ends before any image placeholder token, since it has no image for it.
+    """
+    prompt, expanded = Counter(request.token_ids), Counter(completion.filled_ids)
+    placeholders = {*(prompt - expanded), *dict((expanded - prompt).most_common(1))}
+    generated = list(takewhile(lambda token: token not in placeholders, completion.token_ids))
+    ids, start = completion.filled_ids + generated, len(completion.filled_ids)
+    if not generated:
+        return []
+    return [Sequence(prompt=index, token_ids=ids, first_scored=start, is_answer=True)]

@@ -1,4 +1,4 @@
-"""The vision tower's drift, own error and probes, on one picture."""
+"""The vision tower's drift, own error and probes, on one image."""
 
 import torch
 
@@ -29,7 +29,7 @@ def record_tower(session: Session, processed: ProcessedImages) -> None:
     session.manifest.tower = session.tower
     for group in session.track("probing the tower", session.manifest.tower):
         probes.record_group(session, group)
-    session.manifest.tower_layers = [it for it in names if not it.endswith(sites.INPUT)]
+    session.manifest.tower_layers = [name for name in names if not name.endswith(sites.INPUT)]
 
 
 def measure_tower(session: Session, processed: ProcessedImages) -> None:
@@ -42,7 +42,7 @@ def measure_tower(session: Session, processed: ProcessedImages) -> None:
     for hook, found in session.track("replaying the tower", passes):
         captured = _run_on_one_image(session, processed, [hook])
         errors = session.take(
-            captured, [it for it in manifest.tower_layers if it in captured.names]
+            captured, [site for site in manifest.tower_layers if site in captured.names]
         )
         if not errors:
             raise UnmeasurableError("QUANT's vision tower has none of the reference's layers")
@@ -50,13 +50,16 @@ def measure_tower(session: Session, processed: ProcessedImages) -> None:
 
 
 def _send_activations(session: Session) -> None:
-    """An input with no rows is the output before it in the reference, whatever QUANT's order is."""
+    """Send the workers the activations of the reference's tower.
+
+    A stored input with no rows is the output before it in the reference, whatever QUANT's order is.
+    """
     manifest, recorded, rows = session.manifest, session.files.read("tower"), torch.empty(0)
     for site in manifest.tower_layers:
         if (given := recorded.get(name := site + sites.INPUT)) is not None:
             session.call_all(capture.hold_reference, name=name, rows=given if len(given) else rows)
         rows = recorded[site]
-        # What is as wide as the stream, outside the tower's blocks, is on its way there.
+        # An output of `hidden_size`, outside the tower's blocks, goes into the residual stream.
         is_written = rows.shape[1] == manifest.width
         if is_written and not (sites.block_of(site) and _keeps_width(manifest, site)):
             rows = session.basis(rows).to(rows.dtype)
@@ -64,14 +67,17 @@ def _send_activations(session: Session) -> None:
 
 
 def _keeps_width(manifest: Manifest, block: str) -> bool:
-    inside = [it for it in manifest.projections if sites.group_of(it.site) == block]
+    """Whether a block's output is as wide as its input, which a connector's is not."""
+    inside = [facts for facts in manifest.projections if sites.group_of(facts.site) == block]
     return not inside or inside[0].in_features == inside[-1].out_features
 
 
 def _run_on_one_image(session: Session, processed: ProcessedImages, hooks: list[Hook]) -> Captured:
-    """At the first built-in picture, which is small."""
+    """Run the first built-in image, which is small, with these hooks."""
     images = next(
-        it for n, it in processed.prepared.items() if session.manifest.prompts[n].is_builtin
+        prompt
+        for index, prompt in processed.prepared.items()
+        if session.manifest.prompts[index].is_builtin
     )
     request = Request(images.token_ids, images=images, afresh=True)
     captured = session.run_hooked([request], hooks, followed=False)

@@ -1,4 +1,4 @@
-"""Each projection of each expert, from the files. No engine can run one of those alone."""
+"""Compare each projection of each expert from the files. No engine can run one of those alone."""
 
 import statistics
 from collections.abc import Iterator
@@ -42,49 +42,49 @@ class _Frame:
     # The norm's gain, which is folded into the projections that read it.
     gain: Tensor
     inner_mix: Tensor
-    stream_mix: Tensor
+    residual_mix: Tensor
     scale: float = 1.0
 
     def matrices(self, weights: Weights) -> Weights:
-        """Each as [inner, stream]."""
+        """Return each projection's weight as [intermediate, hidden], in the reference's basis."""
         return {
-            role: it.T / self.scale if role == _DOWN else it * self.gain
-            for role, it in weights.items()
+            role: weight.T / self.scale if role == _DOWN else weight * self.gain
+            for role, weight in weights.items()
         }
 
     def profile(self, matrix: Tensor) -> Profile:
-        return profile(matrix, self.inner_mix, self.stream_mix)
+        return profile(matrix, self.inner_mix, self.residual_mix)
 
 
 def record_profiles(session: Session) -> None:
-    """Only of a layer whose files, as they are read here, give the engine's own answers."""
-    recorded, width = session.files.read("experts"), session.manifest.width
+    """Store the profiles of each layer whose files, as read here, give the engine's own outputs."""
+    recorded, hidden_size = session.files.read("experts"), session.manifest.width
     for block, stored in _layers(session):
-        site, inner = block.site, stored.inner_width(width) or 0
-        fits = {it: _fit(stored, it, inner, recorded, site) for it in stored.readings()}
-        reading = max(fits, key=fits.__getitem__)
-        if not fits[reading] > thresholds.READING_FITS:
+        site, inner = block.site, stored.inner_width(hidden_size) or 0
+        fits = {layout: _fit(stored, layout, inner, recorded, site) for layout in stored.readings()}
+        layout = max(fits, key=fits.__getitem__)
+        if not fits[layout] > thresholds.READING_FITS:
             continue
         mix = torch.randn(inner, SUMS_ACROSS, generator=torch.Generator().manual_seed(0))
         frame = _Frame(_gain(session, block), mix, recorded["sketch"][:, :SUMS_ACROSS])
-        if profiles := _profiles(stored, reading, frame, block.experts):
+        if profiles := _profiles(stored, layout, frame, block.experts):
             recorded[f"mix/{site}"] = mix
-            recorded |= {f"{role}/{site}": it for role, it in profiles.items()}
+            recorded |= {f"{role}/{site}": packed for role, packed in profiles.items()}
     session.files.write("experts", recorded)
 
 
 def _profiles(
-    stored: StoredExperts, reading: Reading, frame: _Frame, experts: int
+    stored: StoredExperts, layout: Reading, frame: _Frame, experts: int
 ) -> dict[str, Tensor]:
-    """By role, a row for each expert. Empty unless every expert has every role."""
-    inner, width = len(frame.inner_mix), len(frame.stream_mix)
+    """Return each expert's packed profile, by role. Empty unless every expert has every role."""
+    inner, hidden_size = len(frame.inner_mix), len(frame.residual_mix)
     found: dict[str, Tensor] = {}
     for expert in range(experts):
-        matrices = frame.matrices(stored.weights(expert, width, inner, reading) or {})
-        rows = {role: frame.profile(it).packed() for role, it in matrices.items()}
+        matrices = frame.matrices(stored.weights(expert, hidden_size, inner, layout) or {})
+        rows = {role: frame.profile(matrix).packed() for role, matrix in matrices.items()}
         if expert == 0:
             # Rows that were kept one by one would lie among the freed matrices, and pin them.
-            found = {role: it.repeat(experts, 1) for role, it in rows.items()}
+            found = {role: row.repeat(experts, 1) for role, row in rows.items()}
         if rows.keys() != found.keys():
             return {}
         for role, row in rows.items():
@@ -94,53 +94,61 @@ def _profiles(
 
 def compare_profiles(session: Session) -> None:
     recorded = session.files.read("experts")
-    stream_mix = session.basis.turn(recorded["sketch"][:, :SUMS_ACROSS].T).T
+    residual_mix = session.basis.turn(recorded["sketch"][:, :SUMS_ACROSS].T).T
     for block, stored in _layers(session):
         if (mix := recorded.get(f"mix/{block.site}")) is None:
             continue
-        frame = _Frame(_gain(session, block), mix, stream_mix, session.basis.scale)
+        frame = _Frame(_gain(session, block), mix, residual_mix, session.basis.scale)
         layer = _Layer(block, stored, frame, recorded, session.basis.rotation is not None)
-        readings = stored.readings()
-        reading = min(readings, key=layer.misfit) if readings[1:] else readings[0]
+        layouts = stored.readings()
+        layout = min(layouts, key=layer.misfit) if layouts[1:] else layouts[0]
         for expert in range(block.experts):
-            session.of(WeightsRecord).expert_files |= layer.scores(expert, reading)
+            session.of(WeightsRecord).expert_files |= layer.scores(expert, layout)
 
 
 @dataclass(frozen=True, slots=True)
 class _Layer:
+    """One MoE block of QUANT's files, with the reference's profiles."""
+
     block: RecordedMoEBlock
     stored: StoredExperts
     frame: _Frame
     recorded: dict[str, Tensor]
     is_rotated: bool
 
-    def scores(self, expert: int, reading: Reading) -> dict[str, ProbeScore]:
+    def scores(self, expert: int, layout: Reading) -> dict[str, ProbeScore]:
         frame, site = self.frame, self.block.site
-        inner, width = len(frame.inner_mix), len(frame.stream_mix)
-        matrices = frame.matrices(self.stored.weights(expert, width, inner, reading) or {})
+        inner, hidden_size = len(frame.inner_mix), len(frame.residual_mix)
+        matrices = frame.matrices(self.stored.weights(expert, hidden_size, inner, layout) or {})
         if not matrices or any(f"{role}/{site}" not in self.recorded for role in matrices):
             return {}
         before = {
-            it: Profile.unpacked(self.recorded[f"{it}/{site}"][expert], inner) for it in matrices
+            role: Profile.unpacked(self.recorded[f"{role}/{site}"][expert], inner)
+            for role in matrices
         }
-        after = {role: frame.profile(it) for role, it in matrices.items()}
+        after = {role: frame.profile(matrix) for role, matrix in matrices.items()}
         names = {role: f"{site}.experts.{expert}.{role}" for role in matrices}
-        sizes = (it[role].inner for it in (after, before) for role in (_UP, _DOWN))
+        sizes = (profiles[role].inner for profiles in (after, before) for role in (_UP, _DOWN))
         if (factors := moved_factors(*sizes)) is not None:
             after[_UP] = frame.profile(matrices[_UP] / factors[:, None])
             after[_DOWN] = frame.profile(matrices[_DOWN] * factors[:, None])
             # Whatever is wrong with either's scale now shows here.
             names[_DOWN] = f"{site}.experts.{expert}"
         return {
-            names[it]: score_profile(
-                after[it], before[it], writes=it == _DOWN, is_rotated=self.is_rotated
+            names[role]: score_profile(
+                after[role], before[role], writes=role == _DOWN, is_rotated=self.is_rotated
             )
-            for it in matrices
+            for role in matrices
         }
 
-    def misfit(self, reading: Reading) -> float:
-        tried = (self.scores(it, reading) for it in range(min(_EXPERTS_TRIED, self.block.experts)))
-        errors = [it.error if it.error < 1 else 1.0 for scores in tried for it in scores.values()]
+    def misfit(self, layout: Reading) -> float:
+        """Return the mean error of the first few experts when read in this layout."""
+        tried = (
+            self.scores(expert, layout) for expert in range(min(_EXPERTS_TRIED, self.block.experts))
+        )
+        errors = [
+            score.error if score.error < 1 else 1.0 for scores in tried for score in scores.values()
+        ]
         return statistics.fmean(errors or [2.0])
 
 
@@ -156,27 +164,32 @@ def _gain(session: Session, block: RecordedMoEBlock) -> Tensor:
 
 
 def _fit(
-    stored: StoredExperts, reading: Reading, inner: int, recorded: dict[str, Tensor], site: str
+    stored: StoredExperts, layout: Reading, inner: int, recorded: dict[str, Tensor], site: str
 ) -> float:
-    """The cosine between the first expert's answers, from the files and from the engine.
+    """Return the cosine between the first expert's outputs from the files and from the engine.
 
     The files don't say what its activation is, so the one that fits best counts. GELU is near
-    enough to SiLU. Each side is taken about its mean, where a bias would fit under any reading.
+    enough to SiLU. Each side is taken about its mean, where a bias would fit under any layout.
     """
-    rows = recorded[f"rows/{site}"].float()
-    if (weights := stored.weights(0, rows.shape[1], inner, reading)) is None:
+    inputs = recorded[f"rows/{site}"].float()
+    if (weights := stored.weights(0, inputs.shape[1], inner, layout)) is None:
         return 0.0
-    biases = stored.biases(0, reading)
+    biases = stored.biases(0, layout)
     up, *gate = (
-        functional.linear(rows, weights[it], biases.get(it)) for it in (_UP, _GATE) if it in weights
+        functional.linear(inputs, weights[role], biases.get(role))
+        for role in (_UP, _GATE)
+        if role in weights
     )
     tried = (
         [functional.silu(gate[0]) * up, clamped_swiglu(gate[0], up)]
         if gate
         else [up.relu().square()]
     )
-    answers = [it @ weights[_DOWN].T @ recorded["sketch"] for it in tried]
-    theirs, *ours = (
-        (it - it.mean(0)).flatten() for it in (recorded[f"answers/{site}"][0], *answers)
+    outputs = [activated @ weights[_DOWN].T @ recorded["sketch"] for activated in tried]
+    from_engine, *from_files = (
+        (output - output.mean(0)).flatten() for output in (recorded[f"answers/{site}"][0], *outputs)
     )
-    return max(float(torch.cosine_similarity(it, theirs, dim=0, eps=1e-20)) for it in ours)
+    return max(
+        float(torch.cosine_similarity(output, from_engine, dim=0, eps=1e-20))
+        for output in from_files
+    )

@@ -21,14 +21,14 @@ _TINY = 1e-20
 
 @dataclass(frozen=True, slots=True)
 class Profile:
-    """Of a matrix [inner, stream]: an expert's own channels by those of the residual stream."""
+    """Norms and random sums of a matrix [intermediate channels, residual stream channels]."""
 
     inner: Tensor
-    stream: Tensor
+    residual: Tensor
     sums: Tensor
 
     def packed(self) -> Tensor:
-        return torch.cat([self.inner, self.stream, self.sums]).bfloat16()
+        return torch.cat([self.inner, self.residual, self.sums]).bfloat16()
 
     @classmethod
     def unpacked(cls, packed: Tensor, inner: int) -> "Profile":
@@ -36,19 +36,19 @@ class Profile:
         return cls(*packed.float().split([inner, len(packed) - inner - count, count]))
 
 
-def profile(matrix: Tensor, inner_mix: Tensor, stream_mix: Tensor) -> Profile:
-    """Each mix is random, with `SUMS_ACROSS` columns."""
+def profile(matrix: Tensor, inner_mix: Tensor, residual_mix: Tensor) -> Profile:
+    """Profile a matrix. Each mix is random, with `SUMS_ACROSS` columns."""
     squares = matrix.square()
-    sums = inner_mix.T @ (matrix @ stream_mix)
+    sums = inner_mix.T @ (matrix @ residual_mix)
     return Profile(squares.sum(1).sqrt(), squares.sum(0).sqrt(), sums.flatten())
 
 
 def moved_factors(
     up: Tensor, down: Tensor, up_before: Tensor, down_before: Tensor
 ) -> Tensor | None:
-    """What smoothing has moved into each inner channel of up, out of down. None if nothing."""
+    """Return the factors that smoothing moved from down_proj into up_proj, or None if none."""
     into, out_of = (up / up_before).log(), (down / down_before).log()
-    moved, left = (it.nan_to_num(0, 0, 0).abs().median() for it in (into, into + out_of))
+    moved, left = (logs.nan_to_num(0, 0, 0).abs().median() for logs in (into, into + out_of))
     if moved > thresholds.SAME_SCALE and left < thresholds.CANCELLED_SHARE * moved:
         return into.nan_to_num(0, 0, 0).exp()
     return None
@@ -57,19 +57,21 @@ def moved_factors(
 def score_profile(
     actual: Profile, expected: Profile, *, writes: bool, is_rotated: bool
 ) -> ProbeScore:
-    """A projection that `writes` to the stream has its outputs there."""
+    """Compare two profiles. A projection that `writes` has its outputs in the residual stream."""
     error, gain = error_and_gain(actual.sums, expected.sums)
-    stream = expected.stream
+    residual = expected.residual
     if is_rotated:
-        # The stream's channels no longer line up, and only one that is erased can be told.
-        usual = actual.stream.median()
-        is_used = stream.min() > thresholds.USED_BAND * stream.median()
-        is_erased = (actual.stream < thresholds.ERASED_BAND * usual) & is_used
-        stream = actual.stream.where(~is_erased, usual)
-    sides = [(actual.inner, expected.inner), (actual.stream, stream)]
-    outputs, inputs = reversed(sides) if writes else sides
+        # Rotated channels no longer line up, and only one that is erased can be told.
+        usual = actual.residual.median()
+        is_used = residual.min() > thresholds.USED_BAND * residual.median()
+        is_erased = (actual.residual < thresholds.ERASED_BAND * usual) & is_used
+        residual = actual.residual.where(~is_erased, usual)
+    axes = [(actual.inner, expected.inner), (actual.residual, residual)]
+    outputs, inputs = reversed(axes) if writes else axes
     rows = _shifts(*outputs)
-    bands = _shifts(*(pad(it, (0, -len(it) % _BAND)).view(-1, _BAND).norm(dim=1) for it in inputs))
+    bands = _shifts(
+        *(pad(norms, (0, -len(norms) % _BAND)).view(-1, _BAND).norm(dim=1) for norms in inputs)
+    )
     row, band = int(rows.abs().argmax()), int(bands.abs().argmax())
     return ProbeScore(
         error=error,
@@ -87,5 +89,5 @@ def score_profile(
 
 
 def _shifts(actual: Tensor, expected: Tensor) -> Tensor:
-    """A part that is smaller than the typical one is judged against the typical one."""
+    """Return each part's relative change. A part smaller than the median is judged against that."""
     return (actual - expected) / expected.clamp(min=expected.median()).clamp(min=_TINY)

@@ -10,7 +10,7 @@ from quantcheck._checkpoint.files import read_checkpoint
 from quantcheck._checkpoint.locate import MANIFEST, Located
 from quantcheck._checks import planning
 from quantcheck._checks.detokenizer import spell
-from quantcheck._checks.generation.measure import answer_as_users_ask, generate
+from quantcheck._checks.generation.measure import generate, generate_as_served
 from quantcheck._checks.generation.records import GenerationRecord
 from quantcheck._checks.inputs import ProcessedImages
 from quantcheck._checks.layers import tracing
@@ -114,7 +114,7 @@ class ExploreWorker:
         if self._begun and self._begun[:2] == (*manifest.prompts, *manifest.prompt_ids):
             found.of(GenerationRecord).answers = self._begun[2]
         else:
-            answer_as_users_ask(session)
+            generate_as_served(session)
         captured = scoring.checked_prefill(session, [sequence], [record_layers()])
         found.of(LogitsRecord).scores = scoring.scores_of(session, [sequence], 0)
         streams = session.files.read("traced-0")
