@@ -68,11 +68,12 @@ def test_no_worker_call_mixes_devices(compare_here, calls, changed, tmp_path, mo
         session = lab._engines["quantized"].worker._session
         session.call_all(hold_logits, rows=[0, 1])
         assert session.call(kl_from_held, rows=[0, 1]) == pytest.approx(0, abs=1e-6)
-    # The rest are for rotated models, layers that pass two tensors along, and quantized experts.
+    # The rest are for rotations, layers that pass two tensors along, quantized experts and images.
     assert {call.__name__ for call in set(CALLS.values()) - calls} == {
         "residual_writes",
         "ignore_residual",
         "substitute_experts",
+        "hold_tower_activations",
     }
 
 

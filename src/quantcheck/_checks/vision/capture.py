@@ -134,7 +134,7 @@ class _State:
 
 
 @worker_call
-def hold_reference(worker: Worker, name: str, rows: Tensor) -> None:
+def hold_tower_activations(worker: Worker, name: str, rows: Tensor) -> None:
     """Keep the input or the output of one layer of the reference's tower."""
     worker.state(_State).reference[name] = rows
 

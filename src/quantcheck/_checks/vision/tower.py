@@ -57,13 +57,15 @@ def _send_activations(session: Session) -> None:
     manifest, recorded, rows = session.manifest, session.files.read("tower"), torch.empty(0)
     for site in manifest.tower_layers:
         if (given := recorded.get(name := site + sites.INPUT)) is not None:
-            session.call_all(capture.hold_reference, name=name, rows=given if len(given) else rows)
+            session.call_all(
+                capture.hold_tower_activations, name=name, rows=given if len(given) else rows
+            )
         rows = recorded[site]
         # An output of `hidden_size`, outside the tower's blocks, goes into the residual stream.
         is_written = rows.shape[1] == manifest.width
         if is_written and not (sites.block_of(site) and _keeps_width(manifest, site)):
             rows = session.basis(rows).to(rows.dtype)
-        session.call_all(capture.hold_reference, name=site, rows=rows)
+        session.call_all(capture.hold_tower_activations, name=site, rows=rows)
 
 
 def _keeps_width(manifest: Manifest, block: str) -> bool:
