@@ -7,16 +7,21 @@ import tempfile
 from pathlib import Path
 
 
-def quantcheck(*words, env=None, runner=None):
-    """The JSON report, with the exit code and what was printed. `runner` replaces the shell."""
-    split = words.index("--") if "--" in words else len(words)
+def quantcheck(*args, env=None, runner=None):
+    """Run a command, and return its JSON report with `exit_code` and `stdout` added.
+
+    `runner(argv)` replaces the subprocess.
+    """
+    argv = list(map(str, args))
+    split = argv.index("--") if "--" in argv else len(argv)
     with tempfile.TemporaryDirectory() as scratch:
-        path = Path(scratch, "report.json")
-        arguments = [*words[:split], "--json", path, *words[split:]]
+        if "--json" not in argv[:split]:
+            argv[split:split] = ["--json", str(Path(scratch, "report.json"))]
+        path = Path(argv[argv.index("--json") + 1])
         if runner:
-            done = runner(list(map(str, arguments)))
+            done = runner(argv)
         else:
-            command = [sys.executable, "-m", "quantcheck", *map(str, arguments)]
+            command = [sys.executable, "-m", "quantcheck", *argv]
             done = subprocess.run(command, capture_output=True, text=True, env=env)
         if not path.exists():
             raise RuntimeError(f"no report, exit code {done.returncode}:\n{done.stderr}")
@@ -26,15 +31,16 @@ def quantcheck(*words, env=None, runner=None):
 def defects(report):
     """Failing findings, apart from the loss budget and symptoms of loss."""
     return [
-        it
-        for it in report["findings"]
-        if it["severity"] == "fail" and ("blame" in it["evidence"] or it["code"] == "damaged-file")
+        finding
+        for finding in report["findings"]
+        if finding["severity"] == "fail"
+        and ("blame" in finding["evidence"] or finding["code"] == "damaged-file")
     ]
 
 
 def places(report):
     """The modules with a defect. Lint and the engine may both name one."""
-    named = (it["location"] and it["location"]["module"] for it in defects(report))
+    named = (defect["location"] and defect["location"]["module"] for defect in defects(report))
     return list(dict.fromkeys(named))
 
 
@@ -42,11 +48,17 @@ def skipped(report):
     return [check for check in report["checks"] if check["status"] == "skipped"]
 
 
+def statuses(report):
+    """Each check's status, by the check's name."""
+    return {check["name"]: check["status"] for check in report["checks"]}
+
+
 def codes(report):
     return [finding["code"] for finding in report["findings"]]
 
 
 def finding(report, code):
-    found = [it for it in report["findings"] if it["code"] == code]
+    """The first finding with this code, which must exist."""
+    found = [finding for finding in report["findings"] if finding["code"] == code]
     assert found, f"no {code} in:\n{report['stdout']}"
     return found[0]

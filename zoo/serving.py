@@ -28,7 +28,8 @@ _CONDITIONS = ("prefix-cache", "load", "decode", "long-prompt")
 _NOT_NOISE = ("long-prompt", "answers")
 
 
-def kept(name, make, *arguments):
+def cached(name, make, *arguments):
+    """The result of `make` from .cache/servers, where it is put on first use."""
     path = RESULTS / f"{name}.json"
     if not path.exists():
         with tempfile.TemporaryDirectory() as scratch:
@@ -54,22 +55,25 @@ def baseline(scratch):
 
 
 def estimates():
+    """By model and recipe: the report of the checkpoint, and that of its server."""
     return {
-        (model, recipe): kept(f"{model.rpartition('/')[2]}-{recipe}", _both_ways, model, recipe)
+        (model, recipe): cached(
+            f"{model.rpartition('/')[2]}-{recipe}", _exact_and_served, model, recipe
+        )
         for model in (store.MODEL, store.GRANITE)
         for recipe in _RECIPES
     }
 
 
-def _both_ways(scratch, model, recipe):
+def _exact_and_served(scratch, model, recipe):
     folder = store.quantized(recipe, model=model)[recipe]
     (path := scratch / "exact.json").write_text(json.dumps(exact := compare(folder, model=model)))
     with servers.vllm(folder) as url:
         return exact, compare(url, "--baseline", path, model=model)
 
 
-def _itself(scratch):
-    switch, env = serving_faults.planting(scratch)
+def _reference_served(scratch):
+    switch, env = serving_faults.install(scratch)
     with servers.vllm(store.MODEL, env=env) as url:
         found = {"healthy": [compare(url, "--strict") for _ in range(REPEATS)]}
         for condition in _CONDITIONS:
@@ -98,10 +102,10 @@ def _int4_for_w8a8(scratch):
 
 
 def _llama_cpp(scratch, folder):
-    write_gguf(store.reference(), whole := scratch / "bf16.gguf")
+    write_gguf(store.reference(), bf16 := scratch / "bf16.gguf")
     found = {}
     for kind in ("Q8_0", "Q4_0"):
-        command = [Path(folder or "", "llama-quantize"), whole, scratch / kind, kind]
+        command = [Path(folder or "", "llama-quantize"), bf16, scratch / kind, kind]
         subprocess.run(command, check=True, capture_output=True)
         with servers.llama_cpp(scratch / kind, folder) as url:
             found[kind] = quantcheck(
@@ -110,19 +114,23 @@ def _llama_cpp(scratch, folder):
     return found
 
 
-def tokens_that_tell(eight, four, sureness=0.99):
+def tokens_to_tell_apart(w8a8, w4a16, confidence=0.99):
     """The shortest run of scored tokens whose mean KL falls on its own side, wherever it starts."""
-    series = [np.array([it for row in one["tokens"] for it in row["kl"]]) for one in (eight, four)]
+    series = [
+        np.array([kl for row in report["tokens"] for kl in row["kl"]]) for report in (w8a8, w4a16)
+    ]
     border = np.sqrt(series[0].mean() * series[1].mean())
     for count in range(1, len(series[0])):
-        low, high = (np.convolve(it, np.ones(count) / count, "valid") for it in series)
-        if np.mean([*(low < border), *(high > border)]) >= sureness:
+        low, high = (np.convolve(kl, np.ones(count) / count, "valid") for kl in series)
+        if np.mean([*(low < border), *(high > border)]) >= confidence:
             return count
     return f"over {len(series[0])}"
 
 
 def _outcome(report):
-    codes = (f"`{it['code']}`" for it in report["findings"] if it["severity"] != "info")
+    codes = (
+        f"`{finding['code']}`" for finding in report["findings"] if finding["severity"] != "info"
+    )
     return report["verdict"], ", ".join(dict.fromkeys(codes))
 
 
@@ -131,20 +139,24 @@ def _figures(report):
 
 
 def _noise(*reports):
-    rows = (it for report in reports for it in report["server"]["conditions"])
-    return f"{max(it['kl'] or 0 for it in rows if it['name'] not in _NOT_NOISE):.2g}"
+    rows = (condition for report in reports for condition in report["server"]["conditions"])
+    highest = max(row["kl"] or 0 for row in rows if row["name"] not in _NOT_NOISE)
+    return f"{highest:.2g}"
 
 
 def write(llama_folder):
-    pairs, itself = estimates(), kept("itself", _itself)
+    pairs, itself = estimates(), cached("itself", _reference_served)
     changes = {
-        "int4, under W8A8's baseline": kept("int4", _int4_for_w8a8),
-        "W8A8 with cache scales of 0.001": kept("scales", _changed, "cache scales"),
-        "W8A8 with one word changed by `--chat-template`": kept("template", _changed, "template"),
-        "W8A8 with n-gram speculation (healthy)": kept("ngram", _changed, "speculation"),
-        **{f"bf16, with a fault planted under `{it}`": itself[it] for it in _CONDITIONS},
+        "int4, under W8A8's baseline": cached("int4", _int4_for_w8a8),
+        "W8A8 with cache scales of 0.001": cached("scales", _changed, "cache scales"),
+        "W8A8 with one word changed by `--chat-template`": cached("template", _changed, "template"),
+        "W8A8 with n-gram speculation (healthy)": cached("ngram", _changed, "speculation"),
+        **{
+            f"bf16, with a fault planted under `{condition}`": itself[condition]
+            for condition in _CONDITIONS
+        },
     }
-    llama = kept("llama", _llama_cpp, llama_folder)
+    llama = cached("llama", _llama_cpp, llama_folder)
     rows = [
         (
             f"{model.rpartition('/')[2]}, {_RECIPES[recipe]}",
@@ -157,10 +169,10 @@ def write(llama_folder):
         for (model, recipe), (exact, served) in pairs.items()
     ]
     counts = [
-        tokens_that_tell(*(pairs[model, recipe][1] for recipe in _RECIPES))
+        tokens_to_tell_apart(*(pairs[model, recipe][1] for recipe in _RECIPES))
         for model in (store.MODEL, store.GRANITE)
     ]
-    passes = sum(it["exit_code"] == 0 for it in itself["healthy"])
+    passes = sum(report["exit_code"] == 0 for report in itself["healthy"])
     first, device = itself["healthy"][0], pairs[store.MODEL, "w8a8"][0]["run"]["device"]
     return [
         "# Servers",
@@ -191,7 +203,10 @@ def write(llama_folder):
         "A planted fault multiplies one projection's output by -8, in the worker, in the steps "
         "that meet its condition.",
         "",
-        *table(("SmolLM2", "Verdict", "Codes"), [(k, *_outcome(it)) for k, it in changes.items()]),
+        *table(
+            ("SmolLM2", "Verdict", "Codes"),
+            [(name, *_outcome(report)) for name, report in changes.items()],
+        ),
         "",
         "## llama.cpp",
         "",
@@ -201,8 +216,14 @@ def write(llama_folder):
         *table(
             ("File", "Tokens", "Estimate", "Lower bound", "Noise", "Verdict", "Codes"),
             [
-                (kind, it["logits"]["tokens"], *_figures(it), _noise(it), *_outcome(it))
-                for kind, it in llama.items()
+                (
+                    kind,
+                    report["logits"]["tokens"],
+                    *_figures(report),
+                    _noise(report),
+                    *_outcome(report),
+                )
+                for kind, report in llama.items()
             ],
         ),
     ]

@@ -19,7 +19,7 @@ def register():
 
     def execute_model(worker, scheduled, *rest, **named):
         new, old = scheduled.scheduled_new_reqs, scheduled.scheduled_cached_reqs
-        hit.update(it.req_id for it in new if it.num_computed_tokens)
+        hit.update(request.req_id for request in new if request.num_computed_tokens)
         counts = scheduled.num_scheduled_tokens
         holds = {
             "prefix-cache": hit & counts.keys(),
@@ -41,8 +41,8 @@ def _corrupt(module, args, output):
         output[0].mul_(-8)
 
 
-def planting(folder):
-    """A file to name conditions in, and the environment of a server that reads it."""
+def install(folder):
+    """Return a file to name conditions in, and the environment of a server that reads it."""
     (switch := folder / "fault").write_text("")
     planted = plugins.environment(sys.modules[__name__], folder)
     return switch, planted | {"PLANTED_FAULT": str(switch)}

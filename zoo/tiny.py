@@ -5,14 +5,17 @@ import copy
 import tokenizers
 import torch
 import transformers
+from filelock import FileLock
 
 from zoo import store
 from zoo.architectures import ARCHITECTURES, COMMON, PATTERNS, WRAPPERS
+from zoo.editing import Copy
 from zoo.processors import processor
 
 _TEMPLATE = (
     "{% for it in messages %}<s>{{ it.role }}\n{{ it.content }}</s>{% endfor %}<s>assistant\n"
 )
+_LOGIT_GAIN = 2.5
 # A random model's logits are noise, so its KL says nothing about a format.
 ANY_LOSS = ("--max-kl", "1e6")
 
@@ -32,7 +35,7 @@ FAULTY_MODULES = {
 
 
 def model(architecture, tokens=None, **settings):
-    """`tokens` has the ids that a wrapper's config names."""
+    """Build a seeded random model. `tokens` has the ids that a wrapper's config names."""
     torch.manual_seed(0)
     settings = COMMON | ARCHITECTURES[architecture] | settings
     if architecture in PATTERNS:
@@ -53,15 +56,16 @@ def model(architecture, tokens=None, **settings):
 
 
 def byte_tokenizer():
-    """It needs no download, and a vocabulary of 259."""
-    words = ["<unk>", "<s>", "</s>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
-    bytewise = tokenizers.ByteLevelBPETokenizer({word: n for n, word in enumerate(words)}, [])
+    """A byte-level tokenizer with a vocabulary of 259, which needs no download."""
+    vocab = ["<unk>", "<s>", "</s>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
+    bytewise = tokenizers.ByteLevelBPETokenizer({token: n for n, token in enumerate(vocab)}, [])
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=bytewise, bos_token="<s>", eos_token="</s>", chat_template=_TEMPLATE
     )
 
 
 def build(architecture, folder, tokenizer=None, **settings):
+    """Save a random model with its tokenizer or processor, and return `folder`."""
     tokens = None
     if architecture in WRAPPERS:
         tokenizer, tokens = processor(architecture, byte_tokenizer())
@@ -69,3 +73,19 @@ def build(architecture, folder, tokenizer=None, **settings):
     tokenizer = tokenizer or transformers.AutoTokenizer.from_pretrained(store.reference())
     tokenizer.save_pretrained(folder)
     return folder
+
+
+def llama_and_w4a16(folder):
+    """Build, once, an 8-layer Llama and llm-compressor's W4A16 copy of it. Return both folders.
+
+    A random model's logits are too flat for KL to show a fault. These are sharpened until W4A16
+    costs about what it costs SmolLM2-135M, so that default budgets and serving checks apply.
+    """
+    reference = folder / "bf16"
+    with FileLock(f"{folder}.lock"):
+        if not reference.exists():
+            sizes = {"num_hidden_layers": 8, "vocab_size": 320, "max_position_embeddings": 2048}
+            sharpened = Copy(build("llama", folder / "flat", byte_tokenizer(), **sizes))
+            sharpened.multiply("model.norm", _LOGIT_GAIN)
+            sharpened.save(reference)
+    return reference, store.quantize(reference, {"w4a16": folder / "w4a16"})["w4a16"]

@@ -1,16 +1,10 @@
-"""Slow runs in real vLLM, outside CI: `scripts/test -m long`."""
+"""The longest prompts and the demo, in real vLLM."""
 
 import subprocess
 import sys
 
 from zoo import tiny
 from zoo.command import quantcheck
-
-
-def test_the_compiled_pass_agrees_with_eager_mode(run, tiny_model):
-    report = run(tiny_model(), "--", "--no-enforce-eager", reference=tiny_model())
-    assert {it["name"]: it["status"] for it in report["checks"]}["compiled"] == "ran"
-    assert report["verdict"] == "pass", report["stdout"]
 
 
 def test_thorough_reaches_32000_tokens(tmp_path):
