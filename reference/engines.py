@@ -25,7 +25,7 @@ def from_vllm(model: str, sequences: list[dict[str, Any]], extension: str) -> np
         kv_cache_memory_bytes=2**27,
         worker_extension_cls=extension,
     )
-    vocabulary = llm.model_config.get_vocab_size()
+    vocab_size = llm.model_config.get_vocab_size()
     params = SamplingParams(max_tokens=1, prompt_logprobs=-1, detokenize=False, flat_logprobs=True)
     prompts = [{"prompt_token_ids": sequence["token_ids"]} for sequence in sequences]
     rows = []
@@ -33,7 +33,7 @@ def from_vllm(model: str, sequences: list[dict[str, Any]], extension: str) -> np
         flat = output.prompt_logprobs
         for position in range(sequence["first_scored"], len(sequence["token_ids"])):
             entries = slice(flat.start_indices[position], flat.end_indices[position])
-            rows.append(np.full(vocabulary, np.nan))
+            rows.append(np.full(vocab_size, np.nan))
             rows[-1][flat.token_ids[entries]] = flat.logprobs[entries]
     return np.stack(rows)
 
@@ -56,7 +56,7 @@ def main() -> None:
     parser.add_argument("sequences", type=Path)
     parser.add_argument("out", type=Path)
     parser.add_argument("runs", nargs="+")
-    parser.add_argument("--extension", default="", help="brings kernels that this CPU lacks")
+    parser.add_argument("--extension", default="", help="emulates kernels that this CPU lacks")
     args = parser.parse_args()
     sequences = json.loads(args.sequences.read_text())
     engines = {"vllm": from_vllm, "transformers": from_transformers}

@@ -6,7 +6,9 @@ from scipy.special import entr, log_softmax, rel_entr, softmax
 
 def kl_by_token(reference: np.ndarray, quantized: np.ndarray) -> np.ndarray:
     """KL(reference || quantized) in nats, from logits or logprobs [T, V]."""
-    p, q = (np.exp(log_softmax(it.astype(np.float64), axis=1)) for it in (reference, quantized))
+    p, q = (
+        np.exp(log_softmax(logits.astype(np.float64), axis=1)) for logits in (reference, quantized)
+    )
     return rel_entr(p, q).sum(axis=1)
 
 

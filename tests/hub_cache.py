@@ -6,7 +6,7 @@ import shutil
 
 
 def add_revision(cache, repo, revision, folder, undownloaded=()):
-    """Cache a folder as a revision, and give its commit. The Hub also has `undownloaded`."""
+    """Cache a folder as a revision, and return its commit. The Hub also has `undownloaded`."""
     home = cache / f"models--{repo.replace('/', '--')}"
     commit = hashlib.sha1(f"{repo} {revision}".encode()).hexdigest()
     shutil.copytree(folder, home / "snapshots" / commit)

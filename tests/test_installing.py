@@ -20,10 +20,12 @@ def sources(tmp_path_factory):
 @pytest.mark.long
 @pytest.mark.engine
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_it_runs_compare_and_warns_where_there_is_no_vllm(sources, source, tiny_model, tmp_path):
+def test_an_installed_package_runs_compare_and_warns_where_there_is_no_vllm(
+    sources, source, tiny_model, tmp_path
+):
     venv = installing.install(sources[source], tmp_path, without=["vllm"])
-    words = ["compare", tiny_model(), tiny_model(), "--preset", "quick", "--max-new-tokens", "2"]
-    done = subprocess.run([venv / "bin/quantcheck", *words, "--json", "report.json"], cwd=tmp_path)
+    argv = ["compare", tiny_model(), tiny_model(), "--preset", "quick", "--max-new-tokens", "2"]
+    done = subprocess.run([venv / "bin/quantcheck", *argv, "--json", "report.json"], cwd=tmp_path)
     report = json.loads((tmp_path / "report.json").read_text())
     assert (done.returncode, report["verdict"], report["run"]["engine"]) == (
         0,
@@ -33,14 +35,16 @@ def test_it_runs_compare_and_warns_where_there_is_no_vllm(sources, source, tiny_
     assert [finding["code"] for finding in report["findings"]] == ["vllm-untested"]
 
 
-def test_it_sets_no_upper_bound_and_asks_for_vllm_only_as_an_extra(sources):
+def test_the_wheel_sets_no_upper_bound_and_asks_for_vllm_only_as_an_extra(sources):
     with zipfile.ZipFile(sources["wheel"]) as wheel:
         lines = (
             wheel.read(f"quantcheck-{version('quantcheck')}.dist-info/METADATA")
             .decode()
             .splitlines()
         )
-    needs = [Requirement(it.partition(": ")[2]) for it in lines if it.startswith("Requires-Dist")]
+    needs = [
+        Requirement(line.partition(": ")[2]) for line in lines if line.startswith("Requires-Dist")
+    ]
     assert {bound.operator for need in needs for bound in need.specifier} == {">="}
     assert [need.name for need in needs if need.marker] == ["vllm"]
 

@@ -11,11 +11,11 @@ COMMON = {
     "eos_token_id": 2,
     "pad_token_id": 2,
 }
-_GROUPED = {"num_key_value_heads": 2, "head_dim": 32, "intermediate_size": 256}
+_GQA = {"num_key_value_heads": 2, "head_dim": 32, "intermediate_size": 256}
 _PER_TOKEN = {"num_experts_per_tok": 2}
-_EXPERTS = _GROUPED | _PER_TOKEN | {"num_experts": 8, "moe_intermediate_size": 64}
+_EXPERTS = _GQA | _PER_TOKEN | {"num_experts": 8, "moe_intermediate_size": 64}
 _SHARED = {"shared_expert_intermediate_size": 64}
-_LOCAL_EXPERTS = _GROUPED | _PER_TOKEN | {"num_local_experts": 8, "intermediate_size": 64}
+_LOCAL_EXPERTS = _GQA | _PER_TOKEN | {"num_local_experts": 8, "intermediate_size": 64}
 _ROUTED_EXPERTS = _PER_TOKEN | {
     "n_routed_experts": 8,
     "n_shared_experts": 1,
@@ -24,8 +24,8 @@ _ROUTED_EXPERTS = _PER_TOKEN | {
     "topk_group": 1,
 }
 _DENSE_FIRST = {"first_k_dense_replace": 3, "num_nextn_predict_layers": 0}
-# vLLM's kernels take only the published sizes of the latent.
-_LATENT = _ROUTED_EXPERTS | _DENSE_FIRST | {"num_key_value_heads": 4, "intermediate_size": 256}
+# vLLM's kernels take only the published sizes of MLA's latent.
+_MLA = _ROUTED_EXPERTS | _DENSE_FIRST | {"num_key_value_heads": 4, "intermediate_size": 256}
 _MROPE = {"rope_type": "default", "rope_theta": 1e6, "mrope_interleaved": True}
 _THREE_AXES = {"rope_parameters": _MROPE | {"mrope_section": [6, 5, 5]}}
 _DELTA_NET = {
@@ -38,8 +38,8 @@ _PARTLY_ROTARY = {
     "rope_parameters": _MROPE | {"mrope_section": [2, 1, 1], "partial_rotary_factor": 0.25}
 }
 _MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 32, "mamba_d_state": 16, "mamba_chunk_size": 64}
-_GEMMA = _GROUPED | {"query_pre_attn_scalar": 32, "attn_logit_softcapping": None}
-_GEMMA_4 = _GROUPED | {
+_GEMMA = _GQA | {"query_pre_attn_scalar": 32, "attn_logit_softcapping": None}
+_GEMMA_4 = _GQA | {
     "global_head_dim": 64,
     "vocab_size_per_layer_input": 512,
     "hidden_size_per_layer_input": 0,
@@ -75,22 +75,21 @@ _AUDIO = {
 }
 # The language model's settings, with the most used families first.
 ARCHITECTURES = {
-    "llama": _GROUPED,
-    "qwen3": _GROUPED,
-    "qwen2": _GROUPED,
+    "llama": _GQA,
+    "qwen3": _GQA,
+    "qwen2": _GQA,
     "qwen3_5_moe": _EXPERTS | _SHARED | _DELTA_NET | _PARTLY_ROTARY,
-    "qwen3_5": _GROUPED | _DELTA_NET | _PARTLY_ROTARY,
+    "qwen3_5": _GQA | _DELTA_NET | _PARTLY_ROTARY,
     "qwen3_moe": _EXPERTS | {"norm_topk_prob": True},
-    "deepseek_v3": _LATENT
-    | {"q_lora_rank": 96, "topk_method": "noaux_tc", "scoring_func": "sigmoid"},
-    "glm4_moe": _GROUPED | _ROUTED_EXPERTS | _DENSE_FIRST | {"use_qk_norm": True},
+    "deepseek_v3": _MLA | {"q_lora_rank": 96, "topk_method": "noaux_tc", "scoring_func": "sigmoid"},
+    "glm4_moe": _GQA | _ROUTED_EXPERTS | _DENSE_FIRST | {"use_qk_norm": True},
     "gpt_oss": _LOCAL_EXPERTS | {"head_dim": 64, "max_position_embeddings": 131072},
     "gemma4_text": _GEMMA_4
     | {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 64},
     "gemma3": _GEMMA,
     "llama4_text": _LOCAL_EXPERTS | {"num_experts_per_tok": 1, "intermediate_size_mlp": 256},
-    "mistral": _GROUPED,
-    "nemotron_h": _GROUPED
+    "mistral": _GQA,
+    "nemotron_h": _GQA
     | {
         "mamba_num_heads": 8,
         "mamba_head_dim": 32,
@@ -100,27 +99,27 @@ ARCHITECTURES = {
     "minimax_m2": _LOCAL_EXPERTS
     | {"rotary_dim": 32, "scoring_func": "sigmoid", "use_routing_bias": True},
     "qwen3_next": _EXPERTS | _SHARED | _DELTA_NET,
-    "qwen3_vl": _GROUPED | _THREE_AXES,
+    "qwen3_vl": _GQA | _THREE_AXES,
     "qwen3_omni_moe": _EXPERTS | _THREE_AXES | {"tie_word_embeddings": False},
     "mixtral": _LOCAL_EXPERTS,
-    "phi3": _GROUPED,
+    "phi3": _GQA,
     "gemma2": _GEMMA,
-    "deepseek_v2": _LATENT | {"q_lora_rank": None},
-    "glm4": _GROUPED,
-    "granite": _GROUPED | _MULTIPLIERS | {"embedding_multiplier": 12.0, "logits_scaling": 4.0},
+    "deepseek_v2": _MLA | {"q_lora_rank": None},
+    "glm4": _GQA,
+    "granite": _GQA | _MULTIPLIERS | {"embedding_multiplier": 12.0, "logits_scaling": 4.0},
     "granitemoe": _LOCAL_EXPERTS | _MULTIPLIERS,
     "granitemoehybrid": _LOCAL_EXPERTS | _MULTIPLIERS | _MAMBA | {"shared_intermediate_size": 64},
     "qwen2_moe": _EXPERTS | _SHARED,
-    "cohere2": _GROUPED,
-    "exaone4": _GROUPED,
-    "olmo3": _GROUPED,
+    "cohere2": _GQA,
+    "exaone4": _GQA,
+    "olmo3": _GQA,
     "olmoe": _EXPERTS | {"intermediate_size": 64, "num_key_value_heads": 4},
-    "smollm3": _GROUPED,
-    "ernie4_5_moe": _GROUPED | {"moe_num_experts": 8, "moe_k": 2, "moe_intermediate_size": 64},
-    "lfm2": _GROUPED | {"block_auto_adjust_ff_dim": False, "conv_dim": 128, "block_dim": 128},
-    "falcon_h1": _GROUPED | _MAMBA | {"mamba_d_ssm": 256, "mamba_rms_norm": True},
-    "seed_oss": _GROUPED,
-    "starcoder2": _GROUPED,
+    "smollm3": _GQA,
+    "ernie4_5_moe": _GQA | {"moe_num_experts": 8, "moe_k": 2, "moe_intermediate_size": 64},
+    "lfm2": _GQA | {"block_auto_adjust_ff_dim": False, "conv_dim": 128, "block_dim": 128},
+    "falcon_h1": _GQA | _MAMBA | {"mamba_d_ssm": 256, "mamba_rms_norm": True},
+    "seed_oss": _GQA,
+    "starcoder2": _GQA,
     "gpt_neox": {"intermediate_size": 256},
     "gpt2": {},
 }

@@ -25,30 +25,32 @@ _SHARE = 0.6
 
 
 def unseen_rows():
-    """Built-in prompts that `quick` lacks, less the long ones."""
-    seen = {it.preview for it in load_prompts(None, PRESETS["quick"])}
-    rest = (it for it in load_prompts(None, PRESETS["standard"]) if it.preview not in seen)
-    rows = (it.model_dump(include={"text", "messages"}, exclude_none=True) for it in rest)
-    return [it for it in rows if len(json.dumps(it)) < 1000][:_UNSEEN]
+    """Rows of the built-in prompts that `quick` lacks, less the long ones."""
+    seen = {prompt.preview for prompt in load_prompts(None, PRESETS["quick"])}
+    rest = (
+        prompt for prompt in load_prompts(None, PRESETS["standard"]) if prompt.preview not in seen
+    )
+    rows = (prompt.model_dump(include={"text", "messages"}, exclude_none=True) for prompt in rest)
+    return [row for row in rows if len(json.dumps(row)) < 1000][:_UNSEEN]
 
 
-def within(size, ranking):
-    """The best buys that fit."""
-    for it in ranking:
-        if it["added_bytes"] <= size:
-            size -= it["added_bytes"]
-            yield from it["modules"]
+def best_within(size, ranking):
+    """The modules of the highest-ranked groups that fit in `size` bytes."""
+    for group in ranking:
+        if group["added_bytes"] <= size:
+            size -= group["added_bytes"]
+            yield from group["modules"]
 
 
 def section(model, scratch):
     folder = store.quantized("w4a16", model=model)["w4a16"]
     first = command("compare", model, folder, "--preset", "quick", runner=RUNNER)
     advice, depth = first["loss_sources"]["evidence"], len(first["layers"])
-    budget, out = round(_SHARE * first["logits"]["kl_mean"], 3), scratch / "mended"
+    budget, out = round(_SHARE * first["logits"]["kl_mean"], 3), scratch / "repaired"
     flags = ("--out", out, "--preset", "quick", "--max-kl", budget)
-    mended = command("repair", model, folder, *flags, runner=RUNNER)
-    print(mended["stdout"], flush=True)
-    repair, count = mended["repair"], len(advice["layers"])
+    repaired = command("repair", model, folder, *flags, runner=RUNNER)
+    print(repaired["stdout"], flush=True)
+    repair, count = repaired["repair"], len(advice["layers"])
     layers = {
         "The ignore list that `compare` prints": advice["layers"],
         "First and last layers": [*range(count // 2), *range(depth - (count + 1) // 2, depth)],
@@ -57,24 +59,24 @@ def section(model, scratch):
             for n in range(_DRAWS)
         },
     }
-    choices = {name: [f"layers.{it}" for it in them] for name, them in layers.items()}
+    choices = {name: [f"layers.{layer}" for layer in indices] for name, indices in layers.items()}
     with quantcheck.explore(model, folder, prompts=unseen_rows(), progress=False) as lab:
         found = {name: lab.restore(globs) for name, globs in choices.items()}
         listed = next(iter(found.values()))
         found = {
-            "`repair`'s ranking": lab.restore(within(listed.added_bytes, repair["ranking"]))
+            "`repair`'s ranking": lab.restore(best_within(listed.added_bytes, repair["ranking"]))
         } | found
     rows = [
         (
             name,
             ", ".join(map(str, sorted(layers.get(name, [])))),
-            f"{it.added_bytes / 1e6:.1f}",
-            f"{it.kl:.3f}",
-            f"{it.kl / listed.kl:.2f}",
+            f"{what_if.added_bytes / 1e6:.1f}",
+            f"{what_if.kl:.3f}",
+            f"{what_if.kl / listed.kl:.2f}",
         )
-        for name, it in found.items()
+        for name, what_if in found.items()
     ]
-    (step,) = (it for it in repair["steps"] if it["groups"] == repair["groups"])
+    (step,) = (step for step in repair["steps"] if step["groups"] == repair["groups"])
     return [
         f"It has {first['run']['format']}.",
         "",
@@ -96,7 +98,7 @@ def section(model, scratch):
         f"{repair['groups']} of {len(repair['ranking'])} groups, for "
         f"{step['added_bytes'] / 1e6:.1f} MB. "
         f"The what-if's KL was {step['kl']:.4f}, and that of the checkpoint then written "
-        f"{mended['logits']['kl_mean']:.4f}. Its verdict was `{mended['verdict']}`.",
+        f"{repaired['logits']['kl_mean']:.4f}. Its verdict was `{repaired['verdict']}`.",
     ]
 
 
@@ -104,8 +106,8 @@ def main():
     parser = argparse.ArgumentParser(prog="scripts/budget", description=__doc__)
     parser.add_argument("--models", nargs="+", choices=_MODELS, default=_MODELS)
     opening = (
-        "# Buying back loss\n\nWritten by `scripts/budget`, in vLLM on a CPU. Every choice was "
-        f"made on the `quick` prompts, and is measured as a what-if on {len(unseen_rows())} "
+        "# Mixed-precision search\n\nWritten by `scripts/budget`, in vLLM on a CPU. Every choice "
+        f"was made on the `quick` prompts, and is measured as a what-if on {len(unseen_rows())} "
         "others. `repair`'s ranking fills the size that the ignore list takes. The method was "
         "developed on SmolLM2, and not on Granite.\n"
     )

@@ -66,7 +66,7 @@ BROKEN = [
     ("packing", "signed packer", "gptq-export", faults.signed_packer),
     ("misplaced tensors", "another layer's tensors", "w4a16", faults.another_layers_tensors),
     ("broken smoothing", "norm smoothed alone", "w4a16", faults.uncompensated_norm),
-    ("broken smoothing", "one reader left out", "w8a16", faults.reader_left_out_of_smoothing),
+    ("broken smoothing", "one reader left out", "w8a16", faults.projection_left_out_of_smoothing),
     ("final norm", "final norm x8", "w4a16", faults.final_norm_times_8),
     ("embedding", "500 rows zeroed", "w4a16", faults.dead_embedding_rows),
     ("config drift", "another rope_theta", "w4a16", faults.other_rope_theta),

@@ -12,6 +12,8 @@ SCALES = ("weight_scale", "scales", "weight")
 
 
 class Copy:
+    """A checkpoint's tensors, configs and chat templates, to edit in place and then `save`."""
+
     def __init__(self, source):
         self.source = source
         self.tensors = {}
@@ -30,7 +32,7 @@ class Copy:
         self.second_shard = {}
 
     def file(self, name):
-        """Any JSON file, to be saved as it is left."""
+        """Read one of the checkpoint's JSON files. Changes to the result are saved."""
         return self.files.setdefault(name, json.loads((self.source / name).read_text("utf-8")))
 
     @property
@@ -38,20 +40,21 @@ class Copy:
         return self.config["quantization_config"]
 
     def replace(self, module, tensors):
-        """Store a module as these tensors, by their last names, in place of its own."""
+        """Store a module as these tensors, keyed by leaf name, in place of its own."""
         self.tensors = {k: v for k, v in self.tensors.items() if not k.startswith(f"{module}.")}
         self.tensors |= {f"{module}.{leaf}": tensor for leaf, tensor in tensors.items()}
 
     def scale_name(self, module):
         """The tensor that scales a module: its quantization scale, or else its weight."""
-        return next(name for it in SCALES if (name := f"{module}.{it}") in self.tensors)
+        return next(name for leaf in SCALES if (name := f"{module}.{leaf}") in self.tensors)
 
     def scales(self, module):
-        """As a view [outputs, groups]. GPTQ and AWQ store it the other way round."""
+        """A module's scales, as a view [outputs, groups]. GPTQ and AWQ store them transposed."""
         name = self.scale_name(module)
         return self.tensors[name].T if name.endswith(".scales") else self.tensors[name]
 
     def multiply(self, module, factor):
+        """Multiply a module's output by `factor`, through its scale or its weight."""
         name = self.scale_name(module)
         self.tensors[name] = (self.tensors[name].float() * factor).to(self.tensors[name].dtype)
 
@@ -95,6 +98,6 @@ class Copy:
         texts = {name: json.dumps(value) for name, value in self.files.items()} | self.texts
         for name, text in texts.items():
             (folder / name).write_text(text, "utf-8")
-        for path in (it for pattern in self.left_out for it in folder.glob(pattern)):
+        for path in (path for pattern in self.left_out for path in folder.glob(pattern)):
             path.unlink()
         return folder

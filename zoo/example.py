@@ -26,15 +26,15 @@ def measure(scratch):
     copy.multiply(BROKEN_MODULE, FACTOR)
     copy.save(scratch / _QUANTIZED)
     # Relative paths, so that the report holds none of this machine's.
-    words = ["compare", store.MODEL, _QUANTIZED, "--preset", "quick", "--json", REPORT.name]
-    done = subprocess.run([sys.executable, "-m", "quantcheck", *words], cwd=scratch)
+    argv = ["compare", store.MODEL, _QUANTIZED, "--preset", "quick", "--json", REPORT.name]
+    done = subprocess.run([sys.executable, "-m", "quantcheck", *argv], cwd=scratch)
     if done.returncode != 1:
         sys.exit(f"The broken checkpoint should exit with 1, not {done.returncode}.")
     shutil.copyfile(scratch / REPORT.name, REPORT)
 
 
-def photograph(page_path):
-    """From the top down to the first figure's foot."""
+def take_screenshot(page_path):
+    """Save the HTML report as an image, from its top to the foot of the first figure."""
     with browser.chromium() as chromium, browser.visiting(chromium, page_path, 1000) as visit:
         box = visit.page.locator("#layers").bounding_box()
         clip = {"x": 0, "y": 0, "width": 1000, "height": box["y"] + box["height"] + 8}
@@ -52,7 +52,7 @@ def main():
         report = quantcheck.load_report(REPORT)
         report.save_markdown(REPORT.with_suffix(".md"))
         report.save_html(page_path := Path(folder, "example.html"))
-        photograph(page_path)
+        take_screenshot(page_path)
 
 
 if __name__ == "__main__":

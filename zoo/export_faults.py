@@ -4,7 +4,7 @@ from zoo import faults
 
 
 def any_unfused(copy, rng):
-    """vLLM keeps one input or global scale for the projections that it fuses."""
+    """Draw an unfused projection: vLLM keeps one input or global scale for a fused group."""
     return f"{faults.any_layer(copy, rng)}.{rng.choice(['self_attn.o_proj', 'mlp.down_proj'])}"
 
 
@@ -30,5 +30,5 @@ def quantized_module_excluded(copy, rng):
 
 
 def as_exported(copy, rng):
-    """For an export that vLLM refuses with nothing changed."""
+    """Change nothing, for an export that vLLM refuses as it is."""
     return []

@@ -1,7 +1,7 @@
 """ModelOpt, Quark and GPTQModel, each run as its own manual shows. `quantize.py` calls them.
 
-Each takes the recipe less its tool's name, `ignore` in its tool's own syntax, and calibration
-`batches` of token ids, [1, tokens] each.
+Each takes a `scheme`, which is the recipe less the tool's name, `ignore` in the tool's own syntax,
+and calibration `batches` of token ids, [1, tokens] each.
 """
 
 import copy

@@ -8,7 +8,10 @@ import torch
 
 ATTENTION = [f"self_attn.{name}_proj" for name in "qkvo"]
 PROJECTIONS = [*ATTENTION, "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"]
-READERS = {"input_layernorm": ATTENTION[:3], "post_attention_layernorm": PROJECTIONS[4:6]}
+PROJECTIONS_AFTER_NORM = {
+    "input_layernorm": ATTENTION[:3],
+    "post_attention_layernorm": PROJECTIONS[4:6],
+}
 
 
 def any_layer(copy, rng):
@@ -22,10 +25,9 @@ def any_projection(copy, rng):
 
 
 def any_quantized(copy, rng, *, expert=False):
-    scales = (it for it in copy.tensors if it.endswith(".weight_scale"))
-    return rng.choice(sorted(it for it in scales if (".experts." in it) == expert)).rpartition(".")[
-        0
-    ]
+    scales = (name for name in copy.tensors if name.endswith(".weight_scale"))
+    candidates = sorted(name for name in scales if (".experts." in name) == expert)
+    return rng.choice(candidates).removesuffix(".weight_scale")
 
 
 def any_expert(copy, rng):
@@ -37,6 +39,8 @@ def every_layer(copy):
 
 
 def scaled(factor, place=any_projection):
+    """A fault that multiplies by `factor` the scale of the module that `place` draws."""
+
     def fault(copy, rng):
         copy.multiply(module := place(copy, rng), factor)
         return [module]
@@ -51,16 +55,16 @@ def scaled_in_every_layer(copy, rng):
     return [f"model.layers.0.{path}"]
 
 
-def three_ruined_scales(copy, turn):
-    """A zeroed, a NaN and a tenfold scale, in an early, a middle and the last layer.
+def three_ruined_scales(copy, variant):
+    """Plant a zeroed, a NaN and a tenfold scale, in an early, a middle and the last layer.
 
-    Turns 0, 1 and 2 put each at each depth. Returns {module: factor}, in forward order.
+    Variants 0, 1 and 2 put each at each depth. Returns {module: factor}, in forward order.
     """
     layers, factors = every_layer(copy), [0, torch.nan, 10]
     ruined = {}
     for depth, layer in enumerate([layers[1], layers[len(layers) // 2], layers[-1]]):
-        module = f"{layer}.{PROJECTIONS[(3 * turn + depth) % len(PROJECTIONS)]}"
-        ruined[module] = factors[(depth + turn) % 3]
+        module = f"{layer}.{PROJECTIONS[(3 * variant + depth) % len(PROJECTIONS)]}"
+        ruined[module] = factors[(depth + variant) % 3]
         copy.multiply(module, ruined[module])
     return ruined
 
@@ -110,10 +114,12 @@ def shifted_zero_points(copy, rng):
 
 
 def zero_points_off_by_one_everywhere(copy, rng):
-    """As GPTQ v2 zeros are when read as v1."""
+    """Add 1 to every zero point, as when GPTQ v2 zeros are read as v1."""
     for layer in every_layer(copy):
         for path in PROJECTIONS:
-            map_codes(_zero_points(copy, f"{layer}.{path}"), lambda it: (it + 1).clamp(max=15))
+            map_codes(
+                _zero_points(copy, f"{layer}.{path}"), lambda codes: (codes + 1).clamp(max=15)
+            )
     return [f"model.layers.0.{path}" for path in PROJECTIONS]
 
 
@@ -124,6 +130,7 @@ def other_packing_order(copy, rng):
 
 
 def signed_packer(copy, rng):
+    """Store a projection's 4-bit codes as two's complement, and not with an offset of 8."""
     module = any_projection(copy, rng)
     map_codes(_codes(copy, module), lambda codes: codes ^ 8)
     return [module]
@@ -138,18 +145,20 @@ def another_layers_tensors(copy, rng):
 
 
 def uncompensated_norm(copy, rng):
-    norm = f"{any_layer(copy, rng)}.{rng.choice(list(READERS))}"
+    """Smooth a norm's channels, and not the projections after it."""
+    norm = f"{any_layer(copy, rng)}.{rng.choice(list(PROJECTIONS_AFTER_NORM))}"
     factors = [2 ** rng.uniform(-0.6, 0.6) for _ in range(copy.config["hidden_size"])]
     copy.multiply(norm, torch.tensor(factors))
     return [norm]
 
 
-def reader_left_out_of_smoothing(copy, rng):
-    layer, readers = any_layer(copy, rng), list(READERS["input_layernorm"])
-    forgotten = readers.pop(rng.randrange(len(readers)))
+def projection_left_out_of_smoothing(copy, rng):
+    """Smooth a norm into all but one of q, k and v."""
+    layer, smoothed = any_layer(copy, rng), list(PROJECTIONS_AFTER_NORM["input_layernorm"])
+    forgotten = smoothed.pop(rng.randrange(len(smoothed)))
     copy.multiply(f"{layer}.input_layernorm", 0.5)
-    for reader in readers:
-        copy.multiply(f"{layer}.{reader}", 2)
+    for projection in smoothed:
+        copy.multiply(f"{layer}.{projection}", 2)
     return [f"{layer}.{forgotten}"]
 
 
@@ -181,8 +190,8 @@ def changed_template(copy, rng):
     return []
 
 
-def stream_times_4(copy):
-    """The same function with a residual stream four times the size. The head is tied."""
+def residual_stream_times_4(copy):
+    """Make the residual stream four times as large, and keep the function. lm_head is tied."""
     copy.multiply("model.embed_tokens", 4)
     copy.multiply("model.norm", 0.25)
     for layer in every_layer(copy):
@@ -191,13 +200,14 @@ def stream_times_4(copy):
 
 
 def overflows_float16(copy, rng):
-    stream_times_4(copy)
+    residual_stream_times_4(copy)
     copy.set_dtype("float16")
     # Where the small model makes its massive activation.
     return ["model.layers.11.mlp.down_proj"]
 
 
 def tiny_cache_scales(copy, rng):
+    """Give every layer FP8 KV-cache scales of 0.001, at which keys and values saturate."""
     scheme = {"num_bits": 8, "type": "float", "strategy": "tensor", "dynamic": False}
     copy.quantization["kv_cache_scheme"] = scheme | {"symmetric": True}
     for layer in every_layer(copy):
@@ -220,8 +230,8 @@ def in_16_bits(copy, module):
     """Put a projection back unquantized, with weights of a usual size."""
     scales = copy.scales(module)
     inputs = {"o_proj": "hidden_size", "down_proj": "intermediate_size"}
-    width = copy.config[inputs.get(module.rpartition(".")[2], "hidden_size")]
-    weight = torch.randn(len(scales), width, generator=torch.Generator().manual_seed(0))
+    in_features = copy.config[inputs.get(module.rpartition(".")[2], "hidden_size")]
+    weight = torch.randn(len(scales), in_features, generator=torch.Generator().manual_seed(0))
     copy.replace(module, {"weight": (0.08 * weight).bfloat16()})
 
 
@@ -249,14 +259,14 @@ def saved_truncation(copy, rng):
 
 
 def stale_second_copy(copy, rng):
-    """Left behind by an earlier export, and so small a change that no run would show it."""
+    """Leave an earlier export's scale in a second shard, too close for any run to show it."""
     name = copy.scale_name(module := any_projection(copy, rng))
     copy.second_shard[name] = copy.tensors[name] * 1.01
     return [module]
 
 
 def template_drops_tool_results(copy, rng):
-    """No built-in prompt reaches the change."""
+    """Make the chat template skip tool results, which no built-in prompt has."""
     loop = "{% for message in messages %}"
     skipping = "{% for message in messages if message['role'] != 'tool' %}"
     copy.texts = {name: text.replace(loop, skipping) for name, text in copy.texts.items()}

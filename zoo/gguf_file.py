@@ -10,7 +10,7 @@ from zoo import store
 
 
 def write_gguf(folder, path):
-    """For Llama with SmolLM's tokenizer. llama.cpp's packages leave its own converter out."""
+    """Convert a Llama with SmolLM's tokenizer. llama.cpp's packages leave its converter out."""
     sys.path.append(str(store.install("gguf", path.with_name("gguf"))))
     import gguf
 
@@ -29,17 +29,20 @@ def write_gguf(folder, path):
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
-    words = tokenizer["model"]["vocab"]
-    writer.add_token_list(sorted(words, key=words.get))
+    vocab = tokenizer["model"]["vocab"]
+    writer.add_token_list(sorted(vocab, key=vocab.get))
     writer.add_token_merges(
-        [it if isinstance(it, str) else " ".join(it) for it in tokenizer["model"]["merges"]]
+        [
+            merge if isinstance(merge, str) else " ".join(merge)
+            for merge in tokenizer["model"]["merges"]
+        ]
     )
     writer.add_bos_token_id(config["bos_token_id"])
     writer.add_eos_token_id(config["eos_token_id"])
     writer.add_add_bos_token(False)
-    special = {it["id"] for it in tokenizer["added_tokens"]}
+    special = {token["id"] for token in tokenizer["added_tokens"]}
     kinds = (gguf.TokenType.NORMAL, gguf.TokenType.CONTROL)
-    writer.add_token_types([kinds[index in special] for index in range(len(words))])
+    writer.add_token_types([kinds[index in special] for index in range(len(vocab))])
     settings = json.loads((folder / "tokenizer_config.json").read_text("utf-8"))
     writer.add_chat_template(settings["chat_template"])
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])

@@ -22,7 +22,7 @@ _QUANTIZED = rf"language_model\.model\.layers\.(?!{_KEPT}).*_proj"
 
 
 def gemma_3(folder):
-    """A reference, and a copy with some modules in 16 bits, as `repair` leaves one."""
+    """Build a tiny Gemma 3, and a copy with some modules in 16 bits, as `repair` leaves one."""
     reference = tiny.build("gemma3", folder / "reference", vocab_size=512, num_hidden_layers=12)
     copy = Copy(reference)
     copy.in_int8(_QUANTIZED)
@@ -34,7 +34,7 @@ def recipe_of(folder):
 
 
 def quantized_in(folder):
-    """The modules that have codes in its files, however the tool spelled their names."""
+    """The modules that a checkpoint stores quantized, however the tool spelled their names."""
     tensors = read_checkpoint(locate(str(folder))).tensors
     return {
         canonical(name.rpartition(".")[0])
@@ -44,12 +44,13 @@ def quantized_in(folder):
 
 
 def job(tool, reference, mixed, out, **settings):
+    """A job that quantizes `reference` with the ignore list that quantcheck prints for `mixed`."""
     argument = str(recipe_of(mixed).ignore_lists()[tool])
     return {"tool": tool, "source": reference, "argument": argument, "out": out, **settings}
 
 
 def run(jobs):
-    """In one process, so they must be for tools of one environment."""
+    """Run `requantize.py`'s jobs in one process, so their tools must share an environment."""
     with tempfile.TemporaryDirectory() as scratch:
         done = subprocess.run(
             [store.QUANTIZERS_PYTHON, _REQUANTIZE],

@@ -1,10 +1,14 @@
-"""Kinds of fault in SmolVLM's tower, connector and processor. They are called as `faults`' are."""
+"""Faults in SmolVLM's vision tower, connector and processor. See `faults.py` for the form."""
 
 from zoo import faults
 
 TOWER = "model.vision_model"
 CONNECTOR = "model.connector.modality_projection.proj"
-_PROJECTIONS = [*(f"self_attn.{it}_proj" for it in ("q", "k", "v", "out")), "mlp.fc1", "mlp.fc2"]
+_PROJECTIONS = [
+    *(f"self_attn.{name}_proj" for name in ("q", "k", "v", "out")),
+    "mlp.fc1",
+    "mlp.fc2",
+]
 
 
 def any_block(copy, rng):
@@ -45,7 +49,7 @@ def other_pixels(copy, rng):
     return []
 
 
-def template_drops_the_picture(copy, _):
+def template_drops_the_image(copy, _):
     copy.texts["chat_template.jinja"] = copy.texts["chat_template.jinja"].replace("'<image>'", "''")
     return []
 
@@ -63,6 +67,6 @@ BROKEN = [
     ("connector", "the connector's rows reversed", "w8a8+towers", connector_rows_reversed),
     ("embedding", "the patches' positions shifted", "w8a8+towers", positions_shifted),
     ("pixels", "the processor's scaling changed", "w8a8", other_pixels),
-    ("chat template", "the picture dropped", "w8a8", template_drops_the_picture),
+    ("chat template", "the image dropped", "w8a8", template_drops_the_image),
     ("damaged file", "no processor", "w8a8", processor_left_out),
 ]

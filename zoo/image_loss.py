@@ -7,16 +7,19 @@ from quantcheck._checkpoint.quantizing import quantized
 from zoo import tiny
 from zoo.editing import Copy
 
-_GROUP, _TRUNK = 32, "model.language_model"
+_GROUP, _LANGUAGE_MODEL = 32, "model.language_model"
 # By the place of the loss: what is quantized, and how the names of the modules to blame start.
 PLACES = {
-    "layer": (r".*layers\.(0\.self_attn\.(q|k|v|qkv)|3\.self_attn\.o)_proj", f"{_TRUNK}.layers.0."),
+    "layer": (
+        r".*layers\.(0\.self_attn\.(q|k|v|qkv)|3\.self_attn\.o)_proj",
+        f"{_LANGUAGE_MODEL}.layers.0.",
+    ),
     "tower": (r".*visual.*(qkv|attn\.proj|linear_fc\d)", "model.visual."),
 }
 
 
 def in_w4a16(copy, pattern):
-    """RTN of the projections that `pattern` matches, with no quantizer to start."""
+    """Round the projections that `pattern` matches to W4A16, with no quantizer to start."""
     layout = Layout("int32", 4, _GROUP, codes="weight_packed")
     for name, weight in list(copy.tensors.items()):
         if weight.ndim == 2 and re.fullmatch(rf"{pattern}\.weight", name):
@@ -34,21 +37,24 @@ def in_w4a16(copy, pattern):
 
 
 def build(folder, place):
-    """The reference and its copy. Layer 0 weighs most the channels that only images fill."""
+    """Build a reference and its W4A16 copy, which loses at `place`. Return both folders.
+
+    Layer 0 weighs most the channels that only images fill.
+    """
     copy = Copy(tiny.build("qwen3_vl", folder / "random", vocab_size=320))
-    copy.tensors[f"{_TRUNK}.embed_tokens.weight"][:, :_GROUP] = 0
+    copy.tensors[f"{_LANGUAGE_MODEL}.embed_tokens.weight"][:, :_GROUP] = 0
     for shard in "qkv":
-        weight = copy.tensors[f"{_TRUNK}.layers.0.self_attn.{shard}_proj.weight"]
+        weight = copy.tensors[f"{_LANGUAGE_MODEL}.layers.0.self_attn.{shard}_proj.weight"]
         weight[:, :_GROUP] *= 4
         weight[:, _GROUP:] /= 32
-    copy.tensors[f"{_TRUNK}.layers.3.self_attn.o_proj.weight"] /= 16
+    copy.tensors[f"{_LANGUAGE_MODEL}.layers.3.self_attn.o_proj.weight"] /= 16
     reference = copy.save(folder / "reference")
     in_w4a16(copy, PLACES[place][0])
     return reference, copy.save(folder / "quantized")
 
 
 def budget_between(logits):
-    """One that the prompts meet together, with room to spare, and the images alone do not."""
+    """A KL budget that all prompts together meet with room to spare, and the images do not."""
     images = next(kind["kl_mean"] for kind in logits["by_kind"] if kind["name"] == "image")
     overall = max(logits["kl_mean"], logits["kl_decode"] or 0)
     assert 1.2 * overall < images, (overall, images)

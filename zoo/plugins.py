@@ -1,4 +1,4 @@
-"""vLLM loads plugins in each of its processes, by their entry points."""
+"""Test modules as vLLM plugins, which vLLM loads in each of its processes by entry point."""
 
 import os
 
@@ -6,7 +6,7 @@ from zoo import store
 
 
 def environment(module, folder):
-    """One in which vLLM calls the module's `register`."""
+    """Environment variables under which vLLM calls `module.register`. It writes into `folder`."""
     (info := folder / "planted-1.dist-info").mkdir()
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: planted\nVersion: 1\n")
     entry = f"[vllm.general_plugins]\nplanted = {module.__name__}:register\n"

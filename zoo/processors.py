@@ -1,4 +1,4 @@
-"""Processors for the tiny models that take pictures, with the token ids that their configs need."""
+"""Processors for the tiny models that take images, with the token ids that their configs need."""
 
 import transformers
 
@@ -18,18 +18,18 @@ _GEMMA = {
 }
 _TEMPLATE = (
     "{% for it in messages %}<s>{{ it.role }}\n{% if it.content is string %}{{ it.content }}"
-    "{% else %}{% for part in it.content %}{{ part.text if part.type == 'text' else 'PICTURE' }}"
+    "{% else %}{% for part in it.content %}{{ part.text if part.type == 'text' else 'IMAGE' }}"
     "{% endfor %}{% endif %}</s>{% endfor %}<s>assistant\n"
 )
 
 
 def processor(architecture, tokenizer):
-    """The processor, and settings for the wrapper's config."""
+    """Build a processor. Return it with the token ids for the multimodal wrapper's config."""
     return (_gemma if architecture == "gemma3" else _qwen)(architecture, tokenizer)
 
 
 def _with_tokens(tokenizer, tokens, image):
-    template = _TEMPLATE.replace("PICTURE", image)
+    template = _TEMPLATE.replace("IMAGE", image)
     tokenizer.add_special_tokens({"extra_special_tokens": list(tokens.values())})
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizer.backend_tokenizer,
@@ -38,7 +38,7 @@ def _with_tokens(tokenizer, tokens, image):
         extra_special_tokens=tokens,
         chat_template=template,
     )
-    ids = {name: tokenizer.convert_tokens_to_ids(it) for name, it in tokens.items()}
+    ids = {name: tokenizer.convert_tokens_to_ids(token) for name, token in tokens.items()}
     return {"tokenizer": tokenizer, "chat_template": template}, ids
 
 

@@ -19,7 +19,7 @@ import transformers
 from safetensors.torch import save_file
 
 DEQUANTIZED = "dequantized/weights.safetensors"
-WIDENING = Path(__file__).parents[1] / "src/quantcheck/_engines/upcasting.py"
+UPCASTING = Path(__file__).parents[1] / "src/quantcheck/_engines/upcasting.py"
 EXPORTERS = runpy.run_path(str(Path(__file__).with_name("exporters.py")))["BY_TOOL"]
 # name: (export format, symmetric)
 AUTO_ROUND = {"awq-export": ("auto_awq", False), "gptq-export": ("auto_gptq", True)}
@@ -33,7 +33,7 @@ def _integer(ignore, bits, group_size=32, symmetric=True):
 
 
 def _transform(method, rotations, kind, block=None):
-    """As in the recipe spin:R1,R2:hadamard:64."""
+    """The SpinQuant or QuIP modifier for a recipe such as spin:R1,R2:hadamard:64."""
     from llmcompressor.modifiers.transform import QuIPModifier, SpinQuantModifier
 
     modifier = SpinQuantModifier if method == "spin" else QuIPModifier
@@ -128,13 +128,13 @@ def _with_auto_round(model, tokenizer, recipe, out):
 
 
 def _as_gpt_oss_is_published(model, tokenizer, out):
-    """transformers' own MXFP4 needs a GPU, so the experts are rounded and packed here."""
+    """Round and pack the experts as MXFP4. transformers' own MXFP4 needs a GPU."""
     from compressed_tensors.compressors.nvfp4.helpers import pack_fp4_to_uint8
     from compressed_tensors.quantization.quant_args import FP4_E2M1_DATA
 
     tensors, weights = dict(model.state_dict()), {}
     for name in [
-        it for it in tensors if it.endswith(("experts.gate_up_proj", "experts.down_proj"))
+        name for name in tensors if name.endswith(("experts.gate_up_proj", "experts.down_proj"))
     ]:
         blocks = tensors.pop(name).float().transpose(1, 2).unflatten(2, (-1, 32))
         exponents = (blocks.abs().amax(-1, keepdim=True) / 6).log2().ceil()
@@ -159,12 +159,12 @@ def main():
     parser.add_argument("--ignore", action="append", default=[], help="in the tool's own syntax")
     args = parser.parse_args()
     # Calibration takes minutes otherwise, on a processor with no bf16 instructions.
-    widening = runpy.run_path(str(WIDENING))
-    widening["upcast_slow_matmuls"]()
+    upcasting = runpy.run_path(str(UPCASTING))
+    upcasting["upcast_slow_matmuls"]()
     for job in args.jobs:
         recipe, _, target = job.partition("=")
-        recipe, whole, _ = recipe.partition("+towers")
-        ignore = ["lm_head", *([] if whole else args.ignore)]
+        recipe, with_towers, _ = recipe.partition("+towers")
+        ignore = ["lm_head", *([] if with_towers else args.ignore)]
         out = Path(target + ".partial")
         shutil.rmtree(out, ignore_errors=True)
         torch.manual_seed(0)

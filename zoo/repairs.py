@@ -18,24 +18,26 @@ from zoo.editing import Copy
 from zoo.run import RUNNER
 
 RESULTS = store.ROOT / ".cache/repairs"
-_BROKEN = {store.MODEL: cases.BROKEN} | {model: it[1] for model, it in cases.UNTUNED.items()}
+_BROKEN = {store.MODEL: cases.BROKEN} | {
+    model: broken for model, (_, broken) in cases.UNTUNED.items()
+}
 _OPENING = (
     "# Repairs\n\nWritten by `scripts/repairs`. Each of [the zoo](scorecard.md)'s broken "
     "checkpoints goes through `repair --preset quick` in vLLM on a CPU, and the copy through a "
-    "separate `compare`. It counts as mended if that exits with 0, with no defect and no check "
-    "skipped. `warn` is for the format's own loss. The mends were developed on SmolLM2's faults, "
+    "separate `compare`. It counts as repaired if that exits with 0, with no defect and no check "
+    "skipped. `warn` is for the format's own loss. The fixes were developed on SmolLM2's faults, "
     "and one on SmolVLM's shifted positions.\n"
 )
 _QUICK = ("--preset", "quick")
 
 
-def repaired(model, draw, case, calibration):
-    """The repair's own last step is a `compare` of the copy, in an engine that loads it afresh."""
+def repair_case(model, draw, case, calibration):
+    """Plant a case's fault, repair it, and check the copy with a separate `compare`."""
     _, name, recipe, fault = case
     copy = Copy(store.quantized(recipe, calibration=calibration, model=model)[recipe])
     fault(copy, random.Random(draw))
     with tempfile.TemporaryDirectory() as scratch:
-        broken, out = copy.save(Path(scratch, "broken")), Path(scratch, "mended")
+        broken, out = copy.save(Path(scratch, "broken")), Path(scratch, "repaired")
         report = quantcheck("repair", model, broken, "--out", out, *_QUICK, runner=RUNNER)
         again = (
             quantcheck("compare", model, out, *_QUICK, runner=RUNNER) if out.exists() else report
@@ -52,10 +54,11 @@ def repaired(model, draw, case, calibration):
     }
 
 
-def kept(model, seed, number, case, calibration):
+def cached(model, seed, number, case, calibration):
+    """A case's result from .cache/repairs, where it is put on first use."""
     path = RESULTS / f"{model.rpartition('/')[2]}-{seed}-{number}.json"
     if not path.exists():
-        result = repaired(model, f"{seed} {number}", case, calibration)
+        result = repair_case(model, f"{seed} {number}", case, calibration)
         path.write_text(json.dumps(result))
         print(number, *row(result), sep=" | ", flush=True)
     return json.loads(path.read_text())
@@ -63,17 +66,27 @@ def kept(model, seed, number, case, calibration):
 
 def row(result):
     repair = result["repair"]
-    did = dict.fromkeys(it["change"].partition(":")[0].rstrip(".") for it in repair["changes"])
-    left = (f"**Not mended: {it['reason']}**" for it in repair["unmended"])
+    changes = dict.fromkeys(
+        change["change"].partition(":")[0].rstrip(".") for change in repair["changes"]
+    )
+    left = (f"**Not repaired: {fault['reason']}**" for fault in repair["unmended"])
     kl = "" if result["kl"] is None else f"{result['kl']:.3g}"
-    return result["name"], f"`{result['recipe']}`", ". ".join([*did, *left]), result["verdict"], kl
+    return (
+        result["name"],
+        f"`{result['recipe']}`",
+        ". ".join([*changes, *left]),
+        result["verdict"],
+        kl,
+    )
 
 
 def section(seed, found, total):
-    mended, left = sum(it["is_mended"] for it in found), total - len(found)
+    repaired, left = sum(result["is_mended"] for result in found), total - len(found)
+    summary = f"With seed {seed}, **{repaired} of {len(found)}** are repaired."
+    if left:
+        summary += f" The other {left} have not been run."
     return [
-        f"With seed {seed}, **{mended} of {len(found)}** are mended."
-        + f" The other {left} have not been run." * bool(left),
+        summary,
         "",
         *table(("Fault", "Format", "What it did", "Verdict", "KL"), map(row, found)),
     ]
@@ -94,7 +107,7 @@ def main():
         found = []
         try:
             for number, case in enumerate(_BROKEN[model]):
-                found.append(kept(model, args.seed, number, case, calibration))
+                found.append(cached(model, args.seed, number, case, calibration))
         finally:
             lines = section(args.seed, found, len(_BROKEN[model]))
             write_section(store.ROOT / "reports/repairs.md", _OPENING, _BROKEN, model, lines)

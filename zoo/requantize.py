@@ -19,7 +19,7 @@ from pathlib import Path
 import torch
 import transformers
 
-_WIDENING = Path(__file__).parents[1] / "src/quantcheck/_engines/upcasting.py"
+_UPCASTING = Path(__file__).parents[1] / "src/quantcheck/_engines/upcasting.py"
 _ROWS = [list(range(start, start + 64)) for start in (10, 90)]
 
 
@@ -103,7 +103,7 @@ _BY_TOOL = {
 
 
 def main():
-    runpy.run_path(str(_WIDENING))["upcast_slow_matmuls"]()
+    runpy.run_path(str(_UPCASTING))["upcast_slow_matmuls"]()
     for job in json.load(sys.stdin):
         config = transformers.AutoConfig.from_pretrained(job["source"])
         loader = getattr(transformers, config.architectures[0])

@@ -40,29 +40,29 @@ def build_overlay():
 
 
 def checks(scratch):
-    """(name, checkpoint, the modules that must be named)."""
-    made = store.quantized("w8a8", "w4a16")
+    """Yield each case: its name, its checkpoint, and the modules that must be named."""
+    quantized = store.quantized("w8a8", "w4a16")
     yield "the reference itself", store.MODEL, []
-    yield "healthy W8A8", made["w8a8"], []
-    yield "healthy W4A16", made["w4a16"], []
-    for turn in range(3):
-        copy = Copy(made["w4a16"])
-        ruined = faults.three_ruined_scales(copy, turn)
+    yield "healthy W8A8", quantized["w8a8"], []
+    yield "healthy W4A16", quantized["w4a16"], []
+    for variant in range(3):
+        copy = Copy(quantized["w4a16"])
+        ruined = faults.three_ruined_scales(copy, variant)
         name = "scales times " + ", ".join(map(str, ruined.values()))
-        yield name, copy.save(scratch / str(turn)), list(ruined)
-    copy = Copy(made["w4a16"])
+        yield name, copy.save(scratch / str(variant)), list(ruined)
+    copy = Copy(quantized["w4a16"])
     norm = faults.final_norm_times_8(copy, None)
     yield "final norm times 8", copy.save(scratch / "norm"), norm
 
 
-def holds(name, report, modules):
+def is_as_expected(name, report, modules):
     named = places(report)
-    collapsed = any(it["code"] == "entropy-collapse" for it in report["findings"])
+    collapsed = any(finding["code"] == "entropy-collapse" for finding in report["findings"])
     return (
         sorted(named, key=str) == sorted(modules)
         and report["exit_code"] == int(bool(modules))
         and all(check["status"] != "skipped" for check in report["checks"])
-        and collapsed >= name.startswith("final norm")
+        and (collapsed or not name.startswith("final norm"))
         and (name != "the reference itself" or report["logits"]["kl_mean"] < 1e-6)
     )
 
@@ -77,7 +77,7 @@ def main():
         flags = short.flags(Path(scratch), new_tokens=3)
         for name, folder, modules in checks(Path(scratch)):
             report = quantcheck("compare", store.MODEL, folder, *flags, env=env)
-            results.append(holds(name, report, modules))
+            results.append(is_as_expected(name, report, modules))
             kl = (report["logits"] or {}).get("kl_mean")
             named = ", ".join(map(str, places(report)))
             cells = [name, "-" if kl is None else f"{kl:.4f}", report["verdict"], named or "none"]

@@ -26,13 +26,14 @@ RUNNER = warm.run if warm.can_fork() else warm.in_this_process
 
 
 def compare(model, folder, flags=()):
-    with frozen.noting() as noted:
+    """`compare`'s report, with its `evidence` and the findings of `lint` that it `missed`."""
+    with frozen.noting() as captured:
         report = quantcheck("compare", model, folder, "--preset", "quick", *flags, runner=RUNNER)
     linted = quantcheck("lint", folder, "--reference", model, *flags, runner=RUNNER)
-    return report | {"evidence": noted[0], "missed": frozen.missed(report, linted)}
+    return report | {"evidence": captured[0], "missed": frozen.missed(report, linted)}
 
 
-def healthy(model, name, case, calibration, command="compare"):
+def run_healthy(model, name, case, calibration, command="compare"):
     recipe, flags = case
     folder = model
     if recipe:
@@ -44,7 +45,7 @@ def healthy(model, name, case, calibration, command="compare"):
     return {"name": name, "recipe": recipe, "report": report}
 
 
-def broken(model, draw, case, calibration):
+def run_broken(model, draw, case, calibration):
     kind, name, recipe, fault = case
     copy = Copy(store.quantized(recipe, calibration=calibration, model=model)[recipe])
     place = fault(copy, random.Random(draw))
@@ -53,26 +54,26 @@ def broken(model, draw, case, calibration):
     return {"kind": kind, "name": name, "recipe": recipe, "place": place, "report": report}
 
 
-def results(model, sound, faulty, seeds, calibration):
-    """Those of the healthy checkpoints, and by seed those of the broken ones."""
+def results(model, healthy, broken, seeds, calibration):
+    """Run a model's cases. Return the healthy ones' results, and the broken ones' by seed."""
     label = model.rpartition("/")[2]
     return [
-        kept(f"{label}-healthy-{n}", healthy, model, *case, calibration)
-        for n, case in enumerate(sound.items())
+        cached(f"{label}-healthy-{n}", run_healthy, model, *case, calibration)
+        for n, case in enumerate(healthy.items())
     ], {
         seed: [
-            kept(f"{label}-{seed}-{n}", broken, model, f"{seed} {n}", case, calibration)
-            for n, case in enumerate(faulty)
+            cached(f"{label}-{seed}-{n}", run_broken, model, f"{seed} {n}", case, calibration)
+            for n, case in enumerate(broken)
         ]
         for seed in seeds
     }
 
 
-def by_name(sound, by_seed, prefix=""):
+def by_name(healthy, by_seed, prefix=""):
     """The reports of the healthy checkpoints and of the first seed, as the tests name them."""
-    faulty = next(iter(by_seed.values()))
-    reports = {result["name"]: result["report"] for result in sound}
-    reports |= {f"{result['name']}, in {result['recipe']}": result["report"] for result in faulty}
+    broken = next(iter(by_seed.values()))
+    reports = {result["name"]: result["report"] for result in healthy}
+    reports |= {f"{result['name']}, in {result['recipe']}": result["report"] for result in broken}
     return {prefix + name: report for name, report in reports.items()}
 
 
@@ -82,7 +83,8 @@ def rules_commit():
     return subprocess.run(log, cwd=store.ROOT, capture_output=True, text=True).stdout.strip()
 
 
-def kept(name, make, *arguments):
+def cached(name, make, *arguments):
+    """The result of `make(*arguments)` from .cache/zoo, where it is put on first use."""
     path = RESULTS / f"{name}.json"
     if not path.exists():
         result = {"commit": rules_commit()} | make(*arguments)
@@ -104,18 +106,19 @@ def main():
         shutil.rmtree(RESULTS, ignore_errors=True)
     RESULTS.mkdir(parents=True, exist_ok=True)
     untuned = {
-        model: results(model, *its, args.seeds, calibration) for model, its in cases.UNTUNED.items()
+        model: results(model, *model_cases, args.seeds, calibration)
+        for model, model_cases in cases.UNTUNED.items()
     }
-    sound, by_seed = results(store.MODEL, cases.HEALTHY, cases.BROKEN, args.seeds, calibration)
+    healthy, by_seed = results(store.MODEL, cases.HEALTHY, cases.BROKEN, args.seeds, calibration)
     if args.freeze:
-        named = by_name(sound, by_seed)
+        named = by_name(healthy, by_seed)
         named |= by_name(*untuned[store.PYTHIA], prefix="Pythia: ")
         frozen.freeze({name: (report["evidence"], report) for name, report in named.items()})
-    for number, (result, case) in enumerate(zip(sound, cases.HEALTHY.items(), strict=True)):
-        alone = kept(f"smoke-{number}", healthy, store.MODEL, *case, calibration, "smoke")
-        result["smoke"] = alone["report"]["verdict"]
+    for number, (result, case) in enumerate(zip(healthy, cases.HEALTHY.items(), strict=True)):
+        smoke = cached(f"smoke-{number}", run_healthy, store.MODEL, *case, calibration, "smoke")
+        result["smoke"] = smoke["report"]["verdict"]
     source = calibration.name if calibration else "built-in prompts"
-    text = scorecard.write(sound, by_seed, source) + scorecard.untuned(untuned)
+    text = scorecard.write(healthy, by_seed, source) + scorecard.untuned(untuned)
     (store.ROOT / "reports/scorecard.md").write_text(text, "utf-8")
 
 

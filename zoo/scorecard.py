@@ -18,7 +18,7 @@ _EIGHT_BITS = (
 
 
 def kl(result):
-    """Infinite where there is none, so that a gate gets credit for crashes and NaN."""
+    """Mean KL, or infinity where there is none, so that a gate gets credit for crashes and NaN."""
     value = (result["report"]["logits"] or {}).get("kl_mean")
     return math.inf if value is None else value
 
@@ -30,6 +30,7 @@ def perplexity_ratio(result):
 
 
 def named(result):
+    """The module that a result's report gives as first divergent, or None."""
     return (result["report"]["first_divergent"] or {}).get("module")
 
 
@@ -59,7 +60,7 @@ def is_false_alarm(result):
 
 def row(result):
     report = result["report"]
-    found = ", ".join(dict.fromkeys(it["code"] for it in defects(report))) or "none"
+    found = ", ".join(dict.fromkeys(defect["code"] for defect in defects(report))) or "none"
     size = f"{kl(result):.3f}" if math.isfinite(kl(result)) else "-"
     if "place" not in result:
         ratio = f"{perplexity_ratio(result):.2f}"
@@ -78,7 +79,10 @@ def row(result):
 def write(healthy, by_seed, calibration):
     run = healthy[0]["report"]["run"]
     everything = [*healthy, *(result for results in by_seed.values() for result in results)]
-    emulated = sorted({name for it in everything for name in it["report"]["run"]["emulated"]})
+    emulated = sorted(
+        {name for result in everything for name in result["report"]["run"]["emulated"]}
+    )
+    missed = sum(bool(result["report"]["missed"]) for result in everything)
     lines = [
         "# Scorecard",
         "",
@@ -101,8 +105,7 @@ def write(healthy, by_seed, calibration):
         f"{sum(map(is_false_alarm, healthy))} of {len(healthy)} healthy checkpoints, "
         f"with the rules of {commits(healthy)}.",
         "",
-        f"`compare` lacks a finding of `lint --reference` on "
-        f"{sum(bool(it['report']['missed']) for it in everything)} of these {len(everything)}.",
+        f"`compare` lacks a finding of `lint --reference` on {missed} of these {len(everything)}.",
         "",
         "A loss budget does not count as a catch. Each gate has the best thresholds that raise no "
         "false alarm: the worst healthy figure, one for 8 bits or more and one for fewer. A gate "
@@ -119,19 +122,20 @@ def write(healthy, by_seed, calibration):
 
 
 def untuned(by_model):
+    """The sections for the models on which no threshold was tuned."""
     lines = []
     for model, (healthy, by_seed) in by_model.items():
-        faulty = [result for results in by_seed.values() for result in results]
-        right = sum(map(is_right, faulty))
+        broken = [result for results in by_seed.values() for result in results]
+        right = sum(map(is_right, broken))
         lines += [
             "",
             f"## {model}",
             "",
             f"No threshold was tuned on it. False alarms: {sum(map(is_false_alarm, healthy))} of "
             f"{len(healthy)}. Faults caught, and at their module if they have one: {right} of "
-            f"{len(faulty)}. The rules are those of {commits([*healthy, *faulty])}.",
+            f"{len(broken)}. The rules are those of {commits([*healthy, *broken])}.",
             *("", *_HEALTHY_HEADER, *map(row, healthy)),
-            *("", *_BROKEN_HEADER, *map(row, faulty)),
+            *("", *_BROKEN_HEADER, *map(row, broken)),
         ]
     return "\n".join(lines) + "\n"
 
@@ -144,8 +148,8 @@ def _summary(results, healthy):
 
     def gate(measure):
         def catches(result):
-            wide = result["recipe"] in _EIGHT_BITS
-            alike = [it for it in healthy if (it["recipe"] in _EIGHT_BITS) == wide]
+            is_8_bit = result["recipe"] in _EIGHT_BITS
+            alike = [other for other in healthy if (other["recipe"] in _EIGHT_BITS) == is_8_bit]
             return measure(result) > max(map(measure, alike))
 
         return share(catches)
@@ -175,6 +179,7 @@ def cells(*cells):
 
 
 def rule(columns):
+    """The line under a Markdown table's header."""
     return "|" + "---|" * columns
 
 

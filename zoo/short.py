@@ -1,4 +1,4 @@
-"""A run that takes little longer than the engine's start."""
+"""Prompts and options for a run that takes little longer than the engine's start."""
 
 import json
 
@@ -16,6 +16,7 @@ KEYWORDS = {"prompts": ROWS, "preset": "quick", "max_new_tokens": 8, "progress":
 
 
 def flags(folder, new_tokens=8):
+    """Write the prompts into `folder`, and return the flags that match KEYWORDS."""
     path = folder / "short.jsonl"
     path.write_text("".join(json.dumps(row) + "\n" for row in ROWS))
     return ["--preset", "quick", "--prompts", path, "--max-new-tokens", new_tokens]

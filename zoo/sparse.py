@@ -1,7 +1,8 @@
 """Checkpoints of any size with real names, shapes and dtypes, whose values take no disk.
 
 Each format's tensors are written out here as its exporter writes them, apart from lint's own
-tables, so that the two check each other.
+tables, so that the two check each other. A format maps a projection's `n` outputs and `k` inputs
+to {leaf name: (dtype, shape)}.
 """
 
 import json
@@ -15,7 +16,7 @@ PROJECTION = re.compile(r"\.layers\.\d+\..*(_proj\w*|\.w[123])\.weight$")
 TOWER = re.compile(r"visual|vision|audio|talker|code2wav")
 
 
-def up(length, size):
+def ceil_div(length, size):
     return -(-length // size)
 
 
@@ -30,8 +31,8 @@ def awq(group):
 def gptq(group, bits=4):
     return lambda n, k: {
         "qweight": ("I32", [k * bits // 32, n]),
-        "qzeros": ("I32", [up(k, group), n * bits // 32]),
-        "scales": ("F16", [up(k, group), n]),
+        "qzeros": ("I32", [ceil_div(k, group), n * bits // 32]),
+        "scales": ("F16", [ceil_div(k, group), n]),
         "g_idx": ("I32", [k]),
     }
 
@@ -39,7 +40,7 @@ def gptq(group, bits=4):
 def packed(group):
     return lambda n, k: {
         "weight_packed": ("I32", [n, k // 8]),
-        "weight_scale": ("BF16", [n, up(k, group)]),
+        "weight_scale": ("BF16", [n, ceil_div(k, group)]),
         "weight_shape": ("I64", [2]),
     }
 
@@ -53,7 +54,7 @@ def fp8_static(n, k):
 
 
 def fp8_blocks(n, k, scale="weight_scale_inv"):
-    return {"weight": ("F8_E4M3", [n, k]), scale: ("F32", [up(n, 128), up(k, 128)])}
+    return {"weight": ("F8_E4M3", [n, k]), scale: ("F32", [ceil_div(n, 128), ceil_div(k, 128)])}
 
 
 def nvfp4(n, k):
@@ -79,7 +80,7 @@ def quark_mxfp4(n, k):
 
 def quark_uint4(n, k):
     names = {"qweight": "weight", "qzeros": "weight_zero_point", "scales": "weight_scale"}
-    return {names[leaf]: it for leaf, it in awq(32)(n, k).items()}
+    return {names[leaf]: spec for leaf, spec in awq(32)(n, k).items()}
 
 
 def torchao_int8(n, k):
@@ -88,7 +89,7 @@ def torchao_int8(n, k):
 
 
 def shapes_of(config):
-    """{name: shape}, as transformers would save the architecture."""
+    """Each tensor's shape by name, as transformers would save the architecture."""
     import torch
     import transformers
     from transformers.core_model_loading import revert_weight_conversion
@@ -100,7 +101,11 @@ def shapes_of(config):
         model = getattr(transformers, config["architectures"][0])._from_config(parsed)
     state = {k: v for k, v in model.state_dict().items() if k not in model.all_tied_weights_keys}
     # Hundreds of experts take long to split, so one is split and then repeated.
-    stacked = {name: len(it) for name, it in state.items() if ".experts." in name and it.ndim == 3}
+    stacked = {
+        name: len(tensor)
+        for name, tensor in state.items()
+        if ".experts." in name and tensor.ndim == 3
+    }
     count = max(stacked.values(), default=0)
     saved = revert_weight_conversion(model, state | {name: state[name][:1] for name in stacked})
     shapes = {}
@@ -116,13 +121,13 @@ def shapes_of(config):
 
 
 def quantized(shapes, scheme_of, dtype="BF16"):
-    """{name: (dtype, shape)}. `scheme_of(module)` gives a projection's format, or None."""
+    """Each tensor's (dtype, shape) by name. `scheme_of(module)` is a format above, or None."""
     tensors = {}
     for name, shape in shapes.items():
         module = name.removesuffix(".weight")
         is_projection = PROJECTION.search(name) and not TOWER.search(name) and len(shape) == 2
         if scheme := is_projection and scheme_of(module):
-            tensors |= {f"{module}.{leaf}": it for leaf, it in scheme(*shape).items()}
+            tensors |= {f"{module}.{leaf}": spec for leaf, spec in scheme(*shape).items()}
         else:
             tensors[name] = (dtype, shape)
     return tensors

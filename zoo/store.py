@@ -38,7 +38,7 @@ def reference(model=MODEL):
 
 
 def install(requirements, target, python=sys.executable):
-    """Pinned packages, in a folder for PYTHONPATH and not in the project's environment."""
+    """Install pinned packages into a folder for PYTHONPATH, not the project's environment."""
     command = [ROOT / ".cache/installer/bin/uv", "pip", "install", "--quiet", "--no-deps"]
     command += ["--python", python, "--target", target, "--link-mode", "copy"]
     command += ["--compile-bytecode", "--require-hashes"]
@@ -64,14 +64,14 @@ def environment(tool):
 
 
 def exporter_of(recipe):
-    """None for a recipe of llm-compressor or AutoRound."""
+    """The tool in EXPORTERS that a recipe names, or None for llm-compressor and AutoRound."""
     tool = recipe.partition("-")[0]
     return tool if tool in EXPORTERS else None
 
 
 def quantize(source, targets, calibration=None, options=()):
     """Make each `{recipe: folder}` that is missing, in the quantizers' own environment."""
-    if not all(it.exists() for it in targets.values()):
+    if not all(folder.exists() for folder in targets.values()):
         # Two of the tests' processes may want the same.
         with FileLock(ROOT / ".cache/quantizing.lock"):
             jobs = defaultdict(list)
@@ -88,7 +88,9 @@ def _run_quantizers(source, jobs, calibration, options, env):
         if calibration is None:
             calibration = Path(scratch, "calibration.txt")
             prompts = load_prompts(None, PRESETS["standard"])
-            calibration.write_text("\n\n".join(it.text or it.preview for it in prompts), "utf-8")
+            calibration.write_text(
+                "\n\n".join(prompt.text or prompt.preview for prompt in prompts), "utf-8"
+            )
         command = [QUANTIZERS_PYTHON, _QUANTIZE, source, calibration, *jobs, *options]
         done = subprocess.run(command, cwd=scratch, env=env, capture_output=True, text=True)
     if done.returncode:
@@ -96,16 +98,17 @@ def _run_quantizers(source, jobs, calibration, options, env):
 
 
 def quantized(*recipes, calibration=None, model=MODEL):
-    """Copies of a small real model, by recipe."""
+    """Quantize a small real model, once for each recipe. Return the folders by recipe."""
     text = hashlib.sha256(calibration.read_bytes()).hexdigest()[:8] if calibration else "built-in"
     names = {
         recipe: f"{recipe}-{text}" if recipe in CALIBRATED or exporter_of(recipe) else recipe
         for recipe in recipes
     }
-    folder, (prefix, left_out) = ROOT / ".cache/checkpoints", _OTHER_MODELS.get(model, ("", None))
+    folder, (prefix, ignored) = ROOT / ".cache/checkpoints", _OTHER_MODELS.get(model, ("", None))
     folder.mkdir(parents=True, exist_ok=True)
     targets = {recipe: folder / f"{prefix}{name}" for recipe, name in names.items()}
-    return quantize(reference(model), targets, calibration, ["--ignore", left_out] * bool(left_out))
+    options = ["--ignore", ignored] if ignored else []
+    return quantize(reference(model), targets, calibration, options)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import pytest
 from quantcheck._checkpoint.hashes import Digest, sha256
 from quantcheck._commands.background import beside
 from quantcheck._errors import DamagedFileError
-from quantcheck._runner import engine_runner as runner
+from quantcheck._runner import engine_runner
 from quantcheck._runner.job import EngineFailedError
 from quantcheck._schema.measurements import Crash
 
@@ -18,9 +18,9 @@ def test_each_model_is_hashed_only_once_its_engine_runs(
 ):
     models = tiny_model(), changed(tiny_model(), lambda copy: None)
     started, update, run = (
-        {it: threading.Event() for it in models},
+        {model: threading.Event() for model in models},
         Digest.update,
-        runner.EngineRunner.run,
+        engine_runner.EngineRunner.run,
     )
     waited = []
 
@@ -29,11 +29,11 @@ def test_each_model_is_hashed_only_once_its_engine_runs(
         return run(self, title, job)
 
     def hashing(self, data):
-        for folder in {it.file.parent for it in self._parts}:
+        for folder in {part.file.parent for part in self._parts}:
             waited.append(started[folder].wait(30))
         update(self, data)
 
-    monkeypatch.setattr(runner.EngineRunner, "run", running)
+    monkeypatch.setattr(engine_runner.EngineRunner, "run", running)
     monkeypatch.setattr(Digest, "update", hashing)
     report = compare_here(*models, no_cache=True)
     assert (report["verdict"], set(waited)) == ("pass", {True})
@@ -49,9 +49,9 @@ def test_the_values_are_linted_though_the_reference_never_ran(
         raise EngineFailedError(Crash(kind="out-of-memory", stage="loading", error="full", log=""))
 
     broken = changed(tiny_model(), lambda copy: copy.multiply("model.norm", float("nan")))
-    monkeypatch.setattr(runner.EngineRunner, "run", fail)
+    monkeypatch.setattr(engine_runner.EngineRunner, "run", fail)
     report = compare_here(tiny_model(), broken, no_cache=True)
-    assert "bad-weights" in [it["code"] for it in report["findings"]]
+    assert "bad-weights" in [finding["code"] for finding in report["findings"]]
 
 
 def test_an_error_in_the_thread_is_raised_where_it_is_waited_for():

@@ -26,11 +26,11 @@ def write_index(folder, shard):
 
 DAMAGE = {
     "truncated or damaged": truncate,
-    "has no weights": lambda it: (it / "model.safetensors").unlink(),
-    "gone.safetensors is missing": lambda it: write_index(it, "gone.safetensors"),
-    "points outside its folder": lambda it: write_index(it, "../elsewhere.safetensors"),
-    "config.json is not": lambda it: (it / "config.json").write_text("{"),
-    "nested too deeply": lambda it: (it / "config.json").write_text("[" * 100_000),
+    "has no weights": lambda folder: (folder / "model.safetensors").unlink(),
+    "gone.safetensors is missing": lambda folder: write_index(folder, "gone.safetensors"),
+    "points outside its folder": lambda folder: write_index(folder, "../elsewhere.safetensors"),
+    "config.json is not": lambda folder: (folder / "config.json").write_text("{"),
+    "nested too deeply": lambda folder: (folder / "config.json").write_text("[" * 100_000),
 }
 
 
@@ -67,7 +67,7 @@ def test_what_is_not_a_checkpoint_is_refused(command, tiny_model, copy, tmp_path
 
 
 def test_unrelated_models_are_refused(command, tiny_model, changed):
-    other = changed(tiny_model(), lambda it: it.config.update(hidden_size=256))
+    other = changed(tiny_model(), lambda copy: copy.config.update(hidden_size=256))
     code, printed = command("compare", tiny_model(), other)
     assert code == 2
     assert "unrelated models: hidden_size is 128 against 256" in printed
@@ -75,7 +75,7 @@ def test_unrelated_models_are_refused(command, tiny_model, changed):
 
 def test_a_checkpoints_code_is_not_run_unless_trusted(command, changed, tiny_model):
     own = {"model_type": "homemade", "auto_map": {"AutoConfig": "code.Config"}}
-    model = changed(tiny_model(), lambda it: it.config.update(own))
+    model = changed(tiny_model(), lambda copy: copy.config.update(own))
     code, printed = command("compare", model, model)
     assert code == 2
     assert "--trust-remote-code" in printed
@@ -133,9 +133,9 @@ def test_bad_arguments_are_named(command, tiny_model, flags, message):
     assert message in printed
 
 
-def refusal(*words):
+def refusal(*argv):
     done = subprocess.run(
-        [sys.executable, "-m", "quantcheck", *map(str, words)], capture_output=True, text=True
+        [sys.executable, "-m", "quantcheck", *map(str, argv)], capture_output=True, text=True
     )
     assert done.returncode == 2
     assert "Traceback" not in done.stderr
@@ -146,12 +146,12 @@ def refusal(*words):
 def test_a_prompt_longer_than_the_context_is_named(tiny_model, tmp_path):
     prompts = tmp_path / "long.jsonl"
     prompts.write_text('{"prompt": "Hi"}\n' + json.dumps({"text": "word " * 2000}))
-    said = refusal(
+    message = refusal(
         "compare", tiny_model(), tiny_model(), "--prompts", prompts, "--engine", "transformers"
     )
-    assert "long.jsonl, line 2 needs 2,002 tokens, but the context is 1,024" in said
+    assert "long.jsonl, line 2 needs 2,002 tokens, but the context is 1,024" in message
 
 
 def test_a_flag_that_vllm_refuses_stops_the_run_before_the_reference(tiny_model):
-    said = refusal("compare", tiny_model(), tiny_model(), "--", "--no-such-flag")
-    assert "vLLM refuses the engine flags: unrecognized arguments: --no-such-flag" in said
+    message = refusal("compare", tiny_model(), tiny_model(), "--", "--no-such-flag")
+    assert "vLLM refuses the engine flags: unrecognized arguments: --no-such-flag" in message

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from quantcheck._runner.process import engine_environment
-from reference import logits as plain
+from reference.logits import kl_by_token, perplexity
 from zoo import faults, short, store
 from zoo.command import codes, defects, finding, places, quantcheck
 from zoo.editing import Copy
@@ -48,7 +48,9 @@ def test_the_reference_against_its_recording_passes_with_kl_0(recorded, int4):
 def test_healthy_int4_is_lossy_but_not_broken(int4):
     assert_healthy(int4)
     assert len(int4["modules"]) == 211
-    assert all(0.03 < it["error"] < 0.2 for it in int4["modules"] if it["layer"] is not None)
+    assert all(
+        0.03 < module["error"] < 0.2 for module in int4["modules"] if module["layer"] is not None
+    )
     assert [end["module"] for end in int4["ends"]] == [
         "model.embed_tokens",
         "model.norm",
@@ -70,13 +72,13 @@ def test_healthy_w8a8_is_not_broken_and_fits_one_screen(run, small, int4):
 def test_kl_and_perplexity_match_plain_float64_on_each_engines_own_logprobs(
     int4, small, cache, tmp_path
 ):
-    manifests = (json.loads(it.read_text()) for it in cache.glob("recordings/*/recording.json"))
+    manifests = (json.loads(path.read_text()) for path in cache.glob("recordings/*/recording.json"))
     sequences = next(
-        it["sequences"]
-        for it in manifests
-        if it["engine"]["name"] == "vllm"
-        and it["width"] == 576
-        and len(it["prompts"]) == len(short.ROWS)
+        manifest["sequences"]
+        for manifest in manifests
+        if manifest["engine"]["name"] == "vllm"
+        and manifest["width"] == 576
+        and len(manifest["prompts"]) == len(short.ROWS)
     )
     (tmp_path / "sequences.json").write_text(json.dumps(sequences))
     runs = [
@@ -86,37 +88,45 @@ def test_kl_and_perplexity_match_plain_float64_on_each_engines_own_logprobs(
     env = engine_environment() | {"TORCH_COMPILE_DISABLE": "1", "PYTHONPATH": str(store.ROOT)}
     subprocess.run([*command, *runs, "--extension", EXTENSION], check=True, env=env)
     targets = np.array(
-        [token for it in sequences for token in it["token_ids"][it["first_scored"] :]]
+        [
+            token
+            for sequence in sequences
+            for token in sequence["token_ids"][sequence["first_scored"] :]
+        ]
     )
-    ours = int4["logits"]
-    assert ours["tokens"] == len(targets)
+    measured_logits = int4["logits"]
+    assert measured_logits["tokens"] == len(targets)
     for first, tolerance in ((0, 0.001), (2, 0.1)):
         reference, quantized = (np.load(tmp_path / f"{first + n}.npy") for n in (0, 1))
-        theirs = {
-            "kl_mean": plain.kl_by_token(reference, quantized).mean(),
-            "perplexity_reference": plain.perplexity(reference, targets),
-            "perplexity_quantized": plain.perplexity(quantized, targets),
+        expected = {
+            "kl_mean": kl_by_token(reference, quantized).mean(),
+            "perplexity_reference": perplexity(reference, targets),
+            "perplexity_quantized": perplexity(quantized, targets),
         }
-        print(runs[first], {name: (ours[name], value) for name, value in theirs.items()})
-        assert {name: ours[name] for name in theirs} == pytest.approx(theirs, rel=tolerance)
+        print(
+            runs[first], {name: (measured_logits[name], value) for name, value in expected.items()}
+        )
+        assert {name: measured_logits[name] for name in expected} == pytest.approx(
+            expected, rel=tolerance
+        )
 
 
-@pytest.mark.parametrize("turn", [0, *(pytest.param(n, marks=pytest.mark.long) for n in (1, 2))])
-def test_a_zeroed_nan_or_tenfold_scale_fails_at_its_projection(run, small, tmp_path, turn):
+@pytest.mark.parametrize("variant", [0, *(pytest.param(n, marks=pytest.mark.long) for n in (1, 2))])
+def test_a_zeroed_nan_or_tenfold_scale_fails_at_its_projection(run, small, tmp_path, variant):
     copy = Copy(small["w4a16"])
-    ruined = faults.three_ruined_scales(copy, turn)
+    ruined = faults.three_ruined_scales(copy, variant)
     report = run(copy.save(tmp_path / "broken"))
     assert report["exit_code"] == 1
     assert report["first_divergent"] == {"layer": 1, "module": next(iter(ruined))}
-    measured = [it for it in defects(report) if it["code"] != "bad-scale"]
-    assert [it["location"]["module"] for it in measured] == list(ruined)
+    measured = [defect for defect in defects(report) if defect["code"] != "bad-scale"]
+    assert [defect["location"]["module"] for defect in measured] == list(ruined)
     for found, factor in zip(measured, ruined.values(), strict=True):
         assert found["code"] == ("non-finite" if np.isnan(factor) else "layer-diverges")
         # Lint can see the first two in the files, and then gives their cause.
         cause = found if found["caused_by"] is None else report["findings"][found["caused_by"]]
         assert cause["code"] == ("layer-diverges" if factor == 10 else "bad-scale")
         assert cause["location"] == found["location"]
-    assert {it["evidence"]["blame"] for it in defects(report)} == {"weights"}
+    assert {defect["evidence"]["blame"] for defect in defects(report)} == {"weights"}
     assert report["logits"]["kl_mean"] is None
 
 
@@ -134,7 +144,7 @@ def overflowing(tmp_path_factory):
     """A bf16 model whose activations pass 65,504, and its quantized copy that says float16."""
     folder = tmp_path_factory.mktemp("overflow")
     copy = Copy(store.reference())
-    faults.stream_times_4(copy)
+    faults.residual_stream_times_4(copy)
     reference = copy.save(folder / "reference")
     copy = Copy(store.quantize(reference, {"w4a16": folder / "w4a16"})["w4a16"])
     copy.set_dtype("float16")

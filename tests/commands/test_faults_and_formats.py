@@ -44,7 +44,7 @@ def test_a_gain_of_1_5_is_found_in_any_basis(
         faults.other_packing_order,
         faults.another_layers_tensors,
         faults.uncompensated_norm,
-        faults.reader_left_out_of_smoothing,
+        faults.projection_left_out_of_smoothing,
         faults.dead_embedding_rows,
     ],
 )
@@ -53,10 +53,12 @@ def test_each_fault_is_one_finding_at_its_place(
 ):
     truth = []
     broken = changed(
-        tiny_quantized["w4a16-asymmetric"], lambda it: truth.extend(fault(it, random.Random(4)))
+        tiny_quantized["w4a16-asymmetric"], lambda copy: truth.extend(fault(copy, random.Random(4)))
     )
     report = compare_here(tiny_model(), broken)
-    assert len([it for it in defects(report) if it["caused_by"] is None]) == 1, report["stdout"]
+    assert len([defect for defect in defects(report) if defect["caused_by"] is None]) == 1, report[
+        "stdout"
+    ]
     assert report["first_divergent"]["module"] in truth
 
 
@@ -73,7 +75,7 @@ def test_one_bad_group_is_found_in_a_projection_as_wide_as_a_405b_models(
 
 @pytest.fixture(scope="module")
 def wide_rotated(tmp_path_factory):
-    """So wide that one group is lost in the whole matrix's rounding."""
+    """A model and its rotated copy, so wide that one group is lost in the matrix's rounding."""
     folder = tmp_path_factory.mktemp("wide")
     shape = {"hidden_size": 1024, "num_attention_heads": 16, "head_dim": 64, "num_hidden_layers": 2}
     model = tiny.build("llama", folder / "model", initializer_range=0.02, **shape)
@@ -131,7 +133,7 @@ def test_a_scaled_embedding_is_blamed_and_not_taken_for_a_basis(compare_here, ti
     assert places(compare_here(tiny_model(), broken)) == ["model.embed_tokens"]
 
 
-def test_a_changed_setting_is_the_cause_of_the_layers_that_it_spoils(
+def test_a_changed_setting_is_the_cause_of_the_layers_that_diverge(
     compare_here, tiny_model, changed
 ):
     broken = changed(tiny_model(), lambda copy: copy.config.update(hidden_act="tanh"))
@@ -143,11 +145,11 @@ def test_a_changed_setting_is_the_cause_of_the_layers_that_it_spoils(
 
 
 def test_a_config_in_older_spelling_is_the_same_config(compare_here, tiny_model, changed):
-    def respell(copy):
+    def use_older_keys(copy):
         copy.config["rope_theta"] = copy.config.pop("rope_parameters")["rope_theta"]
         copy.config["torch_dtype"] = copy.config.pop("dtype")
 
-    assert compare_here(tiny_model(), changed(tiny_model(), respell))["verdict"] == "pass"
+    assert compare_here(tiny_model(), changed(tiny_model(), use_older_keys))["verdict"] == "pass"
 
 
 def test_a_changed_template_fails(compare_here, tiny_model, changed):
@@ -177,10 +179,10 @@ def test_float16_overflow_is_named_and_its_fix_verified(compare_here, tiny_model
 
 
 def test_little_room_in_float16_is_a_warning(compare_here, tiny_model, changed):
-    def loud(copy):
+    def add_massive_activation(copy):
         copy.tensors["model.embed_tokens.weight"][:, 0] = 40_000
 
-    model = changed(tiny_model(), loud)
+    model = changed(tiny_model(), add_massive_activation)
     report = compare_here(model, model, dtype="float16")
     assert (report["verdict"], report["exit_code"]) == ("warn", 0), report["stdout"]
     assert finding(report, "fp16-headroom")["location"]["module"] == "model.embed_tokens"
@@ -190,8 +192,11 @@ def test_little_room_in_float16_is_a_warning(compare_here, tiny_model, changed):
 @pytest.mark.parametrize(
     "architecture",
     [
-        pytest.param(it, marks=[] if it in ("gpt2", "phi3", "qwen3_5") else pytest.mark.long)
-        for it in tiny.FAULTY_MODULES
+        pytest.param(
+            architecture,
+            marks=[] if architecture in ("gpt2", "phi3", "qwen3_5") else pytest.mark.long,
+        )
+        for architecture in tiny.FAULTY_MODULES
     ],
 )
 def test_architectures_are_found_by_structure(compare_here, tiny_model, changed, architecture):
@@ -207,7 +212,9 @@ def test_an_expert_that_no_prompt_reaches_is_probed(compare_here, changed, tmp_p
     model = tiny.build("qwen3_moe", tmp_path / "model", num_experts=64, num_hidden_layers=2)
     unreached = compare_here(model, model)["layers"][1]["unreached_experts"]
     expert = f"model.layers.1.mlp.experts.{unreached[0]}"
-    broken = compare_here(model, changed(model, lambda it: it.multiply(f"{expert}.up_proj", 1.5)))
+    broken = compare_here(
+        model, changed(model, lambda copy: copy.multiply(f"{expert}.up_proj", 1.5))
+    )
     assert (places(broken), broken["logits"]["kl_mean"]) == ([f"{expert}.up_proj"], 0)
 
 
@@ -218,7 +225,7 @@ def test_a_waiver_covers_only_the_modules_that_it_names(compare_here, tiny_model
 
     broken = changed(tiny_model(), two_faults)
     partly = compare_here(tiny_model(), broken, allow="layer-diverges:*.mlp.*")
-    assert [it["allowed"] for it in defects(partly)] == [True, False]
+    assert [defect["allowed"] for defect in defects(partly)] == [True, False]
     assert partly["exit_code"] == 1
     assert compare_here(tiny_model(), broken, allow="layer-diverges")["exit_code"] == 0
 
@@ -237,12 +244,12 @@ def test_thorough_ranks_first_the_layer_whose_error_costs_most(
 ):
     from safetensors.torch import load_file
 
-    whole = load_file(tiny_model() / "model.safetensors")
+    bf16_tensors = load_file(tiny_model() / "model.safetensors")
 
     def only_layers_1_and_2_are_quantized(copy):
         for layer in ("model.layers.0.", "model.layers.3."):
             copy.tensors = {k: v for k, v in copy.tensors.items() if not k.startswith(layer)}
-            copy.tensors |= {k: v for k, v in whole.items() if k.startswith(layer)}
+            copy.tensors |= {k: v for k, v in bf16_tensors.items() if k.startswith(layer)}
             copy.config["quantization_config"]["ignore"].append(f"re:{layer}.*")
 
     mixed = changed(tiny_quantized["w4a16"], only_layers_1_and_2_are_quantized)
@@ -254,7 +261,7 @@ def test_thorough_ranks_first_the_layer_whose_error_costs_most(
 
 
 @pytest.mark.parametrize("sabotage", ["hidden", "rows"])
-def test_instruments_that_misread_the_engine_give_no_verdict(
+def test_hooks_that_misread_the_engine_give_no_verdict(
     compare_here, tiny_model, monkeypatch, sabotage
 ):
     from quantcheck._engines.transformers.adapter import TransformersAdapter
@@ -276,8 +283,8 @@ def test_instruments_that_misread_the_engine_give_no_verdict(
     assert report["checks"][0]["status"] == "skipped"
 
 
-def padded(copy):
-    """64 idle channels, spread among the others."""
+def pad_mlp(copy):
+    """Pad each MLP with 64 zero channels, spread among the others."""
     used = torch.arange(320) % 5 > 0
     copy.config["intermediate_size"] = 320
     for name, weight in copy.tensors.items():
@@ -288,29 +295,29 @@ def padded(copy):
 
 
 def test_idle_padding_is_healthy_and_hides_no_fault(compare_here, tiny_model, changed):
-    wide, module = changed(tiny_model(), padded), "model.layers.2.mlp.down_proj"
+    wide, module = changed(tiny_model(), pad_mlp), "model.layers.2.mlp.down_proj"
     assert compare_here(tiny_model(), wide)["verdict"] == "pass"
     assert places(
-        compare_here(tiny_model(), changed(wide, lambda it: it.multiply(module, 1.5)))
+        compare_here(tiny_model(), changed(wide, lambda copy: copy.multiply(module, 1.5)))
     ) == [module]
 
 
 def test_a_module_that_cannot_be_paired_costs_no_other_its_probe(compare_here, tiny_model, changed):
-    def spoil(copy):
-        padded(copy)
+    def corrupt(copy):
+        pad_mlp(copy)
         copy.tensors["model.layers.1.mlp.up_proj.weight"][0] = 0.01
         copy.multiply("model.layers.1.self_attn.k_proj", 1.5)
 
-    report = compare_here(tiny_model(), changed(tiny_model(), spoil))
+    report = compare_here(tiny_model(), changed(tiny_model(), corrupt))
     assert places(report) == ["model.layers.1.self_attn.k_proj"], report["stdout"]
-    left = {name for it in report["coverage"]["uncovered"] for name in it["modules"]}
-    assert left == {f"model.layers.1.mlp.{it}_proj" for it in ("gate", "up", "down")}
+    left = {name for gap in report["coverage"]["uncovered"] for name in gap["modules"]}
+    assert left == {f"model.layers.1.mlp.{kind}_proj" for kind in ("gate", "up", "down")}
 
 
 def test_a_reference_runs_in_the_dtype_that_it_was_published_in(compare_here, tiny_model, changed):
     def in_float16(copy):
         copy.set_dtype("float16")
-        copy.tensors = {name: it.half() for name, it in copy.tensors.items()}
+        copy.tensors = {name: tensor.half() for name, tensor in copy.tensors.items()}
 
     narrow, model = compare_here(tiny_model(), tiny_model()), changed(tiny_model(), in_float16)
     report = compare_here(model, model)

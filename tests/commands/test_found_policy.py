@@ -1,4 +1,4 @@
-"""A policy that nobody named may have come with a download."""
+"""A policy file that is found, and not named with --config, may have come with a download."""
 
 import json
 import shutil
@@ -17,7 +17,7 @@ WAIVERS = 'allow = ["bad-scale", "bad-weights"]\n'
 
 
 @pytest.fixture
-def here(tmp_path, monkeypatch):
+def workdir(tmp_path, monkeypatch):
     """A folder that holds the model `sub`, whose config's code leaves a mark if it runs."""
     (folder := tmp_path / "download").mkdir()
     monkeypatch.chdir(folder)
@@ -31,7 +31,7 @@ def here(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "words",
+    "argv",
     [
         "lint sub",
         "smoke sub",
@@ -42,34 +42,36 @@ def here(tmp_path, monkeypatch):
         "judge REPORT --fresh",
     ],
 )
-def test_one_above_the_model_is_refused_if_that_folder_holds_a_model_too(command, here, words):
-    shutil.copytree(MODEL, here, dirs_exist_ok=True)
+def test_a_policy_above_the_model_is_refused_if_that_folder_holds_a_model_too(
+    command, workdir, argv
+):
+    shutil.copytree(MODEL, workdir, dirs_exist_ok=True)
     Path("quantcheck.toml").write_text(WAIVERS)
-    code, printed = command(*(REPORT if word == "REPORT" else word for word in words.split()))
+    code, printed = command(*(REPORT if arg == "REPORT" else arg for arg in argv.split()))
     assert (code, "quantcheck.toml lies inside the checkpoint" in printed) == (2, True), printed
 
 
 @pytest.mark.parametrize("source", [MODEL, RECORDING])
-def test_one_anywhere_in_a_download_is_refused_until_it_is_named(here, monkeypatch, source):
-    shutil.copytree(source, here, dirs_exist_ok=True)
-    (here / "docs").mkdir()
-    (here / "docs/pyproject.toml").write_text(f"[tool.quantcheck]\n{WAIVERS}")
+def test_a_policy_anywhere_in_a_download_is_refused_until_it_is_named(workdir, monkeypatch, source):
+    shutil.copytree(source, workdir, dirs_exist_ok=True)
+    (workdir / "docs").mkdir()
+    (workdir / "docs/pyproject.toml").write_text(f"[tool.quantcheck]\n{WAIVERS}")
     monkeypatch.chdir("docs")
     with pytest.raises(quantcheck.QuantcheckError, match="name it with --config"):
         quantcheck.lint(MODEL)
     assert quantcheck.lint(MODEL, config="pyproject.toml").run.policy == "pyproject.toml"
 
 
-def test_one_that_trusts_code_runs_none(command, here):
+def test_a_found_policy_that_trusts_code_runs_none(command, workdir):
     Path("quantcheck.toml").write_text(f"trust-remote-code = true\n{WAIVERS}")
     code, printed = command("lint", "sub")
     assert (code, "sets --trust-remote-code, which can run code" in printed) == (2, True), printed
-    assert not (here / "ran").exists()
+    assert not (workdir / "ran").exists()
 
 
 @pytest.mark.parametrize("key", ["engine-args", "ref-args"])
 @pytest.mark.parametrize(
-    ("words", "named"),
+    ("argv", "named"),
     [
         ("--trust-remote-code", "--trust-remote-code"),
         ("vllm serve x --trust_remote_c", "--trust-remote-code"),
@@ -91,26 +93,26 @@ def test_one_that_trusts_code_runs_none(command, here):
         ("VLLM_ALLOW_INSECURE_SERIALIZATION=1 vllm serve x", "VLLM_ALLOW_INSECURE_SERIALIZATION"),
     ],
 )
-def test_no_route_to_code_is_open_until_it_is_named(here, key, words, named):
+def test_no_route_to_code_is_open_until_it_is_named(workdir, key, argv, named):
     Path("serve.yaml").write_text("trust_remote_code: true")
-    Path("quantcheck.toml").write_text(f"{key} = {json.dumps(words)}")
+    Path("quantcheck.toml").write_text(f"{key} = {json.dumps(argv)}")
     with pytest.raises(quantcheck.QuantcheckError, match=f"sets {named}, which can run code"):
         policy_for(LintOptions("sub"), ["sub"])
     assert policy_for(LintOptions("sub", config="quantcheck.toml"), ["sub"]).values
 
 
-def test_the_references_flags_cannot_hide_quants(here):
+def test_the_references_flags_cannot_hide_quants(workdir):
     Path("quantcheck.toml").write_text(
         'trust-remote-code = true\nref-args = "--no-trust-remote-code"'
     )
     with pytest.raises(quantcheck.QuantcheckError, match="can run code"):
         policy_for(LintOptions("sub"), ["sub"])
-    for said in (True, False):
-        assert policy_for(LintOptions("sub", trust_remote_code=said), ["sub"]).values
+    for is_trusted in (True, False):
+        assert policy_for(LintOptions("sub", trust_remote_code=is_trusted), ["sub"]).values
 
 
 @pytest.mark.parametrize(
-    "words",
+    "argv",
     [
         "VLLM_USE_DEEP_GEMM=0 HF_TOKEN=abc vllm serve org/Model-2.5 -tp 2 --max-num-seqs 64",
         "--host gpu.local --api-key a.b --served-model-name Model-2.x --chat-template own.jinja",
@@ -119,12 +121,12 @@ def test_the_references_flags_cannot_hide_quants(here):
         "--hf-overrides '{\"rms_norm_eps\": 1e-6}' --tool-call-parser hermes",
     ],
 )
-def test_ordinary_flags_need_no_naming(here, words):
-    Path("quantcheck.toml").write_text(f"engine-args = {json.dumps(words)}")
-    assert policy_for(LintOptions("sub"), ["sub"]).values == {"engine_args": words}
+def test_ordinary_flags_need_no_naming(workdir, argv):
+    Path("quantcheck.toml").write_text(f"engine-args = {json.dumps(argv)}")
+    assert policy_for(LintOptions("sub"), ["sub"]).values == {"engine_args": argv}
 
 
-def test_a_run_names_its_policy_and_waivers(command, here):
+def test_a_run_names_its_policy_and_waivers(command, workdir):
     assert quantcheck.lint(MODEL).run.policy is None
     Path("quantcheck.toml").write_text(WAIVERS)
     code, printed = command("lint", MODEL, "--json", "report.json")

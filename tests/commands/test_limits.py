@@ -30,7 +30,7 @@ except QuantcheckError as error:
 
 
 def larger_than_memory(path, start, piece, pieces):
-    """The rest of it is a hole, which takes no disk."""
+    """Write a sparse file of four times CAP, of which only the start takes disk."""
     with path.open("w") as file:
         file.write(start + piece * pieces)
         file.truncate(4 * CAP)
@@ -38,7 +38,7 @@ def larger_than_memory(path, start, piece, pieces):
 
 
 @pytest.mark.parametrize(
-    ("name", "start", "piece", "split", "said"),
+    ("name", "start", "piece", "split", "message"),
     [
         ("rows.jsonl", "", ROW + "\n", "[:3]", "3 prompts"),
         ("rows.txt", "", "Why? " * 160 + "\n", "[:3]", "3 prompts"),
@@ -51,7 +51,7 @@ def larger_than_memory(path, start, piece, pieces):
         ("row.json", '[{"prompt": "', "a" * 800, "[:3]", "over the limit of 16 MB"),
     ],
 )
-def test_prompts_are_read_only_as_far_as_needed(tmp_path, name, start, piece, split, said):
+def test_prompts_are_read_only_as_far_as_needed(tmp_path, name, start, piece, split, message):
     path = larger_than_memory(tmp_path / name, start, piece, 80_000 if split == "[:]" else 45_000)
     done = subprocess.run(
         [sys.executable, "-c", LOADING, path, split],
@@ -60,7 +60,7 @@ def test_prompts_are_read_only_as_far_as_needed(tmp_path, name, start, piece, sp
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (CAP, CAP)),
     )
     path.unlink()
-    assert said in done.stdout, done.stderr
+    assert message in done.stdout, done.stderr
 
 
 def test_a_streamed_document_gives_the_same_rows(tmp_path, monkeypatch):
@@ -82,8 +82,8 @@ def test_deep_nesting_is_refused(command, tmp_path, depth):
     for number, text in enumerate(policies):
         (policy := tmp_path / f"{number}.toml").write_text(text)
         runs.append(["--config", policy])
-    for words in runs:
-        code, printed = command("smoke", MODEL, *words)
+    for argv in runs:
+        code, printed = command("smoke", MODEL, *argv)
         assert (code, "nested" in printed) == (2, True), printed[:300]
 
 
@@ -95,12 +95,12 @@ def test_a_file_with_no_end_is_refused(command):
 
 
 @pytest.mark.parametrize(
-    ("words", "code"), [(["lint", MODEL], 0), (["--help"], 0), (["lint", "/"], 2)]
+    ("argv", "code"), [(["lint", MODEL], 0), (["--help"], 0), (["lint", "/"], 2)]
 )
-def test_a_closed_pipe_leaves_the_exit_code_alone(words, code):
+def test_a_closed_pipe_leaves_the_exit_code_alone(argv, code):
     reading, writing = os.pipe()
     os.close(reading)
-    command = [sys.executable, "-m", "quantcheck", *words]
+    command = [sys.executable, "-m", "quantcheck", *argv]
     assert subprocess.run(command, stdout=writing, stderr=writing).returncode == code
     os.close(writing)
 

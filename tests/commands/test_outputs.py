@@ -10,7 +10,7 @@ from tests.recording.test_record import MODEL, RECORDING
 
 
 @pytest.fixture
-def here(tmp_path, monkeypatch):
+def workdir(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name, source in (("model", MODEL), ("other", MODEL), ("recording", RECORDING)):
         shutil.copytree(source, name)
@@ -37,7 +37,7 @@ def contents(folder):
 
 
 @pytest.mark.parametrize(
-    "words",
+    "argv",
     [
         "lint model --html model/model.safetensors",
         "lint model --json model/config.json",
@@ -66,16 +66,16 @@ def contents(folder):
         "show REPORT --model-card export/README.md",
     ],
 )
-def test_it_is_refused_and_nothing_changes(command, here, words):
+def test_an_output_over_an_input_is_refused_and_nothing_changes(command, workdir, argv):
     quantcheck.lint("model", json="REPORT")
-    before = contents(here)
-    code, printed = command(*words.split())
+    before = contents(workdir)
+    code, printed = command(*argv.split())
     assert code == 2, printed
     assert "would overwrite" in printed or "inside a recording" in printed
-    assert contents(here) == before
+    assert contents(workdir) == before
 
 
-def test_a_report_may_be_kept_beside_the_model_and_replaced(here):
+def test_a_report_may_be_kept_beside_the_model_and_replaced(workdir):
     for _ in range(2):
         report = quantcheck.lint("model", json="model/report.json", html="model/report.html")
     assert quantcheck.load_report("model/report.json").verdict == report.verdict
@@ -85,7 +85,7 @@ def test_a_report_may_be_kept_beside_the_model_and_replaced(here):
         report.save_model_card("model/README.md")
 
 
-def test_a_report_that_is_replaced_keeps_its_mode(here):
-    (path := here / "report.json").touch(0o600)
+def test_a_report_that_is_replaced_keeps_its_mode(workdir):
+    (path := workdir / "report.json").touch(0o600)
     quantcheck.lint("model", json=path)
     assert (path.stat().st_mode & 0o777, quantcheck.load_report(path).run.engine) == (0o600, "lint")

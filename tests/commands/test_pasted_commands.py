@@ -22,9 +22,9 @@ SECRETS = [
 ]
 
 
-def pages(folder):
+def output_flags(folder):
     return [
-        word for name in ("html", "markdown", "model-card") for word in (f"--{name}", folder / name)
+        arg for name in ("html", "markdown", "model-card") for arg in (f"--{name}", folder / name)
     ]
 
 
@@ -44,7 +44,7 @@ def test_vllm_runs_the_revision_without_its_adapter_and_overrides_are_blamed(
         *("--revision", "v2", "--tokenizer-revision", "main", "--hf-overrides.rms_norm_eps", "0.5"),
         *("--enable-lora", "--lora-modules", f"a={tmp_path}", *SECRETS),
     ]
-    report = run(REPO, *tiny.ANY_LOSS, *pages(tmp_path), "--", *line, reference=tiny_model())
+    report = run(REPO, *tiny.ANY_LOSS, *output_flags(tmp_path), "--", *line, reference=tiny_model())
     assert report["run"]["quantized"]["revision"] == commit
     assert report["logits"]["kl_mean"] > 0
     assert "lora" in [check["name"] for check in skipped(report)]
@@ -97,7 +97,7 @@ def test_lint_writes_no_secret_from_a_command_or_from_vllms_config(command, tiny
     (outputs := tmp_path / "outputs").mkdir()
     (config := tmp_path / "serve.yaml").write_text(f"model-loader-extra-config: {{key: {SECRET}}}")
     line = [f"HF_TOKEN={SECRET}", "vllm", "serve", f"s3://me:{SECRET}@x", "--config", config]
-    written = [*pages(outputs), "--json", outputs / "json"]
+    written = [*output_flags(outputs), "--json", outputs / "json"]
     code, printed = command("lint", tiny_model(), *written, "--", *line, *SECRETS)
     assert (code, len(list(outputs.iterdir()))) == (0, 4)
     assert SECRET not in printed
@@ -106,7 +106,7 @@ def test_lint_writes_no_secret_from_a_command_or_from_vllms_config(command, tiny
 
 
 @pytest.mark.parametrize(
-    ("words", "said"),
+    ("argv", "message"),
     [
         (["lint", f"https://me:{SECRET}@host.invalid/v1"], "is a URL"),
         (["smoke", f"me:{SECRET}@host.invalid:8000"], "is a URL"),
@@ -124,9 +124,9 @@ def test_lint_writes_no_secret_from_a_command_or_from_vllms_config(command, tiny
         (["compare", "MODEL", "MODEL", "--ref-args=--enable-lora"], "with --enable-lora"),
     ],
 )
-def test_a_refusal_names_its_cause_and_no_secret(command, tiny_model, words, said):
-    code, printed = command(*(tiny_model() if word == "MODEL" else word for word in words))
-    assert (code, said in printed, SECRET in printed) == (2, True, False), printed
+def test_a_refusal_names_its_cause_and_no_secret(command, tiny_model, argv, message):
+    code, printed = command(*(tiny_model() if arg == "MODEL" else arg for arg in argv))
+    assert (code, message in printed, SECRET in printed) == (2, True, False), printed
 
 
 def test_explore_refuses_what_it_has_no_verdict_to_report(command, tiny_model):

@@ -6,12 +6,12 @@ from zoo import store, tiny
 from zoo.command import defects, places, skipped
 
 FAMILIES = ["gpt2", "gemma2", "phi3", "qwen3_5", "qwen3_vl", "qwen3_omni_moe"]
-# Recipes leave out heads, towers, routers and DeltaNet's gates.
-LEFT_OUT = "re:.*(lm_head|visual|audio_tower|mlp.gate$|experts|in_proj_[ab]$)"
+# Recipes ignore lm_head, towers, routers and DeltaNet's gates.
+IGNORED = "re:.*(lm_head|visual|audio_tower|mlp.gate$|experts|in_proj_[ab]$)"
 
 
 def quantized_twin(model, folder, recipe="w8a8"):
-    return store.quantize(model, {recipe: folder / recipe}, options=["--ignore", LEFT_OUT])[recipe]
+    return store.quantize(model, {recipe: folder / recipe}, options=["--ignore", IGNORED])[recipe]
 
 
 def assert_healthy(report):
@@ -48,7 +48,7 @@ def test_an_expert_that_no_prompt_reaches_is_probed_through_vllms_kernel(run, ch
 
 @pytest.mark.parametrize("architecture", ["gpt2", "gemma2", "qwen3_5", "qwen3_omni_moe"])
 def test_a_recording_by_transformers_serves_vllm(tiny_model, changed, recorded, architecture):
-    """As one that was streamed must."""
+    """A reference under disk offload is recorded by transformers too."""
     model, module = tiny_model(architecture), tiny.FAULTY_MODULES[architecture]
     broken = changed(model, lambda copy: copy.multiply(module, 1.5))
     report = recorded(model, "--engine", "transformers")(broken)

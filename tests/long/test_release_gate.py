@@ -25,8 +25,8 @@ def test_a_healthy_model_passes_and_a_broken_one_fails_readably(small, changed, 
         candidate.unlink(missing_ok=True)
         candidate.symlink_to(model)
         test = examples("pipelines.md", "python")[0]
-        words = [f"--quantcheck-report-dir={reports}"]
-        printed, cases = run_pytest(project, test, *words, python=venv / "bin/python")
+        argv = [f"--quantcheck-report-dir={reports}"]
+        printed, cases = run_pytest(project, test, *argv, python=venv / "bin/python")
         print(printed)
         report = quantcheck.load_report(reports / "test_models-test_release.json")
         return cases["test_release"], report

@@ -14,12 +14,13 @@ from quantcheck._checkpoint.experts import expert_part
 from zoo import short, store, tiny
 from zoo.architectures import ARCHITECTURES
 from zoo.command import quantcheck, skipped
-from zoo.families import making, table
+from zoo.families import checkpoints, table
 from zoo.run import RUNNER, rules_commit
 
 
-def swept(family, seed, scratch):
-    reference, quantized = making.made(family)
+def sweep(family, seed, scratch):
+    """Compare a family's healthy copy, and then each round of corrupted tensors."""
+    reference, quantized = checkpoints.build(family)
     flags = [*short.flags(scratch), *tiny.ANY_LOSS]
 
     def compare(folder):
@@ -27,45 +28,56 @@ def swept(family, seed, scratch):
 
     try:
         healthy = compare(quantized)
-        reasons = (it["reason"] for it in skipped(healthy))
-        refusal = next((it for it in reasons if it.startswith("The reference")), None)
+        reasons = (check["reason"] for check in skipped(healthy))
+        refusal = next((reason for reason in reasons if reason.startswith("The reference")), None)
     except RuntimeError as error:
         refusal = str(error).partition("Error: ")[2].replace(f" {reference}", "")
     if refusal:
         flags, refusal = [*flags, "--engine", "transformers"], refusal.partition(" The log is")[0]
         healthy = compare(quantized)
     found, printed = {}, [healthy["stdout"]]
-    for number, names in enumerate(making.rounds(quantized, f"{family} {seed}")):
-        report = compare(making.corrupted(quantized, names, scratch / str(number)))
+    for number, names in enumerate(checkpoints.rounds(quantized, f"{family} {seed}")):
+        report = compare(checkpoints.save_corrupted(quantized, names, scratch / str(number)))
         printed.append(report["stdout"])
-        named = _named(report) - _named(healthy)
+        named = _named_modules(report) - _named_modules(healthy)
         found |= {name: _outcome(name, named) for name in names}
     return {
         "family": family,
         "run": healthy["run"],
         "refusal": refusal,
         "verdict": healthy["verdict"],
-        "alarms": [it["code"] for it in healthy["findings"] if it["severity"] != "info"],
-        "skipped": [it["name"] for it in skipped(healthy)],
+        "alarms": [
+            finding["code"] for finding in healthy["findings"] if finding["severity"] != "info"
+        ],
+        "skipped": [check["name"] for check in skipped(healthy)],
         "corruptions": found,
         "commit": rules_commit(),
         "printed": printed,
     }
 
 
-def _named(report):
-    placed = [it for it in report["findings"] if it["location"] and it["severity"] != "info"]
+def _named_modules(report):
+    placed = [
+        finding
+        for finding in report["findings"]
+        if finding["location"] and finding["severity"] != "info"
+    ]
     return {
-        m for it in placed for m in [it["location"]["module"], *it["evidence"].get("modules", [])]
+        module
+        for finding in placed
+        for module in [finding["location"]["module"], *finding["evidence"].get("modules", [])]
     }
 
 
 def _outcome(tensor, named):
-    """A stacked tensor is a module in itself."""
+    """Whether findings name a corrupted tensor's "module" or "layer", or it was "missed".
+
+    A tensor of stacked experts is a module in itself.
+    """
     part = expert_part(tensor)
     if named & {tensor, tensor.rpartition(".")[0], part and part.module}:
         return "module"
-    return "layer" if making.layer_of(tensor) in map(making.layer_of, named) else "missed"
+    return "layer" if checkpoints.layer_of(tensor) in map(checkpoints.layer_of, named) else "missed"
 
 
 def main():
@@ -75,11 +87,11 @@ def main():
     args = parser.parse_args()
     results = []
     for family in args.again or ARCHITECTURES:
-        path = making.FOLDER / family / f"seed-{args.seed}.json"
+        path = checkpoints.FOLDER / family / f"seed-{args.seed}.json"
         if args.again is not None or not path.exists():
             with tempfile.TemporaryDirectory() as scratch:
                 os.environ["QUANTCHECK_CACHE"] = scratch
-                result = swept(family, args.seed, Path(scratch))
+                result = sweep(family, args.seed, Path(scratch))
             path.with_suffix(".partial").write_text(json.dumps(result))
             path.with_suffix(".partial").rename(path)
             print(table.row(result), *table.misses(result), sep="\n", flush=True)

@@ -2,24 +2,24 @@
 
 from collections import Counter
 
-from zoo.families import making
+from zoo.families import checkpoints
 from zoo.scorecard import cells, commits, rule
 
 _MISSES = {"layer": "named in its layer, but not at its module", "missed": "**not named**"}
 
 
-def is_sound(result):
+def is_healthy(result):
     return result["verdict"] == "pass" and not result["skipped"]
 
 
 def row(result):
     counts, run = Counter(result["corruptions"].values()), result["run"]
-    said = ", ".join([*result["alarms"], *(f"skipped {it}" for it in result["skipped"])])
+    notes = ", ".join([*result["alarms"], *(f"skipped {check}" for check in result["skipped"])])
     return cells(
         result["family"],
         run["engine"],
         run["format"],
-        f"{result['verdict']} ({said})" if said else result["verdict"],
+        f"{result['verdict']} ({notes})" if notes else result["verdict"],
         counts.total(),
         counts.total() - counts["missed"],
         counts["module"],
@@ -35,22 +35,22 @@ def misses(result):
 
 
 def write(results, seed):
-    counts = Counter(it for result in results for it in result["corruptions"].values())
+    counts = Counter(outcome for result in results for outcome in result["corruptions"].values())
     total, caught = counts.total(), counts.total() - counts["missed"]
     run = results[0]["run"]
     lines = [
         "# Families",
         "",
         f"Written by `scripts/families {seed}`, in vLLM {run['version']} on {run['device']}, with "
-        f"the rules of {commits(results)}. Each family is a random model of {making.LAYERS} "
+        f"the rules of {commits(results)}. Each family is a random model of {checkpoints.LAYERS} "
         "layers, 128 wide, and its quantized copy, which must pass with every check run. A random "
         "model's KL says nothing, so it has no budget. Then one tensor of each kind that the copy "
-        f"stores is corrupted, one kind to a layer: floats by a gain of {making.GAIN}, and integer "
-        "or FP8 codes by reversing their rows. It is caught if a finding names its layer: a "
-        "defect, or a warning for a `weight_shape` or `g_idx`, which vLLM does not read. The "
-        "instruments were developed on these families, with another seed.",
+        f"stores is corrupted, one kind to a layer: floats by a gain of {checkpoints.GAIN}, "
+        "and integer or FP8 codes by reversing their rows. It is caught if a finding names its "
+        "layer: a defect, or a warning for a `weight_shape` or `g_idx`, which vLLM does not "
+        "read. The checks were developed on these families, with another seed.",
         "",
-        f"- Healthy copies that pass with every check run: {sum(map(is_sound, results))} of "
+        f"- Healthy copies that pass with every check run: {sum(map(is_healthy, results))} of "
         f"{len(results)}.",
         f"- Corruptions caught: {caught:,} of {total:,} ({caught / total:.1%}).",
         f"- Named at their module: {counts['module']:,} ({counts['module'] / total:.1%}).",
@@ -59,7 +59,14 @@ def write(results, seed):
         rule(7),
         *map(row, results),
     ]
-    if refused := [f"- {it['family']}: {it['refusal']}" for it in results if it["refusal"]]:
+    if refused := [
+        f"- {result['family']}: {result['refusal']}" for result in results if result["refusal"]
+    ]:
         lines += ["", "## Where vLLM's CPU build can't run the reference", "", *refused]
-    lines += ["", "## Misses", "", *([it for one in results for it in misses(one)] or ["None."])]
+    lines += [
+        "",
+        "## Misses",
+        "",
+        *([miss for result in results for miss in misses(result)] or ["None."]),
+    ]
     return "\n".join(lines) + "\n"

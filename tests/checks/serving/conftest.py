@@ -10,12 +10,12 @@ class Listener(ThreadingHTTPServer):
     request_queue_size = 64
 
     def handle_error(self, *_):
-        """The client may hang up."""
+        """Ignore errors: the client may hang up."""
 
 
 @pytest.fixture
 def server():
-    """Starts a server whose `answer(request)` gives a status, and JSON or pieces of bytes."""
+    """Start a server whose `answer(request)` returns a status, and JSON or pieces of bytes."""
     servers = []
 
     def start(answer, model="model", statuses=None):

@@ -15,14 +15,14 @@ def answer(text="The sea is wide."):
     return Answer(prompt=0, sampled=False, token_ids=[1], text=text, stopped=True, surprisal=1)
 
 
-def found(usual=0.0, said=None, **kl):
+def found(usual=0.0, text=None, **kl):
     def contrasts(name):
         values = kl.get(name.replace("-", "_"), [usual] * 4)
-        tested = answer(said) if said and name.replace("-", "_") in kl else answer()
-        return [Contrast(plain=answer(), tested=tested, kl=[it]) for it in values]
+        tested = answer(text) if text and name.replace("-", "_") in kl else answer()
+        return [Contrast(plain=answer(), tested=tested, kl=[value]) for value in values]
 
     problems = condition_problems({name: contrasts(name) for name in NAMES})
-    return [(it.code.removesuffix("-diverges"), it.severity) for it in problems]
+    return [(problem.code.removesuffix("-diverges"), problem.severity) for problem in problems]
 
 
 @pytest.mark.parametrize("usual", [0.0, 0.002, 0.3])

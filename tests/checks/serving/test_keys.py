@@ -21,7 +21,7 @@ def _no_key(monkeypatch):
 
 @pytest.fixture
 def elsewhere(monkeypatch):
-    """Sends one request through a mock transport, and gives what it saw and the error."""
+    """Send one request through a mock transport. Return the requests it saw, and the error."""
 
     def send(url, response):
         requests, client = [], httpx.AsyncClient

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import quantcheck
 from quantcheck._checks.evidence import Evidence
-from quantcheck._checks.serving import rules as served
+from quantcheck._checks.serving import rules
 from quantcheck._engines.openai.http import ServerFailedError
 from quantcheck._engines.openai.logprobs import read_steps
 from quantcheck._engines.openai.replies import read_reply
@@ -38,7 +38,9 @@ def saying(message, finish="stop"):
 @pytest.mark.parametrize("field", ["reasoning", "reasoning_content"])
 def test_exclamation_marks_in_the_reasoning_field_fail(server, field):
     report = smoke(server(lambda _: saying({"content": None, field: "!" * 40}, "length")))
-    assert [(it.code, it.severity) for it in report.findings] == [("repetition", "fail")]
+    assert [(finding.code, finding.severity) for finding in report.findings] == [
+        ("repetition", "fail")
+    ]
     assert "--dtype bfloat16" in report.findings[0].fix
 
 
@@ -63,7 +65,7 @@ def test_requests_go_several_at_once_within_a_bound_and_are_counted(server):
 def test_a_server_error_fails_without_echoing_the_key(server, monkeypatch):
     monkeypatch.setenv("QUANTCHECK_API_KEY", KEY)
     report = smoke(server(lambda headers: (500, {"error": headers["Authorization"]})))
-    assert [it.code for it in report.findings] == ["engine-crash"]
+    assert [finding.code for finding in report.findings] == ["engine-crash"]
     assert "Bearer ***" in report.findings[0].message
     assert KEY not in str(report) + json.dumps(report.to_dict())
 
@@ -94,25 +96,27 @@ def salad(request):
 
 
 def without_logprobs(status, message):
-    return lambda it: (status, {"error": message}) if it.get("logprobs") else text(PROSE)
+    return lambda request: (status, {"error": message}) if request.get("logprobs") else text(PROSE)
 
 
 NAN = "Out of range float values are not JSON compliant: nan"
 MODES = {
     "healthy": (lambda _: text(PROSE), "pass", []),
-    "short answers": (lambda it: text("1111" if it["seed"] % 2 else PROSE), "pass", []),
-    "busy": (lambda it: (429, {}) if it["number"] % 3 == 0 else text(PROSE), "pass", []),
+    "short answers": (lambda request: text("1111" if request["seed"] % 2 else PROSE), "pass", []),
+    "busy": (lambda request: (429, {}) if request["number"] % 3 == 0 else text(PROSE), "pass", []),
     "marks, then a stop": (lambda _: text("!" * 128), "fail", ["repetition"]),
     "marks, then words": (lambda _: text("!" * 60 + " Thank you."), "fail", ["repetition"]),
     "four marks": (lambda _: text("!!!!", "length"), "fail", ["repetition"]),
     "a loop with no reason": (lambda _: text("and then " * 30, None), "fail", ["repetition"]),
     "some stuck": (
-        lambda it: text("!" * 99 if it["seed"] % 5 < 2 else PROSE),
+        lambda request: text("!" * 99 if request["seed"] % 5 < 2 else PROSE),
         "fail",
         ["repetition"],
     ),
     "one stuck": (
-        lambda it: text("the " * 30 if (it["seed"], it["temperature"]) == (4, 0) else PROSE),
+        lambda request: text(
+            "the " * 30 if (request["seed"], request["temperature"]) == (4, 0) else PROSE
+        ),
         "warn",
         ["repetition"],
     ),
@@ -121,7 +125,7 @@ MODES = {
     "aborted": (lambda _: text("The", "abort"), "fail", ["engine-crash"]),
     "an error in a 200": (lambda _: (200, {"error": "dead"}), "fail", ["engine-crash"]),
     "one error": (
-        lambda it: (500, {}) if it["seed"] == 7 else text(PROSE),
+        lambda request: (500, {}) if request["seed"] == 7 else text(PROSE),
         "fail",
         ["engine-crash"],
     ),
@@ -137,7 +141,9 @@ MODES = {
 def test_a_server_is_judged_by_its_text_and_its_errors(server, mode):
     answer, verdict, found = MODES[mode]
     report = smoke(server(answer), allow="generation")
-    assert (report.verdict, [it.code for it in report.findings]) == (verdict, found), report
+    assert (report.verdict, [finding.code for finding in report.findings]) == (verdict, found), (
+        report
+    )
 
 
 @pytest.mark.parametrize(
@@ -195,8 +201,9 @@ LEAVES = (
 KEYS = "message content text reasoning tool_calls function name arguments logprobs logprob usage"
 JSON = st.recursive(
     LEAVES,
-    lambda it: (
-        st.lists(it, max_size=2) | st.dictionaries(st.sampled_from(KEYS.split()), it, max_size=3)
+    lambda children: (
+        st.lists(children, max_size=2)
+        | st.dictionaries(st.sampled_from(KEYS.split()), children, max_size=3)
     ),
     max_leaves=6,
 )
@@ -219,7 +226,7 @@ def test_any_reply_is_an_answer_that_can_be_judged_or_a_clear_error(reply):
     seen = Served.model_validate_json(Served(asked=1, answers=[answer]).model_dump_json())
     run = Run(quantcheck="", created="", quantized=Model(source=""), engine="server")
     evidence = Evidence("smoke", run, prompts=[Prompt(kind="text", text="Hi")])
-    found = [it.code for it in served.read(evidence, seen).problems]
+    found = [problem.code for problem in rules.read(evidence, seen).problems]
     assert ("non-finite" in found) == (not math.isfinite(answer.surprisal))
 
 
@@ -228,7 +235,7 @@ def images_in(request):
 
 
 @pytest.mark.parametrize("most", [0, 1, 2])
-def test_a_server_gets_as_many_pictures_as_it_takes(server, most):
+def test_a_server_gets_as_many_images_as_it_takes(server, most):
     def answer(request):
         if images_in(request) > most:
             return 400, {"error": {"message": f"At most {most} image(s) may be provided."}}
@@ -236,16 +243,18 @@ def test_a_server_gets_as_many_pictures_as_it_takes(server, most):
 
     report = smoke(server(answer))
     assert report.verdict == "pass", report
-    assert max(len(it["images"]) for it in report.to_dict()["prompts"]) == most
+    assert max(len(prompt["images"]) for prompt in report.to_dict()["prompts"]) == most
 
 
 @pytest.mark.parametrize(
     ("reply", "code"),
     [(saying({"content": "!" * 40}, "length"), "repetition"), ((500, {}), "engine-crash")],
 )
-def test_a_server_that_is_broken_only_on_pictures_fails(server, reply, code):
-    report = smoke(server(lambda it: reply if images_in(it) else saying({"content": PROSE})))
-    assert [(it.code, it.severity) for it in report.findings] == [(code, "fail")]
+def test_a_server_that_is_broken_only_on_images_fails(server, reply, code):
+    report = smoke(
+        server(lambda request: reply if images_in(request) else saying({"content": PROSE}))
+    )
+    assert [(finding.code, finding.severity) for finding in report.findings] == [(code, "fail")]
 
 
 def only_when(condition):
@@ -268,7 +277,9 @@ def only_when(condition):
 @pytest.mark.parametrize("condition", ["prefix-cache", "later-turn", "long-prompt"])
 def test_garbage_under_one_condition_is_named_from_text_alone(server, condition):
     report = smoke(server(only_when(condition)))
-    assert [(it.code, it.severity) for it in report.findings] == [(f"{condition}-diverges", "fail")]
+    assert [(finding.code, finding.severity) for finding in report.findings] == [
+        (f"{condition}-diverges", "fail")
+    ]
     assert "Serve with --" in report.findings[0].fix
 
 
@@ -287,7 +298,9 @@ def test_a_short_context_and_a_refusal_of_other_fields_are_no_fault(server):
 
     report = smoke(server(answer))
     assert (report.verdict, report.findings) == ("pass", [])
-    assert {it.status for it in report.checks if it.name in ("load", "long-prompt")} == {"ran"}
+    assert {check.status for check in report.checks if check.name in ("load", "long-prompt")} == {
+        "ran"
+    }
 
 
 ENTRY = st.fixed_dictionaries({}, optional=dict.fromkeys(("token", "logprob", "id"), LEAVES))
@@ -295,7 +308,9 @@ TOP = st.dictionaries(st.text(max_size=3) | st.just("token_id:7"), LEAVES, max_s
 LAYOUTS = st.fixed_dictionaries(
     {},
     optional={
-        "content": st.lists(ENTRY | ENTRY.map(lambda it: it | {"top_logprobs": [it]}), max_size=2),
+        "content": st.lists(
+            ENTRY | ENTRY.map(lambda entry: entry | {"top_logprobs": [entry]}), max_size=2
+        ),
         "tokens": st.lists(st.text(max_size=3), max_size=2),
         "token_logprobs": st.lists(st.floats(), max_size=2),
         "top_logprobs": st.lists(st.none() | TOP, max_size=2),
@@ -304,6 +319,6 @@ LAYOUTS = st.fixed_dictionaries(
 
 
 @given(LAYOUTS | JSON)
-def test_any_logprobs_are_read_as_chances_or_left_out(logprobs):
+def test_any_logprobs_are_read_as_valid_ones_or_left_out(logprobs):
     for step in read_steps(logprobs):
-        assert all(math.isnan(it) or -9000 <= it <= 0 for it in step.top.values())
+        assert all(math.isnan(logprob) or -9000 <= logprob <= 0 for logprob in step.top.values())

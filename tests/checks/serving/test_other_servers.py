@@ -28,7 +28,7 @@ def drop():
     raise ConnectionError
 
 
-PASSING = {
+TRANSIENT = {
     **{str(status): lambda status=status: (status, {}) for status in (408, 425, 502, 524, 529)},
     "a 500 that says it is busy": lambda: (500, {"error": {"message": "Overloaded"}}),
     "a gateway's page": lambda: (500, (b"<html>Oops</html>",)),
@@ -37,13 +37,13 @@ PASSING = {
 }
 
 
-@pytest.mark.parametrize("failure", PASSING)
+@pytest.mark.parametrize("failure", TRANSIENT)
 def test_a_busy_server_passes_and_one_that_stays_busy_is_inconclusive(server, failure):
     def now_and_then(request):
-        return PASSING[failure]() if request["number"] % 9 < 2 else text(PROSE)
+        return TRANSIENT[failure]() if request["number"] % 9 < 2 else text(PROSE)
 
     assert outcome(smoke(server(now_and_then), prompts=FEW)) == ("pass", [])
-    always = server(lambda _: PASSING[failure]())
+    always = server(lambda _: TRANSIENT[failure]())
     assert outcome(smoke(always, prompts=FEW)) == ("inconclusive", [])
 
 
@@ -127,7 +127,7 @@ def test_content_may_be_a_list_of_parts(server):
 
 
 def with_logprobs(own, others):
-    """PROSE, with this value for each of its words and these for the other tokens."""
+    """A reply of PROSE, with logprobs `own` for its words and `others` for the top tokens."""
     top = [{"token": f"t{rank}", "logprob": value} for rank, value in enumerate(others)]
     entries = [
         {"token": word, "logprob": value, "top_logprobs": top}
@@ -149,7 +149,7 @@ def with_logprobs(own, others):
     ],
     ids=["logits", "negative logits", "a logit alone", "-9999 for its own", "-9999 for others"],
 )
-def test_logits_and_tokens_with_no_chance_are_no_fault(server, own, others):
+def test_logits_and_tokens_with_zero_probability_are_no_fault(server, own, others):
     assert outcome(smoke(server(lambda _: with_logprobs(own, others)), prompts=FEW)) == ("pass", [])
 
 
@@ -167,9 +167,9 @@ def test_logits_are_read_as_logprobs_with_the_same_differences(logits, shift):
 
 
 @pytest.mark.parametrize("prompts", [None, FEW], ids=["built-in prompts", "the user's"])
-@pytest.mark.parametrize("said", ["The", "Certainly!", "Rivers run to the", "你好"])
-def test_a_server_that_answers_everything_in_a_few_words_fails(server, said, prompts):
-    report = smoke(server(lambda _: text(said)), prompts=prompts)
+@pytest.mark.parametrize("content", ["The", "Certainly!", "Rivers run to the", "你好"])
+def test_a_server_that_answers_everything_in_a_few_words_fails(server, content, prompts):
+    report = smoke(server(lambda _: text(content)), prompts=prompts)
     assert outcome(report) == ("fail", ["stops-early"])
 
 

@@ -38,7 +38,7 @@ def with_noise(model, size, seed):
 
 
 def recorded(folder, *, writes_ascii):
-    """A model whose distributions are about as peaked as a trained one's, and its files."""
+    """Save and record a model about as peaked as a trained one. Return folder, model, tokenizer."""
     tokenizer = tiny.byte_tokenizer()
     model = tiny.model("llama", vocab_size=len(tokenizer), num_hidden_layers=2)
     model.model.norm.weight.data *= 4 / model(torch.arange(99)[None]).logits.std()
@@ -60,13 +60,13 @@ def served(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def any_bytes(tmp_path_factory):
-    """Half of what this model writes is parts of characters."""
+    """A model that writes parts of characters about half of the time."""
     return recorded(tmp_path_factory.mktemp("bytes"), writes_ascii=False)
 
 
 @pytest.fixture
 def compare(served, server, engine_here, monkeypatch):
-    """Against a ModelServer with these settings. No serving check is run."""
+    """`compare` against a ModelServer with the given settings. No serving check is run."""
     monkeypatch.setattr("quantcheck._checks.serving.workflow.check_conditions", lambda *_: None)
 
     def run(reference="model", change=lambda reply: reply, options=None, files=served, **settings):
@@ -164,8 +164,8 @@ def test_answers_that_stop_after_2_tokens_fail(compare, reference, settings):
 
 def test_a_server_that_can_only_sample_is_not_held_to_greedy_choices(compare):
     def sample(logits, count):
-        draw = torch.Generator().manual_seed(count)
-        return int(torch.multinomial(logits.softmax(-1), 1, generator=draw))
+        generator = torch.Generator().manual_seed(count)
+        return int(torch.multinomial(logits.softmax(-1), 1, generator=generator))
 
     assert outcome(compare(choose=sample, refuses="temperature")) == ("pass", [])
     assert outcome(compare("recording", choose=sample)) == ("fail", ["answers-diverge"])
@@ -175,8 +175,8 @@ def test_a_server_that_can_only_sample_is_not_held_to_greedy_choices(compare):
 def test_an_answer_with_parsed_reasoning_is_scored_by_its_tokens(compare, is_cut):
     def parse(reply):
         if message := reply["choices"][0].get("message"):
-            said = message["content"]
-            message.update(reasoning=said[:9], content=said[9 : 12 if is_cut else None])
+            content = message["content"]
+            message.update(reasoning=content[:9], content=content[9 : 12 if is_cut else None])
             reply["choices"][0]["finish_reason"] = "stop"
         return reply
 

@@ -7,7 +7,7 @@ import httpx
 import pytest
 
 import quantcheck
-from quantcheck._schema.codes import SERVING_CHECKS
+from quantcheck._checks.serving import SERVING_CHECKS
 from zoo import servers, short, store, warm
 
 pytestmark = pytest.mark.long

@@ -43,7 +43,7 @@ def read(vocabulary, text, spelled):
 
 
 def as_vllm_spells(pieces):
-    """Nothing for a part of a character, and all of it for the token that completes it."""
+    """Spell tokens as vLLM does: a character goes whole to the token that completes it."""
     pending = b""
     for piece in pieces:
         pending += piece

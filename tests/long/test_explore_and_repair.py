@@ -13,10 +13,10 @@ OPTIONS = short.KEYWORDS | {"engine": "vllm"}
 
 
 def test_float16_overflow_is_repaired_with_no_reference(small, changed, tmp_path):
-    broken = changed(small["w8a8"], lambda it: faults.overflows_float16(it, random.Random(0)))
+    broken = changed(small["w8a8"], lambda copy: faults.overflows_float16(copy, random.Random(0)))
     report = quantcheck.repair(broken, out=tmp_path / "out", **OPTIONS)
     assert (report.exit_code, report.run.dtype) == (0, "bfloat16"), report
-    assert [it.finding for it in report.repair.changes] == ["fp16-overflow"]
+    assert [change.finding for change in report.repair.changes] == ["fp16-overflow"]
 
 
 @pytest.mark.parametrize(
@@ -42,7 +42,8 @@ def test_an_online_rotation_is_declined_and_an_error_ends_the_engines():
 def test_the_notebook_as_it_is_written(tmp_path):
     ran = notebook.run(tmp_path)
     notebook.check(ran, tmp_path)
-    assert not [it for cell in ran.cells for it in cell.get("outputs", []) if "name" in it]
+    outputs = (output for cell in ran.cells for output in cell.get("outputs", []))
+    assert not [output for output in outputs if "name" in output]
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
@@ -60,6 +61,6 @@ def test_experts_that_meet_a_budget_are_written_as_they_were_tried(tiny_experts,
     with quantcheck.explore(*models, **OPTIONS) as lab:
         budget = 0.9 * lab.restore("self_attn").kl
     report = quantcheck.repair(*models, out=tmp_path / "out", max_kl=budget, **OPTIONS)
-    assert [it for it in report.repair.kept if it.endswith("experts")], report
-    (step,) = (it for it in report.repair.steps if it.groups == report.repair.groups)
+    assert [module for module in report.repair.kept if module.endswith("experts")], report
+    (step,) = (step for step in report.repair.steps if step.groups == report.repair.groups)
     assert (report.verdict, report.logits.kl_mean) == ("pass", pytest.approx(step.kl, rel=0.001))

@@ -14,8 +14,8 @@ from zoo.editing import Copy
 
 FOLDER = store.ROOT / ".cache/families"
 LAYERS = 12
-# As recipes have it: heads, towers, routers and DeltaNet's gates stay in 16 bits.
-LEFT_OUT = r"re:.*(lm_head|embed_out|router.*|gate|in_proj_[ab]|in_proj_ba)$"
+# As recipes have it: lm_head, towers, routers and DeltaNet's gates stay in 16 bits.
+IGNORED = r"re:.*(lm_head|embed_out|router.*|gate|in_proj_[ab]|in_proj_ba)$"
 TOWERS = r"re:.*(visual|vision_tower|audio_tower)\..*"
 RECIPES = defaultdict(
     lambda: "w8a8",
@@ -39,13 +39,13 @@ RENAMED = {
 GAIN = 1.5
 
 
-def made(family):
-    """The reference and its quantized copy."""
+def build(family):
+    """Build, once, a family's reference and its quantized copy. Return both folders."""
     reference, recipe = FOLDER / family / "reference", RECIPES[family]
     if not (reference / "tokenizer.json").exists():
         tokenizer = tiny.byte_tokenizer()
         tiny.build(family, reference, tokenizer, vocab_size=512, num_hidden_layers=LAYERS)
-    options = ["--ignore", LEFT_OUT, "--ignore", TOWERS]
+    options = ["--ignore", IGNORED, "--ignore", TOWERS]
     quantized = store.quantize(reference, {recipe: reference.with_name(recipe)}, None, options)
     # AutoRound declares float16, which is rightly warned of.
     config = quantized[recipe] / "config.json"
@@ -59,46 +59,53 @@ def made(family):
 def _rename(folder, renamed):
     config, weights = folder / "config.json", folder / "model.safetensors"
     config.write_text(renamed(config.read_text()))
-    tensors = {renamed(name): it.clone() for name, it in load_file(weights).items()}
+    tensors = {renamed(name): tensor.clone() for name, tensor in load_file(weights).items()}
     save_file(tensors, weights, {"format": "pt"})
 
 
 def rounds(quantized, seed):
-    """Lists of tensors, with one of each kind among them, and in each list one to a layer.
+    """Choose one tensor of each kind, and sort them into lists that have at most one to a layer.
 
     The tensors outside the language model's layers count as a layer of their own.
     """
-    by_kind, source = defaultdict(list), random.Random(seed)
+    by_kind, rng = defaultdict(list), random.Random(seed)
     for name, tensor in sorted(Copy(quantized).tensors.items()):
-        if not _spoiled(tensor).equal(tensor):
+        if not _corrupt(tensor).equal(tensor):
             by_kind[re.sub(r"\.\d+\.", ".N.", name)].append(name)
     found = []
     # The kinds that fewest layers have choose first.
-    for names in sorted(by_kind.values(), key=lambda it: len(set(map(layer_of, it)))):
-        source.shuffle(names)
-        free = ((it, name) for it in [*found, {}] for name in names if layer_of(name) not in it)
+    for names in sorted(by_kind.values(), key=lambda names: len(set(map(layer_of, names)))):
+        rng.shuffle(names)
+        free = (
+            (by_layer, name)
+            for by_layer in [*found, {}]
+            for name in names
+            if layer_of(name) not in by_layer
+        )
         taken, name = next(free)
-        found += [] if taken else [taken]
+        if not taken:
+            found.append(taken)
         taken[layer_of(name)] = name
-    return [list(it.values()) for it in found]
+    return [list(by_layer.values()) for by_layer in found]
 
 
-def corrupted(quantized, names, folder):
+def save_corrupted(quantized, names, folder):
     copy = Copy(quantized)
-    copy.tensors |= {name: _spoiled(copy.tensors[name]) for name in names}
+    copy.tensors |= {name: _corrupt(copy.tensors[name]) for name in names}
     return copy.save(folder)
 
 
-def _spoiled(tensor):
-    """Floats get a gain. Codes, integer or FP8, have their rows reversed."""
+def _corrupt(tensor):
+    """Multiply a float tensor by GAIN, or reverse the rows of integer or FP8 codes."""
     if tensor.element_size() == 1:
         return tensor.view(torch.uint8).flip(0).view(tensor.dtype)
     return tensor * GAIN if tensor.is_floating_point() else tensor.flip(0)
 
 
 def layer_of(name):
+    """A tensor's layer: its index, its own name in an auxiliary module, or None outside both."""
     if auxiliary_part(name):
-        # Lint holds each of an unquantized tower's to the reference's, so one can't hide another.
+        # Lint compares an unquantized tower tensor by tensor, so one can't hide another.
         return name
     match = re.search(r"\.(\d+)\.", name)
     return match and int(match[1])

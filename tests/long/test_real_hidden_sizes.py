@@ -6,7 +6,7 @@ from zoo import store, tiny
 from zoo.command import places, skipped
 
 # name: (architecture, hidden size, intermediate size, heads, key-value heads, head size)
-WIDTHS = {
+SHAPES = {
     "Llama-3.1-8B": ("llama", 4096, 14336, 32, 8, 128),
     "Qwen2.5-7B": ("qwen2", 3584, 18944, 28, 4, 128),
     "Gemma-2-2B": ("gemma2", 2304, 9216, 8, 4, 256),
@@ -14,9 +14,9 @@ WIDTHS = {
 SIZES = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
 
 
-@pytest.mark.parametrize("name", WIDTHS)
+@pytest.mark.parametrize("name", SHAPES)
 def test_int4_passes_and_one_zeroed_group_is_found(run, changed, tmp_path, name):
-    architecture, *sizes = WIDTHS[name]
+    architecture, *sizes = SHAPES[name]
     shape = dict(zip((*SIZES, "head_dim"), sizes, strict=True))
     shape |= {"num_hidden_layers": 2, "initializer_range": 0.02}
     model = tiny.build(architecture, tmp_path / "model", **shape)

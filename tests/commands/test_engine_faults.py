@@ -9,7 +9,7 @@ from quantcheck._engines.discovery import find_hardware
 from tests.recording.test_record import MODEL
 from zoo import tiny
 from zoo.command import codes, defects, finding, skipped
-from zoo.families import making
+from zoo.families import checkpoints
 
 
 def test_a_method_that_quantizes_no_module_fails(run, tiny_model):
@@ -27,7 +27,7 @@ def test_the_reference_passes_against_itself(run, tiny_model):
 
 @pytest.fixture
 def engine_that_decodes_wrongly():
-    """For every model: a projection is wrong when it is given one token of each sequence."""
+    """Make a projection of every model wrong when it is given one token of each sequence."""
 
     def corrupt(module, args, output):
         if isinstance(module, torch.nn.Linear) and output.ndim == 3 and output.shape[1] == 1:
@@ -50,7 +50,7 @@ def test_a_check_that_the_reference_fails_against_itself_blames_the_engine(
 
 @pytest.mark.long
 def test_lfm2_is_not_failed_for_how_vllm_decodes_it(run):
-    reference, quantized = making.made("lfm2")
+    reference, quantized = checkpoints.build("lfm2")
     report = run(quantized, *tiny.ANY_LOSS, reference=reference)
     assert (report["verdict"] != "fail", defects(report)) == (True, []), report["stdout"]
 

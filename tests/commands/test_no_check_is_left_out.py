@@ -9,22 +9,24 @@ from zoo.image_faults import processor_left_out
 from zoo.lint_cases import CASES
 
 
-@pytest.mark.parametrize("case", [it for it in CASES if it.is_drift], ids=lambda it: it.what)
+@pytest.mark.parametrize(
+    "case", [case for case in CASES if case.is_drift], ids=lambda case: case.what
+)
 def test_compare_finds_all_that_lint_does(compare_here, tiny_model, tmp_path, case):
     base = tiny_model("llama" if case.base == "w4a16" else case.base)
-    faulty, twin = case.build(base, tmp_path)
-    linted = quantcheck.lint(faulty, reference=twin, progress=False)
-    report = compare_here(twin, faulty, prompts=[{"token_ids": list(range(3, 40))}])
-    assert case.code in [it.code for it in linted.findings]
+    broken, twin = case.build(base, tmp_path)
+    linted = quantcheck.lint(broken, reference=twin, progress=False)
+    report = compare_here(twin, broken, prompts=[{"token_ids": list(range(3, 40))}])
+    assert case.code in [found.code for found in linted.findings]
     assert frozen.missed(report, linted.to_dict()) == []
     assert report["exit_code"] >= linted.exit_code
 
 
 def test_your_own_prompts_do_not_hide_a_collapse(quickly, small, changed, tmp_path):
-    loud = changed(small["w8a8"], lambda copy: faults.final_norm_times_8(copy, None))
-    report = quickly("smoke", loud, *short.flags(tmp_path))
+    collapsed = changed(small["w8a8"], lambda copy: faults.final_norm_times_8(copy, None))
+    report = quickly("smoke", collapsed, *short.flags(tmp_path))
     assert finding(report, "entropy-collapse")["severity"] == "fail"
-    assert {it["prompt"] for it in report["generations"]} == {0, 1}
+    assert {generation["prompt"] for generation in report["generations"]} == {0, 1}
 
 
 @pytest.mark.long
