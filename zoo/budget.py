@@ -12,6 +12,7 @@ from pathlib import Path
 import quantcheck
 from benchmark.sections import write_section
 from benchmark.timing import table
+from quantcheck._checkpoint.schemes import display_scheme
 from quantcheck._options.presets import PRESETS
 from quantcheck._prompts.sources import load_prompts
 from zoo import store
@@ -78,7 +79,7 @@ def section(model, scratch):
     ]
     (step,) = (step for step in repair["steps"] if step["groups"] == repair["groups"])
     return [
-        f"It has {first['run']['format']}.",
+        f"Its format is {display_scheme(first['run']['format'])}.",
         "",
         *table(
             ("Kept in 16 bits", "Layers", "Added MB", "KL on unseen prompts", "Against the list"),

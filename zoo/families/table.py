@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from quantcheck._checkpoint.schemes import display_scheme
 from zoo.families import checkpoints
 from zoo.scorecard import cells, commits, rule
 
@@ -18,7 +19,7 @@ def row(result):
     return cells(
         result["family"],
         run["engine"],
-        run["format"],
+        run["format"] and display_scheme(run["format"]),
         f"{result['verdict']} ({notes})" if notes else result["verdict"],
         counts.total(),
         counts.total() - counts["missed"],
