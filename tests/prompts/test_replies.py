@@ -28,8 +28,8 @@ CALLS = [
 @pytest.mark.parametrize("call", CALLS)
 def test_each_layout_of_call_is_valid_whole_and_broken_in_part(call):
     start = call[: call.index("Oslo")]
-    assert tool_call_state(call, True, TOOLS) == "sound"
-    assert tool_call_state(f"<think>a <tool_call></think>\n{call}", False, TOOLS) == "sound"
+    assert tool_call_state(call, True, TOOLS) == "valid"
+    assert tool_call_state(f"<think>a <tool_call></think>\n{call}", False, TOOLS) == "valid"
     assert tool_call_state(start, True, TOOLS) == "broken"
     assert tool_call_state(start, False, TOOLS) == "cut"
 
@@ -53,8 +53,8 @@ def test_what_the_token_limit_does_not_excuse(text, tools, state):
 
 @pytest.mark.parametrize(("opener", "closer"), markers.THINKING.items())
 def test_a_thinking_block_closes_or_not(opener, closer):
-    assert thinking_state(f"\n{opener}Hm{closer}Yes", False) == "sound"
-    assert thinking_state(f"Hm{closer}Yes", True) == "sound"
+    assert thinking_state(f"\n{opener}Hm{closer}Yes", False) == "valid"
+    assert thinking_state(f"Hm{closer}Yes", True) == "valid"
     assert thinking_state(f"{opener}Hm", True) == "broken"
     assert thinking_state(f"{opener}Hm", False) == "cut"
     assert thinking_state(f"Some models write {opener} first.", True) == "absent"
@@ -63,7 +63,7 @@ def test_a_thinking_block_closes_or_not(opener, closer):
 @given(st.dictionaries(st.text(max_size=5), st.text(max_size=9) | st.integers()), st.data())
 def test_a_json_call_is_valid_and_no_start_of_it_is(arguments, data):
     call = "[TOOL_CALLS]" + json.dumps([{"name": "f", "arguments": arguments}])
-    assert tool_call_state(call, True, []) == "sound"
+    assert tool_call_state(call, True, []) == "valid"
     assert tool_call_state(call[: data.draw(st.integers(12, len(call) - 1))], True, []) == "broken"
 
 

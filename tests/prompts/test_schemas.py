@@ -26,7 +26,7 @@ LAYOUTS = [
 @pytest.mark.parametrize(
     ("name", "key", "days", "state"),
     [
-        ("weather", "city", "3", "sound"),
+        ("weather", "city", "3", "valid"),
         ("climate", "city", "3", "broken"),
         ("weather", "town", "3", "broken"),
         ("weather", "city", "2.5", "broken"),
@@ -40,10 +40,10 @@ def test_a_call_is_held_to_its_tools_schema(layout, name, key, days, state):
 @pytest.mark.parametrize("more", [{"type": "dict"}, {"$ref": "absent.json"}])
 def test_what_is_no_schema_blames_no_call(more):
     text = '<tool_call>{"name": "weather", "arguments": {"city": "Oslo"}}</tool_call>'
-    assert schema_state(text, True, tools(**more)) == "sound"
+    assert schema_state(text, True, tools(**more)) == "valid"
 
 
 @given(st.sampled_from(LAYOUTS), st.text(max_size=8), st.text(max_size=8))
 def test_any_call_has_a_state(layout, key, days):
     text = layout.replace("NAME", "weather").replace("KEY", key).replace("DAYS", days)
-    assert schema_state(text, True, tools()) in ("absent", "sound", "broken")
+    assert schema_state(text, True, tools()) in ("absent", "valid", "broken")

@@ -24,6 +24,7 @@ from quantcheck._prompts.rows import Prompt
 from quantcheck._prompts.sources import load_prompts
 from quantcheck._recording.cache import cache_folder
 from quantcheck._recording.store import read_manifest
+from quantcheck._repair.records import PrecisionPlan, Restored, SearchPrecision
 from quantcheck._report.prompt_view import PromptView
 from quantcheck._report.what_if import WhatIf
 from quantcheck._runner.engine_process import EngineProcess
@@ -109,7 +110,7 @@ class Explorer:
         was afterwards.
         """
         wanted = entries_in([globs, *more])
-        found = self._ask("quantized", messages.Restore(globs=wanted), messages.Restored)
+        found = self._ask("quantized", messages.Restore(globs=wanted), Restored)
         return WhatIf(**found.model_dump(), weight_bytes=self._quantized.weight_bytes)
 
     def close(self) -> None:
@@ -124,8 +125,8 @@ class Explorer:
     def __repr__(self) -> str:
         return f"<quantcheck explorer, {'open' if self._close.alive else 'closed'}>"
 
-    def _search_precision(self, request: messages.SearchPrecision) -> messages.PrecisionPlan:
-        return self._ask("quantized", request, messages.PrecisionPlan)
+    def _search_precision(self, request: SearchPrecision) -> PrecisionPlan:
+        return self._ask("quantized", request, PrecisionPlan)
 
     def _ask(self, side: str, request: BaseModel, result: type[_Reply]) -> _Reply:
         if not self._close.alive:

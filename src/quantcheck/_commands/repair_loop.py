@@ -36,9 +36,9 @@ from quantcheck._recording.tensors import TensorFiles
 from quantcheck._repair import UnrepairableError
 from quantcheck._repair.aligned_reference import AlignedReference, added_bytes
 from quantcheck._repair.patch import CheckpointPatch
+from quantcheck._repair.records import PrecisionPlan, SearchPrecision
 from quantcheck._repair.repairer import Repairer
 from quantcheck._runner.engine_runner import set_up
-from quantcheck._runner.explore.messages import PrecisionPlan, SearchPrecision
 from quantcheck._schema.report import Change, Repair, Results, Unrepaired
 
 _MAX_ROUNDS = 5

@@ -10,7 +10,7 @@ from quantcheck._prompts import markers
 
 # `sound` is valid, as in a report's `quantized_sound`. `cut` is still open at the token limit, so
 # it may or may not have ended well.
-State = Literal["absent", "sound", "broken", "cut"]
+State = Literal["absent", "valid", "broken", "cut"]
 
 _NAME = r"[\w.:-]++"
 _OPENERS = re.compile(f"({'|'.join(map(re.escape, markers.CALLS))})")
@@ -43,7 +43,7 @@ class Call(NamedTuple):
 def thinking_state(text: str, stopped: bool) -> State:
     """Whether an answer's thinking block closes. `stopped` is False at the token limit."""
     if any(closer in text for closer in markers.THINKING.values()):
-        return "sound"
+        return "valid"
     if not text.lstrip().startswith(tuple(markers.THINKING)):
         return "absent"
     return "broken" if stopped else "cut"
@@ -74,7 +74,7 @@ def read_calls(text: str, stopped: bool, tools: list[dict[str, Any]]) -> tuple[S
         if not parsed:
             return "broken" if closed or stopped or number < len(begun) else "cut", calls
         calls += parsed
-    return "sound" if calls else "absent", calls
+    return "valid" if calls else "absent", calls
 
 
 def _is_bare_call(text: str, tools: list[dict[str, Any]]) -> bool:

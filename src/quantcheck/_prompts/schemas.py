@@ -10,11 +10,11 @@ from quantcheck._prompts.replies import Call, State, read_calls
 def schema_state(text: str, stopped: bool, tools: list[dict[str, Any]]) -> State:
     """Whether an answer's tool calls fit their tools' schemas. "absent" unless they all parse."""
     state, calls = read_calls(text, stopped, tools)
-    if state != "sound" or not tools:
+    if state != "valid" or not tools:
         return "absent"
     schemas = {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in tools}
     fits = (call.name in schemas and _fits(call, schemas[call.name]) for call in calls)
-    return "sound" if all(fits) else "broken"
+    return "valid" if all(fits) else "broken"
 
 
 def _fits(call: Call, schema: Any) -> bool:

@@ -14,9 +14,9 @@ from quantcheck._lint.module_map import FusedModule
 from quantcheck._recording.manifest import Sequence
 from quantcheck._repair import UnrepairableError
 from quantcheck._repair.aligned_reference import added_bytes
+from quantcheck._repair.records import PrecisionPlan, SearchPrecision
 from quantcheck._repair.restoring import Restorer, TokenKL, mean_kl
 from quantcheck._repair.substitutes import hold_logits, kl_from_held
-from quantcheck._runner.explore.messages import PrecisionPlan, SearchPrecision
 from quantcheck._schema.report import CurvePoint, Sensitivity
 
 # Of the sample's text tokens, one in this many goes through the lm_head.

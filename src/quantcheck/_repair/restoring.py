@@ -21,7 +21,7 @@ from quantcheck._metrics.statistics import mean
 from quantcheck._repair import substitutes
 from quantcheck._repair.aligned_reference import AlignedReference, added_bytes
 from quantcheck._repair.layer_cache import cache_layers, skip_layers
-from quantcheck._runner.explore.messages import Restored
+from quantcheck._repair.records import Restored
 from quantcheck._schema import sites
 from quantcheck._schema.measurements import ProjectionFacts
 

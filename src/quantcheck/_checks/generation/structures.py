@@ -126,10 +126,10 @@ def _behaviour(structure: _Structure, pairs: list[_Pair]) -> Behaviour:
     before = [pair.reference for pair in pairs if pair.reference]
     return Behaviour(
         name=structure.name,
-        reference_begun=before.count("sound") + before.count("broken") if before else None,
-        reference_sound=before.count("sound") if before else None,
-        quantized_begun=after.count("sound") + after.count("broken"),
-        quantized_sound=after.count("sound"),
+        reference_begun=before.count("valid") + before.count("broken") if before else None,
+        reference_sound=before.count("valid") if before else None,
+        quantized_begun=after.count("valid") + after.count("broken"),
+        quantized_sound=after.count("valid"),
     )
 
 

@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 from pydantic import Field, TypeAdapter
 
 from quantcheck._prompts.rows import Prompt
+from quantcheck._repair.records import SearchPrecision
 from quantcheck._schema.measurements import Record
-from quantcheck._schema.report import CurvePoint, Sensitivity
 
 
 class RecordPrompt(Record):
@@ -37,36 +37,6 @@ class Restore(Record):
 
     kind: Literal["restore"] = "restore"
     globs: list[str]
-
-
-class SearchPrecision(Record):
-    """Choose the modules to keep in BF16 so that mean KL is at most `max_kl`."""
-
-    kind: Literal["search-precision"] = "search-precision"
-    max_kl: float
-    # The limit for mean KL on the image prompts alone.
-    max_image_kl: float
-
-
-class Restored(Record):
-    """The result of a Restore."""
-
-    modules: list[str]
-    added_bytes: int
-    kl_before: float
-    kl: float
-
-
-class PrecisionPlan(Record):
-    """The result of a SearchPrecision."""
-
-    # By KL recovered per byte added, the best first.
-    ranking: list[Sensitivity]
-    steps: list[CurvePoint]
-    # How many of the ranking are kept in BF16, or None if all of it is not enough.
-    count: int | None
-    # Mean KL on the images with the most groups that were tried, if there are any images.
-    image_kl: float | None = None
 
 
 ExploreRequest = RecordPrompt | GenerateAhead | ComparePrompt | Restore | SearchPrecision

@@ -28,6 +28,7 @@ from quantcheck._recording.manifest import Manifest
 from quantcheck._recording.store import read_manifest
 from quantcheck._repair.aligned_reference import AlignedReference
 from quantcheck._repair.mixed_precision import search_precision
+from quantcheck._repair.records import SearchPrecision
 from quantcheck._repair.restoring import Restorer
 from quantcheck._runner.explore.messages import (
     ComparePrompt,
@@ -35,7 +36,6 @@ from quantcheck._runner.explore.messages import (
     GenerateAhead,
     RecordPrompt,
     Restore,
-    SearchPrecision,
 )
 from quantcheck._runner.images import process_for_both
 from quantcheck._runner.job import Job

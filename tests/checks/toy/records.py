@@ -1,0 +1,5 @@
+from quantcheck._schema.measurements import Record
+
+
+class ToyRecord(Record):
+    growth: float | None = None
