@@ -17,7 +17,7 @@ def as_json(request):
         "token_ids": request.token_ids,
         "max_tokens": request.max_tokens,
         "seed": request.seed,
-        "ignore_eos": request.ignore_stop,
+        "ignore_eos": request.ignore_eos,
     }
 
 

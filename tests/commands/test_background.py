@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from quantcheck._checkpoint.hashes import Digest, sha256
-from quantcheck._commands.background import beside
+from quantcheck._commands.background import in_background
 from quantcheck._errors import DamagedFileError
 from quantcheck._runner import engine_runner
 from quantcheck._runner.job import EngineFailedError
@@ -58,7 +58,7 @@ def test_an_error_in_the_thread_is_raised_where_it_is_waited_for():
     def work(_):
         raise DamagedFileError("cut short")
 
-    with beside(work, "", shows_progress=False) as result, pytest.raises(DamagedFileError):
+    with in_background(work, "", shows_progress=False) as result, pytest.raises(DamagedFileError):
         result()
 
 
@@ -71,6 +71,6 @@ def test_work_that_nobody_waits_for_stops_at_its_next_report():
             steps.append(step)
             threading.Event().wait(0.01)
 
-    with beside(work, "", shows_progress=False):
+    with in_background(work, "", shows_progress=False):
         pass
     assert len(steps) < 3000

@@ -73,7 +73,7 @@ def test_float16_overflow_is_named_and_its_fix_verified(compare_here, build, cha
 def test_a_reference_offloaded_to_disk_finds_the_same_expert(
     compare_here, build, changed, monkeypatch
 ):
-    place = Placement("transformers", EngineFlags(dtype="bfloat16"), streamed=True)
+    place = Placement("transformers", EngineFlags(dtype="bfloat16"), disk_offload=True)
     monkeypatch.setattr("quantcheck._commands.live_reference.place_reference", lambda *_: place)
     model, module = build("qwen3_moe"), tiny.FAULTY_MODULES["qwen3_moe"]
     assert_healthy(compare_here(model, model))

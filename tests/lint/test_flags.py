@@ -10,7 +10,7 @@ from quantcheck import QuantcheckError
 from quantcheck._options.arguments import Argument, aliases
 from quantcheck._options.declared import Flags
 from quantcheck._options.flags import EngineFlags
-from quantcheck._options.option import stated
+from quantcheck._options.option import explicit_options
 from quantcheck._options.pasted import every_flag
 from zoo import lint_cases
 from zoo.command import codes, finding, skipped
@@ -47,7 +47,7 @@ def test_each_spelling_gives_what_vllms_parser_gives(vllms_parser, pasted):
     theirs = vars(vllms_parser.parse_args(shlex.split(pasted)))
     replaced = {"config": None, "model": None}
     assert vars(vllms_parser.parse_args(ours.argv())) | replaced == theirs | replaced
-    assert stated(ours, Flags).items() <= theirs.items()
+    assert explicit_options(ours, Flags).items() <= theirs.items()
     assert ours.tensor_parallel_size == 2
 
 

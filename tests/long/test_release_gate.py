@@ -33,7 +33,7 @@ def test_a_healthy_model_passes_and_a_broken_one_fails_readably(small, changed, 
 
     # A model this small meets the manual's budget only in 8 bits.
     case, report = release(small["w8a8"])
-    assert case.outcome == "passed", case.said
+    assert case.outcome == "passed", case.message
     assert case.properties["quantcheck.engine"] == "vllm"
     assert 0 < float(case.properties["quantcheck.kl_mean"]) == report.logits.kl_mean < 0.1
 
@@ -42,9 +42,9 @@ def test_a_healthy_model_passes_and_a_broken_one_fails_readably(small, changed, 
         policy.write('baseline = "last-release.json"\n')
     case, report = release(changed(small["w8a8"], lambda copy: copy.multiply(MODULE, 10)))
     assert case.outcome == "failure"
-    assert f"First divergent: layer 7, {MODULE}" in case.said
-    assert "Fix: Export again" in case.said
-    assert "quantcheck/_" not in case.said
+    assert f"First divergent: layer 7, {MODULE}" in case.message
+    assert "Fix: Export again" in case.message
+    assert "quantcheck/_" not in case.message
     assert case.properties["quantcheck.first_divergent"] == MODULE
     assert report.run.reference_cached
     assert "kl-regression" in [finding.code for finding in report.findings]

@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from quantcheck._checks.probes.metrics import BANDS, band_columns, probe_rows, score_answers
+from quantcheck._checks.probes.metrics import BANDS, band_columns, probe_rows, score_outputs
 from quantcheck._checks.weights.metrics import Profile, profile, score_profile
 from quantcheck._metrics.activations import channel_shares, error_and_gain, summarize, token_errors
 
@@ -64,7 +64,7 @@ def test_a_recorded_probes_bands_are_known_by_their_number(width, size):
     expected[0] = 0
     actual = expected.clone()
     actual[-1] = 0
-    assert score_answers(actual, expected, width).band == (width - size, width)
+    assert score_outputs(actual, expected, width).band == (width - size, width)
 
 
 @given(sources, st.integers(0, 39), st.integers(0, 7))
@@ -76,7 +76,7 @@ def test_a_probe_finds_the_bad_row_and_the_bad_group(source, row, group):
     bad_group[:, 32 * group : 32 * group + 32] = 0
 
     def score(faulty):
-        return score_answers(rows @ faulty.T + bias, rows @ weight.T + bias, 256)
+        return score_outputs(rows @ faulty.T + bias, rows @ weight.T + bias, 256)
 
     assert score(weight).error == 0
     assert score(bad_row).row == row
@@ -96,7 +96,7 @@ def test_a_row_that_writes_a_massive_activation_is_judged_by_that_value(source, 
     other[row - 1] *= 3
 
     def score(changed):
-        return score_answers(rows @ changed.T, rows @ weight.T, 256)
+        return score_outputs(rows @ changed.T, rows @ weight.T, 256)
 
     assert score(traded).row_error == 0
     assert (score(lost).row, score(lost).row_error > 1) == (row, True)

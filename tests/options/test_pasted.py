@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from quantcheck import QuantcheckError
 from quantcheck._options.flags import EngineFlags
-from quantcheck._options.shell import argv_of
+from quantcheck._options.shell import split_pasted
 
 SECRET = "zq7Wm2xKp9Lr"
 EIGHT_RANKS = [
@@ -157,7 +157,7 @@ _PIECES = (
 def test_words_are_split_as_the_shell_splits_them(line):
     script = f"RANKS=8; printf '%s\\n' first {line}"
     printed = subprocess.run(["sh", "-c", script], capture_output=True, text=True, check=True)
-    assert argv_of(f"RANKS=8 first {line}")[1:] == printed.stdout.splitlines()
+    assert split_pasted(f"RANKS=8 first {line}")[1:] == printed.stdout.splitlines()
 
 
 @given(st.text("-tpO8 =.'\"\\$#|&;<>{}\n~`a_", max_size=14))

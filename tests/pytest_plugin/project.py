@@ -20,7 +20,7 @@ from zoo.store import ROOT
 @dataclass
 class Case:
     outcome: str
-    said: str
+    message: str
     properties: dict
 
 

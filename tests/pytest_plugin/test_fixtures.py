@@ -138,9 +138,9 @@ def session(folder):
 )
 def test_each_outcome_is_told_without_our_stack(session, test, outcome, phrases):
     case = session[1][test]
-    assert case.outcome == outcome, case.said
-    assert [phrase for phrase in phrases if phrase not in case.said] == [], case.said
-    assert "quantcheck/_" not in case.said
+    assert case.outcome == outcome, case.message
+    assert [phrase for phrase in phrases if phrase not in case.message] == [], case.message
+    assert "quantcheck/_" not in case.message
 
 
 def test_only_an_equal_check_of_unchanged_files_is_spared(session, folder):
@@ -200,4 +200,4 @@ def test_the_policy_holds_when_a_models_path_moves_the_rootdir_and_its_baseline_
     argv = ["--quantcheck-ref=org/model", "--quantcheck-quant=../elsewhere"]
     argv += [f"--rootdir={tmp_path}", "--quantcheck-report-dir=reports"]
     _, cases = run_pytest(project, examples("pipelines.md", "python")[1], *argv)
-    assert "would overwrite the baseline" in cases["test_release"].said
+    assert "would overwrite the baseline" in cases["test_release"].message

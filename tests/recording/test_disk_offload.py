@@ -21,7 +21,7 @@ def disk_offload(monkeypatch):
     """A tiny model is nearly all embedding, so no limit on memory would offload it to disk."""
 
     def start():
-        place = Placement("transformers", EngineFlags(dtype="bfloat16"), streamed=True)
+        place = Placement("transformers", EngineFlags(dtype="bfloat16"), disk_offload=True)
         monkeypatch.setattr("quantcheck._commands.live_reference.place_reference", lambda *_: place)
 
     return start
@@ -107,7 +107,10 @@ def test_placement_follows_the_memory(seventy_billion, gpus, main, ranks, expect
         EngineFlags(tensor_parallel_size=ranks),
     )
     place = place_reference(seventy_billion, flags, "vllm", hardware)
-    assert (place.engine, place.flags.extra, place.streamed, place.shortage) == (*expected, None)
+    assert (place.engine, place.flags.extra, place.disk_offload, place.shortage) == (
+        *expected,
+        None,
+    )
 
 
 def test_there_must_be_room_for_one_layer_and_lm_head(seventy_billion):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from quantcheck._commands.run_info import noting
+from quantcheck._commands.run_info import with_run
 from quantcheck._judge.judge import judge
 from quantcheck._options.gate import gate_of
 from quantcheck._report.report import Report
@@ -14,7 +14,7 @@ GATE = {"max_kl": 0.5, "baseline": "/home/me/last.json", "allow": ["repetition",
 
 
 def report_of(**run):
-    return Report(judge(noting(thawed(INT8), **run), gate_of(GATE)))
+    return Report(judge(with_run(thawed(INT8), **run), gate_of(GATE)))
 
 
 @pytest.mark.parametrize("form", ["terminal", "notebook", "html", "markdown", "model_card"])

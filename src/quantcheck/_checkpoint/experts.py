@@ -20,7 +20,7 @@ class ExpertPart(NamedTuple):
     """A tensor's place among a layer's experts. `role` is its projection, such as up_proj."""
 
     # The layer's experts, which vLLM builds as one module.
-    unit: str
+    fused_name: str
     # None if the tensor is stacked, with a slice for each expert.
     expert: int | None
     role: str

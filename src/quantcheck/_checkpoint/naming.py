@@ -107,7 +107,7 @@ class Naming:
     def _in_layer(self, site: str) -> str:
         site = self.whole(site)
         if f"{self._layers}.{site}" not in self._modules:
-            site = sites.respelled(site, self._stored_sites[sites.layer_of(site)]) or site
+            site = sites.closest_site(site, self._stored_sites[sites.layer_of(site)]) or site
         return f"{self._layers}.{site}"
 
     @cached_property
@@ -141,12 +141,16 @@ class Naming:
             return None
         (_, expert, role), first = wanted, next(iter(parts.values()))
         if role is None:
-            return first.unit if None in (expert, first.expert) else f"{first.unit}.{expert}"
+            return (
+                first.fused_name
+                if None in (expert, first.expert)
+                else f"{first.fused_name}.{expert}"
+            )
         roles = (role, "gate_up_proj" if role != "down_proj" else role)
         own = (
             part for part in parts.values() if part.expert in (expert, None) and part.role in roles
         )
-        return next((part.module for part in own), first.unit)
+        return next((part.module for part in own), first.fused_name)
 
     def _find_outer_modules(self, checkpoint: Checkpoint) -> dict[str, str]:
         """The names of the embedding, the final norm and lm_head, by site."""

@@ -39,7 +39,7 @@ class AuxiliaryModules:
         self._experts: dict[str, dict[str, ExpertPart]] = defaultdict(dict)
         for name in filter(naming.part_of, checkpoint.tensors):
             if part := expert_part(name):
-                self._experts[part.unit][name] = part
+                self._experts[part.fused_name][name] = part
             else:
                 module, _, leaf = name.rpartition(".")
                 self._modules[module][leaf] = checkpoint.tensors[name]
@@ -57,7 +57,7 @@ class AuxiliaryModules:
         hidden_size = self._checkpoint.size("hidden_size") or 1
         for unit, parts in self._experts.items():
             with stored_experts(self._checkpoint, parts, self._format) as stored:
-                if intermediate_size := stored.inner_width(hidden_size):
+                if intermediate_size := stored.intermediate_size(hidden_size):
                     found[self._naming.site(unit)] = (hidden_size, intermediate_size)
         return found
 
@@ -90,7 +90,7 @@ class AuxiliaryModules:
             for expert in range(count) or [index for index in read if index is not None]:
                 tried = (
                     stored.weights(expert, hidden_size, intermediate_size, reading)
-                    for reading in stored.readings()
+                    for reading in stored.candidate_layouts()
                 )
                 for role, weight in next(filter(None, tried), {}).items():
                     yield Matrix(f"{site}.{expert}.{role}", weight, read[None if count else expert])

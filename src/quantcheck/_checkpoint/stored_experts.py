@@ -18,7 +18,7 @@ from quantcheck._checkpoint.stored import dequantized
 Weights = dict[str, Tensor]
 
 
-class Reading(NamedTuple):
+class StackedLayout(NamedTuple):
     """One way to lay out stacked experts. The files don't say which, so each is tried."""
 
     is_transposed: bool = False
@@ -34,14 +34,16 @@ class StoredExperts:
         for part, tensor_slice in slices.items():
             self._slices[part.expert].setdefault(part.role, {})[part.leaf] = tensor_slice
 
-    def readings(self) -> list[Reading]:
+    def candidate_layouts(self) -> list[StackedLayout]:
         """The layouts that these experts could have."""
         choices = (False, True) if None in self._slices else (False,)
         return [
-            Reading(transposed, interleaved) for transposed in choices for interleaved in choices
+            StackedLayout(transposed, interleaved)
+            for transposed in choices
+            for interleaved in choices
         ]
 
-    def inner_width(self, hidden_size: int) -> int | None:
+    def intermediate_size(self, hidden_size: int) -> int | None:
         """The intermediate size of experts stored one value to an element, or in MXFP4 blocks."""
         down = (self._slices.get(None) or self._slices.get(0) or {}).get("down_proj", {})
         if "blocks" in down:
@@ -50,7 +52,7 @@ class StoredExperts:
         return shape[0] * shape[1] // hidden_size if len(shape) == 2 else None
 
     def weights(
-        self, expert: int, hidden_size: int, intermediate_size: int, reading: Reading
+        self, expert: int, hidden_size: int, intermediate_size: int, reading: StackedLayout
     ) -> Weights | None:
         """One expert's dequantized weights. None if not understood, or not of those sizes."""
         shapes = {
@@ -68,7 +70,7 @@ class StoredExperts:
         found = _unfused(found, reading)
         return found if {"up_proj", "down_proj"} <= found.keys() else None
 
-    def biases(self, expert: int, reading: Reading) -> dict[str, Tensor]:
+    def biases(self, expert: int, reading: StackedLayout) -> dict[str, Tensor]:
         held = self._tensors(expert).items()
         return _unfused(
             {role: leaves["bias"].float() for role, leaves in held if "bias" in leaves}, reading
@@ -95,7 +97,7 @@ def clamped_swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return gate * (1.702 * gate).sigmoid() * (up.clamp(-7, 7) + 1)
 
 
-def _unfused(by_role: dict[str, Tensor], reading: Reading) -> dict[str, Tensor]:
+def _unfused(by_role: dict[str, Tensor], reading: StackedLayout) -> dict[str, Tensor]:
     """Split gate_up_proj into gate_proj and up_proj."""
     if (both := by_role.pop("gate_up_proj", None)) is not None:
         halves = (both[::2], both[1::2]) if reading.is_interleaved else both.chunk(2)

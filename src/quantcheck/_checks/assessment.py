@@ -31,6 +31,6 @@ class Assessment:
             self.order,
         )
 
-    def exercising(self, part: str) -> dict[str, Any]:
+    def marking_exercised(self, part: str) -> dict[str, Any]:
         """Return the `run` keys that say that prompts did run this auxiliary part."""
         return {"not_exercised": [other for other in self.run["not_exercised"] if other != part]}

@@ -62,7 +62,7 @@ class Case:
         return self.of(ProbesRecord).basis or Basis()
 
     @property
-    def at_load(self) -> Scheme | None:
+    def online_scheme(self) -> Scheme | None:
         """The narrowest scheme that the engine gives unquantized files, if it quantizes them."""
         info = self.measured.engine
         if (
@@ -77,7 +77,7 @@ class Case:
     @property
     def narrowest(self) -> Scheme:
         """The scheme with the fewest bits among those that QUANT ran with."""
-        return self.at_load or self.inventory.scheme or Scheme()
+        return self.online_scheme or self.inventory.scheme or Scheme()
 
     @cached_property
     def facts(self) -> dict[str, ProjectionFacts]:
@@ -150,7 +150,7 @@ class Case:
     def _find_scheme(self, site: str) -> Scheme:
         if site == sites.LM_HEAD and not self.naming.tensors(site):
             site = sites.EMBEDDING
-        if self.at_load == UNKNOWN and not site.startswith(sites.TAIL):
+        if self.online_scheme == UNKNOWN and not site.startswith(sites.TAIL):
             return Scheme() if site in (sites.EMBEDDING, sites.LM_HEAD) else UNKNOWN
         if sites.is_auxiliary(site) and ".experts." in site:
             return self.scheme(site.partition(".experts.")[0] + ".experts")

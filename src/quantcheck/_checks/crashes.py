@@ -5,7 +5,7 @@ from dataclasses import replace
 from quantcheck._checks.evidence import Evidence
 from quantcheck._options.flags import EngineFlags
 from quantcheck._options.roles import is_placement
-from quantcheck._options.unchecked import inert
+from quantcheck._options.unchecked import inert_flags
 from quantcheck._schema.measurements import Crash, Measurements
 from quantcheck._schema.problems import Problem
 
@@ -23,7 +23,11 @@ def why_nothing_ran(evidence: Evidence, crash: Crash) -> str:
     """The reason for the checks that QUANT's crash left without a result."""
     if is_caused_by_checkpoint(evidence, crash):
         return "the engine crashed"
-    without = f"It runs without {extras(evidence.flags)}." if _ran_without_flags(evidence) else None
+    without = (
+        f"It runs without {suspect_flags(evidence.flags)}."
+        if _ran_without_flags(evidence)
+        else None
+    )
     return skip_reason(crash, "QUANT", without)
 
 
@@ -36,7 +40,7 @@ def crash_problems(evidence: Evidence, crash: Crash) -> list[Problem]:
         return []
     problem = crashed(crash, evidence)
     if _ran_without_flags(evidence):
-        fix, facts = f"Serve without {extras(evidence.flags)}.{VERIFIED}", {"verified": True}
+        fix, facts = f"Serve without {suspect_flags(evidence.flags)}.{VERIFIED}", {"verified": True}
         return [replace(problem, fix=fix, blame="flags", evidence=problem.evidence | facts)]
     failures = _lint_failures(evidence)
     suspects = [failure for failure in failures if failure.effect != "misload"] or [
@@ -53,23 +57,23 @@ def crash_problems(evidence: Evidence, crash: Crash) -> list[Problem]:
     ]
 
 
-def extras(flags: EngineFlags) -> str:
+def suspect_flags(flags: EngineFlags) -> str:
     """Return the flags that a rerun can do without, as the user would type them."""
     suspects = EngineFlags(
         quantization=flags.quantization,
-        extra=flags.without(inert(flags)).extra,
+        extra=flags.without(inert_flags(flags)).extra,
         environment=tuple(pair for pair in flags.environment if not is_placement(pair[0])),
     )
     return " ".join(suspects.shown())
 
 
-def without_extras(flags: EngineFlags) -> EngineFlags:
+def without_suspect_flags(flags: EngineFlags) -> EngineFlags:
     """Return the flags for a rerun: no --quantization, extra flags or pasted variables.
 
     Inert flags and device placement are kept.
     """
     placement = flags.for_reference().environment
-    return replace(flags.only(inert(flags)), quantization=None, environment=placement)
+    return replace(flags.only(inert_flags(flags)), quantization=None, environment=placement)
 
 
 def _lint_failures(evidence: Evidence) -> list[Problem]:

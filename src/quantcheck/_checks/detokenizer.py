@@ -55,7 +55,9 @@ class Detokenizer:
         return whole.removeprefix(lead)
 
 
-def spell(tokenizer: Any, sequences: list[Sequence], scores: list[TokenScores]) -> dict[int, str]:
+def detokenize_scores(
+    tokenizer: Any, sequences: list[Sequence], scores: list[TokenScores]
+) -> dict[int, str]:
     """Fill in the text of the scored tokens, and return that of the models' top choices by id."""
     detokenizer, choices = Detokenizer(tokenizer), set[int]()
     token_ids = {sequence.prompt: sequence.token_ids for sequence in sequences}

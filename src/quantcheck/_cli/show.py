@@ -8,11 +8,11 @@ from rich.console import Console
 
 from quantcheck._cli.signature import with_options, without_unset
 from quantcheck._errors import QuantcheckError
-from quantcheck._options.declared import Pages, outputs_of
+from quantcheck._options.declared import PageOutputs, outputs_of
 from quantcheck._outputs import require_safe_outputs
 
 
-@with_options(Pages)
+@with_options(PageOutputs)
 def show(
     reports: Annotated[
         list[Path], typer.Argument(metavar="REPORT.json...", help="One, or several to compare.")
@@ -24,7 +24,7 @@ def show(
     from quantcheck._report.report import load_report, side_by_side
 
     view = load_report(reports[0]) if len(reports) == 1 else side_by_side(*reports)
-    outputs = outputs_of(Pages(**keywords))
+    outputs = outputs_of(PageOutputs(**keywords))
     require_safe_outputs(outputs, [("the report", path) for path in reports])
     for flag, path in outputs.items():
         # `show --html *.json` would take the first report for the page.

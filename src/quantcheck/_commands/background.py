@@ -12,7 +12,7 @@ _REDRAW_SECONDS = 0.2
 
 
 @contextmanager
-def beside(
+def in_background(
     work: Callable[[Callable[[float], None]], _Result], title: str, *, shows_progress: bool
 ) -> Iterator[Callable[[], _Result]]:
     """Start `work` in a thread, and yield a function that waits for its result.

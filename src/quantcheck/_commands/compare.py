@@ -15,9 +15,9 @@ from quantcheck._commands.quantized import (
 )
 from quantcheck._commands.references import (
     Reference,
-    recorded,
     reference_of,
     require_comparable,
+    with_recording,
     with_reference,
 )
 from quantcheck._commands.settings import resolve_options
@@ -26,7 +26,7 @@ from quantcheck._errors import DamagedFileError, NoReferenceError
 from quantcheck._lint.run import Lint
 from quantcheck._options.declared import CompareOptions
 from quantcheck._options.gate import Gate
-from quantcheck._options.option import takes
+from quantcheck._options.option import takes_options
 from quantcheck._prompts.encode import require_room
 from quantcheck._recording.manifest import Manifest
 from quantcheck._report.json_file import load_baseline
@@ -35,7 +35,7 @@ from quantcheck._runner.engine_runner import EngineRunner, set_up
 from quantcheck._runner.preflight.pairing import require_related
 
 
-@takes(CompareOptions)
+@takes_options(CompareOptions)
 def compare(args: CompareOptions) -> Report:
     """Compare a quantized model with its reference. Each is a folder or a Hub id.
 
@@ -56,7 +56,7 @@ def compare(args: CompareOptions) -> Report:
         return compare_server(args, reference_source, source)
     args.require_unused()
     settings = resolve_options(args, [reference_source, source])
-    options, gate = settings.chosen, settings.gate
+    options, gate = settings.options, settings.gate
     release, baseline = target_release(options), load_baseline(gate.baseline)
     runner = set_up(
         options.engine, progress=options.progress, no_cache=options.no_cache, flags=settings.flags
@@ -66,7 +66,7 @@ def compare(args: CompareOptions) -> Report:
         reference, settings = reference_of(reference_source, runner, settings)
         located = locate_served(source, settings.flags)
         argv = ["compare", reference_source, source]
-        evidence = settings.opening(argv, source, runner.engine)
+        evidence = settings.new_evidence(argv, source, runner.engine)
         evidence = with_reference(evidence, reference, baseline)
         try:
             quantized = read_checkpoint(located)
@@ -79,7 +79,7 @@ def compare(args: CompareOptions) -> Report:
                 evidence = _run_both(evidence, runner, reference, quantized, gate, lint)
         except DamagedFileError as error:
             evidence = with_damaged_file(evidence, error)
-    return settings.report(evidence)
+    return settings.judge_and_save(evidence)
 
 
 def _run_both(
@@ -96,7 +96,7 @@ def _run_both(
     context = evidence.flags.max_model_len or quantized.context
     try:
         with reference.recording(evidence.flags, context) as recording:
-            evidence = recorded(evidence, reference, recording)
+            evidence = with_recording(evidence, reference, recording)
             job.recording, job.reference_folder = recording.folder, reference.checkpoint.folder
             _require_room(recording.manifest, context)
             try:

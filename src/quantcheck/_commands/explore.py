@@ -16,9 +16,9 @@ from quantcheck._commands.live_reference import LiveReference
 from quantcheck._commands.recorded_reference import names_a_recording
 from quantcheck._commands.settings import resolve_options
 from quantcheck._errors import QuantcheckError, blaming_the_machine
-from quantcheck._judge.one_prompt import of_one_prompt
+from quantcheck._judge.one_prompt import single_prompt_results
 from quantcheck._options.declared import ExploreOptions
-from quantcheck._options.option import takes
+from quantcheck._options.option import takes_options
 from quantcheck._progress import OnProgress, showing_progress
 from quantcheck._prompts.rows import Prompt
 from quantcheck._prompts.sources import load_prompts
@@ -51,18 +51,22 @@ class Explorer:
                 f"{source} is a recording, and this needs the reference's weights."
             )
         settings = resolve_options(args, [source, quantized])
-        self._options = options = replace(settings.chosen, preset=settings.chosen.preset or "quick")
+        self._options = options = replace(
+            settings.options, preset=settings.options.preset or "quick"
+        )
         flags = settings.flags
         runner = set_up(
             options.engine, progress=options.progress, no_cache=options.no_cache, flags=flags
         )
         self._quantized: Checkpoint = read_checkpoint(locate_served(quantized, flags))
         require_usable(flags, runner.engine, self._quantized, on_cpu=runner.on_cpu)
-        self._ref = ref = LiveReference(source, runner, replace(settings, chosen=options))
+        self._ref = ref = LiveReference(source, runner, replace(settings, options=options))
         require_related(ref.checkpoint, self._quantized)
         if why := memory.shortage(self._quantized, flags, runner.engine, runner.hardware):
             raise QuantcheckError(why)
-        self._run = settings.opening(["explore", source, quantized], quantized, runner.engine).run
+        self._run = settings.new_evidence(
+            ["explore", source, quantized], quantized, runner.engine
+        ).run
         with ExitStack() as cleanup:
             recording = cleanup.enter_context(ref.recording(flags))
             jobs = (
@@ -101,7 +105,7 @@ class Explorer:
                 self._engines["quantized"].tell(messages.GenerateAhead(prompt=request.prompt))
             self._ask("reference", request, Measurements)
             measured = self._ask("quantized", messages.ComparePrompt(folder=folder), Measurements)
-            return PromptView(of_one_prompt(measured, read_manifest(folder), self._run), 0)
+            return PromptView(single_prompt_results(measured, read_manifest(folder), self._run), 0)
 
     def restore(self, globs: str | Iterable[Any], *more: str) -> WhatIf:
         """Measure KL with these modules from the reference, such as "layers.11" or "*.down_proj".
@@ -163,7 +167,7 @@ class Explorer:
         return prompt
 
 
-@takes(ExploreOptions)
+@takes_options(ExploreOptions)
 def explore(args: ExploreOptions) -> Explorer:
     """Keep both models loaded, to try prompts and what-ifs. Use it with `with`, or `close()` it.
 

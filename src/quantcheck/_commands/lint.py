@@ -8,7 +8,7 @@ from quantcheck._checkpoint.files import read_checkpoint
 from quantcheck._checkpoint.served import as_served, locate_served
 from quantcheck._checks.evidence import Evidence
 from quantcheck._commands.recorded_reference import FOR_LINT, RecordedReference, names_a_recording
-from quantcheck._commands.run_info import identity, noting
+from quantcheck._commands.run_info import describe_model, with_run
 from quantcheck._commands.settings import resolve_options
 from quantcheck._engines.discovery import installed_vllm
 from quantcheck._errors import DamagedFileError, QuantcheckError, blaming_the_reference
@@ -16,16 +16,16 @@ from quantcheck._lint.flags import require_known
 from quantcheck._lint.problems import Target
 from quantcheck._lint.records import Linted
 from quantcheck._lint.run import Lint, LintJob
-from quantcheck._options.declared import Linting, LintOptions
+from quantcheck._options.declared import LintOptions, VllmVersionOption
 from quantcheck._options.flags import EngineFlags
-from quantcheck._options.option import spelled, takes
+from quantcheck._options.option import options_argv, takes_options
 from quantcheck._progress import showing_progress
 from quantcheck._report.report import Report
 from quantcheck._runner.preflight.pairing import require_related
 from quantcheck._schema.problems import NEWEST, Problem, Release, release_name, release_of
 
 
-@takes(LintOptions)
+@takes_options(LintOptions)
 def lint(args: LintOptions) -> Report:
     """Read a checkpoint's files, and predict load crashes and silent misloads in vLLM on a GPU.
 
@@ -34,14 +34,14 @@ def lint(args: LintOptions) -> Report:
     source = os.fspath(args.quantized)
     reference_source = None if args.reference is None else os.fspath(args.reference)
     settings = resolve_options(args, [source, *filter(None, [reference_source])])
-    argv = spelled(
+    argv = options_argv(
         {
             "reference": [reference_source] if reference_source else [],
             "headers_only": args.headers_only,
         }
     )
-    evidence = settings.opening(["lint", source, *argv], source, "lint")
-    target = Target(target_release(settings.chosen), on_gpu=True, flags=settings.flags)
+    evidence = settings.new_evidence(["lint", source, *argv], source, "lint")
+    target = Target(target_release(settings.options), on_gpu=True, flags=settings.flags)
     require_known(target)
 
     located, reference = (
@@ -57,21 +57,21 @@ def lint(args: LintOptions) -> Report:
                 locate_served(reference_source, settings.ref_flags, with_weights=False)
             )
         reference = as_served(stored, settings.ref_flags)
-    evidence = noting(evidence, reference=reference and identity(reference, EngineFlags()))
+    evidence = with_run(evidence, reference=reference and describe_model(reference, EngineFlags()))
     try:
         quantized = read_checkpoint(located)
         if reference is not None:
-            require_related(reference, quantized, may_be_cut=True)
-        evidence = noting(evidence, quantized=identity(quantized, settings.flags))
+            require_related(reference, quantized, may_have_fewer_layers=True)
+        evidence = with_run(evidence, quantized=describe_model(quantized, settings.flags))
         started = Lint(LintJob(quantized, reference, target, is_alone=True))
         linted = started.of_headers if args.headers_only else finish_lint(started, args.progress)
         evidence = replace(evidence, linted=linted)
     except DamagedFileError as error:
         evidence = with_damaged_file(evidence, error)
-    return settings.report(evidence)
+    return settings.judge_and_save(evidence)
 
 
-def target_release(options: Linting) -> Release:
+def target_release(options: VllmVersionOption) -> Release:
     """Return the vLLM release to lint for: the one asked for, or installed, or the newest."""
     if (asked := options.vllm_version) is None:
         return installed_vllm() or NEWEST
@@ -84,7 +84,7 @@ def target_release(options: Linting) -> Release:
 def finish_lint(started: Lint, shows_progress: bool) -> Linted:
     """Scan the tensors' values, and return all of lint's results. Raises DamagedFileError."""
     with showing_progress("lint", enabled=shows_progress) as update:
-        return started.whole(partial(update, "reading values"))
+        return started.with_values(partial(update, "reading values"))
 
 
 def with_damaged_file(evidence: Evidence, error: DamagedFileError) -> Evidence:

@@ -14,8 +14,8 @@ from quantcheck._checkpoint.served import as_served, locate_served
 from quantcheck._checks import registry
 from quantcheck._checks.crashes import skip_reason
 from quantcheck._checks.steps import OwnRun, ReferenceEngine
-from quantcheck._commands.background import beside
-from quantcheck._commands.run_info import identity
+from quantcheck._commands.background import in_background
+from quantcheck._commands.run_info import describe_model
 from quantcheck._commands.settings import Settings, preset_of, prompts_of
 from quantcheck._engines.discovery import installed_versions
 from quantcheck._errors import (
@@ -27,7 +27,7 @@ from quantcheck._errors import (
 from quantcheck._options.flags import EngineFlags
 from quantcheck._prompts.rows import Prompt
 from quantcheck._prompts.sources import source_name
-from quantcheck._prompts.templates import given_template
+from quantcheck._prompts.templates import template_from_flags
 from quantcheck._recording.cache import cached_recording, recordings_folder
 from quantcheck._recording.manifest import Sequence
 from quantcheck._recording.store import Recording
@@ -49,7 +49,7 @@ class LiveReference:
     """A reference that can be run. `RecordedReference` has the same interface."""
 
     def __init__(self, source: str, runner: EngineRunner, settings: Settings[Any]) -> None:
-        options, flags = settings.chosen, settings.ref_flags
+        options, flags = settings.options, settings.ref_flags
         self.preset, self.prompts_source = preset_of(options), source_name(options.prompts)
         prompts = prompts_of(options, self.preset)
         with blaming_the_reference():
@@ -62,20 +62,20 @@ class LiveReference:
         )
         self.shortage, self._runner = placement.shortage, replace(runner, engine=placement.engine)
         with blaming_the_reference():
-            both, streamed = (flags, settings.flags), placement.streamed
+            both, streamed = (flags, settings.flags), placement.disk_offload
             prompts = with_vision_prompts(
-                prompts, self.preset, self.checkpoint, *both, streamed=streamed
+                prompts, self.preset, self.checkpoint, *both, disk_offload=streamed
             )
-        self.prompts = memory.fitted(
+        self.prompts = memory.fit_prompts(
             prompts,
             self.checkpoint,
             placement.flags,
             placement.engine,
             runner.hardware,
-            streamed=streamed,
+            disk_offload=streamed,
         )
         # The report's description of the reference, before its files are hashed.
-        self.named = identity(self.checkpoint, placement.flags)
+        self.named = describe_model(self.checkpoint, placement.flags)
 
     def served(self, flags: EngineFlags) -> Checkpoint:
         """Return the checkpoint as `vllm serve` would load it under these flags."""
@@ -85,7 +85,7 @@ class LiveReference:
         """Describe the reference with its files' hashes, which are known after `recording`."""
         with self._hashing() as files:
             return self.named.model_copy(
-                update={"files": files(), "streamed": self._placement.streamed}
+                update={"files": files(), "streamed": self._placement.disk_offload}
             )
 
     @contextmanager
@@ -112,11 +112,11 @@ class LiveReference:
 
     def _hashing(self) -> AbstractContextManager[Callable[[], dict[str, str]]]:
         work = partial(self._runner.hashes.by_name, self.checkpoint)
-        return beside(work, "reference", shows_progress=self._runner.shows_progress)
+        return in_background(work, "reference", shows_progress=self._runner.shows_progress)
 
     def job(self, task: Task, prompts: list[Prompt]) -> Job:
         job = self._runner.job(task, self.checkpoint, self._placement.flags, self.preset, prompts)
-        return job.model_copy(update={"streamed": self._placement.streamed})
+        return job.model_copy(update={"streamed": self._placement.disk_offload})
 
     def follow(self, sequences: list[Sequence], folder: Path) -> None:
         """Teacher-force the reference on another model's text, and store its hidden states."""
@@ -171,7 +171,7 @@ def _cache_key(job: Job, reference: Checkpoint, runner: EngineRunner) -> dict[st
         "method": _METHOD,
         "weights": fingerprint(reference),
         "flags": job.flags.cache_key,
-        "chat_template": given_template(job.flags),
+        "chat_template": template_from_flags(job.flags),
         "flagged_files": [settings_hashes(Path(folder)) for _, folder in job.flags.folders],
         "preset": job.preset.model_dump(),
         "prompts": [prompt.model_dump(exclude={"origin"}) for prompt in job.prompts],

@@ -7,11 +7,11 @@ from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._checks import registry
 from quantcheck._checks.evidence import Evidence
 from quantcheck._checks.steps import FollowUp, OwnRun
-from quantcheck._commands.background import beside
+from quantcheck._commands.background import in_background
 from quantcheck._commands.lint import finish_lint
 from quantcheck._commands.live_reference import job_for
 from quantcheck._commands.references import Reference
-from quantcheck._commands.run_info import identity, noting
+from quantcheck._commands.run_info import describe_model, with_run
 from quantcheck._judge.linted import is_certain_crash
 from quantcheck._judge.notices import FELL_BACK
 from quantcheck._judge.reruns import next_rerun
@@ -47,7 +47,9 @@ def lint_first(
     shortage = shortage or memory.shortage(quantized, flags, runner.engine, runner.hardware)
     target = Target(release, not runner.on_cpu, flags)
     lint = Lint(LintJob(quantized, reference, target, hashes=runner.hashes))
-    evidence = replace(noting(evidence, quantized=identity(quantized, flags)), halted=shortage)
+    evidence = replace(
+        with_run(evidence, quantized=describe_model(quantized, flags)), halted=shortage
+    )
     if not shortage and is_certain_crash(lint.of_headers, gate):
         return halted(evidence, runner, lint, _CERTAIN_CRASH), lint
     return replace(evidence, linted=lint.of_headers), lint
@@ -63,12 +65,14 @@ def measure_quantized(evidence: Evidence, runner: EngineRunner, job: Job, lint: 
     quantized = lint.job.quantized
 
     def read(on_progress: Callable[[float], None]) -> tuple[Linted, dict[str, str]]:
-        return lint.whole(on_progress), runner.hashes.by_name(quantized, lambda _: on_progress(1))
+        return lint.with_values(on_progress), runner.hashes.by_name(
+            quantized, lambda _: on_progress(1)
+        )
 
-    with beside(read, "quantized", shows_progress=runner.shows_progress) as reading:
+    with in_background(read, "quantized", shows_progress=runner.shows_progress) as reading:
         measured = _attempt(runner, "quantized", job)
         linted, files = reading()
-    evidence = noting(evidence, quantized=identity(quantized, job.flags, files))
+    evidence = with_run(evidence, quantized=describe_model(quantized, job.flags, files))
     if runner.fell_back and not isinstance(measured, Crash):
         evidence = replace(evidence, problems=(FELL_BACK,))
     return replace(evidence, measured=measured, linted=linted)

@@ -11,12 +11,12 @@ from quantcheck._checkpoint.served import as_served, copy_flagged_files
 from quantcheck._checkpoint.weightless import write_weightless
 from quantcheck._checks import registry
 from quantcheck._commands.live_reference import LiveReference
-from quantcheck._commands.references import recorded
-from quantcheck._commands.run_info import noting, with_prompts
+from quantcheck._commands.references import with_recording
+from quantcheck._commands.run_info import with_prompts, with_run
 from quantcheck._commands.settings import resolve_options
 from quantcheck._errors import NoReferenceError
 from quantcheck._options.declared import RecordOptions, outputs_of
-from quantcheck._options.option import takes
+from quantcheck._options.option import takes_options
 from quantcheck._outputs import out_folder
 from quantcheck._recording.export import export, require_replaceable
 from quantcheck._recording.manifest import Manifest
@@ -26,7 +26,7 @@ from quantcheck._runner.engine_runner import set_up
 from quantcheck._schema.problems import Problem
 
 
-@takes(RecordOptions)
+@takes_options(RecordOptions)
 def record(args: RecordOptions) -> Report:
     """Run the reference once, and store its side in the folder `out`.
 
@@ -37,7 +37,7 @@ def record(args: RecordOptions) -> Report:
     folder = out_folder(name, outputs_of(args))
     require_replaceable(folder, is_marked=is_recording(folder))
     settings = resolve_options(args, [source])
-    options = settings.chosen
+    options = settings.options
     runner = set_up(
         options.engine,
         progress=options.progress,
@@ -45,12 +45,12 @@ def record(args: RecordOptions) -> Report:
         flags=settings.ref_flags,
     )
     reference = LiveReference(source, runner, settings)
-    evidence = settings.opening(["record", source, "--out", name], name, runner.engine)
+    evidence = settings.new_evidence(["record", source, "--out", name], name, runner.engine)
     evidence = with_prompts(evidence, reference.prompts_source, reference.prompts, reference.preset)
-    evidence = noting(evidence, reference=reference.named)
+    evidence = with_run(evidence, reference=reference.named)
     try:
         with reference.recording() as recording:
-            evidence = recorded(evidence, reference, recording)
+            evidence = with_recording(evidence, reference, recording)
             described = {
                 "reference": evidence.run.reference,
                 "prompts_source": reference.prompts_source,
@@ -64,11 +64,11 @@ def record(args: RecordOptions) -> Report:
                 partial(_write_reference_files, served, manifest),
             )
     except NoReferenceError as error:
-        return settings.report(replace(evidence, halted=str(error)))
+        return settings.judge_and_save(replace(evidence, halted=str(error)))
     info = manifest.engine.model_dump(include={"version", "device", "dtype", "kernels"})
-    evidence = noting(evidence, engine=manifest.engine.name, **info)
+    evidence = with_run(evidence, engine=manifest.engine.name, **info)
     notice = _stored_notice(name, manifest, stored)
-    return settings.report(replace(evidence, manifest=manifest, problems=(notice,)))
+    return settings.judge_and_save(replace(evidence, manifest=manifest, problems=(notice,)))
 
 
 def _stored_notice(name: str, manifest: Manifest, stored: int) -> Problem:

@@ -14,7 +14,7 @@ from quantcheck._commands.settings import prompts_of
 from quantcheck._errors import DamagedFileError, QuantcheckError
 from quantcheck._options.declared import CompareOptions, RepairOptions
 from quantcheck._options.flags import EngineFlags
-from quantcheck._prompts.image_prompts import with_its_column
+from quantcheck._prompts.image_prompts import with_image_column
 from quantcheck._prompts.rows import Prompt
 from quantcheck._recording.store import Recording, open_recording
 from quantcheck._schema.report import Model
@@ -69,7 +69,7 @@ class RecordedReference:
         ]
         has_images = any(prompt.images for prompt in own_prompts)
         asked = [
-            with_its_column(prompt, reads_it=has_images)
+            with_image_column(prompt, has_vision=has_images)
             for prompt in prompts_of(options, self.preset)
         ]
         if _contents(asked) != _contents(own_prompts):

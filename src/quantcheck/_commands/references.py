@@ -6,7 +6,7 @@ from typing import TypeVar
 from quantcheck._checks.evidence import Evidence
 from quantcheck._commands.live_reference import LiveReference
 from quantcheck._commands.recorded_reference import RecordedReference, names_a_recording
-from quantcheck._commands.run_info import noting, with_prompts
+from quantcheck._commands.run_info import with_prompts, with_run
 from quantcheck._commands.settings import Settings
 from quantcheck._options.declared import CompareOptions, RepairOptions
 from quantcheck._recording.store import Recording
@@ -24,14 +24,14 @@ def reference_of(
     if not names_a_recording(source):
         return LiveReference(source, runner, settings), settings
     reference = RecordedReference(source, files)
-    reference.require_matching(settings.chosen)
+    reference.require_matching(settings.options)
     # A policy's ref-args were for `record`.
     return reference, replace(settings, ref_flags=settings.flags.for_reference())
 
 
 def with_reference(evidence: Evidence, reference: Reference, baseline: Results | None) -> Evidence:
     evidence = with_prompts(evidence, reference.prompts_source, reference.prompts, reference.preset)
-    return replace(noting(evidence, reference=reference.named), baseline=baseline)
+    return replace(with_run(evidence, reference=reference.named), baseline=baseline)
 
 
 def require_comparable(evidence: Evidence, reference: Reference) -> None:
@@ -48,8 +48,8 @@ def require_comparable(evidence: Evidence, reference: Reference) -> None:
         baseline.require_comparable(evidence.baseline, reference.identify(), digests, length)
 
 
-def recorded(evidence: Evidence, reference: Reference, recording: Recording) -> Evidence:
-    evidence = noting(
+def with_recording(evidence: Evidence, reference: Reference, recording: Recording) -> Evidence:
+    evidence = with_run(
         evidence, reference=reference.identify(), reference_cached=recording.was_cached
     )
     return replace(evidence, manifest=recording.manifest)

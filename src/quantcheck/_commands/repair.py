@@ -11,14 +11,14 @@ from dataclasses import replace
 from quantcheck._engines.openai import is_url
 from quantcheck._errors import QuantcheckError, trying_to
 from quantcheck._options.declared import Budgets, RepairOptions, outputs_of
-from quantcheck._options.option import flag, stated, takes
+from quantcheck._options.option import explicit_options, flag, takes_options
 from quantcheck._outputs import out_folder
-from quantcheck._report.report import Report, saved
+from quantcheck._report.report import Report, saved_report
 from quantcheck._schema.report import Results
 from quantcheck._scratch import scratch_folder
 
 
-@takes(RepairOptions)
+@takes_options(RepairOptions)
 def repair(args: RepairOptions) -> Report:
     """Write a repaired copy of QUANT to the new folder `out`, and return the copy's report.
 
@@ -29,7 +29,7 @@ def repair(args: RepairOptions) -> Report:
     models = [os.fspath(model) for model in (args.reference, args.quantized) if model is not None]
     if not models or is_url(models[-1]):
         raise QuantcheckError("repair needs a checkpoint: a folder or a Hub id.")
-    if len(models) == 1 and (budgets := stated(args, Budgets)):
+    if len(models) == 1 and (budgets := explicit_options(args, Budgets)):
         raise QuantcheckError(f"{flag(next(iter(budgets)))} needs the reference: repair REF QUANT.")
     if isinstance(args.prompts, Iterator):
         args = replace(args, prompts=list(args.prompts))
@@ -52,7 +52,7 @@ def repair(args: RepairOptions) -> Report:
                 write_log(loop.folder, results)
                 loop.folder.rename(out)
     run = results.run.model_copy(update={"seconds": round(time.monotonic() - started, 1)})
-    return saved(results.model_copy(update={"run": run}), args)
+    return saved_report(results.model_copy(update={"run": run}), args)
 
 
 def _with_path_replaced(results: Results, old: str, new: str) -> Results:

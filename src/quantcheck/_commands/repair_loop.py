@@ -69,7 +69,7 @@ class RepairLoop:
         self._recording = cache(self._record)
         self._reference: Reference | None = None
         if len(models) == 2:
-            options = self._settings.chosen
+            options = self._settings.options
             runner = set_up(
                 options.engine,
                 progress=options.progress,
@@ -131,9 +131,9 @@ class RepairLoop:
         plan, module_map = self._search(results), self._module_map()
         tower = [
             fused
-            for fused in module_map.units
+            for fused in module_map.fused_modules
             if module_map.part_of(fused.name) == VISION
-            and any(projection.is_quantized for projection in fused.members)
+            and any(projection.is_quantized for projection in fused.projections)
         ]
         if tower and (_kl_on_images(results) or 0) > self._target_kl(results):
             # The running engine can't try the tower, so it is kept whole where that costs less.

@@ -11,7 +11,7 @@ from quantcheck._prompts.rows import Prompt
 from quantcheck._schema.report import Model
 
 
-def noting(evidence: Evidence, **facts: Any) -> Evidence:
+def with_run(evidence: Evidence, **facts: Any) -> Evidence:
     """Return the evidence with these `run` fields set."""
     return replace(evidence, run=evidence.run.model_copy(update=facts))
 
@@ -21,10 +21,10 @@ def with_prompts(
 ) -> Evidence:
     asked = {"source": source, "count": len(prompts), "preset": preset.name}
     asked["max_new_tokens"] = preset.max_new_tokens
-    return replace(noting(evidence, prompts=asked), prompts=prompts)
+    return replace(with_run(evidence, prompts=asked), prompts=prompts)
 
 
-def identity(
+def describe_model(
     checkpoint: Checkpoint, flags: EngineFlags, files: dict[str, str] | None = None
 ) -> Model:
     """Describe a checkpoint for the report. `files` has the hashes, if they were read."""

@@ -11,20 +11,20 @@ from quantcheck._checks.steps import ServerReference, ServerRun
 from quantcheck._commands.live_reference import LiveReference
 from quantcheck._commands.recorded_reference import FOR_A_SERVER
 from quantcheck._commands.references import (
-    recorded,
     reference_of,
     require_comparable,
+    with_recording,
     with_reference,
 )
-from quantcheck._commands.run_info import noting, with_prompts
+from quantcheck._commands.run_info import with_prompts, with_run
 from quantcheck._commands.settings import preset_of, prompts_of, resolve_options
-from quantcheck._engines.openai import offers
+from quantcheck._engines.openai import features as offers
 from quantcheck._engines.openai.client import Server
 from quantcheck._engines.registry import SERVER
 from quantcheck._errors import NoReferenceError, QuantcheckError
-from quantcheck._options.declared import CompareOptions, Flags, OnServer, SmokeOptions
+from quantcheck._options.declared import CompareOptions, Flags, ServerOptions, SmokeOptions
 from quantcheck._options.flags import EngineFlags
-from quantcheck._options.option import stated
+from quantcheck._options.option import explicit_options
 from quantcheck._progress import OnProgress, showing_progress
 from quantcheck._prompts.image_prompts import with_image_prompts
 from quantcheck._prompts.rows import Prompt
@@ -37,23 +37,23 @@ from quantcheck._schema.report import Model
 
 def smoke_server(args: SmokeOptions, url: str) -> Report:
     settings = resolve_options(args, [url], has_engine=False)
-    options, preset = settings.chosen, preset_of(settings.chosen)
+    options, preset = settings.options, preset_of(settings.options)
     prompts, server = prompts_of(options, preset), _connect(url, options, settings.flags)
-    evidence = settings.opening(["smoke", *_argv(server, options)], server.url, SERVER)
+    evidence = settings.new_evidence(["smoke", *_argv(server, options)], server.url, SERVER)
     evidence = with_prompts(evidence, source_name(options.prompts), prompts, preset)
     with _discovering(server, options.model, options.progress) as update:
         if not server.is_down:
             most = offers.max_images(server)
             prompts = with_image_prompts(prompts, preset, most, f"{server.url} takes {most}")
             _run_checks(ServerRun(server, list(prompts), preset, update))
-    return settings.report(_with_replies(replace(evidence, prompts=prompts), server))
+    return settings.judge_and_save(_with_replies(replace(evidence, prompts=prompts), server))
 
 
 def compare_server(args: CompareOptions, source: str, url: str) -> Report:
     # The policy's flags still say where the reference runs.
     settings = replace(resolve_options(args, [source, url]), flags=EngineFlags())
-    options, baseline = settings.chosen, load_baseline(settings.gate.baseline)
-    flags = stated(replace(args, trust_remote_code=None), Flags)
+    options, baseline = settings.options, load_baseline(settings.gate.baseline)
+    flags = explicit_options(replace(args, trust_remote_code=None), Flags)
     server = _connect(url, options, EngineFlags().changed(flags).followed_by(args.engine_args))
     runner = set_up(
         options.engine,
@@ -63,16 +63,18 @@ def compare_server(args: CompareOptions, source: str, url: str) -> Report:
     )
     reference, settings = reference_of(source, runner, settings, FOR_A_SERVER)
     argv = ["compare", source, *_argv(server, options)]
-    evidence = with_reference(settings.opening(argv, server.url, SERVER), reference, baseline)
+    evidence = with_reference(settings.new_evidence(argv, server.url, SERVER), reference, baseline)
     # A server that is down is known before the reference has run for an hour.
     with _discovering(server, options.model, options.progress):
         prompts = _within_image_limit(server, reference.prompts)
     if server.is_down or reference.shortage:
-        return settings.report(_with_replies(replace(evidence, halted=reference.shortage), server))
+        return settings.judge_and_save(
+            _with_replies(replace(evidence, halted=reference.shortage), server)
+        )
     require_comparable(evidence, reference)
     try:
         with reference.recording() as recording:
-            evidence = recorded(evidence, reference, recording)
+            evidence = with_recording(evidence, reference, recording)
             follow = reference.follow if isinstance(reference, LiveReference) else None
             held_to = ServerReference(
                 recording, reference.checkpoint.folder, settings.ref_flags, follow
@@ -82,7 +84,7 @@ def compare_server(args: CompareOptions, source: str, url: str) -> Report:
             recording.require_unchanged()
     except NoReferenceError as error:
         evidence = replace(evidence, halted=str(error))
-    return settings.report(_with_replies(evidence, server))
+    return settings.judge_and_save(_with_replies(evidence, server))
 
 
 def _run_checks(run: ServerRun) -> None:
@@ -90,7 +92,7 @@ def _run_checks(run: ServerRun) -> None:
         step(run)
 
 
-def _connect(url: str, options: OnServer, flags: EngineFlags) -> Server:
+def _connect(url: str, options: ServerOptions, flags: EngineFlags) -> Server:
     if shown := flags.shown():
         raise QuantcheckError(f"{' '.join(shown)} can't change a server that is already running.")
     if not (math.isfinite(options.timeout) and options.timeout > 0):
@@ -98,7 +100,7 @@ def _connect(url: str, options: OnServer, flags: EngineFlags) -> Server:
     return Server(url, options.timeout)
 
 
-def _argv(server: Server, options: OnServer) -> list[str]:
+def _argv(server: Server, options: ServerOptions) -> list[str]:
     """Return the command's arguments for the server. `server.url` has no password in it."""
     return [server.url, *(["--model", options.model] if options.model else [])]
 
@@ -108,7 +110,7 @@ def _discovering(server: Server, model: str | None, progress: bool) -> Iterator[
     """Find out what the server offers, and yield the progress callback."""
     with showing_progress("server", enabled=progress) as update:
         update("asking what it offers", None)
-        offers.introduce(server, model)
+        offers.discover_routes(server, model)
         yield update
 
 
@@ -123,6 +125,6 @@ def _within_image_limit(server: Server, prompts: list[Prompt]) -> list[Prompt | 
 
 def _with_replies(evidence: Evidence, server: Server) -> Evidence:
     model = Model(source=server.url, revision=server.shown(server.model) or None)
-    evidence = noting(evidence, quantized=model)
+    evidence = with_run(evidence, quantized=model)
     server.seen.silence = server.seen.silence or evidence.halted
     return replace(evidence, served=server.seen)

@@ -12,47 +12,47 @@ from typing import Generic, TypeVar
 from quantcheck._checkpoint.locate import is_recording
 from quantcheck._checkpoint.served import with_folders
 from quantcheck._checks.evidence import Evidence
-from quantcheck._commands.run_info import noting
+from quantcheck._commands.run_info import with_run
 from quantcheck._engines.openai import is_url
 from quantcheck._errors import QuantcheckError
 from quantcheck._judge.judge import judge
 from quantcheck._options import roles
 from quantcheck._options.declared import (
+    EngineOptions,
     Flags,
-    Linting,
-    OnEngines,
-    OnReference,
     PathLike,
     RecordOptions,
-    Reported,
+    ReferenceOptions,
+    ReportOptions,
+    VllmVersionOption,
     Workload,
     outputs_of,
 )
 from quantcheck._options.flags import EngineFlags
 from quantcheck._options.gate import Gate, gate_of
-from quantcheck._options.option import spelled, stated
+from quantcheck._options.option import explicit_options, options_argv
 from quantcheck._options.policy import Policy
 from quantcheck._options.presets import Preset, preset_named
-from quantcheck._options.shell import argv_of
+from quantcheck._options.shell import split_pasted
 from quantcheck._options.unchecked import unchecked_flags
 from quantcheck._outputs import require_safe_outputs
 from quantcheck._prompts.rows import Prompt
 from quantcheck._prompts.sources import load_prompts
 from quantcheck._report.output_files import inputs_of
-from quantcheck._report.report import Report, saved
+from quantcheck._report.report import Report, saved_report
 from quantcheck._runner.preflight.flags import require_checkable
 from quantcheck._runner.preflight.policy import policy_for
 from quantcheck._schema.problems import Problem
 from quantcheck._schema.report import Model, Run
 
-_Options = TypeVar("_Options", bound=OnEngines)
+_Options = TypeVar("_Options", bound=EngineOptions)
 _PASTED = ("engine_args", "ref_args")
 
 
 @dataclass(frozen=True)
 class Settings(Generic[_Options]):
     # The command's options, with the policy's values where the caller gave none.
-    chosen: _Options
+    options: _Options
     gate: Gate
     flags: EngineFlags
     ref_flags: EngineFlags
@@ -60,7 +60,7 @@ class Settings(Generic[_Options]):
     policy: str | None = None
     started: float = field(default_factory=time.monotonic)
 
-    def opening(self, argv: list[str], source: str, engine: str) -> Evidence:
+    def new_evidence(self, argv: list[str], source: str, engine: str) -> Evidence:
         """Start the evidence. `argv` is the command, less the options that a policy can set."""
         run = Run(
             quantcheck=version("quantcheck"),
@@ -72,28 +72,30 @@ class Settings(Generic[_Options]):
         )
         return Evidence(argv[0], run, self.flags)
 
-    def report(self, evidence: Evidence) -> Report:
+    def judge_and_save(self, evidence: Evidence) -> Report:
         """Judge the evidence, and save the report. This is every command's last step."""
         created = datetime.now(UTC).isoformat(timespec="seconds")
-        evidence = noting(
+        evidence = with_run(
             evidence, created=created, seconds=round(time.monotonic() - self.started, 1)
         )
         evidence = replace(evidence, problems=(*evidence.problems, *_flag_notices(evidence)))
-        return saved(judge(evidence, self.gate), self.chosen)
+        return saved_report(judge(evidence, self.gate), self.options)
 
     def _argv(self) -> list[str]:
         """Spell the options as a command line that needs no policy. The judge adds the gate's."""
-        values = stated(self.chosen, Workload) | stated(self.chosen, Linting)
+        values = explicit_options(self.options, Workload) | explicit_options(
+            self.options, VllmVersionOption
+        )
         if not isinstance(values.get("prompts", ""), str | os.PathLike):
             values["prompts"] = "YOUR-PROMPTS.jsonl"
-        argv = spelled(values)
-        if isinstance(self.chosen, OnReference) and self.chosen.no_cache:
+        argv = options_argv(values)
+        if isinstance(self.options, ReferenceOptions) and self.options.no_cache:
             argv.append("--no-cache")
         inherited = self.flags.for_reference().shown()
-        if isinstance(self.chosen, OnReference) and self.ref_flags.shown() != inherited:
+        if isinstance(self.options, ReferenceOptions) and self.ref_flags.shown() != inherited:
             argv.append(f"--ref-args={shlex.join(self.ref_flags.shown())}")
         pasted = EngineFlags(extra=self.flags.extra, environment=self.flags.environment).shown()
-        own = spelled(stated(self.flags, Flags))
+        own = options_argv(explicit_options(self.flags, Flags))
         return [*argv, *own, *(["--", *pasted] if pasted else [])]
 
 
@@ -105,19 +107,23 @@ def resolve_options(
     values = policy.under(args)
     options = replace(args, **values)
     inherited_policy = policy if has_engine else Policy()
-    flags = inherited_policy.flags().changed(stated(args, Flags)).followed_by(args.engine_args)
+    flags = (
+        inherited_policy.flags()
+        .changed(explicit_options(args, Flags))
+        .followed_by(args.engine_args)
+    )
     ref_flags = flags.for_reference().followed_by(inherited_policy.values.get("ref_args", ()))
     ref_flags = ref_flags.followed_by(values.get("ref_args", ()))
     if isinstance(args, RecordOptions):
         # There is no QUANT, so every flag that the caller gave is for the reference.
-        ref_flags = ref_flags.changed(stated(args, Flags)).followed_by(args.engine_args)
+        ref_flags = ref_flags.changed(explicit_options(args, Flags)).followed_by(args.engine_args)
         flags = EngineFlags()
     inputs = [*inputs_of(options, policy), *(("the model", model) for model in models)]
     pasted = (*map(inherited_policy.values.get, _PASTED), *map(values.get, _PASTED))
     argv = [
         *flags.extra,
         *ref_flags.extra,
-        *(arg for line in pasted for arg in argv_of(line or ())),
+        *(arg for line in pasted for arg in split_pasted(line or ())),
     ]
     inputs += [("an engine flag's file", arg.rpartition("=")[2]) for arg in argv]
     require_safe_outputs(outputs_of(options), inputs)
@@ -126,13 +132,13 @@ def resolve_options(
 
 
 def _for_their_models(
-    args: OnEngines, flags: EngineFlags, ref_flags: EngineFlags
+    args: EngineOptions, flags: EngineFlags, ref_flags: EngineFlags
 ) -> tuple[EngineFlags, EngineFlags]:
     """Return QUANT's flags and the reference's, each with the folders that they name resolved."""
     sources = [getattr(args, name, None) for name in ("reference", "quantized")]
     models = [model for model in sources if model is not None]
     if not isinstance(args, RecordOptions) and not is_url(os.fspath(quantized := models.pop())):
-        flags = _resolved(flags, quantized, has_verdict=isinstance(args, Reported))
+        flags = _resolved(flags, quantized, has_verdict=isinstance(args, ReportOptions))
     if models and not is_recording(Path(models[0]).expanduser()):
         ref_flags = _resolved(ref_flags, models[0], has_verdict=False)
     return flags, ref_flags

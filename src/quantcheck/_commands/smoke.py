@@ -12,7 +12,7 @@ from quantcheck._commands.settings import preset_of, prompts_of, resolve_options
 from quantcheck._engines.openai import is_url
 from quantcheck._errors import DamagedFileError
 from quantcheck._options.declared import SmokeOptions
-from quantcheck._options.option import takes
+from quantcheck._options.option import takes_options
 from quantcheck._prompts.sources import source_name, with_prose
 from quantcheck._report.report import Report
 from quantcheck._runner.engine_runner import set_up
@@ -20,7 +20,7 @@ from quantcheck._runner.preflight import memory
 from quantcheck._runner.preflight.images import with_vision_prompts
 
 
-@takes(SmokeOptions)
+@takes_options(SmokeOptions)
 def smoke(args: SmokeOptions) -> Report:
     """Look for degenerate output and overflow in a folder, a Hub id or a server's URL.
 
@@ -33,11 +33,11 @@ def smoke(args: SmokeOptions) -> Report:
         return smoke_server(args, source)
     args.require_unused()
     settings = resolve_options(args, [source])
-    options, flags, gate = settings.chosen, settings.flags, settings.gate
+    options, flags, gate = settings.options, settings.flags, settings.gate
     preset, release = preset_of(options), target_release(options)
     prompts = prompts_of(options, preset)
     runner = set_up(options.engine, progress=options.progress, flags=flags)
-    evidence = settings.opening(["smoke", source], source, runner.engine)
+    evidence = settings.new_evidence(["smoke", source], source, runner.engine)
     evidence = with_prompts(evidence, source_name(options.prompts), prompts, preset)
     try:
         checkpoint = read_checkpoint(locate_served(source, flags))
@@ -47,11 +47,13 @@ def smoke(args: SmokeOptions) -> Report:
                 prompts = with_prose(
                     with_vision_prompts(prompts, preset, checkpoint, flags), preset
                 )
-                prompts = memory.fitted(prompts, checkpoint, flags, runner.engine, runner.hardware)
+                prompts = memory.fit_prompts(
+                    prompts, checkpoint, flags, runner.engine, runner.hardware
+                )
                 job = runner.job("smoke", checkpoint, flags, preset, prompts)
                 evidence = measure_quantized(replace(evidence, prompts=prompts), runner, job, lint)
                 evidence = follow_up(evidence, runner, job, checkpoint)
                 evidence = rerun_suspects(evidence, runner, job, gate)
     except DamagedFileError as error:
         evidence = with_damaged_file(evidence, error)
-    return settings.report(evidence)
+    return settings.judge_and_save(evidence)

@@ -60,7 +60,7 @@ class Renderings:
         """The token ids in each way and on each date, or None where the chat is refused."""
         for encoder in self._encoders():
             for date in dates:
-                yield encoder.encode_if_taken(prompt, date)
+                yield encoder.try_encode(prompt, date)
 
     def _encoders(self) -> Iterator[Encoder]:
         yield self._default

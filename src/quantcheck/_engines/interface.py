@@ -30,9 +30,9 @@ class Launch:
     # For a rerun: the flags of the run that it is to explain.
     failed_flags: EngineFlags | None = None
     # The most images that a prompt has.
-    images: int = 0
+    max_images: int = 0
     # Some images' `pixel_values` come from another model's processor.
-    has_other_pixels: bool = False
+    has_reference_pixels: bool = False
     # With the speculative decoding that the flags ask for, and no hooks.
     speculates: bool = False
     # The tokenizer's, for an engine that loads no tokenizer of its own.
@@ -45,24 +45,24 @@ class Request:
     max_tokens: int = 1
     # None is greedy.
     seed: int | None = None
-    ignore_stop: bool = False
+    ignore_eos: bool = False
     # With images, `token_ids` starts with this prompt's, and the engine expands the placeholders.
     images: ProcessedPrompt | None = None
     # The vision tower must run, even if the encoder cache has its output for these pixels.
-    afresh: bool = False
+    skips_encoder_cache: bool = False
 
 
 @dataclass(slots=True)
 class Completion:
     token_ids: list[int] = field(default_factory=list)
-    log_probabilities: list[float] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
     stopped: bool = False
     # The prompt as the model got it, where it has images.
-    filled_ids: list[int] = field(default_factory=list)
+    expanded_ids: list[int] = field(default_factory=list)
     # How many of the engine's steps generated tokens for this request.
     steps: int = 0
     # The engine's own top logprobs for the first token.
-    first_choices: dict[int, float] = field(default_factory=dict)
+    first_top_logprobs: dict[int, float] = field(default_factory=dict)
 
 
 class Engine(ABC):

@@ -45,7 +45,7 @@ class ModelStructure:
     def renamed_to_match(self, known: set[str]) -> "ModelStructure":
         """Return a copy with its blocks named as in another engine's projection sites."""
         own = {site for projection in self.projections.values() for site in projection.sites}
-        pairs = ((site, sites.respelled(site, known - own)) for site in own - known)
+        pairs = ((site, sites.closest_site(site, known - own)) for site in own - known)
         blocks = {sites.parent_of(site): sites.parent_of(other) for site, other in pairs if other}
 
         def renamed(site: str) -> str:

@@ -10,7 +10,7 @@ from quantcheck._judge.advice import advised
 from quantcheck._judge.causes import cause_of
 from quantcheck._options.declared import Budgets
 from quantcheck._options.gate import Gate
-from quantcheck._options.option import flag, options_of, spelled, stated
+from quantcheck._options.option import explicit_options, flag, options_argv, options_of
 from quantcheck._schema.problems import Problem
 from quantcheck._schema.report import Check, Finding, Results, Run, Verdict
 
@@ -105,7 +105,7 @@ def _unjudged_budgets(results: Results, gate: Gate) -> list[Check]:
 
     A budget with no figure has not been met, even if the check that gives one is waived.
     """
-    if results.logits or not (unjudged := stated(gate, Budgets)):
+    if results.logits or not (unjudged := explicit_options(gate, Budgets)):
         return []
     reason = f"no token was scored, so nothing was held to {', '.join(map(flag, unjudged))}"
     return [Check(name=_BUDGETS_CHECK, status="skipped", reason=reason)]
@@ -147,7 +147,7 @@ def _verdict(found: list[Finding], checks: list[Check]) -> Verdict:
 def _with_gate(run: Run, gate: Gate) -> Run:
     """Return `run` with this gate recorded in its keys and in its command."""
     _, own, for_engine = _split(run.command)
-    command = [*own, *spelled(gate.values()), *for_engine] if own else []
+    command = [*own, *options_argv(gate.values()), *for_engine] if own else []
     older = {"strict": gate.strict, "max_kl": gate.max_kl, "allow": list(gate.allow)}
     return run.model_copy(update=older | {"gate": gate.values(), "command": command})
 

@@ -46,7 +46,7 @@ def _described(evidence: Evidence) -> Run:
     known: dict[str, Any] = {}
     if linted := evidence.linted:
         known["vllm_version"] = release_name(linted.release)
-        known["not_exercised"] = linted.side_parts
+        known["not_exercised"] = linted.auxiliary_parts
         known["format"] = str(linted.inventory.scheme or "unquantized")
     if evidence.manifest and evidence.run.reference:
         info = evidence.manifest.engine

@@ -39,7 +39,7 @@ def _run_keys(evidence: Evidence, case: Case) -> dict[str, Any]:
     return keys | {
         "quantized": evidence.run.quantized.model_copy(update=loaded),
         "format": str(case.narrowest),
-        "not_exercised": evidence.linted.side_parts if evidence.linted else [],
+        "not_exercised": evidence.linted.auxiliary_parts if evidence.linted else [],
     }
 
 

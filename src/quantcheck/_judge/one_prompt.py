@@ -11,7 +11,9 @@ from quantcheck._schema import report
 from quantcheck._schema.measurements import Measurements
 
 
-def of_one_prompt(measured: Measurements, manifest: Manifest, run: report.Run) -> report.Results:
+def single_prompt_results(
+    measured: Measurements, manifest: Manifest, run: report.Run
+) -> report.Results:
     """Return one prompt's tables, for display. No rule runs, so the verdict is inconclusive."""
     case = Case(measured, NO_FILES, EngineFlags(), manifest.prompts, manifest)
     return report.Results(

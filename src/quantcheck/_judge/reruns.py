@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from quantcheck import _thresholds as thresholds
 from quantcheck._checks.case import Case, case_of
-from quantcheck._checks.crashes import VERIFIED, extras, without_extras
+from quantcheck._checks.crashes import VERIFIED, suspect_flags, without_suspect_flags
 from quantcheck._checks.evidence import Evidence, Rerun
 from quantcheck._checks.range.rules import first_non_finite, is_finite, overflow, use_bfloat16
 from quantcheck._checks.registry import CODES
@@ -65,8 +65,8 @@ def _possible_reruns(evidence: Evidence) -> Iterator[Rerun]:
             # A checkpoint with cache scales gets an FP8 cache unless told otherwise.
             unquantized = dtype if case.inventory.has_fp8_cache else None
             yield Rerun("kv-cache", replace(flags, kv_cache_dtype=unquantized))
-    if extras(flags):
-        yield Rerun("flags", without_extras(flags))
+    if suspect_flags(flags):
+        yield Rerun("flags", without_suspect_flags(flags))
 
 
 def _proved(before: Diagnosis, rerun: Rerun, after: Diagnosis) -> list[Problem]:
@@ -161,5 +161,7 @@ def _cause(case: Case, rerun: Rerun) -> Problem:
     if rerun.suspect == "dtype":
         message = "The weights are healthy: running in float16 ruins the output."
         return Problem("flag-corrupts", message, use_bfloat16(case), blame="dtype")
-    message = f"The weights are healthy: {extras(case.flags)} ruins the output."
-    return Problem("flag-corrupts", message, f"Serve without {extras(case.flags)}.", blame="flags")
+    message = f"The weights are healthy: {suspect_flags(case.flags)} ruins the output."
+    return Problem(
+        "flag-corrupts", message, f"Serve without {suspect_flags(case.flags)}.", blame="flags"
+    )

@@ -8,7 +8,7 @@ from quantcheck._checkpoint.auxiliary import AUDIO, MTP_HEAD, VISION, auxiliary_
 from quantcheck._checkpoint.formats.compressed import CompressedTensors
 from quantcheck._checkpoint.formats.layouts import stored_codes
 from quantcheck._checkpoint.fusion import ALWAYS_CONFIGURED
-from quantcheck._lint.module_map import FusedModule, Member, ModuleMap
+from quantcheck._lint.module_map import CheckpointProjection, FusedModule, ModuleMap
 from quantcheck._schema.problems import Effect, Problem
 from quantcheck._schema.report import Severity
 from quantcheck._wording import some
@@ -31,23 +31,25 @@ _TOWER_BLOCK = re.compile(r"\.(layers|blocks)\.\d+\.(\w*(attn|attention)|mlp|fee
 
 def is_mixed(fused: FusedModule) -> bool:
     """Whether a fused module's projections are stored, or declared, in different ways."""
-    stored = {_storage(projection) for projection in fused.members} - {None}
-    return len(stored) > 1 or len({projection.choice.layout for projection in fused.members}) > 1
+    stored = {_storage(projection) for projection in fused.projections} - {None}
+    return (
+        len(stored) > 1 or len({projection.choice.layout for projection in fused.projections}) > 1
+    )
 
 
 def agreement_problems(module_map: ModuleMap, *, builds_towers: bool = True) -> Iterator[Problem]:
     """Modules that are stored otherwise than vLLM will build them from the config."""
     unlisted: dict[tuple[str, bool], list[FusedModule]] = defaultdict(list)
     mixed: list[FusedModule] = []
-    for fused in module_map.units:
-        first = fused.members[0]
+    for fused in module_map.fused_modules:
+        first = fused.projections[0]
         is_declared = not first.choice.layout.is_plain
         if is_mixed(fused):
             if fused.kind == "experts":
                 yield _mixed_experts(fused)
             else:
                 mixed.append(fused)
-        elif module_map.format.unknown or not any(map(_storage, fused.members)):
+        elif module_map.format.unknown or not any(map(_storage, fused.projections)):
             continue
         elif fused.kind == "router" and first.is_quantized:
             yield _quantized_router(module_map, fused)
@@ -68,7 +70,7 @@ def agreement_problems(module_map: ModuleMap, *, builds_towers: bool = True) -> 
         yield _mixed_shards(module_map, mixed)
 
 
-def _storage(projection: Member) -> str | None:
+def _storage(projection: CheckpointProjection) -> str | None:
     """A projection's storage type, such as "int4", or None if its weights are missing."""
     codes = stored_codes(projection.tensors)
     if codes is None:
@@ -85,12 +87,13 @@ def _storage(projection: Member) -> str | None:
 
 def _mixed_shards(module_map: ModuleMap, fused_modules: list[FusedModule]) -> Problem:
     fused = fused_modules[0]
-    ways = [_storage(projection) or "missing" for projection in fused.members]
+    ways = [_storage(projection) or "missing" for projection in fused.projections]
     verb = "stored"
     if len(set(ways) - {"missing"}) == 1:
-        ways, verb = [str(projection.choice.layout) for projection in fused.members], "declared"
+        ways, verb = [str(projection.choice.layout) for projection in fused.projections], "declared"
     parts = ", ".join(
-        f"{projection.role} as {way}" for projection, way in zip(fused.members, ways, strict=True)
+        f"{projection.role} as {way}"
+        for projection, way in zip(fused.projections, ways, strict=True)
     )
     message = (
         f"vLLM fuses these into {fused.role}, so they must share one scheme. They are {verb} "
@@ -105,17 +108,19 @@ def _mixed_shards(module_map: ModuleMap, fused_modules: list[FusedModule]) -> Pr
     return Problem("fused-mismatch", message, fix, modules, effect="crash", evidence=evidence)
 
 
-def _minority(fused: FusedModule) -> list[Member]:
+def _minority(fused: FusedModule) -> list[CheckpointProjection]:
     """The projections that differ from the majority, or all of them if there is none."""
-    ways = [(_storage(projection), projection.choice.layout) for projection in fused.members]
+    ways = [(_storage(projection), projection.choice.layout) for projection in fused.projections]
     usual, count = Counter(ways).most_common(1)[0]
-    odd = [projection for projection, way in zip(fused.members, ways, strict=True) if way != usual]
-    return odd if count > len(odd) > 0 else fused.members
+    odd = [
+        projection for projection, way in zip(fused.projections, ways, strict=True) if way != usual
+    ]
+    return odd if count > len(odd) > 0 else fused.projections
 
 
 def _mixed_experts(fused: FusedModule) -> Problem:
-    plain = [projection for projection in fused.members if not projection.is_quantized]
-    if 0 < len(plain) < len(fused.members):
+    plain = [projection for projection in fused.projections if not projection.is_quantized]
+    if 0 < len(plain) < len(fused.projections):
         odd, how = plain, "stayed in 16 bits among quantized ones"
     else:
         odd, how = _minority(fused), "have another scheme than the rest"
@@ -137,7 +142,7 @@ def _mixed_experts(fused: FusedModule) -> Problem:
 
 def _quantized_router(module_map: ModuleMap, fused: FusedModule) -> Problem:
     takes_it = module_map.checkpoint.text_config.get("model_type") in _QUANTIZED_ROUTERS
-    if takes_it and fused.members[0].choice.layout.is_plain:
+    if takes_it and fused.projections[0].choice.layout.is_plain:
         return _undeclared(module_map, fused)
     return Problem(
         "quantized-router",
@@ -152,8 +157,8 @@ def _quantized_router(module_map: ModuleMap, fused: FusedModule) -> Problem:
 
 def _undeclared(module_map: ModuleMap, fused: FusedModule) -> Problem:
     """The problem of a module that is stored quantized, and that the config leaves in 16 bits."""
-    format, entry = module_map.format, fused.members[0].choice.entry
-    if advice := fused.members[0].choice.advice:
+    format, entry = module_map.format, fused.projections[0].choice.entry
+    if advice := fused.projections[0].choice.advice:
         why, fix = advice
     elif entry is not None:
         why = f'the entry "{entry}" in "{format.exclusion_key}" matches {fused.role}'
@@ -171,7 +176,9 @@ def _undeclared(module_map: ModuleMap, fused: FusedModule) -> Problem:
         fix = 'Restore "quantization_config" in config.json.'
     message = f"It is stored quantized, and vLLM will build it unquantized, because {why}."
     # Without a scale to stumble on, an FP8 weight is cast in silence.
-    has_extras = any(set(projection.tensors) - {"weight", "bias"} for projection in fused.members)
+    has_extras = any(
+        set(projection.tensors) - {"weight", "bias"} for projection in fused.projections
+    )
     effect: Effect = "crash" if has_extras and _is_always_configured(fused) else "likely-crash"
     modules = tuple(fused.listed_names)
     return Problem(
@@ -180,7 +187,7 @@ def _undeclared(module_map: ModuleMap, fused: FusedModule) -> Problem:
 
 
 def _uncompressed(fused: FusedModule) -> Problem:
-    layout = fused.members[0].choice.layout
+    layout = fused.projections[0].choice.layout
     message = f"It has scales for {layout}, but its weights were saved in 16 bits, uncompressed."
     fix = "Save it compressed: model.save_pretrained(folder, save_compressed=True)."
     effect: Effect = "misload" if layout.codes == "weight" else "crash"
@@ -216,7 +223,8 @@ def _is_in_configured_tower(module_map: ModuleMap, fused: FusedModule) -> bool:
 def _is_configured_mtp_input(module_map: ModuleMap, fused: FusedModule) -> bool:
     """`mtp.fc` is built under the config, but for ModelOpt's NVFP4. `eh_proj` never is."""
     is_exempt = (
-        "modelopt" in module_map.format.methods and fused.members[0].choice.layout.packing == "fp4"
+        "modelopt" in module_map.format.methods
+        and fused.projections[0].choice.layout.packing == "fp4"
     )
     return module_map.part_of(fused.name) == MTP_HEAD and fused.role == "fc" and not is_exempt
 
@@ -225,7 +233,7 @@ def _unlisted(
     module_map: ModuleMap, fused_modules: list[FusedModule], is_doubtful: bool
 ) -> Problem:
     """The problem of modules that are stored in 16 bits, and that the ignore list misses."""
-    layout = fused_modules[0].members[0].choice.layout
+    layout = fused_modules[0].projections[0].choice.layout
     modules = tuple(name for fused in fused_modules for name in fused.listed_names)
     # A weight of the right name and shape is cast to the narrow type, and its scale is never set.
     is_silent = layout.codes == "weight" and layout.packing != "fp4"
@@ -233,7 +241,7 @@ def _unlisted(
     message = (
         f"It is stored in 16 bits, but {module_map.format.file} declares {layout}: vLLM {outcome}."
     )
-    stored = {name for fused in module_map.units for name in fused.listed_names}
+    stored = {name for fused in module_map.fused_modules for name in fused.listed_names}
     roles = {name.rpartition(".")[2] for name in modules}
     unmatched = (
         entry for entry in module_map.format.exclusions if entry not in stored and "*" not in entry

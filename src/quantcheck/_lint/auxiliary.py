@@ -23,10 +23,10 @@ def auxiliary_problems(
     module_map: ModuleMap, reference: Checkpoint | None, flags: EngineFlags
 ) -> Iterator[Problem]:
     loads_mtp_head = _loads_mtp_head(module_map.checkpoint, flags)
-    if loads_mtp_head and MTP_HEAD in module_map.side_parts:
+    if loads_mtp_head and MTP_HEAD in module_map.auxiliary_parts:
         yield from _mtp_problems(module_map)
-    parts = ModuleMap(reference, Format(""), None).side_parts if reference else set()
-    if MTP_HEAD in parts - module_map.side_parts:
+    parts = ModuleMap(reference, Format(""), None).auxiliary_parts if reference else set()
+    if MTP_HEAD in parts - module_map.auxiliary_parts:
         lost = Problem(
             "draft-head-lost",
             "The reference has an MTP head for speculative decoding, and QUANT has lost it.",
@@ -35,10 +35,14 @@ def auxiliary_problems(
         )
         yield from (lost, replace(lost, code="missing-tensor", severity="warn"))
     towers = (
-        fused for fused in module_map.units if fused.kind == "tower" and auxiliary_part(fused.name)
+        fused
+        for fused in module_map.fused_modules
+        if fused.kind == "tower" and auxiliary_part(fused.name)
     )
     quantized = [
-        fused for fused in towers if any(projection.is_quantized for projection in fused.members)
+        fused
+        for fused in towers
+        if any(projection.is_quantized for projection in fused.projections)
     ]
     for part in sorted({auxiliary_part(fused.name) or "" for fused in quantized}):
         yield _quantized_tower(
@@ -106,8 +110,8 @@ def _matches(entry: str, module_map: ModuleMap) -> bool:
     ]
     plain = (
         projection.name
-        for fused in module_map.units
-        for projection in fused.members
+        for fused in module_map.fused_modules
+        for projection in fused.projections
         if not projection.is_quantized
     )
     return any(all(word in name for word in words) for name in plain for words in choices if words)

@@ -15,8 +15,8 @@ _INTEGERS = ("I32", "I64")
 def bookkeeping_problems(module_map: ModuleMap) -> Iterator[Problem]:
     projections = (
         projection
-        for fused in module_map.units
-        for projection in fused.members
+        for fused in module_map.fused_modules
+        for projection in fused.projections
         if not fused.is_stacked and projection.is_quantized and projection.sizes
     )
     with Reader(module_map.checkpoint) as reader:

@@ -17,7 +17,7 @@ from quantcheck._checkpoint.inert import is_inert
 from quantcheck._checkpoint.naming import CACHE_SCALE
 from quantcheck._lint.agreement import is_mixed
 from quantcheck._lint.expected_tensors import ExpectedTensors
-from quantcheck._lint.module_map import FusedModule, Member, ModuleMap
+from quantcheck._lint.module_map import CheckpointProjection, FusedModule, ModuleMap
 from quantcheck._schema import sites
 from quantcheck._schema.problems import Effect, Problem
 from quantcheck._schema.report import Severity
@@ -35,7 +35,7 @@ _ALIASES = {"weight_scale": "weight_scale_inv", "input_scale": "activation_scale
 
 def completeness_problems(module_map: ModuleMap) -> Iterator[Problem]:
     yield from _index_problems(module_map)
-    for fused in module_map.units:
+    for fused in module_map.fused_modules:
         if not is_mixed(fused):
             yield from _fused_module_problems(module_map, fused)
     if module_map.expected_tensors is not None:
@@ -68,7 +68,7 @@ def _index_problems(module_map: ModuleMap) -> Iterator[Problem]:
 
 
 def _fused_module_problems(module_map: ModuleMap, fused: FusedModule) -> Iterator[Problem]:
-    for projection in fused.members:
+    for projection in fused.projections:
         layout = projection.choice.layout
         if stored_codes(projection.tensors) is None and not module_map.format.unknown:
             yield _missing(module_map, projection.name, layout.codes)
@@ -91,7 +91,7 @@ def _fused_module_problems(module_map: ModuleMap, fused: FusedModule) -> Iterato
 
 
 def _projection_problems(
-    module_map: ModuleMap, projection: Member, wanted: dict[str, Need]
+    module_map: ModuleMap, projection: CheckpointProjection, wanted: dict[str, Need]
 ) -> Iterator[Problem]:
     tensors, layout = projection.tensors, projection.choice.layout
     if layout.codes not in tensors:
@@ -129,7 +129,10 @@ def _projection_problems(
 
 
 def _stacked_problems(
-    module_map: ModuleMap, fused: FusedModule, projection: Member, sizes: tuple[int, int]
+    module_map: ModuleMap,
+    fused: FusedModule,
+    projection: CheckpointProjection,
+    sizes: tuple[int, int],
 ) -> Iterator[Problem]:
     """Check stacked experts by their size alone, since exporters stack in either orientation."""
     layout, codes = projection.choice.layout, stored_codes(projection.tensors)
@@ -152,8 +155,8 @@ def _unexpected_problems(
 ) -> Iterator[Problem]:
     biases = {
         f"{projection.name}.bias": projection.tensors["bias"]
-        for fused in module_map.units
-        for projection in (fused.members if fused.kind != "experts" else ())
+        for fused in module_map.fused_modules
+        for projection in (fused.projections if fused.kind != "experts" else ())
         if "bias" in projection.tensors
     }
     for name, tensor in (module_map.others | biases).items():
@@ -163,9 +166,9 @@ def _unexpected_problems(
                 yield from _unexpected(module_map, name)
         elif tensor.dtype in WIDE_FLOATS and not same_shape(tensor.shape, known[1]):
             yield _wrong_shape(_module(name), name.rpartition(".")[2], tensor, known[1])
-    for fused in (fused for fused in module_map.units if fused.kind == "experts"):
+    for fused in (fused for fused in module_map.fused_modules if fused.kind == "experts"):
         experts = expected_tensors.experts.get(canonical(fused.name))
-        for projection in fused.members:
+        for projection in fused.projections:
             if experts is None or (projection.expert or 0) >= experts.count:
                 yield from _unexpected(
                     module_map, f"{projection.name}.{next(iter(projection.tensors))}"
@@ -231,9 +234,9 @@ def _missing_problems(
 ) -> Iterator[Problem]:
     stored = set(map(canonical, module_map.others))
     by_key = {}
-    for fused in module_map.units:
+    for fused in module_map.fused_modules:
         by_key[canonical(fused.name)] = fused
-        for projection in fused.members if fused.kind != "experts" else ():
+        for projection in fused.projections if fused.kind != "experts" else ():
             stored.update(
                 canonical(f"{projection.name}.{leaf}") for leaf in (*projection.tensors, "weight")
             )
@@ -243,7 +246,7 @@ def _missing_problems(
     for key, (name, _) in expected_tensors.tensors.items():
         if key in stored or key in expected_tensors.optional or not module_map.is_loaded(name):
             continue
-        if (part := auxiliary_part(name)) and part not in module_map.side_parts:
+        if (part := auxiliary_part(name)) and part not in module_map.auxiliary_parts:
             lost_parts.add(part)
         else:
             yield _missing(module_map, _module(name), name.rpartition(".")[2])
@@ -255,11 +258,11 @@ def _missing_problems(
         fused = by_key.get(key, FusedModule(experts.name, "experts"))
         if not module_map.is_loaded(experts.name):
             continue
-        if fused.is_stacked or not fused.members:
-            roles = " ".join(projection.role for projection in fused.members)
+        if fused.is_stacked or not fused.projections:
+            roles = " ".join(projection.role for projection in fused.projections)
             absent = [role for role in experts.sizes if role.removesuffix("_proj") not in roles]
         else:
-            there = {(projection.expert, projection.role) for projection in fused.members}
+            there = {(projection.expert, projection.role) for projection in fused.projections}
             wanted = ((n, role) for n in range(min(experts.count, 2**14)) for role in experts.sizes)
             absent = [f"{n}.{role}" for n, role in wanted if (n, role) not in there]
         for path in absent:

@@ -45,21 +45,21 @@ def from_shapes(shapes: dict[str, Shape], hidden_size: int | None) -> ExpectedTe
         return expected_tensors.experts.setdefault(canonical(name), Experts(name))
 
     parts = {name: expert_part(name) for name in shapes}
-    gated = {part.unit for part in parts.values() if part and part.role.startswith("gate")}
+    gated = {part.fused_name for part in parts.values() if part and part.role.startswith("gate")}
     for name, shape in shapes.items():
         if (part := parts[name]) is None:
             expected_tensors.tensors[canonical(name)] = (name, shape)
         elif part.expert is not None:
-            layer = experts(part.unit)
+            layer = experts(part.fused_name)
             layer.count = max(layer.count, part.expert + 1)
             if part.leaf == "weight" and len(shape) == 2:
                 layer.sizes[part.role] = (shape[0], shape[1])
         elif part.role == "down_proj" and len(shape) == 3:
-            layer = experts(part.unit)
+            layer = experts(part.fused_name)
             # Some models store it transposed.
             layer.count, wide, narrow = shape
             if narrow == hidden_size:
                 wide, narrow = narrow, wide
-            layer.sizes = {"gate_proj": (narrow, wide)} if part.unit in gated else {}
+            layer.sizes = {"gate_proj": (narrow, wide)} if part.fused_name in gated else {}
             layer.sizes |= {"up_proj": (narrow, wide), "down_proj": (wide, narrow)}
     return expected_tensors

@@ -85,7 +85,7 @@ def other_weights(checkpoint: Checkpoint, flags: EngineFlags) -> str | None:
     )
 
 
-def blaming(problem: Problem, flags: EngineFlags) -> Problem:
+def blamed_on_flags(problem: Problem, flags: EngineFlags) -> Problem:
     """Blame these flags for a problem that the checkpoint does not have without them."""
     names = " and ".join(flags.names)
     return replace(

@@ -21,8 +21,8 @@ def dead_heads(module_map: ModuleMap) -> Iterator[Problem]:
     size = checkpoint.size("head_dim") or (checkpoint.size("hidden_size") or 0) // heads
     projections = (
         projection
-        for fused in module_map.units
-        for projection in fused.members
+        for fused in module_map.fused_modules
+        for projection in fused.projections
         if fused.kind == "linear" and projection.role in _ROLES
     )
     with Reader(checkpoint) as reader:

@@ -19,10 +19,10 @@ from quantcheck._options.flags import EngineFlags
 def take_inventory(module_map: ModuleMap, flags: EngineFlags | None = None) -> Inventory:
     checkpoint, format = module_map.checkpoint, module_map.format
     schemes: dict[str, Scheme] = {}
-    for fused in module_map.units:
+    for fused in module_map.fused_modules:
         layouts = {
             fused.name if fused.kind == "experts" else projection.name: projection.choice.layout
-            for projection in fused.members
+            for projection in fused.projections
             # With a scale beside them, 16-bit weights are rounded ones that were saved unpacked.
             if projection.is_quantized or "weight_scale" in projection.tensors
         }
@@ -55,7 +55,7 @@ def _never_loaded(module_map: ModuleMap) -> dict[str, Scheme]:
     for name in filterfalse(module_map.is_loaded, module_map.checkpoint.tensors):
         part = expert_part(name)
         module, _, leaf = name.rpartition(".")
-        modules[part.unit if part else module][part.leaf if part else leaf] = (
+        modules[part.fused_name if part else module][part.leaf if part else leaf] = (
             module_map.checkpoint.tensors[name]
         )
     found = {}

@@ -108,7 +108,7 @@ def _stored_modules(tensors: Iterable[str]) -> dict[str, str]:
     modules: dict[str, str] = {}
     for name in tensors:
         part, module = expert_part(name), name.rpartition(".")[0]
-        modules.setdefault(part.unit if part else module, part.module if part else module)
+        modules.setdefault(part.fused_name if part else module, part.module if part else module)
     return modules
 
 

@@ -53,7 +53,7 @@ _RESPELLINGS = {
 
 
 @dataclass(slots=True)
-class Member:
+class CheckpointProjection:
     """A stored projection, as one part of a FusedModule."""
 
     name: str
@@ -74,7 +74,7 @@ class FusedModule:
 
     name: str
     kind: Kind
-    members: list[Member] = field(default_factory=list)
+    projections: list[CheckpointProjection] = field(default_factory=list)
     # Each tensor has a slice for every expert.
     is_stacked: bool = False
 
@@ -88,7 +88,7 @@ class FusedModule:
         return (
             [self.name]
             if self.kind == "experts"
-            else [projection.name for projection in self.members]
+            else [projection.name for projection in self.projections]
         )
 
 
@@ -112,12 +112,12 @@ class ModuleMap:
         depth = checkpoint.size("num_hidden_layers") or 0
         mtp_depth = max(checkpoint.size(key) or 0 for key in _MTP_LAYER_KEYS)
         self._mtp_layers = tuple(f"{self.layers}{depth + n}." for n in range(min(mtp_depth, 16)))
-        self.units: list[FusedModule] = []
+        self.fused_modules: list[FusedModule] = []
         # What is not a projection, by whole name.
         self.others: dict[str, TensorInfo] = {}
-        self.side_parts: set[str] = set()
+        self.auxiliary_parts: set[str] = set()
         self._group_tensors()
-        for fused in self.units:
+        for fused in self.fused_modules:
             self._describe(fused)
 
     def part_of(self, name: str) -> str | None:
@@ -173,7 +173,7 @@ class ModuleMap:
 
     @cached_property
     def _listed_names(self) -> list[str]:
-        return [name for fused in self.units for name in fused.listed_names]
+        return [name for fused in self.fused_modules for name in fused.listed_names]
 
     def _path(self, name: str) -> str:
         is_in_layer = name.startswith(self.layers) and not self._of_mtp_head
@@ -181,11 +181,11 @@ class ModuleMap:
 
     def _group_tensors(self) -> None:
         fused_modules: dict[str, FusedModule] = {}
-        expert_projections: dict[str, Member] = {}
+        expert_projections: dict[str, CheckpointProjection] = {}
         modules: dict[str, dict[str, TensorInfo]] = defaultdict(dict)
         for name, tensor in self.checkpoint.tensors.items():
             if part := self.part_of(name):
-                self.side_parts.add(part)
+                self.auxiliary_parts.add(part)
             if part != MTP_HEAD if self._of_mtp_head else part in _NEVER_LOADED:
                 continue
             if (found := expert_part(name)) is None:
@@ -194,10 +194,10 @@ class ModuleMap:
                 continue
             owner, expert, role, module, leaf = found
             if module not in expert_projections:
-                expert_projections[module] = Member(module, {}, role, expert=expert)
+                expert_projections[module] = CheckpointProjection(module, {}, role, expert=expert)
                 if owner not in fused_modules:
                     fused_modules[owner] = FusedModule(owner, "experts", is_stacked=expert is None)
-                fused_modules[owner].members.append(expert_projections[module])
+                fused_modules[owner].projections.append(expert_projections[module])
             expert_projections[module].tensors[leaf] = tensor
         for module, tensors in modules.items():
             parent, _, role = module.rpartition(".")
@@ -212,10 +212,12 @@ class ModuleMap:
                 if kind == "linear" and role in FUSED_INTO
                 else module
             )
-            fused_modules.setdefault(owner, FusedModule(owner, kind)).members.append(
-                Member(module, tensors, role)
+            fused_modules.setdefault(owner, FusedModule(owner, kind)).projections.append(
+                CheckpointProjection(module, tensors, role)
             )
-        self.units = sorted(fused_modules.values(), key=lambda fused: natural_order(fused.name))
+        self.fused_modules = sorted(
+            fused_modules.values(), key=lambda fused: natural_order(fused.name)
+        )
 
     def _kind(self, module: str, tensors: dict[str, TensorInfo]) -> Kind | None:
         codes = stored_codes(tensors)
@@ -239,15 +241,15 @@ class ModuleMap:
 
     def _describe(self, fused: FusedModule) -> None:
         """Fill in how each projection is stored, how the config declares it, and its sizes."""
-        fused.members.sort(
+        fused.projections.sort(
             key=lambda projection: (projection.expert or 0, SHARD_ORDER.get(projection.role, 0))
         )
-        for projection in fused.members:
+        for projection in fused.projections:
             projection.is_quantized = is_stored_quantized(projection.tensors)
-        is_quantized = any(projection.is_quantized for projection in fused.members)
+        is_quantized = any(projection.is_quantized for projection in fused.projections)
         # Experts of one role are built alike, so the first stands for the rest.
-        firsts: dict[str, Member] = {}
-        for projection in fused.members:
+        firsts: dict[str, CheckpointProjection] = {}
+        for projection in fused.projections:
             first = firsts.setdefault(projection.role, projection)
             if first is projection:
                 projection.choice = self._choose(fused, projection, is_quantized)
@@ -255,7 +257,9 @@ class ModuleMap:
             else:
                 projection.choice, projection.sizes = first.choice, first.sizes
 
-    def _choose(self, fused: FusedModule, projection: Member, is_quantized: bool) -> Choice:
+    def _choose(
+        self, fused: FusedModule, projection: CheckpointProjection, is_quantized: bool
+    ) -> Choice:
         """A projection's declared layout. Any name that vLLM maps counts, if it fits the files."""
         name = projection.name
         if fused.kind == "experts":
@@ -275,7 +279,9 @@ class ModuleMap:
                     return choices[-1]
         return choices[0]
 
-    def _sizes(self, fused: FusedModule, projection: Member) -> tuple[int, int] | None:
+    def _sizes(
+        self, fused: FusedModule, projection: CheckpointProjection
+    ) -> tuple[int, int] | None:
         if self.expected_tensors is None:
             return stored_sizes(projection.choice.layout, projection.tensors)
         if fused.kind == "experts":

@@ -78,7 +78,7 @@ def online_schemes(module_map: ModuleMap, flags: EngineFlags) -> dict[str, Schem
         config = _Config.model_validate(flags.extra_object("--quantization-config"))
         ignored, targets = _Names(config.ignore), _Names(list(config.targets or ()))
         schemes: dict[str, Scheme] = {}
-        for fused in filter(is_quantizable, module_map.units):
+        for fused in filter(is_quantizable, module_map.fused_modules):
             kind = "moe" if fused.kind == "experts" else "linear"
             if config.targets is None:
                 scheme = _scheme(getattr(config, kind), kind) or getattr(method, kind)
@@ -131,7 +131,7 @@ def is_moe_only(method: str) -> bool:
 
 def is_quantizable(fused: FusedModule) -> bool:
     """Whether online quantization can apply: the module is in 16 bits, and is linear or MoE."""
-    is_plain = all(projection.choice.layout.is_plain for projection in fused.members)
+    is_plain = all(projection.choice.layout.is_plain for projection in fused.projections)
     return is_plain and fused.kind not in ("head", "embedding")
 
 
@@ -149,6 +149,6 @@ class _Names:
 
     def first(self, fused: FusedModule) -> str | None:
         """The first entry that matches the module."""
-        names = (fused.name, fused.members[0].name)
+        names = (fused.name, fused.projections[0].name)
         wildcards = (entry for entry in self._entries for name in names if fnmatchcase(name, entry))
         return self._patterns.first(*names) or next(wildcards, None)

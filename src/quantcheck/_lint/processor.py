@@ -10,7 +10,7 @@ from quantcheck._checkpoint.files import (
     Checkpoint,
     has_processor,
 )
-from quantcheck._checkpoint.function import changed_settings
+from quantcheck._checkpoint.model_settings import changed_settings
 from quantcheck._errors import DamagedFileError, UnmeasurableError, blaming_the_reference
 from quantcheck._lint.meta_model import quietly
 from quantcheck._lint.module_map import ModuleMap
@@ -35,7 +35,9 @@ def processor_problems(
     module_map: ModuleMap, reference: Checkpoint | None, flags: EngineFlags, checks: Checks
 ) -> Iterator[Problem]:
     quantized = module_map.checkpoint
-    if not (has_vision(quantized.config) and VISION in module_map.side_parts and flags.max_images):
+    if not (
+        has_vision(quantized.config) and VISION in module_map.auxiliary_parts and flags.max_images
+    ):
         return
     with blaming_the_reference():
         if reference and not has_processor(reference):
@@ -98,7 +100,7 @@ def _drift(before: ProcessedPrompt, after: ProcessedPrompt) -> Iterator[Problem]
         )
         message = f"QUANT's processor makes other pixels of an image: {listed or 'it is another'}."
         yield Problem("prompt-drift", message, _COPY, evidence={"settings": changed})
-    elif before.filled_ids != after.filled_ids:
+    elif before.expanded_ids != after.expanded_ids:
         message = "QUANT's processor or chat template gives a prompt with an image other tokens."
         yield Problem("prompt-drift", message, _COPY)
 

@@ -40,10 +40,12 @@ class ParallelSizes:
     def __init__(self, module_map: ModuleMap, target: Target) -> None:
         self._module_map, self._target = module_map, target
         self._shapes: dict[_ModuleShape, list[FusedModule]] = defaultdict(list)
-        for fused in module_map.units:
-            first = fused.members[0]
+        for fused in module_map.fused_modules:
+            first = fused.projections[0]
             if fused.kind in ("linear", "experts") and first.sizes and not is_mixed(fused):
-                projections = fused.members[:1] if fused.kind == "experts" else fused.members
+                projections = (
+                    fused.projections[:1] if fused.kind == "experts" else fused.projections
+                )
                 outputs = tuple(
                     projection.sizes[0] for projection in projections if projection.sizes
                 )
@@ -51,7 +53,7 @@ class ParallelSizes:
                 self._shapes[_ModuleShape(fused.role, layout, outputs, first.sizes[1])].append(
                     fused
                 )
-        has_experts = any(fused.kind == "experts" for fused in module_map.units)
+        has_experts = any(fused.kind == "experts" for fused in module_map.fused_modules)
         self.table = [
             self._row(ranks, expert_parallel)
             for expert_parallel in ((False, True) if has_experts else (False,))

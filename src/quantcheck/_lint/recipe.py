@@ -8,7 +8,7 @@ from quantcheck._checkpoint.auxiliary import canonical
 from quantcheck._checkpoint.experts import expert_part
 from quantcheck._checkpoint.headers import WIDE_FLOATS
 from quantcheck._checkpoint.ignore_lists import Recipe
-from quantcheck._lint.module_map import Member, ModuleMap
+from quantcheck._lint.module_map import CheckpointProjection, ModuleMap
 
 # Tools that export in others' formats sign the config.
 _SIGNATURES = {
@@ -30,11 +30,11 @@ _BY_METHOD = {
 def read_recipe(module_map: ModuleMap) -> Recipe:
     """Read the recipe from the tensors. The config's list has stored names and vLLM's syntax."""
     is_quantized = _tied_head(module_map) | _never_loaded(module_map)
-    for fused in module_map.units:
+    for fused in module_map.fused_modules:
         if fused.kind == "experts":
-            is_quantized[fused.name] = any(map(_has_scales, fused.members))
+            is_quantized[fused.name] = any(map(_has_scales, fused.projections))
         else:
-            own = {projection.name: _has_scales(projection) for projection in fused.members}
+            own = {projection.name: _has_scales(projection) for projection in fused.projections}
             # No quantizer touches an embedding unless it is asked to.
             if fused.kind != "embedding" or any(own.values()):
                 is_quantized |= own
@@ -57,13 +57,13 @@ def _quantizer(module_map: ModuleMap) -> str | None:
     return _BY_METHOD.get(module_map.format.methods[0])
 
 
-def _has_scales(projection: Member) -> bool:
+def _has_scales(projection: CheckpointProjection) -> bool:
     return projection.is_quantized or "weight_scale" in projection.tensors
 
 
 def _tied_head(module_map: ModuleMap) -> dict[str, bool]:
     """An entry for a tied lm_head, which is not stored and is a module all the same."""
-    if any(fused.kind == "head" for fused in module_map.units):
+    if any(fused.kind == "head" for fused in module_map.fused_modules):
         return {}
     known = (
         module_map.expected_tensors.tensors.get(canonical("lm_head.weight"))
@@ -79,6 +79,6 @@ def _never_loaded(module_map: ModuleMap) -> dict[str, bool]:
     for name in filterfalse(module_map.is_loaded, module_map.checkpoint.tensors):
         tensor, part = module_map.checkpoint.tensors[name], expert_part(name)
         if len(tensor.shape) >= 2:
-            module = part.unit if part else name.rpartition(".")[0]
+            module = part.fused_name if part else name.rpartition(".")[0]
             found[module] = found.get(module, False) or tensor.dtype not in WIDE_FLOATS
     return found

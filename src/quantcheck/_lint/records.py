@@ -41,7 +41,7 @@ class Linted:
     inventory: Inventory
     parallel: list[Parallel]
     # The kinds of auxiliary module that it has, such as a vision tower or an MTP head.
-    side_parts: list[str]
+    auxiliary_parts: list[str]
     # Why a server would load other files than these, if it would.
     other_weights: str | None = None
     # The reference's inventory, if that is quantized too.

@@ -14,7 +14,7 @@ from quantcheck._lint.auxiliary import auxiliary_problems
 from quantcheck._lint.completeness import completeness_problems
 from quantcheck._lint.drift.configs import unjudged_overrides
 from quantcheck._lint.expected_tensors import ExpectedTensors, from_shapes
-from quantcheck._lint.flags import blaming, flag_problems, other_weights
+from quantcheck._lint.flags import blamed_on_flags, flag_problems, other_weights
 from quantcheck._lint.inventory import take_inventory
 from quantcheck._lint.loading.classes import class_problems
 from quantcheck._lint.meta_model import ConfigRefusedError, meta_model_tensors
@@ -93,12 +93,12 @@ class Lint:
             target.release,
             inventory,
             [] if module_map.format.unknown else parallel.table,
-            sorted(module_map.side_parts),
+            sorted(module_map.auxiliary_parts),
             other_weights(job.quantized, target.flags),
             _quantized_reference(job, expected_tensors),
         )
 
-    def whole(self, on_progress: Callable[[float], None]) -> Linted:
+    def with_values(self, on_progress: Callable[[float], None]) -> Linted:
         """Scan the tensors' values, and return their problems along with the headers'."""
         found = _value_problems(self.job, self._module_map, on_progress)
         return replace(
@@ -141,7 +141,7 @@ def _with_flags_blamed(problems: list[Problem], job: LintJob) -> list[Problem]:
             unflagged = Lint(replace(job, target=replace(job.target, flags=flags.without(names))))
             own = {(problem.code, problem.modules) for problem in unflagged.problems}
             problems = [
-                blaming(problem, flags.only(names))
+                blamed_on_flags(problem, flags.only(names))
                 if is_open(problem) and (problem.code, problem.modules) not in own
                 else problem
                 for problem in problems

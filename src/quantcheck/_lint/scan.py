@@ -56,8 +56,8 @@ def scan(
             files[tensor.file].append((name, tensor))
     packed = {
         f"{projection.name}.{projection.choice.layout.codes}": projection.choice.layout.bits
-        for fused in module_map.units
-        for projection in fused.members
+        for fused in module_map.fused_modules
+        for projection in fused.projections
         if projection.choice.layout.is_packed_integer and not projection.choice.layout.is_signed
     }
     scanned: Scanned = {}

@@ -22,7 +22,7 @@ from quantcheck._lint.meta_model import quietly
 from quantcheck._lint.vocabulary import embedding_rows, vocabulary_problems
 from quantcheck._options.flags import EngineFlags
 from quantcheck._prompts.jinja_encoder import JinjaEncoder
-from quantcheck._prompts.templates import given_template, mistral_files
+from quantcheck._prompts.templates import mistral_files, template_from_flags
 from quantcheck._schema.problems import Problem
 from quantcheck._wording import some
 
@@ -39,10 +39,10 @@ def tokenizer_problems(
     yield from truncation_problems(ours, theirs)
     require_loadable(ours, flags.trusts_code)
     yield from vocabulary_problems(quantized, ours, theirs, flags.trusts_code)
-    given = given_template(flags)
+    given = template_from_flags(flags)
     if theirs is None:
         return
-    is_replaced = given or given_template(theirs.checkpoint.flags)
+    is_replaced = given or template_from_flags(theirs.checkpoint.flags)
     if is_replaced or ours.templates != theirs.templates or not ours.has_the_tokenizer_of(theirs):
         yield from _drift(quantized, ours, theirs, flags)
 
@@ -67,7 +67,7 @@ def _drift(
             chats = _chat_differences(before, after, flags)
         except UnmeasurableError as error:
             unmeasured = error
-    if chats and not in_files and given_template(flags):
+    if chats and not in_files and template_from_flags(flags):
         yield Problem(
             "prompt-drift",
             f"--chat-template renders these unlike the reference's template: {some(chats)}.",
@@ -87,7 +87,7 @@ def _drift(
 def _reference_flags(theirs: TokenizerFiles, flags: EngineFlags) -> EngineFlags:
     """QUANT's flags for chats, with the reference's own template unless it was given another."""
     own = theirs.checkpoint.flags
-    if given_template(own) not in (None, given_template(flags)):
+    if template_from_flags(own) not in (None, template_from_flags(flags)):
         return own
     return flags.for_reference().without(("--chat-template",))
 
@@ -111,7 +111,7 @@ def _chat_differences(before: JinjaEncoder, after: JinjaEncoder, flags: EngineFl
         return []
     if before.vllm_renderer and not after.has_template:
         return ["chats, for which QUANT has no template"]
-    if given_template(flags) and not before.has_template:
+    if template_from_flags(flags) and not before.has_template:
         return []
     for one, other in ((before, after), (after, before)):
         if one.vllm_renderer and not one.has_template:
@@ -120,7 +120,7 @@ def _chat_differences(before: JinjaEncoder, after: JinjaEncoder, flags: EngineFl
                 f"{'with a Jinja template' if other.has_template else 'not at all'}. Only "
                 "`compare` can hold them to each other"
             )
-    return list(chat_differences(before.by_its_template(), after.by_its_template()))
+    return list(chat_differences(before.with_jinja_template(), after.with_jinja_template()))
 
 
 def _mistral_differences(

@@ -32,12 +32,17 @@ def nothing_quantized(
 def _is_config_idle(module_map: ModuleMap, inventory: Inventory) -> bool:
     """Whether the config's targets and ignore list leave it no module, and no KV cache either."""
     format = module_map.format
-    if not format.has_targets or format.has_fp8_cache or inventory.schemes or not module_map.units:
+    if (
+        not format.has_targets
+        or format.has_fp8_cache
+        or inventory.schemes
+        or not module_map.fused_modules
+    ):
         return False
     return all(
         projection.choice.layout.is_plain
-        for fused in module_map.units
-        for projection in fused.members
+        for fused in module_map.fused_modules
+        for projection in fused.projections
     )
 
 
@@ -45,4 +50,4 @@ def _is_flag_idle(module_map: ModuleMap, inventory: Inventory, flags: EngineFlag
     """Whether vLLM takes the online method, and finds no module to apply it to."""
     if lacks_its_config(flags):
         return False
-    return inventory.online == {} and any(map(is_quantizable, module_map.units))
+    return inventory.online == {} and any(map(is_quantizable, module_map.fused_modules))

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from quantcheck import _thresholds as thresholds
 from quantcheck._checkpoint.formats.layouts import Layout
 from quantcheck._checkpoint.fusion import FUSED_INTO
-from quantcheck._lint.module_map import FusedModule, Member, ModuleMap
+from quantcheck._lint.module_map import CheckpointProjection, FusedModule, ModuleMap
 from quantcheck._lint.scan import Codes, Scales, Scanned
 from quantcheck._schema.problems import Problem
 from quantcheck._wording import some
@@ -33,9 +33,9 @@ def value_problems(
             code = "bad-weights" if isinstance(found, Codes) else "bad-scale"
             yield Problem(code, f"Its {leaf} holds NaN or infinity.", _EXPORT_AGAIN, (module,))
     sizes: dict[str, dict[str, float]] = defaultdict(dict)
-    for fused in (fused for fused in module_map.units if not fused.is_stacked):
+    for fused in (fused for fused in module_map.fused_modules if not fused.is_stacked):
         kind = re.sub(r"\d+", "N", fused.name)
-        for projection in fused.members:
+        for projection in fused.projections:
             own = {
                 leaf: summary
                 for leaf in projection.tensors
@@ -55,7 +55,7 @@ def value_problems(
 
 
 def _weight_problems(
-    fused: FusedModule, projection: Member, own: Scanned, may_be_dead: _Test
+    fused: FusedModule, projection: CheckpointProjection, own: Scanned, may_be_dead: _Test
 ) -> Iterator[Problem]:
     layout = projection.choice.layout
     leaf = layout.codes if layout.codes in own else "weight"
@@ -84,7 +84,7 @@ def _weight_problems(
         yield Problem("bad-weights", message, fix, (projection.name,))
 
 
-def _zero_point_problems(projection: Member, own: Scanned) -> Iterator[Problem]:
+def _zero_point_problems(projection: CheckpointProjection, own: Scanned) -> Iterator[Problem]:
     layout = projection.choice.layout
     zeros = own.get(layout.zeros)
     if not isinstance(zeros, Codes) or not layout.is_packed_integer or 32 % layout.bits:
@@ -105,7 +105,7 @@ def _zero_point_problems(projection: Member, own: Scanned) -> Iterator[Problem]:
 
 
 def _scale_problems(
-    projection: Member, own: Scanned, alike: dict[str, float], may_be_dead: _Test
+    projection: CheckpointProjection, own: Scanned, alike: dict[str, float], may_be_dead: _Test
 ) -> Iterator[Problem]:
     layout, place = projection.choice.layout, (projection.name,)
     scales = own.get(layout.scale)
@@ -153,7 +153,7 @@ def _outlier_problems(alike: dict[str, float]) -> Iterator[Problem]:
             yield Problem("bad-scale", message, fix, (name,), "warn")
 
 
-def _input_problems(projection: Member, own: Scanned) -> Iterator[Problem]:
+def _input_problems(projection: CheckpointProjection, own: Scanned) -> Iterator[Problem]:
     layout = projection.choice.layout
     for leaf in ("input_scale", "input_global_scale"):
         scale = own.get(leaf)
@@ -172,7 +172,7 @@ def _input_problems(projection: Member, own: Scanned) -> Iterator[Problem]:
 
 def _global_scale_problems(fused: FusedModule, scanned: Scanned) -> Iterator[Problem]:
     by_expert: dict[int | None, dict[str, float]] = defaultdict(dict)
-    for projection in fused.members:
+    for projection in fused.projections:
         if projection.role in FUSED_INTO and projection.choice.layout.packing == "fp4":
             for leaf in _GLOBAL_SCALES:
                 scale = scanned.get(f"{projection.name}.{leaf}")

@@ -25,13 +25,13 @@ class ResidualMap:
     def on(self, device: torch.device) -> "ResidualMap":
         return ResidualMap(None if self.rotation is None else self.rotation.to(device), self.scale)
 
-    def turn(self, rows: Tensor) -> Tensor:
+    def rotate(self, rows: Tensor) -> Tensor:
         """Rotate rows [N, H] into QUANT's basis, without the scale."""
         rows = rows.float()
         return rows if self.rotation is None else rows @ self.rotation.to(rows.device)
 
     def __call__(self, rows: Tensor) -> Tensor:
-        return self.turn(rows) * self.scale
+        return self.rotate(rows) * self.scale
 
 
 def centred(rows: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 from quantcheck._engines.registry import default_engine, engine_choices
 from quantcheck._errors import QuantcheckError
 from quantcheck._options import values
-from quantcheck._options.option import Option, flag, stated
+from quantcheck._options.option import Option, explicit_options, flag
 
 PathLike = str | os.PathLike[str]
 PromptSource = PathLike | Iterable[Any] | None
@@ -88,7 +88,7 @@ class Budgets:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Governed:
+class PolicyOptions:
     """The option that names a policy file."""
 
     config: Annotated[
@@ -97,7 +97,7 @@ class Governed:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Pages:
+class PageOutputs:
     """The rendered forms of a report that can be written."""
 
     html: Annotated[PathLike | None, Option("Write one page that works offline.", "PATH", Path)] = (
@@ -112,12 +112,12 @@ class Pages:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Outputs(Pages):
+class Outputs(PageOutputs):
     json: Annotated[PathLike | None, Option("Write the JSON report.", "PATH", Path)] = None
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reported(Outputs, Governed):
+class ReportOptions(Outputs, PolicyOptions):
     """The options of every command that ends in a report."""
 
     strict: Annotated[bool | None, Option("Exit with 1 on a warning too.", None, bool, bool)] = None
@@ -165,7 +165,7 @@ class Flags:
 
 
 @dataclass(frozen=True, kw_only=True)
-class OnEngines(Flags, Governed):
+class EngineOptions(Flags, PolicyOptions):
     """The options of every command that takes engine flags."""
 
     engine_args: Annotated[
@@ -175,12 +175,12 @@ class OnEngines(Flags, Governed):
 
 
 @dataclass(frozen=True, kw_only=True)
-class OnModels(OnEngines, Reported):
+class ModelOptions(EngineOptions, ReportOptions):
     """The options of every command that takes engine flags and ends in a report."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Linting:
+class VllmVersionOption:
     """The options of every command that lints."""
 
     vllm_version: Annotated[
@@ -192,7 +192,7 @@ class Linting:
 
 
 @dataclass(frozen=True, kw_only=True)
-class OnReference:
+class ReferenceOptions:
     """The options for running the reference."""
 
     ref_args: Annotated[
@@ -202,7 +202,7 @@ class OnReference:
 
 
 @dataclass(frozen=True, kw_only=True)
-class OnServer:
+class ServerOptions:
     """The options for a QUANT that is a server's URL."""
 
     model: Annotated[str | None, Option("Which of a server's models to ask.")] = None
@@ -216,7 +216,7 @@ class OnServer:
 
 def outputs_of(options: object) -> dict[str, PathLike]:
     """The output paths that the options ask for, by flag."""
-    return {flag(name): path for name, path in stated(options, Outputs).items()}
+    return {flag(name): path for name, path in explicit_options(options, Outputs).items()}
 
 
 def _model(metavar: str, help: str) -> Option:
@@ -224,13 +224,15 @@ def _model(metavar: str, help: str) -> Option:
 
 
 @dataclass(frozen=True)
-class CompareOptions(OnServer, OnModels, Linting, OnReference, Budgets, Workload):
+class CompareOptions(
+    ServerOptions, ModelOptions, VllmVersionOption, ReferenceOptions, Budgets, Workload
+):
     reference: Annotated[PathLike, _model("REF", "The bf16 model: a folder, Hub id or recording.")]
     quantized: Annotated[PathLike, _model("QUANT|URL", "The quantized model, or its server.")]
 
 
 @dataclass(frozen=True)
-class LintOptions(OnModels, Linting):
+class LintOptions(ModelOptions, VllmVersionOption):
     quantized: Annotated[PathLike, _model("QUANT", "A folder or a Hub id.")]
     _: KW_ONLY
     reference: Annotated[PathLike | None, Option("Also look for drift from this model.", "REF")] = (
@@ -242,18 +244,18 @@ class LintOptions(OnModels, Linting):
 
 
 @dataclass(frozen=True)
-class SmokeOptions(OnServer, OnModels, Linting, Workload):
+class SmokeOptions(ServerOptions, ModelOptions, VllmVersionOption, Workload):
     quantized: Annotated[PathLike, _model("QUANT|URL", "A folder, a Hub id, or a running server.")]
 
 
 @dataclass(frozen=True)
-class RecordOptions(OnModels, OnReference, Workload):
+class RecordOptions(ModelOptions, ReferenceOptions, Workload):
     reference: Annotated[PathLike, _model("REF", "The bf16 model: a folder or Hub id.")]
     out: Annotated[PathLike, Option("A new folder, or a recording to replace.", "DIR")]
 
 
 @dataclass(frozen=True)
-class RepairOptions(OnModels, Linting, OnReference, Budgets, Workload):
+class RepairOptions(ModelOptions, VllmVersionOption, ReferenceOptions, Budgets, Workload):
     reference: Annotated[
         PathLike | None, _model("[REF]", "The bf16 model. Without it, fewer faults are repaired.")
     ] = None
@@ -263,13 +265,13 @@ class RepairOptions(OnModels, Linting, OnReference, Budgets, Workload):
 
 
 @dataclass(frozen=True)
-class ExploreOptions(OnEngines, OnReference, Workload):
+class ExploreOptions(EngineOptions, ReferenceOptions, Workload):
     reference: PathLike
     quantized: PathLike
 
 
 @dataclass(frozen=True, kw_only=True)
-class JudgeOptions(Reported, Budgets):
+class JudgeOptions(ReportOptions, Budgets):
     fresh: Annotated[
         bool, Option("Forget the budgets and waivers that the report has.", typed=bool)
     ] = False

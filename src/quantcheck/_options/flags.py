@@ -13,7 +13,7 @@ from quantcheck._options import roles
 from quantcheck._options.arguments import Argument, arguments_of, argv_of
 from quantcheck._options.declared import Flags, Pasted
 from quantcheck._options.masking import Masked
-from quantcheck._options.option import checked, flag, options_of, spelled, stated
+from quantcheck._options.option import checked, explicit_options, flag, options_argv, options_of
 from quantcheck._options.pasted import serve_command
 from quantcheck._options.shell import refusal
 
@@ -36,7 +36,7 @@ class EngineFlags(Flags):
 
     def argv(self) -> list[str]:
         """The flags as a command line."""
-        return [*spelled(stated(self, Flags)), *self.extra]
+        return [*options_argv(explicit_options(self, Flags)), *self.extra]
 
     def shown(self) -> list[str]:
         """The `NAME=value` variables and then `argv`, masked for reports and messages."""

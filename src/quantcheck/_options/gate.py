@@ -8,7 +8,7 @@ from typing import Any
 from quantcheck._checks.registry import CHECKS, CODES, OCCASIONAL_CHECKS
 from quantcheck._errors import QuantcheckError
 from quantcheck._options.declared import Budgets
-from quantcheck._options.option import checked, stated
+from quantcheck._options.option import checked, explicit_options
 from quantcheck._wording import did_you_mean
 
 _NAMES = (*CODES, *CHECKS, *OCCASIONAL_CHECKS)
@@ -29,7 +29,9 @@ class Gate(Budgets):
     def values(self) -> dict[str, Any]:
         """The options that were set, as a report stores them."""
         rest = {"strict": self.strict, "allow": list(self.allow)}
-        return stated(self, Budgets) | {name: value for name, value in rest.items() if value}
+        return explicit_options(self, Budgets) | {
+            name: value for name, value in rest.items() if value
+        }
 
 
 def gate_of(values: Mapping[str, Any]) -> Gate:

@@ -50,7 +50,7 @@ def options_of(group: Any) -> dict[str, Option]:
     return {name: note[0] for name, note in notes.items() if note}
 
 
-def stated(options: object, group: Any) -> dict[str, Any]:
+def explicit_options(options: object, group: Any) -> dict[str, Any]:
     """The options of a group that `options` has, without those that were left out."""
     values = {name: getattr(options, name, None) for name in options_of(group)}
     return {name: value for name, value in values.items() if value is not None}
@@ -65,7 +65,7 @@ def checked(values: Mapping[str, Any], group: Any) -> dict[str, Any]:
     }
 
 
-def spelled(values: Mapping[str, Any]) -> list[str]:
+def options_argv(values: Mapping[str, Any]) -> list[str]:
     """Options as command-line arguments. A list becomes a repeated flag."""
     argv = []
     for name, option in values.items():
@@ -83,7 +83,7 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def takes(
+def takes_options(
     group: Callable[_Keywords, _Options],
 ) -> Callable[[Callable[[_Options], _Result]], Callable[_Keywords, _Result]]:
     """Turn a function of one options dataclass into a public one that takes its fields.

@@ -10,11 +10,11 @@ from typing import Any
 
 from quantcheck._errors import QuantcheckError
 from quantcheck._files import DEEPEST, MB, read_text, require_shallow
-from quantcheck._options.declared import CompareOptions, Governed, Reported
+from quantcheck._options.declared import CompareOptions, PolicyOptions, ReportOptions
 from quantcheck._options.flags import EngineFlags
 from quantcheck._options.gate import gate_of
 from quantcheck._options.masking import MASK, masked_url
-from quantcheck._options.option import options_of, stated
+from quantcheck._options.option import explicit_options, options_of
 from quantcheck._options.presets import preset_named
 from quantcheck._wording import did_you_mean
 
@@ -46,18 +46,18 @@ class Policy:
     # Its path as reports give it: as the user named it, or from the working folder.
     name: str | None = field(default=None, compare=False)
 
-    def under(self, options: Governed) -> dict[str, Any]:
+    def under(self, options: PolicyOptions) -> dict[str, Any]:
         """The options of one command: the caller's, else the file's. Waivers add up."""
         from_file = {
             name: value for name, value in self.values.items() if name in options_of(type(options))
         }
-        from_caller = stated(options, type(options))
+        from_caller = explicit_options(options, type(options))
         if "prompts" in from_caller:
             # These said which of the policy's own prompts to take.
             from_file = {
                 name: value for name, value in from_file.items() if name not in _PROMPT_PARTS
             }
-        if isinstance(options, Reported):
+        if isinstance(options, ReportOptions):
             waivers = [options.allow] if isinstance(options.allow, str) else options.allow
             from_caller["allow"] = (*from_file.get("allow", ()), *waivers)
         return from_file | from_caller

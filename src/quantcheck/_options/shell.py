@@ -59,7 +59,7 @@ def refusal(reason: str) -> QuantcheckError:
 
 def command_of(pasted: Pasted) -> Command:
     """Split a pasted command into its variables and the arguments after `vllm serve`."""
-    argv, environment, start = argv_of(pasted), {}, 0
+    argv, environment, start = split_pasted(pasted), {}, 0
     for word in argv:
         if assignment := _ASSIGNMENT.fullmatch(word):
             environment[assignment[1]] = assignment[2]
@@ -78,7 +78,7 @@ def command_of(pasted: Pasted) -> Command:
     return Command(environment, argv, has_launcher=False)
 
 
-def argv_of(pasted: Pasted) -> list[str]:
+def split_pasted(pasted: Pasted) -> list[str]:
     """Split a pasted string, or a list of arguments, into argv.
 
     A list was split by a shell already, unless one of its items is a quoted command.

@@ -28,7 +28,7 @@ def unchecked_flags(flags: EngineFlags) -> list[str]:
     return [*_lora_flags(flags), *_other_formats(flags)]
 
 
-def set_aside(flags: EngineFlags) -> list[str]:
+def withheld_flags(flags: EngineFlags) -> list[str]:
     """The flags that an engine is started without."""
     names = [name for name in flags.names if roles.is_lora(name) or roles.is_deployment(name)]
     if flags.extra_value("--load-format") not in (None, "auto", "hf", "safetensors"):
@@ -39,10 +39,10 @@ def set_aside(flags: EngineFlags) -> list[str]:
     return [name for name in names if name in flags.names]
 
 
-def inert(flags: EngineFlags) -> list[str]:
+def inert_flags(flags: EngineFlags) -> list[str]:
     """The flags that can't be behind a fault in a run, since its engine does not act on them."""
     served = (name for name in known("server_flags") if name not in roles.CHAT)
-    return [*served, *roles.HUB_ACCESS, "--revision", "--served-model-name", *set_aside(flags)]
+    return [*served, *roles.HUB_ACCESS, "--revision", "--served-model-name", *withheld_flags(flags)]
 
 
 def _lora_flags(flags: EngineFlags) -> list[str]:

@@ -50,7 +50,7 @@ class Encoder(ABC):
     def _encode_text(self, text: str) -> list[int]:
         return list(self.tokenizer(text, verbose=False)["input_ids"])
 
-    def encode_if_taken(self, prompt: Prompt, date: datetime = TEMPLATE_DATE) -> list[int] | None:
+    def try_encode(self, prompt: Prompt, date: datetime = TEMPLATE_DATE) -> list[int] | None:
         """A prompt's token ids, or None for a chat that the template refuses."""
         try:
             return self.encode(prompt, date)
@@ -90,7 +90,7 @@ class Encoder(ABC):
                     f"the model's chat template does not read {name}. Correct or remove it in "
                     "--chat-template-kwargs."
                 )
-        if prompt.tools and ids == self.encode_if_taken(prompt.model_copy(update={"tools": None})):
+        if prompt.tools and ids == self.try_encode(prompt.model_copy(update={"tools": None})):
             raise ChatRefusedError("it has tools, and the model's chat template ignores them.")
 
     def _reads(self, name: str, prompt: Prompt, ids: list[int]) -> bool:
@@ -101,6 +101,6 @@ class Encoder(ABC):
         for value in (None, True, False, "low"):
             kwargs = (prompt.chat_template_kwargs or {}) | {name: value}
             other = prompt.model_copy(update={"chat_template_kwargs": kwargs})
-            if self.encode_if_taken(other) != ids:
+            if self.try_encode(other) != ids:
                 return True
         return False

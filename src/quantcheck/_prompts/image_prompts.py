@@ -23,7 +23,7 @@ def with_image_prompts(
     """
     prepared, size = [], 0
     for prompt in prompts:
-        prepared.append(with_its_column(prompt, reads_it=max_images > 0))
+        prepared.append(with_image_column(prompt, has_vision=max_images > 0))
         size = add_size(size, prepared[-1], prompt.origin)
         if (count := len(prepared[-1].images)) > max_images:
             has = "an image" if count == 1 else f"{count} images"
@@ -41,10 +41,10 @@ def with_image_prompts(
     ]
 
 
-def with_its_column(prompt: Prompt, *, reads_it: bool) -> Prompt:
+def with_image_column(prompt: Prompt, *, has_vision: bool) -> Prompt:
     """Move the images of a row's `image` column to their placeholders, or before the question."""
     messages, urls = copy.deepcopy(prompt.messages or []), []
-    if prompt.image_column and reads_it:
+    if prompt.image_column and has_vision:
         cell, folders = prompt.image_column
         if isinstance(cell, str) and cell.lstrip().startswith("["):
             cell = unpacked(cell, "image", prompt.origin)
@@ -56,7 +56,7 @@ def with_its_column(prompt: Prompt, *, reads_it: bool) -> Prompt:
     lists = (message["content"] for message in messages if isinstance(message["content"], list))
     placeholders = [part for parts in lists for part in parts if part == IMAGE_MARK]
     if placeholders and len(placeholders) != len(urls):
-        has = f"its image column has {len(urls)}" if reads_it else "images can't be run here"
+        has = f"its image column has {len(urls)}" if has_vision else "images can't be run here"
         raise QuantcheckError(
             f"{prompt.origin}: it has placeholders for {len(placeholders)} images, and {has}."
         )

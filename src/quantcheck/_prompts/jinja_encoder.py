@@ -16,8 +16,8 @@ from quantcheck._prompts.encoder import TEMPLATE_DATE, ChatRefusedError, Encoder
 from quantcheck._prompts.messages import IMAGE_MARK, message_text
 from quantcheck._prompts.rows import Prompt
 from quantcheck._prompts.templates import (
-    given_template,
     processor_template,
+    template_from_flags,
     tokenizer_folder,
     vllm_renderer,
 )
@@ -31,7 +31,7 @@ class JinjaEncoder(Encoder):
 
     def __init__(self, tokenizer: Any, folder: Path, flags: EngineFlags) -> None:
         super().__init__(tokenizer)
-        self._flags, self._flag_template = flags, given_template(flags)
+        self._flags, self._flag_template = flags, template_from_flags(flags)
         self._processor_template = processor_template(tokenizer_folder(folder, flags))
         # What vLLM uses in place of a template of the model's, if anything.
         self.vllm_renderer = vllm_renderer(folder, flags, tokenizer)
@@ -52,7 +52,7 @@ class JinjaEncoder(Encoder):
             )
         return not self.has_template
 
-    def by_its_template(self) -> "JinjaEncoder":
+    def with_jinja_template(self) -> "JinjaEncoder":
         """A copy that renders with the Jinja template, whatever vLLM would prefer."""
         other = copy.copy(self)
         other.vllm_renderer = None

@@ -11,7 +11,7 @@ from quantcheck._prompts.images import decoded
 from quantcheck._prompts.jinja_encoder import rendered
 from quantcheck._prompts.messages import message_text
 from quantcheck._prompts.rows import Prompt
-from quantcheck._prompts.templates import given_template, vllm_renderer
+from quantcheck._prompts.templates import template_from_flags, vllm_renderer
 
 # What processors call cutting an image into tiles, each of which goes through the vision tower.
 _TILING = ("do_image_splitting", "crop_to_patches", "do_pan_and_scan")
@@ -28,12 +28,12 @@ class ProcessedPrompt:
     # The prompt with one placeholder for each image, and then with each expanded to its tokens.
     text: str
     token_ids: list[int]
-    filled_ids: list[int]
+    expanded_ids: list[int]
 
     @property
-    def made(self) -> tuple[list[str], list[int], list[int]]:
+    def outputs(self) -> tuple[list[str], list[int], list[int]]:
         """What the processor produced, which is equal where two processors agree."""
-        return self.digests, self.token_ids, self.filled_ids
+        return self.digests, self.token_ids, self.expanded_ids
 
 
 @dataclass
@@ -89,7 +89,7 @@ class Processor:
     def _text(self, prompt: Prompt) -> str:
         """The rendered chat, with one placeholder for each image."""
         tokenizer = self.loaded.tokenizer
-        template = given_template(self.flags) or self.loaded.chat_template
+        template = template_from_flags(self.flags) or self.loaded.chat_template
         template = template or tokenizer.chat_template
         if isinstance(template, dict):
             template = template["default"]

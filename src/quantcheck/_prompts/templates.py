@@ -25,7 +25,7 @@ def tokenizer_folder(folder: Path, flags: EngineFlags) -> Path:
     return Path(flags.extra_value("--tokenizer") or folder)
 
 
-def given_template(flags: EngineFlags) -> str | None:
+def template_from_flags(flags: EngineFlags) -> str | None:
     """The text of `--chat-template`: a file, one that comes with vLLM, or the template itself."""
     if (value := flags.extra_value("--chat-template")) is None:
         return None
@@ -62,10 +62,10 @@ def vllm_renderer(folder: Path, flags: EngineFlags, tokenizer: Any) -> str | Non
         return f"--tokenizer-mode {mode}"
     config = _json_if_present(Path(flags.extra_value("--hf-config-path") or folder, "config.json"))
     config |= flags.extra_object("--hf-overrides")
-    if config.get("model_type") == "gpt_oss" and speaks_harmony(tokenizer):
+    if config.get("model_type") == "gpt_oss" and has_harmony_vocab(tokenizer):
         return "Harmony"
     has_template = bool(
-        given_template(flags) or tokenizer.chat_template or processor_template(home)
+        template_from_flags(flags) or tokenizer.chat_template or processor_template(home)
     )
     if mode in (None, "auto"):
         classes = config.get("architectures")
@@ -81,7 +81,7 @@ def vllm_renderer(folder: Path, flags: EngineFlags, tokenizer: Any) -> str | Non
     return None
 
 
-def speaks_harmony(tokenizer: Any) -> bool:
+def has_harmony_vocab(tokenizer: Any) -> bool:
     """Whether a tokenizer has Harmony's vocabulary, whose ids mean nothing to another model."""
     return "<|channel|>" in tokenizer.get_added_vocab()
 

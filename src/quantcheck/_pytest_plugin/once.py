@@ -14,7 +14,7 @@ from quantcheck import Report, load_report
 from quantcheck._options.declared import Outputs
 from quantcheck._options.option import options_of
 from quantcheck._options.policy import Policy
-from quantcheck._options.shell import argv_of
+from quantcheck._options.shell import split_pasted
 from quantcheck._report.output_files import write_outputs
 
 _FILE_OPTIONS = ("prompts", "baseline")
@@ -68,7 +68,7 @@ def _key(
         value for name in _FILE_OPTIONS for value in (options.get(name), policy.values.get(name))
     ]
     pasted = (values.get(name) for name in _PASTED for values in (options, policy.values))
-    named += [argv_of(line) for line in pasted if line]
+    named += [split_pasted(line) for line in pasted if line]
     identity = {
         "check": [command, models, asked, policy.path, policy.values],
         "files": [_state(path) for value in (*models, *named) for path in _paths(value)],

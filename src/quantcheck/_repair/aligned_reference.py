@@ -15,13 +15,13 @@ from torch import Tensor
 from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._checkpoint.naming import Naming
 from quantcheck._checkpoint.stored import read_tensor
-from quantcheck._lint.module_map import FusedModule, Member, ModuleMap
+from quantcheck._lint.module_map import CheckpointProjection, FusedModule, ModuleMap
 from quantcheck._metrics.activations import error_and_gain
 from quantcheck._metrics.alignment import ResidualMap, embedding_sample_size, find_residual_map
 from quantcheck._recording.manifest import Manifest
 from quantcheck._recording.tensors import TensorFiles
 from quantcheck._repair import UnrepairableError
-from quantcheck._repair.originals import Originals
+from quantcheck._repair.reference_tensors import ReferenceTensors
 from quantcheck._schema import sites
 
 # Rounding moves the gain of a whole row or column by about 0.01, and clipping by 0.03.
@@ -47,34 +47,36 @@ class AlignedReference:
         self, module_map: ModuleMap, reference: Checkpoint, manifest: Manifest, files: TensorFiles
     ) -> None:
         self.module_map, self._manifest, self._files = module_map, manifest, files
-        self.originals, self.naming = (
-            Originals(reference, module_map),
+        self.reference_tensors, self.naming = (
+            ReferenceTensors(reference, module_map),
             Naming(module_map.checkpoint),
         )
-        self.members = {
+        self.projections = {
             projection.name: projection
-            for fused in module_map.units
-            for projection in fused.members
+            for fused in module_map.fused_modules
+            for projection in fused.projections
         }
-        self.units = {
-            projection.name: fused for fused in module_map.units for projection in fused.members
+        self.fused_modules = {
+            projection.name: fused
+            for fused in module_map.fused_modules
+            for projection in fused.projections
         }
         self._deviates, self._gains = cache(self._find_deviation), cache(self._read_gains)
 
     def tensors(self, module: str) -> dict[str, Tensor]:
         """A module's weight in float32, and its bias. Replace its `companions` along with it."""
-        return self._converted(self.members[module], self.basis)
+        return self._converted(self.projections[module], self.basis)
 
     def companions(self, module: str) -> list[str]:
         """The module, and any projection that it shares a changed basis with."""
-        projection, fused = self.members[module], self.units[module]
+        projection, fused = self.projections[module], self.fused_modules[module]
         if fused.is_stacked or fused.kind in ("embedding", "head"):
             raise UnrepairableError(f"{fused.name} is not stored as plain projections of a layer")
         if self.module_map.format.has_online_rotation(module):
             raise UnrepairableError(
                 f"a rotation runs beside {module}, and its weights depend on it"
             )
-        self.originals.weight(projection)
+        self.reference_tensors.weight(projection)
         partners = self._connections.get(module, _Connections()).partners
         deviates = self._deviates(module)
         if deviates and any(map(self._deviates, partners)):
@@ -95,21 +97,23 @@ class AlignedReference:
 
     def group(self, module: str) -> list[FusedModule]:
         """The fused modules to keep in 16 bits together: this module's, and its companions'."""
-        found = [self.units[module]]
+        found = [self.fused_modules[module]]
         for fused in found:
             named = (
-                name for projection in fused.members for name in self.companions(projection.name)
+                name
+                for projection in fused.projections
+                for name in self.companions(projection.name)
             )
             found += {
-                self.units[name].name: self.units[name]
+                self.fused_modules[name].name: self.fused_modules[name]
                 for name in named
-                if self.units[name] not in found
+                if self.fused_modules[name] not in found
             }.values()
         return found
 
     def plain(self, name: str) -> Tensor:
         """A tensor outside the projections. A norm that was folded into them stays folded."""
-        if (tensor := self.originals.tensor(name)) is None:
+        if (tensor := self.reference_tensors.tensor(name)) is None:
             raise UnrepairableError(f"the reference has no {name}")
         if self.is_rebased and self._manifest.width in tensor.shape:
             norm = self.naming.site(name.rpartition(".")[0])
@@ -133,7 +137,7 @@ class AlignedReference:
             f"{self.naming.module(sites.EMBEDDING)}.weight",
             self.module_map.checkpoint,
         )
-        theirs = self.originals.tensor(name)
+        theirs = self.reference_tensors.tensor(name)
         if theirs is None or name not in checkpoint.tensors:
             return ResidualMap()
         ours = read_tensor(checkpoint, name)
@@ -148,12 +152,12 @@ class AlignedReference:
             projection_errors=self._projection_errors,
         )[0]
 
-    def _converted(self, projection: Member, basis: ResidualMap) -> dict[str, Tensor]:
+    def _converted(self, projection: CheckpointProjection, basis: ResidualMap) -> dict[str, Tensor]:
         """The reference's weight and bias for a projection, under QUANT's norm and `basis`."""
         connections = self._connections.get(projection.name, _Connections())
         weight, bias = (
-            self.originals.weight(projection),
-            self.originals.tensor(f"{projection.name}.bias"),
+            self.reference_tensors.weight(projection),
+            self.reference_tensors.tensor(f"{projection.name}.bias"),
         )
         if connections.norm:
             theirs, ours = self._gains(connections.norm)
@@ -161,7 +165,7 @@ class AlignedReference:
                 connections.norm
             )
             if (reads_residual and basis.rotation is not None) or not theirs.equal(ours):
-                weight = basis.turn(weight * theirs) if reads_residual else weight * theirs
+                weight = basis.rotate(weight * theirs) if reads_residual else weight * theirs
                 weight = (weight / ours).nan_to_num(0, 0, 0)
         elif connections.writes_residual:
             weight, bias = basis(weight.T).T, None if bias is None else basis(bias)
@@ -170,7 +174,7 @@ class AlignedReference:
     def _read_gains(self, norm: str) -> tuple[Tensor, Tensor]:
         """A norm's gains in the reference and QUANT. The recording shows if it computes 1 + w."""
         name, checkpoint = f"{self.naming.module(norm)}.weight", self.module_map.checkpoint
-        theirs = self.originals.tensor(name)
+        theirs = self.reference_tensors.tensor(name)
         if theirs is None or name not in checkpoint.tensors:
             raise UnrepairableError(f"one of the two models has no {name}")
         group = sites.LM_HEAD if norm == sites.FINAL_NORM else sites.group_of(norm)
@@ -180,7 +184,10 @@ class AlignedReference:
 
     def _find_deviation(self, module: str) -> bool:
         """Whether many of a module's rows or columns are far from the reference's in scale."""
-        theirs, ours = self.tensors(module)["weight"], self.originals.stored(self.members[module])
+        theirs, ours = (
+            self.tensors(module)["weight"],
+            self.reference_tensors.dequantized_weight(self.projections[module]),
+        )
         if ours is None:
             return True
         gains = ((ours * theirs).sum(dim) / theirs.square().sum(dim) for dim in (0, 1))
@@ -200,11 +207,14 @@ class AlignedReference:
         return alike[:: max(1, len(alike) // _PEERS)][:_PEERS]
 
     @cached_property
-    def _samples(self) -> list[tuple[Member, Tensor]]:
+    def _samples(self) -> list[tuple[CheckpointProjection, Tensor]]:
         """Some projections from all depths, each with QUANT's weight."""
         names = [name for name in self._connections if name.startswith(self.module_map.layers)]
-        projections = (self.members[name] for name in names[:: max(1, len(names) // 20) | 1])
-        stored = ((projection, self.originals.stored(projection)) for projection in projections)
+        projections = (self.projections[name] for name in names[:: max(1, len(names) // 20) | 1])
+        stored = (
+            (projection, self.reference_tensors.dequantized_weight(projection))
+            for projection in projections
+        )
         return [(projection, weight) for projection, weight in stored if weight is not None]
 
     def _projection_errors(self, basis: ResidualMap) -> Iterator[float]:
@@ -214,7 +224,7 @@ class AlignedReference:
     def _residual_reading_rows(self) -> list[tuple[Tensor, Tensor]]:
         """Both models' weights [N, H] that read the residual stream, with the norms folded in."""
         return [
-            (self.originals.weight(projection) * gains[0], stored * gains[1])
+            (self.reference_tensors.weight(projection) * gains[0], stored * gains[1])
             for projection, stored in self._samples
             if (norm := self._connections[projection.name].norm)
             and len((gains := self._gains(norm))[0]) == self._manifest.width
@@ -235,11 +245,11 @@ class AlignedReference:
                 facts.norm, writes, partners.get(module(facts.site), ())
             )
         norms = {sites.layer_of(block.site): block.norm for block in manifest.mixtures}
-        for fused in (fused for fused in self.module_map.units if fused.kind == "experts"):
+        for fused in (fused for fused in self.module_map.fused_modules if fused.kind == "experts"):
             norm = norms.get(sites.layer_of(self.module_map.site_of(fused.name)))
             roles = {
                 (projection.expert, projection.role): projection.name
-                for projection in fused.members
+                for projection in fused.projections
             }
             for (expert, role), name in roles.items():
                 other = roles.get(
@@ -249,7 +259,9 @@ class AlignedReference:
                 found[name] = _Connections(
                     None if writes else norm, writes, (other,) if other else ()
                 )
-        return {name: connections for name, connections in found.items() if name in self.members}
+        return {
+            name: connections for name, connections in found.items() if name in self.projections
+        }
 
 
 def added_bytes(fused_modules: list[FusedModule]) -> int:
@@ -258,6 +270,6 @@ def added_bytes(fused_modules: list[FusedModule]) -> int:
         2 * projection.sizes[0] * projection.sizes[1]
         - sum(tensor.bytes for leaf, tensor in projection.tensors.items() if leaf != "bias")
         for fused in fused_modules
-        for projection in fused.members
+        for projection in fused.projections
         if projection.sizes and projection.is_quantized
     )

@@ -15,7 +15,7 @@ from quantcheck._checkpoint.formats.compressed import CompressedTensors
 from quantcheck._checkpoint.formats.layouts import Layout
 from quantcheck._checkpoint.schemes import Numbers
 from quantcheck._checkpoint.stored import dequantized, read_tensor
-from quantcheck._lint.module_map import Member, ModuleMap
+from quantcheck._lint.module_map import CheckpointProjection, ModuleMap
 from quantcheck._repair import UnrepairableError
 from quantcheck._repair.patch import CheckpointPatch
 from quantcheck._schema.problems import NEWEST
@@ -26,12 +26,12 @@ _MAX_ERROR = 0.7
 _Schemes = dict[tuple[Layout, Numbers], QuantizationScheme]
 
 
-def uncompressed(module_map: ModuleMap) -> list[Member]:
+def uncompressed(module_map: ModuleMap) -> list[CheckpointProjection]:
     """Return the projections that are declared quantized, but have a 16-bit weight and a scale."""
     return [
         projection
-        for fused in module_map.units
-        for projection in fused.members
+        for fused in module_map.fused_modules
+        for projection in fused.projections
         if not (projection.is_quantized or projection.choice.layout.is_plain)
         and {"weight", projection.choice.layout.scale} <= projection.tensors.keys()
     ]
@@ -97,7 +97,7 @@ def _read_groups(module_map: ModuleMap, config: dict[str, Any]) -> tuple[dict[st
 
 
 def _compressed(
-    module_map: ModuleMap, projection: Member, scheme: QuantizationScheme
+    module_map: ModuleMap, projection: CheckpointProjection, scheme: QuantizationScheme
 ) -> dict[str, Tensor]:
     tensors = {
         parameter: read_tensor(module_map.checkpoint, f"{projection.name}.{parameter}")
@@ -118,7 +118,7 @@ def _compressed(
 
 
 def _require_round_trip(
-    module_map: ModuleMap, projection: Member, packed: dict[str, Tensor]
+    module_map: ModuleMap, projection: CheckpointProjection, packed: dict[str, Tensor]
 ) -> None:
     """Raise unless the packed tensors dequantize to about the stored weight."""
     weight = read_tensor(module_map.checkpoint, f"{projection.name}.weight").float()

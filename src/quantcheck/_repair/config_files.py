@@ -6,7 +6,7 @@ from typing import Any
 from quantcheck._checkpoint import model_files
 from quantcheck._checkpoint.files import Checkpoint, read_json_object, text_config
 from quantcheck._checkpoint.formats.base import Format
-from quantcheck._checkpoint.function import FUNCTION_SETTINGS
+from quantcheck._checkpoint.model_settings import FUNCTION_SETTINGS
 from quantcheck._checkpoint.naming import CACHE_SCALE
 from quantcheck._checkpoint.weightless import is_known_absent
 from quantcheck._errors import DamagedFileError

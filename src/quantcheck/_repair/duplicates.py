@@ -67,7 +67,7 @@ def drop_duplicates(
 
 def _nearest_shard(aligned: AlignedReference, module: str, copies: _Copies) -> Path:
     """Return the shard whose copies bring a module nearest to the reference's."""
-    checkpoint, projection = aligned.module_map.checkpoint, aligned.members.get(module)
+    checkpoint, projection = aligned.module_map.checkpoint, aligned.projections.get(module)
 
     def error(shard: Path) -> float:
         own = {name: _read(shard, name) for name in copies if shard in copies[name]}

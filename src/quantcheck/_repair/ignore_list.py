@@ -4,7 +4,7 @@ import json
 from collections.abc import Collection
 from typing import Any
 
-from quantcheck._lint.module_map import Member, ModuleMap
+from quantcheck._lint.module_map import CheckpointProjection, ModuleMap
 from quantcheck._repair.patch import CheckpointPatch
 
 _GPTQ_INCLUDE_LIST = "modules_in_block_to_quantize"
@@ -18,11 +18,13 @@ def update_ignore_list(
     `kept_in_16_bits` has the projections that an earlier patch put in 16 bits.
     """
     key = module_map.format.exclusion_key
-    projections = [projection for fused in module_map.units for projection in fused.members]
+    projections = [
+        projection for fused in module_map.fused_modules for projection in fused.projections
+    ]
     quantized = [projection for projection in projections if projection.is_quantized]
     wrong = {projection.choice.entry for projection in quantized if projection.choice.entry}
 
-    def needs_entry(projection: Member) -> bool:
+    def needs_entry(projection: CheckpointProjection) -> bool:
         choice = projection.choice
         return (
             not choice.layout.is_plain
@@ -32,9 +34,9 @@ def update_ignore_list(
 
     names = [
         name
-        for fused in module_map.units
-        if not any(map(_has_quantized_tensors, fused.members))
-        and any(map(needs_entry, fused.members))
+        for fused in module_map.fused_modules
+        if not any(map(_has_quantized_tensors, fused.projections))
+        and any(map(needs_entry, fused.projections))
         for name in fused.listed_names
     ]
     entries = module_map.format.entries_for(names, None)
@@ -57,7 +59,7 @@ def update_ignore_list(
             _log_once(patch, code, description, [])
 
 
-def _has_quantized_tensors(projection: Member) -> bool:
+def _has_quantized_tensors(projection: CheckpointProjection) -> bool:
     """Whether a projection is quantized, or was saved uncompressed beside its scale."""
     return projection.is_quantized or "weight_scale" in projection.tensors
 

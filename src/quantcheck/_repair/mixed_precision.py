@@ -121,13 +121,13 @@ def _rank_groups(restorer: Restorer, sample: _Sample) -> list[_RankedGroup]:
     quantized = [
         fused
         for fused in restorer.restorable
-        if any(projection.is_quantized for projection in fused.members)
+        if any(projection.is_quantized for projection in fused.projections)
     ]
     for fused in session.track("measuring each group's sensitivity", quantized):
         # A module that can't be restored stays as it is.
         with suppress(UnrepairableError, UnmeasurableError):
             if fused.name not in seen:
-                modules = restorer.aligned.group(fused.members[0].name)
+                modules = restorer.aligned.group(fused.projections[0].name)
                 seen.update(module.name for module in modules)
                 restorer.restore_only(modules)
                 sample.prefill()

@@ -7,7 +7,7 @@ from functools import cache, partial
 
 from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._judge.findings import blame_of, modules_named, repair_for
-from quantcheck._lint.module_map import Member, ModuleMap
+from quantcheck._lint.module_map import CheckpointProjection, ModuleMap
 from quantcheck._lint.run import module_map_of
 from quantcheck._repair import UnrepairableError, config_files
 from quantcheck._repair.aligned_reference import AlignedReference
@@ -132,7 +132,7 @@ class Repairer:
                     patch.log(code, "Wrote the index again.", modules)
 
 
-def _names_any(modules: list[str], projections: list[Member]) -> bool:
+def _names_any(modules: list[str], projections: list[CheckpointProjection]) -> bool:
     """Whether `modules` names any of the projections. A layer's experts go by one name."""
     named = set(modules)
     return any(

@@ -53,11 +53,11 @@ class Restorer:
         probed = {self.aligned.naming.module(facts.site) for facts in self.manifest.projections}
         return [
             fused
-            for fused in module_map.units
+            for fused in module_map.fused_modules
             if fused.name.startswith(module_map.layers)
             and any(
                 projection.is_quantized or (projection.name in probed and fused.kind != "router")
-                for projection in fused.members
+                for projection in fused.projections
             )
         ]
 
@@ -67,7 +67,7 @@ class Restorer:
         for glob in globs:
             for matched in self._matching(glob):
                 if matched.name not in by_name:
-                    group = self.aligned.group(matched.members[0].name)
+                    group = self.aligned.group(matched.projections[0].name)
                     by_name |= {fused.name: fused for fused in group}
         modules, before = list(by_name.values()), self.initial_kl
         try:
@@ -99,7 +99,7 @@ class Restorer:
         matched = [
             fused
             for fused in self.restorable
-            if is_named(fused.name) or any(is_named(part.name) for part in fused.members)
+            if is_named(fused.name) or any(is_named(part.name) for part in fused.projections)
         ]
         if not (matched or any(map(is_named, recipe.unquantized))):
             example = self.restorable[0].name if self.restorable else "it has none"
@@ -173,7 +173,7 @@ class Restorer:
 
     def _substitute(self, fused: FusedModule) -> None:
         """Substitute a fused linear layer, in the row order that passes the recorded probes."""
-        names = {projection.name for projection in fused.members}
+        names = {projection.name for projection in fused.projections}
         module_of = self.aligned.naming.module
         projections = [
             facts for facts in self.manifest.projections if module_of(facts.site) in names
@@ -239,7 +239,7 @@ class Restorer:
             raise UnmeasurableError(f"the engine does not run {fused.name} as routed experts")
         tensors: Tensors = {
             f"{parameter}/{projection.expert}/{projection.role}": tensor.to(dtype)
-            for projection in fused.members
+            for projection in fused.projections
             for parameter, tensor in self.aligned.tensors(projection.name).items()
         }
         self._restored.add(fused.name)

@@ -54,8 +54,8 @@ def _require_inputs_in_order(module_map: ModuleMap, *, is_static: bool) -> None:
     """Raise unless input n is in group n // group_size, as it is without `desc_act`."""
     quantized = (
         projection
-        for fused in module_map.units
-        for projection in fused.members
+        for fused in module_map.fused_modules
+        for projection in fused.projections
         if projection.is_quantized
     )
     for projection in quantized:

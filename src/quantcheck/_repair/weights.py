@@ -13,7 +13,7 @@ from quantcheck._checkpoint.auxiliary import MTP_HEAD, canonical
 from quantcheck._checkpoint.dtypes import published_dtype
 from quantcheck._checkpoint.quantizing import can_quantize, quantized
 from quantcheck._checkpoint.stored import read_tensor
-from quantcheck._lint.module_map import FusedModule, Member, ModuleMap
+from quantcheck._lint.module_map import CheckpointProjection, FusedModule, ModuleMap
 from quantcheck._repair import UnrepairableError
 from quantcheck._repair.aligned_reference import AlignedReference
 from quantcheck._repair.patch import CheckpointPatch, TensorFactory
@@ -48,8 +48,8 @@ class WeightFixer:
         self._patch, self._module_map, self.aligned, self._tried = patch, module_map, aligned, tried
         self._projections = {
             projection.name: projection
-            for fused in module_map.units
-            for projection in fused.members
+            for fused in module_map.fused_modules
+            for projection in fused.projections
         }
         self._fixed: set[str] = set()
 
@@ -94,12 +94,12 @@ class WeightFixer:
         One that is only declared in two ways is left for the ignore list to fix.
         """
         mixed = [
-            fused.members[0].name
-            for fused in self._module_map.units
-            if len({projection.is_quantized for projection in fused.members}) > 1
+            fused.projections[0].name
+            for fused in self._module_map.fused_modules
+            if len({projection.is_quantized for projection in fused.projections}) > 1
             and any(
                 sites.is_within(projection.name, module)
-                for projection in fused.members
+                for projection in fused.projections
                 for module in modules
             )
         ]
@@ -107,7 +107,7 @@ class WeightFixer:
             self.keep_in_16_bits(finding.code, mixed or modules)
 
     def copy_mtp_head(self, finding: Finding) -> None:
-        stored = self.aligned().originals.names.values()
+        stored = self.aligned().reference_tensors.names.values()
         names = [name for name in stored if self._module_map.part_of(name) == MTP_HEAD]
         for name in names:
             self._patch.replace_tensors(name, [], partial(self._from_reference, name, None))
@@ -134,7 +134,7 @@ class WeightFixer:
         return sorted(named.union(*faulty), key=self._module_map.forward_order)
 
     def _fix_projection(
-        self, projection: Member, probe: Module | None, finding: Finding
+        self, projection: CheckpointProjection, probe: Module | None, finding: Finding
     ) -> tuple[str, list[str]]:
         """Apply the weakest fix not yet tried. Return its description, and the modules changed."""
         name = projection.name
@@ -145,7 +145,7 @@ class WeightFixer:
         if self._kind(projection) in ("embedding", "head") and not projection.is_quantized:
             return _COPIED, self._copy_unquantized(name)
         aligned = self.aligned()
-        companions = [aligned.members[companion] for companion in aligned.companions(name)]
+        companions = [aligned.projections[companion] for companion in aligned.companions(name)]
         if self._tried[name] < _REQUANTIZED and all(map(_can_requantize, companions)):
             for companion in companions:
                 self._tried[companion.name] = _REQUANTIZED
@@ -154,19 +154,19 @@ class WeightFixer:
             return "Requantized from the reference, by round-to-nearest.", names
         return _RESTORED, self._restore(aligned.group(name))
 
-    def _kind(self, projection: Member) -> str:
+    def _kind(self, projection: CheckpointProjection) -> str:
         return next(
             fused.kind
-            for fused in self._module_map.units
-            if any(other is projection for other in fused.members)
+            for fused in self._module_map.fused_modules
+            if any(other is projection for other in fused.projections)
         )
 
-    def _replace(self, projection: Member, factory: TensorFactory) -> None:
+    def _replace(self, projection: CheckpointProjection, factory: TensorFactory) -> None:
         """Replace all of a projection's tensors."""
         names = [f"{projection.name}.{parameter}" for parameter in projection.tensors]
         self._patch.replace_tensors(projection.name, names, factory)
 
-    def _rescale(self, projection: Member, gain: float) -> bool:
+    def _rescale(self, projection: CheckpointProjection, gain: float) -> bool:
         """Divide a projection's output by `gain`, if it has a scale of 16 bits or more to do so."""
         scale = projection.choice.layout.scale if projection.is_quantized else "weight"
         parameter = next(
@@ -184,7 +184,7 @@ class WeightFixer:
         self._patch.replace_tensors(projection.name, [name], rescaled)
         return True
 
-    def _requantized(self, projection: Member) -> dict[str, Tensor]:
+    def _requantized(self, projection: CheckpointProjection) -> dict[str, Tensor]:
         layout, format = projection.choice.layout, self._module_map.format
         reference, dtype = self.aligned().tensors(projection.name), self._scale_dtype(projection)
         weight = reference.pop("weight")
@@ -205,7 +205,7 @@ class WeightFixer:
                 for parameter, tensor in self.aligned().tensors(name).items()
             }
 
-        projections = [projection for fused in group for projection in fused.members]
+        projections = [projection for fused in group for projection in fused.projections]
         for projection in projections:
             self._replace(projection, partial(in_16_bits, projection.name))
         names = [projection.name for projection in projections]
@@ -219,7 +219,7 @@ class WeightFixer:
         """
         aligned, checkpoint, copied = self.aligned(), self._module_map.checkpoint, []
         prefix = canonical(f"{outer}.")
-        for key in aligned.originals.names:
+        for key in aligned.reference_tensors.names:
             if not key.startswith(prefix):
                 continue
             name = f"{outer}.{key.removeprefix(prefix)}"
@@ -241,7 +241,7 @@ class WeightFixer:
             theirs = torch.cat([theirs, ours[len(theirs) :].to(theirs.dtype).nan_to_num(0, 0, 0)])
         return {name: theirs}
 
-    def _scale_dtype(self, projection: Member) -> torch.dtype:
+    def _scale_dtype(self, projection: CheckpointProjection) -> torch.dtype:
         """Return the dtype of a projection's scales, or of another's if its own are missing."""
         scale = projection.choice.layout.scale
         owner = next(
@@ -250,7 +250,7 @@ class WeightFixer:
         return read_tensor(self._module_map.checkpoint, f"{owner.name}.{scale}").dtype
 
 
-def _can_requantize(projection: Member) -> bool:
+def _can_requantize(projection: CheckpointProjection) -> bool:
     """Whether a projection is stored quantized, in a layout that we can write.
 
     One that is stored in 16 bits stays so, even if the config's patterns match its name.

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from quantcheck._judge.gate import stored_gate
-from quantcheck._options.option import spelled
+from quantcheck._options.option import options_argv
 from quantcheck._schema.report import Run
 
 
@@ -14,7 +14,7 @@ def gate_parts(run: Run, show_path: Callable[[str], str] = str) -> dict[str, str
     def as_flags(options: Mapping[str, Any]) -> str:
         if "baseline" in options:
             options = {**options, "baseline": show_path(str(options["baseline"]))}
-        return " ".join(spelled(options))
+        return " ".join(options_argv(options))
 
     gate = stored_gate(run)
     parts = {
@@ -31,4 +31,4 @@ def gate_parts(run: Run, show_path: Callable[[str], str] = str) -> dict[str, str
 
 def gate_flags(run: Run) -> str:
     """Return the run's budgets and waivers as command-line flags."""
-    return " ".join(spelled(stored_gate(run)))
+    return " ".join(options_argv(stored_gate(run)))

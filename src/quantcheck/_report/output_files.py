@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from quantcheck._options.declared import Governed, PathLike
+from quantcheck._options.declared import PathLike, PolicyOptions
 from quantcheck._options.policy import Policy
 
 if TYPE_CHECKING:
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from quantcheck._report.side_by_side import SideBySide
 
 
-def inputs_of(options: Governed, policy: Policy) -> list[tuple[str, object]]:
+def inputs_of(options: PolicyOptions, policy: Policy) -> list[tuple[str, object]]:
     """Return the files that a run reads and no output may overwrite, each with its description."""
     named = [(f"the {name}", getattr(options, name, None)) for name in ("prompts", "baseline")]
     return [*named, ("the policy", policy.path)]

@@ -9,8 +9,8 @@ from rich.console import Console, ConsoleOptions, RenderResult
 
 from quantcheck._errors import QuantcheckError
 from quantcheck._judge.rejudging import rejudged
-from quantcheck._options.declared import Governed, JudgeOptions, Outputs, outputs_of
-from quantcheck._options.option import stated
+from quantcheck._options.declared import JudgeOptions, Outputs, PolicyOptions, outputs_of
+from quantcheck._options.option import explicit_options
 from quantcheck._options.policy import Policy, load_policy
 from quantcheck._outputs import require_safe_outputs, write_output
 from quantcheck._report import frames, pages, passages, terminal
@@ -154,7 +154,7 @@ class Report:
         inputs = [*inputs_of(resolved, policy), ("the policy", nearest.path)]
         require_safe_outputs(outputs_of(args), inputs)
         baseline = load_baseline(resolved.baseline)
-        return saved(rejudged(self._results, args, policy, unapplied, baseline), args)
+        return saved_report(rejudged(self._results, args, policy, unapplied, baseline), args)
 
     def assert_ok(self) -> None:
         """Raise AssertionError, with the report as its message, if the exit code is not 0."""
@@ -215,10 +215,10 @@ def side_by_side(*reports: Report | str | os.PathLike[str]) -> SideBySide:
     )
 
 
-def saved(results: Results, options: Governed) -> Report:
+def saved_report(results: Results, options: PolicyOptions) -> Report:
     """Return the Report of these results, after writing the output files that `options` name."""
     report = Report(results)
-    write_outputs(report, stated(options, Outputs))
+    write_outputs(report, explicit_options(options, Outputs))
     return report
 
 

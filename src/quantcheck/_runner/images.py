@@ -36,7 +36,7 @@ def process_for_both(
         }
         _fit(processed, job, (context,))
     for index in own.prepared.keys() & references.prepared.keys():
-        if own.prepared[index].made == references.prepared[index].made:
+        if own.prepared[index].outputs == references.prepared[index].outputs:
             references.prepared[index] = own.prepared[index]
     return own, references
 
@@ -72,7 +72,7 @@ def _fit(processed: ProcessedImages, job: Job, contexts: tuple[int | None, ...])
         prompt = job.prompts[index]
         try:
             for context in contexts:
-                require_room(prompt, len(images.filled_ids), job.preset.max_new_tokens, context)
+                require_room(prompt, len(images.expanded_ids), job.preset.max_new_tokens, context)
         except QuantcheckError as error:
             if not prompt.is_builtin:
                 raise

@@ -22,7 +22,7 @@ _SPARE_CONTEXT = 64
 _MOST_CACHED_TOKENS = 16_384
 
 
-class Starter:
+class EngineLauncher:
     """Reads a job's checkpoint and tokenizer, and starts its engine once the prompts are known."""
 
     def __init__(self, job: Job, send: Callable[..., None]) -> None:
@@ -68,7 +68,7 @@ def _launch(
     image_prompts = [
         prompt for processed in processed_sets for prompt in processed.prepared.values()
     ]
-    prompt_ids = [*prompt_ids, *(prompt.filled_ids for prompt in image_prompts)]
+    prompt_ids = [*prompt_ids, *(prompt.expanded_ids for prompt in image_prompts)]
     lengths = [len(ids) + job.preset.max_new_tokens + 1 for ids in prompt_ids]
     needed = max(lengths) + _SPARE_CONTEXT
     context = job.flags.max_model_len or min(needed, checkpoint.context or needed)
@@ -81,8 +81,8 @@ def _launch(
         cache_tokens,
         compiled=job.mode == "compiled",
         failed_flags=job.failed_flags,
-        images=max((len(prompt.images) for prompt in image_prompts), default=0),
-        has_other_pixels=any(
+        max_images=max((len(prompt.images) for prompt in image_prompts), default=0),
+        has_reference_pixels=any(
             other.prepared != processed_sets[0].prepared for other in processed_sets[1:]
         ),
         speculates=job.mode == "speculative",

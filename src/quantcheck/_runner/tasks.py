@@ -14,7 +14,7 @@ from quantcheck._recording.store import read_manifest, seal
 from quantcheck._recording.tensors import TensorFiles
 from quantcheck._runner.images import process_for_both, process_images
 from quantcheck._runner.job import Job
-from quantcheck._runner.startup import Starter
+from quantcheck._runner.startup import EngineLauncher
 from quantcheck._schema.measurements import RAN, Measurements
 from quantcheck._schema.report import Model
 
@@ -26,7 +26,7 @@ _STEPS = {
 
 
 def perform(job: Job, send: Callable[..., None]) -> Measurements:
-    starter = Starter(job, send)
+    starter = EngineLauncher(job, send)
     if any(prompt.images for prompt in job.prompts):
         send(stage="preparing images")
     tasks = {
@@ -39,7 +39,7 @@ def perform(job: Job, send: Callable[..., None]) -> Measurements:
     return tasks[job.task](job, starter).found
 
 
-def _record(job: Job, starter: Starter) -> Session:
+def _record(job: Job, starter: EngineLauncher) -> Session:
     assert job.recording is not None
     started = _start_on_prompts(job, starter)
     manifest = Manifest(
@@ -59,7 +59,7 @@ def _record(job: Job, starter: Starter) -> Session:
     return started
 
 
-def _compare(job: Job, starter: Starter) -> Session:
+def _compare(job: Job, starter: EngineLauncher) -> Session:
     session = _start_on_recording(job, starter, with_images=True)
     # A check that the reference could not be measured for can't run on QUANT.
     recorded = session.manifest.checks()
@@ -69,14 +69,14 @@ def _compare(job: Job, starter: Starter) -> Session:
     return session
 
 
-def _smoke(job: Job, starter: Starter) -> Session:
+def _smoke(job: Job, starter: EngineLauncher) -> Session:
     session = _start_on_prompts(job, starter)
     for step in _STEPS["smoke"]:
         step(session)
     return session
 
 
-def _run_alone(job: Job, starter: Starter) -> Session:
+def _run_alone(job: Job, starter: EngineLauncher) -> Session:
     """Run the one check that asked for this engine, on the recording or on its own prompts."""
     step = registry.function_of(job.check or "", "measure", "run_alone")
     assert step is not None
@@ -88,7 +88,7 @@ def _run_alone(job: Job, starter: Starter) -> Session:
     return session
 
 
-def _follow(job: Job, starter: Starter) -> Session:
+def _follow(job: Job, starter: EngineLauncher) -> Session:
     """Teacher-force the reference on another model's text, and store its last hidden states."""
     assert job.recording is not None
     session = starter.start([sequence.token_ids for sequence in job.followed])
@@ -97,7 +97,7 @@ def _follow(job: Job, starter: Starter) -> Session:
     return session
 
 
-def _start_on_prompts(job: Job, starter: Starter) -> Session:
+def _start_on_prompts(job: Job, starter: EngineLauncher) -> Session:
     images = process_images(job, job.flags.max_model_len or starter.checkpoint.context)
     prompt_ids = _encode(job, starter.checkpoint, starter.encoder, images)
     session = starter.start(prompt_ids, images)
@@ -105,7 +105,7 @@ def _start_on_prompts(job: Job, starter: Starter) -> Session:
     return session
 
 
-def _start_on_recording(job: Job, starter: Starter, *, with_images: bool) -> Session:
+def _start_on_recording(job: Job, starter: EngineLauncher, *, with_images: bool) -> Session:
     assert job.recording is not None
     manifest = read_manifest(job.recording)
     context = job.flags.max_model_len or starter.checkpoint.context

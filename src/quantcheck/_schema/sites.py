@@ -78,7 +78,7 @@ def expert_of(site: str) -> tuple[str, int | None, str | None] | None:
     return (match[1], int(match[2]) if match[2] else None, match[3]) if match else None
 
 
-def respelled(site: str, known: Iterable[str]) -> str | None:
+def closest_site(site: str, known: Iterable[str]) -> str | None:
     """The one known site that differs from this only by one block around it, or its name."""
     parts = site.split(".")
 

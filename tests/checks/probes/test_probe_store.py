@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from quantcheck._checks.probes.metrics import BandOutputs, band_stride, probe_rows, score_answers
+from quantcheck._checks.probes.metrics import BandOutputs, band_stride, probe_rows, score_outputs
 from quantcheck._checks.probes.probe_store import StoredProbes, stored_inputs, stored_outputs
 from quantcheck._schema.measurements import ProjectionFacts
 
@@ -44,9 +44,9 @@ def test_a_band_is_scored_alike_from_a_sample_of_the_outputs(factor, is_rotated)
     if is_rotated:
         rotation = torch.block_diag(*[torch.linalg.qr(noise[:64, :64]).Q] * 24)
     expected, actual = rows @ weight.T + bias, (rows @ changed.T + bias) @ rotation
-    whole = score_answers(actual, expected @ rotation, 512)
+    whole = score_outputs(actual, expected @ rotation, 512)
     known = BandOutputs(stride, rotation if is_rotated else None)
-    sampled = score_answers(actual, stored(expected, stride) @ rotation, 512, known)
+    sampled = score_outputs(actual, stored(expected, stride) @ rotation, 512, known)
     assert sampled.band_error == pytest.approx(whole.band_error, rel=0.15)
     assert (sampled.error, sampled.row_error) == (whole.error, whole.row_error)
     if factor != 1:

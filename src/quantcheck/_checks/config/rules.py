@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from quantcheck._checkpoint.files import text_config
-from quantcheck._checkpoint.function import (
+from quantcheck._checkpoint.model_settings import (
     changed_settings,
     drift_advice,
     flagged_drift,

@@ -38,19 +38,19 @@ def conclude(evidence: Evidence, case: Case, so_far: Assessment) -> Assessment:
 def unmeasured(case: Case) -> list[str]:
     """Return the tensors whose module was not compared with the reference's."""
     if not is_aligned(case):
-        return outside(case.inventory.tensors, case.naming, [])
+        return tensors_outside(case.inventory.tensors, case.naming, [])
     from_files = {*damaged(case, attribute(case)), *measured_tensors(case)}
     # KV cache scales have no counterpart in the reference, and show in their layer's own error.
     replayed = set(map(case.naming.exact, case.of(LayersRecord).own_error))
     return [
         name
-        for name in outside(case.inventory.tensors, case.naming, _probed_sites(case))
+        for name in tensors_outside(case.inventory.tensors, case.naming, _probed_sites(case))
         if name not in from_files
         and not (CACHE_SCALE.search(name) and replayed.intersection(_modules_above(name)))
     ]
 
 
-def outside(tensors: Iterable[str], naming: Naming, held: Iterable[str]) -> list[str]:
+def tensors_outside(tensors: Iterable[str], naming: Naming, held: Iterable[str]) -> list[str]:
     """Return the tensors that a probe of none of these sites would use."""
     modules = set(map(naming.exact, held))
 
@@ -59,7 +59,7 @@ def outside(tensors: Iterable[str], naming: Naming, held: Iterable[str]) -> list
         if part and part.expert is None and part.leaf == "bias":
             # An expert's outputs are too coarse a measure of it.
             return False
-        if part and part.unit in modules:
+        if part and part.fused_name in modules:
             return True
         is_used = _USED_BY_A_PROBE.search(name)
         return bool(is_used and modules.intersection(_modules_above(name)))
@@ -122,7 +122,7 @@ def _reason(case: Case, checks: Checks, name: str) -> str:
     if part := case.naming.part_of(name):
         return f"no probe reaches it in {part}, and the files alone don't show it to be healthy"
     schemes = case.inventory.schemes
-    if case.at_load == UNKNOWN or any(
+    if case.online_scheme == UNKNOWN or any(
         schemes.get(module) == UNKNOWN for module in _modules_above(name)
     ):
         return "its format is unknown, so nothing says what error is healthy"

@@ -6,7 +6,7 @@ from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._checkpoint.naming import Naming
 from quantcheck._checkpoint.weightless import SKETCHES
 from quantcheck._checks.case import case_of
-from quantcheck._checks.coverage.rules import outside, unmeasured
+from quantcheck._checks.coverage.rules import tensors_outside, unmeasured
 from quantcheck._checks.evidence import Evidence
 from quantcheck._checks.steps import FollowUp
 from quantcheck._checks.weights.records import TensorChanges
@@ -20,7 +20,7 @@ def export(checkpoint: Checkpoint, manifest: Manifest, folder: Path) -> None:
     probed = [projection.site for projection in manifest.projections]
     probed += [f"{block.site}.experts" for block in manifest.mixtures]
     with blaming_the_reference():
-        names = outside(checkpoint.tensors, Naming(checkpoint), probed)
+        names = tensors_outside(checkpoint.tensors, Naming(checkpoint), probed)
         write_sketches(checkpoint, names, folder / SKETCHES)
 
 

@@ -85,7 +85,7 @@ def _decode(
     layers = list(prefilled.drift) if prefilled else []
     hooks = [compare_layers(sources=sources)] if layers else []
     captured = session.run_hooked(
-        [Request(replayed[index][:prompt], steps + 1, ignore_stop=True) for index in chosen],
+        [Request(replayed[index][:prompt], steps + 1, ignore_eos=True) for index in chosen],
         [*hooks, capture.force_tokens(continuations=forced)],
         followed=prefilled is not None,
     )

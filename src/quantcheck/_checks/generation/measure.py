@@ -35,7 +35,7 @@ def generate_as_served(session: Session) -> None:
     for index, prompt in enumerate(manifest.prompts):
         if prompt.images:
             continue
-        whole, recorded = session.encoder.encode_if_taken(prompt), prompt_ids[index]
+        whole, recorded = session.encoder.try_encode(prompt), prompt_ids[index]
         own = whole[: len(recorded)] if whole and prompt.messages is None else whole
         if own == recorded:
             continue
@@ -99,5 +99,5 @@ def answer_of(session: Session, prompt: int, request: Request, completion: Compl
         token_ids=completion.token_ids,
         text=answer_text(session.tokenizer, request.token_ids, completion.token_ids),
         stopped=completion.stopped,
-        surprisal=-mean(completion.log_probabilities),
+        surprisal=-mean(completion.logprobs),
     )

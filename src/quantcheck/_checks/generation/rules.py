@@ -5,7 +5,7 @@ from quantcheck._checks.case import Case, once_per_case
 from quantcheck._checks.evidence import Evidence
 from quantcheck._checks.generation import structures, symptoms
 from quantcheck._checks.generation.records import GenerationRecord
-from quantcheck._lint.flags import blaming
+from quantcheck._lint.flags import blamed_on_flags
 from quantcheck._options import roles
 from quantcheck._schema.problems import Problem
 from quantcheck._schema.report import Generation
@@ -61,4 +61,4 @@ def prompt_drift(case: Case, whose: str = "QUANT's") -> list[Problem]:
         evidence={"prompts": changed},
     )
     elsewhere = case.flags.only(roles.TOKENIZER)
-    return [blaming(drift, elsewhere) if elsewhere.names else drift]
+    return [blamed_on_flags(drift, elsewhere) if elsewhere.names else drift]

@@ -23,7 +23,7 @@ def loss_sources(case: Case) -> list[Problem]:
     ranked = sorted(
         (layer for layer in costs if layer in quantized), key=lambda layer: -costs[layer]
     )
-    if len(ranked) < 2 or case.at_load or not case.narrowest.bits:
+    if len(ranked) < 2 or case.online_scheme or not case.narrowest.bits:
         return []
     chosen = ranked[: max(1, round(thresholds.IGNORED_SHARE * len(costs)))]
     recipe = case.inventory.recipe

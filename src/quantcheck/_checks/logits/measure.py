@@ -3,7 +3,7 @@
 from itertools import chain
 
 from quantcheck._checks import planning, registry, replay
-from quantcheck._checks.detokenizer import spell
+from quantcheck._checks.detokenizer import detokenize_scores
 from quantcheck._checks.generation.records import GenerationRecord
 from quantcheck._checks.logits import capture, scoring
 from quantcheck._checks.logits.records import LogitsRecord
@@ -39,7 +39,7 @@ def explain(session: Session) -> None:
         with session.optional("What vLLM's own int8 kernel costs"):
             _measure_int8_kernel(session)
     sequences = [*manifest.sequences, *manifest.picture_sequences]
-    found.spellings = spell(session.tokenizer, sequences, found.scores)
+    found.spellings = detokenize_scores(session.tokenizer, sequences, found.scores)
 
 
 def smoke(session: Session) -> None:
@@ -54,7 +54,7 @@ def smoke(session: Session) -> None:
             found.scores += scoring.scores_of(session, batch, None, watch_range=True)
         session.of(RangeRecord).ranges = read_ranges(session)
         session.ran("self-check", "range")
-    found.spellings = spell(session.tokenizer, sequences, found.scores)
+    found.spellings = detokenize_scores(session.tokenizer, sequences, found.scores)
 
 
 def store_hidden_states(session: Session, sequences: list[Sequence]) -> None:

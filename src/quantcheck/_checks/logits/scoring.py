@@ -51,11 +51,11 @@ def checked_prefill(
     requests = requests or [Request(sequence.token_ids) for sequence in sequences]
     captured = session.run_hooked(requests, hooks, lengths=lengths)
     for sequence, completion in zip(sequences, captured.completions, strict=True):
-        if completion.filled_ids not in ([], sequence.token_ids):
+        if completion.expanded_ids not in ([], sequence.token_ids):
             raise UnmeasurableError("the two engines expand an image's placeholder differently")
     if "hidden" not in captured.names:
         raise UnmeasurableError("the ranks disagree on the last hidden states")
-    reported = [completion.first_choices for completion in captured.completions]
+    reported = [completion.first_top_logprobs for completion in captured.completions]
     last_rows = [start + n - 1 for start, n in zip(planning.offsets(lengths), lengths, strict=True)]
     rebuilt = session.call(
         capture.logprobs, rows=last_rows, token_ids=[list(top) for top in reported]

@@ -80,7 +80,7 @@ def _norm_fault(
 def failure_in_files(case: Case, site: str, score: ProbeScore) -> ProbeFailure | None:
     """Judge a projection that was dequantized from the files, by its weights' format alone."""
     # The files of a model that is quantized as it loads are still in 16 bits.
-    scheme = Scheme() if case.at_load else Scheme(case.scheme(site).weights)
+    scheme = Scheme() if case.online_scheme else Scheme(case.scheme(site).weights)
     cost = expected_error(scheme)
     allowance = Allowance(cost, probe_limit(scheme, cost))
     return find_failure(score, allowance)

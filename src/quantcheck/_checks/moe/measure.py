@@ -119,7 +119,7 @@ def probe_experts(session: Session) -> None:
     """Compare each of QUANT's experts with the reference's, on the recorded inputs."""
     recorded = session.files.read("experts")
     # Sketching QUANT's outputs with this takes them back to the reference's basis on the way.
-    sketch = session.basis.turn(recorded["sketch"].T).T / session.basis.scale
+    sketch = session.basis.rotate(recorded["sketch"].T).T / session.basis.scale
     for block in session.track("probing experts", session.manifest.mixtures):
         site, norm = block.site, None
         if name := block.norm:

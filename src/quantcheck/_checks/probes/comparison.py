@@ -18,7 +18,7 @@ from quantcheck._checks.probes.metrics import (
     amplification,
     band_rows,
     quietest_band,
-    score_answers,
+    score_outputs,
     white_rows,
 )
 from quantcheck._checks.probes.probe_store import StoredProbes
@@ -148,7 +148,9 @@ class ProbeComparison:
     def _normalized(self, norm: str) -> Tensor:
         rows = self._recorded.inputs(norm)
         return (
-            self._basis.turn(rows) if rows.shape[1] == self._prober.structure.hidden_size else rows
+            self._basis.rotate(rows)
+            if rows.shape[1] == self._prober.structure.hidden_size
+            else rows
         )
 
     def _in_basis(self, outputs: Tensor) -> Tensor:
@@ -200,4 +202,4 @@ class ProbeComparison:
         if actual.shape != expected.shape:
             raise UnmeasurableError(f"QUANT's {fact.site} has another shape than the reference's")
         known = band_outputs(fact, self._basis.rotation)
-        return score_answers(actual, expected, inputs or fact.in_features, known)
+        return score_outputs(actual, expected, inputs or fact.in_features, known)

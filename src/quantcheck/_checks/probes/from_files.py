@@ -15,7 +15,7 @@ from quantcheck._checkpoint.naming import Naming
 from quantcheck._checkpoint.stored import read_projection
 from quantcheck._checks.probes import capture
 from quantcheck._checks.probes.comparison import band_outputs
-from quantcheck._checks.probes.metrics import score_answers
+from quantcheck._checks.probes.metrics import score_outputs
 from quantcheck._checks.probes.records import Probe, ProbesRecord, StoredCheck
 from quantcheck._checks.session import Session
 from quantcheck._recording.manifest import Manifest
@@ -52,7 +52,7 @@ def check_stored(session: Session) -> None:
                 own_outputs = slice(start, start + expected.shape[1])
                 known = band_outputs(facts[site], session.basis.rotation)
                 score = partial(
-                    score_answers, expected=expected, in_features=inputs.shape[1], known=known
+                    score_outputs, expected=expected, in_features=inputs.shape[1], known=known
                 )
                 check.score = score(stored(inputs)[:, own_outputs])
                 if stored.input_limit is not None:

@@ -135,7 +135,7 @@ def amplification(
     return noise, real
 
 
-def score_answers(
+def score_outputs(
     actual: Tensor, expected: Tensor, in_features: int, known: BandOutputs | None = None
 ) -> ProbeScore:
     """Compare a projection's outputs [P, N] with the reference's."""

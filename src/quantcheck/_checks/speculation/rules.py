@@ -41,7 +41,10 @@ def conclude(evidence: Evidence, case: Case, so_far: Assessment) -> Assessment:
             acceptance = acceptance.model_copy(update={"reference": _acceptance_rate(reference)})
             problems = _problems(reference, quantized)
     return Assessment(
-        problems, {"speculation": result}, {"speculation": acceptance}, so_far.exercising(MTP_HEAD)
+        problems,
+        {"speculation": result},
+        {"speculation": acceptance},
+        so_far.marking_exercised(MTP_HEAD),
     )
 
 

@@ -139,10 +139,10 @@ def _sequence(index: int, request: Request, completion: Completion) -> list[Sequ
 
     The answer ends before any image placeholder token, since it has no image for it.
     """
-    prompt, expanded = Counter(request.token_ids), Counter(completion.filled_ids)
+    prompt, expanded = Counter(request.token_ids), Counter(completion.expanded_ids)
     placeholders = {*(prompt - expanded), *dict((expanded - prompt).most_common(1))}
     generated = list(takewhile(lambda token: token not in placeholders, completion.token_ids))
-    ids, start = completion.filled_ids + generated, len(completion.filled_ids)
+    ids, start = completion.expanded_ids + generated, len(completion.expanded_ids)
     if not generated:
         return []
     return [Sequence(prompt=index, token_ids=ids, first_scored=start, is_answer=True)]

@@ -15,7 +15,7 @@ def was_measured(case: Case) -> bool:
 
 
 def conclude(evidence: Evidence, case: Case, so_far: Assessment) -> Assessment:
-    run = so_far.exercising(VISION) if so_far.checks.get("images") == RAN else {}
+    run = so_far.marking_exercised(VISION) if so_far.checks.get("images") == RAN else {}
     return Assessment(tables={"tower": tower(case)}, run=run)
 
 

@@ -81,7 +81,7 @@ def _run_on_one_image(session: Session, processed: ProcessedImages, hooks: list[
         for index, prompt in processed.prepared.items()
         if session.manifest.prompts[index].is_builtin
     )
-    request = Request(images.token_ids, images=images, afresh=True)
+    request = Request(images.token_ids, images=images, skips_encoder_cache=True)
     captured = session.run_hooked([request], hooks, followed=False)
     captured.require(TOWER_HOOKS)
     return captured

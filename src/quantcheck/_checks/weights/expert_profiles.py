@@ -12,7 +12,7 @@ from quantcheck import _thresholds as thresholds
 from quantcheck._checkpoint.formats import read_format
 from quantcheck._checkpoint.naming import Naming
 from quantcheck._checkpoint.stored_experts import (
-    Reading,
+    StackedLayout,
     StoredExperts,
     Weights,
     clamped_swiglu,
@@ -60,8 +60,11 @@ def record_profiles(session: Session) -> None:
     """Store the profiles of each layer whose files, as read here, give the engine's own outputs."""
     recorded, hidden_size = session.files.read("experts"), session.manifest.width
     for block, stored in _layers(session):
-        site, inner = block.site, stored.inner_width(hidden_size) or 0
-        fits = {layout: _fit(stored, layout, inner, recorded, site) for layout in stored.readings()}
+        site, inner = block.site, stored.intermediate_size(hidden_size) or 0
+        fits = {
+            layout: _fit(stored, layout, inner, recorded, site)
+            for layout in stored.candidate_layouts()
+        }
         layout = max(fits, key=fits.__getitem__)
         if not fits[layout] > thresholds.READING_FITS:
             continue
@@ -74,7 +77,7 @@ def record_profiles(session: Session) -> None:
 
 
 def _profiles(
-    stored: StoredExperts, layout: Reading, frame: _Frame, experts: int
+    stored: StoredExperts, layout: StackedLayout, frame: _Frame, experts: int
 ) -> dict[str, Tensor]:
     """Return each expert's packed profile, by role. Empty unless every expert has every role."""
     inner, hidden_size = len(frame.inner_mix), len(frame.residual_mix)
@@ -94,13 +97,13 @@ def _profiles(
 
 def compare_profiles(session: Session) -> None:
     recorded = session.files.read("experts")
-    residual_mix = session.basis.turn(recorded["sketch"][:, :SUMS_ACROSS].T).T
+    residual_mix = session.basis.rotate(recorded["sketch"][:, :SUMS_ACROSS].T).T
     for block, stored in _layers(session):
         if (mix := recorded.get(f"mix/{block.site}")) is None:
             continue
         frame = _Frame(_gain(session, block), mix, residual_mix, session.basis.scale)
         layer = _Layer(block, stored, frame, recorded, session.basis.rotation is not None)
-        layouts = stored.readings()
+        layouts = stored.candidate_layouts()
         layout = min(layouts, key=layer.misfit) if layouts[1:] else layouts[0]
         for expert in range(block.experts):
             session.of(WeightsRecord).expert_files |= layer.scores(expert, layout)
@@ -116,7 +119,7 @@ class _Layer:
     recorded: dict[str, Tensor]
     is_rotated: bool
 
-    def scores(self, expert: int, layout: Reading) -> dict[str, ProbeScore]:
+    def scores(self, expert: int, layout: StackedLayout) -> dict[str, ProbeScore]:
         frame, site = self.frame, self.block.site
         inner, hidden_size = len(frame.inner_mix), len(frame.residual_mix)
         matrices = frame.matrices(self.stored.weights(expert, hidden_size, inner, layout) or {})
@@ -141,7 +144,7 @@ class _Layer:
             for role in matrices
         }
 
-    def misfit(self, layout: Reading) -> float:
+    def misfit(self, layout: StackedLayout) -> float:
         """Return the mean error of the first few experts when read in this layout."""
         tried = (
             self.scores(expert, layout) for expert in range(min(_EXPERTS_TRIED, self.block.experts))
@@ -164,7 +167,7 @@ def _gain(session: Session, block: RecordedMoEBlock) -> Tensor:
 
 
 def _fit(
-    stored: StoredExperts, layout: Reading, inner: int, recorded: dict[str, Tensor], site: str
+    stored: StoredExperts, layout: StackedLayout, inner: int, recorded: dict[str, Tensor], site: str
 ) -> float:
     """Return the cosine between the first expert's outputs from the files and from the engine.
 

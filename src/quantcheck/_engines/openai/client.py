@@ -27,9 +27,9 @@ from quantcheck._errors import QuantcheckError, UnmeasurableError
 from quantcheck._prompts.rows import Prompt
 from quantcheck._schema.served import Served
 
-CHAT, PLAIN = "/chat/completions", "/completions"
+CHAT, COMPLETIONS = "/chat/completions", "/completions"
 # Some faults show only when requests are batched.
-AT_ONCE = 7
+CONCURRENCY = 7
 # vLLM's fields. Most other servers pass over those that they don't know.
 _TOKEN_IDS = {"return_token_ids": True, "return_tokens_as_token_ids": True}
 _Item = TypeVar("_Item")
@@ -72,7 +72,7 @@ class Server:
     @property
     def chat_path(self) -> str:
         """The route for chats. A base model has no chat template, and continues their text."""
-        return PLAIN if list(self.routes) == [PLAIN] else CHAT
+        return COMPLETIONS if list(self.routes) == [COMPLETIONS] else CHAT
 
     @property
     def is_greedy(self) -> bool:
@@ -91,7 +91,7 @@ class Server:
         work: Callable[[_Item], Awaitable[_Result]],
         items: Sequence[_Item],
         on_done: Callable[[float], None] = lambda _: None,
-        at_once: int = AT_ONCE,
+        at_once: int = CONCURRENCY,
     ) -> dict[int, _Result]:
         """Run `work` on the items concurrently. Results are by index: `seen` explains any gap."""
         waiting, found = enumerate(items), dict[int, _Result]()
@@ -152,7 +152,7 @@ class Server:
             path, asked = CHAT, {"messages": prompt.messages} | for_template
         else:
             text = prompt.as_text if prompt.messages else prompt.text
-            path, asked = PLAIN, {"prompt": text or prompt.token_ids}
+            path, asked = COMPLETIONS, {"prompt": text or prompt.token_ids}
         route = self.routes.get(path, Route())
         bare = replace(route, top=0)
         logprobs = {"logprobs": True if path == CHAT else 0}
@@ -176,14 +176,16 @@ class Server:
 
         The list is empty if the server left some out.
         """
-        route, asked = self.routes[PLAIN], {"prompt": token_ids}
+        route, asked = self.routes[COMPLETIONS], {"prompt": token_ids}
         try:
             if method == "echo":
                 # Echoed logprobs must not come short for a cache hit.
-                steps = (await self.post(PLAIN, asked | {"echo": True}, route, cold())).steps
+                steps = (await self.post(COMPLETIONS, asked | {"echo": True}, route, cold())).steps
                 steps = list(map(Step.identified, steps, token_ids))
             else:
-                reply = await self.post(PLAIN, asked | {"prompt_logprobs": route.top}, Route())
+                reply = await self.post(
+                    COMPLETIONS, asked | {"prompt_logprobs": route.top}, Route()
+                )
                 steps = read_prompt_steps(reply.prompt_logprobs, token_ids)
         except NotFiniteError:
             return [Step(token, math.nan, {token: math.nan}, route.top) for token in token_ids]

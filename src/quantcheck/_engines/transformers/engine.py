@@ -99,8 +99,8 @@ class TransformersEngine(Engine):
         adapter, steps = self._adapter, max(requests[index].max_tokens for index in batch)
         prompts, image_inputs = [requests[index].token_ids for index in batch], {}
         if images := requests[batch[0]].images:
-            prompts = [images.filled_ids + prompts[0][len(images.token_ids) :]]
-            completions[batch[0]].filled_ids = prompts[0]
+            prompts = [images.expanded_ids + prompts[0][len(images.token_ids) :]]
+            completions[batch[0]].expanded_ids = prompts[0]
             image_inputs = self._image_inputs(images, prompts[0])
         longest = max(map(len, prompts))
         ids = torch.tensor([[0] * (longest - len(prompt)) + prompt for prompt in prompts])
@@ -137,7 +137,7 @@ class TransformersEngine(Engine):
     def _image_inputs(self, images: ProcessedPrompt, token_ids: list[int]) -> dict[str, Tensor]:
         """The processor's `pixel_values` and token types. An answer's tokens count as text."""
         inputs = images.processor.inputs(images.text, images.images).to(self._adapter.dtype)
-        added = (0, len(token_ids) - len(images.filled_ids))
+        added = (0, len(token_ids) - len(images.expanded_ids))
         return {
             name: torch.nn.functional.pad(tensor, added)
             if name.endswith("token_type_ids")
@@ -157,10 +157,10 @@ class TransformersEngine(Engine):
             token = int(torch.multinomial(probabilities, 1, generator=generator))
         if not completion.token_ids:
             values, tokens = logprobs.topk(TOP_LOGPROBS)
-            completion.first_choices = dict(zip(tokens.tolist(), values.tolist(), strict=True))
+            completion.first_top_logprobs = dict(zip(tokens.tolist(), values.tolist(), strict=True))
         completion.token_ids.append(token)
-        completion.log_probabilities.append(float(logprobs[token]))
-        completion.stopped = token in self._stop_tokens and not request.ignore_stop
+        completion.logprobs.append(float(logprobs[token]))
+        completion.stopped = token in self._stop_tokens and not request.ignore_eos
 
 
 def _batches(requests: list[Request]) -> list[list[int]]:

@@ -14,7 +14,7 @@ from vllm.v1.engine.llm_engine import LLMEngine
 
 from quantcheck._checkpoint.dtypes import serving_dtype
 from quantcheck._checkpoint.files import text_config
-from quantcheck._checkpoint.function import FUNCTION_SETTINGS
+from quantcheck._checkpoint.model_settings import FUNCTION_SETTINGS
 from quantcheck._engines.discovery import untested_vllm_notices
 from quantcheck._engines.interface import (
     TOP_LOGPROBS,
@@ -117,7 +117,7 @@ class VllmEngine(Engine):
                 completion = completions[index]
                 _extend(completion, output.outputs[0])
                 if requests[index].images and output.prompt_token_ids:
-                    completion.filled_ids = list(output.prompt_token_ids)
+                    completion.expanded_ids = list(output.prompt_token_ids)
                 fraction = len(completion.token_ids) / requests[index].max_tokens
                 done[index] = 1.0 if output.finished else fraction
             on_step(sum(done) / len(done))
@@ -141,8 +141,8 @@ def _defaults(launch: Launch) -> dict[str, Any]:
     }
     if launch.checkpoint.text_config is not launch.checkpoint.config:
         # A vision or audio tower that no prompt runs needs no memory set aside.
-        defaults["limit_mm_per_prompt"] = {"image": launch.images, "video": 0, "audio": 0}
-    if launch.has_other_pixels:
+        defaults["limit_mm_per_prompt"] = {"image": launch.max_images, "video": 0, "audio": 0}
+    if launch.has_reference_pixels:
         # Or the model would normalize the pixels as its own processor's files say.
         defaults["mm_device_do_normalize"] = False
     if current_platform.is_cpu():
@@ -166,7 +166,7 @@ def _sampling(request: Request) -> SamplingParams:
         max_tokens=request.max_tokens,
         temperature=0.0 if request.seed is None else SAMPLING_TEMPERATURE,
         seed=request.seed,
-        ignore_eos=request.ignore_stop,
+        ignore_eos=request.ignore_eos,
         logprobs=TOP_LOGPROBS if request.max_tokens == 1 else 0,
         detokenize=False,
         output_kind=RequestOutputKind.DELTA,
@@ -178,10 +178,10 @@ def _extend(completion: Completion, delta: Any) -> None:
         raise EngineError(f"vLLM ended a request with finish reason {delta.finish_reason!r}")
     for token, choices in zip(delta.token_ids, delta.logprobs or (), strict=True):
         if not completion.token_ids:
-            completion.first_choices = {int(id_): choice.logprob for id_, choice in choices.items()}
+            completion.first_top_logprobs = {
+                int(id_): choice.logprob for id_, choice in choices.items()
+            }
         completion.token_ids.append(token)
-        completion.log_probabilities.append(
-            choices[token].logprob if token in choices else math.nan
-        )
+        completion.logprobs.append(choices[token].logprob if token in choices else math.nan)
     completion.steps += bool(delta.token_ids)
     completion.stopped = delta.finish_reason == "stop"

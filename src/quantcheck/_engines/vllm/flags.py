@@ -15,8 +15,8 @@ from quantcheck._errors import QuantcheckError, describe
 from quantcheck._options import roles
 from quantcheck._options.declared import Flags
 from quantcheck._options.flags import EngineFlags
-from quantcheck._options.option import flag, stated
-from quantcheck._options.unchecked import set_aside
+from quantcheck._options.option import explicit_options, flag
+from quantcheck._options.unchecked import withheld_flags
 
 # The serve command's parser moves from release to release.
 _SERVE_PARSERS = (
@@ -37,12 +37,12 @@ def engine_settings(flags: EngineFlags) -> tuple[dict[str, Any], list[str]]:
         )
     folders = {name[2:].replace("-", "_"): folder for name, folder in flags.folders}
     if not flags.extra and flags.kv_cache_dtype is None:
-        return stated(flags, Flags) | folders, []
+        return explicit_options(flags, Flags) | folders, []
     parser = _serve_parser()
     given, defaults = vars(_parse(parser, flags)), vars(_parse(parser, EngineFlags()))
     # A flag that repeats vLLM's default still replaces ours.
-    named = {*flags.names, *map(flag, stated(flags, Flags))}
-    left_out = {*_APPLIED, *set_aside(flags)}
+    named = {*flags.names, *map(flag, explicit_options(flags, Flags))}
+    left_out = {*_APPLIED, *withheld_flags(flags)}
     asked = {
         name: value
         for name, value in given.items()

@@ -20,7 +20,7 @@ class ImageFeed:
         self._core, self._own = core, launch.checkpoint.folder
         self._flagged = launch.flags.extra_object("--mm-processor-kwargs")
         self._processor_in = cache(self._load)
-        if launch.images:
+        if launch.max_images:
             # vLLM hands transformers its tokenizer, which is then copied for every part of a
             # processor. That takes longer than all the images, and one thread needs no copy.
             vars(core.tokenizer)["__deepcopy__"] = lambda _: core.tokenizer
@@ -33,7 +33,7 @@ class ImageFeed:
             yield prompt
             return
         # The vision tower runs once for equal pixels, unless their UUIDs differ.
-        suffix = request_id if request.afresh else ""
+        suffix = request_id if request.skips_encoder_cache else ""
         prompt["multi_modal_data"] = {"image": images.images}
         prompt["multi_modal_uuids"] = {"image": [digest + suffix for digest in images.digests]}
         prompt["mm_processor_kwargs"] = images.processor.settings

@@ -22,7 +22,7 @@ from quantcheck._errors import describe
 from quantcheck._options.flags import EngineFlags
 from quantcheck._prompts.encoder import ChatRefusedError, Encoder
 from quantcheck._prompts.rows import Prompt
-from quantcheck._prompts.templates import given_template, speaks_harmony, tokenizer_folder
+from quantcheck._prompts.templates import has_harmony_vocab, template_from_flags, tokenizer_folder
 
 # A prompt that is too long is refused by the caller, which can name it.
 _ANY_LENGTH = 2**30
@@ -35,7 +35,7 @@ class VllmEncoder(Encoder):
         super().__init__(tokenizer)
         self._defaults = flags.extra_object("--default-chat-template-kwargs")
         self._online = _online_renderer(folder, flags, mode)
-        self._online.use_harmony = self._online.use_harmony and speaks_harmony(tokenizer)
+        self._online.use_harmony = self._online.use_harmony and has_harmony_vocab(tokenizer)
         self._is_jinja = type(self._online.renderer) is HfRenderer and not self._online.use_harmony
 
     @cached_property
@@ -105,7 +105,7 @@ def _online_renderer(folder: Path, flags: EngineFlags, mode: str) -> Any:
         model_config,
         renderer,
         request_logger=None,
-        chat_template=given_template(flags),
+        chat_template=template_from_flags(flags),
         chat_template_content_format=flags.extra_value("--chat-template-content-format") or "auto",
         enable_auto_tools=True,
     )

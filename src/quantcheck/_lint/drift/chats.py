@@ -87,8 +87,8 @@ def chat_differences(before: Encoder, after: Encoder) -> Iterator[str]:
     """Phrases for the chats that `before` takes, and `after` refuses or renders otherwise."""
 
     def differs(chat: Prompt) -> bool:
-        ids = before.encode_if_taken(chat)
-        return ids is not None and ids != after.encode_if_taken(chat)
+        ids = before.try_encode(chat)
+        return ids is not None and ids != after.try_encode(chat)
 
     kinds = [chat.kind for chat in _CHATS if differs(chat)]
     for name in () if kinds else _template_kwargs(before.template(_CHATS[0])):

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from quantcheck._checkpoint.files import Checkpoint, read_json_object, text_config
-from quantcheck._checkpoint.function import (
+from quantcheck._checkpoint.model_settings import (
     FUNCTION_SETTINGS,
     changed_settings,
     drift_advice,

@@ -25,7 +25,9 @@ _COPY = "Copy it from the reference, or export again."
 
 def compared_names(module_map: ModuleMap) -> set[str]:
     """Every tensor of a reference that `tensor_drift` may ask about."""
-    routers = {f"{fused.name}.weight" for fused in module_map.units if fused.kind == "router"}
+    routers = {
+        f"{fused.name}.weight" for fused in module_map.fused_modules if fused.kind == "router"
+    }
     return routers | {
         name
         for name in module_map.checkpoint.tensors
@@ -43,11 +45,11 @@ def tensor_drift(module_map: ModuleMap, pairing: Pairing) -> Iterator[Problem]:
     def change(name: str) -> float:
         return (pairing.change(name, tensors[name]) if name in tensors else None) or 0.0
 
-    towers = [fused for fused in module_map.units if auxiliary_part(fused.name)]
+    towers = [fused for fused in module_map.fused_modules if auxiliary_part(fused.name)]
     quantized = {
         auxiliary_part(fused.name)
         for fused in towers
-        if any(projection.is_quantized for projection in fused.members)
+        if any(projection.is_quantized for projection in fused.projections)
     }
     names = [name for name in tensors if auxiliary_part(name) not in (None, MTP_HEAD, *quantized)]
     names += [
@@ -82,7 +84,10 @@ def _is_unchanged(
     module_map: ModuleMap, head: str, embedding: str, change: Callable[[str], float]
 ) -> bool:
     """Whether lm_head is known to be as it was. A quantized one may have been smoothed."""
-    if any(fused.kind == "head" and fused.members[0].is_quantized for fused in module_map.units):
+    if any(
+        fused.kind == "head" and fused.projections[0].is_quantized
+        for fused in module_map.fused_modules
+    ):
         return False
     return (
         change(head if head in module_map.checkpoint.tensors else embedding)
@@ -92,8 +97,8 @@ def _is_unchanged(
 
 def _forgotten_routers(module_map: ModuleMap, change: Callable[[str], float]) -> Iterator[Problem]:
     """Routers that were left as they were when the norm before them was smoothed."""
-    for fused in module_map.units:
-        if fused.kind == "router" and not fused.members[0].is_quantized:
+    for fused in module_map.fused_modules:
+        if fused.kind == "router" and not fused.projections[0].is_quantized:
             norm = f"{fused.name.rsplit('.', 2)[0]}.{_ROUTED_NORM}"
             if change(norm) > thresholds.TENSOR_DRIFT and change(f"{fused.name}.weight") == 0:
                 message = (

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from quantcheck._checkpoint.files import read_checkpoint
 from quantcheck._checkpoint.locate import MANIFEST, Located
 from quantcheck._checks import planning
-from quantcheck._checks.detokenizer import spell
+from quantcheck._checks.detokenizer import detokenize_scores
 from quantcheck._checks.generation.measure import generate, generate_as_served
 from quantcheck._checks.generation.records import GenerationRecord
 from quantcheck._checks.inputs import ProcessedImages
@@ -39,7 +39,7 @@ from quantcheck._runner.explore.messages import (
 )
 from quantcheck._runner.images import process_for_both
 from quantcheck._runner.job import Job
-from quantcheck._runner.startup import Starter
+from quantcheck._runner.startup import EngineLauncher
 from quantcheck._schema.measurements import Answer, Measurements
 
 # Unless --max-model-len says otherwise, a prompt may have this many tokens.
@@ -50,7 +50,7 @@ _OF_THE_MODEL = {"reference", "engine", "head_finish", "kl_floor"}
 class ExploreWorker:
     def __init__(self, job: Job, send: Callable[..., None]) -> None:
         assert job.recording is not None
-        self._job, manifest, starter = job, read_manifest(job.recording), Starter(job, send)
+        self._job, manifest, starter = job, read_manifest(job.recording), EngineLauncher(job, send)
         self._preset = job.preset.model_copy(update={"sampled_answers": 0})
         # The job has prompts only if their images are to be scored, on the reference's pixels.
         context = job.flags.max_model_len or starter.checkpoint.context
@@ -123,7 +123,7 @@ class ExploreWorker:
                 session, sequence.token_ids, captured, streams, found.of(LogitsRecord).scores[0]
             )
         ]
-        found.of(LogitsRecord).spellings = spell(
+        found.of(LogitsRecord).spellings = detokenize_scores(
             session.tokenizer, [sequence], found.of(LogitsRecord).scores
         )
         return found

@@ -13,7 +13,7 @@ def with_vision_prompts(
     preset: Preset,
     model: Checkpoint,
     *flags: EngineFlags,
-    streamed: bool = False,
+    disk_offload: bool = False,
 ) -> list[Prompt]:
     """The prompts, with as many images as the model and all of these flags allow."""
     most = min(each.max_images for each in flags)
@@ -22,6 +22,6 @@ def with_vision_prompts(
         most, why = 0, f"{model.source} has no vision tower"
     elif not has_processor(model):
         most, why = 0, f"{model.source} has no files for a processor"
-    elif streamed:
+    elif disk_offload:
         most, why = 0, "a reference that is offloaded to disk gives no answer to score"
     return with_image_prompts(prompts, preset, most, why)

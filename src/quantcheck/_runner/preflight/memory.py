@@ -35,14 +35,14 @@ def shortage(
     )
 
 
-def fitted(
+def fit_prompts(
     prompts: list[Prompt],
     checkpoint: Checkpoint,
     flags: EngineFlags,
     engine: str,
     hardware: Hardware,
     *,
-    streamed: bool = False,
+    disk_offload: bool = False,
 ) -> list[Prompt]:
     """The prompts, with the built-in ones' length halved until the longest one's KV cache fits."""
     whole, longest = (
@@ -51,7 +51,7 @@ def fitted(
     )
     if whole is not None:
         # A reference on disk keeps no KV cache, but QUANT will, beside weights a quarter the size.
-        room = _CACHE_SHARE * (whole - loaded_bytes(checkpoint, flags) / (4 if streamed else 1))
+        room = _CACHE_SHARE * (whole - loaded_bytes(checkpoint, flags) / (4 if disk_offload else 1))
         while longest > _SHORTEST_LONG_PROMPT and longest * checkpoint.kv_bytes_per_token > room:
             longest //= 2
     return [

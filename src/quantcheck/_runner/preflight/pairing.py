@@ -8,12 +8,12 @@ _VOCABULARY_PADDING = 1024
 
 
 def require_related(
-    reference: Checkpoint, quantized: Checkpoint, *, may_be_cut: bool = False
+    reference: Checkpoint, quantized: Checkpoint, *, may_have_fewer_layers: bool = False
 ) -> None:
     """Refuse models of different sizes. With `may_be_cut`, QUANT may have fewer layers."""
     slack = {"hidden_size": 0, "num_hidden_layers": 0, "vocab_size": _VOCABULARY_PADDING}
     sizes = {key: (reference.size(key), quantized.size(key)) for key in slack}
-    if may_be_cut and (quantized.size("num_hidden_layers") or 0) < (
+    if may_have_fewer_layers and (quantized.size("num_hidden_layers") or 0) < (
         reference.size("num_hidden_layers") or 0
     ):
         del sizes["num_hidden_layers"]

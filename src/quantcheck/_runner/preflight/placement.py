@@ -21,7 +21,7 @@ class Placement:
     engine: str
     flags: EngineFlags
     # Disk offload: the layers are read from disk one at a time.
-    streamed: bool = False
+    disk_offload: bool = False
     # Why the reference can't run at all.
     shortage: str | None = None
 
@@ -55,7 +55,7 @@ def place_reference(
         environment=kept.environment,
         folders=kept.folders,
     )
-    return Placement(disk_offload_engine().name, offload_flags, streamed=True)
+    return Placement(disk_offload_engine().name, offload_flags, disk_offload=True)
 
 
 def _resident_bytes(checkpoint: Checkpoint) -> int:

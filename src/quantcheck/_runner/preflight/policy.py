@@ -8,14 +8,14 @@ from pathlib import Path
 from quantcheck._checkpoint.locate import is_recording
 from quantcheck._checkpoint.model_files import holds_model
 from quantcheck._errors import QuantcheckError
-from quantcheck._options.declared import OnEngines, PathLike
+from quantcheck._options.declared import EngineOptions, PathLike
 from quantcheck._options.flags import EngineFlags
 from quantcheck._options.foreign_code import code_to_run
 from quantcheck._options.policy import Policy, find_policy, load_policy
 from quantcheck._wording import some
 
 
-def policy_for(given: OnEngines, models: Iterable[PathLike | None]) -> Policy:
+def policy_for(given: EngineOptions, models: Iterable[PathLike | None]) -> Policy:
     """The policy that `config` names, else the nearest one, if it is safe to apply unasked."""
     if given.config is not None:
         return load_policy(given.config)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from quantcheck._checks import planning
-from quantcheck._engines.openai.client import PLAIN, Server
+from quantcheck._engines.openai.client import COMPLETIONS, Server
 from quantcheck._engines.openai.replies import Reply
 from quantcheck._options.presets import SAMPLING_TEMPERATURE, Preset
 from quantcheck._progress import OnProgress
@@ -58,7 +58,7 @@ def generate(
     stage = f"generating, in {len(plan)} requests"
     ended = server.each(answer, plan, lambda done: on_progress(stage, done)).values()
     replies = [reply for reply in ended if not reply.withheld]
-    server.seen.asked, server.seen.is_base_model = len(plan), server.chat_path == PLAIN
+    server.seen.asked, server.seen.is_base_model = len(plan), server.chat_path == COMPLETIONS
     server.seen.withheld = [server.shown(reply.withheld) for reply in ended if reply.withheld]
     server.seen.answers = sorted(
         (reply.answer for reply in replies), key=lambda answer: answer.sampled

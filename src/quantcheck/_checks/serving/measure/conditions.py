@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from quantcheck._checks.serving.metrics import kl_between
-from quantcheck._engines.openai.client import AT_ONCE, PLAIN, Server, cold, warm
+from quantcheck._engines.openai.client import COMPLETIONS, CONCURRENCY, Server, cold, warm
 from quantcheck._engines.openai.http import RefusedError, ServerFailedError
 from quantcheck._engines.openai.logprobs import Step
 from quantcheck._engines.openai.replies import Reply
@@ -60,7 +60,7 @@ def check_conditions(server: Server, preset: Preset, on_progress: OnProgress) ->
     plan: dict[str, tuple[Callable[[], Iterator[Contrast]], int]] = {
         "prefix-cache": (trials.cache, 2 * len(_QUESTIONS)),
         "later-turn": (trials.turns, 2 * len(_QUESTIONS)),
-        "load": (trials.load, len(_OPENINGS) + AT_ONCE),
+        "load": (trials.load, len(_OPENINGS) + CONCURRENCY),
         "decode": (trials.decode, 2 * len(_OPENINGS)),
         "long-prompt": (trials.long_prompt, 2),
     }
@@ -138,14 +138,14 @@ class _Trials:
         """Contrast requests sent one at a time with the same requests sent concurrently."""
         prompts = [_chat(f"{_unique_prefix()} Go on from this: {opening}") for opening in _OPENINGS]
         serial = [self._ask(prompt, cold()) for prompt in prompts]
-        order = [number % len(prompts) for number in range(AT_ONCE)]
+        order = [number % len(prompts) for number in range(CONCURRENCY)]
         concurrent = self._server.each(lambda index: self._request(prompts[index], cold()), order)
         self._require_up()
         return (_contrast(serial[order[index]], reply) for index, reply in concurrent.items())
 
     def decode(self) -> Iterator[Contrast]:
         """Contrast the last decoded position with the same position at the end of a prefill."""
-        if not self._server.top(PLAIN):
+        if not self._server.top(COMPLETIONS):
             raise _InapplicableError("the server gives no logprobs for a text that it continues")
         count = 0
         for number, opening in enumerate(_OPENINGS, start=1):
@@ -172,7 +172,7 @@ class _Trials:
             text = f"{_unique_prefix()}\n{text}{_COUNTING}"
             return Prompt(kind="text", text=text) if has_completions else _chat(text)
 
-        has_completions = PLAIN in self._server.routes
+        has_completions = COMPLETIONS in self._server.routes
         short = self._ask(prompt(""), cold())
         long = self._fitting(max(1024, 2 * self._longest), prompt, room=2 * _TOKENS + 128)
         contrast = _contrast(short, long.reply)

@@ -10,10 +10,10 @@ from quantcheck._checks.serving.measure.own_tokens import OwnAnswer, own_answer
 from quantcheck._checks.serving.measure.recorded import Rows, hidden_states, logprobs
 from quantcheck._checks.serving.measure.scoring import Observed, score
 from quantcheck._checks.serving.measure.vocabulary import Vocabulary
-from quantcheck._engines.openai.client import PLAIN, Server
+from quantcheck._engines.openai.client import COMPLETIONS, Server
+from quantcheck._engines.openai.features import best_scoring
 from quantcheck._engines.openai.http import RefusedError
 from quantcheck._engines.openai.logprobs import Step
-from quantcheck._engines.openai.offers import best_scoring
 from quantcheck._engines.openai.replies import Reply
 from quantcheck._errors import NoReferenceError, UnmeasurableError
 from quantcheck._progress import OnProgress
@@ -96,7 +96,7 @@ def measure_scores(
         if method and not forced.get(index) and (steps := answer.steps[: len(hidden[index])])
     ]
     if observed:
-        path = server.chat_path if method == "generated" else PLAIN
+        path = server.chat_path if method == "generated" else COMPLETIONS
         server.note(scoring=method, top_tokens=server.top(path))
         score(observed, recording.folder, manifest, vocabulary, seen)
     scorer = AnswerScorer(vocabulary, stop_ids, server.is_greedy)

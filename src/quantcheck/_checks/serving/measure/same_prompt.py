@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from quantcheck._checks import planning
 from quantcheck._checks.serving.measure.vocabulary import Vocabulary
 from quantcheck._engines.encoders import Renderings
-from quantcheck._engines.openai.client import CHAT, PLAIN, Server
+from quantcheck._engines.openai.client import CHAT, COMPLETIONS, Server
 from quantcheck._engines.openai.replies import Reply
 from quantcheck._errors import UnmeasurableError
 from quantcheck._recording.manifest import Manifest
@@ -83,7 +83,7 @@ def _fits(reply: Reply, token_ids: list[int]) -> bool:
 
 def _shortest_text(server: Server, manifest: Manifest) -> dict[int, Reply]:
     texts = {index: prompt.text for index, prompt in enumerate(manifest.prompts) if prompt.text}
-    if not texts or PLAIN not in server.routes:
+    if not texts or COMPLETIONS not in server.routes:
         return {}
     index = min(texts, key=lambda index: len(texts[index]))
     reply = server.one(server.complete, manifest.prompts[index])

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from quantcheck._checks.detokenizer import spell
+from quantcheck._checks.detokenizer import detokenize_scores
 from quantcheck._checks.serving.measure.recorded import Rows, logprobs
 from quantcheck._checks.serving.measure.vocabulary import Vocabulary
 from quantcheck._checks.serving.metrics import Estimate, estimate
@@ -77,7 +77,7 @@ def score(
         where = {"prompt": sequence.prompt, "first_position": start, "logit_error": []}
         into.scores.append(TokenScores.model_validate(columns | where))
     into.kl_lower_bound = float(np.mean(bounds))
-    into.spellings = spell(vocabulary, sequences, into.scores)
+    into.spellings = detokenize_scores(vocabulary, sequences, into.scores)
 
 
 def estimate_at(

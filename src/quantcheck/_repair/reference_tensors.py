@@ -12,13 +12,13 @@ from quantcheck._checkpoint.formats import read_format
 from quantcheck._checkpoint.headers import WIDE_FLOATS
 from quantcheck._checkpoint.naming import Naming
 from quantcheck._checkpoint.stored import dequantized, read_tensor
-from quantcheck._checkpoint.stored_experts import Reading, stored_experts
-from quantcheck._lint.module_map import Member, ModuleMap
+from quantcheck._checkpoint.stored_experts import StackedLayout, stored_experts
+from quantcheck._lint.module_map import CheckpointProjection, ModuleMap
 from quantcheck._metrics.activations import error_and_gain
 from quantcheck._repair import UnrepairableError
 
 
-class Originals:
+class ReferenceTensors:
     """Reads the reference's tensors by QUANT's names, and QUANT's weights to compare with them."""
 
     def __init__(self, reference: Checkpoint, module_map: ModuleMap) -> None:
@@ -30,7 +30,7 @@ class Originals:
         stored = self.names.get(canonical(name))
         return None if stored is None else read_tensor(self._reference, stored)
 
-    def weight(self, projection: Member) -> Tensor:
+    def weight(self, projection: CheckpointProjection) -> Tensor:
         """Return the reference's weight of a projection: [outputs, inputs], in float32."""
         stored = self.names.get(canonical(f"{projection.name}.weight"))
         if stored is None and projection.expert is not None:
@@ -43,7 +43,7 @@ class Originals:
             raise UnrepairableError(f"the reference has no {projection.name} of that shape")
         return weight.float()
 
-    def stored(self, projection: Member) -> Tensor | None:
+    def dequantized_weight(self, projection: CheckpointProjection) -> Tensor | None:
         """Return QUANT's weight of a projection, dequantized, or None if it can't be read."""
         checkpoint, offset = self._module_map.checkpoint, self._module_map.format.zero_point_offset
         tensors = {
@@ -52,7 +52,7 @@ class Originals:
         }
         return dequantized(tensors, projection.sizes, offset) if projection.sizes else None
 
-    def _unstacked(self, projection: Member, layout: Reading) -> Tensor | None:
+    def _unstacked(self, projection: CheckpointProjection, layout: StackedLayout) -> Tensor | None:
         """Slice an expert's weight from the reference's tensor that stacks all of a layer's."""
         parts = self._naming.experts(self._module_map.site_of(projection.name))
         if not (parts and projection.sizes and expert_part(f"{projection.name}.weight")):
@@ -70,14 +70,14 @@ class Originals:
         return Naming(self._reference)
 
     @cached_property
-    def _expert_layout(self) -> Reading:
+    def _expert_layout(self) -> StackedLayout:
         """The layout of the reference's stacked experts that best matches QUANT's first experts."""
-        experts = next(fused for fused in self._module_map.units if fused.kind == "experts")
+        experts = next(fused for fused in self._module_map.fused_modules if fused.kind == "experts")
 
-        def total_error(layout: Reading) -> float:
+        def total_error(layout: StackedLayout) -> float:
             pairs = (
-                (self.stored(projection), self._unstacked(projection, layout))
-                for projection in experts.members[:6]
+                (self.dequantized_weight(projection), self._unstacked(projection, layout))
+                for projection in experts.projections[:6]
             )
             errors = (
                 2.0 if ours is None or theirs is None else error_and_gain(ours, theirs)[0]
@@ -85,4 +85,4 @@ class Originals:
             )
             return sum(error if error < 2 else 2 for error in errors)
 
-        return min(starmap(Reading, product((False, True), repeat=2)), key=total_error)
+        return min(starmap(StackedLayout, product((False, True), repeat=2)), key=total_error)

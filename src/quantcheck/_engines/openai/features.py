@@ -4,7 +4,7 @@ import math
 import re
 from typing import Any
 
-from quantcheck._engines.openai.client import CHAT, PLAIN, Route, Server, cold
+from quantcheck._engines.openai.client import CHAT, COMPLETIONS, Route, Server, cold
 from quantcheck._engines.openai.http import RefusedError, ServerFailedError, without_surrogates
 from quantcheck._engines.openai.logprobs import well_formed
 from quantcheck._engines.openai.replies import Reply
@@ -22,7 +22,7 @@ _PROBE_TOKENS = 4
 _UNSUPPORTED = re.compile(r"(not |un)support|chat.template", re.IGNORECASE)
 
 
-def introduce(server: Server, model: str | None) -> None:
+def discover_routes(server: Server, model: str | None) -> None:
     """Settle which model is asked and by which routes, unless the server is down."""
     listed = server.one(server.get, "/models") if model is None else server.try_get("/models")
     if server.is_down:
@@ -34,7 +34,7 @@ def introduce(server: Server, model: str | None) -> None:
     server.model = without_surrogates(name)
     server.context = well_formed(card.get("max_model_len"), int)
     version = _field(server.try_get("/version", at_root=True), "version")
-    for path in (CHAT, PLAIN):
+    for path in (CHAT, COMPLETIONS):
         route, reply = _route(server, path)
         if isinstance(reply, Reply):
             server.routes[path], version = route, version or reply.fingerprint
@@ -49,7 +49,7 @@ def introduce(server: Server, model: str | None) -> None:
 
 def best_scoring(server: Server, token_ids: list[int]) -> Scoring | None:
     """The best way to get the server's logprobs for a text, tried on these few `token_ids`."""
-    if server.top(PLAIN):
+    if server.top(COMPLETIONS):
         for method in ("prompt_logprobs", "echo"):
             steps = server.trial(server.score, token_ids, method)
             if isinstance(steps, list) and steps:
