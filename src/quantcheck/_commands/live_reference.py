@@ -62,9 +62,9 @@ class LiveReference:
         )
         self.shortage, self._runner = placement.shortage, replace(runner, engine=placement.engine)
         with blaming_the_reference():
-            both, streamed = (flags, settings.flags), placement.disk_offload
+            both, disk_offload = (flags, settings.flags), placement.disk_offload
             prompts = with_vision_prompts(
-                prompts, self.preset, self.checkpoint, *both, disk_offload=streamed
+                prompts, self.preset, self.checkpoint, *both, disk_offload=disk_offload
             )
         self.prompts = memory.fit_prompts(
             prompts,
@@ -72,7 +72,7 @@ class LiveReference:
             placement.flags,
             placement.engine,
             runner.hardware,
-            disk_offload=streamed,
+            disk_offload=disk_offload,
         )
         # The report's description of the reference, before its files are hashed.
         self.named = describe_model(self.checkpoint, placement.flags)
@@ -116,7 +116,7 @@ class LiveReference:
 
     def job(self, task: Task, prompts: list[Prompt]) -> Job:
         job = self._runner.job(task, self.checkpoint, self._placement.flags, self.preset, prompts)
-        return job.model_copy(update={"streamed": self._placement.disk_offload})
+        return job.model_copy(update={"disk_offload": self._placement.disk_offload})
 
     def follow(self, sequences: list[Sequence], folder: Path) -> None:
         """Teacher-force the reference on another model's text, and store its hidden states."""
@@ -176,7 +176,7 @@ def _cache_key(job: Job, reference: Checkpoint, runner: EngineRunner) -> dict[st
         "preset": job.preset.model_dump(),
         "prompts": [prompt.model_dump(exclude={"origin"}) for prompt in job.prompts],
         "engine": job.engine,
-        "streamed": job.streamed,
+        "streamed": job.disk_offload,
         "versions": installed_versions(job.engine),
         "hardware": runner.hardware.name,
     }

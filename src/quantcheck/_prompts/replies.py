@@ -8,8 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from quantcheck._prompts import markers
 
-# `sound` is valid, as in a report's `quantized_sound`. `cut` is still open at the token limit, so
-# it may or may not have ended well.
+# `cut` is still open at the token limit, so it may or may not have ended well.
 State = Literal["absent", "valid", "broken", "cut"]
 
 _NAME = r"[\w.:-]++"

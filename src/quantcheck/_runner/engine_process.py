@@ -118,7 +118,7 @@ class _Prewarmed:
         self._child: Child | None = self._spawn()
 
     def take(self, job: Job) -> Child | None:
-        if self._child is None or self._startup != job.startup or job.streamed:
+        if self._child is None or self._startup != job.startup or job.disk_offload:
             return None
         child = self._child
         # QUANT's run follows the reference's.

@@ -35,7 +35,7 @@ class Job(BaseModel):
     reference_folder: Path | None = None
     # For `record`: what the recording says it is of, and whether to use disk offload.
     identity: Model | None = None
-    streamed: bool = False
+    disk_offload: bool = False
     # For `record`: keys of the manifest that earlier runs of the reference measured.
     recorded: dict[str, Any] = {}
     # For `follow`: another model's answers, whose hidden states go to `recording`.

@@ -28,7 +28,7 @@ class EngineLauncher:
     def __init__(self, job: Job, send: Callable[..., None]) -> None:
         self._job, self._send = job, send
         self.checkpoint = read_checkpoint(Located(job.source, job.folder))
-        self._engine_class = load_engine_class(job.engine, disk_offload=job.streamed)
+        self._engine_class = load_engine_class(job.engine, disk_offload=job.disk_offload)
         for flags in filter(None, (job.flags, job.next_flags)):
             self._engine_class.require_valid_flags(flags)
         self.tokenizer = load_tokenizer(

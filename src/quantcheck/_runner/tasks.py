@@ -45,7 +45,7 @@ def _record(job: Job, starter: EngineLauncher) -> Session:
     manifest = Manifest(
         reference=job.identity or Model(source=job.source),
         engine=started.info,
-        streamed=job.streamed,
+        streamed=job.disk_offload,
         preset=job.preset,
         prompts=job.prompts,
         prompt_ids=started.inputs.prompt_ids,

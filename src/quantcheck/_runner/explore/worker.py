@@ -63,7 +63,7 @@ class ExploreWorker:
         started = starter.start([*manifest.prompt_ids, [0] * _LONGEST_PROMPT], *processed_sets)
         self._session = started.against(manifest, job.recording)
         self._begun: tuple[Prompt, list[int], list[Answer]] | None = None
-        if not job.streamed:
+        if not job.disk_offload:
             find_conventions(self._session)
 
     def handle(self, message: ExploreRequest) -> BaseModel | None:
@@ -92,7 +92,7 @@ class ExploreWorker:
             new_tokens=preset.max_new_tokens,
             vocabulary=session.checkpoint.size("vocab_size"),
         )
-        return ids, [] if self._job.streamed else generate(session, [prompt], [ids], preset)
+        return ids, [] if self._job.disk_offload else generate(session, [prompt], [ids], preset)
 
     def _lead(self, asked: RecordPrompt) -> Measurements:
         prompts, (ids, answers) = [asked.prompt], self._generated(asked.prompt)
