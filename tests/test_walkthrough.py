@@ -1,9 +1,10 @@
 """docs/walkthrough.md: its commands, in order and as written, in real vLLM.
 
 `org/model` is a tiny Llama with the page's fault, and the server's URL is that of a `vllm serve`
-on a free port. Nothing else is substituted.
+on a free port. A policy file waives the findings that a model gets for being untrained.
 """
 
+import json
 import os
 import re
 import shlex
@@ -30,6 +31,7 @@ def project(common, tmp_path_factory):
     broken = Copy(w4a16)
     broken.multiply(BROKEN_MODULE, FACTOR)
     broken.save(folder / "out/model-w4a16")
+    (folder / "quantcheck.toml").write_text(f"allow = {json.dumps(tiny.UNTRAINED)}")
     return folder
 
 

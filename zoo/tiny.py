@@ -16,6 +16,8 @@ _TEMPLATE = (
     "{% for it in messages %}<s>{{ it.role }}\n{{ it.content }}</s>{% endfor %}<s>assistant\n"
 )
 _LOGIT_GAIN = 2.5
+# Codes to waive for a random model: it loops, writes no words, and can't count after a long text.
+UNTRAINED = ("repetition", "word-salad", "long-prompt-diverges")
 # A random model's logits are noise, so its KL says nothing about a format.
 ANY_LOSS = ("--max-kl", "1e6")
 
@@ -80,12 +82,17 @@ def llama_and_w4a16(folder):
 
     A random model's logits are too flat for KL to show a fault. These are sharpened until W4A16
     costs about what it costs SmolLM2-135M, so that default budgets and serving checks apply.
+    Its greedy answers are ASCII, so that a server's text gives back its tokens.
     """
     reference = folder / "bf16"
     with FileLock(f"{folder}.lock"):
         if not reference.exists():
             sizes = {"num_hidden_layers": 8, "vocab_size": 320, "max_position_embeddings": 2048}
-            sharpened = Copy(build("llama", folder / "flat", byte_tokenizer(), **sizes))
-            sharpened.multiply("model.norm", _LOGIT_GAIN)
-            sharpened.save(reference)
+            tokenizer = byte_tokenizer()
+            edited = Copy(build("llama", folder / "flat", tokenizer, **sizes))
+            edited.multiply("model.norm", _LOGIT_GAIN)
+            printable = tokenizer.encode(bytes(range(32, 127)).decode(), add_special_tokens=False)
+            is_printable = torch.isin(torch.arange(sizes["vocab_size"]), torch.tensor(printable))
+            edited.multiply("lm_head", is_printable[:, None])
+            edited.save(reference)
     return reference, store.quantize(reference, {"w4a16": folder / "w4a16"})["w4a16"]

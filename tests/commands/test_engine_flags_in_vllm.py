@@ -26,9 +26,12 @@ def test_two_ranks_tell_a_bad_scale_from_a_fault_on_one_rank(run, models, change
     assert blames == {(1, "weights"), (second_rank_fault.LAYER, "engine")}, report["stdout"]
     gains = {module["module"]: module["gain"] for module in report["modules"]}
     assert gains.pop(bad_scale) == pytest.approx(1.5, abs=0.05)
-    healthy = [gain for name, gain in gains.items() if f".{second_rank_fault.LAYER}." not in name]
-    assert healthy == pytest.approx([1] * len(healthy), abs=0.05)
-    assert len(healthy) >= 7 * 7 - 1
+    # Rank 1 holds half of these projections' outputs, and doubles them.
+    for name in ("gate_proj", "up_proj"):
+        gain = gains.pop(f"model.layers.{second_rank_fault.LAYER}.mlp.{name}")
+        assert gain == pytest.approx(1.5, abs=0.1)
+    assert list(gains.values()) == pytest.approx([1] * len(gains), abs=0.05)
+    assert len(gains) >= 8 * 7 - 3
 
 
 def test_an_fp8_kv_cache_costs_some_kl_and_is_no_defect(run, models):
