@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import quantcheck
 from quantcheck._checks.evidence import Evidence
-from quantcheck._checks.serving import rules
+from quantcheck._checks.serving.rules import assess_server
 from quantcheck._engines.openai.http import ServerFailedError
 from quantcheck._engines.openai.logprobs import read_steps
 from quantcheck._engines.openai.replies import read_reply
@@ -225,8 +225,8 @@ def test_any_reply_is_an_answer_that_can_be_judged_or_a_clear_error(reply):
         return
     seen = Served.model_validate_json(Served(asked=1, answers=[answer]).model_dump_json())
     run = Run(quantcheck="", created="", quantized=Model(source=""), engine="server")
-    evidence = Evidence("smoke", run, prompts=[Prompt(kind="text", text="Hi")])
-    found = [problem.code for problem in rules.read(evidence, seen).problems]
+    evidence = Evidence("smoke", run, prompts=[Prompt(kind="text", text="Hi")], served=seen)
+    found = [problem.code for problem in assess_server(evidence).problems]
     assert ("non-finite" in found) == (not math.isfinite(answer.surprisal))
 
 
