@@ -1,5 +1,6 @@
 from quantcheck._checks.toy import capture
 from quantcheck._checks.toy.records import ToyRecord
+from quantcheck._errors import UnmeasurableError
 
 
 def record(session):
@@ -12,6 +13,8 @@ def compare(session):
 
 
 def _measure_growth(session):
+    if not session.files.has("check-toy"):
+        raise UnmeasurableError("the recording is older than this check")
     reference = session.files.read("check-toy")["output"]
     session.of(ToyRecord).growth = float(_first_layers_output(session).norm() / reference.norm())
     session.ran("toy")
