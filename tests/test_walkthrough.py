@@ -82,7 +82,8 @@ def test_compare_prints_what_the_page_shows_with_the_cause_first(reports, projec
 
 def test_repair_removes_the_defect_and_warns_of_the_loss(reports):
     report = reports["repair"]
-    assert [change["modules"] for change in report["repair"]["changes"]] == [[BROKEN_MODULE]]
+    changed = [module for change in report["repair"]["changes"] for module in change["modules"]]
+    assert changed == [BROKEN_MODULE]
     assert (report["verdict"], defects(report)) == ("warn", []), report["stdout"]
     assert finding(report, "kl-over-budget")["severity"] == "warn"
 
