@@ -7,8 +7,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from quantcheck._engines.registry import is_engine_package
-
 _EXHAUSTED = (errno.ENOSPC, errno.EDQUOT, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
 _BUG = "a bug in quantcheck"
 # A device reports a kernel's failure, or a lack of memory, to whatever code next waits for it.
@@ -126,6 +124,9 @@ def why_unmeasured(error: BaseException) -> str:
 
 def _own_place(error: BaseException) -> str | None:
     """The last frame of quantcheck's, unless an engine's code ran after it."""
+    # Imported here, since every pytest run imports this module through the plugin.
+    from quantcheck._engines.registry import is_engine_package
+
     place = None
     for frame, line in traceback.walk_tb(error.__traceback__):
         # A child process runs its module as `__main__`, so the name can't be used.
