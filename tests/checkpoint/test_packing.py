@@ -3,6 +3,8 @@
 import pytest
 import torch
 from compressed_tensors.compressors import pack_to_int32, unpack_from_int32
+from compressed_tensors.quantization import QuantizationArgs
+from compressed_tensors.quantization.lifecycle.forward import dequantize
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -80,3 +82,23 @@ def test_gptq_of_any_bit_width_dequantizes(bits, inputs, seed):
     }
     meant = (codes - zeros.repeat_interleave(32, 0)).T * 0.5
     assert dequantized(tensors, (32, inputs)).equal(meant)
+
+
+@pytest.mark.parametrize("symmetric", [True, False])
+@pytest.mark.parametrize("is_ordered", [True, False])
+def test_groups_in_activation_order_are_dequantized_as_compressed_tensors_does(
+    symmetric, is_ordered
+):
+    generator, (outputs, inputs), group = torch.Generator().manual_seed(0), (16, 128), 32
+    codes = torch.randint(-8, 8, (outputs, inputs), generator=generator, dtype=torch.int8)
+    scales = torch.rand(outputs, inputs // group, generator=generator) + 0.1
+    zeros = None if symmetric else torch.randint(-3, 4, scales.shape, generator=generator).char()
+    groups = torch.randperm(inputs, generator=generator) // group
+    g_idx = (groups if is_ordered else torch.full_like(groups, -1)).int()
+    args = QuantizationArgs(num_bits=4, group_size=group, symmetric=symmetric)
+    expected = dequantize(codes, scales, zeros, args, g_idx=g_idx)
+
+    tensors = {"weight": codes, "weight_scale": scales, "weight_g_idx": g_idx}
+    if zeros is not None:
+        tensors["weight_zero_point"] = zeros
+    torch.testing.assert_close(dequantized(tensors, (outputs, inputs)), expected)

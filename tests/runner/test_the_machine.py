@@ -110,7 +110,7 @@ def test_a_tight_fit_gets_the_share_of_the_gpu_that_a_server_has(monkeypatch):
     [("crash", "crashed while loading", False), ("hang", "hung while loading", True)],
 )
 def test_a_reference_that_fails_on_a_servers_answers_says_why(
-    monkeypatch, kind, message, is_the_machines
+    monkeypatch, tmp_path, kind, message, is_the_machines
 ):
     def run_job(*_):
         raise EngineFailedError(Crash(kind=kind, stage="loading", error="", log=""))
@@ -119,7 +119,7 @@ def test_a_reference_that_fails_on_a_servers_answers_says_why(
     settings = resolve_options(CompareOptions(MODEL, MODEL, **short.KEYWORDS), [])
     reference = LiveReference(str(MODEL), set_up("transformers", progress=False), settings)
     with pytest.raises(quantcheck.QuantcheckError, match=message) as raised:
-        reference.follow([])
+        reference.follow([], tmp_path)
     assert isinstance(raised.value, NoReferenceError) == is_the_machines
 
 

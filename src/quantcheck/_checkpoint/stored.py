@@ -132,8 +132,16 @@ def _from_scaled_codes(tensors: dict[str, Tensor], shape: tuple[int, int]) -> Te
     scales = 2.0 ** (scales.float() - 127) if scales.dtype == torch.uint8 else scales.float()
     scales = scales / tensors.get("weight_global_scale", torch.ones(1)).float()
     scales = scales * tensors.get("weight_scale_2", torch.ones(1)).float()
-    values = codes.float() if zeros is None else codes.float() - _broadcast(zeros.float(), shape)
-    return values * _broadcast(scales, shape)
+    # GPTQ's activation order scatters each group over the columns. -1 means that it was not used.
+    groups = tensors.get("weight_g_idx")
+
+    def per_weight(values: Tensor) -> Tensor:
+        if groups is None or (groups < 0).any():
+            return _broadcast(values, shape)
+        return values[:, groups.long()]
+
+    values = codes.float() if zeros is None else codes.float() - per_weight(zeros.float())
+    return values * per_weight(scales)
 
 
 def _broadcast(values: Tensor, shape: tuple[int, int]) -> Tensor:
