@@ -260,7 +260,7 @@ def test_thorough_ranks_first_the_layer_whose_error_costs_most(
     assert report["loss_sources"]["evidence"]["layers"] == [effects.index(max(effects))]
 
 
-@pytest.mark.parametrize("sabotage", ["hidden", "rows"])
+@pytest.mark.parametrize("sabotage", ["hidden", "step_tokens"])
 def test_hooks_that_misread_the_engine_give_no_verdict(
     compare_here, tiny_model, monkeypatch, sabotage
 ):
@@ -271,7 +271,7 @@ def test_hooks_that_misread_the_engine_give_no_verdict(
     def hidden(self, output):
         return real(self, output) * 1.5
 
-    def rows(self, kwargs):
+    def step_tokens(self, kwargs):
         found = real(self, kwargs)
         found.positions[1] = 0
         return found
