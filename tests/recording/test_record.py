@@ -247,12 +247,12 @@ def test_a_recording_is_no_model_and_no_reference_for_another(command, tiny_mode
 def test_a_recording_that_is_replaced_during_a_run_gives_no_verdict(
     stored, engine_here, monkeypatch
 ):
-    from quantcheck._runner import quantized_passes
+    from quantcheck._checks.layers import tracing
 
     def replace(*_):
         seal(stored, read_manifest(stored).model_copy(update={"prompts_source": "another"}))
 
-    monkeypatch.setattr(quantized_passes, "trace_worst", replace)
+    monkeypatch.setattr(tracing, "trace_worst", replace)
     with pytest.raises(quantcheck.QuantcheckError, match="was replaced during the run"):
         quantcheck.compare(stored, MODEL, **HERE)
 
