@@ -43,10 +43,7 @@ def estimate(p: Floats, q: Floats, others: Floats, entropy: float, top: int) -> 
 
 
 def kl_between(p: Mapping[_Token, float], q: Mapping[_Token, float]) -> float:
-    """Return KL(p
-
-    q) from top-k logprobs. A token that q lacks gets the most it can have.
-    """
+    """Return KL(p || q) from top-k logprobs. A token that q lacks gets the most it can have."""
     if not all(map(math.isfinite, (*p.values(), *q.values()))):
         return math.nan
     ceiling = min(*q.values(), math.log(_tail_mass(np.array([*q.values()]))))
