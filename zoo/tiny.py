@@ -16,6 +16,7 @@ _TEMPLATE = (
     "{% for it in messages %}<s>{{ it.role }}\n{{ it.content }}</s>{% endfor %}<s>assistant\n"
 )
 _LOGIT_GAIN = 2.5
+_RUNNER_UP_GAIN = 0.7
 # Codes to waive for a random model: it loops, writes no words, and can't count after a long text.
 UNTRAINED = ("repetition", "word-salad", "long-prompt-diverges")
 # A random model's logits are noise, so its KL says nothing about a format.
@@ -92,7 +93,16 @@ def llama_and_w4a16(folder):
             edited = Copy(build("llama", folder / "flat", tokenizer, **sizes))
             edited.multiply("model.norm", _LOGIT_GAIN)
             printable = tokenizer.encode(bytes(range(32, 127)).decode(), add_special_tokens=False)
-            is_printable = torch.isin(torch.arange(sizes["vocab_size"]), torch.tensor(printable))
-            edited.multiply("lm_head", is_printable[:, None])
+            _prefer_tokens(edited.tensors["lm_head.weight"], torch.tensor(printable))
             edited.save(reference)
     return reference, store.quantize(reference, {"w4a16": folder / "w4a16"})["w4a16"]
+
+
+def _prefer_tokens(lm_head, token_ids):
+    """Make each other row a weaker copy of one of these, so that greedy decoding never takes it.
+
+    Rows of zeros would have no quantization error, and a top-k estimate of KL would read high.
+    """
+    others = torch.isin(torch.arange(len(lm_head)), token_ids, invert=True).nonzero().flatten()
+    copied = token_ids[torch.arange(len(others)) % len(token_ids)]
+    lm_head[others] = _RUNNER_UP_GAIN * lm_head[copied]
