@@ -53,6 +53,17 @@ for path in pathlib.Path(sys.argv[1]).glob("*.safetensors"):
             pass
 """
 
+# The imports take far longer than the scan, and vary by as much, so they are left out of its time.
+SCAN = """
+import os, sys, time, quantcheck
+def seconds(**options):
+    started = time.perf_counter()
+    quantcheck.lint(sys.argv[1], config=os.devnull, progress=False, **options).assert_ok()
+    return time.perf_counter() - started
+headers = min(seconds(headers_only=True) for _ in range(3))
+print(seconds() - headers)
+"""
+
 
 def best(*argv, before=None):
     """Seconds, and peak memory in MiB."""
@@ -64,8 +75,19 @@ def best(*argv, before=None):
     return min(runs)
 
 
-def lint(folder, *flags, before=None):
-    return best("-m", "quantcheck", "lint", folder, "--config", os.devnull, *flags, before=before)
+def lint_headers(folder):
+    return best("-m", "quantcheck", "lint", folder, "--config", os.devnull, "--headers-only")
+
+
+def scan_cost(folder, before):
+    """The seconds that reading the values adds to lint, and lint's peak memory in MiB."""
+    runs = []
+    for _ in range(REPEATS):
+        if before:
+            before()
+        run = cost(sys.executable, "-c", SCAN, folder)
+        runs.append((float(run.printed.split()[-1]), run.mebibytes))
+    return min(runs)
 
 
 def build(folder, config, settings, scheme, layers, shards):
@@ -103,14 +125,14 @@ def evict(folder):
 
 
 def header_rows(scratch):
-    seconds, memory = lint(store.quantized("w4a16")["w4a16"], "--headers-only")
+    seconds, memory = lint_headers(store.quantized("w4a16")["w4a16"])
     yield f"| {store.MODEL}, int4 | {seconds:.2f} | {memory:.0f} | |"
     first = None
     for layers in (6, 60):
         folder, count = build(
             scratch / str(layers), MOE, GPTQ, sparse.gptq(128), layers, layers * 100 // 60
         )
-        seconds, memory = lint(folder, "--headers-only")
+        seconds, memory = lint_headers(folder)
         first = first or seconds
         what = f"{count:,} tensors in {layers * 100 // 60} shards"
         yield f"| {what} | {seconds:.2f} | {memory:.0f} | {seconds / first:.1f} |"
@@ -122,29 +144,29 @@ def scan_rows(scratch):
             folder, _ = build(Path(parent, name), DENSE, settings, scheme, layers, 2)
             fill(folder)
             size = sum(path.stat().st_size for path in folder.iterdir()) / 1e9
-            headers, _ = lint(folder, "--headers-only")
             for where, before in (
                 ("page cache", None),
                 ("disk", lambda cached=folder: evict(cached)),
             ):
                 reading, _ = best("-S", "-c", READ, folder, before=before)
-                whole, memory = lint(folder, before=before)
-                scan = whole - headers
+                scan, memory = scan_cost(folder, before)
                 cells = f"{reading:.2f} | {scan:.2f} | {reading / scan:.2f} | {memory:.0f}"
                 yield f"| {name}, {size:.1f} GB | {where} | {cells} |"
 
 
 def section(scratch, _):
     return [
-        f"Each figure is the whole command in a fresh process, the best of {REPEATS}.",
+        f"Each figure is the whole command in a fresh process, the best of {REPEATS}. Most of a "
+        "small model's time and memory goes to importing transformers and torch.",
         "",
         "| `lint --headers-only` on | Seconds | Peak MiB | Against a tenth of the tensors |",
         "|---|---|---|---|",
         *header_rows(scratch),
         "",
         "The scan of the values is timed on Llama-8B's shapes with fewer layers, filled with "
-        "random values. Its time is `lint` less `lint --headers-only`, and reading is a loop that "
-        "discards what it reads. Packed integers are read only until they are seen to vary.",
+        "random values. Its time is `lint` less `lint --headers-only`, in one process that has "
+        "made its imports, and reading is a loop that discards what it reads. "
+        "Packed integers are read only until they are seen to vary.",
         "",
         "| Checkpoint | From | Reading, s | Scan, s | Scan's speed over reading's | Peak MiB |",
         "|---|---|---|---|---|---|",

@@ -128,7 +128,7 @@ class Naming:
 
     @cached_property
     def _blocks(self) -> dict[str, set[str]]:
-        """For each module, the last names of its children that have children."""
+        """The last names of each module's children that have children of their own."""
         found = defaultdict(set)
         for block in {module.rpartition(".")[0] for module in self._modules}:
             parent, _, name = block.rpartition(".")

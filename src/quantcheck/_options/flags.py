@@ -76,7 +76,7 @@ class EngineFlags(Flags):
         return replace(self, **stored)
 
     def followed_by(self, pasted: Pasted) -> "EngineFlags":
-        """These flags with a pasted command line on top."""
+        """Return these flags with a pasted command line on top."""
         command = serve_command(pasted)
         known, rest = _known_flags().parse_known_args(argv_of(command.arguments))
         return replace(

@@ -59,7 +59,7 @@ def _parsed(text: str, flag: str) -> Any:
 
 
 def _code_in(value: Any) -> Iterator[bool]:
-    """For each key and string in a JSON value, whether it can name code."""
+    """Tell of each key and string in a JSON value whether it can name code."""
     if isinstance(value, dict):
         yield from (bool(_CODE_NAME.search(key)) for key in value)
         yield from _code_in(list(value.values()))

@@ -130,7 +130,7 @@ class ExploreWorker:
 
     @cached_property
     def _aligned(self) -> Session:
-        """With this, QUANT is ready to be held against the recording."""
+        """QUANT's session, once it has the reference's `lm_head` and its own basis is found."""
         for check in ("logits", "layers", "probes"):
             if why := self._session.manifest.skipped.get(check):
                 raise UnmeasurableError(why)
