@@ -37,6 +37,7 @@ def run_with_toy(tmp_path):
 
 
 @pytest.mark.engine
+@pytest.mark.integration
 def test_a_new_check_shows_in_the_terminal_the_json_and_the_html(
     run_with_toy, tiny_model, changed, short_flags, tmp_path
 ):

@@ -33,6 +33,7 @@ def with_toy(tmp_path):
     return os.environ | {"PYTHONPATH": str(tmp_path), "COLUMNS": "200"}
 
 
+@pytest.mark.integration
 def test_a_toy_engine_runs_a_comparison(with_toy, tiny_model, tmp_path):
     flags = ["--engine", "toy", *short.flags(tmp_path)]
     report = in_a_shell("compare", tiny_model(), tiny_model(), *flags, env=with_toy)

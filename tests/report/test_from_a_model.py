@@ -71,6 +71,7 @@ def test_detokenizing_keeps_spaces_and_whole_characters():
 
 
 @pytest.mark.engine
+@pytest.mark.integration
 def test_the_notebook_runs_from_top_to_bottom(tiny_model, tiny_quantized, tmp_path):
     options = short.KEYWORDS | {"engine": "transformers", "progress": True}
     ran = notebook.run(

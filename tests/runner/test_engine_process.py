@@ -10,6 +10,7 @@ from zoo import short
 OPTIONS = short.KEYWORDS | {"engine": "transformers"}
 
 
+@pytest.mark.integration
 def test_both_models_run_in_prewarmed_children_and_none_is_left(tiny_model, monkeypatch):
     spawn, commands, before = Child._spawn, [], set(psutil.Process().children())
 
@@ -24,6 +25,7 @@ def test_both_models_run_in_prewarmed_children_and_none_is_left(tiny_model, monk
     assert set(psutil.Process().children()) <= before
 
 
+@pytest.mark.integration
 def test_a_loaded_model_outlives_a_refusal_and_starts_again_after_its_death(tiny_model):
     before = set(psutil.Process().children())
     with quantcheck.explore(tiny_model(), tiny_model(), **OPTIONS) as explorer:

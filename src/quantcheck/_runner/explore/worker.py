@@ -1,4 +1,4 @@
-"""A loaded model, and its answer to each message."""
+"""A model that stays loaded for `explore`, and its reply to each request."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -71,7 +71,7 @@ class ExploreWorker:
             case RecordPrompt():
                 return self._lead(message)
             case GenerateAhead():
-                # What is wrong with the prompt is said when it is followed.
+                # An error in the prompt is reported by the ComparePrompt that follows.
                 with suppress(QuantcheckError, UnmeasurableError):
                     self._begun = (message.prompt, *self._generated(message.prompt))
                 return None
