@@ -40,6 +40,13 @@ _ENGINE_FOLDERS = ("commands", "engines", "gpu", "long", "recording", "repair", 
 _QUANTIZED_FIXTURES = {"small", "tiny_quantized", "tiny_experts"}
 
 
+def pytest_configure(config):
+    # OpenMP threads that spin while they wait slow an engine severalfold beside the other process.
+    # xdist's processes inherit this before they import torch.
+    if config.getoption("numprocesses", None):
+        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Under xdist, one process runs the engines, one at a time. The other runs all the rest."""
