@@ -13,6 +13,7 @@ from quantcheck._checkpoint.naming import Naming
 from quantcheck._checkpoint.schemes import UNKNOWN, Scheme, narrowest
 from quantcheck._checks.evidence import Evidence
 from quantcheck._checks.expected_error import expected_error
+from quantcheck._checks.logits.budget import narrowest_bits
 from quantcheck._checks.probes.records import Basis, Probe, ProbesRecord
 from quantcheck._checks.range.records import RangeRecord
 from quantcheck._lint.records import Inventory
@@ -78,6 +79,11 @@ class Case:
     def narrowest(self) -> Scheme:
         """The scheme with the fewest bits among those that QUANT ran with."""
         return self.online_scheme or self.inventory.scheme or Scheme()
+
+    @property
+    def bits(self) -> int:
+        """The fewest bits in QUANT's scheme and KV cache, which choose its default KL budget."""
+        return narrowest_bits(str(self.narrowest), self.measured.engine.kv_cache_dtype)
 
     @cached_property
     def facts(self) -> dict[str, ProjectionFacts]:

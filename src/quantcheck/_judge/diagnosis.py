@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from quantcheck._checks import registry
 from quantcheck._checks.assessment import Assessment
 from quantcheck._checks.case import Case
-from quantcheck._checks.logits.budget import narrowest_bits
 from quantcheck._checks.logits.tables import pooled_logits
 from quantcheck._judge.budgets import default_problems
 from quantcheck._judge.loss_shares import with_loss_shares
@@ -29,8 +28,7 @@ def diagnose(case: Case) -> Diagnosis:
     for assess in registry.in_report_order("rules", "assess"):
         found = found.followed_by(assess(case, defects))
     logits = pooled_logits(case)
-    bits = narrowest_bits(str(case.narrowest), case.measured.engine.kv_cache_dtype)
-    over_budget = default_problems(logits, bits) if logits else []
+    over_budget = default_problems(logits, case.bits) if logits else []
     return Diagnosis(case, [*found.problems, *over_budget], found.checks, logits)
 
 

@@ -9,7 +9,7 @@ from quantcheck._checks.case import Case, once_per_case
 from quantcheck._checks.config.rules import config_drift, with_epsilon_blamed
 from quantcheck._checks.evidence import Evidence
 from quantcheck._checks.layers.records import LayersRecord
-from quantcheck._checks.logits.budget import default_budget, narrowest_bits
+from quantcheck._checks.logits.budget import default_budget
 from quantcheck._checks.logits.tables import pooled_logits
 from quantcheck._checks.probes.attribution import Attribution, attribute
 from quantcheck._checks.probes.defects import embedding_fault, module_defects
@@ -83,8 +83,7 @@ def _is_kl_sane(case: Case) -> bool:
     logits = pooled_logits(case)
     if logits is None or logits.kl_mean is None:
         return False
-    bits = narrowest_bits(str(case.narrowest), case.measured.engine.kv_cache_dtype)
-    return logits.kl_mean <= default_budget(bits, logits)[1]
+    return logits.kl_mean <= default_budget(case.bits, logits)[1]
 
 
 def _basis_notice(case: Case, attribution: Attribution) -> list[Problem]:
