@@ -53,12 +53,14 @@ def with_gptqmodel(model, tokenizer, scheme, ignore, batches, out):
     os.environ.setdefault("GPTQMODEL_DISABLE_PACK_EXT", "1")
     from gptqmodel import GPTQModel, QuantizeConfig
 
+    bits, _, order = scheme.removeprefix("int").partition("-")
     config = QuantizeConfig(
-        bits=int(scheme.removeprefix("int")),
+        bits=int(bits),
         group_size=32,
         device="cpu",
         dynamic={f"-:{pattern}": {} for pattern in ignore if pattern != "lm_head"} or None,
         offload_to_disk=False,
+        **({"desc_act": True, "act_group_aware": False} if order == "actorder" else {}),
     )
     wrapped = GPTQModel.load(model.name_or_path, config)
     rows = [{"input_ids": batch, "attention_mask": torch.ones_like(batch)} for batch in batches]

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -26,7 +27,8 @@ _OTHER_MODELS = {
     PYTHIA: ("pythia-", "embed_out"),
     SMOLVLM: ("smolvlm-", "re:.*(vision_model|connector).*"),
 }
-CALIBRATED = ("gptq", "smoothed", "nvfp4")
+# The recipes whose result depends on the calibration text.
+CALIBRATED = re.compile(r"(?!.*-export)(.*gptq.*|awq.*|autoround.*|smoothed|imatrix|nvfp4)")
 # Tools with an environment of their own. A recipe of theirs starts with the name, and calibrates.
 EXPORTERS = ("gptqmodel", "modelopt", "quark")
 QUANTIZERS_PYTHON = ROOT / ".venv-quantizers/bin/python"
@@ -101,7 +103,9 @@ def quantized(*recipes, calibration=None, model=MODEL):
     """Quantize a small real model, once for each recipe. Return the folders by recipe."""
     text = hashlib.sha256(calibration.read_bytes()).hexdigest()[:8] if calibration else "built-in"
     names = {
-        recipe: f"{recipe}-{text}" if recipe in CALIBRATED or exporter_of(recipe) else recipe
+        recipe: f"{recipe}-{text}"
+        if CALIBRATED.fullmatch(recipe) or exporter_of(recipe)
+        else recipe
         for recipe in recipes
     }
     folder, (prefix, ignored) = ROOT / ".cache/checkpoints", _OTHER_MODELS.get(model, ("", None))
