@@ -72,6 +72,12 @@ class Checkpoint(Located):
         return self.size("max_position_embeddings")
 
     @property
+    def has_weights_here(self) -> bool:
+        """Whether its tensors' values are on this machine, unlike a recording's or the Hub's."""
+        files = {tensor.file for tensor in self.tensors.values()}
+        return self.sketches is None and all(file.is_file() for file in files)
+
+    @property
     def weight_bytes(self) -> int:
         return sum(tensor.bytes for tensor in self.tensors.values())
 

@@ -76,10 +76,8 @@ def dequantized(
     tensors: dict[str, Tensor], shape: tuple[int, int], zero_point_offset: int = 1
 ) -> Tensor | None:
     """A projection's float32 weight, from its tensors by last name. None if not understood."""
-    tensors = {_USUAL_NAMES.get(leaf, leaf): tensor for leaf, tensor in tensors.items()}
     try:
-        if "blocks" in tensors:
-            tensors = {"weight": tensors["blocks"].flatten(1), "weight_scale": tensors["scales"]}
+        tensors = under_usual_names(tensors)
         is_packed = "qweight" in tensors
         weight = (
             _from_qweight(tensors, shape, zero_point_offset)
@@ -89,6 +87,36 @@ def dequantized(
     except (KeyError, RuntimeError, IndexError, ZeroDivisionError, ValueError):
         return None
     return weight if tuple(weight.shape) == shape else None
+
+
+def under_usual_names(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A projection's tensors as compressed-tensors names them, if they are torchao's or MXFP4's."""
+    if "blocks" in tensors:
+        return {"weight": tensors["blocks"].flatten(1), "weight_scale": tensors["scales"]}
+    return {_USUAL_NAMES.get(leaf, leaf): tensor for leaf, tensor in tensors.items()}
+
+
+def scales_of(tensors: dict[str, Tensor]) -> Tensor | None:
+    """A projection's scales in float32, with any global scale applied."""
+    scales = tensors.get("weight_scale", tensors.get("weight_scale_inv"))
+    if scales is None:
+        return None
+    # MXFP4 stores each scale as a biased exponent.
+    scales = 2.0 ** (scales.float() - 127) if scales.dtype == torch.uint8 else scales.float()
+    scales = scales / tensors.get("weight_global_scale", torch.ones(1)).float()
+    return scales * tensors.get("weight_scale_2", torch.ones(1)).float()
+
+
+def block_shape(values: Tensor, shape: tuple[int, int]) -> list[int]:
+    """The rows and columns that each of these scales serves. A last block may be partial."""
+    has_blocks, found = len(values) != shape[0], []
+    for size, count in zip(shape, values.shape, strict=False):
+        step = -(-size // count)
+        # Seven and a half blocks of 128 could pass for eight of 120. Real ones are a power of two.
+        power_of_two = 1 << (step - 1).bit_length()
+        is_partial = size % count or (has_blocks and -(-size // power_of_two) == count)
+        found.append(power_of_two if is_partial and count > 1 else step)
+    return found
 
 
 def _from_qweight(
@@ -123,15 +151,10 @@ def _from_scaled_codes(tensors: dict[str, Tensor], shape: tuple[int, int]) -> Te
             zeros = unpack_int32(zeros, bits, dim=0, padded=padded)[:outputs] - 2 ** (bits - 1)
     elif codes.dtype == torch.uint8:
         codes = unpack_fp4_from_uint8(codes, outputs, inputs, dtype=torch.float32)
-    scales = tensors.get("weight_scale", tensors.get("weight_scale_inv"))
-    if scales is None:
+    if (scales := scales_of(tensors)) is None:
         if not codes.is_floating_point() or codes.element_size() == 1:
             raise KeyError("weight_scale")
         return codes.float()
-    # MXFP4 stores each scale as a biased exponent.
-    scales = 2.0 ** (scales.float() - 127) if scales.dtype == torch.uint8 else scales.float()
-    scales = scales / tensors.get("weight_global_scale", torch.ones(1)).float()
-    scales = scales * tensors.get("weight_scale_2", torch.ones(1)).float()
     # GPTQ's activation order scatters each group over the columns. -1 means that it was not used.
     groups = tensors.get("weight_g_idx")
 
@@ -145,15 +168,9 @@ def _from_scaled_codes(tensors: dict[str, Tensor], shape: tuple[int, int]) -> Te
 
 
 def _broadcast(values: Tensor, shape: tuple[int, int]) -> Tensor:
-    """Expand scales or zero points to `shape`. Groups divide a row; a last block may be partial."""
+    """Expand scales or zero points to `shape`."""
     values = values.reshape(-1, 1) if values.ndim < 2 else values
-    has_blocks = len(values) != shape[0]
-    for dim, size in enumerate(shape):
-        count = values.shape[dim]
-        step = -(-size // count)
-        # Seven and a half blocks of 128 could pass for eight of 120. Real ones are a power of two.
-        power_of_two = 1 << (step - 1).bit_length()
-        if size % count or (has_blocks and -(-size // power_of_two) == count):
-            step = power_of_two
-        values = values.index_select(dim, torch.arange(size) // step) if count > 1 else values
+    for dim, (size, step) in enumerate(zip(shape, block_shape(values, shape), strict=True)):
+        if values.shape[dim] > 1:
+            values = values.index_select(dim, torch.arange(size) // step)
     return values

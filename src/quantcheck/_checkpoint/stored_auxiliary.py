@@ -44,23 +44,6 @@ class AuxiliaryModules:
                 module, _, leaf = name.rpartition(".")
                 self._modules[module][leaf] = checkpoint.tensors[name]
 
-    def shapes(self) -> Shapes:
-        """Each projection's (outputs, inputs) by site, leaving out token embeddings.
-
-        The checkpoint must be a reference, which stores one value to an element.
-        """
-        found, vocabulary = {}, self._checkpoint.size("vocab_size")
-        for module, tensors in self._modules.items():
-            shape = tensors["weight"].shape if "weight" in tensors else ()
-            if len(shape) == 2 and min(shape) and shape[0] != vocabulary:
-                found[self._naming.site(module)] = (shape[0], shape[1])
-        hidden_size = self._checkpoint.size("hidden_size") or 1
-        for unit, parts in self._experts.items():
-            with stored_experts(self._checkpoint, parts, self._format) as stored:
-                if intermediate_size := stored.intermediate_size(hidden_size):
-                    found[self._naming.site(unit)] = (hidden_size, intermediate_size)
-        return found
-
     def matrices(self, shapes: Shapes, *, only_quantized: bool = False) -> Iterator[Matrix]:
         """Dequantize each projection in `shapes` whose format is understood and that fits."""
         for module, tensors in self._modules.items():

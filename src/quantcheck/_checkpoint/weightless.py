@@ -12,8 +12,11 @@ from quantcheck._checkpoint.headers import TensorInfo
 from quantcheck._errors import DamagedFileError, explained
 
 _HEADERS, _PATTERNS = "headers.json", "patterns.json"
-SKETCHES = "sketches.safetensors"
-OWN_FILES = (_HEADERS, _PATTERNS, SKETCHES)
+# Sketches of every tensor. Up to format 5, a recording has the second instead, with only some.
+WEIGHT_SKETCHES, _COUNT_SKETCHES = "weight-sketches.safetensors", "sketches.safetensors"
+OWN_FILES = (_HEADERS, _PATTERNS, WEIGHT_SKETCHES, _COUNT_SKETCHES)
+# In either, an empty tensor under this prefix marks a weight that is all zeros.
+DEAD = "dead/"
 # What recordings of formats 1 to 4 looked for. Later ones say so themselves, in patterns.json.
 _FORMAT_4_PATTERNS = (
     *("*config.json", "*.index.json", "token*", "vocab*", "merges.txt", "*_tokens*.json"),
@@ -38,6 +41,12 @@ def is_known_absent(checkpoint: Checkpoint, name: str) -> bool:
     )
 
 
+def shows_every_weight(reference: Checkpoint) -> bool:
+    """Whether each of a reference's tensors is on this machine, whole or as a sketch."""
+    is_sketched = reference.sketches is not None and reference.sketches.name == WEIGHT_SKETCHES
+    return is_sketched or reference.has_weights_here
+
+
 def write_weightless(checkpoint: Checkpoint, folder: Path) -> None:
     """Write a checkpoint's settings files and tensor headers into `folder`."""
     for path in model_files.settings_files(checkpoint.folder):
@@ -55,13 +64,14 @@ def read_weightless(folder: Path, source: str, revision: str | None) -> Weightle
     path = folder / _HEADERS
     with explained(f"Can't read {path}", DamagedFileError):
         headers = msgspec.json.decode(path.read_bytes(), type=_Headers)
+    sketches = folder / WEIGHT_SKETCHES
     return WeightlessCheckpoint(
         source,
         folder,
         revision,
         config=read_json_object(folder / "config.json"),
         tensors={name: TensorInfo(path, *header) for name, header in headers.items()},
-        sketches=folder / SKETCHES,
+        sketches=sketches if sketches.exists() else folder / _COUNT_SKETCHES,
         patterns=_patterns(folder / _PATTERNS),
     )
 

@@ -23,6 +23,8 @@ _FOLDERS = (
     "generation",
     "vision",
     "weights",
+    "profiles",
+    "scales",
     "speculation",
     "coverage",
     "serving",

@@ -13,7 +13,8 @@ Every file and function is optional. The registry imports a file only where it i
     run_alone(session)         In an engine run that `workflow.py` asked for.
 `workflow.py`   What runs in the command's own process. `steps.py` has the arguments.
     before_recording(reference)             Keys to add to the recording's manifest.
-    export(checkpoint, manifest, folder)    Add to the folder that `record` writes.
+    export(checkpoint, folder, on_progress) Add to the folder that `record` writes.
+    read_files(evidence, files)             Evidence with more in it, from both models' files.
     follow_up(evidence, run)                Evidence with more in it, after QUANT's eager run.
     on_server(run)                          Send requests to a server.
 `rules.py`      Pure functions of the evidence, with no torch and no engine.
@@ -21,6 +22,7 @@ Every file and function is optional. The registry imports a file only where it i
     defects(case, earlier)             Root causes, in order of `depends_on`.
     assess(case, defects)              An `Assessment` of one engine run, reruns included.
     conclude(evidence, case, so_far)   An `Assessment` once reruns are weighed, with the tables.
+    assess_files(evidence, so_far)     An `Assessment` of the files, whether or not an engine ran.
     assess_server(evidence)            An `Assessment` of a server's replies.
 """
 

@@ -41,6 +41,16 @@ class ReferenceEngine:
 
 
 @dataclass(frozen=True, slots=True)
+class BothModels:
+    """Both models' files, in `compare` and in `lint --reference`. No engine is running."""
+
+    quantized: Checkpoint
+    # Its weights may be on the Hub, and a recording has none.
+    reference: Checkpoint
+    on_progress: OnProgress
+
+
+@dataclass(frozen=True, slots=True)
 class FollowUp:
     """Both models, once QUANT's eager run has ended."""
 

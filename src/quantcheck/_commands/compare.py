@@ -5,7 +5,7 @@ import os
 from quantcheck._checkpoint.files import Checkpoint, read_checkpoint
 from quantcheck._checkpoint.served import locate_served
 from quantcheck._checks.evidence import Evidence
-from quantcheck._commands.lint import target_release, with_damaged_file
+from quantcheck._commands.lint import read_files, target_release, with_damaged_file
 from quantcheck._commands.quantized import (
     follow_up,
     halted,
@@ -74,6 +74,9 @@ def compare(args: CompareOptions) -> Report:
             served = reference.served(settings.ref_flags)
             evidence, lint = lint_first(
                 evidence, runner, gate, release, quantized, served, reference.shortage
+            )
+            evidence = read_files(
+                evidence, quantized, reference.checkpoint, shows_progress=runner.shows_progress
             )
             if not evidence.halted:
                 evidence = _run_both(evidence, runner, reference, quantized, gate, lint)

@@ -4,9 +4,11 @@ import os
 from dataclasses import replace
 from functools import partial
 
-from quantcheck._checkpoint.files import read_checkpoint
+from quantcheck._checkpoint.files import Checkpoint, read_checkpoint
 from quantcheck._checkpoint.served import as_served, locate_served
+from quantcheck._checks import registry
 from quantcheck._checks.evidence import Evidence
+from quantcheck._checks.steps import BothModels
 from quantcheck._commands.recorded_reference import FOR_LINT, RecordedReference, names_a_recording
 from quantcheck._commands.run_info import describe_model, with_run
 from quantcheck._commands.settings import resolve_options
@@ -38,8 +40,11 @@ def lint(args: LintOptions) -> Report:
         {
             "reference": [reference_source] if reference_source else [],
             "headers_only": args.headers_only,
+            "download_reference": args.download_reference,
         }
     )
+    if args.download_reference and (args.headers_only or reference_source is None):
+        raise QuantcheckError("--download-reference needs --reference, and no --headers-only.")
     evidence = settings.new_evidence(["lint", source, *argv], source, "lint")
     target = Target(target_release(settings.options), on_gpu=True, flags=settings.flags)
     require_known(target)
@@ -52,9 +57,11 @@ def lint(args: LintOptions) -> Report:
         reference = RecordedReference(reference_source, FOR_LINT).served(settings.ref_flags)
     elif reference_source is not None:
         with blaming_the_reference():
-            # Nothing is downloaded: the few tensors that lint compares are read in place.
+            # Unless it is downloaded, the few tensors that lint compares are read in place.
             stored = read_checkpoint(
-                locate_served(reference_source, settings.ref_flags, with_weights=False)
+                locate_served(
+                    reference_source, settings.ref_flags, with_weights=args.download_reference
+                )
             )
         reference = as_served(stored, settings.ref_flags)
     evidence = with_run(evidence, reference=reference and describe_model(reference, EngineFlags()))
@@ -66,6 +73,8 @@ def lint(args: LintOptions) -> Report:
         started = Lint(LintJob(quantized, reference, target, is_alone=True))
         linted = started.of_headers if args.headers_only else finish_lint(started, args.progress)
         evidence = replace(evidence, linted=linted)
+        if reference is not None and not args.headers_only:
+            evidence = read_files(evidence, quantized, reference, shows_progress=args.progress)
     except DamagedFileError as error:
         evidence = with_damaged_file(evidence, error)
     return settings.judge_and_save(evidence)
@@ -85,6 +94,16 @@ def finish_lint(started: Lint, shows_progress: bool) -> Linted:
     """Scan the tensors' values, and return all of lint's results. Raises DamagedFileError."""
     with showing_progress("lint", enabled=shows_progress) as update:
         return started.with_values(partial(update, "reading values"))
+
+
+def read_files(
+    evidence: Evidence, quantized: Checkpoint, reference: Checkpoint, *, shows_progress: bool
+) -> Evidence:
+    """Let each check that needs no engine read both models' files."""
+    with showing_progress("files", enabled=shows_progress) as update:
+        for step in registry.in_dependency_order("workflow", "read_files"):
+            evidence = step(evidence, BothModels(quantized, reference, update))
+    return evidence
 
 
 def with_damaged_file(evidence: Evidence, error: DamagedFileError) -> Evidence:

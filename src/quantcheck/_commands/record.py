@@ -18,6 +18,7 @@ from quantcheck._errors import NoReferenceError
 from quantcheck._options.declared import RecordOptions, outputs_of
 from quantcheck._options.option import takes_options
 from quantcheck._outputs import out_folder
+from quantcheck._progress import showing_progress
 from quantcheck._recording.export import export, require_replaceable
 from quantcheck._recording.manifest import Manifest
 from quantcheck._report.report import Report
@@ -61,7 +62,7 @@ def record(args: RecordOptions) -> Report:
                 recording.folder,
                 manifest,
                 folder,
-                partial(_write_reference_files, served, manifest),
+                partial(_write_reference_files, served, shows_progress=options.progress),
             )
     except NoReferenceError as error:
         return settings.judge_and_save(replace(evidence, halted=str(error)))
@@ -83,9 +84,10 @@ def _stored_notice(name: str, manifest: Manifest, stored: int) -> Problem:
     )
 
 
-def _write_reference_files(checkpoint: Checkpoint, manifest: Manifest, folder: Path) -> None:
+def _write_reference_files(checkpoint: Checkpoint, folder: Path, *, shows_progress: bool) -> None:
     """Write what `compare` and `lint` read of the reference's files, without its weights."""
     write_weightless(checkpoint, folder)
     copy_flagged_files(checkpoint, folder)
-    for step in registry.in_dependency_order("workflow", "export"):
-        step(checkpoint, manifest, folder)
+    with showing_progress("reference", enabled=shows_progress) as update:
+        for step in registry.in_dependency_order("workflow", "export"):
+            step(checkpoint, folder, partial(update, "sketching the weights"))

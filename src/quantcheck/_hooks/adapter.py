@@ -87,6 +87,11 @@ class ModelAdapter(Protocol):
     ) -> AbstractContextManager[Any]:
         """Hand `action` the experts [T, k] that each token is sent to, where the engine says."""
 
+    def at_cache(
+        self, layer: nn.Module, action: Callable[[Tensor], None], *, of_keys: bool
+    ) -> AbstractContextManager[Any]:
+        """Hand `action` the keys, or the values, [T, C] that a layer is about to cache."""
+
     def embed(self, token_ids: Tensor) -> Tensor:
         """Return the tokens' embeddings [T, H]."""
 

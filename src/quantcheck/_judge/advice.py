@@ -14,7 +14,7 @@ _NEED_NO_REFERENCE = ("dtype", "cache", "truncation", "unexpected-tensors", "ind
 # The commands that check a checkpoint, and how many models each names before its options.
 _MODELS = {"compare": 2, "smoke": 1, "lint": 1}
 # lint's options that `repair` lacks, and how many values each takes.
-_LINT_ONLY = {"--reference": 1, "--headers-only": 0}
+_LINT_ONLY = {"--reference": 1, "--headers-only": 0, "--download-reference": 0}
 
 
 def advised(results: Results, gate: Gate) -> Results:

@@ -36,7 +36,9 @@ def _defects(case: Case) -> list[Problem]:
     """Return the root causes: those with no place first, and the rest in forward order."""
     defects: list[Problem] = []
     for find in registry.in_dependency_order("rules", "defects"):
-        defects += find(case, list(defects))
+        found = find(case, list(defects))
+        replaced = {earlier for defect in found for earlier in defect.replaces}
+        defects = [*(defect for defect in defects if defect not in replaced), *found]
     placed = with_loss_shares(case, [defect for defect in defects if defect.sites])
     placed.sort(key=lambda defect: case.order(defect.sites[0]))
     return [*(defect for defect in defects if not defect.sites), *placed]

@@ -116,7 +116,8 @@ def _is_allowed(finding: Finding, found: list[Finding], gate: Gate) -> bool:
 
     A code and the wider one that is given under it are one fault, and either's waiver holds.
     """
-    names = [finding.code, CODES[finding.code].part_of if finding.code in CODES else None]
+    code = CODES.get(finding.code)
+    names = [finding.code, *((code.part_of, *code.formerly) if code else ())]
     if finding.caused_by in range(len(found)):
         cause = found[finding.caused_by or 0].code
         if cause in CODES and CODES[cause].part_of == finding.code:

@@ -21,6 +21,8 @@ from quantcheck._schema.report import Results, Run
 def judge(evidence: Evidence, gate: Gate) -> Results:
     """Detect, link causes, then hold to the budgets, waive, and give the verdict."""
     assessed = _assess(evidence)
+    for assess_files in registry.in_report_order("rules", "assess_files"):
+        assessed = assessed.followed_by(assess_files(evidence, assessed))
     run = _described(evidence).model_copy(update=assessed.run)
     problems = [
         *evidence.problems,

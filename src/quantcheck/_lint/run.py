@@ -8,6 +8,7 @@ from quantcheck._checkpoint.formats import read_format, unreadable
 from quantcheck._checkpoint.formats.base import RejectedError
 from quantcheck._checkpoint.hashes import Hashes
 from quantcheck._checkpoint.served import as_served
+from quantcheck._checkpoint.weightless import shows_every_weight
 from quantcheck._errors import UnmeasurableError
 from quantcheck._lint.agreement import agreement_problems
 from quantcheck._lint.auxiliary import auxiliary_problems
@@ -213,8 +214,8 @@ def _value_problems(
     if job.reference is None:
         return [*value_problems(module_map, scanned, lambda _: False), *sampled]
     with paired(job.quantized, job.reference, job.hashes) as pairing:
-        return [
-            *value_problems(module_map, scanned, pairing.is_dead_in_reference),
-            *sampled,
-            *tensor_drift(module_map, pairing),
-        ]
+        found = [*value_problems(module_map, scanned, pairing.is_dead_in_reference), *sampled]
+        if shows_every_weight(job.reference):
+            # The `weights` check compares them all.
+            return found
+        return [*found, *tensor_drift(module_map, pairing)]

@@ -241,6 +241,9 @@ class LintOptions(ModelOptions, VllmVersionOption):
     headers_only: Annotated[
         bool, Option("Read no values, and download no weights.", typed=bool)
     ] = False
+    download_reference: Annotated[
+        bool, Option("Download all of a Hub reference, to compare every weight.", typed=bool)
+    ] = False
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from quantcheck._schema.measurements import (
 )
 from quantcheck._schema.report import Model
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 
 
 class Sequence(Record):
@@ -85,7 +85,7 @@ class Manifest(Record):
     tower_layers: list[str] = []
     # The keywords that the image processor was called with.
     picture_settings: dict[str, Any] = {}
-    # The (outputs, inputs) of each auxiliary module's projections, by site.
+    # Up to format 5: the (outputs, inputs) of each auxiliary module's projections, by site.
     side_shapes: dict[str, tuple[int, int]] = {}
     speculation: Speculation | None = None
     # The soft cap and the scale that follow lm_head.

@@ -18,6 +18,8 @@ class Code(NamedTuple):
     seen_as: tuple[str, ...] = ()
     # The wider code that is given beside it, and whose waiver covers it.
     part_of: str | None = None
+    # The codes that earlier releases gave such a fault. Their waivers cover it.
+    formerly: tuple[str, ...] = ()
     # How `repair` goes about it.
     repair: str | None = None
 
@@ -47,7 +49,7 @@ GENERAL_CODES = {
     "stop-token-lost": Code("defect", "config", seen_as=("never-stops",), repair="stop-tokens"),
     "tokens-past-embedding": Code("defect", "config", repair="prompt-files"),
     "tokenizer-truncates": Code("defect", "config", repair="truncation"),
-    "tensor-drift": Code("defect", "weights", repair="weights"),
+    "tensor-drift": Code("defect", "weights", formerly=("layer-diverges",), repair="weights"),
     "draft-head-lost": Code(
         "defect", "weights", seen_as=("engine-crash",), part_of="missing-tensor", repair="mtp-head"
     ),

@@ -62,6 +62,8 @@ class Problem:
     cures: tuple[str, ...] = ()
     # The share of the loss that must go for a broken budget to hold.
     excess: float | None = None
+    # Earlier checks' defects with the same cause, which this one is reported in place of.
+    replaces: "tuple[Problem, ...]" = ()
 
     @property
     def key(self) -> str:

@@ -80,6 +80,13 @@ class Coverage(_Entry):
     uncovered: list[Uncovered] = []
 
 
+class Quantization(_Entry):
+    """How many of QUANT's parameters are stored in one scheme."""
+
+    scheme: str
+    parameters: int
+
+
 class Slice(_Entry):
     """Mean KL over a part of the scored tokens."""
 
@@ -399,6 +406,7 @@ class Results(_Entry):
     parallel: list[Parallel] = []
     checks: list[Check] = []
     coverage: Coverage | None = None
+    quantization: list[Quantization] = []
     run: Run
     tokens: list[Tokens] = []
     replays: list[Replay] = []

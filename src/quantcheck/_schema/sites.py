@@ -39,6 +39,11 @@ def group_of(site: str) -> str:
     return block_of(site) or ".".join(site.split(".")[: 1 + is_auxiliary(site)])
 
 
+def layer_or_end(site: str) -> str:
+    """Return a site's group, with the final norm in that of `lm_head`, which reads it."""
+    return LM_HEAD if site == FINAL_NORM else group_of(site)
+
+
 def path_of(site: str) -> str:
     """The part of a site that repeats from layer to layer."""
     if block := block_of(site):

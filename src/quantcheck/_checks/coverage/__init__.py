@@ -2,4 +2,6 @@
 
 from quantcheck._checks.spec import CheckSpec
 
-CHECK = CheckSpec("coverage", depends_on=("probes", "moe", "weights", "layers"), needs_engine=False)
+CHECK = CheckSpec(
+    "coverage", depends_on=("probes", "moe", "weights", "profiles", "layers"), needs_engine=False
+)

@@ -15,9 +15,11 @@ from quantcheck._checks.moe.records import MoERecord
 from quantcheck._checks.probes.attribution import attribute
 from quantcheck._checks.probes.records import ProbesRecord
 from quantcheck._checks.probes.rules import is_aligned
-from quantcheck._checks.weights.auxiliary import measured_tensors
-from quantcheck._checks.weights.records import TensorChanges
-from quantcheck._checks.weights.rules import damaged
+from quantcheck._checks.profiles.auxiliary import measured_tensors
+from quantcheck._checks.profiles.records import TensorChanges
+from quantcheck._checks.profiles.rules import damaged
+from quantcheck._checks.weights.in_run import judged_tensors
+from quantcheck._checks.weights.records import Comparison
 from quantcheck._schema import sites
 from quantcheck._schema.measurements import RAN, CheckResult, Checks, skipped
 from quantcheck._schema.report import Coverage, Uncovered
@@ -39,7 +41,7 @@ def unmeasured(case: Case) -> list[str]:
     """Return the tensors whose module was not compared with the reference's."""
     if not is_aligned(case):
         return tensors_outside(case.inventory.tensors, case.naming, [])
-    from_files = {*damaged(case, attribute(case)), *measured_tensors(case)}
+    from_files = {*damaged(case, attribute(case)), *measured_tensors(case), *judged_tensors(case)}
     # KV cache scales have no counterpart in the reference, and show in their layer's own error.
     replayed = set(map(case.naming.exact, case.of(LayersRecord).own_error))
     return [
@@ -88,7 +90,8 @@ def _probed_sites(case: Case) -> list[str]:
 
 
 def _coverage(case: Case, checks: Checks) -> Coverage:
-    left, same = unmeasured(case), set(case.common.of(TensorChanges).unchanged)
+    left = unmeasured(case)
+    same = {*case.common.of(Comparison).unchanged, *case.common.of(TensorChanges).unchanged}
     unprobed = {
         case.naming.exact(site): why for site, why in case.of(ProbesRecord).unprobed.items()
     }

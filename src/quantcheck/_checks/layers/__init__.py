@@ -5,7 +5,7 @@ from quantcheck._schema.codes import Code
 
 CHECK = CheckSpec(
     "layers",
-    depends_on=("range", "probes", "moe", "weights"),
+    depends_on=("range", "probes", "moe", "weights", "profiles"),
     commands=("compare", "record"),
     codes={
         "layer-diverges": Code("defect", "unknown", repair="weights"),

@@ -17,7 +17,8 @@ from quantcheck._checks.probes.failures import (
     gain_tolerance,
 )
 from quantcheck._checks.probes.records import ProbesRecord
-from quantcheck._checks.weights.records import WeightsRecord
+from quantcheck._checks.profiles.records import ProfilesRecord
+from quantcheck._checks.weights.in_run import healthy_experts
 from quantcheck._recording.manifest import RecordedMoEBlock
 from quantcheck._schema import sites
 from quantcheck._schema.codes import Blame
@@ -33,7 +34,7 @@ def expert_faults(case: Case, attribution: Attribution) -> dict[str, ProbeFailur
         if (fault := _in_engine(case, site))
     }
     faults = {}
-    for site, score in case.of(WeightsRecord).expert_files.items():
+    for site, score in case.of(ProfilesRecord).expert_files.items():
         # Then its weights are laid out in a way that the engine knows and we don't.
         is_scrambled = score.error > thresholds.MISREAD_ERROR > score.gain
         is_misread = is_scrambled and _expert(site) not in in_engine
@@ -55,13 +56,14 @@ def expert_faults(case: Case, attribution: Attribution) -> dict[str, ProbeFailur
 
 def expert_blame(case: Case, site: str) -> Blame:
     """Return whether a failing expert is the fault of its stored weights or of the engine."""
-    read = case.of(WeightsRecord).expert_files
+    read = case.of(ProfilesRecord).expert_files
     if site in read and failure_in_files(case, site, read[site]):
         return "weights"
     leaves = [part.leaf for part in case.naming.experts(site).values()]
     # The files' check reads neither of these.
     has_more = any("bias" in leaf for leaf in leaves) or has_input_scale(leaves)
-    return "engine" if f"{site}.up_proj" in read and not has_more else "unknown"
+    was_read = f"{site}.up_proj" in read or site in healthy_experts(case)
+    return "engine" if was_read and not has_more else "unknown"
 
 
 def _norm_fault(

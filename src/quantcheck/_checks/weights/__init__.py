@@ -1,7 +1,24 @@
-"""The tensors that no probe reaches, compared from the files."""
+"""Every tensor of QUANT against the reference's, from the files and with no engine.
+
+`comparison.py` measures, against the reference's weights or a recording's sketches of them.
+`faults.py` judges those measurements, and `findings.py` words the result.
+"""
 
 from quantcheck._checks.spec import CheckSpec
+from quantcheck._schema.codes import Code
+
+_DEFECT = Code("defect", "weights", formerly=("layer-diverges",), repair="weights")
 
 CHECK = CheckSpec(
+    "weights",
     depends_on=("probes", "moe", "vision"),
+    codes={
+        "weights-differ": _DEFECT,
+        "not-from-reference": _DEFECT,
+        "zeroed-weights": Code("note"),
+    },
+    commands=("compare", "lint"),
+    needs_engine=False,
+    # A report that was saved before there was such a check has no row for it.
+    applies=lambda _: False,
 )

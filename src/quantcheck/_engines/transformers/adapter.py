@@ -79,11 +79,12 @@ class TransformersAdapter:
     def at_logits(
         self, router: nn.Module, action: Callable[[Tensor], None]
     ) -> AbstractContextManager[Any]:
-        def forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            with _LinearOutputHook(action):
-                return original(*args, **kwargs)
+        def note(func: Any, _: tuple[Any, ...], result: Any) -> None:
+            # A router here is a bare weight, and returns only its choices.
+            if func is nn.functional.linear:
+                action(result)
 
-        return wrapping(router, "forward", forward)
+        return _watching(router, note)
 
     def at_choices(
         self, experts: nn.Module, action: Callable[[Tensor], None]
@@ -95,6 +96,17 @@ class TransformersAdapter:
             return None
 
         return experts.register_forward_pre_hook(hook, with_kwargs=True)
+
+    def at_cache(
+        self, layer: nn.Module, action: Callable[[Tensor], None], *, of_keys: bool
+    ) -> AbstractContextManager[Any]:
+        def note(func: Any, args: tuple[Any, ...], _: Any) -> None:
+            if func is nn.functional.scaled_dot_product_attention:
+                # [batch, heads, tokens, head size], with any cached tokens first.
+                cached = args[1 if of_keys else 2][:, :, -args[0].shape[2] :]
+                action(cached.transpose(1, 2).flatten(2).flatten(0, 1))
+
+        return _watching(layer, note)
 
     def embed(self, token_ids: Tensor) -> Tensor:
         rows: Tensor = self._model.get_input_embeddings()(token_ids)
@@ -155,14 +167,25 @@ class _LogitsReachedError(Exception):
     pass
 
 
-class _LinearOutputHook(TorchFunctionMode):
-    """Hooks `linear`, since a router here is a bare weight, and returns only its choices."""
+# It is given each torch function that is called, with its arguments and its result.
+_OnCall = Callable[[Any, tuple[Any, ...], Any], None]
 
-    def __init__(self, action: Callable[[Tensor], None]) -> None:
-        self._action = action
+
+def _watching(module: nn.Module, on_call: _OnCall) -> AbstractContextManager[Any]:
+    """Hook the torch functions that a module's forward calls, for a while."""
+
+    def forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with _FunctionHook(on_call):
+            return original(*args, **kwargs)
+
+    return wrapping(module, "forward", forward)
+
+
+class _FunctionHook(TorchFunctionMode):
+    def __init__(self, on_call: _OnCall) -> None:
+        self._on_call = on_call
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if func is nn.functional.linear:
-            self._action(result)
+        self._on_call(func, args, result)
         return result

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from vllm.distributed import get_pp_group, get_tp_group
 from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.model_executor.layers.linear import ColumnParallelLinear, LinearBase, RowParallelLinear
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 
@@ -141,6 +142,24 @@ class VllmAdapter:
         hooks = ExitStack()
         hooks.enter_context(wrapping(runner.router, "select_experts", select))
         hooks.enter_context(wrapping(runner.routed_experts, "forward_monolithic", route_too))
+        return hooks
+
+    def at_cache(
+        self, layer: nn.Module, action: Callable[[Tensor], None], *, of_keys: bool
+    ) -> AbstractContextManager[Any]:
+        def hook(attention: nn.Module, args: tuple[Any, ...]) -> None:
+            cached = [one.flatten(1) for one in args[1:3] if isinstance(one, Tensor)]
+            if len(cached) == 2 and not isinstance(attention, MLAAttention):
+                action(cached[not of_keys])
+            elif len(cached) == 2 and of_keys:
+                # Latent attention caches the latent and the rotary key, both under k_scale.
+                action(torch.cat(cached, 1))
+
+        hooks = ExitStack()
+        for module in layer.modules():
+            if isinstance(module, Attention | MLAAttention):
+                # It goes before the hook that rounds them, where an FP8 cache is emulated.
+                hooks.enter_context(module.register_forward_pre_hook(hook, prepend=True))
         return hooks
 
     def embed(self, token_ids: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Count sketches of the reference's tensors, so that a recording shows drift without the weights.
+"""The count sketches that a recording up to format 5 has of some of the reference's tensors.
 
 Each block of values is given fixed signs and folded to 512 sums. That is linear and keeps lengths,
 so two sketches differ by what their tensors do, to within a few percent of it. The signs, the
@@ -6,47 +6,27 @@ block and the width are part of the recording's format.
 """
 
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors.numpy import load_file, save_file
+from safetensors import safe_open
 
 from quantcheck import _thresholds as thresholds
 from quantcheck._checkpoint.auxiliary import canonical
 from quantcheck._checkpoint.files import Checkpoint
-from quantcheck._checkpoint.formats.base import Format
 from quantcheck._checkpoint.hashes import Hashes
-from quantcheck._checkpoint.headers import WIDE_FLOATS, TensorInfo
+from quantcheck._checkpoint.headers import TensorInfo
 from quantcheck._checkpoint.streaming import Reader
-from quantcheck._lint.drift.pairing import BLOCK_ELEMENTS, Floats, Pairing, float_blocks, is_dead
-from quantcheck._lint.drift.tensors import compared_names
-from quantcheck._lint.module_map import ModuleMap
+from quantcheck._checkpoint.weightless import DEAD
+from quantcheck._lint.drift.pairing import BLOCK_ELEMENTS, Floats, Pairing, float_blocks
 
 _WIDTH = 512
-# An empty tensor under this prefix marks a weight that is all zeros.
-_DEAD = "dead/"
 # Under this prefix is the SHA-256 of a tensor's bytes.
 _DIGEST = "digest/"
-
-
-def write_sketches(reference: Checkpoint, unprobed: Iterable[str], path: Path) -> None:
-    """Write the sketches. `unprobed` names the tensors that the recording has nothing else for."""
-    sketches: dict[str, Any] = {}
-    compared = compared_names(ModuleMap(reference, Format(""), None)) | set(unprobed)
-    with Reader(reference) as reader:
-        for name, tensor in reference.tensors.items():
-            if name in compared:
-                sketches[_DIGEST + canonical(name)] = _digest(tensor, reader)
-            if name in compared and tensor.dtype in WIDE_FLOATS and tensor.elements:
-                blocks = float_blocks(tensor, reader)
-                sketches[canonical(name)] = np.stack([sketch(block) for block in blocks])
-            if name.endswith(".weight") and is_dead(tensor, reader):
-                sketches[_DEAD + canonical(name)] = np.zeros(0, np.float32)
-    save_file(sketches, path)
 
 
 def sketch(block: Floats) -> Floats:
@@ -60,7 +40,10 @@ class SketchedPairing(Pairing):
 
     def __init__(self, reference: Checkpoint, ours: Reader, path: Path, hashes: Hashes) -> None:
         super().__init__(reference, ours, ours, hashes)
-        self._sketches = load_file(path)
+        with safe_open(path, "numpy") as file:
+            # A later format's own sketches are under other prefixes, and are not for lint.
+            names = [name for name in file.offset_keys() if _is_for_lint(name)]
+            self._sketches = {name: file.get_tensor(name) for name in names}
 
     def change(self, name: str, tensor: TensorInfo) -> float | None:
         return super().change(name, tensor) if canonical(name) in self._sketches else None
@@ -76,7 +59,7 @@ class SketchedPairing(Pairing):
         return change is not None and change <= thresholds.SKETCH_ROUNDING
 
     def is_dead_in_reference(self, module: str) -> bool:
-        return _DEAD + canonical(f"{module}.weight") in self._sketches
+        return DEAD + canonical(f"{module}.weight") in self._sketches
 
     def _blocks(
         self, name: str, tensor: TensorInfo, other: TensorInfo
@@ -100,6 +83,10 @@ def paired(
             yield SketchedPairing(reference, ours, path, hashes)
         else:
             yield Pairing(reference, ours, theirs, hashes)
+
+
+def _is_for_lint(name: str) -> bool:
+    return "/" not in name or name.startswith((DEAD, _DIGEST))
 
 
 def _digest(tensor: TensorInfo, reader: Reader) -> Any:

@@ -1,4 +1,8 @@
-"""Tensors that quantizing should have left as they were."""
+"""A few tensors that quantizing should have left as they were.
+
+This is all that lint can compare of a reference whose weights are on the Hub, or of a recording up
+to format 5.
+"""
 
 from collections.abc import Callable, Iterator
 from functools import cache
@@ -21,21 +25,6 @@ _NEVER_REBASED = (
 )
 _ROUTED_NORM = "post_attention_layernorm.weight"
 _COPY = "Copy it from the reference, or export again."
-
-
-def compared_names(module_map: ModuleMap) -> set[str]:
-    """Every tensor of a reference that `tensor_drift` may ask about."""
-    routers = {
-        f"{fused.name}.weight" for fused in module_map.fused_modules if fused.kind == "router"
-    }
-    return routers | {
-        name
-        for name in module_map.checkpoint.tensors
-        if module_map.part_of(name) != MTP_HEAD
-        and (
-            not name.startswith(module_map.layers) or name.endswith((*_NEVER_REBASED, _ROUTED_NORM))
-        )
-    }
 
 
 def tensor_drift(module_map: ModuleMap, pairing: Pairing) -> Iterator[Problem]:

@@ -1,44 +1,21 @@
 """Compare from the files what no prompt runs: an audio tower, a speech head, an MTP head."""
 
-import torch
 from torch import Tensor
 
 from quantcheck._checkpoint.stored_auxiliary import AuxiliaryModules
 from quantcheck._checks.probes.records import ProbesRecord
+from quantcheck._checks.profiles.expert_profiles import compare_profiles
+from quantcheck._checks.profiles.metrics import Profile, profile, score_profile
+from quantcheck._checks.profiles.records import AuxiliaryScore, ProfilesRecord
 from quantcheck._checks.session import Session
-from quantcheck._checks.weights.expert_profiles import compare_profiles, record_profiles
-from quantcheck._checks.weights.metrics import SUMS_ACROSS, Profile, profile, score_profile
-from quantcheck._checks.weights.records import AuxiliaryScore, WeightsRecord
 
 _STAGE = "reading the auxiliary modules"
-
-
-def record(session: Session) -> None:
-    if session.manifest.mixtures and "experts" not in session.skipped:
-        with session.attempt("experts"):
-            record_profiles(session)
-    record_auxiliary(session)
 
 
 def compare(session: Session) -> None:
     compare_auxiliary(session)
     if session.manifest.mixtures:
         session.unless_skipped(compare_profiles, "experts")
-
-
-def record_auxiliary(session: Session) -> None:
-    """Profile the auxiliary modules, and the vision tower, since QUANT may run without images."""
-    modules = AuxiliaryModules(session.checkpoint)
-    if not (shapes := modules.shapes()):
-        return
-    longest = max(map(max, shapes.values()))
-    mixes = torch.randn(2, longest, SUMS_ACROSS, generator=torch.Generator().manual_seed(0))
-    profiles = {"mixes": mixes}
-    for site in session.track(_STAGE, list(shapes)):
-        for matrix in modules.matrices({site: shapes[site]}):
-            profiles[matrix.site] = _profile(matrix.weight, mixes).packed()
-    session.files.write("side", profiles)
-    session.manifest.side_shapes = shapes
 
 
 def compare_auxiliary(session: Session) -> None:
@@ -58,7 +35,7 @@ def compare_auxiliary(session: Session) -> None:
                 expected = Profile.unpacked(recorded[matrix.site], len(matrix.weight))
                 actual = _profile(matrix.weight, recorded["mixes"])
                 score = score_profile(actual, expected, writes=False, is_rotated=False)
-                session.of(WeightsRecord).auxiliary[matrix.site] = AuxiliaryScore(
+                session.of(ProfilesRecord).auxiliary[matrix.site] = AuxiliaryScore(
                     tensors=matrix.tensors, score=score
                 )
 

@@ -6,28 +6,25 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from quantcheck import _thresholds as thresholds
 from quantcheck._checkpoint.formats import read_format
 from quantcheck._checkpoint.naming import Naming
 from quantcheck._checkpoint.stored_experts import (
     StackedLayout,
     StoredExperts,
     Weights,
-    clamped_swiglu,
     stored_experts,
 )
-from quantcheck._checks.session import Session
-from quantcheck._checks.weights import capture
-from quantcheck._checks.weights.metrics import (
+from quantcheck._checks.profiles import capture
+from quantcheck._checks.profiles.metrics import (
     SUMS_ACROSS,
     Profile,
     moved_factors,
     profile,
     score_profile,
 )
-from quantcheck._checks.weights.records import WeightsRecord
+from quantcheck._checks.profiles.records import ProfilesRecord
+from quantcheck._checks.session import Session
 from quantcheck._recording.manifest import RecordedMoEBlock
 from quantcheck._schema.measurements import ProbeScore
 
@@ -56,47 +53,10 @@ class _Frame:
         return profile(matrix, self.inner_mix, self.residual_mix)
 
 
-def record_profiles(session: Session) -> None:
-    """Store the profiles of each layer whose files, as read here, give the engine's own outputs."""
-    recorded, hidden_size = session.files.read("experts"), session.manifest.width
-    for block, stored in _layers(session):
-        site, inner = block.site, stored.intermediate_size(hidden_size) or 0
-        fits = {
-            layout: _fit(stored, layout, inner, recorded, site)
-            for layout in stored.candidate_layouts()
-        }
-        layout = max(fits, key=fits.__getitem__)
-        if not fits[layout] > thresholds.READING_FITS:
-            continue
-        mix = torch.randn(inner, SUMS_ACROSS, generator=torch.Generator().manual_seed(0))
-        frame = _Frame(_gain(session, block), mix, recorded["sketch"][:, :SUMS_ACROSS])
-        if profiles := _profiles(stored, layout, frame, block.experts):
-            recorded[f"mix/{site}"] = mix
-            recorded |= {f"{role}/{site}": packed for role, packed in profiles.items()}
-    session.files.write("experts", recorded)
-
-
-def _profiles(
-    stored: StoredExperts, layout: StackedLayout, frame: _Frame, experts: int
-) -> dict[str, Tensor]:
-    """Return each expert's packed profile, by role. Empty unless every expert has every role."""
-    inner, hidden_size = len(frame.inner_mix), len(frame.residual_mix)
-    found: dict[str, Tensor] = {}
-    for expert in range(experts):
-        matrices = frame.matrices(stored.weights(expert, hidden_size, inner, layout) or {})
-        rows = {role: frame.profile(matrix).packed() for role, matrix in matrices.items()}
-        if expert == 0:
-            # Rows that were kept one by one would lie among the freed matrices, and pin them.
-            found = {role: row.repeat(experts, 1) for role, row in rows.items()}
-        if rows.keys() != found.keys():
-            return {}
-        for role, row in rows.items():
-            found[role][expert] = row
-    return found
-
-
 def compare_profiles(session: Session) -> None:
     recorded = session.files.read("experts")
+    if not any(name.startswith("mix/") for name in recorded):
+        return
     residual_mix = session.basis.rotate(recorded["sketch"][:, :SUMS_ACROSS].T).T
     for block, stored in _layers(session):
         if (mix := recorded.get(f"mix/{block.site}")) is None:
@@ -106,7 +66,7 @@ def compare_profiles(session: Session) -> None:
         layouts = stored.candidate_layouts()
         layout = min(layouts, key=layer.misfit) if layouts[1:] else layouts[0]
         for expert in range(block.experts):
-            session.of(WeightsRecord).expert_files |= layer.scores(expert, layout)
+            session.of(ProfilesRecord).expert_files |= layer.scores(expert, layout)
 
 
 @dataclass(frozen=True, slots=True)
@@ -164,35 +124,3 @@ def _layers(session: Session) -> Iterator[tuple[RecordedMoEBlock, StoredExperts]
 
 def _gain(session: Session, block: RecordedMoEBlock) -> Tensor:
     return session.call(capture.norm_gain, site=block.norm) if block.norm else torch.ones(1)
-
-
-def _fit(
-    stored: StoredExperts, layout: StackedLayout, inner: int, recorded: dict[str, Tensor], site: str
-) -> float:
-    """Return the cosine between the first expert's outputs from the files and from the engine.
-
-    The files don't say what its activation is, so the one that fits best counts. GELU is near
-    enough to SiLU. Each side is taken about its mean, where a bias would fit under any layout.
-    """
-    inputs = recorded[f"rows/{site}"].float()
-    if (weights := stored.weights(0, inputs.shape[1], inner, layout)) is None:
-        return 0.0
-    biases = stored.biases(0, layout)
-    up, *gate = (
-        functional.linear(inputs, weights[role], biases.get(role))
-        for role in (_UP, _GATE)
-        if role in weights
-    )
-    tried = (
-        [functional.silu(gate[0]) * up, clamped_swiglu(gate[0], up)]
-        if gate
-        else [up.relu().square()]
-    )
-    outputs = [activated @ weights[_DOWN].T @ recorded["sketch"] for activated in tried]
-    from_engine, *from_files = (
-        (output - output.mean(0)).flatten() for output in (recorded[f"answers/{site}"][0], *outputs)
-    )
-    return max(
-        float(torch.cosine_similarity(output, from_engine, dim=0, eps=1e-20))
-        for output in from_files
-    )

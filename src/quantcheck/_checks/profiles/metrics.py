@@ -1,12 +1,10 @@
 """A matrix's profile: the size of each row and column, and a few random sums of all of it.
 
-A model has thousands of experts, so this is what a recording keeps of their projections. It is
-about a 250th of the matrix, and shows a wrong scale, row or group, and scrambled weights.
+It shows a wrong scale, row or group, and scrambled weights.
 """
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -26,9 +24,6 @@ class Profile:
     inner: Tensor
     residual: Tensor
     sums: Tensor
-
-    def packed(self) -> Tensor:
-        return torch.cat([self.inner, self.residual, self.sums]).bfloat16()
 
     @classmethod
     def unpacked(cls, packed: Tensor, inner: int) -> "Profile":

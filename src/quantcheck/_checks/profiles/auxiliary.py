@@ -9,7 +9,7 @@ from quantcheck._checks.grouping import extent, group_sites
 from quantcheck._checks.moe.faults import failure_in_files
 from quantcheck._checks.probes.defects import FIXES
 from quantcheck._checks.probes.failures import ProbeFailure
-from quantcheck._checks.weights.records import TensorChanges, WeightsRecord
+from quantcheck._checks.profiles.records import ProfilesRecord, TensorChanges
 from quantcheck._schema import sites
 from quantcheck._schema.problems import Problem
 
@@ -33,7 +33,7 @@ def auxiliary_defects(case: Case) -> list[Problem]:
             sites=tuple(group),
             blame="weights",
             evidence={"fault": fault.kind}
-            | case.of(WeightsRecord).auxiliary[site].score.model_dump(),
+            | case.of(ProfilesRecord).auxiliary[site].score.model_dump(),
         )
 
     return list(
@@ -46,7 +46,7 @@ def measured_tensors(case: Case) -> set[str]:
     left_out = unaligned(case)
     return {
         name
-        for site, stored in case.of(WeightsRecord).auxiliary.items()
+        for site, stored in case.of(ProfilesRecord).auxiliary.items()
         if sites.group_of(site) not in left_out and case.scheme(site) != UNKNOWN
         for name in stored.tensors
     }
@@ -80,6 +80,6 @@ def unaligned(case: Case) -> set[str]:
 def _faults(case: Case) -> dict[str, ProbeFailure]:
     return {
         site: fault
-        for site, stored in case.of(WeightsRecord).auxiliary.items()
+        for site, stored in case.of(ProfilesRecord).auxiliary.items()
         if case.scheme(site) != UNKNOWN and (fault := failure_in_files(case, site, stored.score))
     }

@@ -1,0 +1,78 @@
+"""A layer's tensors that are no matrix, such as norms and biases, against the reference's."""
+
+import torch
+from torch import Tensor
+
+from quantcheck import _thresholds as thresholds
+from quantcheck._checks.weights.blocks import LayerMatrices
+from quantcheck._checks.weights.chunks import TINY, finite
+from quantcheck._checks.weights.frames import Norm
+from quantcheck._checks.weights.models import Models
+from quantcheck._checks.weights.pairing import Layer
+from quantcheck._checks.weights.records import ChangedTensor, Comparison, Skipped
+
+_BIAS_MOVED = "smoothing or a rotation has moved them"
+
+
+def compare_vectors(models: Models, layer: Layer, matrices: LayerMatrices) -> Comparison:
+    """Compare a layer's other tensors, once its matrices have shown what was moved where."""
+    found = Comparison()
+    followed = {frame.norm.name: frame.norm for frame in matrices.frames.values() if frame.norm}
+    for name, key in layer.tensors.items():
+        ours, theirs = models.ours.tensor(name), models.reference.tensor(key)
+        if ours.dtype == theirs.dtype and ours.equal(theirs) and not name.endswith("bias"):
+            found.matching.append(name)
+            found.unchanged.append(name)
+            continue
+        ours, theirs = ours.float().flatten(), theirs.float().flatten()
+        module, _, leaf = name.rpartition(".")
+        moved = _moved_bias(module, theirs, matrices, followed) if leaf == "bias" else None
+        error, worst, worst_error = _error(ours, theirs if moved is None else moved)
+        # A pair's factors and rotations are estimates, and the rest are exact.
+        is_estimate = moved is not None and module in matrices.frames
+        limit = thresholds.NORM_CHANGE if is_estimate else thresholds.TENSOR_DRIFT
+        site = models.ours.site(module)
+        has_moved_factors = followed or matrices.smoothed
+        if name in followed or (error <= limit and worst_error <= thresholds.ELEMENT_CHANGE):
+            found.matching.append(name)
+            if moved is None and error <= thresholds.DTYPE_ROUNDING:
+                found.unchanged.append(name)
+        elif moved is not None or (leaf.endswith("bias") and has_moved_factors and error):
+            # Some recipes move a shift through the biases, along with the factors.
+            found.skipped.append(Skipped(name=name, site=site, reason=_BIAS_MOVED))
+        else:
+            found.changed.append(
+                ChangedTensor(name=name, site=site, elements=len(ours), error=error, worst=worst)
+            )
+    return found
+
+
+def _moved_bias(
+    module: str, bias: Tensor, matrices: LayerMatrices, followed: dict[str, Norm]
+) -> Tensor | None:
+    """The reference's bias in QUANT's basis, or None if its module's outputs have not moved."""
+    if (frame := matrices.frames.get(module)) and frame.rows.steps:
+        # A damaged header can give a bias another length than its matrix has rows.
+        try:
+            return frame.rows(bias[None])[0]
+        except RuntimeError:
+            return None
+    if (norm := followed.get(f"{module}.weight")) and len(bias) == len(norm.ours):
+        return bias * (norm.ours / norm.theirs).nan_to_num(1, 1, 1)
+    return None
+
+
+def _error(ours: Tensor, theirs: Tensor) -> tuple[float, int, float]:
+    """A flat tensor's relative error, its worst element, and that element's relative error."""
+    is_same = (ours == theirs) | (ours.isnan() & theirs.isnan())
+    if is_same.all():
+        return 0.0, 0, 0.0
+    difference = finite(ours - theirs).abs().masked_fill(is_same, 0)
+    # llm-compressor rounds a norm that adds 1 to its weight as 1 + w, which is then exact.
+    if (1 + ours).bfloat16().float().equal(1 + ours):
+        difference = (difference - thresholds.DTYPE_ROUNDING * (1 + ours).abs()).clamp(min=0)
+    theirs = theirs.nan_to_num(0, 0, 0)
+    size = max(float(theirs.double().norm()), TINY**0.5)
+    errors = difference / theirs.abs().clamp(min=size / len(theirs) ** 0.5)
+    total = float(torch.linalg.vector_norm(difference.double()))
+    return total / size, int(errors.argmax()), float(errors.max())
