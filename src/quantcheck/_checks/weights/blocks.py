@@ -122,7 +122,7 @@ class LayerMatrices:
             columns = Gains.fitted(*(rows.T for rows in writer.matrix.samples(writer.frame)))
             if share(columns.is_moved) < thresholds.SMOOTHED_SHARE:
                 found = errors[writer.pair.site] = writer.matrix.errors(writer.frame)
-                is_odd = found.strays or found.outliers or found.coarseness > thresholds.COARSE[0]
+                is_odd = found.strays or found.outliers or found.coarseness > thresholds.COARSE_THROUGHOUT
                 if not (is_odd or abs(found.gain - 1) > thresholds.NEAREST_GAIN_SHIFT[0]):
                     continue
             if any(self._undo_smoothing(producer, writer) for producer in producers):
@@ -159,7 +159,7 @@ class LayerMatrices:
             return False
         rotations = head_rotations(producer.matrix.actual, expected, size)
         first = replace(producer.frame, rows=producer.frame.rows.then(rotations))
-        if producer.misfit(first) > thresholds.ROTATED_MISFIT:
+        if producer.misfit(first) > thresholds.CLOSE_MISFIT:
             return False
         shared = rotations.repeat_interleave(inputs // outputs, dim=0)
         producer.frame = first
@@ -234,4 +234,4 @@ def _is_uncompensated(member: _Member, errors: Errors) -> bool:
     with_norm, without = (
         distance(*member.matrix.samples(one)) for one in (frame, Frame(rows=frame.rows))
     )
-    return without < thresholds.UNCOMPENSATED_SHARE * min(with_norm, 1.0)
+    return without < thresholds.UNCOMPENSATED_SHARE * min(with_norm, thresholds.CLOSE_MISFIT)

@@ -79,11 +79,12 @@ def _what(fault: Fault, texts: dict[int, str]) -> str:
 
 
 def _predicate(place: Place) -> str:
+    size = f"{place.error:.0%}" if place.error < 10 else f"{place.error:.3g} times their size"
     return {
         "non-finite": "are not all finite",
         "zeroed": "are zero, and the reference's are not",
         "gain": f"are {place.gain:.3g} times the reference's",
-        "differs": f"differ from the reference's by {place.error:,.0%}",
+        "differs": f"differ from the reference's by {size}",
     }[place.change]
 
 

@@ -5,6 +5,7 @@ the recipe, and gives the figures of the whole matrix and of each column. Every 
 """
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -123,20 +124,39 @@ class _Sample:
         clean = (self._is_off.sum(1) == 0, self._off_by_column == 0)
         return max(map(share, clean)) >= thresholds.NEAREST_SHARE
 
-    @property
-    def excludes_calibration(self) -> bool:
-        least = thresholds.STRAY_SHARE * len(self.error)
-        has_strays = self._is_stray.mean() > thresholds.STRAY_SHARE
-        return bool(has_strays and self._off_by_column.min() > least)
+    @cached_property
+    def coarseness(self) -> Tensor:
+        """Each live column's error, as a multiple of what rounding to nearest gives."""
+        return (self.error.square().mean(0).sqrt() / NEAREST_RMS)[~self.is_dead]
 
-    @property
-    def coarseness(self) -> float:
-        return float(self.error.square().mean(0).median().sqrt()) / NEAREST_RMS
+    def excludes_calibration(self, matrix: Rounded) -> bool:
+        """Whether some weights are over a step off, and no column is rounded to nearest."""
+        if self._is_stray.mean() < thresholds.STRAY_SHARE:
+            return False
+        live = (~self.is_dead).nonzero()[:, 0]
+        spared = live[self._off_by_column <= thresholds.SPARED_SHARE * len(self.error)]
+        if len(spared) > thresholds.MOST_SPARED * len(live):
+            return False
+        return bool((_overshoots(matrix, spared) > thresholds.OVERSHOOT_SHARE).all())
 
     def is_offset(self, width: int) -> bool:
         errors = cells(self.error, width)
         explained = errors.mean(2).square() / errors.square().mean(2).clamp(min=TINY)
         return bool(explained.median() > thresholds.OFFSET_SHARE)
+
+
+def _overshoots(matrix: Rounded, columns: Tensor) -> Tensor:
+    """The share of each of these columns that is over half a step off, away from zero.
+
+    Clipping moves a weight only toward zero.
+    """
+    frame, grid, (outputs, inputs) = matrix.frame, matrix.grid, matrix.actual.shape
+    expected = matrix.reference[:, columns] * frame.columns.factors(inputs)[columns]
+    expected *= frame.rows.factors(outputs)[:, None]
+    most = expected.abs() * (1 + matrix.tolerance.expand(inputs)[columns])
+    if grid.steps is not None:
+        most += thresholds.HALF_STEP * grid.steps[:, columns // grid.width]
+    return (matrix.actual[:, columns].abs() > most).float().mean(0)
 
 
 def _above(values: Tensor, limits: Tensor) -> Tensor:
@@ -145,6 +165,9 @@ def _above(values: Tensor, limits: Tensor) -> Tensor:
 
 def _errors(matrix: Rounded) -> Errors:
     sample = _Sample(matrix)
+    if sample.is_dead.all():
+        zeroed = Errors(lost="zeroed", gain=0.0, error=1.0, is_nearest=False)
+        return zeroed if matrix.reference.any() else Errors()
     gain, error, is_nearest = sample.gain, sample.relative_error, sample.is_nearest
     if not is_nearest:
         is_far = error > thresholds.ALIGNED_COSINE
@@ -160,7 +183,8 @@ def _errors(matrix: Rounded) -> Errors:
         error=error,
         gain=gain,
         residual=sample.relative_error,
-        coarseness=sample.coarseness,
+        coarseness=float(sample.coarseness.median()),
+        finest=float(sample.coarseness.quantile(thresholds.FINEST_SHARE)),
         is_nearest=is_nearest,
         clipped=sample.clipped,
         strays=_strays(matrix, sample.is_dead) if is_nearest else None,
@@ -169,7 +193,7 @@ def _errors(matrix: Rounded) -> Errors:
         outliers = Outliers(matrix, sample.is_dead, sample.error, sample.expected)
         found.outliers = (flags := outliers.flags()) and _described(matrix, *flags)
         found.rescaled, found.is_sparse = outliers.rescaled, is_sparse(sample.rows.actual)
-    if not is_nearest and sample.excludes_calibration:
+    if not is_nearest and sample.excludes_calibration(matrix):
         found.excludes_calibration, found.is_offset = True, sample.is_offset(matrix.cell)
     if sample.is_dead.any():
         steps = sample.rows.expected / sample.rows.spread(sample.rows.unit)

@@ -122,13 +122,17 @@ def _fault(matrix: Matrix, peers: _Peers, comparison: Comparison) -> Fault | Non
         return Fault(matrix, "place", matrix.zeroed)
     if matrix.is_offset:
         return Fault(matrix, "offset")
-    if _is_from_elsewhere(matrix, among_nearest=among_nearest):
+    is_from_elsewhere = _is_from_elsewhere(matrix)
+    if is_from_elsewhere and (among_nearest or _is_coarse(matrix, comparison)):
         return Fault(matrix, "not-from-reference")
     if place := (is_nearest and matrix.strays) or matrix.outliers:
         return Fault(matrix, "place", place)
-    if _is_coarse(matrix):
+    if _is_coarse(matrix, comparison):
         return Fault(matrix, "coarse")
-    return Fault(matrix, "idle", matrix.zeroed) if matrix.zeroed else None
+    if is_from_elsewhere:
+        # A recipe that quantcheck does not know might cost this much.
+        return Fault(matrix, "not-from-reference", is_defect=False)
+    return Fault(matrix, "idle", matrix.zeroed, is_defect=False) if matrix.zeroed else None
 
 
 def _is_in_groups(matrix: Matrix) -> bool:
@@ -144,16 +148,16 @@ def _gain_limit(matrix: Matrix, *, is_exact: bool) -> float:
     return max(least, linear * error, square * error**2)
 
 
-def _is_from_elsewhere(matrix: Matrix, *, among_nearest: bool) -> bool:
+def _is_from_elsewhere(matrix: Matrix) -> bool:
     """Whether a quantized matrix has more error than rounding, as no calibration leaves it."""
     is_judged = matrix.numbers[1] < 16 and not matrix.is_rotated
-    limit = thresholds.COARSE[0 if among_nearest else 1]
-    return is_judged and matrix.excludes_calibration and matrix.coarseness > limit
+    return is_judged and matrix.excludes_calibration and matrix.coarseness > thresholds.COARSE
 
 
-def _is_coarse(matrix: Matrix) -> bool:
+def _is_coarse(matrix: Matrix, comparison: Comparison) -> bool:
     if matrix.numbers[1] < 16:
-        return matrix.coarseness > thresholds.COARSE[2]
+        limits = thresholds.COARSE_THROUGHOUT, thresholds.SKETCHED_COARSE
+        return matrix.finest > limits[comparison.is_sketched]
     # A projection may have been saved dequantized from 8 bits.
     may_be_rounded = sites.layer_of(matrix.site) is not None or matrix.is_rotated
     limit = thresholds.UNQUANTIZED_PROBE_LIMIT if may_be_rounded else thresholds.TENSOR_DRIFT

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from quantcheck import _thresholds as thresholds
-from quantcheck._checkpoint.fusion import fused_name
+from quantcheck._checkpoint.fusion import SHARD_ORDER, fused_name
 from quantcheck._checks.weights.descriptions import description, tied_to
 from quantcheck._checks.weights.faults import Verdicts
 from quantcheck._checks.weights.kinds import Fault, kind_of
@@ -43,8 +43,12 @@ def weight_problems(verdicts: Verdicts) -> list[Problem]:
     return sorted(problems, key=lambda problem: _order(problem.sites[0]))
 
 
-def _order(site: str) -> tuple[tuple[float, float], list[str]]:
-    return sites.forward_order(site), natural_order(site)
+def _order(site: str) -> tuple[tuple[float, float], list[str], int]:
+    block, _, role = site.rpartition(".")
+    depth, place = sites.forward_order(site)
+    # One expert's projections stay together.
+    place = 2 if sites.expert_of(site) else place
+    return (depth, place), natural_order(block), SHARD_ORDER.get(role, 0)
 
 
 def _causes(faults: list[Fault]) -> Iterator[list[Fault]]:
@@ -73,7 +77,7 @@ def _causes(faults: list[Fault]) -> Iterator[list[Fault]]:
 
 
 def _matrix_problem(faults: list[Fault], texts: dict[int, str]) -> Problem:
-    first = next((fault for fault in faults if fault.kind == "not-from-reference"), faults[0])
+    first = min(faults, key=lambda fault: (fault.kind == "coarse", not fault.is_defect))
     matrix, message = first.matrix, description(first, texts)
     if len(faults) > 1:
         roles = dict.fromkeys(fault.matrix.site.rpartition(".")[2] for fault in faults)
@@ -93,7 +97,7 @@ def _matrix_problem(faults: list[Fault], texts: dict[int, str]) -> Problem:
         message,
         _COPY if is_plain and first.kind == "coarse" else _FIXES.get(first.kind, usual_fix),
         tuple(dict.fromkeys(fault.matrix.module for fault in faults)),
-        "fail" if first.is_defect else "warn",
+        "fail" if any(fault.is_defect for fault in faults) else "warn",
         evidence=evidence,
         sites=tuple(fault.matrix.site for fault in faults),
     )

@@ -30,10 +30,8 @@ class Fault:
     matrix: Matrix
     kind: Kind
     place: Place | None = None
-
-    @property
-    def is_defect(self) -> bool:
-        return self.kind != "idle"
+    # Otherwise it only warns.
+    is_defect: bool = True
 
 
 def kind_of(name: str) -> str:

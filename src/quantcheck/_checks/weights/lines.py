@@ -6,12 +6,13 @@ lines. So each limit here is far out in the tail of what chance gives.
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from statistics import NormalDist
 
 import torch
 from torch import Tensor
 
 from quantcheck import _thresholds as thresholds
-from quantcheck._checks.weights.chunks import TINY, cells, share
+from quantcheck._checks.weights.chunks import HUGE, TINY, cells, share
 from quantcheck._checks.weights.places import has_same_sizes, place_of
 from quantcheck._checks.weights.records import Place, Side
 from quantcheck._checks.weights.sketches import SUMS
@@ -46,7 +47,7 @@ class Lines:
     @property
     def relative_error(self) -> float:
         ratios = (self._errors / self._sizes)[self._sizes > 0]
-        return float((ratios.median() / self._median_of_chance).sqrt().nan_to_num(0))
+        return float((ratios.median() / self._chance_at(0.5)).sqrt().nan_to_num(0))
 
     @cached_property
     def relative_noise(self) -> float:
@@ -55,7 +56,14 @@ class Lines:
 
     @cached_property
     def coarseness(self) -> float:
-        return float(((self._errors / self._noise).median() / self._median_of_chance).sqrt())
+        return self.coarseness_at(0.5)
+
+    def coarseness_at(self, quantile: float) -> float:
+        """A quantile of the lines' errors, as a multiple of what rounding to nearest gives."""
+        ratios = (self._errors / self._noise)[self._judged(self._sizes > 0)]
+        if not len(ratios):
+            return 1.0
+        return float((ratios.quantile(quantile) / self._chance_at(quantile)).sqrt())
 
     @property
     def is_aligned(self) -> bool:
@@ -90,6 +98,10 @@ class Lines:
     def strays(self) -> Tensor:
         """Flag the lines that are too far off for rounding to nearest."""
         is_off = self._errors > thresholds.SKETCHED_STRAY**2 * self._noise
+        if self.norms:
+            # Rounding adds its own variance to a line's norm, and clipping only takes from it.
+            most = thresholds.SKETCHED_REPLACED**2 * (self._sizes + 4 * self._noise)
+            is_off |= self.norms[0].square() > most
         return self._judged(is_off | self.rescaled())
 
     def rescaled(self) -> Tensor:
@@ -117,10 +129,9 @@ class Lines:
         is_replaced &= own < thresholds.SKETCHED_REPLACED**2 * self._sizes
         is_shrunk = own < thresholds.SKETCHED_SHRUNK**2 * self._sizes
         is_wild = own > thresholds.WILD**2 * torch.maximum(self._sizes, self._sizes.median())
-        is_zeroed = (own == 0) & self.is_well_above_step
         # Too few sums can't tell a larger row from one that GPTQ has added error to.
         is_rescaled = self.rescaled() & ((own < self._sizes) | (own * sums > SUMS * self._sizes))
-        return is_rescaled | is_zeroed | (is_loud & (is_replaced | is_shrunk | is_wild))
+        return is_rescaled | (is_loud & (is_replaced | is_shrunk | is_wild))
 
     def bad_bands(self) -> Tensor:
         """Flag the runs of columns whose gain is off. GPTQ can bury any single column in error."""
@@ -143,7 +154,9 @@ class Lines:
         return self._judged(is_off)
 
     def place(self, flags: Tensor, side: Side) -> Place:
-        return place_of(self.actual[flags], self.expected[flags], **{side: flags})
+        # A sum that was not finite has been made merely huge.
+        actual = self.actual[flags].masked_fill(self.actual[flags].abs() >= HUGE, torch.nan)
+        return place_of(actual, self.expected[flags], **{side: flags})
 
     def _judged(self, flags: Tensor) -> Tensor:
         flags = flags.expand(len(self.actual))
@@ -189,7 +202,7 @@ class Lines:
         """The multiple of its variance that no line's squared error reaches by chance."""
         return thresholds.SKETCHED_CHANCE / self.actual.shape[1]
 
-    @property
-    def _median_of_chance(self) -> float:
-        """The median of a mean of S squared standard normals (Wilson and Hilferty)."""
-        return (1 - 2 / (9 * self.actual.shape[1])) ** 3
+    def _chance_at(self, quantile: float) -> float:
+        """A quantile of the mean of S squared standard normals, after Wilson and Hilferty."""
+        variance = 2 / (9 * self.actual.shape[1])
+        return float((1 - variance + NormalDist().inv_cdf(quantile) * variance**0.5) ** 3)

@@ -53,12 +53,8 @@ def change_of(actual: Tensor, expected: Tensor) -> tuple[Change, float, float]:
 
 def lost_matrix(actual: Tensor, expected: Tensor) -> Errors | None:
     """The errors of rows [N, inputs] that no factors on rows or on columns account for."""
-    if not actual.any():
-        is_lost = bool(expected.any())
-    else:
-        unaligned = 1 - thresholds.ALIGNED_COSINE**2
-        is_lost = misfit(actual, expected) > unaligned and misfit(actual.T, expected.T) > unaligned
-    if not is_lost:
+    unaligned = 1 - thresholds.ALIGNED_COSINE**2
+    if misfit(actual, expected) <= unaligned or misfit(actual.T, expected.T) <= unaligned:
         return None
     change, gain, error = change_of(actual, expected)
     return Errors(lost=change, gain=gain, error=error, is_nearest=False)

@@ -43,9 +43,11 @@ class Errors(Record):
     residual: float = 0.0
     # The typical column's error, as a multiple of what rounding to nearest gives.
     coarseness: float = 1.0
+    # The same for the best few columns. GPTQ's first ones have little more than rounding's error.
+    finest: float = 1.0
     # Most rows, or most columns, are as rounding to nearest leaves them.
     is_nearest: bool = True
-    # No column is within half a step, and many weights are over a whole step off. GPTQ rounds
+    # No column is within half a step, and some weights are over a whole step off. GPTQ rounds
     # its first column to nearest, and AutoRound moves no weight that far.
     excludes_calibration: bool = False
     # The weights of each group are all off to one side, as under wrong zero points.

@@ -67,6 +67,7 @@ class SketchedPair:
         sample = self.actual[sample_rows(len(self.actual))].float()
         is_dead = zero_columns(self.actual, sample)
         sides = self._lines(frame)
+        zeroed_rows = self._zeroed_rows(sides["rows"], frame)
         # Undoing a norm that was folded into a rotation can bury the rows' sums in noise.
         best = min(sides, key=lambda side: sides[side].relative_noise)
         error, gain = sides[best].relative_error, sides[best].gain
@@ -89,6 +90,7 @@ class SketchedPair:
             gain=gain,
             residual=sides[best].relative_error,
             coarseness=min(lines.coarseness for lines in sides.values()),
+            finest=sides.get("columns", sides[best]).coarseness_at(thresholds.FINEST_SHARE),
             is_nearest=any(lines.is_nearest for lines in sides.values()),
             is_sparse=is_sparse(sample),
         )
@@ -96,10 +98,10 @@ class SketchedPair:
             side: lines.bad_rows() if side == "rows" else lines.bad_bands()
             for side, lines in sides.items()
         }
-        found.outliers = _narrowest(sides, outliers)
+        found.outliers = zeroed_rows or _narrowest(sides, outliers)
         if found.is_nearest:
             strays = {side: lines.strays() | outliers[side] for side, lines in sides.items()}
-            found.strays = _narrowest(sides, strays)
+            found.strays = zeroed_rows or _narrowest(sides, strays)
         shares = {side: share(lines.rescaled()) for side, lines in sides.items()}
         most = max(shares, key=shares.__getitem__)
         found.rescaled = most if shares[most] > thresholds.SKETCHED_RESCALED_SHARE else None
@@ -109,6 +111,15 @@ class SketchedPair:
                 found.zeroed = sides["columns"].place(is_zeroed, "columns")
                 found.has_zeroed_much = True
         return found
+
+    def _zeroed_rows(self, rows: Lines, frame: Frame) -> Place | None:
+        """The rows of zeros, where the reference's are not faint. A rotation leaves none faint."""
+        flags = rows.actual.abs().amax(1) == 0
+        if not frame.rows.rotates:
+            flags &= self.rows[:, 0] > thresholds.SKETCHED_SHRUNK * self.rows[:, 0].median()
+        if flags.any():
+            flags[flags.clone()] = self.actual[flags].abs().amax(1) == 0
+        return rows.place(flags, "rows") if flags.any() else None
 
     @property
     def _across(self) -> Tensor:

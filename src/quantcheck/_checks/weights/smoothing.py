@@ -48,6 +48,9 @@ class Gains:
         values = torch.cat([part.values for part in parts])
         return cls(values, torch.cat([part.residuals for part in parts]), parts[0].length)
 
+    def about_median(self) -> "Gains":
+        return Gains(self.values / self.values.median().clamp(min=TINY), self.residuals, self.length)
+
     @property
     def logs(self) -> Tensor:
         return self.values.clamp(min=TINY).log()
@@ -79,18 +82,11 @@ def can_produce(role: str) -> bool:
 
 def moved_factors(rows: Gains, columns: Gains, heads: Heads) -> Factors | None:
     """The factors on a producer's rows, if its writer's columns undo them. None if they don't."""
-    moved, undone = rows.logs.clamp(-_LARGEST_LOG, _LARGEST_LOG), -columns.logs
-    is_moved = rows.is_moved
-
-    def followed(feeds: Tensor) -> float:
-        weights = (moved.square() * is_moved)[feeds]
-        are_few = share(is_moved[feeds]) < thresholds.MOVED_SHARE
-        if are_few and weights.amax() < thresholds.MOVED_FAR**2:
-            return 0.0
-        return float(weights[undone / moved[feeds] > 0.5].sum() / weights.sum())
-
-    feeds = max(_wirings(len(moved), len(undone), heads), key=followed, default=None)
-    if feeds is None or followed(feeds) < thresholds.FOLLOWED_SHARE:
+    feeds = _wiring(rows, columns, heads)
+    if feeds is None:
+        # A wrong gain on either matrix must not hide the factors that differ by channel.
+        feeds = _wiring(rows.about_median(), columns.about_median(), heads)
+    if feeds is None:
         return None
     # A row's own scale makes its gain the better estimate, unless that row is damaged.
     is_healthy = (rows.residuals**2 < 1 - thresholds.ALIGNED_COSINE**2) & (rows.values > 0)
@@ -108,6 +104,22 @@ def head_rotations(actual: Tensor, expected: Tensor, head_size: int) -> Tensor:
     left, _, right = torch.linalg.svd(expected.double() @ actual.double().mT)
     rotations: Tensor = (left @ right).float()
     return rotations
+
+
+def _wiring(rows: Gains, columns: Gains, heads: Heads) -> Tensor | None:
+    """Each column's row, in the wiring under which the columns undo the rows' factors, if any."""
+    moved, undone = rows.logs.clamp(-_LARGEST_LOG, _LARGEST_LOG), -columns.logs
+    is_moved = rows.is_moved
+
+    def followed(feeds: Tensor) -> float:
+        weights = (moved.square() * is_moved)[feeds]
+        are_few = share(is_moved[feeds]) < thresholds.MOVED_SHARE
+        if are_few and weights.amax() < thresholds.MOVED_FAR**2:
+            return 0.0
+        return float(weights[undone / moved[feeds] > 0.5].sum() / weights.sum())
+
+    feeds = max(_wirings(len(moved), len(undone), heads), key=followed, default=None)
+    return feeds if feeds is not None and followed(feeds) >= thresholds.FOLLOWED_SHARE else None
 
 
 def _wirings(outputs: int, inputs: int, heads: Heads) -> Iterator[Tensor]:
