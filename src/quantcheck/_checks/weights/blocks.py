@@ -10,7 +10,7 @@ from torch import Tensor
 
 from quantcheck import _thresholds as thresholds
 from quantcheck._checkpoint.fusion import fused_name
-from quantcheck._checks.weights.chunks import TINY, share
+from quantcheck._checks.weights.chunks import share
 from quantcheck._checks.weights.frames import (
     WRITER,
     Frame,
@@ -26,6 +26,8 @@ from quantcheck._checks.weights.smoothing import Gains, can_produce, head_rotati
 from quantcheck._schema import sites
 
 _UNALIGNED = 1 - thresholds.ALIGNED_COSINE**2
+# A squared error that 16-bit rounding could give.
+_LEAST_ERROR = thresholds.DTYPE_ROUNDING**2
 # Activations that are zero for no input but zero. ReLU is not one, and GELU underflows.
 _NEVER_ZERO = ("silu", "swish")
 
@@ -122,7 +124,11 @@ class LayerMatrices:
             columns = Gains.fitted(*(rows.T for rows in writer.matrix.samples(writer.frame)))
             if share(columns.is_moved) < thresholds.SMOOTHED_SHARE:
                 found = errors[writer.pair.site] = writer.matrix.errors(writer.frame)
-                is_odd = found.strays or found.outliers or found.coarseness > thresholds.COARSE_THROUGHOUT
+                is_odd = (
+                    found.strays
+                    or found.outliers
+                    or found.coarseness > thresholds.COARSE_THROUGHOUT
+                )
                 if not (is_odd or abs(found.gain - 1) > thresholds.NEAREST_GAIN_SHIFT[0]):
                     continue
             if any(self._undo_smoothing(producer, writer) for producer in producers):
@@ -222,7 +228,9 @@ def _better_frame(
         errors = [error(*reader.matrix.samples(frame)) for frame in tried]
         for index, found in enumerate(errors):
             if found < _UNALIGNED:
-                shares[index] = min(shares[index], (found + TINY) / (errors[0] + TINY))
+                shares[index] = min(
+                    shares[index], (found + _LEAST_ERROR) / (errors[0] + _LEAST_ERROR)
+                )
     return tried[shares.index(min(shares))] if min(shares) < most else None
 
 

@@ -156,8 +156,9 @@ def _is_from_elsewhere(matrix: Matrix) -> bool:
 
 def _is_coarse(matrix: Matrix, comparison: Comparison) -> bool:
     if matrix.numbers[1] < 16:
-        limits = thresholds.COARSE_THROUGHOUT, thresholds.SKETCHED_COARSE
-        return matrix.finest > limits[comparison.is_sketched]
+        if not comparison.is_sketched:
+            return matrix.finest > thresholds.COARSE_THROUGHOUT
+        return matrix.finest > thresholds.SKETCHED_COARSE[".experts." in matrix.site]
     # A projection may have been saved dequantized from 8 bits.
     may_be_rounded = sites.layer_of(matrix.site) is not None or matrix.is_rotated
     limit = thresholds.UNQUANTIZED_PROBE_LIMIT if may_be_rounded else thresholds.TENSOR_DRIFT

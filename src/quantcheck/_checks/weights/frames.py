@@ -174,7 +174,7 @@ def misfit(actual: Tensor, expected: Tensor) -> float:
     if not (is_live := sizes > 0).any():
         return float(actual.any())
     cosines = torch.linalg.vecdot(actual, expected) / (actual.norm(dim=1) * sizes).clamp(min=TINY)
-    return float((1 - cosines[is_live].square()).median())
+    return max(0.0, float((1 - cosines[is_live].square()).median()))
 
 
 def distance(actual: Tensor, expected: Tensor) -> float:

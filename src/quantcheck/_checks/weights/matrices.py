@@ -88,10 +88,6 @@ class Weights:
     def site(self, module: str) -> str:
         return self._end_sites.get(module) or self.naming.site(module)
 
-    def key(self, site: str) -> str:
-        """The key of the embedding or lm_head."""
-        return canonical(self.naming.module(site))
-
     def tensor(self, name: str, index: int | None = None) -> Tensor:
         """A tensor, or one expert's slice of it. A scale may serve all of the experts."""
         tensor = mapped_tensor(self.checkpoint.tensors[name])
@@ -180,7 +176,9 @@ class Weights:
         if not all(axes):
             return
         if part is None and len(axes) == 2:
-            self.matrices[canonical(matrix.module)] = matrix
+            # Exporters rename the embedding and lm_head, as from embed_out.
+            is_table = matrix.site in (sites.EMBEDDING, sites.LM_HEAD)
+            self.matrices[matrix.site if is_table else canonical(matrix.module)] = matrix
         elif part and part.expert is not None and len(axes) == 2:
             self._add_expert(matrix, part, part.expert)
         elif part and part.expert is None and len(axes) > 2:

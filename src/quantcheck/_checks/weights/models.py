@@ -6,6 +6,7 @@ from functools import cached_property
 
 from torch import Tensor
 
+from quantcheck import _thresholds as thresholds
 from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._checks.weights import sketches
 from quantcheck._checks.weights.frames import (
@@ -19,6 +20,7 @@ from quantcheck._checks.weights.frames import (
 )
 from quantcheck._checks.weights.matrices import Weights
 from quantcheck._checks.weights.pairing import Layer, MatrixPair, is_transform, paired_layers
+from quantcheck._checks.weights.places import vector_error
 from quantcheck._checks.weights.references import Compared, reference_of
 from quantcheck._checks.weights.smoothing import Heads
 from quantcheck._metrics.alignment import ResidualMap, find_residual_map
@@ -60,7 +62,7 @@ class Models:
             if name.endswith("weight") and len(self.ours.checkpoint.tensors[name].shape) == 1:
                 ours, theirs = self.ours.tensor(name).float(), self.reference.tensor(key).float()
                 is_rotated = stream.rotation is not None and len(ours) == self.hidden_size
-                if is_rotated or not ours.equal(theirs):
+                if is_rotated or vector_error(ours, theirs)[2] > thresholds.DTYPE_ROUNDING:
                     found.append(Norm(name, ours, theirs))
         return found
 

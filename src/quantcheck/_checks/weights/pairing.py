@@ -59,7 +59,7 @@ def paired_layers(ours: Weights, reference: Reference) -> tuple[dict[str, Layer]
         if is_transform(ours, matrix):
             continue
         if key not in theirs.matrices and matrix.site == sites.LM_HEAD:
-            key = theirs.key(sites.EMBEDDING)
+            key = sites.EMBEDDING
         shape = reference.shape(key) if key in theirs.matrices else None
         if shape and matrix.module not in extended:
             block = layers[sites.layer_or_end(matrix.site)].blocks[sites.parent_of(matrix.site)]

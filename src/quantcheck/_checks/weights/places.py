@@ -60,6 +60,22 @@ def lost_matrix(actual: Tensor, expected: Tensor) -> Errors | None:
     return Errors(lost=change, gain=gain, error=error, is_nearest=False)
 
 
+def vector_error(ours: Tensor, theirs: Tensor) -> tuple[float, int, float]:
+    """A flat tensor's relative error, its worst element, and that element's relative error."""
+    is_same = (ours == theirs) | (ours.isnan() & theirs.isnan())
+    if is_same.all():
+        return 0.0, 0, 0.0
+    difference = finite(ours - theirs).abs().masked_fill(is_same, 0)
+    # llm-compressor rounds a norm that adds 1 to its weight as 1 + w, which is then exact.
+    if (1 + ours).bfloat16().float().equal(1 + ours):
+        difference = (difference - thresholds.DTYPE_ROUNDING * (1 + ours).abs()).clamp(min=0)
+    theirs = theirs.nan_to_num(0, 0, 0)
+    size = max(float(theirs.double().norm()), TINY**0.5)
+    errors = difference / theirs.abs().clamp(min=size / len(theirs) ** 0.5)
+    total = float(torch.linalg.vector_norm(difference.double()))
+    return total / size, int(errors.argmax()), float(errors.max())
+
+
 def has_same_sizes(actual: Tensor, expected: Tensor) -> bool:
     """Whether the norms of QUANT's rows, or columns, follow the reference's one by one."""
     actual, expected = (finite(norms).clamp(min=TINY).log() for norms in (actual, expected))

@@ -66,8 +66,7 @@ class Reference:
 
     def embedding_sample(self) -> Tensor:
         """The rows of the embedding that `sketches.embedding_sample` chooses."""
-        key = self.weights.key(sites.EMBEDDING)
-        (table,) = self._read([key])
+        (table,) = self._read([sites.EMBEDDING])
         assert table is not None
         return table[0][sketches.embedding_sample(*table[0].shape)]
 
@@ -125,7 +124,7 @@ class SketchedReference(Reference):
             rows[: len(actual)],
             self._sketch(sketches.COLUMNS + key).float() if is_whole else None,
             float(self._sketch(rounding)) if rounding in self._stored else 0.0,
-            self.weights.matrices[key].site == sites.EMBEDDING,
+            key == sites.EMBEDDING,
         )
 
     def _sketch(self, name: str) -> Tensor:

@@ -49,7 +49,9 @@ class Gains:
         return cls(values, torch.cat([part.residuals for part in parts]), parts[0].length)
 
     def about_median(self) -> "Gains":
-        return Gains(self.values / self.values.median().clamp(min=TINY), self.residuals, self.length)
+        return Gains(
+            self.values / self.values.median().clamp(min=TINY), self.residuals, self.length
+        )
 
     @property
     def logs(self) -> Tensor:
@@ -92,7 +94,7 @@ def moved_factors(rows: Gains, columns: Gains, heads: Heads) -> Factors | None:
     is_healthy = (rows.residuals**2 < 1 - thresholds.ALIGNED_COSINE**2) & (rows.values > 0)
     factors = rows.values[feeds].where(is_healthy[feeds], 1 / columns.values)
     factors = factors.where(factors.isfinite() & (factors > 0), 1)
-    on_rows = torch.ones_like(moved).index_put((feeds,), factors)
+    on_rows = torch.ones_like(rows.values).index_put((feeds,), factors)
     # Clipping and rounding to zero bias a gain, by up to about half of the error that they leave.
     slack = (thresholds.MOVED_ERRORS * rows.standard_errors + rows.residuals / 2)[feeds]
     return Factors(on_rows, 1 / factors, slack)

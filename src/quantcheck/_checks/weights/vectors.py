@@ -1,14 +1,13 @@
 """A layer's tensors that are no matrix, such as norms and biases, against the reference's."""
 
-import torch
 from torch import Tensor
 
 from quantcheck import _thresholds as thresholds
 from quantcheck._checks.weights.blocks import LayerMatrices
-from quantcheck._checks.weights.chunks import TINY, finite
 from quantcheck._checks.weights.frames import Norm
 from quantcheck._checks.weights.models import Models
 from quantcheck._checks.weights.pairing import Layer
+from quantcheck._checks.weights.places import vector_error
 from quantcheck._checks.weights.records import ChangedTensor, Comparison, Skipped
 
 _BIAS_MOVED = "smoothing or a rotation has moved them"
@@ -27,7 +26,7 @@ def compare_vectors(models: Models, layer: Layer, matrices: LayerMatrices) -> Co
         ours, theirs = ours.float().flatten(), theirs.float().flatten()
         module, _, leaf = name.rpartition(".")
         moved = _moved_bias(module, theirs, matrices, followed) if leaf == "bias" else None
-        error, worst, worst_error = _error(ours, theirs if moved is None else moved)
+        error, worst, worst_error = vector_error(ours, theirs if moved is None else moved)
         # A pair's factors and rotations are estimates, and the rest are exact.
         is_estimate = moved is not None and module in matrices.frames
         limit = thresholds.NORM_CHANGE if is_estimate else thresholds.TENSOR_DRIFT
@@ -60,19 +59,3 @@ def _moved_bias(
     if (norm := followed.get(f"{module}.weight")) and len(bias) == len(norm.ours):
         return bias * (norm.ours / norm.theirs).nan_to_num(1, 1, 1)
     return None
-
-
-def _error(ours: Tensor, theirs: Tensor) -> tuple[float, int, float]:
-    """A flat tensor's relative error, its worst element, and that element's relative error."""
-    is_same = (ours == theirs) | (ours.isnan() & theirs.isnan())
-    if is_same.all():
-        return 0.0, 0, 0.0
-    difference = finite(ours - theirs).abs().masked_fill(is_same, 0)
-    # llm-compressor rounds a norm that adds 1 to its weight as 1 + w, which is then exact.
-    if (1 + ours).bfloat16().float().equal(1 + ours):
-        difference = (difference - thresholds.DTYPE_ROUNDING * (1 + ours).abs()).clamp(min=0)
-    theirs = theirs.nan_to_num(0, 0, 0)
-    size = max(float(theirs.double().norm()), TINY**0.5)
-    errors = difference / theirs.abs().clamp(min=size / len(theirs) ** 0.5)
-    total = float(torch.linalg.vector_norm(difference.double()))
-    return total / size, int(errors.argmax()), float(errors.max())
