@@ -19,6 +19,7 @@ from benchmark import (
     scoring,
     served,
     streaming,
+    weights,
     whole_run,
     wide,
 )
@@ -26,7 +27,7 @@ from benchmark.sections import write_section
 from zoo import store
 
 _MODULES = (
-    *(linting, scoring, whole_run, served, exploring, wide),
+    *(linting, weights, scoring, whole_run, served, exploring, wide),
     *(experts, images, scaling, more_experts, streaming),
 )
 SECTIONS = {module.__name__.rpartition(".")[2]: module for module in _MODULES}

@@ -39,7 +39,10 @@ def with_quark(model, tokenizer, scheme, ignore, batches, out):
     from quark.torch import LLMTemplate, ModelQuantizer, export_safetensors
 
     template = LLMTemplate.get(model.config.model_type)
-    quantizer = ModelQuantizer(template.get_config(scheme, exclude_layers=ignore))
+    scheme, has_cache, _ = scheme.partition("-kv")
+    cache = scheme if has_cache else None
+    config = template.get_config(scheme, kv_cache_scheme=cache, exclude_layers=ignore)
+    quantizer = ModelQuantizer(config)
     loader = torch.utils.data.DataLoader(batches, batch_size=None)
     with torch.no_grad():
         export_safetensors(quantizer.freeze(quantizer.quantize_model(model, loader)), out)

@@ -63,8 +63,6 @@ CANCELLING = -0.1
 NORM_CHANGE = 0.08
 # An expert is three projections and an activation, probed with few rows.
 EXPERT_PROJECTIONS, EXPERT_MARGIN, EXPERT_GAIN_SHIFT = 3, 1.8, 0.15
-# The reference's files are read rightly if they give its experts' outputs to within this cosine.
-READING_FITS = 0.8
 # An expert whose outputs are healthy can't have a projection that is this far off.
 MISREAD_ERROR = 0.7
 DEAD_GAIN, MOST_IS_THERE = 0.02, 0.5
@@ -218,48 +216,111 @@ NOTABLE_SHARE = 0.5
 # what another order of summing does to its sketch.
 DTYPE_ROUNDING, SKETCH_ROUNDING = 2.0**-8, 1e-6
 
-# The `weights` check.
+# The `weights` check. A step is the gap between two neighbouring values of a matrix's format. These
+# were set on SmolLM2-135M in 37 recipes. "GPTQ" is the worst of those that use it.
+# Rounding to nearest errs by half a step. Quantizers divide in bf16, which adds up to this share of
+# a weight's size.
 HALF_STEP, ARITHMETIC_SLACK = 0.51, 2.0**-7
+# A stored scale sets the step within this factor of what its group's range needs. MXFP4's powers
+# of two come closest.
 STEP_SPREAD = 2.0
+# A row counts as at least this share of the typical row.
 FAINTEST_ROW = 0.1
+# An unquantized matrix's step, as a share of its row's RMS, which is about int8's. And the error
+# from which one of its rows is lost, where a rotation keeps it from being held to that step.
 PLAIN_STEP, PLAIN_ROW = 0.03, 0.1
+# A search for a scale may shrink a group's range, by 20 times at most in llm-compressor. Tuned
+# AutoRound clips 2% of a matrix by over a step, and a scale that is half its size clips 20%.
 DEEPEST_CLIP, CLIPPED_SHARE = 32.0, 0.2
+# A matrix was rounded to nearest if this share of its rows, or its columns, is within half a step.
 NEAREST_SHARE = 0.75
+# So was its recipe, if no more than the first share of like modules looks calibrated, and the
+# second share of its format's matrices has no weight over a step off.
 CALIBRATED_PEERS, CLEAN_PEERS = 0.02, 0.5
+# Calibration is excluded if the first share of a matrix is over a step off, and no column is
+# spared. A column may be if under the second share of its sample is over half a step off. With more
+# than the third share of such columns, one is. Otherwise each is read whole, and held to the last.
 STRAY_SHARE, SPARED_SHARE, MOST_SPARED, OVERSHOOT_SHARE = 0.001, 0.03, 0.125, 0.002
-COARSE, COARSE_THROUGHOUT, FINEST_SHARE = 1.25, 2.0, 0.05
-SKETCHED_COARSE = (2.5, 4.0)
+# Such a matrix is reported from this multiple of rounding's error. Int8 that was made from a
+# fine-tune 1% away has 1.6, from one 3% away 4, and from 5 bits 5.7.
+COARSE = 1.25
+# Any matrix fails if even this share of its columns, the best, has this multiple. GPTQ's have 1.3.
+FINEST_SHARE, COARSE_THROUGHOUT = 0.05, 2.0
+# The share of a typical group's squared error that its mean explains, under wrong zero points.
 OFFSET_SHARE = 0.6
+# The shift in a matrix's gain that is a fault: the largest of the first, the second times its
+# relative error, and the third times that squared. Weights that round to zero lower the gain, most
+# in 3-bit GPTQ: by 0.017, with an error of 0.34. In a sketch, AutoRound's clipping takes off 0.036.
 NEAREST_GAIN_SHIFT, CALIBRATED_GAIN_SHIFT = (0.01, 0.0, 1.5), (0.03, 0.5, 1.5)
+# The RMS, in steps, from which weights can't all have rounded to zero.
 WELL_ABOVE_STEP = 1.0
+# An input is idle if the norm or the row that gives it is under this share of the typical one.
 SILENT_INPUT = 0.01
-LOST_SHIFT, WILD = 0.5, 16.0
+# So many neighbouring columns are not all ruined by GPTQ, or all idle, by chance.
+COLUMN_RUN = 16
+# A calibrated part is lost if its gain shifts by the first, by the second in standard errors, or if
+# its error is the third times its size. GPTQ left 3.6 in a row that writes massive activations.
+LOST_SHIFT, STANDARD_ERRORS, WILD = 0.5, 7.0, 16.0
+# A row is looked at closely if it, or one of its cells, has this multiple of the typical error.
 SUSPECT_ROW, SUSPECT_CELL = 1.7, 3.0
+# The multiple that a lost row must have. Then, beside the rest of its row, that of a cell which is
+# a clean multiple of the reference's, and of any other lost cell.
 LOUD_ROW, LOUD_MULTIPLE, LOUD_CELL = 4.0, 3.0, 8.0
-RESCALED_SHIFT, RESCALED_COLUMN_SHIFT, STANDARD_ERRORS = 0.15, 0.25, 7.0
+# The shift in gain from which a row counts as rescaled, and a column.
+RESCALED_SHIFT, RESCALED_COLUMN_SHIFT = 0.15, 0.25
+# The share of its squared error that the gain may leave: for a row or a column, and for a cell.
 ROW_MULTIPLE_LEAVES, CELL_MULTIPLE_LEAVES = 0.35, 0.12
+# With this share of its rows or columns rescaled, it is the matrix that is.
 RESCALED_SHARE = 0.05
+# Weights are called a multiple of others if that leaves no more than this share of them.
 MULTIPLE_WITHIN = 0.4
+# A matrix is in the reference's basis if its typical row has this cosine. 3-bit GPTQ has over 0.9.
 ALIGNED_COSINE = 0.6
-CLOSER_ANGLE, UNCOMPENSATED_SHARE = 0.98, 0.5
-FOLLOWED_SHARE, MOVED_ERRORS, MOVED_SHARE, MOVED_FAR = 0.75, 4.0, 0.02, 0.1
-SMOOTHED_SHARE = 0.1
+# A squared error, or a share of one, under which a frame is certainly the right one.
 CLOSE_MISFIT = 0.25
+# A norm is taken to be a matrix's if it leaves the first share of the squared angle to the
+# reference's. A matrix was left out of that smoothing if doing without it leaves the second.
+CLOSER_ANGLE, UNCOMPENSATED_SHARE = 0.98, 0.5
+# Two projections are a smoothed pair if one undoes this share of what moved in the other. Rows
+# must have moved by over so many standard errors: this share of them, or one by the last.
+FOLLOWED_SHARE, MOVED_ERRORS, MOVED_SHARE, MOVED_FAR = 0.75, 4.0, 0.02, 0.1
+# With this share of a writer's columns moved, the pair is fitted before either is measured.
+SMOOTHED_SHARE = 0.1
+# The log of the ratio within which two matrices' typical rows have the same size.
 SAME_SIZE = 0.15
+# The share of zeros in each row of a pruned matrix.
 PRUNED_ZEROS = 0.4
+# One element of a vector, against its own size or the vector's RMS.
 ELEMENT_CHANGE = 0.25
-SLACK_VARIANCE = 0.05
-SKETCHED_NEAREST, SKETCHED_LOUD, SKETCHED_STRAY = 1.15, 3.0, 8.0
-SKETCHED_SHRUNK, SKETCHED_REPLACED, SKETCHED_CHANCE, SKETCHED_BAND = 0.3, 1.1, 128.0, 16
-SKETCHED_GAIN_LENGTH, SKETCHED_RESCALED_SHARE = 256, 0.2
 
+# The same from a recording's sketches. The variance that slack adds, as a share of its square.
+SLACK_VARIANCE = 0.05
+# In multiples of rounding's error: the typical line of a matrix that was rounded to nearest (tuned
+# AutoRound has 1.2 or more), the most that nearly all of its lines have, and a stray one.
+SKETCHED_NEAREST, SKETCHED_LOUD, SKETCHED_STRAY = 1.15, 3.0, 8.0
+# A chi-square that chance does not reach in a billion lines, with room for heavy tails.
+SKETCHED_CHANCE = 128.0
+# A line's norm over the reference's: less than clipping leaves, and more than rounding gives.
+SKETCHED_SHRUNK, SKETCHED_REPLACED = 0.3, 1.1
+# `COARSE_THROUGHOUT` and `RESCALED_SHARE`, which a few sums blur. The second limit is for experts,
+# which have fewer. GPTQ reads 1.7 in SmolLM2, and 2.0 in Granite's experts.
+SKETCHED_COARSE, SKETCHED_RESCALED_SHARE = (2.5, 4.0), 0.2
+# A gain from two norms is taken to be no surer than a fit to so many weights.
+SKETCHED_GAIN_LENGTH = 256
+
+# Static scales, by their error on the reference's activations. Clipping warns and fails from these
+# for the mean token, and warns from the last over all tokens at once, as when a massive activation
+# is cut off. Healthy FP8 exports of SmolLM2 have 0.002 and 0.11; a 64th of a k_scale has 0.93.
 SCALE_CLIPPING, POOLED_CLIPPING = (0.1, 0.3), 0.75
+# Rounding warns and fails from these, if it is also this multiple of what a fitting scale costs.
 SCALE_ROUNDING, ROUNDING_OVER_FITTED = (0.15, 0.5), 4.0
 
 # Lint. A module is dead if over this share of its scales are zero.
 DEAD_SCALES = 0.5
 # A group's largest weight is typically 0.01 to 1. An inverted global scale makes it 1e6 or more.
 LARGEST_TYPICAL_WEIGHT = 1e3
+# No one weight is over that, and also this many times the typical group's largest.
+PEAK_OVER_TYPICAL = 1e4
 # Smoothing moves a module's weights by up to about 10 times against the same one in other layers.
 ABOVE_ITS_LIKE, BELOW_ITS_LIKE = 50.0, 1e-3
 FEWEST_ALIKE = 4

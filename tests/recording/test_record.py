@@ -32,6 +32,8 @@ VERSION_3 = Path(__file__).with_name("version-3.tar.xz")
 VERSION_4 = Path(__file__).with_name("version-4.tar.xz")
 # And for format 5: chat templates, one of them in a subfolder.
 VERSION_5 = Path(__file__).with_name("version-5.tar.xz")
+# And for format 6: sketches of every weight, with experts and an MTP head's projection.
+VERSION_6 = Path(__file__).with_name("version-6.tar.xz")
 HERE = {"engine": "transformers", "progress": False}
 
 
@@ -118,11 +120,18 @@ def test_the_manuals_commands_pass(engine_here, tmp_path, monkeypatch):
     assert "80" in quantcheck.load_report("report.json").run.reference.flags
 
 
+def assert_lints_with_a_note(model, recording):
+    report = quantcheck.lint(model, reference=recording, strict=True, progress=False)
+    (note,) = report.findings
+    assert (report.exit_code, note.code) == (0, "not-checked")
+    assert "Record the reference again" in note.message
+
+
 def test_a_recording_of_format_1_still_replaces_the_reference(engine_here, tmp_path):
     healthy = quantcheck.compare(RECORDING, MODEL, **HERE)
     assert healthy.verdict == "pass", healthy
     assert healthy.logits.kl_mean < 1e-3
-    assert quantcheck.lint(MODEL, reference=RECORDING, progress=False).findings == []
+    assert_lints_with_a_note(MODEL, RECORDING)
     copy = Copy(MODEL)
     copy.multiply("model.layers.1.mlp.down_proj", 1.5)
     broken = quantcheck.compare(RECORDING, copy.save(tmp_path / "broken"), **HERE).to_dict()
@@ -138,7 +147,7 @@ def test_a_recording_of_format_2_still_replaces_the_reference(engine_here, chang
     healthy = quantcheck.compare(recording, model, **HERE)
     assert (healthy.verdict, read_manifest(recording).format_version) == ("pass", 2), healthy
     assert healthy.logits.kl_mean < 1e-3
-    assert quantcheck.lint(model, reference=recording, progress=False).findings == []
+    assert_lints_with_a_note(model, recording)
     module = "model.layers.0.mlp.down_proj"
     broken = changed(model, lambda copy: copy.scales(module)[:, 1280:1408].mul_(0.5))
     (found,) = defects(quantcheck.compare(recording, broken, **HERE).to_dict())
@@ -180,6 +189,23 @@ def test_a_recording_of_format_5_still_replaces_the_reference(engine_here, tmp_p
     (recording / "reference/additional_chat_templates/rag.jinja").write_text("")
     with pytest.raises(quantcheck.QuantcheckError, match=r"rag\.jinja does not match"):
         quantcheck.lint(model, reference=recording)
+
+
+def test_a_recording_of_format_6_still_shows_every_weight(changed, tmp_path):
+    with tarfile.open(VERSION_6) as archive:
+        archive.extractall(tmp_path, filter="data")
+    recording, model = tmp_path / "recording", tmp_path / "model"
+    assert read_manifest(recording).format_version == 6
+    assert quantcheck.lint(model, reference=recording, progress=False).findings == []
+    modules = ["model.layers.0.mlp.experts.1.up_proj", "mtp.fc"]
+
+    def spoil(copy):
+        for module in modules:
+            copy.scales(module)[5].neg_()
+
+    report = quantcheck.lint(changed(model, spoil), reference=recording, progress=False)
+    found = [(one.location.module, one.evidence["rows"]["runs"]) for one in report.findings]
+    assert found == [(module, [[5, 6]]) for module in modules]
 
 
 def test_a_sample_of_the_outputs_finds_a_dead_group_in_a_rotated_model(

@@ -5,7 +5,8 @@ resident until it is closed. An MoE checkpoint has too many tensors for the firs
 bytes for the second.
 """
 
-import numpy as np
+import mmap
+
 import torch
 from torch import Tensor
 
@@ -31,6 +32,9 @@ def mapped_tensor(info: TensorInfo) -> Tensor:
     dtype = DTYPES[info.dtype]
     if not info.bytes:
         return torch.empty(info.shape, dtype=dtype)
-    with explained(f"Can't read {info.file}", DamagedFileError):
-        data = np.memmap(info.file, np.uint8, "c", info.start, (info.bytes,))
-    return torch.from_numpy(data).view(dtype).view(info.shape)
+    lead = info.start % mmap.ALLOCATIONGRANULARITY
+    with explained(f"Can't read {info.file}", DamagedFileError), open(info.file, "rb") as file:
+        data = mmap.mmap(
+            file.fileno(), lead + info.bytes, access=mmap.ACCESS_COPY, offset=info.start - lead
+        )
+    return torch.frombuffer(data, dtype=dtype, offset=lead).view(info.shape)

@@ -1,6 +1,5 @@
 """A layer's routed experts, dequantized from the files."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -43,14 +42,6 @@ class StoredExperts:
             for interleaved in choices
         ]
 
-    def intermediate_size(self, hidden_size: int) -> int | None:
-        """The intermediate size of experts stored one value to an element, or in MXFP4 blocks."""
-        down = (self._slices.get(None) or self._slices.get(0) or {}).get("down_proj", {})
-        if "blocks" in down:
-            return 2 * math.prod(down["blocks"].get_shape()[-2:])
-        shape = down["weight"].get_shape()[-2:] if "weight" in down else []
-        return shape[0] * shape[1] // hidden_size if len(shape) == 2 else None
-
     def weights(
         self, expert: int, hidden_size: int, intermediate_size: int, reading: StackedLayout
     ) -> Weights | None:
@@ -70,12 +61,6 @@ class StoredExperts:
         found = _unfused(found, reading)
         return found if {"up_proj", "down_proj"} <= found.keys() else None
 
-    def biases(self, expert: int, reading: StackedLayout) -> dict[str, Tensor]:
-        held = self._tensors(expert).items()
-        return _unfused(
-            {role: leaves["bias"].float() for role, leaves in held if "bias" in leaves}, reading
-        )
-
     def _tensors(self, expert: int) -> dict[str, dict[str, Tensor]]:
         """One expert's tensors by projection and last name. Empty if there is no such expert."""
         is_stacked = expert not in self._slices
@@ -89,12 +74,6 @@ class StoredExperts:
             }
         except (IndexError, RuntimeError):
             return {}
-
-
-def clamped_swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    """gpt-oss's activation."""
-    gate = gate.clamp(max=7)
-    return gate * (1.702 * gate).sigmoid() * (up.clamp(-7, 7) + 1)
 
 
 def _unfused(by_role: dict[str, Tensor], reading: StackedLayout) -> dict[str, Tensor]:

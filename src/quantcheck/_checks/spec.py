@@ -50,5 +50,7 @@ class CheckSpec:
     needs_engine: bool = True
     # If given, a report has its row only where this holds, or where it gave a result.
     applies: "Callable[[Evidence], bool] | None" = None
+    # For a saved report that read the files with a reference, before this check existed.
+    note_if_absent: str | None = None
     # More rows, which a report has only where it gave a result for them.
     other_names: tuple[str, ...] = ()

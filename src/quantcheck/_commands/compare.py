@@ -75,10 +75,9 @@ def compare(args: CompareOptions) -> Report:
             evidence, lint = lint_first(
                 evidence, runner, gate, release, quantized, served, reference.shortage
             )
-            evidence = read_files(
-                evidence, quantized, reference.checkpoint, shows_progress=runner.shows_progress
-            )
-            if not evidence.halted:
+            if evidence.halted:
+                evidence = _read_files(evidence, runner, reference, quantized)
+            else:
                 evidence = _run_both(evidence, runner, reference, quantized, gate, lint)
         except DamagedFileError as error:
             evidence = with_damaged_file(evidence, error)
@@ -103,13 +102,23 @@ def _run_both(
             job.recording, job.reference_folder = recording.folder, reference.checkpoint.folder
             _require_room(recording.manifest, context)
             try:
+                evidence = _read_files(evidence, runner, reference, quantized)
                 evidence = measure_quantized(evidence, runner, job, lint)
                 evidence = follow_up(evidence, runner, job, quantized, reference)
                 return rerun_suspects(evidence, runner, job, gate)
             finally:
                 recording.require_unchanged()
     except NoReferenceError as error:
-        return halted(evidence, runner, lint, str(error))
+        evidence = halted(evidence, runner, lint, str(error))
+        return _read_files(evidence, runner, reference, quantized)
+
+
+def _read_files(
+    evidence: Evidence, runner: EngineRunner, reference: Reference, quantized: Checkpoint
+) -> Evidence:
+    return read_files(
+        evidence, quantized, reference.checkpoint, shows_progress=runner.shows_progress
+    )
 
 
 def _require_room(manifest: Manifest, context: int | None) -> None:

@@ -2,14 +2,19 @@
 
 from typing import Any
 
+from quantcheck._checks.registry import SPECS
 from quantcheck._errors import QuantcheckError
 from quantcheck._judge.check_results import completed
+from quantcheck._judge.findings import finding_of
 from quantcheck._judge.gate import stored_gate, under_gate
 from quantcheck._options.declared import Budgets, JudgeOptions
 from quantcheck._options.gate import Gate, gate_of
 from quantcheck._options.option import flag, options_of
 from quantcheck._options.policy import Policy
-from quantcheck._schema.report import Results, Run
+from quantcheck._schema.problems import Problem
+from quantcheck._schema.report import Check, Results, Run
+
+_NO_SUCH_CHECK = "the release that ran it had no such check"
 
 
 def rejudged(
@@ -41,10 +46,9 @@ def rejudged(
         length = run.prompts.get("max_new_tokens") if is_answered else None
         digests = {prompt.digest for prompt in results.prompts if prompt.digest}
         require_comparable(baseline, run.reference, digests, length)
+    results = _with_later_checks_noted(results)
     known = {check.name for check in results.checks}
-    absent = completed(
-        {}, results.command, run.is_of_server, "the release that ran it had no such check"
-    )
+    absent = completed({}, results.command, run.is_of_server, _NO_SUCH_CHECK)
     checks = [*results.checks, *(check for check in absent if check.name not in known)]
     original = stored_gate(run) if run.original_gate is None else run.original_gate
     is_missed = unapplied.path is not None and _gate(run, args, unapplied) != gate
@@ -55,6 +59,20 @@ def rejudged(
     }
     results = results.model_copy(update={"checks": checks, "run": run.model_copy(update=history)})
     return under_gate(results, gate, baseline)
+
+
+def _with_later_checks_noted(results: Results) -> Results:
+    """Add a note, and no doubt, for each check of the files that came after a report was saved."""
+    statuses = {check.name: check.status for check in results.checks}
+    if results.run.reference is None or statuses.get("lint-values") != "ran":
+        return results
+    checks, findings = list(results.checks), list(results.findings)
+    for spec in SPECS.values():
+        if spec.name and spec.note_if_absent and spec.name not in statuses:
+            checks.append(Check(name=spec.name, status="not-applicable", reason=_NO_SUCH_CHECK))
+            message = f"{spec.note_if_absent}: {_NO_SUCH_CHECK}."
+            findings.append(finding_of(Problem("not-checked", message, "", severity="info")))
+    return results.model_copy(update={"checks": checks, "findings": findings})
 
 
 def _gate(run: Run, args: JudgeOptions, policy: Policy) -> Gate:

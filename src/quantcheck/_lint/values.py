@@ -132,7 +132,9 @@ def _scale_problems(
         fix = "If those weights are not zero in the reference too, export again."
         yield Problem("bad-scale", share, fix, place, "warn")
     typical, peak = scales.median * factor, scales.peak * factor
-    if typical > thresholds.LARGEST_TYPICAL_WEIGHT or peak > thresholds.FP16_MAX:
+    largest = thresholds.LARGEST_TYPICAL_WEIGHT
+    is_garbled = peak > max(largest, thresholds.PEAK_OVER_TYPICAL * typical)
+    if typical > largest or peak > thresholds.FP16_MAX or is_garbled:
         message = f"Its scales make weights of up to {peak:.3g}."
         if layout.packing == "fp4" and layout.singles:
             message += " Its global scale may be inverted."

@@ -45,22 +45,25 @@ def export(
 
 def _swap(partial: Path, out: Path) -> None:
     """Put `partial` in the place of `out`. Of two runs that write one folder, the later wins."""
-    for attempts_left in reversed(range(_SWAP_ATTEMPTS)):
-        old = scratch_beside(out)
-        with suppress(FileNotFoundError):
-            out.rename(old)
-        try:
-            partial.rename(out)
-            return
-        except BaseException as error:
-            # This fails if another run has just put its own there.
-            with suppress(OSError):
-                old.rename(out)
-            if not (attempts_left and isinstance(error, OSError)):
-                raise
-        finally:
-            # If neither could be put there, the old one is all that is left.
-            if out.exists():
+    replaced: list[Path] = []
+    try:
+        for attempts_left in reversed(range(_SWAP_ATTEMPTS)):
+            replaced.append(old := scratch_beside(out))
+            with suppress(FileNotFoundError):
+                out.rename(old)
+            try:
+                partial.rename(out)
+                return
+            except BaseException as error:
+                # This fails if another run has just put its own there.
+                with suppress(OSError):
+                    old.rename(out)
+                if not (attempts_left and isinstance(error, OSError)):
+                    raise
+    finally:
+        # If neither could be put there, the old one is all that is left.
+        if out.exists() or not partial.exists():
+            for old in replaced:
                 shutil.rmtree(old, ignore_errors=True)
 
 

@@ -9,6 +9,7 @@ from quantcheck._checkpoint.formats.base import Format
 from quantcheck._checkpoint.model_settings import FUNCTION_SETTINGS
 from quantcheck._checkpoint.naming import CACHE_SCALE
 from quantcheck._checkpoint.weightless import is_known_absent
+from quantcheck._checks.scales.stored import stored_scales
 from quantcheck._errors import DamagedFileError
 from quantcheck._repair import UnrepairableError
 from quantcheck._repair.patch import CheckpointPatch
@@ -122,15 +123,27 @@ def replace_rejected_config(
 
 def unquantize_kv_cache(patch: CheckpointPatch, finding: Finding, _: Checkpoint | None) -> None:
     """Remove the KV cache's scheme from the config, and its scales from the weights."""
-    names = list(filter(CACHE_SCALE.search, patch.checkpoint.tensors))
+    tensors = patch.checkpoint.tensors
+    for_cache = {scale.name for scale in stored_scales(tensors) if scale.scaled != "inputs"}
+    names = [name for name in tensors if name in for_cache or CACHE_SCALE.search(name)]
     if names and not patch.dropped.issuperset(names):
         patch.drop_tensors(names)
         for config in patch.quantization_configs():
             config |= dict.fromkeys(config.keys() & {"kv_cache_scheme", "kv_cache_quant_algo"})
+            _unset_quark_cache(config)
         patch.log(
             finding.code,
             f"Removed the KV cache's scheme and its {len(names)} scales: it now has 16 bits.",
         )
+
+
+def _unset_quark_cache(config: dict[str, Any]) -> None:
+    """Quark declares the cache's scheme as that of k_proj's and v_proj's outputs."""
+    export, layers = config.get("export") or {}, config.get("layer_quant_config") or {}
+    for pattern in export.get("kv_cache_group") or ():
+        layers.get(pattern, {})["output_tensors"] = None
+        export["kv_cache_group"] = []
+        config["kv_cache_quant_config"] = {}
 
 
 def _required(reference: Checkpoint | None) -> Checkpoint:

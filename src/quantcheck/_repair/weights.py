@@ -138,7 +138,8 @@ class WeightFixer:
     ) -> tuple[str, list[str]]:
         """Apply the weakest fix not yet tried. Return its description, and the modules changed."""
         name = projection.name
-        if self._tried[name] < _RESCALED and probe and (gain := _pure_gain(probe, finding)):
+        gain = _stored_gain(name, finding) or (probe and _pure_gain(probe, finding))
+        if self._tried[name] < _RESCALED and gain:
             self._tried[name] = _RESCALED
             if self._rescale(projection, gain):
                 return f"Divided its scale by {gain:.3g}.", [name]
@@ -258,6 +259,15 @@ def _can_requantize(projection: CheckpointProjection) -> bool:
     if not projection.is_quantized or projection.sizes is None:
         return False
     return can_quantize(projection.choice.layout, projection.sizes)
+
+
+def _stored_gain(module: str, finding: Finding) -> float | None:
+    """Return the gain that the files show, if the finding is of that alone in this whole module."""
+    evidence = finding.evidence
+    is_whole = not (evidence.get("rows") or evidence.get("columns") or "expert" in evidence)
+    is_located = finding.location is not None and finding.location.module == module
+    is_gain = finding.code == "weights-differ" and evidence.get("fault") == "gain"
+    return evidence.get("gain") if is_gain and is_whole and is_located else None
 
 
 def _pure_gain(probe: Module, finding: Finding) -> float | None:

@@ -5,6 +5,7 @@ import pytest
 import quantcheck
 from zoo import short
 from zoo.command import defects
+from zoo.drafting import with_mtp_head
 
 pytestmark = pytest.mark.engine
 
@@ -36,11 +37,16 @@ def test_what_is_not_probed_must_be_unchanged(compare_here, reference, tiny_mode
     assert counts["measured"] + counts["unchanged"] == counts["tensors"]
     assert counts["unchanged"] == 15
 
-    def slightly(copy):
-        copy.tensors[f"{GATED_NORM}.weight"][0] *= 1.01
+    def in_one_channel(copy):
+        copy.tensors[f"{GATED_NORM}.weight"][0] *= 1.5
 
-    report = compare_here(reference, changed(tiny_model("qwen3_5"), slightly))
+    (found,) = defects(compare_here(reference, changed(tiny_model("qwen3_5"), in_one_channel)))
+    assert (found["code"], found["location"]["module"]) == ("tensor-drift", GATED_NORM)
+
+
+def test_a_tensor_that_the_reference_lacks_is_uncovered(compare_here, tiny_model, changed):
+    whole = changed(tiny_model("qwen3_5"), with_mtp_head)
+    report = compare_here(changed(whole, lambda copy: copy.replace("mtp", {})), whole)
     assert (report["verdict"], report["exit_code"], defects(report)) == ("inconclusive", 2, [])
-    assert uncovered(report).keys() == {GATED_NORM}
-    assert "can't be called alone" in uncovered(report)[GATED_NORM]
-    assert GATED_NORM in report["stdout"]
+    assert "mtp.fc" in uncovered(report)
+    assert "mtp.fc" in report["stdout"]

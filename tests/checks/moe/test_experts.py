@@ -35,12 +35,12 @@ def test_each_fault_is_named_by_expert_and_projection(run, tiny_experts, changed
     found = {
         defect["location"]["module"]: defect
         for defect in defects(report)
-        if defect["code"] == "layer-diverges"
+        if defect["code"] == "weights-differ"
     }
     said = {
-        f"{FIRST}.1.up_proj": "is scaled by 1.",
-        f"{SECOND}.2.down_proj": "inputs 64 to 95",
-        f"{SECOND}.3.gate_proj": "output 4",
+        f"{FIRST}.1.up_proj": "are 1.5 times",
+        f"{SECOND}.2.down_proj": "group 2 (columns 64 to 95)",
+        f"{SECOND}.3.gate_proj": "rows 40 to 41",
     }
     assert found.keys() == said.keys(), report["stdout"]
     for module, words in said.items():
@@ -62,7 +62,9 @@ def test_smoothing_inside_an_expert_is_healthy_and_hides_no_fault(
     smoothed = changed(model, moved_from_down_into_up)
     assert_healthy(compare_here(model, smoothed))
     broken = changed(smoothed, lambda copy: copy.multiply(f"{SECOND}.5.up_proj", 1.2))
-    assert places(compare_here(model, broken)) == [f"{SECOND}.5"]
+    (found,) = defects(compare_here(model, broken))
+    assert found["location"]["module"] == f"{SECOND}.5.down_proj"
+    assert found["evidence"]["tied_to"] == ["up_proj"]
 
 
 @pytest.mark.long
@@ -89,4 +91,4 @@ def test_a_stacked_expert_is_named_by_its_number(compare_here, tiny_model, chang
     broken = changed(model, lambda copy: copy.tensors[f"{module}.weight"][5, 64:].mul_(1.5))
     (found,) = defects(compare_here(model, broken))
     assert found["location"]["module"] == module
-    assert found["message"].startswith("Expert 5's up_proj is scaled by 1.5")
+    assert found["message"].startswith("In expert 5's up_proj, its weights are 1.5 times")

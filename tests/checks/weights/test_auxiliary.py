@@ -29,7 +29,7 @@ def test_a_draft_head_is_held_to_a_recording(compare_here, tiny_model, changed, 
 
     report = compare_here(recording, changed(twin, spoil))
     assert sorted(places(report)) == sorted(modules), report["stdout"]
-    assert any("is scaled by 1.5" in defect["message"] for defect in defects(report))
+    assert any("are 1.5 times" in defect["message"] for defect in defects(report))
 
 
 def test_an_audio_tower_is_dequantized(compare_here, tiny_model, changed):
@@ -38,20 +38,20 @@ def test_an_audio_tower_is_dequantized(compare_here, tiny_model, changed):
     assert_covered(compare_here(reference, twin))
     report = compare_here(reference, changed(twin, lambda copy: copy.multiply(f"{AUDIO}.fc2", 1.5)))
     assert places(report) == [f"{AUDIO}.fc2"], report["stdout"]
-    assert "is scaled by 1.5" in defects(report)[0]["message"]
+    assert "are 1.5 times" in defects(report)[0]["message"]
 
     def smoothed(copy):
         copy.multiply(f"{AUDIO}.final_layer_norm", 0.5)
         copy.tensors[f"{AUDIO}.final_layer_norm.bias"] *= 0.5
         copy.multiply(f"{AUDIO}.fc1", 2)
 
-    report = compare_here(reference, changed(twin, smoothed))
-    assert (report["verdict"], defects(report)) == ("inconclusive", []), report["stdout"]
+    assert_covered(compare_here(reference, changed(twin, smoothed)))
 
 
 @pytest.mark.parametrize("waiver", ["draft-head-lost", "missing-tensor"])
 def test_a_lost_draft_head_is_one_fault_under_both_of_its_codes(tiny_model, changed, waiver):
-    lost, whole = tiny_model("qwen3_5"), changed(tiny_model("qwen3_5"), with_mtp_head)
+    whole = changed(tiny_model("qwen3_5"), with_mtp_head)
+    lost = changed(whole, lambda copy: copy.replace("mtp", {}))
     report = quantcheck.lint(lost, reference=whole, progress=False)
     found = [(finding.code, finding.severity, finding.caused_by) for finding in report.findings]
     assert found == [("draft-head-lost", "warn", None), ("missing-tensor", "warn", 0)]

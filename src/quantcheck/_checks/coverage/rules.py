@@ -40,19 +40,19 @@ def conclude(evidence: Evidence, case: Case, so_far: Assessment) -> Assessment:
 def unmeasured(case: Case) -> list[str]:
     """Return the tensors whose module was not compared with the reference's."""
     if not is_aligned(case):
-        return tensors_outside(case.inventory.tensors, case.naming, [])
+        return _tensors_outside(case.inventory.tensors, case.naming, [])
     from_files = {*damaged(case, attribute(case)), *measured_tensors(case), *judged_tensors(case)}
     # KV cache scales have no counterpart in the reference, and show in their layer's own error.
     replayed = set(map(case.naming.exact, case.of(LayersRecord).own_error))
     return [
         name
-        for name in tensors_outside(case.inventory.tensors, case.naming, _probed_sites(case))
+        for name in _tensors_outside(case.inventory.tensors, case.naming, _probed_sites(case))
         if name not in from_files
         and not (CACHE_SCALE.search(name) and replayed.intersection(_modules_above(name)))
     ]
 
 
-def tensors_outside(tensors: Iterable[str], naming: Naming, held: Iterable[str]) -> list[str]:
+def _tensors_outside(tensors: Iterable[str], naming: Naming, held: Iterable[str]) -> list[str]:
     """Return the tensors that a probe of none of these sites would use."""
     modules = set(map(naming.exact, held))
 

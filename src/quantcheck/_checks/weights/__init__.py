@@ -19,6 +19,7 @@ CHECK = CheckSpec(
     },
     commands=("compare", "lint"),
     needs_engine=False,
-    # A report that was saved before there was such a check has no row for it.
+    # Its rules give it a row wherever the files were read.
     applies=lambda _: False,
+    note_if_absent="Not every weight was compared with the reference's",
 )

@@ -201,7 +201,13 @@ class LayerMatrices:
         models, inputs = self._models, member.pair.shape[1]
         is_writer, config = WRITER.fullmatch(member.pair.role), models.ours.checkpoint.text_config
         is_attention = "att" in sites.parent_of(member.pair.site).rpartition(".")[2]
-        if is_writer and not is_attention and config.get("hidden_act") not in _NEVER_ZERO:
+        runs = errors.zeroed.columns.runs
+        # Calibration may find a neuron that never fires, but hardly many of them side by side.
+        are_scattered = max(stop - start for start, stop in runs) < thresholds.COLUMN_RUN
+        may_not_fire = (
+            is_writer and not is_attention and config.get("hidden_act") not in _NEVER_ZERO
+        )
+        if may_not_fire and are_scattered and not errors.is_nearest:
             return False
         if is_writer:
             sources = [other.matrix.row_sizes() for other in block if other is not member]
@@ -211,7 +217,7 @@ class LayerMatrices:
         is_live = torch.ones(inputs, dtype=torch.bool)
         for sizes in (sizes for sizes in sources if len(sizes) == inputs):
             is_live &= sizes > thresholds.SILENT_INPUT * sizes.median()
-        return any(is_live[start:stop].any() for start, stop in errors.zeroed.columns.runs)
+        return any(is_live[start:stop].any() for start, stop in runs)
 
 
 def _better_frame(
@@ -231,6 +237,8 @@ def _better_frame(
                 shares[index] = min(
                     shares[index], (found + _LEAST_ERROR) / (errors[0] + _LEAST_ERROR)
                 )
+        if min(shares) < thresholds.CLOSE_MISFIT:
+            break
     return tried[shares.index(min(shares))] if min(shares) < most else None
 
 

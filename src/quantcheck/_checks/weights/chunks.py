@@ -35,5 +35,10 @@ def finite(values: Tensor) -> Tensor:
     return values.float().nan_to_num(HUGE).clamp_(-HUGE, HUGE)
 
 
+def quantile(values: Tensor, fraction: float) -> float:
+    """The value that this fraction of `values` [N] is under. torch's own sorts them all."""
+    return float(values.kthvalue(1 + int(fraction * len(values))).values)
+
+
 def share(flags: Tensor) -> float:
     return float(flags.count_nonzero()) / max(1, flags.numel())

@@ -52,6 +52,7 @@ def _in_parallel(models: Models, on_progress: Callable[[float], None]) -> list[C
     # The weights of each block that is done.
     done, is_stopped = list[int](), threading.Event()
 
+    @torch.inference_mode()
     def compare(layer: Layer) -> Comparison:
         matrices, found = LayerMatrices(models, layer), Comparison()
         # Experts come first, since they show best which norm their router reads.

@@ -12,7 +12,15 @@ from torch import Tensor
 
 from quantcheck import _thresholds as thresholds
 from quantcheck._checkpoint.grids import Grid
-from quantcheck._checks.weights.chunks import TINY, cells, finite, row_chunks, sample_rows, share
+from quantcheck._checks.weights.chunks import (
+    TINY,
+    cells,
+    finite,
+    quantile,
+    row_chunks,
+    sample_rows,
+    share,
+)
 from quantcheck._checks.weights.frames import Frame
 from quantcheck._checks.weights.outliers import Outliers
 from quantcheck._checks.weights.places import (
@@ -24,10 +32,11 @@ from quantcheck._checks.weights.places import (
     zero_columns,
 )
 from quantcheck._checks.weights.records import Errors, Place, Side
-from quantcheck._checks.weights.smoothing import Gains
+from quantcheck._checks.weights.smoothing import Gains, unclipped_gains
 from quantcheck._checks.weights.steps import NEAREST_RMS, Rounded, Rows
 
-_ROWS_FOR_A_FRAME, _ROWS_FOR_GAINS = 32, 256
+_ROWS_FOR_A_FRAME, _ROWS_FOR_GAINS = 32, 192
+_COLUMNS_AT_ONCE = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,12 +68,18 @@ class ExactPair:
         # Columns that GPTQ has zeroed would lower every gain.
         is_live = self.actual[sample_rows(len(self.actual))].abs().amax(0) > 0
         frame = frame if is_live.all() else replace(frame, columns=frame.columns.then(is_live))
-        return Gains.joined(
-            [
-                Gains.fitted(self.actual[rows].float(), frame(self.reference, rows))
-                for rows in row_chunks(*self.actual.shape)
-            ]
-        )
+
+        def fitted(rows: slice) -> Gains:
+            return Gains.fitted(self.actual[rows].float(), frame(self.reference, rows))
+
+        def unclipped(rows: slice) -> Gains:
+            actual, expected = self.actual[rows].float(), frame(self.reference, rows)
+            return unclipped_gains(actual, expected, self.grid)
+
+        sample = sample_rows(len(self.actual), _ROWS_FOR_A_FRAME)
+        bias = (unclipped(sample).logs - fitted(sample).logs).mean()
+        fit = unclipped if bias > thresholds.ARITHMETIC_SLACK else fitted
+        return Gains.joined(list(map(fit, row_chunks(*self.actual.shape))))
 
     def column_gains(self, frame: Frame) -> Gains:
         rows = sample_rows(len(self.actual), _ROWS_FOR_GAINS)
@@ -99,7 +114,7 @@ class _Sample:
         counted = (~self.is_dead).float().expand_as(excess)
         self.clipped = 0.0
         self._is_stray = self._is_off
-        if self._is_off.any():
+        if self._is_off.sum():
             self._is_stray = _above(excess, rows.spread(rows.unit))
             self.clipped = float((rows.clipped * self._is_stray).mean())
             counted = counted - counted * rows.clipped
@@ -137,7 +152,10 @@ class _Sample:
         spared = live[self._off_by_column <= thresholds.SPARED_SHARE * len(self.error)]
         if len(spared) > thresholds.MOST_SPARED * len(live):
             return False
-        return bool((_overshoots(matrix, spared) > thresholds.OVERSHOOT_SHARE).all())
+        # In a GPTQ matrix, the first few that are tried settle it.
+        spared = spared[self.error[:, spared].square().sum(0).argsort()]
+        shares = (_overshoots(matrix, columns) for columns in spared.split(_COLUMNS_AT_ONCE))
+        return all((found > thresholds.OVERSHOOT_SHARE).all() for found in shares)
 
     def is_offset(self, width: int) -> bool:
         errors = cells(self.error, width)
@@ -160,7 +178,8 @@ def _overshoots(matrix: Rounded, columns: Tensor) -> Tensor:
 
 
 def _above(values: Tensor, limits: Tensor) -> Tensor:
-    return (values - limits).sign_().clamp_(min=0)
+    # Flags as floats are several times faster to count and to multiply by than booleans.
+    return torch.gt(values, limits, out=torch.empty_like(values))
 
 
 def _errors(matrix: Rounded) -> Errors:
@@ -184,7 +203,7 @@ def _errors(matrix: Rounded) -> Errors:
         gain=gain,
         residual=sample.relative_error,
         coarseness=float(sample.coarseness.median()),
-        finest=float(sample.coarseness.quantile(thresholds.FINEST_SHARE)),
+        finest=quantile(sample.coarseness, thresholds.FINEST_SHARE),
         is_nearest=is_nearest,
         clipped=sample.clipped,
         strays=_strays(matrix, sample.is_dead) if is_nearest else None,

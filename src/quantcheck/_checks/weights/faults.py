@@ -111,10 +111,7 @@ def _fault(matrix: Matrix, peers: _Peers, comparison: Comparison) -> Fault | Non
     is_nearest = among_nearest and matrix.is_nearest
     if matrix.rescaled and not matrix.is_nearest and not _is_in_groups(matrix):
         return Fault(matrix, "rescaled", matrix.outliers)
-    # A sketch can't leave out the clipped weights, which lower the gain.
-    if abs(matrix.gain - 1) > _gain_limit(
-        matrix, is_exact=is_nearest and not comparison.is_sketched
-    ):
+    if abs(matrix.gain - 1) > _gain_limit(matrix, comparison, is_nearest=is_nearest):
         return Fault(matrix, "gain")
     if matrix.clipped > thresholds.CLIPPED_SHARE:
         return Fault(matrix, "clipped")
@@ -141,11 +138,15 @@ def _is_in_groups(matrix: Matrix) -> bool:
     return bool(columns and width and columns.is_in_groups_of(width))
 
 
-def _gain_limit(matrix: Matrix, *, is_exact: bool) -> float:
-    shifts = thresholds.NEAREST_GAIN_SHIFT if is_exact else thresholds.CALIBRATED_GAIN_SHIFT
-    least, linear, square = thresholds.NEAREST_GAIN_SHIFT if matrix.numbers[1] >= 16 else shifts
+def _gain_limit(matrix: Matrix, comparison: Comparison, *, is_nearest: bool) -> float:
+    # A sketch can't leave out the clipped weights, which lower the gain: twice, in a pair.
+    is_exact = matrix.numbers[1] >= 16 or (is_nearest and not comparison.is_sketched)
+    least, linear, square = (
+        thresholds.NEAREST_GAIN_SHIFT if is_exact else thresholds.CALIBRATED_GAIN_SHIFT
+    )
     error = min(matrix.residual, thresholds.MULTIPLE_WITHIN)
-    return max(least, linear * error, square * error**2)
+    limit = max(least, linear * error, square * error**2)
+    return 2 * limit if matrix.partner and comparison.is_sketched else limit
 
 
 def _is_from_elsewhere(matrix: Matrix) -> bool:

@@ -167,14 +167,16 @@ def with_online_rotations(
 
 def misfit(actual: Tensor, expected: Tensor) -> float:
     """The typical row's squared sine to the reference's. No factor on a row changes it."""
-    actual, expected = finite(actual), finite(expected)
+    actual = finite(actual)
     # Columns that GPTQ has zeroed say nothing of the frame.
-    expected = expected * (actual.abs().amax(0) > 0)
+    expected = finite(expected).mul_(actual.abs().sum(0).sign_())
     sizes = expected.norm(dim=1)
     if not (is_live := sizes > 0).any():
         return float(actual.any())
     cosines = torch.linalg.vecdot(actual, expected) / (actual.norm(dim=1) * sizes).clamp(min=TINY)
-    return max(0.0, float((1 - cosines[is_live].square()).median()))
+    sines = (1 - cosines[is_live].square()).clamp_(min=0)
+    # A mean tells two frames apart more finely than a median. The cap leaves out damaged rows.
+    return float(sines.clamp(max=4 * float(sines.median())).mean())
 
 
 def distance(actual: Tensor, expected: Tensor) -> float:

@@ -36,4 +36,4 @@ class Fault:
 
 def kind_of(name: str) -> str:
     """What a site or a tensor's name shares with the same one in other layers and experts."""
-    return re.sub(r"\d+(?=\.|$)(?<![a-z]\d)", "N", name)
+    return re.sub(r"(?<![^.])\d+(?![^.])", "N", name)

@@ -4,6 +4,7 @@ A line's error is an estimate from those few sums, and a large model has hundred
 lines. So each limit here is far out in the tail of what chance gives.
 """
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import NormalDist
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 
 from quantcheck import _thresholds as thresholds
-from quantcheck._checks.weights.chunks import HUGE, TINY, cells, share
+from quantcheck._checks.weights.chunks import HUGE, TINY, cells, quantile, share
 from quantcheck._checks.weights.places import has_same_sizes, place_of
 from quantcheck._checks.weights.records import Place, Side
 from quantcheck._checks.weights.sketches import SUMS
@@ -58,12 +59,12 @@ class Lines:
     def coarseness(self) -> float:
         return self.coarseness_at(0.5)
 
-    def coarseness_at(self, quantile: float) -> float:
+    def coarseness_at(self, fraction: float) -> float:
         """A quantile of the lines' errors, as a multiple of what rounding to nearest gives."""
         ratios = (self._errors / self._noise)[self._judged(self._sizes > 0)]
         if not len(ratios):
             return 1.0
-        return float((ratios.quantile(quantile) / self._chance_at(quantile)).sqrt())
+        return math.sqrt(quantile(ratios, fraction) / self._chance_at(fraction))
 
     @property
     def is_aligned(self) -> bool:
@@ -135,7 +136,7 @@ class Lines:
 
     def bad_bands(self) -> Tensor:
         """Flag the runs of columns whose gain is off. GPTQ can bury any single column in error."""
-        width = thresholds.SKETCHED_BAND
+        width = thresholds.COLUMN_RUN
 
         def typical(values: Tensor) -> Tensor:
             values = values.masked_fill(~self._judged(torch.tensor(True)), torch.nan)
@@ -202,7 +203,7 @@ class Lines:
         """The multiple of its variance that no line's squared error reaches by chance."""
         return thresholds.SKETCHED_CHANCE / self.actual.shape[1]
 
-    def _chance_at(self, quantile: float) -> float:
+    def _chance_at(self, fraction: float) -> float:
         """A quantile of the mean of S squared standard normals, after Wilson and Hilferty."""
         variance = 2 / (9 * self.actual.shape[1])
-        return float((1 - variance + NormalDist().inv_cdf(quantile) * variance**0.5) ** 3)
+        return float((1 - variance + NormalDist().inv_cdf(fraction) * variance**0.5) ** 3)

@@ -7,6 +7,7 @@ steps, and each part is measured against the others in its own columns.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -21,7 +22,7 @@ from quantcheck._checks.weights.steps import NEAREST_RMS, Rounded, Rows
 _TRIMMED = 2
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Moments:
     """Means of the error squared, the error times the reference's weight, and that squared."""
 
@@ -34,7 +35,7 @@ class Moments:
         pairs = ((error, error), (error, expected), (expected, expected))
         return cls(*((one * other).mean(dim) for one, other in pairs))
 
-    @property
+    @cached_property
     def shift(self) -> Tensor:
         """The gain, less 1."""
         return self.products / self.sizes.clamp(min=TINY)
@@ -74,14 +75,14 @@ class Outliers:
     @property
     def rescaled(self) -> Side | None:
         """The side along which many parts are each a multiple of the reference's."""
-        rows, columns = share(self._rescaled_rows), share(self._rescaled_columns())
+        rows, columns = share(self._rescaled_rows), share(self._rescaled_columns)
         if max(rows, columns) <= thresholds.RESCALED_SHARE:
             return None
         return "rows" if rows > columns else "columns"
 
     def flags(self) -> tuple[Tensor | None, Tensor | None] | None:
         """The rows and the columns that are off, with None for all of them. None if none is."""
-        rows, columns = self._bad_rows, self._rescaled_columns() | self._lost_columns()
+        rows, columns = self._bad_rows, self._rescaled_columns | self._lost_columns()
         width = self._matrix.cell
         in_cells = self._bad_cells.repeat_interleave(width)[: len(columns)]
         if columns.any() and not 0 < share(rows) < share(columns):
@@ -96,10 +97,15 @@ class Outliers:
         width = self._matrix.cell
         errors = cells(rows.error, width).norm(dim=2)
         loudness = (errors / rows.spread(rows.unit, width)).square_() / (width * self._levels)
-        is_quiet = loudness < thresholds.SUSPECT_CELL**2
-        is_quiet |= errors < thresholds.RESCALED_SHIFT * cells(rows.size, width).norm(dim=2)
-        is_quiet_row = loudness.clamp_(max=16).mean(1) < thresholds.SUSPECT_ROW**2
-        return ~(is_quiet.all(1) & is_quiet_row)
+        is_suspect = ~(loudness.amax(1) < thresholds.SUSPECT_CELL**2)
+        if is_suspect.any():
+            sizes = cells(rows.size[is_suspect], width).norm(dim=2)
+            is_small = errors[is_suspect] < thresholds.RESCALED_SHIFT * sizes
+            is_quiet = loudness[is_suspect] < thresholds.SUSPECT_CELL**2
+            is_suspect[is_suspect.clone()] = ~(is_quiet | is_small).all(1)
+        # The cap keeps one loud cell from speaking for its row.
+        capped = loudness.clamp_(max=thresholds.LOUD_ROW**2)
+        return is_suspect | (capped.mean(1) > thresholds.SUSPECT_ROW**2)
 
     def _examine(self, chosen: Tensor) -> None:
         rows, width = Rows(self._matrix, chosen), self._matrix.cell
@@ -142,6 +148,7 @@ class Outliers:
         self._rows_with_bad_cells[chosen] = is_bad.any(1)
         self._bad_cells |= is_bad.any(0)
 
+    @cached_property
     def _rescaled_columns(self) -> Tensor:
         columns = self._columns
         is_multiple = (

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from quantcheck import _thresholds as thresholds
-from quantcheck._checks.weights.chunks import TINY, cells, finite, share
+from quantcheck._checks.weights.chunks import TINY, cells, finite, sample_rows, share
 from quantcheck._checks.weights.frames import misfit
 from quantcheck._checks.weights.records import Change, Errors, Place, Span
 
@@ -85,9 +85,9 @@ def has_same_sizes(actual: Tensor, expected: Tensor) -> bool:
 
 
 def is_sparse(rows: Tensor) -> bool:
-    """Whether nearly all of these rows [N, inputs] have the zeros that pruning would leave."""
-    zeros = 1 - rows.count_nonzero(dim=1) / rows.shape[1]
-    return bool(zeros.quantile(0.1) >= thresholds.PRUNED_ZEROS)
+    """Whether a few of these rows [N, inputs] all have the zeros that pruning would leave."""
+    filled = rows[sample_rows(len(rows), 8)].sign().abs_().mean(1)
+    return bool(filled.amax() <= 1 - thresholds.PRUNED_ZEROS)
 
 
 def zero_columns(matrix: Tensor, sample: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from quantcheck._checks.assessment import Assessment
 from quantcheck._checks.evidence import Evidence
 from quantcheck._checks.registry import CODES
+from quantcheck._checks.weights import CHECK
 from quantcheck._checks.weights.faults import PRUNED, UNKNOWN_BASIS, Verdicts, judge_weights
 from quantcheck._checks.weights.findings import weight_problems
 from quantcheck._checks.weights.records import Comparison
@@ -43,8 +44,9 @@ def assess_files(evidence: Evidence, so_far: Assessment) -> Assessment:
     comparison = evidence.common.of(Comparison)
     if not comparison.is_made:
         if comparison.why_not is None:
-            return Assessment(tables=tables)
-        message = f"Not every weight was compared with the reference's: {comparison.why_not}."
+            why = "the weights were not read" if evidence.run.reference else "there is no reference"
+            return Assessment(checks={"weights": not_applicable(why)}, tables=tables)
+        message = f"{CHECK.note_if_absent}: {comparison.why_not}."
         note = Problem("not-checked", message, "", severity="info")
         return Assessment([note], {"weights": not_applicable(comparison.why_not)}, tables)
     named = _named_by_lint(linted)

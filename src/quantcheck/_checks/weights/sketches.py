@@ -73,24 +73,31 @@ def write_sketches(
     save_file(found, path)
 
 
-def _sketched(key: str, matrix: StoredMatrix, weight: Tensor, grid: Grid) -> dict[str, Tensor]:
+def sketch(weight: Tensor, sums: int, *, is_embedding: bool = False) -> tuple[Tensor, Tensor]:
+    """The sketches of a matrix's rows and of its columns."""
     outputs, inputs = weight.shape
-    count = _EXPERT_SUMS if ".experts." in matrix.site else SUMS
-    is_embedding = matrix.site == sites.EMBEDDING
-    across, down = signs(inputs, count, is_centred=is_embedding), signs(outputs, count)
-    rows, columns = torch.zeros(outputs, 1 + count), torch.zeros(inputs, 1 + count)
+    across, down = signs(inputs, sums, is_centred=is_embedding), signs(outputs, sums)
+    rows, columns = torch.zeros(outputs, 1 + sums), torch.zeros(inputs, 1 + sums)
     for chunk in row_chunks(outputs, inputs):
         values = weight[chunk].float()
         rows[chunk] = torch.cat([values.norm(dim=1, keepdim=True), values @ across.T], 1)
         columns += torch.cat([values.square().sum(0)[None], down[:, chunk] @ values]).T
     columns[:, 0].sqrt_()
-    found = {ROWS + key: rows.bfloat16(), COLUMNS + key: columns.bfloat16()}
+    return rows.bfloat16(), columns.bfloat16()
+
+
+def _sketched(key: str, matrix: StoredMatrix, weight: Tensor, grid: Grid) -> dict[str, Tensor]:
+    """All that a recording keeps of one matrix, by name."""
+    (outputs, inputs), is_embedding = weight.shape, key == sites.EMBEDDING
+    sums = _EXPERT_SUMS if ".experts." in matrix.site else SUMS
+    rows, columns = sketch(weight, sums, is_embedding=is_embedding)
+    found = {ROWS + key: rows, COLUMNS + key: columns}
     if grid.steps is not None:
-        found[ROUNDING + key] = _rounding(grid, rows[:, 0] / inputs**0.5)
+        found[ROUNDING + key] = _rounding(grid, rows[:, 0].float() / inputs**0.5)
     if is_embedding:
+        dtype = weight.dtype if grid.bits >= 16 else torch.bfloat16
         sample = weight[embedding_sample(outputs, inputs)]
-        found[EMBEDDING_SAMPLE] = sample.to(sample.dtype if grid.bits >= 16 else torch.bfloat16)
-        found[EMBEDDING_SAMPLE] = found[EMBEDDING_SAMPLE].contiguous().clone()
+        found[EMBEDDING_SAMPLE] = sample.to(dtype, copy=True).contiguous()
     if matrix.index is None and not rows[:, 0].any():
         found[DEAD + canonical(f"{matrix.module}.weight")] = torch.zeros(0)
     return found

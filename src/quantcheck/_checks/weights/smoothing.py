@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 
 from quantcheck import _thresholds as thresholds
-from quantcheck._checks.weights.chunks import TINY, finite, share
+from quantcheck._checkpoint.grids import Grid
+from quantcheck._checks.weights.chunks import TINY, cells, finite, share
 from quantcheck._checks.weights.frames import WRITER
 
 # No factor passes through these to a writer: their outputs go through a softmax or a gate.
 _NO_PRODUCERS = frozenset({"q_proj", "k_proj", "gate_proj", "w1"})
-_LARGEST_LOG = 0.5
+_LARGEST_LOG, _UNCLIPPED_RANGE = 0.5, 0.85
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,6 +77,23 @@ class Factors:
     columns: Tensor
     # How far each column's factor may be from the recipe's, as a share of it.
     slack: Tensor
+
+
+def unclipped_gains(actual: Tensor, expected: Tensor, grid: Grid) -> Gains:
+    """Fit rows [N, inputs] without the weights near the end of their group's range.
+
+    AWQ's search clips those, which lowers a plain fit.
+    """
+    if grid.order is not None:
+        actual, expected = actual[:, grid.order], expected[:, grid.order]
+    first, groups = Gains.fitted(actual, expected), cells(actual, grid.width)
+    scaled = cells(expected * first.values[:, None], grid.width) / _UNCLIPPED_RANGE
+    is_within = (scaled < groups.amax(2, keepdim=True)) & (scaled > groups.amin(2, keepdim=True))
+    is_within = is_within.flatten(1)[:, : actual.shape[1]]
+    second = Gains.fitted(actual * is_within, expected * is_within)
+    # A row that is damaged, or all at its ends, keeps its first fit.
+    is_close = (second.logs - first.logs).abs() < _LARGEST_LOG
+    return Gains(second.values.where(is_close, first.values), first.residuals, first.length)
 
 
 def can_produce(role: str) -> bool:

@@ -57,7 +57,7 @@ class Rows:
 
     def __init__(self, matrix: Rounded, rows: slice | Tensor) -> None:
         self._matrix, self._rows = matrix, rows
-        self.actual = matrix.actual[rows].float()
+        self.actual = matrix.actual[rows].float().contiguous()
         self.expected = matrix.frame(matrix.reference, rows)
         self.error, self.size = self.actual - self.expected, self.expected.abs()
         self._inputs, self._width = self.size.shape[1], matrix.grid.width

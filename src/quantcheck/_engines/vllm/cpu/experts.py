@@ -18,7 +18,6 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.utils import replace_parameter
 
 from quantcheck._checkpoint.stored import dequantized
-from quantcheck._checkpoint.stored_experts import clamped_swiglu
 from quantcheck._engines.vllm.cpu.rounding import fake_quantize
 from quantcheck._hooks.hooked_pass import wrapping
 
@@ -48,7 +47,7 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     **{name: partial(_gated, function) for name, function in _PLAIN.items()},
     **{f"{name}_no_mul": function for name, function in _PLAIN.items()},
     # Gate and up are interleaved.
-    "swigluoai": lambda hidden: clamped_swiglu(hidden[..., ::2], hidden[..., 1::2]),
+    "swigluoai": lambda hidden: _clamped_swiglu(hidden[..., ::2], hidden[..., 1::2]),
 }
 
 
@@ -210,3 +209,9 @@ def _in_checkpoint_layout(tensors: dict[str, Tensor], method: Any) -> dict[str, 
         zero_points = 0x88888888 if method.quant_config.weight_bits == 4 else 0x80808080
         return tensors | {"qzeros": torch.full_like(tensors["qzeros"], zero_points - 2**32)}
     return tensors
+
+
+def _clamped_swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    """gpt-oss's activation."""
+    gate = gate.clamp(max=7)
+    return gate * (1.702 * gate).sigmoid() * (up.clamp(-7, 7) + 1)

@@ -1,0 +1,1 @@
+"""The evidence for the `weights` check: false alarms, faults found, and the smallest that are."""
