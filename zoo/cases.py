@@ -32,6 +32,8 @@ HEALTHY = {
     "FP8 with KV scales, ModelOpt": ("modelopt-fp8-kv", []),
     "NVFP4, ModelOpt": ("modelopt-nvfp4", []),
     "FP8, Quark": ("quark-fp8", []),
+    "int4, AWQ's scale search": ("awq", []),
+    "int4, tuned AutoRound": ("autoround", []),
 }
 
 # (kind, what it is, recipe, fault)

@@ -16,6 +16,7 @@ from zoo.store import ROOT
 EVIDENCE = ROOT / "tests/judge/zoo-evidence.json.xz"
 VERDICTS = ROOT / "tests/judge/zoo-verdicts.json"
 ADAPTER = TypeAdapter(Evidence)
+_FROM_FILES = ("weights-differ", "tensor-drift")
 # Most of the bytes, and only for show.
 _UNJUDGED = {
     *("choices_reference", "choices_quantized", "probabilities_reference"),
@@ -72,12 +73,21 @@ def outcome(report):
 
 
 def missed(report, linted):
-    """The codes that `lint --reference` warns of or fails, and that `compare` lacks."""
+    """The codes that `lint --reference` warns of or fails, and that `compare` lacks.
+
+    A fault in the files that a probe sees too is reported under the probe's code.
+    """
     ours, lints = (
-        {finding["code"] for finding in of["findings"] if finding["severity"] != "info"}
+        [finding for finding in of["findings"] if finding["severity"] != "info"]
         for of in (report, linted)
     )
-    return sorted(lints - ours)
+    probed = [finding["location"] for finding in ours if finding["code"] == "layer-diverges"]
+    left = {
+        finding["code"]
+        for finding in lints
+        if finding["code"] not in _FROM_FILES or finding["location"] not in probed
+    }
+    return sorted(left - {finding["code"] for finding in ours})
 
 
 def freeze(cases):

@@ -42,7 +42,7 @@ def test_the_reference_against_its_recording_passes_with_kl_0(recorded, int4):
     ran = [check["name"] for check in report["checks"] if check["status"] == "ran"]
     measured = ["self-check", "logits", "range", "layers", "probes", "decode", "generation"]
     linted = ["lint-tensors", "lint-format", "lint-values", "lint-reference"]
-    assert ran == [*measured, *linted, "coverage"]
+    assert ran == [*measured, *linted, "coverage", "weights"]
 
 
 def test_healthy_int4_is_lossy_but_not_broken(int4):

@@ -59,7 +59,12 @@ def test_no_worker_call_mixes_devices(compare_here, calls, changed, tmp_path, mo
     monkeypatch.setattr("quantcheck._checks.logits.same_file.SameFile.is_here", lambda _: False)
     model = tiny.build("qwen2_moe", tmp_path / "model", tiny.byte_tokenizer(), vocab_size=512)
     module = "model.layers.1.self_attn.o_proj"
-    broken = changed(model, lambda copy: copy.multiply(module, 1.5))
+
+    def spoil(copy):
+        copy.multiply(module, 1.5)
+        copy.tensors["model.layers.0.self_attn.k_scale"] = torch.tensor(0.1)
+
+    broken = changed(model, spoil)
     report = compare_here(model, broken, preset="standard")
     assert report["run"]["device"] == DEVICE.type
     assert (places(report), skipped(report)) == ([module], []), report["stdout"]
@@ -68,12 +73,14 @@ def test_no_worker_call_mixes_devices(compare_here, calls, changed, tmp_path, mo
         session = lab._engines["quantized"].worker._session
         session.call_all(hold_logits, rows=[0, 1])
         assert session.call(kl_from_held, rows=[0, 1]) == pytest.approx(0, abs=1e-6)
-    # The rest are for rotations, layers that pass two tensors along, quantized experts and images.
+    # The rest are for rotations, layers that pass two tensors along, quantized experts, images
+    # and older recordings.
     assert {call.__name__ for call in set(CALLS.values()) - calls} == {
         "residual_writes",
         "ignore_residual",
         "substitute_experts",
         "hold_tower_activations",
+        "norm_gain",
     }
 
 

@@ -10,7 +10,9 @@ from zoo.lint_cases import CASES
 @pytest.mark.parametrize("recipe", TINY_RECIPES)
 def test_what_the_quantizers_write_passes(lint, tiny_model, tiny_quantized, recipe):
     report = lint(tiny_quantized[recipe], reference=tiny_model())
-    assert set(codes(report)) <= {"dtype-narrowed"}, report["stdout"]
+    # NVFP4 has static input scales, which lint can't judge.
+    notes = {"not-checked"} if recipe == "nvfp4" else {"dtype-narrowed"}
+    assert set(codes(report)) <= notes, report["stdout"]
     assert {check["status"] for check in report["checks"] if check["name"].startswith("lint")} == {
         "ran"
     }

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from quantcheck._checks.probes.metrics import BANDS, band_columns, probe_rows, score_outputs
-from quantcheck._checks.weights.metrics import Profile, profile, score_profile
+from quantcheck._checks.profiles.metrics import Profile, profile, score_profile
 from quantcheck._metrics.activations import channel_shares, error_and_gain, summarize, token_errors
 
 sources = st.integers(0, 2**31).map(lambda seed: torch.Generator().manual_seed(seed))
@@ -109,7 +109,9 @@ def test_a_profile_places_a_bad_group(seed, factor, group, writes):
     matrix, *mixes = (torch.randn(128, n, generator=source) for n in (128, 16, 16))
     broken = matrix + 0.1 * torch.randn(128, 128, generator=source)
     (broken.T if writes else broken)[:, 32 * group : 32 * group + 32] *= factor
-    expected = Profile.unpacked(profile(matrix, *mixes).packed(), 128)
+    stored = profile(matrix, *mixes)
+    packed = torch.cat([stored.inner, stored.residual, stored.sums]).bfloat16()
+    expected = Profile.unpacked(packed, 128)
     score = score_profile(profile(broken, *mixes), expected, writes=writes, is_rotated=False)
     assert score.band == (32 * group, 32 * group + 32)
     assert score.band_gain == pytest.approx(factor, abs=0.06)

@@ -6,12 +6,13 @@ bytes for the second.
 """
 
 import mmap
+import os
 
 import torch
 from torch import Tensor
 
 from quantcheck._checkpoint.headers import TensorInfo
-from quantcheck._errors import DamagedFileError, explained
+from quantcheck._errors import DamagedFileError, trying_to
 
 DTYPES = {
     "BOOL": torch.bool,
@@ -27,13 +28,18 @@ DTYPES = {
 }
 
 
-def mapped_tensor(info: TensorInfo) -> Tensor:
-    """Map a tensor whose dtype is in `DTYPES`. Its pages are let go along with it."""
+def mapped_tensor(info: TensorInfo, index: int | None = None) -> Tensor:
+    """Map a tensor whose dtype is in `DTYPES`, or a slice of it. Its pages are let go with it."""
+    if index is not None:
+        info = info._replace(shape=info.shape[1:])
+        info = info._replace(start=info.start + index * info.bytes)
     dtype = DTYPES[info.dtype]
     if not info.bytes:
         return torch.empty(info.shape, dtype=dtype)
     lead = info.start % mmap.ALLOCATIONGRANULARITY
-    with explained(f"Can't read {info.file}", DamagedFileError), open(info.file, "rb") as file:
+    with trying_to("read", info.file), open(info.file, "rb") as file:
+        if os.fstat(file.fileno()).st_size < info.start + info.bytes:
+            raise DamagedFileError(f"{info.file} was truncated after its header was read.")
         data = mmap.mmap(
             file.fileno(), lead + info.bytes, access=mmap.ACCESS_COPY, offset=info.start - lead
         )

@@ -7,8 +7,8 @@ import pytest
 from quantcheck._checkpoint.schemes import UNKNOWN
 from quantcheck._checks.layers.records import LayersRecord
 from quantcheck._checks.probes.records import ProbesRecord, StoredCheck
+from quantcheck._checks.profiles.records import TensorChanges
 from quantcheck._checks.range.records import RangeRecord
-from quantcheck._checks.weights.records import TensorChanges
 from tests.judge.saved import INT4, INT8, SMOOTHED, cause, judged, probe, scale
 from zoo.command import defects, finding, places
 from zoo.frozen import thawed

@@ -302,6 +302,20 @@ def test_a_reader_that_smoothing_left_out_is_named(problems):
     assert "input_layernorm" in found.message
 
 
+@pytest.mark.parametrize("source", SOURCES)
+def test_a_channel_that_the_reference_silences_has_no_factor(judged, source):
+    original = dict(weights())
+    original[NORM] = original[NORM].index_fill(0, torch.tensor(7), 0)
+    tensors = models.stored(models.smoothed(original), INT8)
+    verdicts = judged(tensors, INT8, models.stored(original), source=source)
+    assert (weight_problems(verdicts), verdicts.not_judged) == ([], {})
+
+
+def test_a_channel_that_is_lost_from_a_smoothed_norm_is_named(problems):
+    (found,) = problems("awq", lambda tensors: multiply(tensors, f"{NORM}.weight", 0, 7))
+    assert (found.code, found.modules) == ("tensor-drift", (NORM,))
+
+
 def test_a_basis_that_the_files_do_not_show_is_not_judged(judged):
     mixed, order = dict(weights()), torch.randperm(models.INNER)
     for name in (name for name in mixed if ".mlp." in name):

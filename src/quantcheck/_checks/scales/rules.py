@@ -10,7 +10,7 @@ from quantcheck._checks.evidence import Evidence
 from quantcheck._checks.scales.records import ScaleErrors, ScalesRecord
 from quantcheck._checks.scales.stored import stored_scales
 from quantcheck._schema import sites
-from quantcheck._schema.measurements import Measurements
+from quantcheck._schema.measurements import RAN, Measurements
 from quantcheck._schema.problems import Problem
 from quantcheck._schema.report import Severity
 from quantcheck._wording import some
@@ -44,11 +44,12 @@ def conclude(evidence: Evidence, case: "Case", so_far: Assessment) -> Assessment
 
 
 def assess_files(evidence: Evidence, so_far: Assessment) -> Assessment:
-    """Say that the static scales were not judged, where no reference ran."""
+    """Say that the static scales were not judged, if values were read and no reference ran."""
     has_activations = isinstance(evidence.measured, Measurements) and evidence.manifest
-    if has_activations or evidence.linted is None:
+    linted = evidence.linted
+    if has_activations or linted is None or linted.checks.get("lint-values") != RAN:
         return Assessment()
-    if not (count := len(list(stored_scales(evidence.linted.inventory.tensors)))):
+    if not (count := len(list(stored_scales(linted.inventory.tensors)))):
         return Assessment()
     message = (
         f"Its {count:,} static activation or KV-cache scales were not judged: that takes the "

@@ -78,7 +78,7 @@ class LayerMatrices:
     def _input_of(self, pair: MatrixPair) -> tuple[str, int]:
         """A key that the projections which read the same input share.
 
-        An MoE block's router, its experts and its shared experts all do.
+        Those of one block that read the residual stream do, as do a router and its experts.
         """
         inputs = pair.shape[1]
         if not WRITER.fullmatch(pair.role):
@@ -86,6 +86,11 @@ class LayerMatrices:
                 is_expert = sites.expert_of(pair.site) is not None
                 if sites.is_within(pair.site, block) and (is_expert or "." in block):
                     return block, inputs
+            block, is_wide = sites.parent_of(pair.site), inputs == self._models.hidden_size
+            # Latent attention's second projections read a norm of their own.
+            is_first = not pair.role.endswith("_b_proj") and sites.layer_of(block) is not None
+            if is_wide and is_first and "." in block:
+                return block, inputs
         expert = sites.expert_of(pair.site)
         return fused_name(f"{expert[0]}.{pair.role}" if expert else pair.site), inputs
 
@@ -150,12 +155,8 @@ class LayerMatrices:
         return True
 
     def _undo_head_rotation(self, producer: _Member, writer: _Member) -> bool:
-        """Solve a rotation within v_proj's heads, and take it if it brings either into line."""
-        heads, (outputs, _), (_, inputs) = (
-            self._models.heads,
-            producer.pair.shape,
-            writer.pair.shape,
-        )
+        """Solve a rotation within v_proj's heads, and take it if v_proj then fits closely."""
+        heads, outputs, inputs = self._models.heads, producer.pair.shape[0], writer.pair.shape[1]
         size = inputs // heads.queries
         if not self._models.is_rebased or outputs != size * heads.keys or inputs % outputs:
             return False
@@ -188,6 +189,7 @@ class LayerMatrices:
             group=grid.width if is_grouped else None,
             norm=frame.norm.name.rpartition(".")[0] if frame.norm else None,
             partner=member.partner,
+            shared_side="columns" if WRITER.fullmatch(pair.role) else "rows",
             is_uncompensated=_is_uncompensated(member, errors),
             is_moved=not frame.is_identity,
             is_rotated=frame.rotates,

@@ -12,10 +12,10 @@ _MOST_RUNS_SHOWN, _MOST_TOKENS_SHOWN = 4, 8
 def description(fault: Fault, texts: dict[int, str]) -> str:
     """Describe a fault. `texts` has the text of the tokens that `named_tokens` gives."""
     matrix, text = fault.matrix, _what(fault, texts)
-    expert = sites.expert_of(matrix.site)
-    if expert and f".experts.{expert[1]}." not in matrix.module:
+    expert, _, role = matrix.site.partition(".experts.")[2].partition(".")
+    if role and f".experts.{expert}." not in matrix.module:
         # The files stack the experts, so the module's name does not say which.
-        text = f"In expert {expert[1]}'s {expert[2]}, {text[0].lower()}{text[1:]}"
+        text = f"In expert {expert}'s {role}, {text[0].lower()}{text[1:]}"
     if tied := tied_to(fault):
         text += f" Smoothing ties it to {' and '.join(tied)}, so the fault may be there."
     return text
@@ -35,8 +35,11 @@ def tied_to(fault: Fault) -> list[str]:
     is_scale = fault.kind in ("gain", "rescaled") or (place and place.change == "gain")
     if not is_scale or (place and place.rows and place.columns):
         return []
-    norm = None if (place and place.rows) or matrix.is_rotated else matrix.norm
-    partner = None if matrix.is_rotated and fault.kind == "gain" else matrix.partner
+    side = place and ("rows" if place.rows else "columns")
+    norm = matrix.norm if side != "rows" and not matrix.is_rotated else None
+    # A rotation within heads keeps each one's gain.
+    is_tied = side == matrix.shared_side if side else not matrix.is_rotated
+    partner = matrix.partner if is_tied else None
     return [name.rpartition(".")[2] for name in (partner, norm) if name]
 
 

@@ -92,6 +92,8 @@ class ExactPair:
         actual, reference, theirs = self.actual, self.reference, self.reference_grid
         if frame.is_identity and actual.dtype == reference.dtype and actual.equal(reference):
             return Errors()
+        if frame.is_silent is not None:
+            actual = actual.masked_fill(frame.is_silent, 0)
         if frame.rotates:
             reference, frame = frame(reference), Frame(slack=frame.slack)
         if (order := self.grid.order) is not None:
@@ -216,7 +218,7 @@ def _errors(matrix: Rounded) -> Errors:
         found.excludes_calibration, found.is_offset = True, sample.is_offset(matrix.cell)
     if sample.is_dead.any():
         steps = sample.rows.expected / sample.rows.spread(sample.rows.unit)
-        sizes = steps.square().mean(0).sqrt() * sample.is_dead * matrix.frame.slack.isfinite()
+        sizes = steps.square().mean(0).sqrt() * sample.is_dead
         found.has_zeroed_much = bool(sizes.amax() > thresholds.WELL_ABOVE_STEP)
         if (is_zeroed := sizes > thresholds.HALF_STEP).any():
             found.zeroed = _described(matrix, None, is_zeroed)

@@ -63,8 +63,10 @@ def _causes(faults: list[Fault]) -> Iterator[list[Fault]]:
         key = kind, matrix.lost, matrix.numbers[1] >= 16, shape if kind == "place" else None
         if kind in _CODES:
             unit = ""
-        elif tied_to(fault):
-            unit = min(matrix.site, matrix.partner) if matrix.partner else fused_name(matrix.site)
+        elif (tied := tied_to(fault)) and matrix.partner and matrix.partner.endswith(tied[0]):
+            unit = min(matrix.site, matrix.partner)
+        elif tied:
+            unit = fused_name(matrix.site)
         else:
             # A tied lm_head is the embedding's module.
             unit = matrix.site if sites.expert_of(matrix.site) else matrix.module

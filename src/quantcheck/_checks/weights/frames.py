@@ -73,6 +73,16 @@ class Norm:
     ours: Tensor
     theirs: Tensor
 
+    @property
+    def is_faint(self) -> Tensor:
+        """The channels that the reference all but silences."""
+        return self.theirs.abs() < thresholds.SILENT_INPUT * self.theirs.abs().median()
+
+    @property
+    def has_lost_channels(self) -> bool:
+        """Whether QUANT's is zero where no factor on a column could make up for that."""
+        return bool(((self.ours == 0) & ~self.is_faint).any())
+
 
 @dataclass(frozen=True, slots=True)
 class Frame:
@@ -83,6 +93,8 @@ class Frame:
     # The norm that it reads, with the 1 that some norms add to their weight.
     norm: Norm | None = None
     is_centred: bool = False
+    # The columns whose factor is unknown, since QUANT's norm gives them next to nothing.
+    is_silent: Tensor | None = None
     # How far each column may be from what the recipe computed in 16 bits, over its size.
     slack: Tensor = field(default_factory=lambda: torch.tensor(thresholds.ARITHMETIC_SLACK))
 
@@ -145,9 +157,12 @@ def _through(norm: Norm, offset: int, reads: Axis) -> Frame:
     )
     rounding = ((norm.ours - offset).abs() + offset) / norm.ours.abs().clamp(min=TINY)
     slack = thresholds.ARITHMETIC_SLACK + (thresholds.DTYPE_ROUNDING * (1 + rounding)).clamp(max=1)
-    # A channel that either model's norm silences says nothing of its column.
-    is_silent = norm.ours == 0
-    return Frame(columns=columns, norm=norm, slack=slack.masked_fill(is_silent, math.inf))
+    is_unsure = thresholds.DTYPE_ROUNDING * rounding > thresholds.MOVED_FAR
+    is_silent = (norm.ours == 0) | (norm.is_faint & is_unsure)
+    if reads.steps or not is_silent.any():
+        return Frame(columns=columns, norm=norm, slack=slack)
+    columns = Axis((columns.steps[0].masked_fill(is_silent, 0),))
+    return Frame(columns=columns, norm=norm, slack=slack, is_silent=is_silent)
 
 
 def with_online_rotations(

@@ -7,7 +7,7 @@ from quantcheck._checks.case import Case, once_per_case
 from quantcheck._checks.moe.records import MoERecord
 from quantcheck._checks.probes.records import ProbesRecord
 from quantcheck._checks.weights.faults import Verdicts, judge_weights
-from quantcheck._checks.weights.records import Comparison
+from quantcheck._checks.weights.records import Comparison, Matrix
 from quantcheck._schema import sites
 from quantcheck._schema.problems import Problem
 
@@ -52,52 +52,46 @@ def merged(case: Case, problems: list[Problem], probed: list[Problem]) -> list[P
     A probe's finding stands, with what the files add to it, unless theirs is wider, is at a finer
     place, or names the cause.
     """
-    tied = {
-        matrix.site: {
-            matrix.module,
-            matrix.norm,
-            matrix.partner and case.naming.module(matrix.partner),
-        }
-        for matrix in case.common.of(Comparison).matrices
-        if not sites.expert_of(matrix.site)
-    }
-
-    def is_at(site: str, probe_site: str) -> bool:
-        if sites.expert_of(site) or sites.expert_of(probe_site):
-            return sites.is_within(site, probe_site) or probe_site in _norms_before(case, site)
-        module, own = case.naming.module(probe_site), case.naming.module(site)
-        if site == sites.EMBEDDING and probe_site == sites.LM_HEAD:
-            return not case.naming.tensors(probe_site)
-        return module in tied.get(site, ()) or sites.is_within(own, module)
-
+    matrices = {matrix.site: matrix for matrix in case.common.of(Comparison).matrices}
     found: list[Problem] = []
-    taken: set[Problem] = set()
+    replaced: set[Problem] = set()
     for problem in problems:
         by_group = _by_group(problem.sites)
+        # By a probe's site: the problem's sites that it has measured.
         seen_at = {
-            other: {
-                probe_site: [
-                    site
-                    for site in by_group.get(sites.group_of(probe_site), by_group.get(None, []))
-                    if is_at(site, probe_site)
-                ]
-                for probe_site in other.sites
+            probe_site: {
+                site
+                for site in by_group.get(sites.group_of(probe_site), by_group.get(None, []))
+                if _is_at(case, site, matrices.get(site), probe_site)
             }
             for other in probed
+            for probe_site in other.sites
         }
-        related = [other for other, places in seen_at.items() if any(places.values())]
-        seen = {site for places in seen_at.values() for own in places.values() for site in own}
-        is_finer = any(sites.expert_of(other.sites[0]) for other in related)
-        if is_finer or problem.code == "not-from-reference" or seen != set(problem.sites):
-            within = [other for other in related if all(seen_at[other].values())]
+        related = [other for other in probed if any(map(seen_at.get, other.sites))]
+        first, is_wider = problem.sites[0], set().union(*seen_at.values()) != set(problem.sites)
+        # A probe sees a whole expert, and blames the norm for the one reader that it can run.
+        is_finer = any(sites.expert_of(other.sites[0]) for other in related) or (
+            first in matrices and matrices[first].is_uncompensated and first not in seen_at
+        )
+        if is_wider or is_finer or problem.code == "not-from-reference":
+            within = [other for other in related if all(map(seen_at.get, other.sites))]
             found.append(replace(problem, replaces=tuple(within)))
-            taken.update(within)
-        elif (
-            related[0] not in taken and problem.sites[0] in seen_at[related[0]][related[0].sites[0]]
-        ):
+            replaced.update(within)
+        elif related[0] not in replaced and first in seen_at[related[0].sites[0]]:
             found.append(_with_the_files(related[0], problem))
-            taken.add(related[0])
+            replaced.add(related[0])
     return found
+
+
+def _is_at(case: Case, site: str, matrix: Matrix | None, probe_site: str) -> bool:
+    """Whether a fault at a site, or in its matrix, would show in the probe of another."""
+    if sites.expert_of(site) or sites.expert_of(probe_site):
+        return sites.is_within(site, probe_site) or probe_site in _norms_before(case, site)
+    if site == sites.EMBEDDING and probe_site == sites.LM_HEAD:
+        return not case.naming.tensors(probe_site)
+    module = case.naming.module
+    tied = (matrix.norm, matrix.partner and module(matrix.partner)) if matrix else ()
+    return module(probe_site) in tied or sites.is_within(module(site), module(probe_site))
 
 
 def _by_group(own: tuple[str, ...]) -> dict[str | None, list[str]]:

@@ -89,7 +89,10 @@ class Lines:
 
     def gains(self) -> Gains:
         if self.norms is None:
-            return Gains.fitted(self.actual, self.expected)
+            # A few sums may fit closely by chance.
+            fitted, noise = Gains.fitted(self.actual, self.expected), self._noise / self._sizes
+            residuals = torch.maximum(fitted.residuals, noise.nan_to_num(1).clamp(max=1).sqrt())
+            return replace(fitted, residuals=residuals)
         # Rounding adds its variance to QUANT's squared norm.
         own = (self.norms[0].square() - self.variance).clamp(min=self.norms[0].square() / 4)
         values = (own.sqrt() / self.norms[1]).nan_to_num(1, 1, 1)

@@ -31,6 +31,7 @@ _WEIGHT_LEAVES = frozenset(
     | {f"weight_{end}" for end in ("zero_point", "shape", "g_idx")}
 )
 _ACTIVATION_LEAVES = ("input_", "output_")
+_SINGLE = ((), (1,))
 _HALVES = ("gate_proj", "up_proj")
 # Any other float tensor with more elements than this, such as a convolution's, counts as a matrix.
 _LARGEST_OTHER = 2**16
@@ -90,9 +91,8 @@ class Weights:
 
     def tensor(self, name: str, index: int | None = None) -> Tensor:
         """A tensor, or one expert's slice of it. A scale may serve all of the experts."""
-        tensor = mapped_tensor(self.checkpoint.tensors[name])
-        is_shared = tensor.ndim == 0 or len(tensor) == 1
-        return tensor if index is None or is_shared else tensor[index]
+        header = self.checkpoint.tensors[name]
+        return mapped_tensor(header, None if header.shape in _SINGLE else index)
 
     def headers(self, matrix: StoredMatrix) -> dict[str, TensorInfo]:
         return {leaf: self.checkpoint.tensors[name] for leaf, name in matrix.names.items()}
@@ -127,10 +127,8 @@ class Weights:
 
     def _read_whole(self, matrix: StoredMatrix, shape: Shape) -> tuple[Tensor, Grid] | None:
         headers, index = self.headers(matrix), matrix.index
-        for header in headers.values():
-            is_short = index is not None and 1 < (header.shape or (1,))[0] <= index
-            if header.dtype not in DTYPES or is_short:
-                return None
+        if not all(_is_readable(header, index) for header in headers.values()):
+            return None
         tensors = {leaf: self.tensor(name, index) for leaf, name in matrix.names.items()}
         is_transposed = self._is_transposed(matrix)
         stored = (shape[1], shape[0]) if is_transposed else shape
@@ -218,7 +216,7 @@ class Weights:
             return rows, 2 * columns * (rest[0] if rest else 1)
         if header.dtype != "I32":
             return rows, columns
-        if "weight_shape" not in headers or headers["weight_shape"].dtype not in DTYPES:
+        if "weight_shape" not in headers or not _is_readable(headers["weight_shape"], matrix.index):
             return None
         sizes = self.tensor(matrix.names["weight_shape"], matrix.index).flatten().tolist()
         return (int(sizes[0]), int(sizes[1])) if len(sizes) == 2 and min(sizes) > 0 else None
@@ -249,6 +247,12 @@ class Weights:
     def _are_interleaved(self) -> bool:
         """Whether fused experts alternate gate_proj's and up_proj's rows, as gpt-oss's do."""
         return any(name.endswith("experts.gate_up_proj_bias") for name in self.checkpoint.tensors)
+
+
+def _is_readable(header: TensorInfo, index: int | None) -> bool:
+    """Whether torch has a tensor's dtype, and it has this expert's slice."""
+    has_slice = index is None or header.shape in _SINGLE or index < header.shape[0]
+    return header.dtype in DTYPES and has_slice
 
 
 def _packed_shape(headers: dict[str, TensorInfo], rows: int, columns: int) -> Shape | None:

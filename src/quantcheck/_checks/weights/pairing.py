@@ -1,12 +1,16 @@
 """QUANT's matrices and other tensors, each with the reference's, a layer at a time."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass, field
+
+import psutil
+import torch
 
 from quantcheck._checkpoint.headers import WIDE_FLOATS
 from quantcheck._checkpoint.inert import is_inert
 from quantcheck._checks.weights.matrices import Shape, StoredMatrix, Weights
-from quantcheck._checks.weights.records import Skipped
+from quantcheck._checks.weights.records import TOO_LARGE, Skipped
 from quantcheck._checks.weights.references import Reference
 from quantcheck._schema import sites
 
@@ -49,6 +53,7 @@ def paired_layers(ours: Weights, reference: Reference) -> tuple[dict[str, Layer]
     """Return QUANT's layers by site, and what it has that can't be compared."""
     layers: dict[str, Layer] = defaultdict(Layer)
     theirs, skipped = reference.weights, list[Skipped]()
+    memory = psutil.virtual_memory().total
     # Tensors of QUANT's own beside a weight, such as `pre_quant_scale`, change what it means.
     extended = {
         name.rpartition(".")[0]
@@ -61,7 +66,9 @@ def paired_layers(ours: Weights, reference: Reference) -> tuple[dict[str, Layer]
         if key not in theirs.matrices and matrix.site == sites.LM_HEAD:
             key = sites.EMBEDDING
         shape = reference.shape(key) if key in theirs.matrices else None
-        if shape and matrix.module not in extended:
+        if shape and torch.float32.itemsize * math.prod(shape) > memory:
+            skipped.append(Skipped(name=matrix.module, site=matrix.site, reason=TOO_LARGE))
+        elif shape and matrix.module not in extended:
             block = layers[sites.layer_or_end(matrix.site)].blocks[sites.parent_of(matrix.site)]
             block.append(MatrixPair(matrix, key, shape))
         else:

@@ -87,6 +87,8 @@ class Matrix(Errors):
     # The norm's module, and the projection's site, that smoothing has moved factors to or from.
     norm: str | None = None
     partner: str | None = None
+    # The side that it shares with its partner.
+    shared_side: Side = "rows"
     # It is the reference's without the factors from `norm`, which others that read it have.
     is_uncompensated: bool = False
     # The reference's was changed in any way, or rotated, to bring it into QUANT's basis.
@@ -105,6 +107,9 @@ class ChangedTensor(Record):
     # Relative error, and the flat index of the element that is furthest off.
     error: float
     worst: int
+
+
+TOO_LARGE = "they would not fit in this machine's memory"
 
 
 class Skipped(Record):

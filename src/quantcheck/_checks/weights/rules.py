@@ -10,7 +10,7 @@ from quantcheck._checks.registry import CODES
 from quantcheck._checks.weights import CHECK
 from quantcheck._checks.weights.faults import PRUNED, UNKNOWN_BASIS, Verdicts, judge_weights
 from quantcheck._checks.weights.findings import weight_problems
-from quantcheck._checks.weights.records import Comparison
+from quantcheck._checks.weights.records import TOO_LARGE, Comparison
 from quantcheck._checks.weights.schemes import parameters_by_scheme
 from quantcheck._lint.records import Linted
 from quantcheck._schema.measurements import RAN, CheckResult, Measurements, not_applicable, skipped
@@ -86,8 +86,8 @@ def _without(verdicts: Verdicts, modules: set[str]) -> Verdicts:
 
 
 def _result(comparison: Comparison, verdicts: Verdicts) -> CheckResult:
-    """With no engine, nothing else can clear weights that differ in a way that nothing declares."""
-    for reason in (PRUNED, UNKNOWN_BASIS):
+    """With no engine, nothing else can clear weights that were not read, or that differ."""
+    for reason in (PRUNED, UNKNOWN_BASIS, TOO_LARGE):
         is_declared = reason == UNKNOWN_BASIS and comparison.is_rebased
         if not is_declared and (names := verdicts.not_judged.get(reason)):
             return skipped(f"{some(dict.fromkeys(names), _MOST_NAMED)}: {reason}")

@@ -65,7 +65,8 @@ class SketchedPair:
 
     def errors(self, frame: Frame) -> Errors:
         sample = self.actual[sample_rows(len(self.actual))].float()
-        is_dead = zero_columns(self.actual, sample)
+        is_silent = torch.tensor(False) if frame.is_silent is None else frame.is_silent
+        is_dead = zero_columns(self.actual, sample) & ~is_silent
         sides = self._lines(frame)
         zeroed_rows = self._zeroed_rows(sides["rows"], frame)
         # Undoing a norm that was folded into a rotation can bury the rows' sums in noise.
@@ -84,7 +85,7 @@ class SketchedPair:
             if side == best or lines.relative_noise < thresholds.LOST_SHIFT
         }
         if "columns" in sides:
-            sides["columns"] = replace(sides["columns"], is_ignored=is_dead)
+            sides["columns"] = replace(sides["columns"], is_ignored=is_dead | is_silent)
         found = Errors(
             error=error,
             gain=gain,
@@ -106,7 +107,7 @@ class SketchedPair:
         most = max(shares, key=shares.__getitem__)
         found.rescaled = most if shares[most] > thresholds.SKETCHED_RESCALED_SHARE else None
         if is_dead.any() and "columns" in sides:
-            is_zeroed = is_dead & frame.slack.isfinite() & sides["columns"].is_well_above_step
+            is_zeroed = is_dead & sides["columns"].is_well_above_step
             if is_zeroed.any():
                 found.zeroed = sides["columns"].place(is_zeroed, "columns")
                 found.has_zeroed_much = True
@@ -156,13 +157,18 @@ class SketchedPair:
         row_steps, column_steps = self._step_variances(in_row, in_column)
         relative = self._relative_variance
         squares = finite(row_squares[:, 0].sqrt()).square()
+        # The reference's sums hold its silent columns, and any one row may have large ones there.
+        missing = 0.0
+        if frame.is_silent is not None and self.columns is not None:
+            energies = self.columns[:, 0].square()
+            missing = thresholds.WILD * float(energies[frame.is_silent].sum() / energies.sum())
         norms = squares.sqrt(), self.rows[:, 0] * frame.rows.factors(outputs).abs()
         found: dict[Side, Lines] = {
             "rows": Lines(
                 finite(row_sums),
                 frame.rows(self.rows[:, 1:].T).T,
-                finite(row_steps + relative * squares + row_squares[:, 1]),
-                None if frame.rotates else norms,
+                finite(row_steps + (relative + missing) * squares + row_squares[:, 1]),
+                None if frame.rotates or missing else norms,
                 inputs,
             )
         }

@@ -32,7 +32,8 @@ def compare_vectors(models: Models, layer: Layer, matrices: LayerMatrices) -> Co
         limit = thresholds.NORM_CHANGE if is_estimate else thresholds.TENSOR_DRIFT
         site = models.ours.site(module)
         has_moved_factors = followed or matrices.smoothed
-        if name in followed or (error <= limit and worst_error <= thresholds.ELEMENT_CHANGE):
+        is_followed = name in followed and not followed[name].has_lost_channels
+        if is_followed or (error <= limit and worst_error <= thresholds.ELEMENT_CHANGE):
             found.matching.append(name)
             if moved is None and error <= thresholds.DTYPE_ROUNDING:
                 found.unchanged.append(name)
