@@ -21,13 +21,17 @@ SECTIONS = {
 }
 _OPENING = f"""# The weights check
 
-Written by `scripts/weights`, from both models' files and with no engine. Every checkpoint is made \
-by a real quantizer. The trained models are cut to their first layers, and the cut model is the \
-reference. Calibration is on at most {checkpoints.SAMPLES} samples of 256 tokens, far fewer \
-than usual. AWQ searches 10 ratios, and AutoRound takes 20 steps. llm-compressor's GPTQ goes in \
-activation order. Groups are of 32 unless a recipe says otherwise. The families are tiny random \
-models. A synthetic layer has heavy tails and outlier channels, and either the hidden size or the \
-MLP width of Llama-70B.
+Written by `scripts/weights`, with no engine: from both models' files, and from the sketches that \
+a recording holds. Every checkpoint is made by a real quantizer. A model that is said to have so \
+many layers is cut to its first ones, and the cut model is the reference. Those are calibrated on \
+at most {checkpoints.SAMPLES} samples of 256 tokens, far fewer than usual. AWQ searches 10 \
+ratios, and AutoRound takes 20 steps. llm-compressor's GPTQ goes in activation order. Groups are \
+of 32 unless a recipe says otherwise. The families are tiny random models. A synthetic layer has \
+heavy tails and outlier channels, and either the hidden size or the MLP width of Llama-70B.
+
+The thresholds were set on SmolLM2, but for one: the coarseness from which a sketch fails an \
+expert, which was raised after Granite's were seen. The other models were run while the check was \
+built, and showed two bugs, so they are not wholly unseen.
 """
 
 

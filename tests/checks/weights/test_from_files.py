@@ -357,6 +357,12 @@ def test_a_quantized_reference_is_dequantized_and_its_rounding_allowed_for(judge
     assert place(found) == (UP, "gain", [(70, 71)], None)
 
 
+@pytest.mark.parametrize("source", SOURCES)
+def test_weights_from_before_the_references_rounding_are_no_fault(judged, source):
+    verdicts = judged(models.stored(weights()), None, made("int4"), INT4, source)
+    assert (weight_problems(verdicts), verdicts.not_judged) == ([], {})
+
+
 def test_groups_in_activation_order_are_read_through_their_index(judged):
     def reordered(weight, layout):
         order = torch.randperm(weight.shape[1])

@@ -163,4 +163,5 @@ def _is_coarse(matrix: Matrix, comparison: Comparison) -> bool:
     # A projection may have been saved dequantized from 8 bits.
     may_be_rounded = sites.layer_of(matrix.site) is not None or matrix.is_rotated
     limit = thresholds.UNQUANTIZED_PROBE_LIMIT if may_be_rounded else thresholds.TENSOR_DRIFT
-    return matrix.error > limit
+    # A quantized reference's own rounding may be all of the error.
+    return matrix.error > limit and not matrix.is_nearest

@@ -32,6 +32,8 @@ class Lines:
     norms: tuple[Tensor, Tensor] | None
     # The weights in each line.
     length: int
+    # The most that rounding enlarges a line by, if a few like weights dominate it.
+    most_growth: float
     # The lines that are judged elsewhere.
     is_ignored: Tensor | None = None
 
@@ -104,7 +106,7 @@ class Lines:
         is_off = self._errors > thresholds.SKETCHED_STRAY**2 * self._noise
         if self.norms:
             # Rounding adds its own variance to a line's norm, and clipping only takes from it.
-            most = thresholds.SKETCHED_REPLACED**2 * (self._sizes + 4 * self._noise)
+            most = self.most_growth**2 * (self._sizes + thresholds.STEP_SPREAD**2 * self._noise)
             is_off |= self.norms[0].square() > most
         return self._judged(is_off | self.rescaled())
 
@@ -120,7 +122,9 @@ class Lines:
         # With no norm to go by, the few sums must show it by themselves.
         least = thresholds.SKETCHED_LOUD**2 if self.norms else self._beyond_chance
         is_clear = moved > least * level * self._undamaged_noise
-        is_far = (gains > 1 + thresholds.RESCALED_COLUMN_SHIFT) | (gains < thresholds.LOST_SHIFT)
+        is_far = (gains > max(self.most_growth, 1 + thresholds.RESCALED_COLUMN_SHIFT)) | (
+            gains < thresholds.LOST_SHIFT
+        )
         return self._judged(is_clean & is_clear & is_far)
 
     def bad_rows(self) -> Tensor:

@@ -170,6 +170,7 @@ class SketchedPair:
                 finite(row_steps + (relative + missing) * squares + row_squares[:, 1]),
                 None if frame.rotates or missing else norms,
                 inputs,
+                self._most_growth,
             )
         }
         if self.columns is not None:
@@ -181,8 +182,16 @@ class SketchedPair:
                 finite(column_steps + (relative + slack) * squares),
                 None if frame.columns.rotates else norms,
                 outputs,
+                self._most_growth,
             )
         return found
+
+    @property
+    def _most_growth(self) -> float:
+        """The factor on a group's largest weight that rounds up by half a step, with a margin."""
+        grid = self.grid
+        gap = 1 / grid.steps_to_peak if grid.kind == "int" else grid.relative_step
+        return thresholds.SKETCHED_REPLACED + gap / 2
 
     @property
     def _relative_variance(self) -> float:
