@@ -252,6 +252,8 @@ OFFSET_SHARE = 0.6
 # relative error, and the third times that squared. Weights that round to zero lower the gain, most
 # in 3-bit GPTQ: by 0.017, with an error of 0.34. In a sketch, AutoRound's clipping takes off 0.036.
 NEAREST_GAIN_SHIFT, CALIBRATED_GAIN_SHIFT = (0.01, 0.0, 1.5), (0.03, 0.5, 1.5)
+# RTN's limit stops at this until the squared error, the most that zeros take off, passes it.
+MOST_NEAREST_GAIN_SHIFT = 0.04
 # The RMS, in steps, from which weights can't all have rounded to zero.
 WELL_ABOVE_STEP = 1.0
 # An input is idle if the norm or the row that gives it is under this share of the typical one.

@@ -44,11 +44,11 @@ class AuxiliaryModules:
                 module, _, leaf = name.rpartition(".")
                 self._modules[module][leaf] = checkpoint.tensors[name]
 
-    def matrices(self, shapes: Shapes, *, only_quantized: bool = False) -> Iterator[Matrix]:
-        """Dequantize each projection in `shapes` whose format is understood and that fits."""
+    def matrices(self, shapes: Shapes) -> Iterator[Matrix]:
+        """Dequantize each quantized projection in `shapes` that is understood and fits."""
         for module, tensors in self._modules.items():
             site = self._naming.site(module)
-            is_wanted = site in shapes and (not only_quantized or is_stored_quantized(tensors))
+            is_wanted = site in shapes and is_stored_quantized(tensors)
             if is_wanted and (
                 projection := read_projection(module, tensors, shapes[site], self._format)
             ):
@@ -57,7 +57,7 @@ class AuxiliaryModules:
         for unit, parts in self._experts.items():
             leaves = {part.leaf: self._checkpoint.tensors[name] for name, part in parts.items()}
             site = self._naming.site(unit)
-            if site in shapes and (not only_quantized or is_stored_quantized(leaves)):
+            if site in shapes and is_stored_quantized(leaves):
                 yield from self._expert_matrices(site, parts, *shapes[site])
 
     def _expert_matrices(

@@ -208,6 +208,15 @@ def test_a_scale_that_is_far_too_coarse_is_named_though_it_was_rounded_well(prob
     assert "coarser than its scheme" in found.message
 
 
+def test_an_fp8_scale_that_makes_the_weights_underflow_is_named(problems):
+    def coarsen(tensors):
+        multiply(tensors, f"{UP}.weight", 2.0**-15)
+        multiply(tensors, f"{UP}.weight_scale", 2.0**15)
+
+    (found,) = problems("fp8", coarsen)
+    assert (found.modules, found.severity) == ((UP,), "fail")
+
+
 def test_a_packing_order_that_is_wrong_everywhere_is_no_change_of_basis(problems):
     def reorder(tensors):
         for module in models.PROJECTIONS:

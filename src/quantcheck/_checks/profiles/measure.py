@@ -1,4 +1,4 @@
-"""Compare from the files what no prompt runs: an audio tower, a speech head, an MTP head."""
+"""Compare QUANT's experts, and the modules that no prompt runs, with their weight profiles."""
 
 from torch import Tensor
 
@@ -28,9 +28,7 @@ def compare_auxiliary(session: Session) -> None:
         return
     modules, recorded = AuxiliaryModules(session.checkpoint), session.files.read("side")
     for site in session.track(_STAGE, left):
-        for matrix in modules.matrices(
-            {site: session.manifest.side_shapes[site]}, only_quantized=True
-        ):
+        for matrix in modules.matrices({site: session.manifest.side_shapes[site]}):
             if matrix.site in recorded:
                 expected = Profile.unpacked(recorded[matrix.site], len(matrix.weight))
                 actual = _profile(matrix.weight, recorded["mixes"])

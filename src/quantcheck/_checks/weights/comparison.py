@@ -18,6 +18,8 @@ from quantcheck._checks.weights.vectors import compare_vectors
 
 # What a thread holds at its peak, for each weight of its largest block.
 _BYTES_PER_WEIGHT = 16
+# More would only wait for the GIL. Each thread's torch operations use its share of the cores.
+_MOST_THREADS = 16
 _REDRAW_SECONDS = 0.2
 
 
@@ -90,7 +92,7 @@ def _worker_count(layers: list[Layer], cores: int) -> int:
     """A thread for each core, or as many as half of the free memory has room for."""
     sizes = [max(map(_weights, layer.blocks.values()), default=0) for layer in layers]
     room, count = psutil.virtual_memory().available // 2, 0
-    for size in sorted(sizes, reverse=True)[:cores]:
+    for size in sorted(sizes, reverse=True)[: min(cores, _MOST_THREADS)]:
         room -= _BYTES_PER_WEIGHT * size
         count += room > 0
     return max(1, count)

@@ -146,6 +146,8 @@ def _gain_limit(matrix: Matrix, comparison: Comparison, *, is_nearest: bool) -> 
     )
     error = min(matrix.residual, thresholds.MULTIPLE_WITHIN)
     limit = max(least, linear * error, square * error**2)
+    if is_exact:
+        limit = min(limit, max(thresholds.MOST_NEAREST_GAIN_SHIFT, error**2))
     return 2 * limit if matrix.partner and comparison.is_sketched else limit
 
 

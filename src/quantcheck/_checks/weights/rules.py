@@ -88,8 +88,9 @@ def _without(verdicts: Verdicts, modules: set[str]) -> Verdicts:
 def _result(comparison: Comparison, verdicts: Verdicts) -> CheckResult:
     """With no engine, nothing else can clear weights that were not read, or that differ."""
     for reason in (PRUNED, UNKNOWN_BASIS, TOO_LARGE):
-        is_declared = reason == UNKNOWN_BASIS and comparison.is_rebased
-        if not is_declared and (names := verdicts.not_judged.get(reason)):
+        is_mostly_judged = 2 * len(verdicts.judged) > len(comparison.matrices)
+        is_expected = reason == UNKNOWN_BASIS and comparison.is_rebased and is_mostly_judged
+        if not is_expected and (names := verdicts.not_judged.get(reason)):
             return skipped(f"{some(dict.fromkeys(names), _MOST_NAMED)}: {reason}")
     return RAN
 

@@ -124,6 +124,8 @@ class Rows:
             if grid.kind == "float" and grid.bits < 8:
                 unit = step * FP4_STEP
             elif grid.kind == "float":
+                # FP8 has so much range that only a wrong scale makes typical weights underflow.
+                step = torch.minimum(step, (thresholds.FAINTEST_ROW * row_size()).clamp_(min=least))
                 unit = torch.maximum(step, row_size() * (FP8_STEP * grid.relative_step))
         if theirs.steps is not None:
             coarsest = theirs.steps[self._rows].amax(1, keepdim=True)
