@@ -5,20 +5,15 @@ from benchmark.timing import table
 from zoo import store
 
 TITLE = "Experts"
-_STAGES = {
-    "probing experts": "Running each expert through the engine's kernel",
-    "reading the experts' files": "Each expert's projections, from the files",
-}
 
 
 def section(*_):
     quantized = store.quantized("w8a8", model=store.GRANITE)["w8a8"]
     timed = timed_stages(store.GRANITE, quantized)
     timed.report.assert_ok()
-    whole, stages = timed.seconds, timed.stages
-    parts = {title: stages[stage] for stage, title in _STAGES.items()}
-    rest = whole - sum(parts.values())
-    rows = {"The rest of the run": rest, **parts, "Both": whole - rest}
+    probing = timed.stages["probing experts"]
+    rest = timed.seconds - probing
+    rows = {"The rest of the run": rest, "Running each expert through the engine's kernel": probing}
     return [
         f"`compare --preset quick` with an empty cache, once, on {store.GRANITE} (768 experts) and "
         "its W8A8 copy. Each stage is timed by the progress that it reports, in both models.",

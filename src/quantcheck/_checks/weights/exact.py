@@ -227,7 +227,7 @@ def _errors(matrix: Rounded) -> Errors:
 
 def _least_gain_shift(error: float) -> float:
     """The shift in gain from which it would change how a matrix with this error looks."""
-    return max(thresholds.NEAREST_GAIN_SHIFT[0], min(error, 1) / 4)
+    return max(thresholds.NEAREST_GAIN_SHIFT[0], min(error / 4, thresholds.MOST_NEAREST_GAIN_SHIFT))
 
 
 def _strays(matrix: Rounded, is_dead: Tensor) -> Place | None:
