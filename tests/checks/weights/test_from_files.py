@@ -289,6 +289,17 @@ def test_one_group_is_named_among_8192_inputs(judged, source):
     assert (found.severity, place(found)) == ("fail", (DOWN, "zeroed", None, [(3200, 3232)]))
 
 
+@pytest.mark.parametrize("gain", [1, 1.05])
+def test_a_small_gain_is_named_where_heavy_tails_make_rounding_coarse(judged, gain):
+    torch.manual_seed(0)
+    heavy = {DOWN: (0.02 * torch.distributions.StudentT(4).sample((128, 2048))).bfloat16().float()}
+    layout = models.Layout("int32", 4, 128, codes="weight_packed")
+    tensors = models.stored(heavy, layout)
+    multiply(tensors, f"{DOWN}.weight_scale", gain)
+    found = weight_problems(judged(tensors, layout, models.stored(heavy)))
+    assert list(map(place, found)) == [(DOWN, "gain", None, None)] * (gain != 1)
+
+
 def test_a_norm_that_no_reader_follows_is_named(problems):
     (found,) = problems("int4", lambda tensors: multiply(tensors, f"{NORM}.weight", 1.1))
     assert (found.modules, found.evidence["fault"]) == ((NORM,), "changed")
