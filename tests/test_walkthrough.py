@@ -61,13 +61,14 @@ def rounded(text):
 
 
 @pytest.mark.parametrize("step", STEPS)
-def test_only_the_first_compare_fails_and_no_check_is_skipped(reports, step):
-    report, exit_code = reports[step], 1 if step == "compare" else 0
+def test_only_the_broken_model_fails_and_no_check_is_skipped(reports, step):
+    report, exit_code = reports[step], 1 if step in ("lint", "compare") else 0
     assert (report["exit_code"], skipped(report)) == (exit_code, []), report["stdout"]
 
 
-def test_lint_passes_the_broken_model(reports):
-    assert reports["lint"]["verdict"] == "pass", reports["lint"]["stdout"]
+def test_lint_names_the_broken_module(reports):
+    (found,) = defects(reports["lint"])
+    assert (found["code"], found["location"]["module"]) == ("weights-differ", BROKEN_MODULE)
 
 
 def test_compare_prints_what_the_page_shows_with_the_cause_first(reports, project):
