@@ -14,6 +14,7 @@ from quantcheck._checks.layers.records import LayersRecord
 from quantcheck._checks.logits.records import LogitsRecord
 from quantcheck._checks.probes.records import ProbesRecord
 from quantcheck._checks.range.records import RangeRecord
+from quantcheck._checks.weights.records import Comparison
 from quantcheck._judge.judge import judge
 from quantcheck._options.gate import Gate
 from quantcheck._schema.measurements import RAN, Record
@@ -74,6 +75,8 @@ def test_judging_changes_nothing_and_gives_the_same_again():
 def with_a_result_missing(draw):
     evidence = thawed(draw(st.sampled_from(list(cases.HEALTHY))))
     measured = evidence.measured
+    # Where the weights were compared, each norm has been measured twice.
+    spare = [(ProbesRecord, "norms")] if evidence.common.of(Comparison).is_made else []
     kind = draw(st.sampled_from(["step", "check", "data", "probe"]))
     if kind == "step":
         step = draw(st.sampled_from(["linted", "manifest", "measured", "compiled"]))
@@ -86,12 +89,11 @@ def with_a_result_missing(draw):
         checks = draw(st.sampled_from([measured.checks, evidence.linted.checks]))
         del checks[draw(st.sampled_from(sorted(checks)))]
     elif kind == "data":
-        erase(measured, *draw(st.sampled_from(RESULTS)))
+        erase(measured, *draw(st.sampled_from([one for one in RESULTS if one not in spare])))
     else:
         # `lm_head` is tied to the embedding, and has no tensor of its own.
-        parts = draw(
-            st.sampled_from([measured.of(ProbesRecord).probes, measured.of(ProbesRecord).norms])
-        )
+        names = [name for name in ("probes", "norms") if (ProbesRecord, name) not in spare]
+        parts = getattr(measured.of(ProbesRecord), draw(st.sampled_from(names)))
         del parts[draw(st.integers(0, len(parts) - 2))]
     return evidence
 

@@ -41,7 +41,10 @@ def unmeasured(case: Case) -> list[str]:
     """Return the tensors whose module was not compared with the reference's."""
     if not is_aligned(case):
         return _tensors_outside(case.inventory.tensors, case.naming, [])
-    from_files = {*damaged(case, attribute(case)), *measured_tensors(case), *judged_tensors(case)}
+    # Right files don't show that the engine loads and runs a projection of the decoder rightly.
+    decoder = [site for site in case.facts if not sites.is_auxiliary(site)]
+    judged = _tensors_outside(judged_tensors(case), case.naming, decoder)
+    from_files = {*damaged(case, attribute(case)), *measured_tensors(case), *judged}
     # KV cache scales have no counterpart in the reference, and show in their layer's own error.
     replayed = set(map(case.naming.exact, case.of(LayersRecord).own_error))
     return [
