@@ -88,11 +88,11 @@ def _is_kl_sane(case: Case) -> bool:
 
 def _basis_notice(case: Case, attribution: Attribution) -> list[Problem]:
     """Return a note if QUANT is smoothed, rescaled or rotated."""
-    moved = [site for site in attribution.rebased if sites.layer_of(site) is not None]
+    moved = {site for site in attribution.rebased if sites.layer_of(site) is not None}
     record = case.of(ProbesRecord)
     projections = {probe.site: probe.score.error for probe in record.probes}
     norms = {norm.site: norm.error for norm in record.norms}
-    changes = [(norms | projections)[site] for site in moved]
+    changes = [error for site, error in (norms | projections).items() if site in moved]
     kind: str = case.basis.kind
     if kind == "same":
         # Tuned rounding also makes errors cancel a little, with no change of basis.
