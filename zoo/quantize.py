@@ -27,7 +27,7 @@ AUTO_ROUND = {"awq-export": ("auto_awq", False), "gptq-export": ("auto_gptq", Tr
 # These tune the rounding and the clipping. name: (export format, symmetric, group size)
 TUNED = {"autoround": ("auto_gptq", True, 32), "autoround-asymmetric": ("auto_awq", False, 64)}
 # The recipes of llm-compressor that need calibration data.
-_CALIBRATED = re.compile(r".*gptq.*|awq.*|smoothed|imatrix|nvfp4")
+_CALIBRATED = re.compile(r".*gptq.*|awq.*|smoothed(-int4)?|imatrix|nvfp4")
 # AWQ's search is slow, and a single sample leaves GPTQ's Hessian singular.
 _MOST_SAMPLES = {"awq": 2, "awq-gptq": 4, "gptq-few": 1}
 _QKV = ["re:.*q_proj", "re:.*k_proj", "re:.*v_proj"]
@@ -72,6 +72,14 @@ def _smoothquant(model_type):
     pairs = _SMOOTHING_PAIRS.get(model_type, [])
     mappings = [[readers, module] for module, readers in pairs if module.endswith("norm")]
     return SmoothQuantModifier(smoothing_strength=0.8, mappings=mappings or None)
+
+
+def _full_smoothing(model_type):
+    """All of the activations' range is moved into the weights, which only helps 8-bit activations."""
+    from llmcompressor.modifiers.transform import SmoothQuantModifier
+
+    mappings = [[readers, module] for module, readers in _SMOOTHING_PAIRS.get(model_type, [])]
+    return SmoothQuantModifier(smoothing_strength=1.0, mappings=mappings or None)
 
 
 def _awq(model_type, **settings):
@@ -124,6 +132,7 @@ def _modifiers(recipe, ignore, model_type):
         "awq": lambda: [_awq(model_type), rounded(4, symmetric=False)],
         "awq-gptq": lambda: [_awq(model_type, duo_scaling=False), gptq(4, 64)],
         "smoothed": lambda: [_smoothquant(model_type), preset("W8A8")],
+        "smoothed-int4": lambda: [_full_smoothing(model_type), rounded(4, 128)],
         "smoothed-gptq": lambda: [_smoothquant(model_type), preset("W8A8", GPTQModifier)],
         "rotated-gptq": lambda: [_transform("spin", "R1,R2", "random-hadamard"), gptq(4)],
         "rotated": lambda: [_transform("spin", "R1,R2", "random-hadamard"), rounded(4)],

@@ -20,15 +20,17 @@ ROOT = Path(__file__).parents[1]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PYTHIA = "EleutherAI/pythia-160m"
+OLMO = "allenai/OLMo-2-0425-1B-Instruct"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 # How their copies' folders start, and what else stays in 16 bits.
 _OTHER_MODELS = {
     GRANITE: ("granite-", "re:.*router.*"),
     PYTHIA: ("pythia-", "embed_out"),
+    OLMO: ("olmo-", None),
     SMOLVLM: ("smolvlm-", "re:.*(vision_model|connector).*"),
 }
 # The recipes whose result depends on the calibration text.
-CALIBRATED = re.compile(r"(?!.*-export)(.*gptq.*|awq.*|autoround.*|smoothed|imatrix|nvfp4)")
+CALIBRATED = re.compile(r"(?!.*-export)(.*gptq.*|awq.*|autoround.*|smoothed.*|imatrix|nvfp4)")
 # Tools with an environment of their own. A recipe of theirs starts with the name, and calibrates.
 EXPORTERS = ("gptqmodel", "modelopt", "quark")
 QUANTIZERS_PYTHON = ROOT / ".venv-quantizers/bin/python"

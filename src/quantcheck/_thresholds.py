@@ -110,7 +110,18 @@ FP16_HEADROOM = 2.0
 # QUANT's peak may be this much above the reference's, and overflow where that does not.
 PEAK_SPREAD = 1.25
 
-# Mean KL on the reference's own answers: (warn above, fail above).
+# Mean KL over the RTN baseline's: (warn above, fail above). reports/rtn.md has how near the
+# baseline comes to real RTN exports. Below the second figure, no ratio fails.
+KL_OVER_RTN, LEAST_FAILING_KL = (1.5, 5.0), 0.02
+# Between two RTN exports, the ratio of mean KL over n tokens is within this over the root of n.
+KL_RATIO_SPREAD = 8.0
+# A kind or a range is tested on blocks of so many tokens, since neighbours are not independent.
+RTN_BLOCK_TOKENS, LEAST_RTN_BLOCKS = 8, 4
+# The probability from which the reference is confident of its top token.
+CONFIDENT = 0.9
+
+# Ceilings on mean KL, whatever RTN would cost: (warn above, fail above). Healthy exports reach
+# 0.051 at 8 bits and 0.60 at 4.
 KL_BUDGET_8_BIT = (0.05, 0.25)
 KL_BUDGET_NARROWER = (0.15, 1.0)
 

@@ -23,6 +23,9 @@ class Numbers:
     bits: int = 16
     group: int | None = None
     static: bool = False
+    # Integers only: whether there is no zero point, and whether one scale serves all rows.
+    symmetric: bool = True
+    per_tensor: bool = False
 
     def __str__(self) -> str:
         name = f"{'int' if self.kind == 'int' else 'fp'}{self.bits}"

@@ -104,8 +104,8 @@ class Case:
         The site is a projection, an expert or the embedding.
         """
         if site not in self._schemes:
-            found = [self._find_scheme(site)]
-            if self._reference and (theirs := self._reference.scheme(site)) != UNKNOWN:
+            found = [self.own_scheme(site)]
+            if (theirs := self.reference_scheme(site)) != UNKNOWN:
                 found.append(theirs)
             self._schemes[site] = max(found, key=expected_error)
         return self._schemes[site]
@@ -153,16 +153,21 @@ class Case:
         position = self._positions.get(site.partition(".experts")[0], float("inf"))
         return sites.depth_of(site), position
 
-    def _find_scheme(self, site: str) -> Scheme:
+    def reference_scheme(self, site: str) -> Scheme:
+        """Return a site's scheme in the reference, which may have been published quantized."""
+        return self._reference.scheme(site) if self._reference else Scheme()
+
+    def own_scheme(self, site: str) -> Scheme:
+        """Return a site's scheme in QUANT alone."""
         if site == sites.LM_HEAD and not self.naming.tensors(site):
             site = sites.EMBEDDING
         if self.online_scheme == UNKNOWN and not site.startswith(sites.TAIL):
             return Scheme() if site in (sites.EMBEDDING, sites.LM_HEAD) else UNKNOWN
         if sites.is_auxiliary(site) and ".experts." in site:
-            return self.scheme(site.partition(".experts.")[0] + ".experts")
+            return self.own_scheme(site.partition(".experts.")[0] + ".experts")
         if (expert := sites.expert_of(site)) and expert[0] != site:
-            return self.scheme(expert[0])
-        module, schemes = self.naming.module(site), self._loaded_schemes
+            return self.own_scheme(expert[0])
+        module, schemes = self.naming.module(site), self.loaded_schemes
         if module in schemes or self.naming.tensors(site).keys() & {"weight"}:
             return schemes.get(module, Scheme())
         # A block, or a projection that the files spell otherwise.
@@ -180,7 +185,7 @@ class Case:
         return list(map(self.scheme, experts if is_probed else [outer]))
 
     @cached_property
-    def _loaded_schemes(self) -> dict[str, Scheme]:
+    def loaded_schemes(self) -> dict[str, Scheme]:
         """Each module's scheme: as stored, or as the engine quantized it on loading."""
         online = self.inventory.online if self.measured.engine.quantization else None
         return self.inventory.schemes | (online or {})

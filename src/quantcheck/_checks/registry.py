@@ -26,6 +26,7 @@ _FOLDERS = (
     "profiles",
     "scales",
     "speculation",
+    "rtn",
     "coverage",
     "serving",
 )

@@ -42,7 +42,7 @@ from quantcheck._schema.report import Model
 from quantcheck._scratch import scratch_folder
 
 # Raise this when a change to the passes makes earlier recordings hold something else.
-_METHOD = 6
+_METHOD = 7
 
 
 class LiveReference:

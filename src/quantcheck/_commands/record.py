@@ -74,7 +74,7 @@ def record(args: RecordOptions) -> Report:
 
 def _stored_notice(name: str, manifest: Manifest, stored: int) -> Problem:
     sequences = [*manifest.sequences, *manifest.picture_sequences]
-    tokens = sum(len(sequence.token_ids) - sequence.first_scored for sequence in sequences)
+    tokens = sum(sequence.scored for sequence in sequences)
     message = (
         f"{name} holds {tokens:,} scored tokens in {size(stored)}. Give it to `compare` or `lint` "
         "in place of the reference."

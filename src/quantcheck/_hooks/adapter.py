@@ -34,6 +34,9 @@ class StepTokens:
 
 # Logits [R, V] and the R requests that they belong to, to the logits that get sampled.
 LogitsFilter = Callable[[Tensor, list[int]], Tensor]
+# It is given a projection's inputs, its weight [outputs, inputs] unless a kernel has packed that,
+# and its product without the bias. It returns the weight to use, or None for the module's own.
+WeightChange = Callable[[Tensor, Tensor | None, Callable[[Tensor], Tensor]], Tensor | None]
 
 
 class ModelAdapter(Protocol):
@@ -64,6 +67,19 @@ class ModelAdapter(Protocol):
         self, block: nn.Module, experts: list[dict[str, Tensor]]
     ) -> AbstractContextManager[Any]:
         """Have routed experts use other weights, each with names such as `weight/up_proj`."""
+
+    def changing_weight(
+        self, module: nn.Module, change: WeightChange
+    ) -> AbstractContextManager[Any]:
+        """Have each call of a projection ask `change` for this rank's weight, for a while."""
+
+    def expert_weights(self, experts: nn.Module) -> list[Tensor]:
+        """Return the tensors that the routed experts' kernel reads, in whatever layout."""
+
+    def changing_cache(
+        self, layer: nn.Module, change: Callable[[Tensor], Tensor]
+    ) -> AbstractContextManager[Any]:
+        """Pass the keys and values that a layer attends to through `change`, for a while."""
 
     def dequantized_input(self, given: Any) -> Any:
         """Return a projection's input as floats, where a fused kernel has quantized it already."""

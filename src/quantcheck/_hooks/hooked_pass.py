@@ -82,6 +82,18 @@ class HookedPass:
         """Wrap `action` to catch its errors, for a hook that the adapter attaches."""
         return lambda value: self._guarded(name, lambda: action(value))
 
+    def guarded_change(
+        self, name: str, change: Callable[..., Tensor]
+    ) -> Callable[..., Tensor | None]:
+        """Wrap `change` likewise. After an error, it returns None."""
+
+        def guarded(*args: Any) -> Tensor | None:
+            found: list[Tensor] = []
+            self._guarded(name, lambda: found.append(change(*args)))
+            return found[0] if found else None
+
+        return guarded
+
     def per_token(self, values: list[Any], width: int | None = None) -> list[Tensor]:
         """Return the values that have a row of floats for each token, as views [T, width]."""
         tokens, padded = _STEP.get()

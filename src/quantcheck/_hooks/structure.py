@@ -28,6 +28,10 @@ class MoEBlock:
     # Whether `module` is the experts alone, with no block around them that calls the router.
     is_bare: bool = False
 
+    @property
+    def experts(self) -> nn.Module:
+        return self.module if self.is_bare else self.module.get_submodule("experts")
+
 
 @dataclass(slots=True)
 class ModelStructure:

@@ -5,7 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context
 
+from quantcheck import _thresholds as thresholds
 from quantcheck._checks.logits.budget import LOSS_FIX, default_budget
+from quantcheck._judge.rtn import cause_of_loss, rtn_problems
 from quantcheck._options.gate import Gate
 from quantcheck._options.option import flag
 from quantcheck._prompts.rows import IMAGE
@@ -96,11 +98,13 @@ def budget_problems(logits: Logits, gate: Gate, bits: int) -> list[Problem]:
 
 
 def default_problems(logits: Logits, bits: int) -> list[Problem]:
-    """Hold mean KL to the default budget for a format of this many bits."""
-    name, kl = "Mean KL on the reference's answers", logits.kl_answers
-    if kl is None or logits.kl_mean is None:
-        name, kl = "Mean KL", logits.kl_mean
-    elif (on_images := _on_images(logits)) and on_images[1] > kl:
+    """Hold mean KL to the RTN baseline, and to the ceiling for a format of this many bits."""
+    return [*rtn_problems(logits), *_ceiling_problems(logits, bits)]
+
+
+def _ceiling_problems(logits: Logits, bits: int) -> list[Problem]:
+    name, kl = "Mean KL", logits.kl_mean
+    if kl is not None and (on_images := _on_images(logits)) and on_images[1] > kl:
         name, kl = on_images
     warn_above, fail_above = default_budget(bits, logits)
     if kl is not None and kl <= warn_above:
@@ -110,6 +114,11 @@ def default_problems(logits: Logits, bits: int) -> list[Problem]:
     widths = "8 bits or more" if bits >= 8 else "fewer than 8 bits" if bits else "any width"
     whose = f"the {limit:.3g} at which formats of {widths} {severity}"
     return [_broken(_BUDGETS[0], logits, (name, kl), (whose, limit), severity)]
+
+
+def _is_mean(budget: _Budget, value: float, logits: Logits) -> bool:
+    """Whether a broken budget's figure is mean KL, with little added by decoding or by images."""
+    return budget is _BUDGETS[0] and value <= thresholds.MATERIAL_KL_RATIO * (logits.kl_mean or 0.0)
 
 
 def _broken(
@@ -133,12 +142,14 @@ def _broken(
         worst = max(worst, on_images[1])
     rounding, side = (ROUND_FLOOR, "below") if budget.is_minimum else (ROUND_CEILING, "above")
     passing = float(Context(budget.digits, rounding).create_decimal(repr(worst)))
+    # The baseline is of prefill, over all of the tokens.
+    cause = cause_of_loss(logits) if _is_mean(budget, value, logits) else ""
     loss, image_share = budget.as_loss(value), 1.0
     if name == _ON_IMAGES and (row := _image_row(logits)) and logits.kl_mean:
         image_share = value * row.tokens / (logits.kl_mean * logits.tokens)
     return Problem(
         budget.code,
-        f"{name} is {value:.{budget.digits + 1}g}, {side} {bound_name}.",
+        f"{name} is {value:.{budget.digits + 1}g}, {side} {bound_name}.{cause}",
         f"{LOSS_FIX} To accept it, pass {flag(budget.option)} {passing:g}.",
         severity=by_default or "fail",
         evidence=evidence | {"would_pass": passing},

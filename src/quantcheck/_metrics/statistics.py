@@ -40,6 +40,15 @@ def sign_test(worse: int, better: int) -> float:
     return float(special.bdtrc(worse - 1, worse + better, 0.5)) if worse else 1.0
 
 
+def t_test(differences: Sequence[float]) -> float:
+    """The one-sided p-value of Student's test that paired differences have a mean above 0."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        error = np.std(differences, ddof=1) / math.sqrt(len(differences))
+        if error == 0:
+            return float(differences[0] <= 0)
+        return float(special.stdtr(len(differences) - 1, -np.mean(differences) / error))
+
+
 def signed_rank_test(differences: Sequence[float]) -> float:
     """The one-sided p-value of Wilcoxon's test that paired differences lie above 0."""
     from scipy.stats import wilcoxon  # Slow to import, and only a baseline needs it.

@@ -14,6 +14,7 @@ from quantcheck._schema.measurements import (
     ProjectionFacts,
     Range,
     Record,
+    Sensitivities,
     Speculation,
     not_applicable,
     skipped,
@@ -30,6 +31,11 @@ class Sequence(Record):
     token_ids: list[int]
     first_scored: int
     is_answer: bool
+
+    @property
+    def scored(self) -> int:
+        """How many of its tokens are scored."""
+        return len(self.token_ids) - self.first_scored
 
 
 class Replayed(Record):
@@ -92,6 +98,9 @@ class Manifest(Record):
     head_finish: tuple[float | None, float] = (None, 1.0)
     # What the reference's own rounding costs in KL, where that was measured.
     kl_floor: float | None = None
+    # What the RTN baseline is composed from, or why that could not be measured.
+    sensitivities: Sensitivities | None = None
+    no_sensitivities: str | None = None
     # The reference's own cached decoding against its prefill.
     decode: list[DecodeRun] = []
     # Why the reference could not be measured, by the check's name.

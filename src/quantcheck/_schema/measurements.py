@@ -155,6 +155,32 @@ class Speculation(Record):
     steps: list[int]
 
 
+class RoundingErrors(Record):
+    """The squared relative error in a projection's outputs on real inputs, from each rounding."""
+
+    # With its weights rounded to one mantissa bit, as in the passes of `Sensitivities`.
+    perturbed: float
+    # By number format.
+    weights: dict[str, float]
+    activations: dict[str, float]
+
+
+class Sensitivities(Record):
+    """The KL that rounding costs a reference, from which any scheme's RTN baseline is composed."""
+
+    # By prompt: each scored token's KL, with the weights of all layers perturbed.
+    profile: dict[int, list[float]]
+    # The rest are means over one sample of those tokens. First the profile's own.
+    together: float
+    # By part of the model: with its weights alone perturbed.
+    weights: dict[str, float]
+    int8_inputs: float
+    # None if the keys and values could not be reached.
+    fp8_cache: float | None
+    # By site. One expert stands for its block's.
+    errors: dict[str, RoundingErrors]
+
+
 _Kind = TypeVar("_Kind", bound=Record)
 
 

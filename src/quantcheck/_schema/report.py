@@ -93,6 +93,29 @@ class Slice(_Entry):
     name: str
     tokens: int
     kl_mean: Figure
+    kl_rtn: Figure = None
+    # The p-value that its KL is no more than a warning allows over `kl_rtn`, with no correction.
+    p_above_rtn: Figure = None
+
+
+class Excess(_Entry):
+    """A kind of projection whose squared error on real inputs is `ratio` times RTN's."""
+
+    name: str
+    ratio: Figure
+    # The costliest first.
+    modules: list[str] = Field(min_length=1)
+
+
+class Rtn(_Entry):
+    """How the RTN baseline came about."""
+
+    # Why there is none.
+    reason: str | None = None
+    # The scheme that stood in for QUANT's, if that is unknown or has under 4 bits.
+    scheme: str | None = None
+    by_part: dict[str, Figure] = {}
+    excess: list[Excess] = []
 
 
 class Logits(_Entry):
@@ -104,7 +127,12 @@ class Logits(_Entry):
     perplexity_quantized: Figure
     kl_interval: tuple[Figure, Figure] = (None, None)
     top1_interval: tuple[Figure, Figure] = (None, None)
+    kl_median: Figure = None
+    kl_p999: Figure = None
     kl_max: Figure = None
+    confident_flips: Figure = None
+    kl_rtn: Figure = None
+    rtn: Rtn | None = None
     kl_answers: Figure = None
     kl_decode: Figure = None
     kl_floor: Figure = None

@@ -227,7 +227,11 @@ def _layout(group: _Group, weights: _QuantizationArgs, default_format: str | Non
     if inputs:
         activation_group = inputs.group_size if (inputs.group_size or 0) > 0 else None
         activations = Numbers(
-            inputs.type, min(inputs.num_bits, 16), activation_group, not inputs.dynamic
+            inputs.type,
+            min(inputs.num_bits, 16),
+            activation_group,
+            static=not inputs.dynamic,
+            symmetric=inputs.symmetric,
         )
     singles: tuple[str, ...] = ()
     if weights.type == "float" and bits == 4:

@@ -42,8 +42,11 @@ class Layout:
 
     @property
     def scheme(self) -> Scheme:
-        is_float = self.is_plain or self.packing.startswith("fp")
-        weights = Numbers("float" if is_float else "int", self.bits, self.group)
+        if self.is_plain or self.packing.startswith("fp"):
+            return Scheme(Numbers("float", self.bits, self.group), self.activations)
+        weights = Numbers(
+            "int", self.bits, self.group, symmetric=not self.zero_points, per_tensor=self.per_tensor
+        )
         return Scheme(weights, self.activations)
 
     @property

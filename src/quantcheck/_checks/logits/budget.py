@@ -25,3 +25,8 @@ def default_budget(bits: int, logits: Logits) -> tuple[float, float]:
     warn, fail = thresholds.KL_BUDGET_8_BIT if bits >= 8 else thresholds.KL_BUDGET_NARROWER
     floor = logits.kl_floor if logits.kl_floor and logits.kl_floor > thresholds.KL_NOISE else 0.0
     return warn + floor, fail + floor
+
+
+def rtn_limit(kl_rtn: float, floor: float | None, ratio: float) -> float:
+    """Return the KL from which a model is clearly over this ratio to its RTN baseline."""
+    return max(ratio * kl_rtn + (floor or 0.0), thresholds.KL_NOISE)

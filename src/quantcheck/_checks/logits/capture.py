@@ -104,7 +104,7 @@ def score_blocks(
             expected = own
         else:
             hidden, soft_cap_and_scale = reference
-            lm_head = _reference_lm_head(worker, soft_cap_and_scale)
+            lm_head = StoredLMHead.of(worker.state(_State).lm_head, soft_cap_and_scale)
             expected = lm_head.logits(hidden[block].to(device), expected)
         scored.append(compare_logits(expected, own, torch.tensor(targets[block], device=device)))
     return {name: torch.cat([columns[name] for columns in scored]).cpu() for name in scored[0]}
@@ -114,9 +114,3 @@ def score_blocks(
 def native_kernels(worker: Worker) -> None:
     """Run the engine's own kernels for this pass, where exact sums were put in their place."""
     worker.hooked.keep(worker.adapter.native_kernels())
-
-
-def _reference_lm_head(worker: Worker, soft_cap_and_scale: SoftCapAndScale) -> StoredLMHead:
-    tensors = worker.state(_State).lm_head
-    blocks = [tensors[name] for name in sorted(tensors) if name != "bias"]
-    return StoredLMHead(blocks, tensors.get("bias"), *soft_cap_and_scale)

@@ -37,6 +37,18 @@ def store_hidden(session: Session, hidden: Tensor, sequences: list[Sequence], nu
     session.files.write(f"hidden-{number}", {"hidden": hidden[planning.scored_rows(sequences)[0]]})
 
 
+def recorded_hidden(session: Session, sequences: list[Sequence]) -> Tensor:
+    """Return the reference's hidden states for the scored tokens of any sequences' starts."""
+    manifest, wanted, found = session.manifest, {one.prompt for one in sequences}, {}
+    batches = [[manifest.sequences[index] for index in batch] for batch in manifest.batches]
+    for number, batch in enumerate([*batches, *([one] for one in manifest.picture_sequences)]):
+        if wanted.intersection(one.prompt for one in batch):
+            hidden = session.files.read(f"hidden-{number}")["hidden"]
+            parts = hidden.split([one.scored for one in batch])
+            found |= {one.prompt: part for one, part in zip(batch, parts, strict=True)}
+    return torch.cat([found[one.prompt][: one.scored] for one in sequences])
+
+
 def checked_prefill(
     session: Session,
     sequences: list[Sequence],
@@ -128,7 +140,7 @@ def scores_of(
     rows, targets = planning.scored_rows(sequences)
     hidden = None if number is None else session.files.read(f"hidden-{number}")["hidden"]
     statistics = score(session, hidden, targets, rows=rows, watch_range=watch_range)
-    counts = [len(sequence.token_ids) - sequence.first_scored for sequence in sequences]
+    counts = [sequence.scored for sequence in sequences]
     split = {name: values.split(counts) for name, values in statistics.items()}
     return [
         TokenScores(

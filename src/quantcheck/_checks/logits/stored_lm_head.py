@@ -1,6 +1,7 @@
 """Rebuild the reference's logits from its last hidden states and its stored `lm_head`."""
 
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -19,6 +20,12 @@ class StoredLMHead:
     bias: Tensor | None
     soft_cap: float | None
     scale: float
+
+    @classmethod
+    def of(cls, tensors: dict[str, Tensor], finish: SoftCapAndScale) -> Self:
+        """Build it from a recording's numbered blocks of rows, and perhaps "bias"."""
+        blocks = [tensors[name] for name in sorted(tensors) if name != "bias"]
+        return cls(blocks, tensors.get("bias"), *finish)
 
     def logits(self, hidden: Tensor, spent: Tensor | None = None) -> Tensor:
         """Compute logits [T, V], in the dtype and order of operations that the engine used.

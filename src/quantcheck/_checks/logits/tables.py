@@ -1,20 +1,22 @@
 """The report's KL figures: pooled, by prompt and by token."""
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import numpy as np
 
+from quantcheck import _thresholds as thresholds
 from quantcheck._checks.case import Case, once_per_case
 from quantcheck._checks.logits.records import LogitsRecord
+from quantcheck._checks.logits.slices import position_band, slices
+from quantcheck._checks.rtn.baseline import token_baselines
+from quantcheck._checks.rtn.tables import rtn_table
 from quantcheck._checks.tables import rounded
 from quantcheck._metrics.statistics import mean, mean_interval
 from quantcheck._prompts.images import thumbnail
 from quantcheck._schema import report
 from quantcheck._schema.measurements import TokenScores
 
-_POSITION_EDGES = (16, 64, 256, 1024, 4096, 16_384)
 # The top-k tokens are most of a token's bytes, so only this many tokens keep them: the worst.
 MOST_TOKENS_WITH_CHOICES = 20_000
 
@@ -33,13 +35,21 @@ def pooled_logits(case: Case) -> report.Logits | None:
     sequences = [*case.manifest.sequences, *case.manifest.picture_sequences]
     answered = {sequence.prompt for sequence in sequences if sequence.is_answer}
     answers = [value for score in scores if score.prompt in answered for value in score.kl]
+    baselines = token_baselines(case)
+    kl_rtn = mean([value for own in baselines for value in own]) if baselines else None
     with np.errstate(invalid="ignore", over="ignore"):
+        median, p99, p999 = np.percentile(kl, [50, 99, 99.9]).tolist()
         return report.Logits(
             tokens=len(kl),
             kl_mean=mean(kl),
             kl_interval=mean_interval([score.kl for score in scores]),
             top1_interval=(low, min(high, 1.0)),
-            kl_p99=float(np.percentile(kl, 99)),
+            kl_median=median,
+            kl_p99=p99,
+            kl_p999=p999,
+            confident_flips=_confident_flips(scores),
+            kl_rtn=kl_rtn,
+            rtn=rtn_table(case, kl_rtn),
             kl_max=float(np.max(kl)),
             kl_answers=mean(answers),
             kl_floor=case.manifest.kl_floor,
@@ -48,8 +58,8 @@ def pooled_logits(case: Case) -> report.Logits | None:
             perplexity_quantized=float(np.exp(mean(pooled("nll_quantized")))),
             entropy_reference=mean(pooled("entropy_reference")),
             entropy_quantized=mean(pooled("entropy_quantized")),
-            by_kind=_slices(scores, lambda score, _: (0, case.prompts[score.prompt].kind)),
-            by_position=_slices(scores, lambda _, position: _position_band(position)),
+            by_kind=slices(case, baselines, lambda score, _: (0, case.prompts[score.prompt].kind)),
+            by_position=slices(case, baselines, lambda _, position: position_band(position)),
         )
 
 
@@ -118,21 +128,12 @@ def _worst(series: Iterable[list[float]]) -> set[tuple[int, int]]:
     return {(number, step) for _, number, step in ranked[:MOST_TOKENS_WITH_CHOICES]}
 
 
-def _slices(
-    scores: list[TokenScores], label: Callable[[TokenScores, int], tuple[int, str]]
-) -> list[report.Slice]:
-    """Return mean KL for each group of tokens. `label` gives a token's sort key and group name."""
-    groups = defaultdict(list)
-    for score in scores:
-        for position, kl in enumerate(score.kl, start=score.first_position):
-            groups[label(score, position)].append(kl)
-    return [
-        report.Slice(name=name, tokens=len(kl), kl_mean=mean(kl))
-        for (_, name), kl in sorted(groups.items())
-    ]
-
-
-def _position_band(position: int) -> tuple[int, str]:
-    low = max((edge for edge in _POSITION_EDGES if edge <= position), default=0)
-    high = min((edge for edge in _POSITION_EDGES if edge > position), default=None)
-    return low, f"{low}-{high - 1}" if high else f"{low}+"
+def _confident_flips(scores: list[TokenScores]) -> float:
+    """The share of tokens where the reference was confident, and QUANT chose otherwise."""
+    return mean(
+        [
+            likeliest[0] >= thresholds.CONFIDENT and not agrees
+            for score in scores
+            for likeliest, agrees in zip(score.probabilities_reference, score.agrees, strict=False)
+        ]
+    )

@@ -41,9 +41,8 @@ class RoutingHooks:
         # The same from the router's output, for experts that are given dense weights.
         self._routed: _Steps = defaultdict(list)
         for site, block in structure.moe_blocks.items():
-            experts = block.module if block.is_bare else block.module.get_submodule("experts")
             note = hooked.guarded(ROUTING_HOOKS, partial(self._note, self._sent[site]))
-            hooked.keep(hooked.adapter.at_choices(experts, note))
+            hooked.keep(hooked.adapter.at_choices(block.experts, note))
             if block.router is not None:
                 hooked.after(ROUTING_HOOKS, block.router, partial(self._note_router, site))
 

@@ -98,7 +98,7 @@ def record_hidden_states(session: Session, processed: ProcessedImages) -> None:
     sequences, first = session.manifest.picture_sequences, len(session.manifest.batches)
     for number, sequence in enumerate(session.track("scoring images", sequences), first):
         captured = scoring.checked_prefill(
-            session, [sequence], [watch_ranges()], _requests(processed, sequence)
+            session, [sequence], [watch_ranges()], requests_for(processed, sequence)
         )
         hidden = session.take(captured, ["hidden"])["hidden"]
         if not hidden.isfinite().all():
@@ -112,7 +112,7 @@ def score(session: Session, processed: ProcessedImages) -> Iterator[TokenScores]
     for number, sequence in enumerate(session.track("scoring images", sequences), first):
         if sequence.prompt in processed.prepared:
             yield from scoring.batch_scores(
-                session, [sequence], number, _requests(processed, sequence)
+                session, [sequence], number, requests_for(processed, sequence)
             )
 
 
@@ -122,12 +122,12 @@ def _watch_language_model(
     """Prefill the image sequences, for the peaks that images cause in the language model."""
     for sequence in session.track("scoring images", sequences):
         captured = scoring.checked_prefill(
-            session, [sequence], [watch_ranges()], _requests(processed, sequence)
+            session, [sequence], [watch_ranges()], requests_for(processed, sequence)
         )
         captured.require(RANGE_HOOKS)
 
 
-def _requests(processed: ProcessedImages, sequence: Sequence) -> list[Request]:
+def requests_for(processed: ProcessedImages, sequence: Sequence) -> list[Request]:
     """Return the request for a sequence: its prompt, with images, and then its answer."""
     images = processed.prepared[sequence.prompt]
     generated = sequence.token_ids[sequence.first_scored :]

@@ -15,7 +15,7 @@ from transformers.pytorch_utils import Conv1D
 from quantcheck._checkpoint.fusion import ROUTERS
 from quantcheck._engines import upcasting
 from quantcheck._errors import UnmeasurableError
-from quantcheck._hooks.adapter import Linear, LogitsFilter, StepTokens
+from quantcheck._hooks.adapter import Linear, LogitsFilter, StepTokens, WeightChange
 from quantcheck._hooks.hooked_pass import wrapping
 
 
@@ -61,6 +61,38 @@ class TransformersAdapter:
         self, block: nn.Module, experts: list[dict[str, Tensor]]
     ) -> AbstractContextManager[Any]:
         raise UnmeasurableError("experts can be restored only in vLLM")
+
+    def changing_weight(self, module: Any, change: WeightChange) -> AbstractContextManager[Any]:
+        def forward(original: Callable[..., Tensor], inputs: Tensor) -> Tensor:
+            def multiply(rows: Tensor) -> Tensor:
+                with patch.object(module, "bias", None, create=True):
+                    return original(rows[None])[0]
+
+            plain = {nn.Linear: lambda: module.weight, Conv1D: lambda: module.weight.T}
+            is_plain = type(module) in plain and not hasattr(module, "quantization_scheme")
+            changed = change(inputs, plain[type(module)]() if is_plain else None, multiply)
+            if changed is None:
+                return original(inputs)
+            return nn.functional.linear(inputs, changed, getattr(module, "bias", None))
+
+        return wrapping(module, "forward", forward)
+
+    def expert_weights(self, experts: nn.Module) -> list[Tensor]:
+        return [
+            weight.data
+            for name, weight in experts.named_parameters()
+            if weight.ndim > 1 and "bias" not in name and "scale" not in name
+        ]
+
+    def changing_cache(
+        self, layer: nn.Module, change: Callable[[Tensor], Tensor]
+    ) -> AbstractContextManager[Any]:
+        def call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            if func is nn.functional.scaled_dot_product_attention:
+                args = args[0], change(args[1]), change(args[2]), *args[3:]
+            return func(*args, **kwargs)
+
+        return _intercepting(layer, call)
 
     def dequantized_input(self, given: Any) -> Any:
         return given
@@ -169,23 +201,32 @@ class _LogitsReachedError(Exception):
 
 # It is given each torch function that is called, with its arguments and its result.
 _OnCall = Callable[[Any, tuple[Any, ...], Any], None]
+# It makes the call itself, from the function, its arguments and its keywords.
+_Call = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
 
 def _watching(module: nn.Module, on_call: _OnCall) -> AbstractContextManager[Any]:
     """Hook the torch functions that a module's forward calls, for a while."""
 
+    def call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = func(*args, **kwargs)
+        on_call(func, args, result)
+        return result
+
+    return _intercepting(module, call)
+
+
+def _intercepting(module: nn.Module, call: _Call) -> AbstractContextManager[Any]:
     def forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with _FunctionHook(on_call):
+        with _FunctionHook(call):
             return original(*args, **kwargs)
 
     return wrapping(module, "forward", forward)
 
 
 class _FunctionHook(TorchFunctionMode):
-    def __init__(self, on_call: _OnCall) -> None:
-        self._on_call = on_call
+    def __init__(self, call: _Call) -> None:
+        self._call = call
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        self._on_call(func, args, result)
-        return result
+        return self._call(func, args, kwargs or {})

@@ -18,7 +18,7 @@ from quantcheck._engines import upcasting
 from quantcheck._engines.vllm import emulated_kernels, substitution
 from quantcheck._engines.vllm.moe import find_moe_runner
 from quantcheck._errors import UnmeasurableError
-from quantcheck._hooks.adapter import Linear, LogitsFilter, StepTokens
+from quantcheck._hooks.adapter import Linear, LogitsFilter, StepTokens, WeightChange
 from quantcheck._hooks.hooked_pass import wrapping
 
 
@@ -83,6 +83,34 @@ class VllmAdapter:
         self, mixture: nn.Module, experts: list[dict[str, Tensor]]
     ) -> AbstractContextManager[Any]:
         return substitution.substitute_experts(mixture, experts, self._runner.vllm_config)
+
+    def changing_weight(
+        self, module: nn.Module, change: WeightChange
+    ) -> AbstractContextManager[Any]:
+        return substitution.changing_weight(module, change, self.dequantized_input)
+
+    def expert_weights(self, experts: nn.Module) -> list[Tensor]:
+        if (runner := find_moe_runner(experts)) is None:
+            return []
+        layer = runner.routed_experts
+        # An emulated kernel has dequantized copies.
+        if linears := getattr(getattr(layer.quant_method, "experts_cls", None), "linears", None):
+            return [weight for expert in linears for weight, _, _ in expert]
+        weights = [getattr(layer, name, None) for name in ("w13_weight", "w2_weight")]
+        return [weight.data for weight in weights if isinstance(weight, Tensor)]
+
+    def changing_cache(
+        self, layer: nn.Module, change: Callable[[Tensor], Tensor]
+    ) -> AbstractContextManager[Any]:
+        def hook(_: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+            cached = (change(one) if isinstance(one, Tensor) else one for one in args[1:3])
+            return *args[:1], *cached, *args[3:]
+
+        hooks = ExitStack()
+        for module in layer.modules():
+            if isinstance(module, Attention | MLAAttention):
+                hooks.enter_context(module.register_forward_pre_hook(hook))
+        return hooks
 
     def dequantized_input(self, given: Any) -> Any:
         codes, scale = getattr(given, "data", None), getattr(given, "scale", None)

@@ -4,6 +4,7 @@ import copy
 import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
@@ -12,10 +13,15 @@ import torch
 from torch import Tensor, nn
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
-from vllm.model_executor.layers.linear import ColumnParallelLinear, RowParallelLinear
+from vllm.model_executor.layers.linear import (
+    ColumnParallelLinear,
+    RowParallelLinear,
+    UnquantizedLinearMethod,
+)
 
 from quantcheck._engines.vllm.moe import find_moe_runner
 from quantcheck._errors import UnmeasurableError
+from quantcheck._hooks.adapter import WeightChange
 
 
 def substitute_linear(
@@ -34,6 +40,24 @@ def substitute_linear(
         return nn.functional.linear(
             dequantize_inputs(inputs), weight, None if bias is None else own_bias
         )
+
+    return patch.object(layer, "quant_method", SimpleNamespace(apply=apply))
+
+
+def changing_weight(
+    layer: Any, change: WeightChange, dequantize_inputs: Callable[[Any], Tensor]
+) -> AbstractContextManager[Any]:
+    """Run a linear layer on the weight that `change` makes of this rank's own."""
+    method, weight = layer.quant_method, getattr(layer, "weight", None)
+    # A CPU's kernel may have packed even a 16-bit weight, and left an empty one in its place.
+    is_plain = isinstance(method, UnquantizedLinearMethod) and getattr(weight, "ndim", 0) == 2
+
+    def apply(_: Any, given: Any, bias: Tensor | None = None) -> Tensor:
+        inputs = dequantize_inputs(given)
+        changed = change(inputs, weight if is_plain else None, partial(method.apply, layer))
+        if changed is None:
+            return method.apply(layer, given, bias)
+        return nn.functional.linear(inputs, changed, None if bias is None else bias.to(changed))
 
     return patch.object(layer, "quant_method", SimpleNamespace(apply=apply))
 

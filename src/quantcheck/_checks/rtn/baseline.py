@@ -1,0 +1,183 @@
+"""Compose the RTN baseline of QUANT's scheme from the reference's sensitivities.
+
+Small errors add to KL by their squares. So each projection costs its part's KL under the
+perturbation, times its squared error in QUANT's format over the part's under that perturbation.
+"""
+
+import statistics
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from quantcheck._checkpoint.fusion import ROUTERS
+from quantcheck._checkpoint.schemes import UNKNOWN, Scheme
+from quantcheck._checks.case import Case, once_per_case
+from quantcheck._checks.logits.records import LogitsRecord
+from quantcheck._checks.rtn import formats
+from quantcheck._checks.rtn.formats import EXPERTS, INT8, KV_CACHE, LM_HEAD, W4A16, part_of
+from quantcheck._errors import UnmeasurableError
+from quantcheck._lint.records import NO_FILES
+from quantcheck._schema import sites
+from quantcheck._schema.measurements import RoundingErrors, Sensitivities
+
+# By KV-cache dtype: its squared error over E4M3's. One mantissa bit fewer doubles the step.
+_CACHE_ERRORS = {"fp8": 1.0, "fp8_e4m3": 1.0, "fp8_ds_mla": 1.0, "fp8_inc": 1.0, "fp8_e5m2": 4.0}
+_TINY = 1e-12
+
+
+@dataclass(frozen=True, slots=True)
+class Cost:
+    """What RTN costs in one projection."""
+
+    squared_error: float
+    # As a multiple of the KL with every weight perturbed.
+    kl: float
+
+
+@dataclass(frozen=True, slots=True)
+class Baseline:
+    # By part, with "floor" for the reference's own rounding. Each is a multiple of the profile.
+    parts: dict[str, float] = field(default_factory=dict)
+    projections: dict[str, Cost] = field(default_factory=dict)
+    # W4A16 took the place of a scheme that is unknown, or has under 4 bits.
+    is_w4a16: bool = False
+    # Why there is no baseline.
+    reason: str | None = None
+
+
+@once_per_case
+def baseline_of(case: Case) -> Baseline:
+    try:
+        return _compose(case, _sensitivities(case))
+    except UnmeasurableError as error:
+        return Baseline(reason=str(error))
+
+
+def _sensitivities(case: Case) -> Sensitivities:
+    manifest = case.manifest
+    assert manifest is not None
+    if manifest.sensitivities:
+        return manifest.sensitivities
+    if manifest.streamed:
+        raise UnmeasurableError("the reference ran with disk offload")
+    raise UnmeasurableError(manifest.no_sensitivities or "the recording is from an earlier release")
+
+
+def _compose(case: Case, measured: Sensitivities) -> Baseline:
+    assert case.manifest is not None
+    floor, together = case.manifest.kl_floor or 0.0, max(measured.together, _TINY)
+    rates, int8_factor = _rates(measured, floor)
+    parts, projections, is_w4a16 = defaultdict[str, float](float), {}, False
+    for site, (scheme, errors) in _quantized_projections(case, measured).items():
+        if scheme.weights.bits < 4:
+            scheme, is_w4a16 = Scheme(W4A16), True
+        # What the reference has rounded already is in both models.
+        shared, part = case.reference_scheme(site), part_of(site)
+        weights = inputs = 0.0
+        if str(scheme.weights) != str(shared.weights):
+            weights = formats.error_in(scheme.weights, errors.weights, formats.WEIGHT_FORMATS)
+        if str(scheme.activations) != str(shared.activations):
+            known = formats.ACTIVATION_FORMATS
+            inputs = formats.error_in(scheme.activations, errors.activations, known)
+        is_measured = scheme.activations.kind == "int" and part not in (EXPERTS, LM_HEAD)
+        kl = rates[part] * (weights + inputs * (int8_factor if is_measured else 1.0))
+        projections[site] = Cost(weights + inputs, kl / together)
+        parts[part] += kl / together
+    if case.inventory is not NO_FILES and case.has_quantized_cache:
+        parts[KV_CACHE] = _cache_kl(case, measured, floor) / together
+    if not (KV_CACHE in parts or any(cost.squared_error for cost in projections.values())):
+        raise UnmeasurableError("nothing is quantized that is not in the reference")
+    return Baseline(parts | {"floor": floor / together}, projections, is_w4a16)
+
+
+def _rates(measured: Sensitivities, floor: float) -> tuple[dict[str, float], float]:
+    """Return each part's KL for a unit of squared error, and the factor on that for INT8 inputs.
+
+    The parts were perturbed alone on few tokens, so they are scaled to add up to all of them
+    together. INT8's error is in the few projections that read outliers, so it has its own pass.
+    """
+    alone = {part: max(kl - floor, 0.0) for part, kl in measured.weights.items() if part != LM_HEAD}
+    scale = max(measured.together - floor, 0.0) / max(sum(alone.values()), _TINY)
+    kl = {part: scale * own for part, own in alone.items()} | {LM_HEAD: measured.weights[LM_HEAD]}
+    perturbed, int8 = defaultdict[str, float](float), defaultdict[str, float](float)
+    for site, errors in measured.errors.items():
+        perturbed[part_of(site)] += errors.perturbed
+        int8[part_of(site)] += errors.activations[formats.key_of(INT8)]
+    rates = {part: own / max(perturbed[part], _TINY) for part, own in kl.items()}
+    expected = sum(rates[part] * int8[part] for part in alone if part != EXPERTS)
+    return rates, max(measured.int8_inputs - floor, 0.0) / max(expected, _TINY)
+
+
+def _quantized_projections(
+    case: Case, measured: Sensitivities
+) -> dict[str, tuple[Scheme, RoundingErrors]]:
+    """Return each quantized projection's scheme and errors, by site.
+
+    Raises UnmeasurableError if QUANT has quantized a module that the baseline leaves out.
+    """
+    assert case.manifest is not None
+    if case.inventory is NO_FILES:
+        if case.manifest.has_experts and EXPERTS not in measured.weights:
+            raise UnmeasurableError("the reference's experts could not be rounded")
+        return {
+            site: (UNKNOWN, own) for site, own in measured.errors.items() if site != sites.LM_HEAD
+        }
+    found = {site: (case.own_scheme(site), own) for site, own in measured.errors.items()}
+    covered = {case.naming.module(_stored_site(site)) for site in found}
+    for module, scheme in case.loaded_schemes.items():
+        site = case.naming.site(module)
+        is_shared = str(scheme) == str(case.reference_scheme(site))
+        if scheme.bits < 16 and module not in covered and not is_shared:
+            found |= _unmeasured(case, measured, module, scheme)
+    return {site: pair for site, pair in found.items() if pair[0].bits < 16}
+
+
+def _stored_site(site: str) -> str:
+    """A layer's experts have one scheme."""
+    return expert[0] if (expert := sites.expert_of(site)) else site
+
+
+def _unmeasured(
+    case: Case, measured: Sensitivities, module: str, scheme: Scheme
+) -> dict[str, tuple[Scheme, RoundingErrors]]:
+    """Account for a quantized module that no pass called. It is taken for one of its part."""
+    site = case.naming.site(module)
+    if sites.is_auxiliary(site):
+        scored = (case.prompts[score.prompt] for score in case.of(LogitsRecord).scores)
+        if site.startswith(sites.TAIL) or not any(prompt.images for prompt in scored):
+            return {}
+    elif sites.layer_of(site) is not None and ROUTERS.isdisjoint(site.split(".")):
+        like = [own for other, own in measured.errors.items() if part_of(other) == part_of(site)]
+        if like and part_of(site) != EXPERTS:
+            return {site: (scheme, sorted(like, key=lambda own: own.perturbed)[len(like) // 2])}
+    raise UnmeasurableError(f"it does not cover {module}, which is quantized")
+
+
+def _cache_kl(case: Case, measured: Sensitivities, floor: float) -> float:
+    assert case.manifest is not None
+    dtype = case.measured.engine.kv_cache_dtype
+    if dtype == case.manifest.engine.kv_cache_dtype:
+        return 0.0
+    if measured.fp8_cache is None or dtype not in _CACHE_ERRORS:
+        raise UnmeasurableError(f"it does not cover the {dtype} KV cache")
+    return max(measured.fp8_cache - floor, 0.0) * _CACHE_ERRORS[dtype]
+
+
+def token_baselines(case: Case) -> list[list[float]] | None:
+    """Return RTN's KL for each of the scored tokens, in the order of the scores.
+
+    A token that was not in the profile gets the mean of those of its kind of prompt.
+    """
+    baseline = baseline_of(case)
+    if baseline.reason:
+        return None
+    profile, factor = _sensitivities(case).profile, sum(baseline.parts.values())
+    by_kind = defaultdict(list)
+    for prompt, kl in profile.items():
+        by_kind[case.prompts[prompt].kind] += kl
+    means = {kind: statistics.fmean(kl) for kind, kl in by_kind.items()}
+    found = []
+    for score in case.of(LogitsRecord).scores:
+        own = profile.get(score.prompt, [])[: len(score.kl)]
+        usual = means.get(case.prompts[score.prompt].kind, _sensitivities(case).together)
+        found.append([factor * kl for kl in own + [usual] * (len(score.kl) - len(own))])
+    return found
