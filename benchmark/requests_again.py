@@ -7,14 +7,11 @@ from pathlib import Path
 
 from vllm import LLM, SamplingParams
 
-from quantcheck._options.presets import SAMPLING_TEMPERATURE
-
 
 def sampling(request):
     return SamplingParams(
         max_tokens=request["max_tokens"],
-        temperature=0.0 if request["seed"] is None else SAMPLING_TEMPERATURE,
-        seed=request["seed"],
+        **(request["sampling"] or {"temperature": 0.0}),
         ignore_eos=request["ignore_eos"],
         detokenize=False,
     )

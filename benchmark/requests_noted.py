@@ -16,7 +16,7 @@ def as_json(request):
     return {
         "token_ids": request.token_ids,
         "max_tokens": request.max_tokens,
-        "seed": request.seed,
+        "sampling": request.sampling and request.sampling.model_dump(),
         "ignore_eos": request.ignore_eos,
     }
 

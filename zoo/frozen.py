@@ -92,17 +92,22 @@ def missed(report, linted):
 
 def freeze(cases):
     """Write the evidence and verdict files from `{name: (thinned evidence, report)}`."""
-    text = json.dumps({name: case[0] for name, case in cases.items()}, separators=(",", ":"))
-    EVIDENCE.write_bytes(lzma.compress(text.encode(), preset=9 | lzma.PRESET_EXTREME))
+    save({name: case[0] for name, case in cases.items()}, EVIDENCE)
     rows = (f" {json.dumps(name)}: {json.dumps(outcome(case[1]))}" for name, case in cases.items())
     VERDICTS.write_text("{\n" + ",\n".join(rows) + "\n}\n")
 
 
+def save(by_name, path):
+    """Write thinned evidence where `thawed` can read it."""
+    text = json.dumps(by_name, separators=(",", ":"))
+    path.write_bytes(lzma.compress(text.encode(), preset=9 | lzma.PRESET_EXTREME))
+
+
 @cache
-def _texts():
-    return json.loads(lzma.decompress(EVIDENCE.read_bytes()))
+def _texts(path):
+    return json.loads(lzma.decompress(path.read_bytes()))
 
 
-def thawed(name):
+def thawed(name, path=EVIDENCE):
     """A fresh copy of one case's evidence."""
-    return ADAPTER.validate_json(json.dumps(_texts()[name]))
+    return ADAPTER.validate_json(json.dumps(_texts(path)[name]))

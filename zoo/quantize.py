@@ -75,7 +75,7 @@ def _smoothquant(model_type):
 
 
 def _full_smoothing(model_type):
-    """All of the activations' range is moved into the weights, which only helps 8-bit activations."""
+    """SmoothQuant with all of the activations' range moved into the weights."""
     from llmcompressor.modifiers.transform import SmoothQuantModifier
 
     mappings = [[readers, module] for module, readers in _SMOOTHING_PAIRS.get(model_type, [])]

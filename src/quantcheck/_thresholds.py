@@ -113,9 +113,7 @@ PEAK_SPREAD = 1.25
 # Mean KL over the RTN baseline's: (warn above, fail above). reports/rtn.md has how near the
 # baseline comes to real RTN exports. Below the second figure, no ratio fails.
 KL_OVER_RTN, LEAST_FAILING_KL = (1.5, 5.0), 0.02
-# Between two RTN exports, the ratio of mean KL over n tokens is within this over the root of n.
-KL_RATIO_SPREAD = 8.0
-# A kind or a range is tested on blocks of so many tokens, since neighbours are not independent.
+# Significance is tested on blocks of so many tokens, since neighbours are not independent.
 RTN_BLOCK_TOKENS, LEAST_RTN_BLOCKS = 8, 4
 # The probability from which the reference is confident of its top token.
 CONFIDENT = 0.9
@@ -139,6 +137,10 @@ KL_NOISE = 0.002
 ESTIMATE_RATIO = 1.15
 # A rise in a few prompts can't be significant across them. It warns once it doubles the mean.
 UNEVEN_KL_RATIO = 2.0
+
+# A task's significant regression warns if its recovery is under the first, and fails if all of its
+# interval is under the second. Set by judgement.
+TASK_RECOVERY = (0.99, 0.9)
 
 # The share of the reference's acceptance rate that speculation must keep: (warn below, fail below).
 # Set by judgement.

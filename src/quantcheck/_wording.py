@@ -4,11 +4,11 @@ import difflib
 from collections.abc import Iterable
 
 
-def some(names: Iterable[object], most: int = 7) -> str:
+def some(names: Iterable[object], most: int = 7, separator: str = ", ") -> str:
     """The first few names, joined by commas, and a count of the rest."""
     listed = list(map(str, names))
     rest = len(listed) - most
-    return ", ".join(listed[:most]) + (f" and {rest:,} more" if rest > 0 else "")
+    return separator.join(listed[:most]) + (f" and {rest:,} more" if rest > 0 else "")
 
 
 def did_you_mean(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:

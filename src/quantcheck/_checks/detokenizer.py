@@ -22,7 +22,7 @@ class Detokenizer:
 
     def token(self, token_id: int) -> str:
         if token_id not in self._known:
-            self._known[token_id] = self._decode([token_id]) or f"<id {token_id}>"
+            self._known[token_id] = self.continuation([token_id]) or f"<id {token_id}>"
         return self._known[token_id]
 
     def running(self, token_ids: list[int]) -> list[str]:
@@ -33,14 +33,15 @@ class Detokenizer:
             stop = start + 1
             if texts[start].endswith(_FRAGMENT):
                 for end in range(start + 2, min(start + _MOST_FRAGMENTS, len(texts)) + 1):
-                    whole = self._decode(token_ids[start:end])
+                    whole = self.continuation(token_ids[start:end])
                     if whole and not whole.endswith(_FRAGMENT):
                         texts[start:end], stop = [*[""] * (end - start - 1), whole], end
                         break
             start = stop
         return texts
 
-    def _decode(self, token_ids: list[int]) -> str:
+    def continuation(self, token_ids: list[int]) -> str:
+        """Return the text that these tokens add to a prompt."""
         lead: str = self._tokenizer.decode(self._lead, clean_up_tokenization_spaces=False)
         ids = [*self._lead, *token_ids]
         try:

@@ -6,6 +6,7 @@ from quantcheck._errors import UnmeasurableError
 from quantcheck._options.presets import Preset
 from quantcheck._prompts.processor import ProcessedPrompt
 from quantcheck._prompts.rows import Prompt
+from quantcheck._schema.tasks import TaskRequest
 
 
 @dataclass(slots=True)
@@ -32,3 +33,4 @@ class Inputs:
     # By this model's own processor, and in a comparison by the reference's too.
     images: ProcessedImages = field(default_factory=ProcessedImages)
     reference_images: ProcessedImages = field(default_factory=ProcessedImages)
+    task_requests: list[TaskRequest] = field(default_factory=list)

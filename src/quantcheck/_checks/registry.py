@@ -29,6 +29,7 @@ _FOLDERS = (
     "rtn",
     "coverage",
     "serving",
+    "tasks",
 )
 
 SPECS: dict[str, CheckSpec] = {

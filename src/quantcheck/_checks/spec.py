@@ -22,7 +22,7 @@ Every file and function is optional. The registry imports a file only where it i
     defects(case, earlier)             Root causes, in order of `depends_on`.
     assess(case, defects)              An `Assessment` of one engine run, reruns included.
     conclude(evidence, case, so_far)   An `Assessment` once reruns are weighed, with the tables.
-    assess_files(evidence, so_far)     An `Assessment` of the files, whether or not an engine ran.
+    assess_files(evidence, so_far)     An `Assessment` of what the command's own process measured.
     assess_server(evidence)            An `Assessment` of a server's replies.
 """
 

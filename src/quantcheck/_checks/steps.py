@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._checkpoint.hashes import Hashes
@@ -15,6 +16,9 @@ from quantcheck._recording.manifest import Sequence
 from quantcheck._recording.store import Recording
 from quantcheck._schema.engines import Capabilities, Mode
 from quantcheck._schema.measurements import Crash, Measurements
+
+if TYPE_CHECKING:
+    from quantcheck._tasks.suite import TaskSuite
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +67,7 @@ class FollowUp:
     reference: Checkpoint | None
     # It gives None if the reference's weights are not here, or its engine lacks the mode.
     run_reference: Callable[[OwnRun], Measurements | Crash | None]
+    tasks: "TaskSuite | None" = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,3 +91,4 @@ class ServerRun:
     preset: Preset
     on_progress: OnProgress
     reference: ServerReference | None = None
+    tasks: "TaskSuite | None" = None

@@ -64,6 +64,7 @@ def compare(args: CompareOptions) -> Report:
     # A child process imports the engine while the files are read.
     with runner.prewarmed(settings.flags):
         reference, settings = reference_of(reference_source, runner, settings)
+        reference.load_tasks(settings.options)
         located = locate_served(source, settings.flags)
         argv = ["compare", reference_source, source]
         evidence = settings.new_evidence(argv, source, runner.engine)
@@ -95,6 +96,7 @@ def _run_both(
     """Record the reference or find it in the cache, and measure QUANT against that recording."""
     require_comparable(evidence, reference)
     job = runner.job("compare", quantized, evidence.flags, reference.preset, reference.prompts)
+    job.task_requests = reference.tasks.requests if reference.tasks else []
     context = evidence.flags.max_model_len or quantized.context
     try:
         with reference.recording(evidence.flags, context) as recording:

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from quantcheck._checkpoint.dtypes import published_dtype
 from quantcheck._checkpoint.files import Checkpoint, read_checkpoint
@@ -17,6 +17,7 @@ from quantcheck._checks.steps import OwnRun, ReferenceEngine
 from quantcheck._commands.background import in_background
 from quantcheck._commands.run_info import describe_model
 from quantcheck._commands.settings import Settings, preset_of, prompts_of
+from quantcheck._commands.task_suite import load_suite
 from quantcheck._engines.discovery import installed_versions
 from quantcheck._errors import (
     NoReferenceError,
@@ -24,6 +25,7 @@ from quantcheck._errors import (
     UnmeasurableError,
     blaming_the_reference,
 )
+from quantcheck._options.declared import TaskOptions
 from quantcheck._options.flags import EngineFlags
 from quantcheck._prompts.rows import Prompt
 from quantcheck._prompts.sources import source_name
@@ -41,8 +43,11 @@ from quantcheck._schema.measurements import Crash, Measurements
 from quantcheck._schema.report import Model
 from quantcheck._scratch import scratch_folder
 
+if TYPE_CHECKING:
+    from quantcheck._tasks.suite import TaskSuite
+
 # Raise this when a change to the passes makes earlier recordings hold something else.
-_METHOD = 7
+_METHOD = 6
 
 
 class LiveReference:
@@ -74,8 +79,21 @@ class LiveReference:
             runner.hardware,
             disk_offload=disk_offload,
         )
+        self.tasks: TaskSuite | None = None
         # The report's description of the reference, before its files are hashed.
         self.named = describe_model(self.checkpoint, placement.flags)
+
+    def load_tasks(self, options: TaskOptions) -> None:
+        """Load the tasks that the options name. The recording then holds the replies to them."""
+        if options.tasks and self._placement.disk_offload:
+            raise QuantcheckError(
+                "The reference runs with disk offload, which is too slow for --tasks. Record it "
+                "with them on a machine that it fits."
+            )
+        shows = self._runner.shows_progress
+        self.tasks = load_suite(
+            options, self.checkpoint, self._placement.flags, shows_progress=shows
+        )
 
     def served(self, flags: EngineFlags) -> Checkpoint:
         """Return the checkpoint as `vllm serve` would load it under these flags."""
@@ -101,6 +119,7 @@ class LiveReference:
             raise NoReferenceError(self.shortage)
         runner, job = self._runner, self.job("record", self.prompts)
         job.identity, job.next_context, job.next_flags = self.named, next_context, next_flags
+        job.task_requests = self.tasks.requests if self.tasks else []
         with ExitStack() as stack:
             root = recordings_folder()
             if not runner.uses_cache:
@@ -161,6 +180,7 @@ class LiveReference:
 def job_for(own: OwnRun, job: Job) -> Job:
     """Return the job of one check's own run, for the same model and flags as `job`."""
     update: dict[str, Any] = {"task": "check", "check": own.folder, "mode": own.mode}
+    update["task_requests"] = []
     if own.prompts is not None:
         update |= {"prompts": own.prompts, "recording": None}
     return job.model_copy(update=update)
@@ -175,6 +195,7 @@ def _cache_key(job: Job, reference: Checkpoint, runner: EngineRunner) -> dict[st
         "flagged_files": [settings_hashes(Path(folder)) for _, folder in job.flags.folders],
         "preset": job.preset.model_dump(),
         "prompts": [prompt.model_dump(exclude={"origin"}) for prompt in job.prompts],
+        "tasks": sorted(request.digest for request in job.task_requests),
         "engine": job.engine,
         "streamed": job.disk_offload,
         "versions": installed_versions(job.engine),

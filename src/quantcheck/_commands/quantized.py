@@ -98,6 +98,7 @@ def follow_up(
         run_quantized=lambda own: _attempt(runner, own.title, job_for(own, job)),
         reference=reference.checkpoint if reference else None,
         run_reference=run_reference,
+        tasks=reference.tasks if reference else None,
     )
     for step in registry.in_dependency_order("workflow", "follow_up"):
         evidence = step(evidence, run)
@@ -107,7 +108,9 @@ def follow_up(
 def rerun_suspects(evidence: Evidence, runner: EngineRunner, job: Job, gate: Gate) -> Evidence:
     """Rerun without each suspect setting: float16, the KV-cache dtype, extra flags."""
     while rerun := next_rerun(evidence, gate):
-        again = job.model_copy(update={"flags": rerun.flags, "failed_flags": job.flags})
+        again = job.model_copy(
+            update={"flags": rerun.flags, "failed_flags": job.flags, "task_requests": []}
+        )
         measured = _attempt(runner, f"rerun to test the {rerun.suspect}", again)
         evidence = replace(evidence, reruns=(*evidence.reruns, (rerun, measured)))
     return evidence

@@ -46,6 +46,7 @@ def record(args: RecordOptions) -> Report:
         flags=settings.ref_flags,
     )
     reference = LiveReference(source, runner, settings)
+    reference.load_tasks(options)
     evidence = settings.new_evidence(["record", source, "--out", name], name, runner.engine)
     evidence = with_prompts(evidence, reference.prompts_source, reference.prompts, reference.preset)
     evidence = with_run(evidence, reference=reference.named)

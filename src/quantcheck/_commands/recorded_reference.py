@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._checkpoint.locate import REFERENCE_FOLDER, is_recording
@@ -11,6 +12,7 @@ from quantcheck._checkpoint.served import as_served
 from quantcheck._checkpoint.weightless import read_weightless
 from quantcheck._checks.steps import OwnRun
 from quantcheck._commands.settings import prompts_of
+from quantcheck._commands.task_suite import load_suite
 from quantcheck._errors import DamagedFileError, QuantcheckError
 from quantcheck._options.declared import CompareOptions, RepairOptions
 from quantcheck._options.flags import EngineFlags
@@ -18,6 +20,9 @@ from quantcheck._prompts.image_prompts import with_image_column
 from quantcheck._prompts.rows import Prompt
 from quantcheck._recording.store import Recording, open_recording
 from quantcheck._schema.report import Model
+
+if TYPE_CHECKING:
+    from quantcheck._tasks.suite import TaskSuite
 
 # The prefixes of the files that each use reads.
 FOR_LINT = (f"{REFERENCE_FOLDER}/",)
@@ -47,6 +52,20 @@ class RecordedReference:
             raise QuantcheckError(str(error)) from None
         self.prompts, self.preset = manifest.prompts, manifest.preset
         self.prompts_source = manifest.prompts_source
+        self.tasks: TaskSuite | None = None
+
+    def load_tasks(self, options: CompareOptions) -> None:
+        """Load the tasks that the options name, and refuse any that it holds no replies for."""
+        recorded = dict(pairwise(self.named.flags)).get("--max-model-len")
+        flags = EngineFlags().changed(
+            {"max_model_len": recorded, "trust_remote_code": options.trust_remote_code}
+        )
+        self.tasks = load_suite(options, self.checkpoint, flags, shows_progress=options.progress)
+        manifest = self._recording.manifest
+        for name, requests in self.tasks.by_task.items() if self.tasks else ():
+            if missing := sum(one.digest not in manifest.task_replies for one in requests):
+                what = "without" if missing == len(requests) else "with fewer or other items of"
+                raise self._mismatch(f"{what} the task {name}")
 
     def require_matching(self, options: CompareOptions | RepairOptions) -> None:
         """Refuse options that differ from the recording's. Those left out come from it."""

@@ -31,6 +31,8 @@ def repair(args: RepairOptions) -> Report:
         raise QuantcheckError("repair needs a checkpoint: a folder or a Hub id.")
     if len(models) == 1 and (budgets := explicit_options(args, Budgets)):
         raise QuantcheckError(f"{flag(next(iter(budgets)))} needs the reference: repair REF QUANT.")
+    if len(models) == 1 and args.tasks:
+        raise QuantcheckError("--tasks needs the reference: repair REF QUANT.")
     if isinstance(args.prompts, Iterator):
         args = replace(args, prompts=list(args.prompts))
     out, started = out_folder(args.out, outputs_of(args), models), time.monotonic()

@@ -62,6 +62,7 @@ def compare_server(args: CompareOptions, source: str, url: str) -> Report:
         flags=settings.ref_flags,
     )
     reference, settings = reference_of(source, runner, settings, FOR_A_SERVER)
+    reference.load_tasks(options)
     argv = ["compare", source, *_argv(server, options)]
     evidence = with_reference(settings.new_evidence(argv, server.url, SERVER), reference, baseline)
     # A server that is down is known before the reference has run for an hour.
@@ -80,7 +81,9 @@ def compare_server(args: CompareOptions, source: str, url: str) -> Report:
                 recording, reference.checkpoint.folder, settings.ref_flags, follow
             )
             with showing_progress("server", enabled=options.progress) as update:
-                _run_checks(ServerRun(server, prompts, reference.preset, update, held_to))
+                _run_checks(
+                    ServerRun(server, prompts, reference.preset, update, held_to, reference.tasks)
+                )
             recording.require_unchanged()
     except NoReferenceError as error:
         evidence = replace(evidence, halted=str(error))

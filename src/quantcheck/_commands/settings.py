@@ -24,16 +24,18 @@ from quantcheck._options.declared import (
     RecordOptions,
     ReferenceOptions,
     ReportOptions,
+    TaskOptions,
     VllmVersionOption,
     Workload,
     outputs_of,
 )
 from quantcheck._options.flags import EngineFlags
 from quantcheck._options.gate import Gate, gate_of
-from quantcheck._options.option import explicit_options, options_argv
+from quantcheck._options.option import checked, explicit_options, flag, options_argv
 from quantcheck._options.policy import Policy
 from quantcheck._options.presets import Preset, preset_named
 from quantcheck._options.shell import split_pasted
+from quantcheck._options.task_names import task_names
 from quantcheck._options.unchecked import unchecked_flags
 from quantcheck._outputs import require_safe_outputs
 from quantcheck._prompts.rows import Prompt
@@ -68,6 +70,7 @@ class Settings(Generic[_Options]):
             quantized=Model(source=source),
             engine=engine,
             policy=self.policy,
+            tasks=task_names(getattr(self.options, "tasks", None)),
             command=["quantcheck", *argv, *self._argv()],
         )
         return Evidence(argv[0], run, self.flags)
@@ -88,6 +91,9 @@ class Settings(Generic[_Options]):
         )
         if not isinstance(values.get("prompts", ""), str | os.PathLike):
             values["prompts"] = "YOUR-PROMPTS.jsonl"
+        if isinstance(self.options, TaskOptions) and self.options.tasks:
+            values |= explicit_options(self.options, TaskOptions)
+            values["tasks"] = ",".join(task_names(self.options.tasks))
         argv = options_argv(values)
         if isinstance(self.options, ReferenceOptions) and self.options.no_cache:
             argv.append("--no-cache")
@@ -106,6 +112,8 @@ def resolve_options(
     policy = policy_for(args, models)
     values = policy.under(args)
     options = replace(args, **values)
+    if isinstance(options, TaskOptions):
+        options = _with_tasks_checked(options)
     inherited_policy = policy if has_engine else Policy()
     flags = (
         inherited_policy.flags()
@@ -129,6 +137,18 @@ def resolve_options(
     require_safe_outputs(outputs_of(options), inputs)
     flags, ref_flags = _for_their_models(args, flags, ref_flags)
     return Settings(options, gate_of(values), flags, ref_flags, policy.name)
+
+
+def _with_tasks_checked(options: _Options) -> _Options:
+    """Refuse options that need `--tasks` without it. The tasks become a list of names."""
+    assert isinstance(options, TaskOptions)
+    given = checked({"tasks_limit": options.tasks_limit}, TaskOptions)
+    if options.tasks is not None:
+        return replace(options, tasks=task_names(options.tasks), **given)
+    for name in ("tasks_limit", "min_recovery"):
+        if getattr(options, name, None) is not None:
+            raise QuantcheckError(f"{flag(name)} needs --tasks.")
+    return options
 
 
 def _for_their_models(

@@ -12,6 +12,7 @@ from quantcheck._errors import QuantcheckError, describe
 from quantcheck._options.flags import EngineFlags
 from quantcheck._prompts.processor import ProcessedPrompt
 from quantcheck._schema.measurements import EngineInfo
+from quantcheck._schema.tasks import Sampling
 
 TOP_LOGPROBS = 5
 
@@ -44,8 +45,10 @@ class Request:
     token_ids: list[int]
     max_tokens: int = 1
     # None is greedy.
-    seed: int | None = None
+    sampling: Sampling | None = None
     ignore_eos: bool = False
+    # It is given the generated tokens after each one, and says whether that is the last.
+    ends_after: Callable[[list[int]], bool] | None = None
     # With images, `token_ids` starts with this prompt's, and the engine expands the placeholders.
     images: ProcessedPrompt | None = None
     # The vision tower must run, even if the encoder cache has its output for these pixels.

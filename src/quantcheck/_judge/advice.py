@@ -39,7 +39,7 @@ def advised(results: Results, gate: Gate) -> Results:
 def _has_too_much_loss(results: Results) -> bool:
     """Whether the loss breaks a budget of the gate, or is more than its format should cost."""
     codes = (CODES[finding.code] for finding in results.findings if finding.code in CODES)
-    if any(code.shows_in == "budget" for code in codes):
+    if any(code.shows_in == "budget" and code.kind == "symptom" for code in codes):
         return True
     bits = narrowest_bits(results.run.format, results.run.kv_cache_dtype)
     return bool(results.logits and budgets.default_problems(results.logits, bits))

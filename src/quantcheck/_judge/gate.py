@@ -8,6 +8,7 @@ from quantcheck._checks.registry import CODES, ENGINE_CHECKS
 from quantcheck._judge import budgets, findings
 from quantcheck._judge.advice import advised
 from quantcheck._judge.causes import cause_of
+from quantcheck._judge.recovery import recovery_problems
 from quantcheck._options.declared import Budgets
 from quantcheck._options.gate import Gate
 from quantcheck._options.option import explicit_options, flag, options_argv, options_of
@@ -74,6 +75,7 @@ def _budget_findings(results: Results, gate: Gate, baseline: Results | None) -> 
     if results.logits:
         bits = narrowest_bits(results.run.format, results.run.kv_cache_dtype)
         broken = budgets.budget_problems(results.logits, gate, bits)
+    broken += recovery_problems(results.tasks, gate.min_recovery)
     if baseline is not None and results.prompts:
         # Here, so that lint does not wait for NumPy and SciPy.
         from quantcheck._judge.baseline import regression_problems
@@ -92,7 +94,7 @@ def _budget_findings(results: Results, gate: Gate, baseline: Results | None) -> 
     }
 
     def finding(problem: Problem) -> Finding:
-        edge = cause_of(problem, list(defects))
+        edge = None if problem.severity == "info" else cause_of(problem, list(defects))
         if edge is None:
             return findings.finding_of(problem)
         return findings.under(problem, results.findings[defects[edge.cause]], defects[edge.cause])
@@ -101,13 +103,20 @@ def _budget_findings(results: Results, gate: Gate, baseline: Results | None) -> 
 
 
 def _unjudged_budgets(results: Results, gate: Gate) -> list[Check]:
-    """Return a skipped check if budgets were set and no token was scored.
+    """Return a skipped check if budgets were set, and what they judge was not scored.
 
     A budget with no figure has not been met, even if the check that gives one is waived.
     """
-    if results.logits or not (unjudged := explicit_options(gate, Budgets)):
+    has_tasks = any(not row.at_chance for row in results.tasks)
+    unjudged = [
+        name
+        for name in explicit_options(gate, Budgets)
+        if not (has_tasks if name == "min_recovery" else results.logits)
+    ]
+    if not unjudged:
         return []
-    reason = f"no token was scored, so nothing was held to {', '.join(map(flag, unjudged))}"
+    what = "task" if results.logits else "token"
+    reason = f"no {what} was scored, so nothing was held to {', '.join(map(flag, unjudged))}"
     return [Check(name=_BUDGETS_CHECK, status="skipped", reason=reason)]
 
 

@@ -1,7 +1,5 @@
 """QUANT's KL, held to the RTN baseline, and where it stands in words."""
 
-import math
-
 from quantcheck import _thresholds as thresholds
 from quantcheck._checkpoint.schemes import display_scheme
 from quantcheck._checks.logits.budget import rtn_limit
@@ -86,18 +84,21 @@ def cause_of_loss(logits: Logits) -> str:
 
 
 def _severity(logits: Logits) -> Severity | None:
-    if logits.kl_mean is None or not logits.kl_rtn or logits.kl_mean <= _limit(logits, "warn"):
+    """A few tokens can double a mean, so a ratio that is not significant is one level lower."""
+    if logits.kl_mean is None or not logits.kl_rtn or logits.rtn is None:
         return None
-    can_fail = not (logits.rtn and logits.rtn.scheme)
-    return "fail" if can_fail and logits.kl_mean > _limit(logits, "fail") else "warn"
+    p_above = logits.rtn.p_above
+    is_significant = p_above is not None and p_above < thresholds.REGRESSION_SIGNIFICANCE
+    if logits.kl_mean > _limit(logits, "fail"):
+        return "fail" if is_significant and not logits.rtn.scheme else "warn"
+    return "warn" if is_significant and logits.kl_mean > _limit(logits, "warn") else None
 
 
 def _limit(logits: Logits, severity: Severity) -> float:
     (warn, fail), kl_rtn, floor = thresholds.KL_OVER_RTN, logits.kl_rtn or 0.0, logits.kl_floor
-    chance = max(1.0, (1 + thresholds.KL_RATIO_SPREAD / math.sqrt(max(logits.tokens, 1))) / warn)
     if severity == "warn":
-        return rtn_limit(kl_rtn, floor, warn * chance)
-    return max(rtn_limit(kl_rtn, floor, fail * chance), thresholds.LEAST_FAILING_KL)
+        return rtn_limit(kl_rtn, floor, warn)
+    return max(rtn_limit(kl_rtn, floor, fail), thresholds.LEAST_FAILING_KL)
 
 
 def _slices_above(logits: Logits) -> dict[str, Slice]:

@@ -13,6 +13,7 @@ from quantcheck._engines.registry import default_engine, engine_choices
 from quantcheck._errors import QuantcheckError
 from quantcheck._options import values
 from quantcheck._options.option import Option, explicit_options, flag
+from quantcheck._options.task_names import TaskList
 
 PathLike = str | os.PathLike[str]
 PromptSource = PathLike | Iterable[Any] | None
@@ -65,6 +66,22 @@ class Workload:
 
 
 @dataclass(frozen=True, kw_only=True)
+class TaskOptions:
+    """The lm-eval tasks that both models are scored on."""
+
+    tasks: Annotated[
+        TaskList | None,
+        Option("lm-eval tasks or YAML files, separated by commas.", "LIST", stored=values.Words),
+    ] = None
+    tasks_limit: Annotated[
+        int | None, Option("At most this many items of each task.", "N", int, values.Count)
+    ] = None
+    confirm_run_unsafe_code: Annotated[
+        bool, Option("Let a task run its own code, or the model's.", typed=bool)
+    ] = False
+
+
+@dataclass(frozen=True, kw_only=True)
 class Budgets:
     """The limits on loss that the verdict holds QUANT to."""
 
@@ -80,6 +97,10 @@ class Budgets:
     max_perplexity_ratio: Annotated[
         float | None,
         Option("Fail above this multiple of REF's perplexity.", "X", float, values.Amount),
+    ] = None
+    min_recovery: Annotated[
+        float | None,
+        Option("Fail below this multiple of REF's score on a task.", "X", float, values.Share),
     ] = None
     baseline: Annotated[
         PathLike | None,
@@ -225,7 +246,7 @@ def _model(metavar: str, help: str) -> Option:
 
 @dataclass(frozen=True)
 class CompareOptions(
-    ServerOptions, ModelOptions, VllmVersionOption, ReferenceOptions, Budgets, Workload
+    ServerOptions, ModelOptions, VllmVersionOption, ReferenceOptions, Budgets, TaskOptions, Workload
 ):
     reference: Annotated[PathLike, _model("REF", "The bf16 model: a folder, Hub id or recording.")]
     quantized: Annotated[PathLike, _model("QUANT|URL", "The quantized model, or its server.")]
@@ -252,13 +273,15 @@ class SmokeOptions(ServerOptions, ModelOptions, VllmVersionOption, Workload):
 
 
 @dataclass(frozen=True)
-class RecordOptions(ModelOptions, ReferenceOptions, Workload):
+class RecordOptions(ModelOptions, ReferenceOptions, TaskOptions, Workload):
     reference: Annotated[PathLike, _model("REF", "The bf16 model: a folder or Hub id.")]
     out: Annotated[PathLike, Option("A new folder, or a recording to replace.", "DIR")]
 
 
 @dataclass(frozen=True)
-class RepairOptions(ModelOptions, VllmVersionOption, ReferenceOptions, Budgets, Workload):
+class RepairOptions(
+    ModelOptions, VllmVersionOption, ReferenceOptions, Budgets, TaskOptions, Workload
+):
     reference: Annotated[
         PathLike | None, _model("[REF]", "The bf16 model. Without it, fewer faults are repaired.")
     ] = None

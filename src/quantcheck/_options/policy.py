@@ -16,6 +16,7 @@ from quantcheck._options.gate import gate_of
 from quantcheck._options.masking import MASK, masked_url
 from quantcheck._options.option import explicit_options, options_of
 from quantcheck._options.presets import preset_named
+from quantcheck._options.task_names import is_task_file, task_names
 from quantcheck._wording import did_you_mean
 
 FORMAT_VERSION = 1
@@ -153,6 +154,11 @@ def _policy(table: dict[str, Any], path: Path) -> Policy:
         name: KEYS[name].checked(value, _quoted(spelled[name], value))
         for name, value in values.items()
     }
+    if "tasks" in values:
+        values["tasks"] = tuple(
+            _rebased(name, path.parent) if is_task_file(name) else name
+            for name in task_names(values["tasks"])
+        )
     policy = Policy(path, values | _rebased_paths(values, path.parent))
     # What the options would refuse later is refused here, where the message can name the file.
     gate_of(values)
@@ -186,18 +192,25 @@ def _require_readable(version: Any) -> None:
 
 
 def _rebased_paths(values: dict[str, Any], folder: Path) -> dict[str, str]:
-    """The policy's relative paths, rewritten to start from the working folder.
-
-    They stay relative because reports and recordings repeat them, and are shared.
-    """
+    """The policy's `prompts` and `baseline`, where they are paths."""
     paths = {}
     for name in ("prompts", "baseline"):
         value = values.get(name)
-        if isinstance(value, str) and not (value.startswith("~") or os.path.isabs(value)):
+        if isinstance(value, str):
             dataset = _DATASET_ID.fullmatch(value) if name == "prompts" else None
             if dataset is None or os.path.exists(folder / dataset["repo"]):
-                paths[name] = os.path.join(os.path.relpath(os.path.realpath(folder)), value)
-    return {name: path.removeprefix(f".{os.sep}") for name, path in paths.items()}
+                paths[name] = _rebased(value, folder)
+    return paths
+
+
+def _rebased(path: str, folder: Path) -> str:
+    """A policy's relative path, rewritten to start from the working folder.
+
+    It stays relative because reports and recordings repeat it, and are shared.
+    """
+    if path.startswith("~") or os.path.isabs(path):
+        return path
+    return os.path.join(os.path.relpath(os.path.realpath(folder)), path).removeprefix(f".{os.sep}")
 
 
 def _field(key: str) -> str:

@@ -15,6 +15,7 @@ from quantcheck._options.declared import Outputs
 from quantcheck._options.option import options_of
 from quantcheck._options.policy import Policy
 from quantcheck._options.shell import split_pasted
+from quantcheck._options.task_names import task_names
 from quantcheck._report.output_files import write_outputs
 
 _FILE_OPTIONS = ("prompts", "baseline")
@@ -69,6 +70,7 @@ def _key(
     ]
     pasted = (values.get(name) for name in _PASTED for values in (options, policy.values))
     named += [split_pasted(line) for line in pasted if line]
+    named += [task_names(values.get("tasks")) for values in (options, policy.values)]
     identity = {
         "check": [command, models, asked, policy.path, policy.values],
         "files": [_state(path) for value in (*models, *named) for path in _paths(value)],

@@ -20,8 +20,9 @@ from quantcheck._schema.measurements import (
     skipped,
 )
 from quantcheck._schema.report import Model
+from quantcheck._schema.tasks import TaskReplies
 
-FORMAT_VERSION = 6
+FORMAT_VERSION = 7
 
 
 class Sequence(Record):
@@ -103,6 +104,8 @@ class Manifest(Record):
     no_sensitivities: str | None = None
     # The reference's own cached decoding against its prefill.
     decode: list[DecodeRun] = []
+    # Its replies to the requests of `--tasks`. They are scored beside QUANT's.
+    task_replies: TaskReplies = {}
     # Why the reference could not be measured, by the check's name.
     skipped: dict[str, str] = {}
     # Each file's SHA-256, by name.
@@ -130,6 +133,7 @@ class Manifest(Record):
             "experts": self.mixtures,
             "generation": self.answers or self.streamed,
             "images": self.tower_layers,
+            "tasks": self.task_replies,
         }
         found = {name: RAN for name, data in held.items() if data}
         own_files = (re.fullmatch(r"check-(.+)\.safetensors", name) for name in self.files)

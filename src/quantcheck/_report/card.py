@@ -6,10 +6,10 @@ import os
 import re
 import shlex
 
-from quantcheck._report import summary
+from quantcheck._report import sign_off, summary
 from quantcheck._report.gate import gate_parts
 from quantcheck._report.markdown import code, prose, value
-from quantcheck._report.text import counted, number, percent, shortened, size
+from quantcheck._report.text import counted, number, percent, shortened
 from quantcheck._schema.report import Logits, Model, Results
 
 _PATH = re.compile(r"""(?:[A-Za-z]:\\|~|[^\s=:,"'{\[]*[/\\])[^\s,"'}\]]*""")
@@ -20,27 +20,34 @@ def model_card(results: Results) -> str:
     against = f" against {_reference_name(reference)}" if reference else ""
     rows = {
         "Format": value(summary.format_name(run)),
-        "Weights": _size(run.quantized, reference),
+        "Parameters": prose(sign_off.what_was_quantized(results)) if results.quantization else "",
+        "Weights": sign_off.weights_size(results),
         **(_metrics(logits) if logits else {}),
+        **{
+            f"Recovery on {code(task.name)}, {code(task.metric)}": prose(sign_off.task_line(task))
+            for task in sign_off.worst_tasks(results)
+        },
         **_weights_hash(run.quantized),
         "Prompts": _prompts(results),
-        "Engine": code(", ".join(filter(None, (summary.engine_and_version(run), run.device)))),
+        "Engine": code(sign_off.engine_and_hardware(results)),
         "Checks that ran": prose(summary.checks_that_ran(results)),
         "Tensors": prose(summary.coverage(results)),
-        "Not tested": prose(", ".join(_untested(results))),
+        "Not tested": prose(", ".join(sign_off.not_checked(results))),
         "Findings": ", ".join(_findings(results)),
+        "Gate": "" if gate_parts(run) else "the default",
         **{label: code(text) for label, text in gate_parts(run, os.path.basename).items()},
     }
-    cells = {name: text.replace("|", "\\|") for name, text in rows.items() if text}
+    cells = [[cell.replace("|", "\\|") for cell in row] for row in rows.items() if row[1]]
+    standing = f", {prose(words)}" if (words := sign_off.against_rtn(results)) else ""
     lines = [
         "## Quantization check",
         "",
         f"quantcheck {value(run.quantcheck)} on {value(run.created[:10])}{against}: "
-        f"**{results.verdict}**.",
+        f"**{results.verdict}**{standing}.",
         "",
         "| | |",
         "|---|---|",
-        *(f"| {name} | {cell} |" for name, cell in cells.items()),
+        *(f"| {name} | {cell} |" for name, cell in cells),
     ]
     if not run.is_of_server and results.command != "record":
         lines += ["", f"Serve it with {code(_serve_command(run.quantized))}."]
@@ -68,15 +75,6 @@ def _reference_name(reference: Model) -> str:
     return code(f"{reference.source.partition('@')[0]}@{reference.revision[:12]}")
 
 
-def _size(quantized: Model, reference: Model | None) -> str:
-    if not quantized.weight_bytes:
-        return ""
-    if not (reference and reference.weight_bytes):
-        return size(quantized.weight_bytes)
-    share = quantized.weight_bytes / reference.weight_bytes
-    return f"{size(quantized.weight_bytes)}, {share:.0%} of the reference's"
-
-
 def _metrics(logits: Logits) -> dict[str, str]:
     kl, top1 = number(logits.kl_mean), percent(logits.top1_agreement)
     low, high = logits.kl_interval
@@ -87,6 +85,7 @@ def _metrics(logits: Logits) -> dict[str, str]:
         top1 += f" (95% interval {percent(low)} to {percent(high)})"
     return {
         "Mean KL" if logits.is_exact else "Mean KL, estimated": kl,
+        "KL to compare with": prose(sign_off.baselines(logits)),
         "Top-1 agreement": top1,
         "Perplexity": (
             f"{number(logits.perplexity_quantized)}, against the reference's "
@@ -112,14 +111,6 @@ def _prompts(results: Results) -> str:
     origin = "built-in" if settings.get("source") == "built-in" else "custom"
     tokens = f", {counted(results.logits.tokens, 'scored token')}" if results.logits else ""
     return prose(f"{len(results.prompts)} {origin} ({settings.get('preset')} preset){tokens}")
-
-
-def _untested(results: Results) -> list[str]:
-    untested = [summary.short_caveat(results), *results.run.not_exercised]
-    untested += [check.name for check in results.checks if check.status == "skipped"]
-    if (results.run.device or "").startswith("CPU"):
-        untested.append("a GPU's kernels")
-    return list(filter(None, untested))
 
 
 def _findings(results: Results) -> list[str]:

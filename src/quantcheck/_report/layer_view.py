@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 from quantcheck._judge.findings import modules_named
 from quantcheck._report import frames, pages, summary, tables
 from quantcheck._report.console import plain_text, rich_tables
-from quantcheck._report.summary import FindingGroup, Metric
+from quantcheck._report.headline import Metric
+from quantcheck._report.summary import FindingGroup
 from quantcheck._report.tables import Table, none_as_inf
 from quantcheck._report.text import number, percent, quoted
 from quantcheck._schema.report import Layer, Module, Results

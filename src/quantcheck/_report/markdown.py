@@ -8,7 +8,7 @@ import itertools
 import re
 from collections.abc import Callable
 
-from quantcheck._report import repairs, summary, tables
+from quantcheck._report import headline, repairs, sign_off, summary, tables
 from quantcheck._report.gate import gate_parts
 from quantcheck._report.tables import Table
 from quantcheck._report.text import counted, printable, shortened
@@ -62,11 +62,12 @@ def document(blocks: list[str]) -> str:
 
 
 def report_markdown(results: Results) -> str:
-    metrics = [(metric.name, metric.value, metric.meaning) for metric in summary.metrics(results)]
+    metrics = [(metric.name, metric.value, metric.meaning) for metric in headline.metrics(results)]
     ignore_lists = repairs.ignore_lists(results)
     blocks = [
         *verdict_and_findings(results),
         table(Table("Metrics", ("Metric", "Value", "Meaning"), metrics)),
+        table(sign_off.tasks_table(results), value),
         *map(table, repairs.repair_tables(results)),
         *(f"For {quantizer}: {code(argument)}" for quantizer, argument in ignore_lists.items()),
         table(tables.serving_checks(results)),
@@ -84,9 +85,10 @@ def verdict_and_findings(results: Results) -> list[str]:
     """Return the blocks that a report opens with."""
     run = results.run
     against = f" {summary.relation(results)} {code(run.reference.source)}" if run.reference else ""
+    standing = f" It is {prose(words)}." if (words := sign_off.against_rtn(results)) else ""
     blocks = [
         f"## quantcheck: {results.verdict.upper()}",
-        f"{code(run.quantized.source)}{against}. {summary.verdict_meaning(results)}",
+        f"{code(run.quantized.source)}{against}.{standing} {summary.verdict_meaning(results)}",
         " · ".join(f"**{label}:** {code(text)}" for label, text in gate_parts(run).items()),
     ]
     if location := results.first_divergent:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from quantcheck._options.declared import PathLike, PolicyOptions
 from quantcheck._options.policy import Policy
+from quantcheck._options.task_names import task_names
 
 if TYPE_CHECKING:
     from quantcheck._report.report import Report
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 def inputs_of(options: PolicyOptions, policy: Policy) -> list[tuple[str, object]]:
     """Return the files that a run reads and no output may overwrite, each with its description."""
     named = [(f"the {name}", getattr(options, name, None)) for name in ("prompts", "baseline")]
+    named += [("a task", name) for name in task_names(getattr(options, "tasks", None))]
     return [*named, ("the policy", policy.path)]
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from markupsafe import Markup
 
-from quantcheck._report import passages, repairs, summary, tables, text
+from quantcheck._report import headline, passages, repairs, sign_off, summary, tables, text
 from quantcheck._report.candidates import Candidate, coverage, overview, own_errors
 from quantcheck._report.gate import gate_parts
 from quantcheck._schema.report import Results
@@ -79,7 +79,8 @@ def _environment() -> "jinja2.Environment":
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    helpers = (passages, repairs, summary, tables, text, overview, coverage, own_errors, gate_parts)
+    modules = (headline, passages, repairs, sign_off, summary, tables, text)
+    helpers = (*modules, overview, coverage, own_errors, gate_parts)
     environment.globals |= {helper.__name__.rpartition(".")[2]: helper for helper in helpers}
     environment.filters["figure_json"] = _figure_json
     return environment

@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 import plotly.graph_objects as go
 
-from quantcheck._report import plotting, summary
+from quantcheck._report import plotting, slice_plots, summary
 from quantcheck._report.plotting import BLACK, BLUE, GREY, HEAT, ORANGE, RED, Plot, label
 from quantcheck._report.tables import error_ratio
 from quantcheck._report.text import number, percent, quoted, shortened
@@ -320,6 +320,18 @@ _PLOTS = {
         "About 1× is healthy.",
         _modules,
         "probes",
+    ),
+    "kinds": Plot(
+        "KL by kind of prompt",
+        "Kinds differ under any format, so read each against its own RTN baseline.",
+        slice_plots.by_kind,
+        "logits",
+    ),
+    "positions": Plot(
+        "KL by position",
+        "A bar that outgrows RTN's with position points to the KV cache or the rotary settings.",
+        slice_plots.by_position,
+        "logits",
     ),
     "kl": Plot(
         "KL distribution",

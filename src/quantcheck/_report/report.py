@@ -32,6 +32,7 @@ from quantcheck._schema.report import (
     Repair,
     Results,
     Run,
+    Task,
     Verdict,
 )
 
@@ -65,6 +66,11 @@ class Report:
     @property
     def logits(self) -> Logits | None:
         return self._results.logits
+
+    @property
+    def tasks(self) -> list[Task]:
+        """Each metric of each task under `--tasks`, with its recovery."""
+        return self._results.tasks
 
     @property
     def checks(self) -> list[Check]:

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from quantcheck._checkpoint.schemes import display_scheme
 from quantcheck._judge.findings import modules_named
-from quantcheck._report.text import counted, number, percent, size
-from quantcheck._schema.report import Finding, Generation, Logits, Results, Run
+from quantcheck._report.text import counted
+from quantcheck._schema.report import Finding, Generation, Results, Run
 
 # The two models, as the report's keys name them.
 SIDES = ("reference", "quantized")
@@ -55,15 +55,6 @@ class FindingGroup:
         """The finding's severity, or "waived" if it and all its symptoms are."""
         is_waived = all(finding.allowed for finding in (self.finding, *self.symptoms))
         return "waived" if is_waived else self.finding.severity
-
-
-@dataclass(frozen=True, slots=True)
-class Metric:
-    """A headline number, formatted, with a sentence that explains it."""
-
-    name: str
-    value: str
-    meaning: str
 
 
 def verdict_meaning(results: Results) -> str:
@@ -174,62 +165,6 @@ def has_layer_errors(results: Results) -> bool:
         for layer in results.layers
         for value in (layer.own_error, layer.own_error_limit, layer.drift)
     )
-
-
-def metrics(results: Results) -> list[Metric]:
-    """Return the headline metrics that the report has."""
-    found = _logit_metrics(results, results.logits) if results.logits else []
-    if (server := results.server) and server.same_answers is not None:
-        meaning = (
-            "How many greedy answers equal the reference's; on average, the first "
-            f"{percent(server.shared_start)} of one does"
-        )
-        found.append(Metric("Same answers", percent(server.same_answers), meaning))
-    if acceptance := results.speculation:
-        rates = [rate for rate in (acceptance.reference, acceptance.quantized) if rate is not None]
-        whose = "The reference's share, then its own" if len(rates) > 1 else "Its share"
-        meaning = f"{whose}, of {counted(acceptance.draft_tokens, 'token')} drafted at each step"
-        found.append(Metric("Draft acceptance rate", " → ".join(map(percent, rates)), meaning))
-    quantized, reference = results.run.quantized, results.run.reference
-    if quantized.weight_bytes:
-        meaning = "On disk"
-        if reference and reference.weight_bytes:
-            share = quantized.weight_bytes / reference.weight_bytes
-            meaning = f"{share:.0%} of the reference's, on disk"
-        found.append(Metric("Weights", size(quantized.weight_bytes), meaning))
-    return found
-
-
-def _logit_metrics(results: Results, logits: Logits) -> list[Metric]:
-    low, high = logits.kl_interval
-    bounds = "" if low is None or high is None else f"; 95% interval {low:.3g} to {high:.3g}"
-    if logits.kl_floor is not None:
-        bounds += f"; rounding alone gives {logits.kl_floor:.2g}"
-    if not logits.is_exact:
-        bounds += f"; it is at least {number(logits.kl_lower_bound)}"
-    estimated = "" if logits.is_exact else ", estimated"
-    return [
-        Metric(
-            f"Mean KL{estimated}",
-            number(logits.kl_mean),
-            f"How far its predictions are from the reference's, in nats. 0 is equal{bounds}",
-        ),
-        Metric(
-            f"p99 KL{estimated}",
-            number(logits.kl_p99),
-            f"One token in a hundred is worse than this, of {logits.tokens:,} scored",
-        ),
-        Metric(
-            "Top-1 agreement",
-            percent(logits.top1_agreement),
-            "How often both models rank the same token first",
-        ),
-        Metric(
-            f"Perplexity{estimated}" if is_scored_on_own_answers(results) else "Perplexity",
-            f"{number(logits.perplexity_reference)} → {number(logits.perplexity_quantized)}",
-            "The reference's, then its own. Lower is better",
-        ),
-    ]
 
 
 def is_scored_on_own_answers(results: Results) -> bool:

@@ -225,8 +225,11 @@ def error_ratio(module: Module) -> float:
 
 
 def _kl_table(title: str, header: str, slices: list[Slice]) -> Table:
-    rows = [(part.name, f"{part.tokens:,}", number(part.kl_mean)) for part in slices]
-    return Table(title, (header, "Tokens", "Mean KL"), rows)
+    rows = [
+        (part.name, f"{part.tokens:,}", number(part.kl_mean), _if_measured(part.kl_rtn, ".3g"))
+        for part in slices
+    ]
+    return Table(title, (header, "Tokens", "Mean KL", "RTN's"), rows)
 
 
 def _if_measured(value: float | None, spec: str = "%") -> str:

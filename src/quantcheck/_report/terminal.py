@@ -8,7 +8,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from quantcheck._report import chart, summary
+from quantcheck._report import chart, sign_off, summary
 from quantcheck._report.console import plain_text, rich_tables
 from quantcheck._report.gate import gate_parts
 from quantcheck._report.repairs import ignore_lists, repair_tables
@@ -23,7 +23,7 @@ _COLOURS = {
     "fail": "red",
     "info": "blue",
 }
-_MAX_FINDINGS = _MAX_SYMPTOMS = 4
+_MAX_FINDINGS = _MAX_SYMPTOMS = _MAX_TASKS = 4
 # With no metrics to make room for, every cause can be shown.
 _MAX_FINDINGS_WITHOUT_METRICS = 20
 _SAMPLE_ANSWERS = 2
@@ -38,7 +38,9 @@ def render(results: Results, width: int) -> RenderableType:
         _repairs(results),
         _headline(results, width),
         _grid([*_finding_rows(results, width), *_skipped_rows(results), *_info_rows(results)]),
-        _grid([*_metric_rows(results, width), *_sparkline_rows(results, width)]),
+        _grid(
+            [*_metric_rows(results, width), *_sparkline_rows(results, width), *_scope_rows(results)]
+        ),
         _sample_answers(results, width),
         _footer(results),
     ]
@@ -74,6 +76,8 @@ def _headline(results: Results, width: int) -> Text:
         parts.append((" ", Text(f"{relation} {reference}")))
     if caveat := summary.short_caveat(results):
         parts.append((" ", Text(f"({caveat})", "dim")))
+    if standing := sign_off.against_rtn(results):
+        parts.append((" · ", Text(printable(standing), "bold")))
     for label, text in gate_parts(run).items():
         parts.append((" · ", Text.assemble((f"{label}: ", "bold"), printable(text))))
     for separator, part in parts:
@@ -166,12 +170,21 @@ def _metric_rows(results: Results, width: int) -> Iterator[_Row]:
     def row(label: str, text: str) -> _Row:
         return Text(label, "bold"), Text(text)
 
+    stored = (sign_off.what_was_quantized(results), sign_off.weights_size(results))
+    if results.command == "compare" and any(stored):
+        yield row("weights", printable("; ".join(filter(None, stored))))
     if logits := results.logits:
         yield row("KL", _kl_line(logits))
+        if against := sign_off.baselines(logits):
+            yield row("against", printable(against))
         estimated = ", estimated" if summary.is_scored_on_own_answers(results) else ""
         yield row("top-1", _agreement_line(logits) + estimated)
         if logits.kl_mean and len(logits.by_kind) > 1:
             yield row("by kind", _kl_by_kind_line(logits, width - _LABELS_WIDTH))
+    for task in sign_off.worst_tasks(results, _MAX_TASKS):
+        yield row("recovery", printable(f"{task.name} {task.metric}: {sign_off.task_line(task)}"))
+    if rest := results.tasks[_MAX_TASKS:]:
+        yield row("", f"{len(rest):,} more, in --json")
     if (server := results.server) and server.same_answers is not None:
         yield row(
             "answers",
@@ -198,6 +211,14 @@ def _metric_rows(results: Results, width: int) -> Iterator[_Row]:
             "experts",
             f"routing agrees {min(routing):.0%} or more; {unreached} that no prompt reached",
         )
+
+
+def _scope_rows(results: Results) -> Iterator[_Row]:
+    """Yield what a comparison did and did not check."""
+    if results.command == "compare" and results.logits:
+        yield Text("checked", "bold"), Text(printable(summary.checks_that_ran(results)), "dim")
+        if left_out := ", ".join(sign_off.not_checked(results)):
+            yield Text("unchecked", "bold"), Text(printable(left_out), "dim")
 
 
 def _sparkline_rows(results: Results, width: int) -> Iterator[_Row]:
@@ -240,18 +261,20 @@ def _kl_line(logits: Logits) -> str:
         return f"not finite, over {logits.tokens:,} tokens"
     low, high = logits.kl_interval
     interval = "" if low is None or high is None else f" (95%: {low:.3g} to {high:.3g})"
-    floor = "" if logits.kl_floor is None else f"floor {logits.kl_floor:.2g}, "
+    median = "" if logits.kl_median is None else f"median {logits.kl_median:.2g}, "
     if not logits.is_exact:
         interval = f" estimated{interval}, at least {number(logits.kl_lower_bound)}"
     return (
-        f"{number(logits.kl_mean)}{interval}, p99 {number(logits.kl_p99)}, "
-        f"max {number(logits.kl_max)}, {floor}{logits.tokens:,} tokens"
+        f"{number(logits.kl_mean)}{interval}, {median}p99 {number(logits.kl_p99)}, "
+        f"max {number(logits.kl_max)}, {logits.tokens:,} tokens"
     )
 
 
 def _agreement_line(logits: Logits) -> str:
+    flips = logits.confident_flips
+    confident = "" if flips is None else f", {flips:.1%} confident flips"
     return (
-        f"{number(logits.top1_agreement, '.1%')} agree; perplexity "
+        f"{number(logits.top1_agreement, '.1%')} agree{confident}; perplexity "
         f"{number(logits.perplexity_reference)} → {number(logits.perplexity_quantized)}"
     )
 
@@ -304,7 +327,7 @@ def _footer(results: Results) -> Text | None:
         facts = [summary.engine_and_version(run), run.device, run.dtype, summary.format_name(run)]
         if server:
             facts += [server.root, f"{server.requests:,} requests"]
-        facts.append(f"{run.seconds:.0f} s")
+        facts += ["" if gate_parts(run) else "default gate", f"{run.seconds:.0f} s"]
     else:
         return None
     return Text(printable(" · ".join(filter(None, facts))), "dim")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from quantcheck._report import pages
-from quantcheck._report.summary import Metric
+from quantcheck._report.headline import Metric
 from quantcheck._report.tables import Table
 from quantcheck._report.text import counted, number, printable, size
 

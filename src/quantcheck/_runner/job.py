@@ -13,6 +13,7 @@ from quantcheck._runner.process import Startup
 from quantcheck._schema.engines import Mode
 from quantcheck._schema.measurements import Crash
 from quantcheck._schema.report import Model
+from quantcheck._schema.tasks import TaskRequest
 
 Task = Literal["record", "compare", "smoke", "check", "follow", "explore"]
 
@@ -26,6 +27,7 @@ class Job(BaseModel):
     flags: EngineFlags
     preset: Preset
     prompts: list[Prompt] = []
+    task_requests: list[TaskRequest] = []
     # For `check`: the check that has this run to itself, and the mode that it needs.
     check: str | None = None
     mode: Mode = "eager"

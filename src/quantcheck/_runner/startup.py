@@ -70,6 +70,7 @@ def _launch(
     ]
     prompt_ids = [*prompt_ids, *(prompt.expanded_ids for prompt in image_prompts)]
     lengths = [len(ids) + job.preset.max_new_tokens + 1 for ids in prompt_ids]
+    lengths += [request.length for request in job.task_requests]
     needed = max(lengths) + _SPARE_CONTEXT
     context = job.flags.max_model_len or min(needed, checkpoint.context or needed)
     # The KV cache hands out whole blocks, of up to 128 tokens.

@@ -101,7 +101,9 @@ def _start_on_prompts(job: Job, starter: EngineLauncher) -> Session:
     images = process_images(job, job.flags.max_model_len or starter.checkpoint.context)
     prompt_ids = _encode(job, starter.checkpoint, starter.encoder, images)
     session = starter.start(prompt_ids, images)
-    session.inputs = Inputs(job.preset, job.prompts, prompt_ids, images)
+    session.inputs = Inputs(
+        job.preset, job.prompts, prompt_ids, images, task_requests=job.task_requests
+    )
     return session
 
 
@@ -109,9 +111,17 @@ def _start_on_recording(job: Job, starter: EngineLauncher, *, with_images: bool)
     assert job.recording is not None
     manifest = read_manifest(job.recording)
     context = job.flags.max_model_len or starter.checkpoint.context
-    images = process_for_both(job, context, manifest) if with_images else ()
+    images = (ProcessedImages(), ProcessedImages())
+    if with_images:
+        images = process_for_both(job, context, manifest)
     session = starter.start(manifest.prompt_ids, *images).against(manifest, job.recording)
-    session.inputs = Inputs(manifest.preset, manifest.prompts, manifest.prompt_ids, *images)
+    session.inputs = Inputs(
+        manifest.preset,
+        manifest.prompts,
+        manifest.prompt_ids,
+        *images,
+        task_requests=job.task_requests,
+    )
     return session
 
 

@@ -115,6 +115,8 @@ class Rtn(_Entry):
     # The scheme that stood in for QUANT's, if that is unknown or has under 4 bits.
     scheme: str | None = None
     by_part: dict[str, Figure] = {}
+    # The p-value that mean KL is no more than the baseline.
+    p_above: Figure = None
     excess: list[Excess] = []
 
 
@@ -281,6 +283,25 @@ class Acceptance(_Entry):
     reference: Figure = None
 
 
+class Task(_Entry):
+    """One metric of an lm-eval task or group, for both models on the same items."""
+
+    name: str
+    metric: str
+    items: int
+    reference: Figure
+    quantized: Figure
+    recovery: Figure
+    recovery_interval: tuple[Figure, Figure] = (None, None)
+    # The items on which QUANT did worse and better. None for a metric of the whole corpus.
+    lost: int | None = None
+    gained: int | None = None
+    # The one-sided p-value that QUANT is no worse, with no correction.
+    p_worse: Figure = None
+    # The reference is no better than a guess, so the row is not judged.
+    at_chance: bool = False
+
+
 class Parallel(_Entry):
     """Whether the files can be split over this many ranks."""
 
@@ -377,6 +398,8 @@ class Run(_Entry):
     quantized: Model
     format: str | None = None
     prompts: Facts = {}
+    # The names and paths that `--tasks` gave.
+    tasks: list[str] = []
     engine: str
     version: str | None = None
     device: str | None = None
@@ -421,6 +444,7 @@ class Results(_Entry):
     # The `loss-sources` note. It is among the findings only where the loss calls for advice.
     loss_sources: Finding | None = None
     logits: Logits | None = None
+    tasks: list[Task] = []
     layers: list[Layer] = []
     ends: list[End] = []
     tower: list[End] = []

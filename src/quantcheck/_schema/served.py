@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field, SecretStr
 
-from quantcheck._schema.measurements import Answer, Checks, Record, TokenScores
+from quantcheck._schema.measurements import Answer, Checks, Record, Records, TokenScores
 from quantcheck._schema.report import ServerSummary
 
 
@@ -38,7 +38,7 @@ class ScoredAnswer(Record):
     stop: ScoredToken | None = None
 
 
-class Served(Record):
+class Served(Records):
     """All that a server's replies showed."""
 
     server: ServerSummary = ServerSummary()

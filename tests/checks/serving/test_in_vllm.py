@@ -5,7 +5,7 @@ import json
 import pytest
 
 import quantcheck
-from zoo import servers, serving_faults, short, tiny
+from zoo import servers, serving_faults, short, tasks, tiny
 from zoo.command import defects, skipped, statuses
 
 pytestmark = [pytest.mark.integration, pytest.mark.engine]
@@ -33,11 +33,16 @@ def url(vllm, monkeypatch):
     return vllm[0]
 
 
-def test_a_healthy_server_passes_every_check_near_its_checkpoints_kl(run, models, url):
+def test_a_healthy_server_passes_every_check_near_its_checkpoints_kl_and_task_scores(
+    run, models, url, tmp_path
+):
     reference, w4a16 = models
-    exact = run(w4a16, reference=reference)["logits"]
+    files = ",".join(map(str, tasks.for_model(reference, tmp_path, 24)))
+    with_tasks = ("--tasks", files, "--min-recovery", 0.01)
+    loaded = run(w4a16, *with_tasks, reference=reference)
+    exact = loaded["logits"]
     waivers = (f"--allow={code}" for code in tiny.UNTRAINED)
-    report = run(url, "--max-kl", 1, *waivers, reference=reference)
+    report = run(url, "--max-kl", 1, *waivers, *with_tasks, reference=reference)
     assert (report["exit_code"], skipped(report)) == (0, []), report["stdout"]
     assert {defect["code"] for defect in defects(report)} <= {*tiny.UNTRAINED}
     assert [statuses(report)[name] for name in CHECKS] == ["ran"] * len(CHECKS)
@@ -45,6 +50,15 @@ def test_a_healthy_server_passes_every_check_near_its_checkpoints_kl(run, models
     assert (logits["is_exact"], logits["tokens"]) == (False, exact["tokens"])
     assert logits["kl_lower_bound"] < logits["kl_mean"] == pytest.approx(exact["kl_mean"], rel=0.3)
     assert (server["scoring"], server["root"]) == ("prompt_logprobs", str(w4a16.resolve()))
+    assert logits["kl_rtn"] and logits["rtn"]["scheme"] == "int4/128 weights"
+    assert len(report["tasks"]) == 3
+    for served, own in zip(report["tasks"], loaded["tasks"], strict=True):
+        # Batches differ, and so does their rounding.
+        assert served["quantized"] == pytest.approx(own["quantized"], abs=0.1)
+        assert served["reference"] == own["reference"]
+    assert [row["reference"] > 0.6 for row in loaded["tasks"] if row["metric"] != "acc_norm"] == [
+        True
+    ] * 2
     assert KEY not in json.dumps(report)
 
 

@@ -5,11 +5,12 @@ from quantcheck._checks.generation.records import GenerationRecord
 from quantcheck._checks.session import Session
 from quantcheck._engines.interface import Completion, Request
 from quantcheck._metrics.statistics import mean
-from quantcheck._options.presets import Preset
+from quantcheck._options.presets import SAMPLING_TEMPERATURE, Preset
 from quantcheck._prompts.markers import answer_text
 from quantcheck._prompts.rows import Prompt
 from quantcheck._prompts.templates import mistral_files
 from quantcheck._schema.measurements import Answer
+from quantcheck._schema.tasks import Sampling
 
 
 def record(session: Session) -> None:
@@ -78,7 +79,7 @@ def generate(
         Request(
             ids_by_prompt[index],
             min(preset.max_new_tokens, session.context - len(ids_by_prompt[index])),
-            seed=index if sampled else None,
+            sampling=Sampling(temperature=SAMPLING_TEMPERATURE, seed=index) if sampled else None,
         )
         for index, sampled in plan
     ]
@@ -95,7 +96,7 @@ def generate(
 def answer_of(session: Session, prompt: int, request: Request, completion: Completion) -> Answer:
     return Answer(
         prompt=prompt,
-        sampled=request.seed is not None,
+        sampled=request.sampling is not None,
         token_ids=completion.token_ids,
         text=answer_text(session.tokenizer, request.token_ids, completion.token_ids),
         stopped=completion.stopped,

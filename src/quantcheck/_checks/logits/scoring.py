@@ -39,7 +39,11 @@ def store_hidden(session: Session, hidden: Tensor, sequences: list[Sequence], nu
 
 def recorded_hidden(session: Session, sequences: list[Sequence]) -> Tensor:
     """Return the reference's hidden states for the scored tokens of any sequences' starts."""
-    manifest, wanted, found = session.manifest, {one.prompt for one in sequences}, {}
+    manifest, wanted, found = (
+        session.manifest,
+        {one.prompt for one in sequences},
+        dict[int, Tensor](),
+    )
     batches = [[manifest.sequences[index] for index in batch] for batch in manifest.batches]
     for number, batch in enumerate([*batches, *([one] for one in manifest.picture_sequences)]):
         if wanted.intersection(one.prompt for one in batch):

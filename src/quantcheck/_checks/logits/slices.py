@@ -36,7 +36,7 @@ def slices(
             tokens=len(kl[group]),
             kl_mean=mean(kl[group]),
             kl_rtn=mean(rtn[group]),
-            p_above_rtn=_p_above(kl[group], rtn[group], floor),
+            p_above_rtn=_p_above_limit(kl[group], rtn[group], floor),
         )
         for group in sorted(kl)
     ]
@@ -48,11 +48,24 @@ def position_band(position: int) -> tuple[int, str]:
     return low, f"{low}-{high - 1}" if high else f"{low}+"
 
 
-def _p_above(kl: list[float], rtn: list[float], floor: float | None) -> float | None:
-    """Test that blocks of tokens are above the KL that warns. Logs tame its long tail."""
+def p_above_baseline(kl: list[float], rtn: list[float]) -> float | None:
+    """Test that mean KL is above the baseline's on the same tokens."""
+    blocks = _blocks(kl, rtn)
+    return t_test(np.subtract(*blocks).tolist()) if blocks else None
+
+
+def _p_above_limit(kl: list[float], rtn: list[float], floor: float | None) -> float | None:
+    """Test that the typical block is above the KL that warns. Logs tame KL's long tail."""
+    if (blocks := _blocks(kl, rtn)) is None:
+        return None
+    limits = [rtn_limit(block, floor, thresholds.KL_OVER_RTN[0]) for block in blocks[1]]
+    return t_test(np.log(np.maximum(blocks[0], 1e-12) / limits).tolist())
+
+
+def _blocks(kl: list[float], rtn: list[float]) -> tuple[list[float], list[float]] | None:
+    """Both series' means over blocks of neighbouring tokens, or None if there are too few."""
     count = len(rtn) // thresholds.RTN_BLOCK_TOKENS
     if count < thresholds.LEAST_RTN_BLOCKS:
         return None
-    own, usual = ([block.mean() for block in np.array_split(one, count)] for one in (kl, rtn))
-    limits = [rtn_limit(block, floor, thresholds.KL_OVER_RTN[0]) for block in usual]
-    return t_test(np.log(np.maximum(own, 1e-12) / limits).tolist())
+    own, usual = ([mean(part.tolist()) for part in np.array_split(one, count)] for one in (kl, rtn))
+    return own, usual

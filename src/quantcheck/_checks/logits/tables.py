@@ -8,7 +8,7 @@ import numpy as np
 from quantcheck import _thresholds as thresholds
 from quantcheck._checks.case import Case, once_per_case
 from quantcheck._checks.logits.records import LogitsRecord
-from quantcheck._checks.logits.slices import position_band, slices
+from quantcheck._checks.logits.slices import p_above_baseline, position_band, slices
 from quantcheck._checks.rtn.baseline import token_baselines
 from quantcheck._checks.rtn.tables import rtn_table
 from quantcheck._checks.tables import rounded
@@ -36,7 +36,7 @@ def pooled_logits(case: Case) -> report.Logits | None:
     answered = {sequence.prompt for sequence in sequences if sequence.is_answer}
     answers = [value for score in scores if score.prompt in answered for value in score.kl]
     baselines = token_baselines(case)
-    kl_rtn = mean([value for own in baselines for value in own]) if baselines else None
+    rtn = [value for own in baselines or () for value in own]
     with np.errstate(invalid="ignore", over="ignore"):
         median, p99, p999 = np.percentile(kl, [50, 99, 99.9]).tolist()
         return report.Logits(
@@ -48,8 +48,8 @@ def pooled_logits(case: Case) -> report.Logits | None:
             kl_p99=p99,
             kl_p999=p999,
             confident_flips=_confident_flips(scores),
-            kl_rtn=kl_rtn,
-            rtn=rtn_table(case, kl_rtn),
+            kl_rtn=mean(rtn),
+            rtn=rtn_table(case, mean(rtn), p_above_baseline(kl, rtn)),
             kl_max=float(np.max(kl)),
             kl_answers=mean(answers),
             kl_floor=case.manifest.kl_floor,

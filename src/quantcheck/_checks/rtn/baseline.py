@@ -171,7 +171,7 @@ def token_baselines(case: Case) -> list[list[float]] | None:
     if baseline.reason:
         return None
     profile, factor = _sensitivities(case).profile, sum(baseline.parts.values())
-    by_kind = defaultdict(list)
+    by_kind: dict[str, list[float]] = defaultdict(list)
     for prompt, kl in profile.items():
         by_kind[case.prompts[prompt].kind] += kl
     means = {kind: statistics.fmean(kl) for kind, kl in by_kind.items()}

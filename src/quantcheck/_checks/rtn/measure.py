@@ -95,7 +95,7 @@ def _kl(session: Session, batch: list[Sequence], hook: Hook) -> dict[int, list[f
 
 def _errors(session: Session) -> dict[str, RoundingErrors]:
     """Return each dense projection's errors, and those of one expert of each block."""
-    errors, expert_inputs = {}, {}
+    errors, expert_inputs = dict[str, RoundingErrors](), dict[str, Tensor]()
     for dense, inputs in session.call_all(capture.measured_errors):
         errors |= dense
         expert_inputs |= inputs

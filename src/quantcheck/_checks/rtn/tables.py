@@ -13,14 +13,15 @@ from quantcheck._schema import report, sites
 _MOST_SOURCES, _MOST_LAYERS = 3, 3
 
 
-def rtn_table(case: Case, kl_rtn: float | None) -> report.Rtn:
+def rtn_table(case: Case, kl_rtn: float, p_above: float | None) -> report.Rtn:
     baseline = baseline_of(case)
-    if kl_rtn is None:
+    if baseline.reason:
         return report.Rtn(reason=baseline.reason)
     total = sum(baseline.parts.values()) or 1.0
     return report.Rtn(
         scheme=str(Scheme(W4A16)) if baseline.is_w4a16 else None,
         by_part={part: kl_rtn * own / total for part, own in baseline.parts.items()},
+        p_above=p_above,
         excess=[] if baseline.is_w4a16 else _excess(case, baseline),
     )
 

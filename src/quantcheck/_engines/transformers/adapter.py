@@ -65,12 +65,13 @@ class TransformersAdapter:
     def changing_weight(self, module: Any, change: WeightChange) -> AbstractContextManager[Any]:
         def forward(original: Callable[..., Tensor], inputs: Tensor) -> Tensor:
             def multiply(rows: Tensor) -> Tensor:
-                with patch.object(module, "bias", None, create=True):
-                    return original(rows[None])[0]
+                return (original(rows[None]) - original(0 * rows[None, :1]))[0]
 
-            plain = {nn.Linear: lambda: module.weight, Conv1D: lambda: module.weight.T}
-            is_plain = type(module) in plain and not hasattr(module, "quantization_scheme")
-            changed = change(inputs, plain[type(module)]() if is_plain else None, multiply)
+            is_plain = type(module) is nn.Linear and not hasattr(module, "quantization_scheme")
+            weight = module.weight if is_plain else None
+            changed = change(
+                inputs, module.weight.T if type(module) is Conv1D else weight, multiply
+            )
             if changed is None:
                 return original(inputs)
             return nn.functional.linear(inputs, changed, getattr(module, "bias", None))

@@ -24,9 +24,9 @@ from quantcheck._engines.upcasting import upcast_slow_matmuls
 from quantcheck._errors import UnmeasurableError, why_unmeasured
 from quantcheck._hooks import rpc
 from quantcheck._hooks.worker import Worker
-from quantcheck._options.presets import SAMPLING_TEMPERATURE
 from quantcheck._prompts.processor import ProcessedPrompt
 from quantcheck._schema.measurements import EngineInfo
+from quantcheck._schema.tasks import Sampling
 
 _MAX_NUM_SEQS = 16
 
@@ -108,7 +108,8 @@ class TransformersEngine(Engine):
             [[0] * (longest - len(prompt)) + [1] * len(prompt) for prompt in prompts]
         )
         generators = {
-            index: torch.Generator().manual_seed(requests[index].seed or 0) for index in batch
+            index: torch.Generator().manual_seed(getattr(requests[index].sampling, "seed", 0))
+            for index in batch
         }
         cache = None
         for step in range(steps):
@@ -129,7 +130,7 @@ class TransformersEngine(Engine):
             for index, logprobs in zip(batch, logits.float().cpu().log_softmax(-1), strict=True):
                 self._extend(completions[index], requests[index], logprobs, generators[index])
             yield (step + 1) / steps
-            if all(completions[index].stopped for index in batch):
+            if all(_has_ended(completions[index], requests[index]) for index in batch):
                 return
             ids = torch.tensor([completions[index].token_ids[-1:] for index in batch])
             mask = torch.cat([mask, torch.ones_like(ids)], dim=1)
@@ -149,11 +150,11 @@ class TransformersEngine(Engine):
     def _extend(
         self, completion: Completion, request: Request, logprobs: Tensor, generator: torch.Generator
     ) -> None:
-        if completion.stopped or len(completion.token_ids) == request.max_tokens:
+        if _has_ended(completion, request):
             return
         token = int(logprobs.argmax())
-        if request.seed is not None and math.isfinite(logprobs[token]):
-            probabilities = (logprobs / SAMPLING_TEMPERATURE).softmax(0)
+        if request.sampling and math.isfinite(logprobs[token]):
+            probabilities = _warped(logprobs, request.sampling).softmax(0)
             token = int(torch.multinomial(probabilities, 1, generator=generator))
         if not completion.token_ids:
             values, tokens = logprobs.topk(TOP_LOGPROBS)
@@ -161,6 +162,21 @@ class TransformersEngine(Engine):
         completion.token_ids.append(token)
         completion.logprobs.append(float(logprobs[token]))
         completion.stopped = token in self._stop_tokens and not request.ignore_eos
+
+
+def _has_ended(completion: Completion, request: Request) -> bool:
+    ids, ends_after = completion.token_ids, request.ends_after
+    is_cut = bool(ids and ends_after and ends_after(ids))
+    return completion.stopped or len(ids) == request.max_tokens or is_cut
+
+
+def _warped(logprobs: Tensor, sampling: Sampling) -> Tensor:
+    scores = logprobs[None] / sampling.temperature
+    if sampling.top_k:
+        scores = transformers.TopKLogitsWarper(sampling.top_k)(None, scores)
+    if sampling.top_p < 1:
+        scores = transformers.TopPLogitsWarper(sampling.top_p)(None, scores)
+    return scores[0]
 
 
 def _batches(requests: list[Request]) -> list[list[int]]:

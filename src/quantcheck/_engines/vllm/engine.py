@@ -30,7 +30,6 @@ from quantcheck._engines.vllm.images import ImageFeed
 from quantcheck._errors import EngineError
 from quantcheck._hooks import rpc
 from quantcheck._options.flags import EngineFlags
-from quantcheck._options.presets import SAMPLING_TEMPERATURE
 from quantcheck._schema.measurements import EngineInfo
 
 _EXTENSION = "quantcheck._engines.vllm.extension.WorkerExtension"
@@ -119,6 +118,10 @@ class VllmEngine(Engine):
                 if requests[index].images and output.prompt_token_ids:
                     completion.expanded_ids = list(output.prompt_token_ids)
                 fraction = len(completion.token_ids) / requests[index].max_tokens
+                ends_after = requests[index].ends_after
+                if not output.finished and ends_after and ends_after(completion.token_ids):
+                    self.core.abort_request([output.request_id])
+                    fraction = 1.0
                 done[index] = 1.0 if output.finished else fraction
             on_step(sum(done) / len(done))
         return completions
@@ -164,8 +167,7 @@ def _defaults(launch: Launch) -> dict[str, Any]:
 def _sampling(request: Request) -> SamplingParams:
     return SamplingParams(
         max_tokens=request.max_tokens,
-        temperature=0.0 if request.seed is None else SAMPLING_TEMPERATURE,
-        seed=request.seed,
+        **(request.sampling.model_dump() if request.sampling else {"temperature": 0.0}),
         ignore_eos=request.ignore_eos,
         logprobs=TOP_LOGPROBS if request.max_tokens == 1 else 0,
         detokenize=False,

@@ -12,6 +12,7 @@ from quantcheck._options.declared import EngineOptions, PathLike
 from quantcheck._options.flags import EngineFlags
 from quantcheck._options.foreign_code import code_to_run
 from quantcheck._options.policy import Policy, find_policy, load_policy
+from quantcheck._options.task_names import is_task_file
 from quantcheck._wording import some
 
 
@@ -50,7 +51,9 @@ def require_no_code(
     if trust_remote_code is not None:
         flags = flags.changed({"trust_remote_code": False})
     ref_flags = EngineFlags().followed_by(policy.values.get("ref_args", ()))
-    if named := dict.fromkeys([*code_to_run(flags), *code_to_run(ref_flags)]):
+    # lm-eval renders a task file's templates with no sandbox.
+    files = [f"the task {name}" for name in policy.values.get("tasks", ()) if is_task_file(name)]
+    if named := dict.fromkeys([*code_to_run(flags), *code_to_run(ref_flags), *files]):
         raise QuantcheckError(
             f"{policy.path} sets {some(named)}, which can run code, and a policy that was only "
             f"found is not trusted with that. If it is yours, name it with {option}."
