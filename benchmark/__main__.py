@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 
 from benchmark import (
+    baseline,
     experts,
     exploring,
     images,
@@ -27,7 +28,7 @@ from benchmark.sections import write_section
 from zoo import store
 
 _MODULES = (
-    *(linting, weights, scoring, whole_run, served, exploring, wide),
+    *(linting, weights, scoring, whole_run, baseline, served, exploring, wide),
     *(experts, images, scaling, more_experts, streaming),
 )
 SECTIONS = {module.__name__.rpartition(".")[2]: module for module in _MODULES}
@@ -44,7 +45,7 @@ def main():
     parser.add_argument("--text", type=Path, help="WikiText-2's test split, for `scaling`")
     parser.add_argument("--llama-cpp", type=Path, help="the folder that holds llama-perplexity")
     parser.add_argument(
-        "--presets", nargs="*", default=["quick", "standard"], help="for `whole_run`"
+        "--presets", nargs="*", default=["quick", "standard"], help="for `whole_run` and `baseline`"
     )
     args = parser.parse_args()
     chosen = args.sections or list(SECTIONS)

@@ -6,6 +6,7 @@ from torch.overrides import _pop_mode_temporarily
 
 import quantcheck
 from quantcheck._checks.probes.comparison import ProbeComparison
+from quantcheck._checks.tasks.capture import target_logprobs
 from quantcheck._engines.transformers.engine import TransformersEngine
 from quantcheck._hooks.rpc import CALLS
 from quantcheck._repair.substitutes import hold_logits, kl_from_held
@@ -67,12 +68,14 @@ def test_no_worker_call_mixes_devices(compare_here, calls, changed, tmp_path, mo
     broken = changed(model, spoil)
     report = compare_here(model, broken, preset="standard")
     assert report["run"]["device"] == DEVICE.type
+    assert report["logits"]["rtn"]["reason"].startswith("nothing is quantized")
     assert (places(report), skipped(report)) == ([module], []), report["stdout"]
     with quantcheck.explore(model, broken, engine="transformers", **short.KEYWORDS) as lab:
         assert lab.restore(module).kl < 1e-3
         session = lab._engines["quantized"].worker._session
         session.call_all(hold_logits, rows=[0, 1])
         assert session.call(kl_from_held, rows=[0, 1]) == pytest.approx(0, abs=1e-6)
+        assert session.call(target_logprobs, rows=[0, 1], targets=[5, 6]).shape == (2, 2)
     # The rest are for rotations, layers that pass two tensors along, quantized experts, images
     # and older recordings.
     assert {call.__name__ for call in set(CALLS.values()) - calls} == {

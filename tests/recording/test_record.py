@@ -17,7 +17,7 @@ from quantcheck._recording.export import export
 from quantcheck._recording.manifest import FORMAT_VERSION
 from quantcheck._recording.store import open_recording, read_manifest, seal
 from tests.pytest_plugin.project import examples
-from zoo import short
+from zoo import short, tasks
 from zoo.command import defects
 from zoo.editing import Copy
 
@@ -34,6 +34,9 @@ VERSION_4 = Path(__file__).with_name("version-4.tar.xz")
 VERSION_5 = Path(__file__).with_name("version-5.tar.xz")
 # And for format 6: sketches of every weight, with experts and an MTP head's projection.
 VERSION_6 = Path(__file__).with_name("version-6.tar.xz")
+# And for format 7: the RTN baseline's sensitivities, and the replies to a task on TASK_ROWS.
+VERSION_7 = Path(__file__).with_name("version-7.tar.xz")
+TASK_ROWS = [{"text": f"{n} is", "choices": ["odd", "even"], "label": n % 2} for n in range(4)]
 HERE = {"engine": "transformers", "progress": False}
 
 
@@ -206,6 +209,17 @@ def test_a_recording_of_format_6_still_shows_every_weight(changed, tmp_path):
     report = quantcheck.lint(changed(model, spoil), reference=recording, progress=False)
     found = [(one.location.module, one.evidence["rows"]["runs"]) for one in report.findings]
     assert found == [(module, [[5, 6]]) for module in modules]
+
+
+def test_a_recording_of_format_7_still_gives_a_baseline_and_task_scores(engine_here, tmp_path):
+    with tarfile.open(VERSION_7) as archive:
+        archive.extractall(tmp_path, filter="data")
+    recording, task = tmp_path / "recording", tasks.choice_task(tmp_path, "parity", TASK_ROWS)
+    assert read_manifest(recording).format_version == 7
+    report = quantcheck.compare(recording, tmp_path / "w4a16", tasks=task, **HERE)
+    assert report.logits.kl_rtn == pytest.approx(0.00716, rel=0.01)
+    scores = [(row.metric, row.items, row.reference) for row in report.tasks]
+    assert scores == [("acc", 4, 0.5), ("acc_norm", 4, 0.5)]
 
 
 def test_a_sample_of_the_outputs_finds_a_dead_group_in_a_rotated_model(

@@ -1,11 +1,11 @@
 """The value of `--tasks`: lm-eval's names, and the paths of task files."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from quantcheck._errors import QuantcheckError
 
-TaskList = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+TaskList = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 
 def task_names(tasks: TaskList | None) -> list[str]:

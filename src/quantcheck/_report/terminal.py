@@ -14,6 +14,7 @@ from quantcheck._report.gate import gate_parts
 from quantcheck._report.repairs import ignore_lists, repair_tables
 from quantcheck._report.summary import FindingGroup
 from quantcheck._report.text import number, printable, shortened
+from quantcheck._schema.codes import LINT_CHECKS
 from quantcheck._schema.report import Generation, Logits, Parallel, Results
 
 _COLOURS = {
@@ -216,7 +217,9 @@ def _metric_rows(results: Results, width: int) -> Iterator[_Row]:
 def _scope_rows(results: Results) -> Iterator[_Row]:
     """Yield what a comparison did and did not check."""
     if results.command == "compare" and results.logits:
-        yield Text("checked", "bold"), Text(printable(summary.checks_that_ran(results)), "dim")
+        ran = (check.name for check in results.checks if check.status == "ran")
+        names = dict.fromkeys("lint" if name in LINT_CHECKS else name for name in ran)
+        yield Text("checked", "bold"), Text(printable(", ".join(names)), "dim")
         if left_out := ", ".join(sign_off.not_checked(results)):
             yield Text("unchecked", "bold"), Text(printable(left_out), "dim")
 

@@ -31,12 +31,12 @@ def test_rounding_errs_as_llm_compressors_does(tiny_model, tiny_quantized, recip
     weight = load_file(tiny_model() / "model.safetensors")[f"{MODULE}.weight"].float()
     theirs = load_file(tiny_quantized[recipe] / DEQUANTIZED)[MODULE].float()
     ours = metrics.fake_quantize(weight, numbers)
-    assert (ours - weight).norm() == pytest.approx((theirs - weight).norm(), rel=0.03)
+    assert float((ours - weight).norm() / (theirs - weight).norm()) == pytest.approx(1, abs=0.03)
 
 
 @given(st.integers(0, 999), st.sampled_from([torch.bfloat16, torch.float16, torch.float8_e4m3fn]))
 def test_the_perturbation_keeps_signs_and_gain_in_any_layout(seed, dtype):
-    weight = (150 * noise(seed, 64, 64)).clamp(-448, 448).to(dtype)
+    weight = (100 * noise(seed, 64, 64)).clamp(-448, 448).to(dtype)
     changed, before = metrics.perturb_(weight.clone()).float(), weight.float()
     assert (changed * before >= 0).all()
     assert 0.08 < (changed - before).norm() / before.norm() < 0.13

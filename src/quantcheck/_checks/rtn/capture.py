@@ -81,9 +81,11 @@ def round_cache(worker: Worker) -> None:
     """Round keys and values to FP8 at a scale of 1, as `--kv-cache-dtype fp8` does."""
 
     def to_fp8(cached: Tensor) -> Tensor:
+        rounded = guarded(cached)
         worker.state(_State).has_rounded_cache = True
-        return metrics.to_fp8(cached)
+        return cached if rounded is None else rounded
 
+    guarded = worker.hooked.guarded_change(RTN_HOOKS, metrics.to_fp8)
     for layer in worker.structure.layers.values():
         worker.hooked.keep(worker.adapter.changing_cache(layer, to_fp8))
 
@@ -119,7 +121,7 @@ def _perturbed_weight(
 ) -> Tensor:
     """Return a perturbed copy of this rank's weight. A packed one is read through its kernel."""
     width, errors = inputs.shape[-1], worker.state(_State).errors
-    if stored is None:
+    if stored is None or stored.shape[1] != width:
         columns = torch.arange(width, device=inputs.device)
         one_hot = (some[:, None] == columns for some in columns.split(_ONE_HOT_ROWS))
         stored = torch.cat([multiply(rows.to(inputs.dtype)) for rows in one_hot]).T

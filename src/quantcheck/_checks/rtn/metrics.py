@@ -51,7 +51,7 @@ def fake_quantize(values: Tensor, numbers: Numbers) -> Tensor:
 
 def to_fp8(values: Tensor) -> Tensor:
     """Round to E4M3 at a scale of 1."""
-    return values.clamp(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn).to(values.dtype)
+    return values.float().clamp(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn).to(values.dtype)
 
 
 def rounding_errors(weight: Tensor, inputs: Tensor) -> RoundingErrors:

@@ -22,6 +22,7 @@ from vllm.model_executor.layers.linear import (
 from quantcheck._engines.vllm.moe import find_moe_runner
 from quantcheck._errors import UnmeasurableError
 from quantcheck._hooks.adapter import WeightChange
+from quantcheck._hooks.hooked_pass import wrapping
 
 
 def substitute_linear(
@@ -52,14 +53,19 @@ def changing_weight(
     # A CPU's kernel may have packed even a 16-bit weight, and left an empty one in its place.
     is_plain = isinstance(method, UnquantizedLinearMethod) and getattr(weight, "ndim", 0) == 2
 
-    def apply(_: Any, given: Any, bias: Tensor | None = None) -> Tensor:
-        inputs = dequantize_inputs(given)
-        changed = change(inputs, weight if is_plain else None, partial(method.apply, layer))
+    def apply(own: Callable[..., Tensor], owner: Any, x: Any, bias: Tensor | None = None) -> Tensor:
+        inputs = dequantize_inputs(x)
+        # Layers may share one method.
+        changed = (
+            change(inputs, weight if is_plain else None, partial(own, layer))
+            if owner is layer
+            else None
+        )
         if changed is None:
-            return method.apply(layer, given, bias)
+            return own(owner, x, bias)
         return nn.functional.linear(inputs, changed, None if bias is None else bias.to(changed))
 
-    return patch.object(layer, "quant_method", SimpleNamespace(apply=apply))
+    return wrapping(method, "apply", apply)
 
 
 def substitute_experts(
