@@ -150,7 +150,7 @@ def main():
         "## Round-to-nearest exports",
         "",
         "These are llm-compressor's. The target is to be within 30% of the export's KL. The method "
-        "was chosen on SmolLM2 alone.",
+        "was chosen on SmolLM2. The pass in INT4 was added after OLMo's W4A16 had been seen.",
         "",
         *table(
             ("Model", "Export", "`kl_mean`", "`kl_rtn`", "Off by", "Floor", *judged), rows[True]

@@ -217,7 +217,7 @@ def test_a_recording_of_format_7_still_gives_a_baseline_and_task_scores(engine_h
     recording, task = tmp_path / "recording", tasks.choice_task(tmp_path, "parity", TASK_ROWS)
     assert read_manifest(recording).format_version == 7
     report = quantcheck.compare(recording, tmp_path / "w4a16", tasks=task, **HERE)
-    assert report.logits.kl_rtn == pytest.approx(0.00716, rel=0.01)
+    assert report.logits.kl_rtn == pytest.approx(0.00603, rel=0.01)
     scores = [(row.metric, row.items, row.reference) for row in report.tasks]
     assert scores == [("acc", 4, 0.5), ("acc_norm", 4, 0.5)]
 

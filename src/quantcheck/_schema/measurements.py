@@ -174,6 +174,8 @@ class Sensitivities(Record):
     together: float
     # By part of the model: with its weights alone perturbed.
     weights: dict[str, float]
+    # With the dense projections' weights, or their inputs, rounded to integers.
+    int4_weights: float
     int8_inputs: float
     # None if the keys and values could not be reached.
     fp8_cache: float | None

@@ -4,16 +4,17 @@ Small errors add to KL by their squares. So each projection costs its part's KL 
 perturbation, times its squared error in QUANT's format over the part's under that perturbation.
 """
 
+import math
 import statistics
 from collections import defaultdict
 from dataclasses import dataclass, field
 
 from quantcheck._checkpoint.fusion import ROUTERS
-from quantcheck._checkpoint.schemes import UNKNOWN, Scheme
+from quantcheck._checkpoint.schemes import UNKNOWN, Numbers, Scheme
 from quantcheck._checks.case import Case, once_per_case
 from quantcheck._checks.logits.records import LogitsRecord
 from quantcheck._checks.rtn import formats
-from quantcheck._checks.rtn.formats import EXPERTS, INT8, KV_CACHE, LM_HEAD, W4A16, part_of
+from quantcheck._checks.rtn.formats import DENSE, EXPERTS, INT8, KV_CACHE, LM_HEAD, W4A16, part_of
 from quantcheck._errors import UnmeasurableError
 from quantcheck._lint.records import NO_FILES
 from quantcheck._schema import sites
@@ -65,7 +66,8 @@ def _sensitivities(case: Case) -> Sensitivities:
 def _compose(case: Case, measured: Sensitivities) -> Baseline:
     assert case.manifest is not None
     floor, together = case.manifest.kl_floor or 0.0, max(measured.together, _TINY)
-    rates, int8_factor = _rates(measured, floor)
+    rates = _rates(measured, floor)
+    on_weights, on_inputs = _integer_corrections(measured, rates, floor)
     parts, projections, is_w4a16 = defaultdict[str, float](float), {}, False
     for site, (scheme, errors) in _quantized_projections(case, measured).items():
         if scheme.weights.bits < 4:
@@ -78,8 +80,12 @@ def _compose(case: Case, measured: Sensitivities) -> Baseline:
         if str(scheme.activations) != str(shared.activations):
             known = formats.ACTIVATION_FORMATS
             inputs = formats.error_in(scheme.activations, errors.activations, known)
-        is_measured = scheme.activations.kind == "int" and part not in (EXPERTS, LM_HEAD)
-        kl = rates[part] * (weights + inputs * (int8_factor if is_measured else 1.0))
+        kl = rates[part] * (weights + inputs)
+        if part in DENSE:
+            kl = rates[part] * (
+                weights * _corrected(scheme.weights, W4A16, on_weights)
+                + inputs * _corrected(scheme.activations, INT8, on_inputs)
+            )
         projections[site] = Cost(weights + inputs, kl / together)
         parts[part] += kl / together
     if case.inventory is not NO_FILES and case.has_quantized_cache:
@@ -89,22 +95,46 @@ def _compose(case: Case, measured: Sensitivities) -> Baseline:
     return Baseline(parts | {"floor": floor / together}, projections, is_w4a16)
 
 
-def _rates(measured: Sensitivities, floor: float) -> tuple[dict[str, float], float]:
-    """Return each part's KL for a unit of squared error, and the factor on that for INT8 inputs.
+def _rates(measured: Sensitivities, floor: float) -> dict[str, float]:
+    """Return each part's KL for a unit of squared error.
 
-    The parts were perturbed alone on few tokens, so they are scaled to add up to all of them
-    together. INT8's error is in the few projections that read outliers, so it has its own pass.
+    The parts were perturbed alone, so they are scaled to add up to all of them together.
     """
     alone = {part: max(kl - floor, 0.0) for part, kl in measured.weights.items() if part != LM_HEAD}
     scale = max(measured.together - floor, 0.0) / max(sum(alone.values()), _TINY)
     kl = {part: scale * own for part, own in alone.items()} | {LM_HEAD: measured.weights[LM_HEAD]}
-    perturbed, int8 = defaultdict[str, float](float), defaultdict[str, float](float)
+    perturbed = defaultdict[str, float](float)
     for site, errors in measured.errors.items():
         perturbed[part_of(site)] += errors.perturbed
-        int8[part_of(site)] += errors.activations[formats.key_of(INT8)]
-    rates = {part: own / max(perturbed[part], _TINY) for part, own in kl.items()}
-    expected = sum(rates[part] * int8[part] for part in alone if part != EXPERTS)
-    return rates, max(measured.int8_inputs - floor, 0.0) / max(expected, _TINY)
+    return {part: own / max(perturbed[part], _TINY) for part, own in kl.items()}
+
+
+def _integer_corrections(
+    measured: Sensitivities, rates: dict[str, float], floor: float
+) -> tuple[float, float]:
+    """Return the measured KL of integer weights, and of integer inputs, over what `rates` predict.
+
+    An integer format's error is in the few projections that have outliers, and those may be more
+    or less sensitive than the rest of their part.
+    """
+    weights = inputs = _TINY
+    for site, errors in measured.errors.items():
+        if (part := part_of(site)) in DENSE:
+            weights += rates[part] * errors.weights[formats.key_of(W4A16)]
+            inputs += rates[part] * errors.activations[formats.key_of(INT8)]
+    int4, int8 = (max(kl - floor, 0.0) for kl in (measured.int4_weights, measured.int8_inputs))
+    return int4 / weights, int8 / inputs
+
+
+def _corrected(numbers: Numbers, measured: Numbers, correction: float) -> float:
+    """Return the share of a correction, measured in one integer format, that holds for another.
+
+    Part of it is down to how each value happened to round. So any other integer format gets the
+    geometric mean of the two estimates.
+    """
+    if numbers.kind != "int":
+        return 1.0
+    return correction if numbers == measured else math.sqrt(correction)
 
 
 def _quantized_projections(

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from quantcheck._checkpoint.fusion import ROUTERS
 from quantcheck._checks.rtn import metrics
-from quantcheck._checks.rtn.formats import EXPERTS, INT8, part_of
+from quantcheck._checks.rtn.formats import EXPERTS, INT8, W4A16, part_of
 from quantcheck._errors import UnmeasurableError
 from quantcheck._hooks.rpc import Tensors, hook, worker_call
 from quantcheck._hooks.structure import MoEBlock, Projection
@@ -18,7 +18,7 @@ from quantcheck._hooks.worker import Worker
 from quantcheck._schema.measurements import RoundingErrors
 
 RTN_HOOKS = "rounding"
-_ONE_HOT_ROWS = 2048
+_ONE_HOT_ROWS, _BLOCK_ELEMENTS = 2048, 2**20
 
 
 @dataclass(slots=True)
@@ -46,18 +46,36 @@ def perturb_weights(worker: Worker, parts: list[str], measures_errors: bool = Fa
 
     With `measures_errors`, each format is also tried on each projection's first step.
     """
+    errors = worker.state(_State).errors
+
+    def perturbed(projection: Projection, weight: Tensor, inputs: Tensor) -> Tensor:
+        if measures_errors and projection.sites[0] not in errors:
+            widths = projection.linear.local_widths
+            for site, own in zip(
+                projection.sites, weight[: sum(widths)].split(widths), strict=True
+            ):
+                errors[site] = metrics.rounding_errors(own, inputs.flatten(0, -2))
+        return metrics.perturb_(weight.clone(memory_format=torch.contiguous_format))
+
     for site, projection in _projections(worker).items():
         if part_of(site) in parts:
-            change = partial(_perturbed_weight, worker, projection, measures_errors)
-            worker.hooked.keep(
-                worker.adapter.changing_weight(
-                    projection.module, worker.hooked.guarded_change(RTN_HOOKS, change)
-                )
-            )
+            _change_weight(worker, projection, partial(perturbed, projection))
     for site, block in worker.structure.moe_blocks.items() if EXPERTS in parts else ():
         _perturb_experts(worker, block)
         if measures_errors:
             _keep_expert_inputs(worker, site, block)
+
+
+@hook
+def round_weights(worker: Worker) -> None:
+    """Round every dense projection's weight to INT4, as a plain W4A16 export does."""
+
+    def to_int4(weight: Tensor, _: Tensor) -> Tensor:
+        blocks = weight.split(max(1, _BLOCK_ELEMENTS // weight.shape[1]))
+        return torch.cat([metrics.fake_quantize(rows, W4A16).to(weight.dtype) for rows in blocks])
+
+    for projection in _projections(worker).values():
+        _change_weight(worker, projection, to_int4)
 
 
 @hook
@@ -111,25 +129,20 @@ def _projections(worker: Worker) -> dict[str, Projection]:
     }
 
 
-def _perturbed_weight(
-    worker: Worker,
-    projection: Projection,
-    measures_errors: bool,
-    inputs: Tensor,
-    stored: Tensor | None,
-    multiply: Callable[[Tensor], Tensor],
-) -> Tensor:
-    """Return a perturbed copy of this rank's weight. A packed one is read through its kernel."""
-    width, errors = inputs.shape[-1], worker.state(_State).errors
-    if stored is None or stored.shape[1] != width:
-        columns = torch.arange(width, device=inputs.device)
-        one_hot = (some[:, None] == columns for some in columns.split(_ONE_HOT_ROWS))
-        stored = torch.cat([multiply(rows.to(inputs.dtype)) for rows in one_hot]).T
-    if measures_errors and projection.sites[0] not in errors:
-        widths = projection.linear.local_widths
-        for site, part in zip(projection.sites, stored[: sum(widths)].split(widths), strict=True):
-            errors[site] = metrics.rounding_errors(part, inputs.reshape(-1, width))
-    return metrics.perturb_(stored.clone(memory_format=torch.contiguous_format))
+def _change_weight(
+    worker: Worker, projection: Projection, change: Callable[[Tensor, Tensor], Tensor]
+) -> None:
+    """Run a projection on `change(weight, inputs)`. A packed weight is read through its kernel."""
+
+    def changed(inputs: Tensor, weight: Tensor | None, multiply: Callable[..., Tensor]) -> Tensor:
+        if weight is None or weight.shape[1] != inputs.shape[-1]:
+            columns = torch.arange(inputs.shape[-1], device=inputs.device)
+            one_hot = (some[:, None] == columns for some in columns.split(_ONE_HOT_ROWS))
+            weight = torch.cat([multiply(rows.to(inputs.dtype)) for rows in one_hot]).T
+        return change(weight, inputs)
+
+    guarded = worker.hooked.guarded_change(RTN_HOOKS, changed)
+    worker.hooked.keep(worker.adapter.changing_weight(projection.module, guarded))
 
 
 def _perturb_experts(worker: Worker, block: MoEBlock) -> None:

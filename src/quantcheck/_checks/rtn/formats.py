@@ -8,6 +8,7 @@ from quantcheck._checks.expected_error import rounding_error
 from quantcheck._schema import sites
 
 ATTENTION, MLP, EXPERTS, LM_HEAD, KV_CACHE = "attention", "mlp", "experts", "lm_head", "kv_cache"
+DENSE = (ATTENTION, MLP)
 # What an unknown scheme, or one of under 4 bits, is compared with.
 W4A16 = Numbers("int", 4, 128)
 INT8 = Numbers("int", 8)

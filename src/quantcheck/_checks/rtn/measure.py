@@ -49,7 +49,8 @@ def _measure(session: Session) -> Sensitivities:
 
     sample = sampling.sampled(manifest, sequences)
     hooks = {part: capture.perturb_weights(parts=[part], measures_errors=True) for part in parts}
-    hooks |= {"inputs": capture.round_inputs(), "cache": capture.round_cache()}
+    hooks |= {"int4": capture.round_weights(), "int8": capture.round_inputs()}
+    hooks |= {"cache": capture.round_cache()}
     means = {}
     for name in session.track("rounding each part", list(hooks)):
         kl = _kl(session, sample, hooks[name])
@@ -62,14 +63,15 @@ def _measure(session: Session) -> Sensitivities:
     means[LM_HEAD], errors[sites.LM_HEAD] = from_files.lm_head_sensitivity(
         lm_head, scoring.recorded_hidden(session, sample)
     )
-    inputs, cache = means.pop("inputs"), means.pop("cache")
+    int4, int8, cache = map(means.pop, ("int4", "int8", "cache"))
     if EXPERTS in means and not any(map(sites.expert_of, errors)):
         raise UnmeasurableError("the experts' weights could not be read from the files")
     return Sensitivities(
         profile={prompt: rounded(kl) for prompt, kl in profile.items()},
         together=sum(together) / len(together),
         weights=means,
-        int8_inputs=inputs,
+        int4_weights=int4,
+        int8_inputs=int8,
         fp8_cache=cache if any(session.call_all(capture.has_rounded_cache)) else None,
         errors=errors,
     )
