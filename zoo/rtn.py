@@ -10,10 +10,12 @@ from typing import NamedTuple
 
 import quantcheck
 from benchmark.timing import table
+from quantcheck._checkpoint.packing import pack_int32
 from quantcheck._judge.judge import judge
 from quantcheck._judge.rtn import is_above_rtn, standing
 from quantcheck._options.gate import Gate
 from zoo import cases, frozen, store, warm
+from zoo.editing import Copy
 
 SAVED, REPORT = store.ROOT / ".cache/rtn", store.ROOT / "reports/rtn.md"
 EVIDENCE = store.ROOT / "tests/checks/rtn/evidence.json.xz"
@@ -38,6 +40,11 @@ class Model(NamedTuple):
     others: tuple[tuple[str, str], ...] = ()
 
 
+_POWERS_OF_TWO = "powers-of-two"
+_WORSE = (
+    ("W4A16, with each scale rounded up to a power of two", _POWERS_OF_TWO),
+    ("SmoothQuant at strength 1, then W4A16", "smoothed-int4"),
+)
 _FOUR = ("w8a8", "fp8", "w4a16-128", "nvfp4")
 MODELS = {
     # Its hidden size is no multiple of 128.
@@ -45,20 +52,32 @@ MODELS = {
     "granite-experts": Model(
         store.GRANITE, _FOUR, ("re:.*router.*", "re:.*self_attn.*"), ", experts only"
     ),
-    "olmo": Model(
-        store.OLMO, _FOUR, (), others=(("SmoothQuant at strength 1, then W4A16", "smoothed-int4"),)
-    ),
+    "olmo": Model(store.OLMO, _FOUR, (), others=_WORSE),
     "pythia": Model(store.PYTHIA, ("w8a16", "w4a16")),
 }
 
 
+def _with_power_of_two_scales(reference, export, target):
+    """Quantize an INT4 export again, with each scale rounded up to a power of two."""
+    weights, copy = Copy(reference).tensors, Copy(export)
+    for module in (name.rpartition(".")[0] for name in list(copy.tensors) if "_packed" in name):
+        scales = copy.scales(module)
+        scales.copy_(scales.float().log2().ceil().exp2())
+        groups = weights[f"{module}.weight"].float().unflatten(1, (scales.shape[1], -1))
+        codes = (groups / scales[..., None]).round().clamp(-8, 7).flatten(1).int() + 8
+        copy.tensors[f"{module}.weight_packed"] = pack_int32(codes, 4, 1)
+    return copy.save(target)
+
+
 def _export(name, recipe, calibration):
-    model = MODELS[name]
+    model, folder = MODELS[name], store.ROOT / f".cache/checkpoints/{name}-{recipe}"
+    if recipe == _POWERS_OF_TWO and not folder.exists():
+        export = _export(name, "w4a16-128", calibration)
+        return _with_power_of_two_scales(store.reference(model.source), export, folder)
     if model.ignored is None:
         return store.quantized(recipe, calibration=calibration, model=model.source)[recipe]
     options = ["--samples", "4", *(arg for entry in model.ignored for arg in ("--ignore", entry))]
-    target = {recipe: store.ROOT / f".cache/checkpoints/{name}-{recipe}"}
-    return store.quantize(store.reference(model.source), target, None, options)[recipe]
+    return store.quantize(store.reference(model.source), {recipe: folder}, None, options)[recipe]
 
 
 def _results(name, case, calibration):
@@ -150,7 +169,7 @@ def main():
         "## Round-to-nearest exports",
         "",
         "These are llm-compressor's. The target is to be within 30% of the export's KL. The method "
-        "was chosen on SmolLM2. The pass in INT4 was added after OLMo's W4A16 had been seen.",
+        "and its one constant were set on SmolLM2. The pass in INT4 was added after OLMo's W4A16 had been seen.",
         "",
         *table(
             ("Model", "Export", "`kl_mean`", "`kl_rtn`", "Off by", "Floor", *judged), rows[True]

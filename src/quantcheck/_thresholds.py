@@ -113,6 +113,9 @@ PEAK_SPREAD = 1.25
 # Mean KL over the RTN baseline's: (warn above, fail above). reports/rtn.md has how near the
 # baseline comes to real RTN exports. Below the second figure, no ratio fails.
 KL_OVER_RTN, LEAST_FAILING_KL = (1.5, 5.0), 0.02
+# The KL of an error in float inputs, over that of the same error in the weights. A weight's is the
+# same at every token, so attention can't average it away. NVFP4 has 0.70 and FP8 0.75.
+FLOAT_INPUTS_WEIGHT = 0.7
 # Significance is tested on blocks of so many tokens, since neighbours are not independent.
 RTN_BLOCK_TOKENS, LEAST_RTN_BLOCKS = 8, 4
 # The probability from which the reference is confident of its top token.

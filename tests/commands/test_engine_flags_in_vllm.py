@@ -36,11 +36,16 @@ def test_two_ranks_tell_a_bad_scale_from_a_fault_on_one_rank(run, models, change
 
 def test_an_fp8_kv_cache_costs_some_kl_and_is_no_defect(run, models):
     reference, _ = models
-    report = run(reference, "--kv-cache-dtype", "fp8", reference=reference)
+    # This backend calls its attention layers' `forward` past any hook.
+    backend = ("--", "--model-impl", "transformers")
+    report = run(reference, "--kv-cache-dtype", "fp8", *backend, reference=reference)
     assert (report["exit_code"], defects(report), skipped(report)) == (0, [], []), report["stdout"]
     assert report["run"]["kv_cache_dtype"] == "fp8"
     # The weights are the reference's, so with a 16-bit cache KL would be 0.
-    assert 1e-3 < report["logits"]["kl_mean"] < 0.25
+    logits = report["logits"]
+    assert max(1e-3, 2 * logits["kl_floor"]) < logits["kl_mean"] < 0.25
+    assert logits["rtn"]["by_part"].keys() == {"kv_cache", "floor"}
+    assert 0.2 < logits["kl_rtn"] / logits["kl_mean"] < 2
 
 
 def test_bad_fp8_kv_cache_scales_are_blamed_after_a_rerun(run, models, changed):

@@ -9,6 +9,7 @@ import statistics
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from quantcheck import _thresholds as thresholds
 from quantcheck._checkpoint.fusion import ROUTERS
 from quantcheck._checkpoint.schemes import UNKNOWN, Numbers, Scheme
 from quantcheck._checks.case import Case, once_per_case
@@ -80,13 +81,14 @@ def _compose(case: Case, measured: Sensitivities) -> Baseline:
         if str(scheme.activations) != str(shared.activations):
             known = formats.ACTIVATION_FORMATS
             inputs = formats.error_in(scheme.activations, errors.activations, known)
-        kl = rates[part] * (weights + inputs)
+        squared_error = weights + inputs
+        if scheme.activations.kind == "float":
+            inputs *= thresholds.FLOAT_INPUTS_WEIGHT
         if part in DENSE:
-            kl = rates[part] * (
-                weights * _corrected(scheme.weights, W4A16, on_weights)
-                + inputs * _corrected(scheme.activations, INT8, on_inputs)
-            )
-        projections[site] = Cost(weights + inputs, kl / together)
+            weights *= _corrected(scheme.weights, W4A16, on_weights)
+            inputs *= _corrected(scheme.activations, INT8, on_inputs)
+        kl = rates[part] * (weights + inputs)
+        projections[site] = Cost(squared_error, kl / together)
         parts[part] += kl / together
     if case.inventory is not NO_FILES and case.has_quantized_cache:
         parts[KV_CACHE] = _cache_kl(case, measured, floor) / together

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor, nn
 from vllm.distributed import get_pp_group, get_tp_group
 from vllm.forward_context import set_forward_context
-from vllm.model_executor.layers.attention import Attention, MLAAttention
+from vllm.model_executor.layers.attention import MLAAttention
 from vllm.model_executor.layers.linear import ColumnParallelLinear, LinearBase, RowParallelLinear
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 
 from quantcheck._engines import upcasting
 from quantcheck._engines.vllm import emulated_kernels, substitution
+from quantcheck._engines.vllm.attention import before_caching
 from quantcheck._engines.vllm.moe import find_moe_runner
 from quantcheck._errors import UnmeasurableError
 from quantcheck._hooks.adapter import Linear, LogitsFilter, StepTokens, WeightChange
@@ -102,15 +103,11 @@ class VllmAdapter:
     def changing_cache(
         self, layer: nn.Module, change: Callable[[Tensor], Tensor]
     ) -> AbstractContextManager[Any]:
-        def hook(_: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-            cached = (change(one) if isinstance(one, Tensor) else one for one in args[1:3])
-            return *args[:1], *cached, *args[3:]
+        def changed(_: Any, *cached: Any) -> tuple[Any, Any]:
+            keys, values = (change(one) if isinstance(one, Tensor) else one for one in cached)
+            return keys, values
 
-        hooks = ExitStack()
-        for module in layer.modules():
-            if isinstance(module, Attention | MLAAttention):
-                hooks.enter_context(module.register_forward_pre_hook(hook))
-        return hooks
+        return before_caching(layer, changed)
 
     def dequantized_input(self, given: Any) -> Any:
         codes, scale = getattr(given, "data", None), getattr(given, "scale", None)
@@ -175,20 +172,17 @@ class VllmAdapter:
     def at_cache(
         self, layer: nn.Module, action: Callable[[Tensor], None], *, of_keys: bool
     ) -> AbstractContextManager[Any]:
-        def hook(attention: nn.Module, args: tuple[Any, ...]) -> None:
-            cached = [one.flatten(1) for one in args[1:3] if isinstance(one, Tensor)]
+        def note(attention: nn.Module, keys: Any, values: Any) -> tuple[Any, Any]:
+            cached = [one.flatten(1) for one in (keys, values) if isinstance(one, Tensor)]
             if len(cached) == 2 and not isinstance(attention, MLAAttention):
                 action(cached[not of_keys])
             elif len(cached) == 2 and of_keys:
                 # Latent attention caches the latent and the rotary key, both under k_scale.
                 action(torch.cat(cached, 1))
+            return keys, values
 
-        hooks = ExitStack()
-        for module in layer.modules():
-            if isinstance(module, Attention | MLAAttention):
-                # It goes before the hook that rounds them, where an FP8 cache is emulated.
-                hooks.enter_context(module.register_forward_pre_hook(hook, prepend=True))
-        return hooks
+        # This wraps the rounding of an emulated FP8 cache, and so comes before it.
+        return before_caching(layer, note)
 
     def embed(self, token_ids: Tensor) -> Tensor:
         return self.text_model.embed_input_ids(token_ids)  # type: ignore[operator]

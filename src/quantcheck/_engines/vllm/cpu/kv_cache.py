@@ -10,6 +10,7 @@ from vllm.platforms import current_platform
 
 from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._checkpoint.formats import read_format
+from quantcheck._engines.vllm.attention import before_caching
 
 _FORMATS = {
     "fp8": torch.float8_e4m3fn,
@@ -33,11 +34,11 @@ def attention_layers(model: nn.Module) -> list[Any]:
 
 
 def emulate_cache(model: nn.Module, cache_dtype: str) -> None:
-    for layer in attention_layers(model):
-        layer.register_forward_pre_hook(partial(_round_keys_and_values, _FORMATS[cache_dtype]))
+    """Round what every attention layer caches, for as long as the model is loaded."""
+    before_caching(model, partial(_round_keys_and_values, _FORMATS[cache_dtype]), (Attention,))
 
 
-def _round_keys_and_values(dtype: torch.dtype, layer: Any, args: tuple[Any, ...]) -> Any:
+def _round_keys_and_values(dtype: torch.dtype, layer: Any, key: Any, value: Any) -> tuple[Any, Any]:
     def rounded(values: Tensor | None, scale: float) -> Tensor | None:
         if values is None:
             return None
@@ -45,5 +46,4 @@ def _round_keys_and_values(dtype: torch.dtype, layer: Any, args: tuple[Any, ...]
         stored = (values.float() / scale).clamp(-limit, limit).to(dtype)
         return (stored.float() * scale).to(values.dtype)
 
-    query, key, value, *rest = args
-    return query, rounded(key, layer._k_scale_float), rounded(value, layer._v_scale_float), *rest
+    return rounded(key, layer._k_scale_float), rounded(value, layer._v_scale_float)
