@@ -168,8 +168,9 @@ def main():
         "",
         "## Round-to-nearest exports",
         "",
-        "These are llm-compressor's. The target is to be within 30% of the export's KL. The method "
-        "and its one constant were set on SmolLM2. The pass in INT4 was added after OLMo's W4A16 had been seen.",
+        "These are llm-compressor's. The target is to be within 30% of the export's KL. The "
+        "method and its one constant were set on SmolLM2. The other models are not wholly "
+        "unseen: the pass in INT4 was added once OLMo's W4A16 had come out 33% high.",
         "",
         *table(
             ("Model", "Export", "`kl_mean`", "`kl_rtn`", "Off by", "Floor", *judged), rows[True]

@@ -16,8 +16,9 @@ from quantcheck._schema.tasks import TaskReplies, TaskReply, TaskRequest
 
 
 def record(session: Session) -> None:
-    with session.attempt("tasks"):
-        session.manifest.task_replies = _replies(session)
+    if session.inputs.task_requests:
+        with session.attempt("tasks"):
+            session.manifest.task_replies = _replies(session)
 
 
 def compare(session: Session) -> None:
@@ -31,7 +32,7 @@ def compare(session: Session) -> None:
 
 def _replies(session: Session) -> TaskReplies:
     requests = session.inputs.task_requests
-    if (longest := max((one.length for one in requests), default=0)) > session.context:
+    if (longest := max(one.length for one in requests)) > session.context:
         raise UnmeasurableError(
             f"an item needs {longest:,} tokens, and the context is {session.context:,}"
         )
@@ -41,6 +42,8 @@ def _replies(session: Session) -> TaskReplies:
 
 def _score(session: Session, requests: list[TaskRequest]) -> TaskReplies:
     """Score each continuation. Choices of one token share a prefill."""
+    if not requests:
+        return {}
     by_input = defaultdict(list)
     for request in requests:
         by_input[tuple(request.token_ids[:-1])].append(request)
@@ -48,7 +51,7 @@ def _score(session: Session, requests: list[TaskRequest]) -> TaskReplies:
         Sequence(prompt=0, token_ids=ids, first_scored=1, is_answer=False) for ids in by_input
     ]
     replies = {}
-    for indices in session.track("scoring tasks", planning.batches(inputs) if inputs else []):
+    for indices in session.track("scoring tasks", planning.batches(inputs)):
         batch = [inputs[index] for index in indices]
         checked_prefill(session, batch, [])
         rows, targets, asked, end = list[int](), list[int](), list[TaskRequest](), 0
