@@ -46,7 +46,8 @@ def test_disk_offload_measures_what_a_resident_reference_does(
         False,
     )
     assert [finding["location"]["module"] for finding in defects(report)] == [module]
-    resident["logits"]["kl_floor"] = None
+    assert "disk offload" in report["logits"]["rtn"]["reason"]
+    resident["logits"] |= {"kl_floor": None, "rtn": report["logits"]["rtn"]}
     for key in ("logits", "layers", "modules", "checks"):
         assert report[key] == resident[key], key
     assert "reference-placed" in codes(report)

@@ -143,7 +143,7 @@ def _broken(
     rounding, side = (ROUND_FLOOR, "below") if budget.is_minimum else (ROUND_CEILING, "above")
     passing = float(Context(budget.digits, rounding).create_decimal(repr(worst)))
     # The baseline is of prefill, over all of the tokens.
-    cause = cause_of_loss(logits) if _is_mean(budget, value, logits) else ""
+    cause = cause_of_loss(logits, limit) if _is_mean(budget, value, logits) else ""
     loss, image_share = budget.as_loss(value), 1.0
     if name == _ON_IMAGES and (row := _image_row(logits)) and logits.kl_mean:
         image_share = value * row.tokens / (logits.kl_mean * logits.tokens)

@@ -74,13 +74,17 @@ def rtn_problems(logits: Logits) -> list[Problem]:
     return [Problem("kl-above-rtn", message, fix, (), severity, evidence=evidence, excess=excess)]
 
 
-def cause_of_loss(logits: Logits) -> str:
+def cause_of_loss(logits: Logits, budget: float) -> str:
     """Say whether the format or the recipe is behind a KL that is over a budget."""
     if not logits.kl_rtn or (logits.rtn and logits.rtn.scheme):
         return ""
-    if is_above_rtn(logits):
-        return f" The recipe adds to it: RTN in this format gives {logits.kl_rtn:.3g}."
-    return f" The format is the cause, and not the recipe: RTN gives {logits.kl_rtn:.3g}."
+    if not is_above_rtn(logits):
+        cause = "The format is the cause, and not the recipe"
+    elif logits.kl_rtn > budget:
+        cause = "The format and the recipe both add to it"
+    else:
+        cause = "The recipe, or a defect, is the cause, and not the format"
+    return f" {cause}: RTN gives {logits.kl_rtn:.3g}."
 
 
 def _severity(logits: Logits) -> Severity | None:

@@ -323,13 +323,13 @@ _PLOTS = {
     ),
     "kinds": Plot(
         "KL by kind of prompt",
-        "Kinds differ under any format, so read each against its own RTN baseline.",
+        "Kinds differ in any format, so read each against RTN's.",
         slice_plots.by_kind,
         "logits",
     ),
     "positions": Plot(
         "KL by position",
-        "A bar that outgrows RTN's with position points to the KV cache or the rotary settings.",
+        "A gap that grows points to the KV cache or the rotary settings.",
         slice_plots.by_position,
         "logits",
     ),

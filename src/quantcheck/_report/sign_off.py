@@ -98,7 +98,7 @@ def not_checked(results: Results) -> list[str]:
     run = results.run
     found = [summary.short_caveat(results), *run.not_exercised]
     found += [check.name for check in results.checks if check.status == "skipped"]
-    if results.command == "compare" and not run.tasks:
+    if results.command == "compare" and not (run.tasks or results.tasks):
         found.append("task accuracy")
     if results.logits and (ends := [row.first_position + len(row.text) for row in results.tokens]):
         found.append(f"KL past {max(ends):,} tokens")

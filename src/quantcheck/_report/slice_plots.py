@@ -25,7 +25,7 @@ def by_position(results: Results) -> go.Figure | None:
 
 
 def _bars(logits: Logits, rows: list[Slice], title: str) -> go.Figure:
-    figure, places = plotting.canvas(title, "Mean KL", height=300), list(range(len(rows)))
+    figure, places = plotting.canvas(title, "Mean KL", height=320), list(range(len(rows)))
     series = {"quantized": ([row.kl_mean for row in rows], BLUE)}
     if logits.kl_rtn is not None:
         name = "RTN in W4A16" if logits.rtn and logits.rtn.scheme else "RTN"

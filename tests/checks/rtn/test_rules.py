@@ -64,7 +64,7 @@ def test_the_ceiling_says_whether_the_format_or_the_recipe_is_the_cause():
     assert "The format is the cause" in finding(judged(thawed(RTN)), "kl-over-budget")["message"]
     worse = judged(thawed(ROTATED))
     assert (worse["verdict"], severity(worse)) == ("warn", "warn")
-    assert "The recipe adds to it" in finding(worse, "kl-over-budget")["message"]
+    assert "The format and the recipe both" in finding(worse, "kl-over-budget")["message"]
     assert (
         worse["logits"]["rtn"]["excess"][0]["modules"][0]
         in finding(worse, "kl-above-rtn")["message"]
@@ -151,7 +151,7 @@ def test_a_saved_report_is_judged_alike_and_every_form_has_the_first_screen(tmp_
     page, card = ((tmp_path / name).read_text() for name in ("page.html", "card.md"))
     for text in (str(report), page, card):
         plain = " ".join(text.replace("`", "").split())
-        for fact in ("worse than RTN", "noise floor", "W4A16", "task accuracy", "vllm", "default"):
+        for fact in ("worse than RTN", "noise floor", "W4A16", "task accuracy", "vllm", "Gate"):
             assert fact in plain
     assert len(card.splitlines()) <= 25
     for name in ("kinds", "positions"):

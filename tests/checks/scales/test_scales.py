@@ -1,5 +1,7 @@
 """Static scales are judged on the reference's activations, whether or not the kernel uses them."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from hypothesis import given
@@ -10,7 +12,7 @@ from quantcheck._checks.scales.metrics import scale_errors, token_sums
 from quantcheck._checks.scales.records import ScalesRecord, StaticScale
 from tests.engines.test_fp8_emulation import in_static_fp8
 from tests.judge.saved import judged
-from zoo import faults, short
+from zoo import faults, short, warm
 from zoo.command import defects, finding
 from zoo.frozen import thawed
 
@@ -119,6 +121,7 @@ def test_quarks_cache_scales_fail_in_vllm_and_are_repaired(tiny_model, changed, 
         copy.tensors[f"{ATTENTION}.k_proj.output_scale"] /= 64
 
     broken, keywords = changed(tiny_model(), too_small), short.KEYWORDS | {"max_kl": 1e6}
-    report = quantcheck.repair(tiny_model(), broken, out=tmp_path / "out", **keywords).to_dict()
+    with warm.forking() if warm.can_fork() else nullcontext():
+        report = quantcheck.repair(tiny_model(), broken, out=tmp_path / "out", **keywords).to_dict()
     (change,) = (one for one in report["repair"]["changes"] if "KV cache" in str(one))
     assert (change["finding"], report["verdict"], defects(report)) == ("cache-scales", "pass", [])
