@@ -37,6 +37,8 @@ EXPERT_RECIPES = (
 )
 _ENGINE_FIXTURES = {"quickly", "engine_here"}
 _ENGINE_FOLDERS = ("commands", "engines", "gpu", "long", "recording", "repair", "runner")
+# Their tiny models run in the test's own process, on one thread. They even out the two processes.
+_LIGHT_FOLDERS = ("coverage", "rtn", "tasks")
 _QUANTIZED_FIXTURES = {"small", "tiny_quantized", "tiny_experts"}
 
 
@@ -60,6 +62,8 @@ def pytest_collection_modifyitems(items):
 
 
 def _has_an_engine(item):
+    if item.path.parent.name in _LIGHT_FOLDERS and "quickly" not in item.fixturenames:
+        return False
     if item.get_closest_marker("engine") or _ENGINE_FIXTURES & {*item.fixturenames}:
         return True
     return item.path.parent.name in _ENGINE_FOLDERS and "command" not in item.fixturenames

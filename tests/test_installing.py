@@ -35,7 +35,7 @@ def test_an_installed_package_runs_compare_and_warns_where_there_is_no_vllm(
     assert [finding["code"] for finding in report["findings"]] == ["vllm-untested"]
 
 
-def test_the_wheel_sets_no_upper_bound_and_asks_for_vllm_only_as_an_extra(sources):
+def test_the_wheel_sets_no_upper_bound_and_asks_for_vllm_and_lm_eval_only_as_extras(sources):
     with zipfile.ZipFile(sources["wheel"]) as wheel:
         lines = (
             wheel.read(f"quantcheck-{version('quantcheck')}.dist-info/METADATA")
@@ -46,7 +46,7 @@ def test_the_wheel_sets_no_upper_bound_and_asks_for_vllm_only_as_an_extra(source
         Requirement(line.partition(": ")[2]) for line in lines if line.startswith("Requires-Dist")
     ]
     assert {bound.operator for need in needs for bound in need.specifier} == {">="}
-    assert [need.name for need in needs if need.marker] == ["vllm"]
+    assert [need.name for need in needs if need.marker] == ["lm-eval", "vllm"]
 
 
 def test_importing_loads_nothing_heavy():

@@ -45,8 +45,8 @@ def test_each_command_gives_a_verdict(project):
     commands = re.findall(
         r"^(?:- run: )?quantcheck (.*)", "".join(blocks).replace("\\\n", ""), re.M
     )
-    # That one runs the reference, as the servers' tests do.
-    commands = [command for command in commands if not re.match("compare .*http://", command)]
+    # These run the reference or download a data set. The servers' and the tasks' tests cover them.
+    commands = [one for one in commands if not re.match("compare .*(http://|--tasks)", one)]
     assert len(commands) > 5
     # A report is judged after it was saved.
     commands.sort(key=lambda command: command.startswith("judge"))

@@ -34,7 +34,7 @@ def test_a_new_finding_is_shown_with_its_fix(tmp_path, form):
         ("terminal", "SKIP  toy-check: no toy"),
         ("html", "<td>toy-check</td><td>skipped</td><td>no toy</td>"),
         ("markdown", "| toy-check | skipped | no toy |"),
-        ("model_card", "| Not tested | toy-check |"),
+        ("model_card", "| Not tested | toy-check, task accuracy |"),
     ],
 )
 def test_a_new_check_that_was_skipped_is_named(tmp_path, form, shown):

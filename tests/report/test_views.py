@@ -86,7 +86,10 @@ def test_asking_for_what_is_not_there_says_what_is(example, ask, message):
 @pytest.mark.parametrize(
     ("data", "drawn"),
     [
-        (lambda: json.loads(reports.VERSION_1.read_text()), {"layers", "modules", "peaks"}),
+        (
+            lambda: json.loads(reports.VERSION_1.read_text()),
+            {"layers", "modules", "peaks", "kinds", "positions"},
+        ),
         (lambda: reports.bare("lint", "fail", "from-the-future"), set()),
         (lambda: reports.bare("compare", "fail", "engine-crash"), set()),
     ],
@@ -95,7 +98,9 @@ def test_asking_for_what_is_not_there_says_what_is(example, ask, message):
 def test_a_report_with_less_in_it_renders_in_every_view(tmp_path, data, drawn):
     report = opened(data(), tmp_path / "report.json")
     views = every_view(report, tmp_path)
-    assert {name for name in FIGURES if NO_DATA not in views[f"{name} figure"]} == drawn
+    assert {name for name in FIGURES if NO_DATA not in views[f"{name} figure"]} == drawn & {
+        *FIGURES
+    }
     assert set(re.findall(r'class="qc-plot" id="(\w+)"', views["html"])) == drawn
     for name in ("html", "md", "report html"):
         assert report.findings[0].code in views[name]

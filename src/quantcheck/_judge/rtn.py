@@ -63,8 +63,8 @@ def rtn_problems(logits: Logits) -> list[Problem]:
         )
     elif not logits.rtn.scheme:
         sentences.append(
-            "No kind of projection errs by more than RTN on the probes, so look at what they "
-            "leave out: experts, the KV cache, and rare tokens with large activations."
+            "No kind of projection stands out. The excess is spread over all of them, or is in "
+            "what the probes leave out: experts, the KV cache, and tokens with large activations."
         )
     if slices and len(slices) <= (len(logits.by_kind) + len(logits.by_position)) // 2:
         sentences.append(f"It shows most {where}.")

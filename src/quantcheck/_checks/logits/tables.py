@@ -49,7 +49,7 @@ def pooled_logits(case: Case) -> report.Logits | None:
             kl_p999=p999,
             confident_flips=_confident_flips(scores),
             kl_rtn=mean(rtn),
-            rtn=rtn_table(case, mean(rtn), p_above_baseline(kl, rtn)),
+            rtn=rtn_table(case, mean(kl), mean(rtn), p_above_baseline(kl, rtn)),
             kl_max=float(np.max(kl)),
             kl_answers=mean(answers),
             kl_floor=case.manifest.kl_floor,
