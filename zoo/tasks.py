@@ -35,7 +35,11 @@ def generative_task(folder, name, rows, **config):
         "output_type": "generate_until",
         "doc_to_text": "text",
         "doc_to_target": "answer",
-        "generation_kwargs": {"until": ["\n", "e"], "max_gen_toks": _NEW_TOKENS},
+        "generation_kwargs": {
+            "until": ["\n", "e"],
+            "max_gen_toks": _NEW_TOKENS,
+            "do_sample": False,
+        },
         "metric_list": [{"metric": "exact_match", "aggregation": "mean"}],
     }
     return write(folder, name, rows, **settings | config)

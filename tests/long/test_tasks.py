@@ -20,6 +20,11 @@ def test_scores_equal_those_of_lm_evals_vllm_backend(run, small, tmp_path):
     # The extension brings the kernels that this processor lacks.
     settings |= {"worker_extension_cls": EXTENSION, "enable_prefix_caching": False}
     env = engine_environment() | {"TORCH_COMPILE_DISABLE": "1", "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
+    if report["run"]["device"].startswith("CPU"):
+        # lm-eval asks for the version of `vllm`, and the CPU build has another name.
+        (alias := tmp_path / "path/vllm-0.dist-info").mkdir(parents=True)
+        (alias / "METADATA").write_text(f"Name: vllm\nVersion: {report['run']['version']}+cpu\n")
+        env["PYTHONPATH"] = str(alias.parent)
     for side, model in (("reference", store.reference()), ("quantized", small["w4a16"])):
         command = [sys.executable, "-m", "lm_eval", "--model", "vllm", "--tasks", files]
         command += ["--model_args", json.dumps({"pretrained": os.fspath(model)} | settings)]
