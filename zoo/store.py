@@ -19,12 +19,14 @@ from quantcheck._prompts.sources import load_prompts
 ROOT = Path(__file__).parents[1]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+GRANITE_4 = "ibm-granite/granite-4.0-350m"
 PYTHIA = "EleutherAI/pythia-160m"
 OLMO = "allenai/OLMo-2-0425-1B-Instruct"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 # How their copies' folders start, and what else stays in 16 bits.
 _OTHER_MODELS = {
     GRANITE: ("granite-", "re:.*router.*"),
+    GRANITE_4: ("granite-4-", None),
     PYTHIA: ("pythia-", "embed_out"),
     OLMO: ("olmo-", None),
     SMOLVLM: ("smolvlm-", "re:.*(vision_model|connector).*"),

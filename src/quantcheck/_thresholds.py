@@ -185,6 +185,17 @@ STOP_REGRET = 4.0
 # than this many words, or ends in mid-sentence.
 SHORT_ANSWER_BYTES, SHORT_ANSWER_WORDS = 40, 2
 
+# A stream differs if it leaves, in so many rounds, what every unstreamed answer agrees on. A server
+# that is only nondeterministic does that once in 1,716 times or less: 13 choose 6.
+STREAM_ROUNDS = 6
+
+# A long text. KL has jumped if, in blocks of so many tokens and with so many on either side, its
+# median rises by this ratio, to this or more.
+JUMP_BLOCK_TOKENS, LEAST_JUMP_BLOCKS, JUMP_RATIO, LEAST_JUMP_KL = 32, 4, 4.0, 0.05
+# Nats for each word of a passphrase: (recalled up to, lost from). One that is not in view costs 7
+# or more.
+RECALL_NATS = (2.0, 5.0)
+
 # A symptom is put under a defect that accounts for this share of the loss. A broken budget needs
 # the share that it is broken by.
 CAUSE_SHARE = 0.5
@@ -206,6 +217,9 @@ SALAD_PERPLEXITY = 500.0
 LOOP_SHARE = 0.5
 LEAST_LOOP_CHARACTERS = 12
 LOOP_COMPRESSION = 3.5
+# Any long text compresses well, so only this many of its last characters are tried. A loop of as
+# many characters counts, however long the answer.
+LOOP_WINDOW = 2000
 # One token this often is a stuck answer, or less often if the answer holds nothing else.
 LEAST_STUCK_REPEATS, LEAST_WHOLE_REPEATS = 16, 4
 # Mean -log p of a model's own tokens. Fluent greedy text stays near 1.
@@ -214,6 +228,8 @@ SALAD_SURPRISAL_SAMPLED = 4.5
 SALAD_FOREIGN_SCRIPTS = 2
 SALAD_DEBRIS = 0.15
 LEAST_SALAD_TOKENS = 8
+# An answer to a prompt with tools, with this many tokens and no text, held a call that was dropped.
+LEAST_CALL_TOKENS = 8
 # A reference that only just made the limit says nothing about stopping.
 EARLY_STOP = 0.5
 # Many answers. Lossy models loop more, so a symptom fails by itself only when it is the rule.

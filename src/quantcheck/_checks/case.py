@@ -13,6 +13,7 @@ from quantcheck._checkpoint.naming import Naming
 from quantcheck._checkpoint.schemes import UNKNOWN, Scheme, narrowest
 from quantcheck._checks.evidence import Evidence
 from quantcheck._checks.expected_error import expected_error
+from quantcheck._checks.generation.records import GenerationRecord
 from quantcheck._checks.logits.budget import narrowest_bits
 from quantcheck._checks.probes.records import Basis, Probe, ProbesRecord
 from quantcheck._checks.range.records import RangeRecord
@@ -112,7 +113,8 @@ class Case:
 
     @property
     def reference_answers(self) -> list[Answer]:
-        return self.manifest.answers if self.manifest else []
+        recorded = self.manifest.answers if self.manifest else []
+        return self.of(GenerationRecord).parsed_reference or recorded
 
     @property
     def has_quantized_cache(self) -> bool:

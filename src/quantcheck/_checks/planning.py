@@ -1,7 +1,10 @@
 """Which tokens are scored, in which batches, and which are kept for replay."""
 
 import itertools
+from collections.abc import Collection
 
+from quantcheck._options.presets import Preset
+from quantcheck._prompts.replies import thinking_state
 from quantcheck._prompts.rows import Prompt
 from quantcheck._recording.manifest import Replayed, Sequence
 from quantcheck._schema.measurements import Answer
@@ -30,7 +33,57 @@ def to_answer(prompts: list[Prompt], prompt_ids: list[list[int]]) -> dict[int, l
 def scored_sequences(
     prompts: list[Prompt], prompt_ids: list[list[int]], answers: list[Answer]
 ) -> list[Sequence]:
-    """Return the sequences to score, for the prompts that have no image."""
+    """Return the sequences that mean KL is measured on, for the prompts that have no image."""
+    sequences = _sequences(prompts, prompt_ids, answers)
+    return [sequence for sequence in sequences if not prompts[sequence.prompt].traffic]
+
+
+def traffic_sequences(
+    prompts: list[Prompt], prompt_ids: list[list[int]], answers: list[Answer]
+) -> list[Sequence]:
+    """Return the traffic prompts' sequences. A chat that has no answer has nothing to score."""
+    return [
+        sequence
+        for sequence in _sequences(prompts, prompt_ids, answers)
+        if (prompt := prompts[sequence.prompt]).traffic
+        and (sequence.is_answer or prompt.messages is None)
+    ]
+
+
+def reasoning_limit(prompt: Prompt, preset: Preset) -> int:
+    """Return the token limit for running a prompt's reasoning to its end, or 0 if it is not run."""
+    asks = prompt.traffic
+    if asks is None or not (asks.reasons or asks.json_schema or prompt.tools):
+        return 0
+    # `cut_to` has been fitted to the memory.
+    limit = min(preset.reasoning_tokens, 2 * (prompt.cut_to or 0))
+    return limit and max(limit, preset.max_new_tokens)
+
+
+def to_finish(prompts: Collection[Prompt | None], answers: list[Answer]) -> set[int]:
+    """Return the prompts whose reasoning is run to its end, given a model's first answers.
+
+    If it thinks at all, those are the reasoning prompts, and the others that it was still thinking
+    about at the limit.
+    """
+    states = {
+        answer.prompt: thinking_state(answer.text, answer.stopped)
+        for answer in answers
+        if not answer.sampled
+    }
+    if set(states.values()) <= {"absent"}:
+        return set()
+    return {
+        index
+        for index, prompt in enumerate(prompts)
+        if index in states and prompt and prompt.traffic
+        if prompt.traffic.reasons or states[index] == "cut"
+    }
+
+
+def _sequences(
+    prompts: list[Prompt], prompt_ids: list[list[int]], answers: list[Answer]
+) -> list[Sequence]:
     greedy = {answer.prompt: answer.token_ids for answer in answers if not answer.sampled}
     sequences = []
     for index, (prompt, ids) in enumerate(zip(prompts, prompt_ids, strict=True)):
@@ -59,6 +112,11 @@ def batches(sequences: list[Sequence]) -> list[list[int]]:
             tokens = len(sequence.token_ids)
         found[-1].append(index)
     return found
+
+
+def batched(sequences: list[Sequence]) -> list[list[Sequence]]:
+    """Group the sequences themselves into the same batches. With none, there is no batch."""
+    return [[sequences[index] for index in batch] for batch in batches(sequences) if batch]
 
 
 def replayed(sequences: list[Sequence], tokens: int, bytes_per_token: int) -> list[Replayed]:

@@ -29,7 +29,11 @@ _FOLDERS = (
     "rtn",
     "coverage",
     "serving",
+    "context",
+    "streaming",
     "tasks",
+    # Last, since Ctrl-C ends it with a report.
+    "soak",
 )
 
 SPECS: dict[str, CheckSpec] = {

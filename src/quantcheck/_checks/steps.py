@@ -92,3 +92,4 @@ class ServerRun:
     on_progress: OnProgress
     reference: ServerReference | None = None
     tasks: "TaskSuite | None" = None
+    soak: int | None = None

@@ -39,6 +39,7 @@ from quantcheck._runner.preflight import memory
 from quantcheck._runner.preflight.flags import require_usable
 from quantcheck._runner.preflight.images import with_vision_prompts
 from quantcheck._runner.preflight.placement import place_reference
+from quantcheck._runner.preflight.traffic import with_traffic_prompts
 from quantcheck._schema.measurements import Crash, Measurements
 from quantcheck._schema.report import Model
 from quantcheck._scratch import scratch_folder
@@ -71,13 +72,16 @@ class LiveReference:
             prompts = with_vision_prompts(
                 prompts, self.preset, self.checkpoint, *both, disk_offload=disk_offload
             )
-        self.prompts = memory.fit_prompts(
+        prompts = memory.fit_prompts(
             prompts,
             self.checkpoint,
             placement.flags,
             placement.engine,
             runner.hardware,
             disk_offload=disk_offload,
+        )
+        self.prompts = with_traffic_prompts(
+            prompts, options, self.preset, self.checkpoint, placement.flags
         )
         self.tasks: TaskSuite | None = None
         # The report's description of the reference, before its files are hashed.

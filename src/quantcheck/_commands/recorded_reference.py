@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 # The prefixes of the files that each use reads.
 FOR_LINT = (f"{REFERENCE_FOLDER}/",)
-FOR_A_SERVER = (*FOR_LINT, "head.", "hidden-")
+FOR_A_SERVER = (*FOR_LINT, "head.", "hidden-", "check-logits.")
 
 
 class RecordedReference:
@@ -80,11 +80,13 @@ class RecordedReference:
         parts = (options.prompts_split, options.prompts_column, options.chat_template_kwargs)
         if options.prompts is None and not any(parts):
             return
-        # Built-in prompts were added to the user's own, for the image check.
+        # Built-in prompts were added to the user's own, for the image check, and traffic prompts
+        # to the built-in ones.
         own_prompts = [
             prompt
             for prompt in self.prompts
             if not (prompt.is_builtin and (prompt.images or options.prompts is not None))
+            and not prompt.traffic
         ]
         has_images = any(prompt.images for prompt in own_prompts)
         asked = [

@@ -44,7 +44,7 @@ def require_comparable(evidence: Evidence, reference: Reference) -> None:
             if any(prompt.messages for prompt in reference.prompts)
             else None
         )
-        digests = {prompt.digest for prompt in reference.prompts}
+        digests = {prompt.digest for prompt in reference.prompts if not prompt.traffic}
         baseline.require_comparable(evidence.baseline, reference.identify(), digests, length)
 
 

@@ -20,15 +20,24 @@ from quantcheck._commands.run_info import with_prompts, with_run
 from quantcheck._commands.settings import preset_of, prompts_of, resolve_options
 from quantcheck._engines.openai import features as offers
 from quantcheck._engines.openai.client import Server
+from quantcheck._engines.openai.templates import takes_template_kwargs, within_support
 from quantcheck._engines.registry import SERVER
 from quantcheck._errors import NoReferenceError, QuantcheckError
-from quantcheck._options.declared import CompareOptions, Flags, ServerOptions, SmokeOptions
+from quantcheck._options.declared import (
+    CompareOptions,
+    Flags,
+    ServerOptions,
+    SmokeOptions,
+    Workload,
+)
 from quantcheck._options.flags import EngineFlags
-from quantcheck._options.option import explicit_options
+from quantcheck._options.option import checked, explicit_options, options_argv
+from quantcheck._options.presets import Preset
 from quantcheck._progress import OnProgress, showing_progress
 from quantcheck._prompts.image_prompts import with_image_prompts
 from quantcheck._prompts.rows import Prompt
-from quantcheck._prompts.sources import source_name
+from quantcheck._prompts.sources import parse_template_kwargs, source_name
+from quantcheck._prompts.traffic import traffic_chats, with_template_kwargs
 from quantcheck._report.json_file import load_baseline
 from quantcheck._report.report import Report
 from quantcheck._runner.engine_runner import set_up
@@ -45,7 +54,8 @@ def smoke_server(args: SmokeOptions, url: str) -> Report:
         if not server.is_down:
             most = offers.max_images(server)
             prompts = with_image_prompts(prompts, preset, most, f"{server.url} takes {most}")
-            _run_checks(ServerRun(server, list(prompts), preset, update))
+            prompts += _traffic_for(server, options, preset)
+            _run_checks(ServerRun(server, list(prompts), preset, update, soak=options.soak))
     return settings.judge_and_save(_with_replies(replace(evidence, prompts=prompts), server))
 
 
@@ -67,7 +77,7 @@ def compare_server(args: CompareOptions, source: str, url: str) -> Report:
     evidence = with_reference(settings.new_evidence(argv, server.url, SERVER), reference, baseline)
     # A server that is down is known before the reference has run for an hour.
     with _discovering(server, options.model, options.progress):
-        prompts = _within_image_limit(server, reference.prompts)
+        prompts = within_support(server, _within_image_limit(server, reference.prompts))
     if server.is_down or reference.shortage:
         return settings.judge_and_save(
             _with_replies(replace(evidence, halted=reference.shortage), server)
@@ -82,7 +92,15 @@ def compare_server(args: CompareOptions, source: str, url: str) -> Report:
             )
             with showing_progress("server", enabled=options.progress) as update:
                 _run_checks(
-                    ServerRun(server, prompts, reference.preset, update, held_to, reference.tasks)
+                    ServerRun(
+                        server,
+                        prompts,
+                        reference.preset,
+                        update,
+                        held_to,
+                        reference.tasks,
+                        options.soak,
+                    )
                 )
             recording.require_unchanged()
     except NoReferenceError as error:
@@ -95,17 +113,31 @@ def _run_checks(run: ServerRun) -> None:
         step(run)
 
 
+def _traffic_for(server: Server, options: Workload, preset: Preset) -> list[Prompt]:
+    """Return the traffic chats that the server takes. A user's own prompts replace them."""
+    if options.prompts is not None:
+        return []
+    users = parse_template_kwargs(options.chat_template_kwargs)
+    chats = traffic_chats(preset, users)
+    switched = next((chat for chat in chats if (chat.chat_template_kwargs or {}) != users), None)
+    if switched and not takes_template_kwargs(server, switched):
+        chats = [with_template_kwargs(chat, users) for chat in chats]
+    return list(filter(None, within_support(server, list(chats))))
+
+
 def _connect(url: str, options: ServerOptions, flags: EngineFlags) -> Server:
     if shown := flags.shown():
         raise QuantcheckError(f"{' '.join(shown)} can't change a server that is already running.")
     if not (math.isfinite(options.timeout) and options.timeout > 0):
         raise QuantcheckError(f"--timeout must be a positive number of seconds: {options.timeout}.")
+    checked({"soak": options.soak}, ServerOptions)
     return Server(url, options.timeout)
 
 
 def _argv(server: Server, options: ServerOptions) -> list[str]:
     """Return the command's arguments for the server. `server.url` has no password in it."""
-    return [server.url, *(["--model", options.model] if options.model else [])]
+    given = {"model": options.model, "soak": options.soak}
+    return [server.url, *options_argv({name: value for name, value in given.items() if value})]
 
 
 @contextmanager
@@ -129,5 +161,6 @@ def _within_image_limit(server: Server, prompts: list[Prompt]) -> list[Prompt | 
 def _with_replies(evidence: Evidence, server: Server) -> Evidence:
     model = Model(source=server.url, revision=server.shown(server.model) or None)
     evidence = with_run(evidence, quantized=model)
+    server.seen.context = server.context
     server.seen.silence = server.seen.silence or evidence.halted
     return replace(evidence, served=server.seen)

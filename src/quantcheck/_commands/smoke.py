@@ -18,6 +18,7 @@ from quantcheck._report.report import Report
 from quantcheck._runner.engine_runner import set_up
 from quantcheck._runner.preflight import memory
 from quantcheck._runner.preflight.images import with_vision_prompts
+from quantcheck._runner.preflight.traffic import with_traffic_prompts
 
 
 @takes_options(SmokeOptions)
@@ -50,6 +51,7 @@ def smoke(args: SmokeOptions) -> Report:
                 prompts = memory.fit_prompts(
                     prompts, checkpoint, flags, runner.engine, runner.hardware
                 )
+                prompts = with_traffic_prompts(prompts, options, preset, checkpoint, flags)
                 job = runner.job("smoke", checkpoint, flags, preset, prompts)
                 evidence = measure_quantized(replace(evidence, prompts=prompts), runner, job, lint)
                 evidence = follow_up(evidence, runner, job, checkpoint)

@@ -9,7 +9,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from quantcheck._errors import UnmeasurableError, explained
+from quantcheck._errors import QuantcheckError, UnmeasurableError, explained
+from quantcheck._options import roles
 from quantcheck._options.flags import EngineFlags
 from quantcheck._prompts.encode import load_tokenizer
 from quantcheck._prompts.encoder import TEMPLATE_DATE, Encoder
@@ -19,9 +20,10 @@ from quantcheck._prompts.templates import mistral_files, tokenizer_folder
 
 
 def load_encoder(tokenizer: Any, folder: Path, flags: EngineFlags, *, in_vllm: bool) -> Encoder:
-    """Load a model's encoder. Unless `in_vllm`, vLLM renders only the chats that it alone can."""
+    """Load a model's encoder. Unless `in_vllm`, vLLM is used only for what it alone can do."""
     jinja = JinjaEncoder(tokenizer, folder, flags)
-    if not (in_vllm or jinja.vllm_renderer) or not find_spec("vllm"):
+    needs_vllm = in_vllm or jinja.vllm_renderer or flags.only(roles.PARSERS).names
+    if not (needs_vllm and find_spec("vllm")):
         return jinja
     # Without Mistral's own weights beside it, vLLM must be told to use Mistral's tokenizer.
     mode = "mistral" if jinja.vllm_renderer == "mistral_common" else "auto"
@@ -35,7 +37,10 @@ def load_encoder(tokenizer: Any, folder: Path, flags: EngineFlags, *, in_vllm: b
 
 def _from_vllm(tokenizer: Any, folder: Path, flags: EngineFlags, mode: str) -> Encoder:
     # vLLM logs to the standard output, where a report may be due.
-    with redirect_stdout(sys.stderr), explained("its renderer does not start", UnmeasurableError):
+    with (
+        redirect_stdout(sys.stderr),
+        explained("its renderer does not start", UnmeasurableError, passing=(QuantcheckError,)),
+    ):
         from quantcheck._engines.vllm.renderer import VllmEncoder
 
         return VllmEncoder(tokenizer, folder, flags, mode)
@@ -48,11 +53,11 @@ class Renderings:
     """
 
     def __init__(self, folder: Path, flags: EngineFlags, *, in_vllm: bool = False) -> None:
-        self._folder, self._flags, self._in_vllm = folder, flags, in_vllm
+        self._folder, self._flags, self._in_vllm = folder, flags.without(roles.PARSING), in_vllm
 
     @property
     def is_base_model(self) -> bool:
-        return self._default.is_base_model
+        return self.encoder.is_base_model
 
     def of(
         self, prompt: Prompt, dates: tuple[datetime, ...] = (TEMPLATE_DATE,)
@@ -63,11 +68,12 @@ class Renderings:
                 yield encoder.try_encode(prompt, date)
 
     def _encoders(self) -> Iterator[Encoder]:
-        yield self._default
+        yield self.encoder
         yield from self._others
 
     @cached_property
-    def _default(self) -> Encoder:
+    def encoder(self) -> Encoder:
+        """The encoder that vLLM would choose."""
         source = tokenizer_folder(self._folder, self._flags)
         with explained("the reference's tokenizer can't be loaded", UnmeasurableError):
             tokenizer = load_tokenizer(str(source), trust_remote_code=self._flags.trusts_code)
@@ -78,7 +84,7 @@ class Renderings:
         """Mistral's models are served with Mistral's tokenizer, or with their Jinja template."""
         if not mistral_files(self._folder) or self._flags.extra_value("--tokenizer-mode"):
             return []
-        tokenizer = self._default.tokenizer
+        tokenizer = self.encoder.tokenizer
         encoders = []
         for mode in ("mistral", "hf") if tokenizer.chat_template else ():
             flags = self._flags.followed_by(["--tokenizer-mode", mode])

@@ -109,7 +109,7 @@ def _scored(results: Results) -> dict[str, float]:
     return {
         prompt.digest: prompt.kl_mean
         for prompt in results.prompts
-        if prompt.digest and prompt.tokens and prompt.kl_mean is not None
+        if prompt.digest and prompt.tokens and prompt.kl_mean is not None and not prompt.traffic
     }
 
 

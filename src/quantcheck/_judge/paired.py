@@ -45,7 +45,7 @@ def _scored(results: Results) -> dict[tuple[str, int], float]:
     return {
         (prompt.digest, prompt.tokens): math.nan if prompt.kl_mean is None else prompt.kl_mean
         for prompt in results.prompts
-        if prompt.digest and prompt.tokens > 0
+        if prompt.digest and prompt.tokens > 0 and not prompt.traffic
     }
 
 

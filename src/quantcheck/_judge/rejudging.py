@@ -44,7 +44,7 @@ def rejudged(
 
         is_answered = results.logits.kl_answers is not None
         length = run.prompts.get("max_new_tokens") if is_answered else None
-        digests = {prompt.digest for prompt in results.prompts if prompt.digest}
+        digests = {one.digest for one in results.prompts if one.digest and not one.traffic}
         require_comparable(baseline, run.reference, digests, length)
     results = _with_later_checks_noted(results)
     known = {check.name for check in results.checks}

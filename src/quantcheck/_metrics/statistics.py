@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy import special
 
 
@@ -40,6 +41,19 @@ def sign_test(worse: int, better: int) -> float:
     return float(special.bdtrc(worse - 1, worse + better, 0.5)) if worse else 1.0
 
 
+def rate_test(events: int, trials: int, control_events: int, control_trials: int) -> float:
+    """The one-sided p-value of Fisher's exact test that a rate is above its control's."""
+    total = events + control_events
+    counts = np.arange(max(0, total - control_trials), min(total, trials) + 1)
+    weights = _log_choose(trials, counts) + _log_choose(control_trials, total - counts)
+    return float(special.softmax(weights)[counts >= events].sum())
+
+
+def rate_bound(events: int, trials: int) -> float:
+    """The one-sided 95% Clopper-Pearson upper bound on a rate."""
+    return float(special.betaincinv(events + 1, trials - events, 0.95)) if events < trials else 1.0
+
+
 def t_test(differences: Sequence[float]) -> float:
     """The one-sided p-value of Student's test that paired differences have a mean above 0."""
     with np.errstate(invalid="ignore", over="ignore"):
@@ -55,3 +69,8 @@ def signed_rank_test(differences: Sequence[float]) -> float:
 
     changed = [difference for difference in differences if difference]
     return float(wilcoxon(changed, alternative="greater").pvalue) if changed else 1.0
+
+
+def _log_choose(count: int, chosen: NDArray[np.int64]) -> NDArray[np.float64]:
+    """The log of a binomial coefficient, less a term that depends on `count` alone."""
+    return -special.gammaln(chosen + 1) - special.gammaln(count - chosen + 1)

@@ -228,9 +228,15 @@ class ServerOptions:
 
     model: Annotated[str | None, Option("Which of a server's models to ask.")] = None
     timeout: Annotated[float, Option("Seconds to wait for a server's answer.", typed=float)] = 300.0
+    soak: Annotated[
+        int | None,
+        Option("Send a server this many more requests of mixed traffic.", "N", int, values.Count),
+    ] = None
 
     def require_unused(self) -> None:
-        """Refuse `--model` where QUANT is not a server."""
+        """Refuse `--model` and `--soak` where QUANT is not a server."""
+        if self.soak is not None:
+            raise QuantcheckError("--soak sends requests to a running server, and needs a URL.")
         if self.model is not None:
             raise QuantcheckError("--model chooses among a server's models, and needs a URL.")
 

@@ -21,6 +21,9 @@ class Preset(BaseModel):
     measures_layer_effects: bool = False
     # If not, a processor that would cut an image into tiles is asked for one view of it.
     tiles_pictures: bool = True
+    # The limit for an answer whose reasoning is run to its end. With 0, none is.
+    reasoning_tokens: int = 0
+    checks_recall: bool = False
 
 
 PRESETS = {
@@ -42,6 +45,8 @@ PRESETS = {
             longest_prompt=2048,
             replay_tokens=1024,
             decode_steps=96,
+            reasoning_tokens=4096,
+            checks_recall=True,
         ),
         Preset(
             name="thorough",
@@ -51,6 +56,8 @@ PRESETS = {
             replay_tokens=2048,
             decode_steps=256,
             measures_layer_effects=True,
+            reasoning_tokens=16_384,
+            checks_recall=True,
         ),
     )
 }

@@ -14,8 +14,14 @@ CHAT = (
     "--default-chat-template-kwargs",
 )
 TOKENIZER = ("--tokenizer", "--tokenizer-revision")
-# What holds in any engine, since it is applied before one starts.
-ENGINE_INDEPENDENT = (*HUB_ACCESS, *REVISIONS, *TOKENIZER, *CHAT)
+# These name the parsers that read an answer, which quantcheck runs itself.
+PARSERS = ("--tool-call-parser", "--reasoning-parser")
+PARSING = (
+    *PARSERS,
+    *("--enable-auto-tool-choice", "--tool-parser-plugin", "--reasoning-parser-plugin"),
+)
+# What holds in any engine, since it is applied before one starts or to what it writes.
+ENGINE_INDEPENDENT = (*HUB_ACCESS, *REVISIONS, *TOKENIZER, *CHAT, *PARSING)
 # What these connect to belongs to a deployment, and a KV connector hides positions as prefix
 # caching does. Data parallelism is turned off, and its other flags with it.
 _DEPLOYMENT = re.compile(

@@ -3,7 +3,7 @@
 import re
 from abc import ABC, abstractmethod
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 from quantcheck._errors import QuantcheckError
 from quantcheck._prompts.encode import require_room
@@ -17,6 +17,14 @@ class ChatRefusedError(Exception):
     """The chat template or renderer rejects this chat, as a server would with status 400."""
 
 
+class Parsed(NamedTuple):
+    """An answer as a server's parsers would hand it over."""
+
+    text: str
+    # How many tool calls were taken out of it. None if no parser looked for any.
+    calls: int | None
+
+
 class Encoder(ABC):
     """A model's tokenizer, and its way of rendering chats.
 
@@ -25,6 +33,8 @@ class Encoder(ABC):
 
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
+        # The parsers that `parse` runs, by the flag that names each.
+        self.parsers: dict[str, str] = {}
 
     @property
     @abstractmethod
@@ -46,6 +56,10 @@ class Encoder(ABC):
         if prompt.messages is not None and not self.is_base_model:
             return self._render(prompt, date)
         return self._encode_text(prompt.as_text if prompt.messages else prompt.text or "")
+
+    def parse(self, prompt: Prompt, prompt_ids: list[int], answer_ids: list[int]) -> Parsed | None:
+        """Read an answer with the parsers that the flags name. None if they name none."""
+        return None
 
     def _encode_text(self, text: str) -> list[int]:
         return list(self.tokenizer(text, verbose=False)["input_ids"])

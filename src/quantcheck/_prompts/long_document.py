@@ -6,6 +6,8 @@ settings or a cache fail at long range.
 
 import random
 
+# The kind of the built-in prompt that is this document.
+LONG = "long"
 _GOODS = (
     "rope",
     "lamp oil",

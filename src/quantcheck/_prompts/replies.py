@@ -48,6 +48,15 @@ def thinking_state(text: str, stopped: bool) -> State:
     return "broken" if stopped else "cut"
 
 
+def after_thinking(text: str, stopped: bool) -> str:
+    """What follows an answer's thinking block. Nothing does if it never closes."""
+    if thinking_state(text, stopped) in ("broken", "cut"):
+        return ""
+    for end_of_thinking in markers.THINKING.values():
+        text = text.rpartition(end_of_thinking)[2]
+    return text
+
+
 def tool_call_state(text: str, stopped: bool, tools: list[dict[str, Any]]) -> State:
     """The state of an answer's tool calls as a whole: one broken call breaks it."""
     return read_calls(text, stopped, tools)[0]
@@ -55,10 +64,7 @@ def tool_call_state(text: str, stopped: bool, tools: list[dict[str, Any]]) -> St
 
 def read_calls(text: str, stopped: bool, tools: list[dict[str, Any]]) -> tuple[State, list[Call]]:
     """The state of an answer's tool calls, and the calls that parsed before any broken one."""
-    if thinking_state(text, stopped) in ("broken", "cut"):
-        return "absent", []
-    for end_of_thinking in markers.THINKING.values():
-        text = text.rpartition(end_of_thinking)[2]
+    text = after_thinking(text, stopped)
     _, *marked = _OPENERS.split(text)
     begun = [
         (markers.CALLS[opener], rest)

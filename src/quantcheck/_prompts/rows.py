@@ -29,10 +29,26 @@ COLUMNS = {form: form for form in FORMS} | {"conversations": "messages", "conver
 _MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content|from)["']\s*:""")
 # The kind of every prompt that has an image.
 IMAGE = "image"
+# How the kinds of the traffic prompts in other scripts start.
+SCRIPT = "script-"
 # The most bytes in one line or row.
 LARGEST_ROW = 16 * MB
 # A row's origin, for error messages, and its content.
 Row = tuple[str, Any]
+
+
+class Traffic(BaseModel):
+    """What one of the built-in traffic prompts asks of its answer."""
+
+    model_config = ConfigDict(frozen=True)
+
+    # How many tool calls.
+    calls: int = 0
+    # A word that is only in a tool's result.
+    quote: str | None = None
+    json_schema: dict[str, Any] | None = None
+    # A model that thinks is left to finish.
+    reasons: bool = False
 
 
 class Prompt(BaseModel):
@@ -51,6 +67,8 @@ class Prompt(BaseModel):
     chat_template_kwargs: dict[str, JsonValue] | None = None
     # A built-in prompt is cut to this length and to the context. A user's is never cut.
     cut_to: int | None = None
+    # Only the built-in traffic prompts have it. They stay out of mean KL.
+    traffic: Traffic | None = None
     # The row's `image` column and its folders, unread until the model is known to take images.
     image_column: Any = Field(None, exclude=True, repr=False)
 
@@ -77,6 +95,11 @@ class Prompt(BaseModel):
     def is_known_prose(self) -> bool:
         """Whether the prompt is built-in prose, on which a healthy perplexity is known."""
         return self.kind == "prose" and self.is_builtin
+
+    @property
+    def is_script(self) -> bool:
+        """Whether the prompt is one of the traffic prompts in a script other than Latin."""
+        return self.traffic is not None and self.kind.startswith(SCRIPT)
 
     @property
     def as_text(self) -> str:

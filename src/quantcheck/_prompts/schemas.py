@@ -1,10 +1,10 @@
-"""Tool calls against the schemas of the tools that were offered."""
+"""Tool calls and JSON answers, against their schemas."""
 
 from contextlib import suppress
 from typing import Any
 
 from quantcheck._files import parse_json
-from quantcheck._prompts.replies import Call, State, read_calls
+from quantcheck._prompts.replies import Call, State, after_thinking, read_calls
 
 
 def schema_state(text: str, stopped: bool, tools: list[dict[str, Any]]) -> State:
@@ -15,6 +15,17 @@ def schema_state(text: str, stopped: bool, tools: list[dict[str, Any]]) -> State
     schemas = {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in tools}
     fits = (call.name in schemas and _fits(call, schemas[call.name]) for call in calls)
     return "valid" if all(fits) else "broken"
+
+
+def json_state(text: str, stopped: bool, schema: dict[str, Any]) -> State:
+    """Whether an answer is a JSON object that fits a schema. A code fence may be around it."""
+    body = after_thinking(text, stopped).strip().removeprefix("```json").strip("` \n")
+    if not body.startswith("{"):
+        return "absent"
+    try:
+        return "valid" if _fits(Call("", parse_json(body)), schema) else "broken"
+    except ValueError:
+        return "broken" if stopped else "cut"
 
 
 def _fits(call: Call, schema: Any) -> bool:

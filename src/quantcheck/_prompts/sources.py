@@ -17,7 +17,7 @@ from quantcheck._options.presets import PRESETS, Preset
 from quantcheck._prompts import arrow
 from quantcheck._prompts.delimited import delimited_rows
 from quantcheck._prompts.images import Folders
-from quantcheck._prompts.long_document import long_document
+from quantcheck._prompts.long_document import LONG, long_document
 from quantcheck._prompts.rows import Prompt, Row, parse_row
 from quantcheck._prompts.text_files import json_rows, text_rows
 
@@ -48,7 +48,7 @@ def load_prompts(
 
     `split` is a split's name, a slice of the rows, or both: `test[:200]`.
     """
-    template_kwargs = _template_kwargs(chat_template_kwargs)
+    template_kwargs = parse_template_kwargs(chat_template_kwargs)
     if source is None:
         if split is not None or column is not None:
             raise QuantcheckError("--prompts-split and --prompts-column need --prompts.")
@@ -185,7 +185,8 @@ def _selected(rows: Iterator[Row], selection: re.Match[str], name: str) -> Itera
         )
 
 
-def _template_kwargs(value: TemplateKwargs) -> dict[str, Any]:
+def parse_template_kwargs(value: TemplateKwargs) -> dict[str, Any]:
+    """The object that `--chat-template-kwargs` gives."""
     example = """'{"enable_thinking": false}'"""
     try:
         text = value if isinstance(value, str) else json.dumps(dict(value or {}), allow_nan=False)
@@ -200,14 +201,19 @@ def _template_kwargs(value: TemplateKwargs) -> dict[str, Any]:
     return kwargs
 
 
-def _builtin_prompts(preset: Preset, template_kwargs: dict[str, Any]) -> list[Prompt]:
-    """A preset's built-in text prompts. Each stored row names the smallest preset to use it."""
+def packaged_rows(name: str, preset: Preset) -> list[dict[str, Any]]:
+    """A preset's rows from one of the package's files. Each names the smallest preset to use it."""
     order = list(PRESETS)
-    text = resources.files(__package__).joinpath("built_in.jsonl").read_text(encoding="utf-8")
-    rows = list(map(parse_json, text.splitlines()))
-    rows = [row for row in rows if order.index(row["preset"]) <= order.index(preset.name)]
-    if preset.name != order[0]:
-        rows.append({"kind": "long", "text": long_document(preset.longest_prompt)})
+    text = resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
+    rows = map(parse_json, text.splitlines())
+    return [row for row in rows if order.index(row["preset"]) <= order.index(preset.name)]
+
+
+def _builtin_prompts(preset: Preset, template_kwargs: dict[str, Any]) -> list[Prompt]:
+    """A preset's built-in text prompts, on which mean KL is measured."""
+    rows = packaged_rows("built_in.jsonl", preset)
+    if preset.name != next(iter(PRESETS)):
+        rows.append({"kind": LONG, "text": long_document(preset.longest_prompt)})
     prompts = [
         parse_row(row, f"built-in prompt {number}", template_kwargs=template_kwargs)
         for number, row in enumerate(rows, start=1)

@@ -71,6 +71,7 @@ def report_markdown(results: Results) -> str:
         *map(table, repairs.repair_tables(results)),
         *(f"For {quantizer}: {code(argument)}" for quantizer, argument in ignore_lists.items()),
         table(tables.serving_checks(results)),
+        table(tables.traffic_checked(results)),
         table(tables.behaviours(results)),
         (table if results.command == "lint" else collapsed_table)(tables.tensor_parallel(results)),
         collapsed_table(tables.kl_by_kind(results)),

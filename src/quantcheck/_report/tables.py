@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from quantcheck._checkpoint.schemes import display_scheme
-from quantcheck._report import summary
+from quantcheck._report import summary, traffic
 from quantcheck._report.gate import gate_flags
 from quantcheck._report.text import counted, number, percent, printable, shortened
 from quantcheck._schema.report import End, Layer, Model, Module, Results, Slice
@@ -119,6 +119,12 @@ def serving_checks(results: Results) -> Table:
     return Table("Serving checks", ("Condition", "Requests", "Typical KL", "Limit"), rows, note)
 
 
+def traffic_checked(results: Results) -> Table:
+    return Table(
+        "Context, streaming and soak", ("What", "Result"), [*traffic.lines(results).items()]
+    )
+
+
 def behaviours(results: Results) -> Table:
     """Count each model's well-formed thinking blocks and tool calls."""
 
@@ -133,7 +139,7 @@ def behaviours(results: Results) -> Table:
         )
         for behaviour in results.behaviours
     ]
-    note = "Of the answers in which a model began one, how many were well formed."
+    note = "Of the answers that began one or were asked for one, how many were well formed."
     return Table("Thinking and tool calls", ("Structure", "Reference", "Quantized"), rows, note)
 
 

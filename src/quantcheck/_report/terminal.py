@@ -8,7 +8,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from quantcheck._report import chart, sign_off, summary
+from quantcheck._report import chart, sign_off, summary, traffic
 from quantcheck._report.console import plain_text, rich_tables
 from quantcheck._report.gate import gate_parts
 from quantcheck._report.repairs import ignore_lists, repair_tables
@@ -199,6 +199,8 @@ def _metric_rows(results: Results, width: int) -> Iterator[_Row]:
     ]
     if conditions:
         yield row("serving", printable(f"KL from itself: {', '.join(conditions)}"))
+    for label, line in traffic.lines(results).items():
+        yield row(label, line)
     if coverage := summary.coverage(results):
         yield row("tensors", coverage)
     if results.parallel and results.command == "lint":

@@ -6,10 +6,12 @@ from collections.abc import Callable
 from quantcheck._checkpoint.files import Checkpoint, read_checkpoint
 from quantcheck._checkpoint.locate import Located
 from quantcheck._checks.inputs import ProcessedImages
+from quantcheck._checks.planning import reasoning_limit
 from quantcheck._checks.session import Session
 from quantcheck._engines.encoders import Renderings, load_encoder
 from quantcheck._engines.interface import Launch, load_engine_class
 from quantcheck._engines.registry import capabilities_of
+from quantcheck._options import roles
 from quantcheck._prompts.encode import load_tokenizer
 from quantcheck._prompts.jinja_encoder import JinjaEncoder
 from quantcheck._prompts.templates import tokenizer_folder
@@ -50,6 +52,11 @@ class EngineLauncher:
         session.encoder = self.encoder
         if isinstance(self.encoder, JinjaEncoder) and (why := self.encoder.why_not_vllm):
             session.info.notices.append(f"Chats were not rendered by vLLM: {why}.")
+        session.found.notes += [
+            f"{flag} was not run: it needs vLLM, and from a plugin --trust-remote-code."
+            for flag in self._job.flags.only(roles.PARSERS).names
+            if flag not in self.encoder.parsers
+        ]
         if folder := self._job.reference_folder:
             flags = self._job.flags.for_reference()
             session.reference_renderings = Renderings(folder, flags, in_vllm=self._in_vllm)
@@ -70,6 +77,11 @@ def _launch(
     ]
     prompt_ids = [*prompt_ids, *(prompt.expanded_ids for prompt in image_prompts)]
     lengths = [len(ids) + job.preset.max_new_tokens + 1 for ids in prompt_ids]
+    lengths += [
+        len(ids) + limit + 1
+        for prompt, ids in zip(job.prompts, prompt_ids, strict=False)
+        if (limit := reasoning_limit(prompt, job.preset))
+    ]
     lengths += [request.length for request in job.task_requests]
     needed = max(lengths) + _SPARE_CONTEXT
     context = job.flags.max_model_len or min(needed, checkpoint.context or needed)

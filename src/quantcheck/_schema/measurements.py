@@ -63,6 +63,8 @@ class Answer(Record):
     text: str
     stopped: bool
     surprisal: float
+    # How many tool calls a server's parser took out of it. None if no parser looked for any.
+    parsed_calls: int | None = None
 
 
 class Range(Record):

@@ -194,6 +194,8 @@ class PromptSummary(_Entry):
     kl_mean: Figure = None
     # A hash of the whole prompt, so that two reports can be paired prompt by prompt.
     digest: str | None = None
+    # It is one of the built-in traffic prompts, which stay out of mean KL.
+    traffic: bool = False
     # Thumbnails of its images.
     images: list[Annotated[str, Field(pattern=r"^data:image/jpeg;base64,[\w+/=]*$")]] = []
 
@@ -256,6 +258,8 @@ class Text(_Entry):
     tokens: int
     stopped: bool
     symptoms: list[str]
+    # How many tool calls a server's parser took out of it. None if no parser looked for any.
+    parsed_calls: int | None = None
 
 
 class Generation(_Entry):
@@ -318,6 +322,55 @@ class Condition(_Entry):
     requests: int
     kl: Figure
     limit: Figure
+
+
+class Recall(_Entry):
+    """Whether each model completes a passphrase at this position. None is neither, or unknown."""
+
+    position: int
+    reference: bool | None = None
+    quantized: bool | None
+
+
+class Context(_Entry):
+    """How far into its context a model was checked, in tokens."""
+
+    checked: int
+    limit: int | None = None
+    # The first position at which it was seen to go wrong.
+    diverges_from: int | None = None
+    recalls: list[Recall] = []
+
+
+class Streaming(_Entry):
+    """A server's streamed answers against its unstreamed ones."""
+
+    prompts: int
+    # On how many it gave one answer to the same unstreamed request each time.
+    repeatable: int
+    diverging: int
+
+
+class Soak(_Entry):
+    """What came of `--soak`."""
+
+    asked: int
+    sent: int = 0
+    # Streams that were cancelled on purpose, and requests that the server refused or withheld.
+    cancelled: int = 0
+    unanswered: int = 0
+    garbage: int = 0
+    errors: int = 0
+    # Loops, and the other symptoms that a healthy model has now and then.
+    loops: int = 0
+    # Of garbage and errors among the rest, with its one-sided 95% upper bound.
+    rate: Figure = None
+    rate_bound: Figure = None
+    # The requests that were sent one at a time to judge the loops, and how many looped.
+    control: int = 0
+    control_loops: int = 0
+    # The file of the bad requests.
+    saved: str | None = None
 
 
 class ServerSummary(_Entry):
@@ -453,7 +506,10 @@ class Results(_Entry):
     generations: list[Generation] = []
     behaviours: list[Behaviour] = []
     speculation: Acceptance | None = None
+    context: Context | None = None
     server: ServerSummary | None = None
+    streaming: Streaming | None = None
+    soak: Soak | None = None
     repair: Repair | None = None
     parallel: list[Parallel] = []
     checks: list[Check] = []

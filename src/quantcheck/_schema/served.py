@@ -15,6 +15,8 @@ class Contrast(Record):
     tested: Answer
     # At each position up to the first where they diverge. Empty if the server gives only text.
     kl: list[float] = []
+    # The length of the tested request's prompt, if the server gives it.
+    prompt_tokens: int | None = None
 
 
 class ScoredToken(Record):
@@ -38,6 +40,18 @@ class ScoredAnswer(Record):
     stop: ScoredToken | None = None
 
 
+class Tools(Record):
+    """What a server does with the built-in prompts' tools."""
+
+    # Its error, if it takes no tools or no tool results.
+    refusal: str | None = None
+    # The prompt is as long without them, or with longer ones.
+    drops_tools: bool = False
+    drops_results: bool = False
+    # The traffic prompts with tools or template arguments that it renders unlike the reference.
+    reencoded: list[int] = []
+
+
 class Served(Records):
     """All that a server's replies showed."""
 
@@ -58,11 +72,21 @@ class Served(Records):
     refused_logprobs: list[str] = []
     # These failed, and then worked.
     passing_errors: list[str] = []
+    tools: Tools = Tools()
+    # Why some of the traffic prompts were refused.
+    refused_traffic: list[str] = []
+    # Its answers to prompts with a JSON schema were asked for with `response_format`.
+    took_schemas: bool = False
+    # The most tokens that it takes, if it says.
+    context: int | None = None
+    # If a long prompt goes wrong: the longest that did not, and the shortest that did.
+    long_prompt_onset: tuple[int, int] | None = None
     # By the name of the check.
     contrasts: dict[str, list[Contrast]] = {}
     # Against a reference, as in Measurements.
     reencoded_prompts: list[int] = []
     scores: list[TokenScores] = []
+    traffic_scores: list[TokenScores] = []
     spellings: dict[int, str] = {}
     scored_answers: list[ScoredAnswer] = []
     # What the mean of the scores' estimated KL can't be below.

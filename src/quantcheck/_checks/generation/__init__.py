@@ -15,6 +15,8 @@ CHECK = CheckSpec(
         "never-stops": Code("symptom", shows_in="answers", repair="stop-tokens"),
         "unclosed-thinking": Code("symptom", shows_in="answers"),
         "broken-tool-calls": Code("symptom", shows_in="answers"),
+        "tool-results-lost": Code("defect", "config"),
+        "broken-json": Code("symptom", shows_in="answers"),
         "entropy-collapse": Code("symptom", shows_in="scores"),
     },
 )

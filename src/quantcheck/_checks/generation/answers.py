@@ -1,5 +1,6 @@
 """The symptoms in one answer."""
 
+import math
 import re
 
 from quantcheck import _thresholds as thresholds
@@ -33,6 +34,19 @@ def symptoms(answer: Answer, prompt: str, reference: Answer | None = None) -> li
     return found
 
 
+def is_garbage(answer: Answer, prompt: str) -> bool:
+    """Whether an answer is what no healthy model writes, however small: one such is a fault."""
+    text, count = answer.text, len(answer.token_ids)
+    is_long = count >= 2 * thresholds.LEAST_SALAD_TOKENS
+    return (
+        math.isnan(answer.surprisal)
+        or is_stuck(text)
+        or _has_foreign_bytes(answer, prompt)
+        or (is_long and answer.surprisal > thresholds.SALAD_SURPRISAL_SAMPLED)
+        or (is_long and not metrics.visible(unmarked(text)))
+    )
+
+
 def is_stuck(text: str) -> bool:
     """Whether a text is one token over and over.
 
@@ -54,8 +68,9 @@ def _loops(text: str) -> bool:
     length = metrics.longest_loop(text).length
     return (
         (length >= thresholds.LEAST_LOOP_CHARACTERS and _fills(length, text))
+        or length >= thresholds.LOOP_WINDOW
         or is_stuck(text)
-        or metrics.compression_ratio(text) > thresholds.LOOP_COMPRESSION
+        or metrics.compression_ratio(text[-thresholds.LOOP_WINDOW :]) > thresholds.LOOP_COMPRESSION
     )
 
 
@@ -67,11 +82,18 @@ def _is_salad(answer: Answer, context: str) -> bool:
     limit = (
         thresholds.SALAD_SURPRISAL_SAMPLED if answer.sampled else thresholds.SALAD_SURPRISAL_GREEDY
     )
+    is_unlikely = (
+        answer.surprisal > limit and len(answer.token_ids) >= thresholds.LEAST_SALAD_TOKENS
+    )
+    return is_unlikely or _has_foreign_bytes(answer, context)
+
+
+def _has_foreign_bytes(answer: Answer, context: str) -> bool:
+    """Whether an answer mixes scripts that its context lacks, or is full of broken bytes."""
     foreign = metrics.scripts(answer.text) - metrics.scripts(context) - {"LATIN"}
     # The token limit may cut the last character in two.
     text = answer.text if answer.stopped else answer.text.removesuffix("\ufffd")
     return (
-        (answer.surprisal > limit and len(answer.token_ids) >= thresholds.LEAST_SALAD_TOKENS)
-        or len(foreign) >= thresholds.SALAD_FOREIGN_SCRIPTS
+        len(foreign) >= thresholds.SALAD_FOREIGN_SCRIPTS
         or metrics.debris_share(text) > thresholds.SALAD_DEBRIS
     )

@@ -1,5 +1,7 @@
 """Free generation: greedy for every prompt, and seeded sampling for some."""
 
+from collections.abc import Collection
+
 from quantcheck._checks import planning
 from quantcheck._checks.generation.records import GenerationRecord
 from quantcheck._checks.session import Session
@@ -51,9 +53,14 @@ def generate_as_served(session: Session) -> None:
             f"The recording has {outdated} of its prompts as another release or other flags "
             "encoded them, and KL was measured on those. Record the reference again."
         )
-    found.of(GenerationRecord).answers = generate(
-        session, manifest.prompts, prompt_ids, manifest.preset
-    )
+    finished = planning.to_finish(manifest.prompts, manifest.answers)
+    answers = generate(session, manifest.prompts, prompt_ids, manifest.preset, finished)
+    found.of(GenerationRecord).answers = answers
+    if session.encoder.parsers:
+        found.of(GenerationRecord).parsed_reference = [
+            _parsed(session, manifest.prompts[one.prompt], manifest.prompt_ids[one.prompt], one)
+            for one in manifest.answers
+        ]
 
 
 def _matches_current_reference(session: Session, prompt: Prompt, own: list[int] | None) -> bool:
@@ -67,30 +74,65 @@ def _matches_current_reference(session: Session, prompt: Prompt, own: list[int] 
 
 
 def generate(
-    session: Session, prompts: list[Prompt], prompt_ids: list[list[int]], preset: Preset
+    session: Session,
+    prompts: list[Prompt],
+    prompt_ids: list[list[int]],
+    preset: Preset,
+    finished: Collection[int] = (),
 ) -> list[Answer]:
-    """Generate for the prompts that have no image."""
+    """Generate for the prompts that have no image.
+
+    `finished` are the prompts whose reasoning the reference ran to its end, as QUANT then must.
+    """
     ids_by_prompt = planning.to_answer(prompts, prompt_ids)
     if not ids_by_prompt:
         return []
-    plan = [(index, False) for index in ids_by_prompt]
-    plan += [(index, True) for index in list(ids_by_prompt)[: preset.sampled_answers]]
-    requests = [
-        Request(
-            ids_by_prompt[index],
-            min(preset.max_new_tokens, session.context - len(ids_by_prompt[index])),
-            sampling=Sampling(temperature=SAMPLING_TEMPERATURE, seed=index) if sampled else None,
+
+    def run(stage: str, plan: list[tuple[int, bool, int]]) -> list[Answer]:
+        requests = [
+            Request(
+                ids_by_prompt[index],
+                min(limit, session.context - len(ids_by_prompt[index])),
+                sampling=Sampling(temperature=SAMPLING_TEMPERATURE, seed=index)
+                if sampled
+                else None,
+            )
+            for index, sampled, limit in plan
+        ]
+        (completions,) = map(session.run, session.track(stage, [requests]))
+        answers = (
+            answer_of(session, index, request, completion)
+            for (index, *_), request, completion in zip(plan, requests, completions, strict=True)
         )
-        for index, sampled in plan
+        return [
+            _parsed(session, prompts[answer.prompt], ids_by_prompt[answer.prompt], answer)
+            for answer in answers
+        ]
+
+    plan = [(index, False, preset.max_new_tokens) for index in ids_by_prompt]
+    sampled = [index for index in ids_by_prompt if not prompts[index].traffic]
+    plan += [(index, True, preset.max_new_tokens) for index in sampled[: preset.sampled_answers]]
+    answers = run("generating", plan)
+    # Greedy decoding makes healthy reasoning models loop, so these are sampled.
+    long_runs = [
+        (index, True, limit)
+        for index in sorted({*finished, *planning.to_finish(prompts, answers)})
+        if (limit := planning.reasoning_limit(prompts[index], preset))
     ]
-    (completions,) = map(session.run, session.track("generating", [requests]))
+    if long_runs:
+        answers += run("reasoning to the end", long_runs)
     session.ran("generation")
     if any(prompts[index].messages for index in ids_by_prompt):
         session.of(GenerationRecord).is_base_model = session.encoder.is_base_model
-    return [
-        answer_of(session, index, request, completion)
-        for (index, _), request, completion in zip(plan, requests, completions, strict=True)
-    ]
+    return answers
+
+
+def _parsed(session: Session, prompt: Prompt, prompt_ids: list[int], answer: Answer) -> Answer:
+    """Return an answer as the parsers in the flags read it, if those name any."""
+    written = answer.token_ids[:-1] if answer.stopped else answer.token_ids
+    if prompt.images or (parsed := session.encoder.parse(prompt, prompt_ids, written)) is None:
+        return answer
+    return answer.model_copy(update={"text": parsed.text, "parsed_calls": parsed.calls})
 
 
 def answer_of(session: Session, prompt: int, request: Request, completion: Completion) -> Answer:

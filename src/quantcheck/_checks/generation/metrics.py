@@ -4,6 +4,7 @@ import unicodedata
 import zlib
 from collections import Counter
 from functools import lru_cache
+from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -22,7 +23,7 @@ class Loop(NamedTuple):
 
 # The judge asks several times of each answer.
 @lru_cache(maxsize=1024)
-def longest_loop(text: str, *, least_repeats: int = 3, longest_period: int = 400) -> Loop:
+def longest_loop(text: str, *, least_repeats: int = 3, longest_period: int = 2000) -> Loop:
     """Find the longest stretch in which one piece repeats, wherever in the text it lies."""
     codes, best = np.fromiter(map(ord, text), np.int32), Loop("", 0)
     for period in range(1, min(longest_period, len(text) // least_repeats) + 1):
@@ -34,6 +35,12 @@ def longest_loop(text: str, *, least_repeats: int = 3, longest_period: int = 400
         if best.length == len(text):
             break
     return best
+
+
+def common_start(*texts: str) -> str:
+    """Return the longest text that all of these start with."""
+    same = takewhile(lambda chars: len(set(chars)) == 1, zip(*texts, strict=False))
+    return "".join(chars[0] for chars in same)
 
 
 def visible(text: str) -> str:

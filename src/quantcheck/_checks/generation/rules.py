@@ -1,14 +1,16 @@
 """Findings about free generation: degenerate output, broken structure, and prompt drift."""
 
+from collections.abc import Callable
+
 from quantcheck._checks.assessment import Assessment
 from quantcheck._checks.case import Case, once_per_case
 from quantcheck._checks.evidence import Evidence
-from quantcheck._checks.generation import structures, symptoms
+from quantcheck._checks.generation import reasoning, structures, symptoms, tool_calls, traffic
 from quantcheck._checks.generation.records import GenerationRecord
 from quantcheck._lint.flags import blamed_on_flags
 from quantcheck._options import roles
 from quantcheck._schema.problems import Problem
-from quantcheck._schema.report import Generation
+from quantcheck._schema.report import Behaviour, Generation
 
 
 def was_measured(case: Case) -> bool:
@@ -21,23 +23,44 @@ def assess(case: Case, defects: list[Problem]) -> Assessment:
         *symptoms.ignored_stop(case),
         *symptoms.answer_problems(answers, case.prompts, is_base_model=is_base_model),
         *symptoms.entropy_problems(case),
+        *agent_problems(case, answers),
     ]
-    # Two rules can see one symptom. The one that knows its cause, or fails, is kept.
-    problems.sort(key=lambda problem: problem.severity != "fail")
-    kept = {problem.code: problem for problem in reversed(problems)}
-    return Assessment(
-        [
-            *prompt_drift(case),
-            *(problem for problem in problems if kept[problem.code] is problem),
-            *structures.structure_problems(answers, case.prompts),
-        ]
-    )
+    return Assessment([*prompt_drift(case), *one_of_each(problems)])
 
 
 def conclude(evidence: Evidence, case: Case, so_far: Assessment) -> Assessment:
     answers = generations(case)
-    behaviours = structures.behaviours(answers, case.prompts)
-    return Assessment(tables={"generations": answers, "behaviours": behaviours})
+    return Assessment(tables={"generations": answers, "behaviours": behaviours(case, answers)})
+
+
+def agent_problems(
+    case: Case, answers: list[Generation], mask_key: Callable[[str], str] = str
+) -> list[Problem]:
+    """Report what goes wrong in tool calls, in reasoning and on the other traffic prompts.
+
+    `mask_key` makes a text safe to quote.
+    """
+    return [
+        *tool_calls.parser_problems(answers, case.prompts, case.flags, mask_key),
+        *reasoning.reasoning_problems(answers, case.prompts, case.flags),
+        *traffic.traffic_problems(answers, case.prompts, mask_key),
+        *structures.structure_problems(answers, case.prompts),
+        *traffic.untested_notes(answers, case.prompts),
+    ]
+
+
+def one_of_each(problems: list[Problem]) -> list[Problem]:
+    """Keep one problem for each symptom that several rules see: the first that fails, if any."""
+    problems = sorted(problems, key=lambda problem: problem.severity != "fail")
+    kept = {problem.code: problem for problem in reversed(problems)}
+    return [one for one in problems if kept[one.code] is one or one.severity == "info"]
+
+
+def behaviours(case: Case, answers: list[Generation]) -> list[Behaviour]:
+    return [
+        *structures.behaviours(answers, case.prompts),
+        *traffic.goal_rows(answers, case.prompts),
+    ]
 
 
 @once_per_case

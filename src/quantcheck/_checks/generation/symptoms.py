@@ -50,7 +50,9 @@ def answer_problems(
     """Return a problem for each symptom that is notable among the answers.
 
     Answers to image prompts are also judged by themselves, so that the rest can't dilute them.
+    Those to traffic prompts have rules of their own.
     """
+    answers = [answer for answer in answers if not prompts[answer.prompt].traffic]
     if is_base_model:
         answers = list(map(_without_greedy_loop, answers))
     problems = text_problems(answers)
@@ -185,7 +187,11 @@ def _collapse(context: str, entropy: float, **evidence: float) -> Problem:
 def _text(answer: Answer, prompt: str, reference: Answer | None) -> Text:
     found = symptoms(answer, prompt, reference)
     return Text(
-        text=answer.text, tokens=len(answer.token_ids), stopped=answer.stopped, symptoms=found
+        text=answer.text,
+        tokens=len(answer.token_ids),
+        stopped=answer.stopped,
+        symptoms=found,
+        parsed_calls=answer.parsed_calls,
     )
 
 

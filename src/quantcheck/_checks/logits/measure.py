@@ -5,7 +5,7 @@ from itertools import chain
 from quantcheck._checks import planning, registry, replay
 from quantcheck._checks.detokenizer import detokenize_scores
 from quantcheck._checks.generation.records import GenerationRecord
-from quantcheck._checks.logits import capture, scoring
+from quantcheck._checks.logits import capture, scoring, traffic
 from quantcheck._checks.logits.records import LogitsRecord
 from quantcheck._checks.range.capture import RANGE_HOOKS, watch_ranges
 from quantcheck._checks.range.measure import read_ranges
@@ -27,10 +27,12 @@ def record(session: Session) -> None:
     ]
     with session.attempt("self-check", "logits", "range", "decode", "compiled"):
         _record_hidden_states(session, listeners)
+    session.unless_skipped(traffic.record_hidden_states, "logits")
 
 
 def compare(session: Session) -> None:
     session.unless_skipped(score_quantized, "logits", "self-check", "range", "decode")
+    session.unless_skipped(_score_traffic, "logits")
 
 
 def explain(session: Session) -> None:
@@ -39,7 +41,9 @@ def explain(session: Session) -> None:
         with session.optional("What vLLM's own int8 kernel costs"):
             _measure_int8_kernel(session)
     sequences = [*manifest.sequences, *manifest.picture_sequences]
-    found.spellings = detokenize_scores(session.tokenizer, sequences, found.scores)
+    sequences += traffic.recorded_sequences(session)
+    scores = [*found.scores, *found.traffic_scores]
+    found.spellings = detokenize_scores(session.tokenizer, sequences, scores)
 
 
 def smoke(session: Session) -> None:
@@ -48,8 +52,7 @@ def smoke(session: Session) -> None:
     answers = session.of(GenerationRecord).answers
     sequences = planning.scored_sequences(inputs.prompts, inputs.prompt_ids, answers)
     with session.attempt("self-check", "range"):
-        for indices in session.track("scoring", planning.batches(sequences)):
-            batch = [sequences[index] for index in indices]
+        for batch in session.track("scoring", planning.batched(sequences)):
             scoring.checked_prefill(session, batch, [watch_ranges()]).require(RANGE_HOOKS)
             found.scores += scoring.scores_of(session, batch, None, watch_range=True)
         session.of(RangeRecord).ranges = read_ranges(session)
@@ -60,8 +63,7 @@ def smoke(session: Session) -> None:
 def store_hidden_states(session: Session, sequences: list[Sequence]) -> None:
     """Store the reference's last hidden states on sequences that another model generated."""
     with session.attempt("logits"):
-        for number, indices in enumerate(session.track("scoring", planning.batches(sequences))):
-            batch = [sequences[index] for index in indices]
+        for number, batch in enumerate(session.track("scoring", planning.batched(sequences))):
             hidden = session.take(scoring.checked_prefill(session, batch, []), ["hidden"])["hidden"]
             scoring.store_hidden(session, hidden, batch, number)
 
@@ -103,6 +105,10 @@ def score_quantized(session: Session) -> None:
     ranges = read_ranges(session)
     session.of(LogitsRecord).scores, session.of(RangeRecord).ranges = scores, ranges
     session.ran("self-check", "logits", "range")
+
+
+def _score_traffic(session: Session) -> None:
+    session.of(LogitsRecord).traffic_scores = traffic.score_quantized(session)
 
 
 def _measure_int8_kernel(session: Session) -> None:

@@ -1,15 +1,33 @@
 """The logits' figures for the report. The gate holds them to the budgets."""
 
+import math
+
 from quantcheck._checks.assessment import Assessment
 from quantcheck._checks.case import Case
 from quantcheck._checks.evidence import Evidence
 from quantcheck._checks.logits import tables
 from quantcheck._checks.logits.records import LogitsRecord
 from quantcheck._schema.problems import Problem
+from quantcheck._wording import some
 
 
 def was_measured(case: Case) -> bool:
     return bool(case.of(LogitsRecord).scores)
+
+
+def assess(case: Case, defects: list[Problem]) -> Assessment:
+    """Report NaN that only the traffic prompts bring out. No range is watched on those."""
+    found = case.of(LogitsRecord)
+    kinds = dict.fromkeys(
+        case.prompts[score.prompt].kind
+        for score in found.traffic_scores
+        if math.isnan(sum(score.nll_quantized))
+    )
+    if not kinds or any(math.isnan(sum(score.nll_quantized)) for score in found.scores):
+        return Assessment()
+    message = f"The logits are not finite on {some(kinds, 4)} prompts, though they are on others."
+    fix = "Try --dtype bfloat16. To find the module, run such prompts with --prompts."
+    return Assessment([Problem("non-finite", message, fix, blame="unknown", spoils_answers=True)])
 
 
 def conclude(evidence: Evidence, case: Case, so_far: Assessment) -> Assessment:

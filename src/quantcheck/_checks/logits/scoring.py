@@ -141,8 +141,15 @@ def scores_of(
     session: Session, sequences: list[Sequence], number: int | None, *, watch_range: bool = False
 ) -> list[TokenScores]:
     """Score the last batch against the recording's of that number, or with none against itself."""
-    rows, targets = planning.scored_rows(sequences)
     hidden = None if number is None else session.files.read(f"hidden-{number}")["hidden"]
+    return scores_against(session, sequences, hidden, watch_range=watch_range)
+
+
+def scores_against(
+    session: Session, sequences: list[Sequence], hidden: Tensor | None, *, watch_range: bool = False
+) -> list[TokenScores]:
+    """Score the last batch against the reference's `hidden`, or with none against itself."""
+    rows, targets = planning.scored_rows(sequences)
     statistics = score(session, hidden, targets, rows=rows, watch_range=watch_range)
     counts = [sequence.scored for sequence in sequences]
     split = {name: values.split(counts) for name, values in statistics.items()}

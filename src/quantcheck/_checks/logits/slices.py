@@ -8,7 +8,7 @@ import numpy as np
 from quantcheck import _thresholds as thresholds
 from quantcheck._checks.case import Case
 from quantcheck._checks.logits.budget import rtn_limit
-from quantcheck._checks.logits.records import LogitsRecord
+from quantcheck._checks.rtn.baseline import token_baselines
 from quantcheck._metrics.statistics import mean, t_test
 from quantcheck._schema import report
 from quantcheck._schema.measurements import TokenScores
@@ -17,17 +17,16 @@ _POSITION_EDGES = (16, 64, 256, 1024, 4096, 16_384)
 
 
 def slices(
-    case: Case,
-    baselines: list[list[float]] | None,
-    label: Callable[[TokenScores, int], tuple[int, str]],
+    case: Case, scores: list[TokenScores], label: Callable[[TokenScores, int], tuple[int, str]]
 ) -> list[report.Slice]:
     """Return mean KL for each group of tokens. `label` gives a token's sort key and group name."""
     kl, rtn = defaultdict(list), defaultdict(list)
-    for index, score in enumerate(case.of(LogitsRecord).scores):
+    baselines = token_baselines(case, scores)
+    for index, score in enumerate(scores):
         for step, value in enumerate(score.kl):
             group = label(score, score.first_position + step)
             kl[group].append(value)
-            if baselines:
+            if baselines and baselines[index]:
                 rtn[group].append(baselines[index][step])
     floor = case.manifest.kl_floor if case.manifest else None
     return [

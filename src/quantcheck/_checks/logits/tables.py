@@ -35,7 +35,7 @@ def pooled_logits(case: Case) -> report.Logits | None:
     sequences = [*case.manifest.sequences, *case.manifest.picture_sequences]
     answered = {sequence.prompt for sequence in sequences if sequence.is_answer}
     answers = [value for score in scores if score.prompt in answered for value in score.kl]
-    baselines = token_baselines(case)
+    baselines = token_baselines(case, scores)
     rtn = [value for own in baselines or () for value in own]
     with np.errstate(invalid="ignore", over="ignore"):
         median, p99, p999 = np.percentile(kl, [50, 99, 99.9]).tolist()
@@ -58,14 +58,16 @@ def pooled_logits(case: Case) -> report.Logits | None:
             perplexity_quantized=float(np.exp(mean(pooled("nll_quantized")))),
             entropy_reference=mean(pooled("entropy_reference")),
             entropy_quantized=mean(pooled("entropy_quantized")),
-            by_kind=slices(case, baselines, lambda score, _: (0, case.prompts[score.prompt].kind)),
-            by_position=slices(case, baselines, lambda _, position: position_band(position)),
+            by_kind=slices(
+                case, _with_traffic(case), lambda score, _: (0, case.prompts[score.prompt].kind)
+            ),
+            by_position=slices(case, scores, lambda _, position: position_band(position)),
         )
 
 
 def prompts(case: Case) -> list[report.PromptSummary]:
     """Return a row for each prompt, with its mean KL."""
-    kl = {score.prompt: score.kl for score in case.of(LogitsRecord).scores if case.manifest}
+    kl = {score.prompt: score.kl for score in _with_traffic(case) if case.manifest}
     return [
         report.PromptSummary(
             kind=prompt.kind,
@@ -73,6 +75,7 @@ def prompts(case: Case) -> list[report.PromptSummary]:
             tokens=len(kl.get(index, [])),
             kl_mean=mean(kl.get(index, [])),
             digest=prompt.digest,
+            traffic=prompt.traffic is not None,
             images=list(map(thumbnail, prompt.images)),
         )
         for index, prompt in enumerate(case.prompts)
@@ -81,7 +84,7 @@ def prompts(case: Case) -> list[report.PromptSummary]:
 
 def tokens(case: Case) -> list[report.Tokens]:
     """Return each prompt's figures token by token."""
-    scores = [score for score in case.of(LogitsRecord).scores if score.text]
+    scores = [score for score in _with_traffic(case) if score.text]
     # With no reference, the model was scored against itself.
     compared = case.manifest is not None
     kept = _worst(score.kl if compared else score.entropy_quantized for score in scores)
@@ -116,6 +119,11 @@ def tokens(case: Case) -> list[report.Tokens]:
         )
         for number, score in enumerate(scores)
     ]
+
+
+def _with_traffic(case: Case) -> list[TokenScores]:
+    found = case.of(LogitsRecord)
+    return [*found.scores, *found.traffic_scores]
 
 
 def _worst(series: Iterable[list[float]]) -> set[tuple[int, int]]:

@@ -19,7 +19,7 @@ from quantcheck._checks.rtn.formats import DENSE, EXPERTS, INT8, KV_CACHE, LM_HE
 from quantcheck._errors import UnmeasurableError
 from quantcheck._lint.records import NO_FILES
 from quantcheck._schema import sites
-from quantcheck._schema.measurements import RoundingErrors, Sensitivities
+from quantcheck._schema.measurements import RoundingErrors, Sensitivities, TokenScores
 
 # By KV-cache dtype: its squared error over E4M3's. One mantissa bit fewer doubles the step.
 _CACHE_ERRORS = {"fp8": 1.0, "fp8_e4m3": 1.0, "fp8_ds_mla": 1.0, "fp8_inc": 1.0, "fp8_e5m2": 4.0}
@@ -194,10 +194,11 @@ def _cache_kl(case: Case, measured: Sensitivities, floor: float) -> float:
     return max(measured.fp8_cache - floor, 0.0) * _CACHE_ERRORS[dtype]
 
 
-def token_baselines(case: Case) -> list[list[float]] | None:
+def token_baselines(case: Case, scores: list[TokenScores]) -> list[list[float]] | None:
     """Return RTN's KL for each of the scored tokens, in the order of the scores.
 
-    A token that was not in the profile gets the mean of those of its kind of prompt.
+    A token that was not in the profile gets the mean of those of its kind of prompt. A traffic
+    prompt that was not has no baseline.
     """
     baseline = baseline_of(case)
     if baseline.reason:
@@ -207,8 +208,11 @@ def token_baselines(case: Case) -> list[list[float]] | None:
     for prompt, kl in profile.items():
         by_kind[case.prompts[prompt].kind] += kl
     means = {kind: statistics.fmean(kl) for kind, kl in by_kind.items()}
-    found = []
-    for score in case.of(LogitsRecord).scores:
+    found: list[list[float]] = []
+    for score in scores:
+        if case.prompts[score.prompt].traffic and score.prompt not in profile:
+            found.append([])
+            continue
         own = profile.get(score.prompt, [])[: len(score.kl)]
         usual = means.get(case.prompts[score.prompt].kind, _sensitivities(case).together)
         found.append([factor * kl for kl in own + [usual] * (len(score.kl) - len(own))])

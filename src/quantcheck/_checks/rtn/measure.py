@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from quantcheck._checks import planning
-from quantcheck._checks.logits import scoring
+from quantcheck._checks.logits import scoring, traffic
 from quantcheck._checks.logits.stored_lm_head import StoredLMHead
 from quantcheck._checks.rtn import capture, from_files, sampling
 from quantcheck._checks.rtn.formats import EXPERTS, LM_HEAD
@@ -42,27 +42,29 @@ def _measure(session: Session) -> Sensitivities:
         raise UnmeasurableError("no projection's weights could be reached")
     images = [] if "images" in session.skipped else manifest.picture_sequences
     images = sorted(images, key=lambda sequence: len(sequence.token_ids))[:_IMAGE_SEQUENCES]
-    batches = [[sequences[index] for index in batch] for batch in planning.batches(sequences)]
+    answers = [sequence for sequence in traffic.recorded_sequences(session) if sequence.is_answer]
+    batches = [*planning.batched(sequences), *planning.batched(answers), *([one] for one in images)]
     profile: dict[int, list[float]] = {}
-    for batch in session.track("rounding all weights", [*batches, *([one] for one in images)]):
-        profile |= _kl(session, batch, capture.perturb_weights(parts=parts))
+    for batch in session.track("rounding all weights", batches):
+        source = traffic if batch[0] in answers else scoring
+        hidden = source.recorded_hidden(session, batch)
+        profile |= _kl(session, batch, hidden, capture.perturb_weights(parts=parts))
 
     sample = sampling.sampled(manifest, sequences)
+    hidden = scoring.recorded_hidden(session, sample)
     hooks = {part: capture.perturb_weights(parts=[part], measures_errors=True) for part in parts}
     hooks |= {"int4": capture.round_weights(), "int8": capture.round_inputs()}
     hooks |= {"cache": capture.round_cache()}
     means = {}
     for name in session.track("rounding each part", list(hooks)):
-        kl = _kl(session, sample, hooks[name])
+        kl = _kl(session, sample, hidden, hooks[name])
         means[name] = sum(map(sum, kl.values())) / sum(map(len, kl.values()))
     together = [value for prompt, own in kl.items() for value in profile[prompt][: len(own)]]
 
     errors = _errors(session)
     head = session.files.read("head")
     lm_head = StoredLMHead.of(head, manifest.head_finish)
-    means[LM_HEAD], errors[sites.LM_HEAD] = from_files.lm_head_sensitivity(
-        lm_head, scoring.recorded_hidden(session, sample)
-    )
+    means[LM_HEAD], errors[sites.LM_HEAD] = from_files.lm_head_sensitivity(lm_head, hidden)
     int4, int8, cache = map(means.pop, ("int4", "int8", "cache"))
     if EXPERTS in means and not any(map(sites.expert_of, errors)):
         raise UnmeasurableError("the experts' weights could not be read from the files")
@@ -77,8 +79,10 @@ def _measure(session: Session) -> Sensitivities:
     )
 
 
-def _kl(session: Session, batch: list[Sequence], hook: Hook) -> dict[int, list[float]]:
-    """Prefill a batch with a hook, and return its tokens' KL from the recording, by prompt."""
+def _kl(
+    session: Session, batch: list[Sequence], hidden: Tensor, hook: Hook
+) -> dict[int, list[float]]:
+    """Prefill a batch with a hook, and return its KL from the recorded `hidden`, by prompt."""
     if session.manifest.prompts[batch[0].prompt].images:
         requests = requests_for(session.inputs.images, batch[0])
         captured = session.run_hooked(requests, [hook], lengths=[len(batch[0].token_ids)])
@@ -86,9 +90,7 @@ def _kl(session: Session, batch: list[Sequence], hook: Hook) -> dict[int, list[f
         captured = session.prefill([sequence.token_ids for sequence in batch], [hook])
     captured.require(capture.RTN_HOOKS)
     rows, targets = planning.scored_rows(batch)
-    kl: Tensor = scoring.score(session, scoring.recorded_hidden(session, batch), targets, rows)[
-        "kl"
-    ]
+    kl: Tensor = scoring.score(session, hidden, targets, rows)["kl"]
     if not kl.isfinite().all():
         raise UnmeasurableError("the reference gives NaN once it is rounded")
     parts = kl.split([sequence.scored for sequence in batch])

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from quantcheck._checks.planning import batches
+from quantcheck._checks.planning import batched
 from quantcheck._checks.serving.measure.answers import generate
 from quantcheck._checks.serving.measure.conditions import check_conditions
 from quantcheck._checks.serving.measure.observing import measure_scores
@@ -27,6 +27,10 @@ def on_server(run: ServerRun) -> None:
     recording, vocabulary = reference.recording, Vocabulary(reference.folder, reference.flags)
     renderings = Renderings(reference.folder, reference.flags)
     prompt_ids = match_prompts(server, recording.manifest, replies, vocabulary, renderings)
+    # The answers to traffic prompts are judged by what they do, and not by the reference's scores.
+    scored = [index for index in replies if not recording.manifest.prompts[index].traffic]
+    replies = {index: replies[index] for index in scored}
+    prompt_ids = {index: prompt_ids[index] for index in scored if index in prompt_ids}
     follow = partial(_hidden_states, reference.follow) if reference.follow else None
     measure_scores(server, recording, replies, prompt_ids, vocabulary, follow, run.on_progress)
 
@@ -37,5 +41,4 @@ def _hidden_states(
     """Return the reference's last hidden states on the server's own text, by prompt."""
     with scratch_folder() as folder:
         follow(sequences, folder)
-        batched = [[sequences[index] for index in batch] for batch in batches(sequences)]
-        return hidden_states(folder, batched)
+        return hidden_states(folder, batched(sequences))

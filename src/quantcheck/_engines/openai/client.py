@@ -3,7 +3,7 @@
 import math
 import uuid
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import as_completed
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -32,6 +32,8 @@ CHAT, COMPLETIONS = "/chat/completions", "/completions"
 CONCURRENCY = 7
 # vLLM's fields. Most other servers pass over those that they don't know.
 _TOKEN_IDS = {"return_token_ids": True, "return_tokens_as_token_ids": True}
+# Without it, a stream does not say how many tokens it had.
+STREAM_USAGE = {"stream_options": {"include_usage": True}}
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
@@ -94,27 +96,39 @@ class Server:
         at_once: int = CONCURRENCY,
     ) -> dict[int, _Result]:
         """Run `work` on the items concurrently. Results are by index: `seen` explains any gap."""
-        waiting, found = enumerate(items), dict[int, _Result]()
+        found = dict[int, _Result]()
+
+        async def keep(numbered: tuple[int, _Item]) -> None:
+            found[numbered[0]] = await work(numbered[1])
+            on_done(len(found) / len(items))
+
+        self.drain(keep, enumerate(items), at_once)
+        return dict(sorted(found.items()))
+
+    def drain(
+        self, work: Callable[[_Item], Awaitable[None]], waiting: Iterator[_Item], at_once: int
+    ) -> None:
+        """Run `work` on each item, `at_once` at a time, until they end or the server is silent."""
 
         async def worker() -> None:
-            for index, item in waiting:
+            for item in waiting:
                 try:
-                    found[index] = await work(item)
+                    await work(item)
                 except (QuantcheckError, ServerFailedError, UnmeasurableError) as error:
                     self._note_failure(error)
                 if self.seen.silence:
                     return
-                on_done(len(found) / len(items))
 
-        with start_blocking_portal() as portal:
-            workers = range(0 if self.seen.silence else at_once)
-            for done in as_completed([portal.start_task_soon(worker) for _ in workers]):
-                done.result()
-                if self.seen.silence:
-                    portal.call(portal.stop, True)
-                    break
-        self.note()
-        return dict(sorted(found.items()))
+        try:
+            with start_blocking_portal() as portal:
+                workers = range(0 if self.seen.silence else at_once)
+                for done in as_completed([portal.start_task_soon(worker) for _ in workers]):
+                    done.result()
+                    if self.seen.silence:
+                        portal.call(portal.stop, True)
+                        break
+        finally:
+            self.note()
 
     def one(self, call: Callable[..., Awaitable[_Result]], *arguments: Any) -> _Result | None:
         return self.each(lambda given: call(*given), [arguments], at_once=1).get(0)
@@ -143,16 +157,23 @@ class Server:
 
         return self.one(get)
 
-    async def complete(self, prompt: Prompt, *, top: bool = True, **optional: Any) -> Reply:
-        """Complete a prompt, greedily unless `optional` says otherwise. Refused fields are cut."""
+    def request_for(self, prompt: Prompt) -> tuple[str, Body]:
+        """The route that takes a prompt, and the fields that say what it is."""
         for_template = prompt.model_dump(
             include={"tools", "chat_template_kwargs"}, exclude_none=True
         )
         if prompt.messages and (self.chat_path == CHAT or for_template or prompt.images):
-            path, asked = CHAT, {"messages": prompt.messages} | for_template
-        else:
-            text = prompt.as_text if prompt.messages else prompt.text
-            path, asked = COMPLETIONS, {"prompt": text or prompt.token_ids}
+            return CHAT, {"messages": prompt.messages} | for_template
+        text = prompt.as_text if prompt.messages else prompt.text
+        return COMPLETIONS, {"prompt": text or prompt.token_ids}
+
+    def as_sent(self, path: str, asked: Body, optional: Body) -> Body:
+        """A request's body as `post` sends it, less the fields that ask for token ids."""
+        return self._fields[path].as_sent({"model": self.model} | asked, optional)
+
+    async def complete(self, prompt: Prompt, *, top: bool = True, **optional: Any) -> Reply:
+        """Complete a prompt, greedily unless `optional` says otherwise. Refused fields are cut."""
+        path, asked = self.request_for(prompt)
         route = self.routes.get(path, Route())
         bare = replace(route, top=0)
         logprobs = {"logprobs": True if path == CHAT else 0}
@@ -201,8 +222,12 @@ class Server:
         route: Route,
         optional: Body | None = None,
         is_probe: bool = False,
+        chunks: int | None = None,
     ) -> Reply:
-        """One request. `asked` is sent as it stands, and of `optional` what the server takes."""
+        """One request. `asked` is sent as it stands, and of `optional` what the server takes.
+
+        A stream is cancelled after `chunks`, if that is given.
+        """
         required: Body = {"model": self.model} | asked
         if route.top:
             chat = {"logprobs": True, "top_logprobs": route.top}
@@ -210,9 +235,12 @@ class Server:
         optional = {"max_tokens": 1, "temperature": 0, "seed": 0} | _TOKEN_IDS | (optional or {})
 
         async def send(body: Body) -> Reply:
-            content = await self._connection.request(path, body)
+            content = await self._connection.request(path, body, chunks=chunks)
             self._failed_trial = None
-            return read_reply(content, optional["max_tokens"], are_logits=route.gives_logits)
+            reply = read_reply(content, optional["max_tokens"], are_logits=route.gives_logits)
+            if body.get("tools"):
+                reply.answer.parsed_calls = len(reply.parts.calls)
+            return reply
 
         async def send_twice(body: Body) -> Reply:
             """One failure may be a gateway's, or a client's that hung up."""
@@ -239,6 +267,14 @@ class Server:
             # The server failed on a trial, and may have died of that.
             self.seen.errors.append(self._failed_trial)
         self.seen.silence = str(error).removesuffix(".")
+
+
+def response_format(prompt: Prompt) -> Body:
+    """The field that holds an answer to its prompt's JSON schema, if it has one."""
+    if not (prompt.traffic and prompt.traffic.json_schema):
+        return {}
+    schema = {"name": "answer", "schema": prompt.traffic.json_schema}
+    return {"response_format": {"type": "json_schema", "json_schema": schema}}
 
 
 def cold() -> dict[str, Any]:

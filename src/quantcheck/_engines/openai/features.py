@@ -18,8 +18,8 @@ _TOP_TOKENS = (20, 5)
 _QUESTION = "Count to ten."
 # Enough to show what its logprobs are like, though it may be sure of a token or two.
 _PROBE_TOKENS = 4
-# Some servers refuse an image, or a chat with a base model, with a status of 500.
-_UNSUPPORTED = re.compile(r"(not |un)support|chat.template", re.IGNORECASE)
+# Some servers refuse an image, tools, or a chat with a base model, with a status of 500.
+_UNSUPPORTED = re.compile(r"(not |un)support|chat.template|--jinja", re.IGNORECASE)
 
 
 def discover_routes(server: Server, model: str | None) -> None:
@@ -38,7 +38,7 @@ def discover_routes(server: Server, model: str | None) -> None:
         route, reply = _route(server, path)
         if isinstance(reply, Reply):
             server.routes[path], version = route, version or reply.fingerprint
-        elif path == CHAT and _is_fault(reply):
+        elif path == CHAT and is_fault(reply):
             # The route is there, and broken. The other must not take its place.
             server.routes[path] = route
     facts = {"version": version, "root": card.get("root")}
@@ -68,7 +68,7 @@ def max_images(server: Server) -> float:
 
     if (error := failure(1)) is None:
         return 1 if isinstance(failure(2), RefusedError) else math.inf
-    if not _is_fault(error):
+    if not is_fault(error):
         return 0
     # The server failed on the image, unless it fails without one too.
     return 0 if failure(0) else 1
@@ -88,7 +88,8 @@ def _route(server: Server, path: str) -> tuple[Route, Reply | Exception | None]:
     return Route(), reply
 
 
-def _is_fault(error: Exception | None) -> bool:
+def is_fault(error: Exception | None) -> bool:
+    """Whether a trial's error is the server's own failure, and no refusal."""
     return isinstance(error, ServerFailedError) and not _UNSUPPORTED.search(str(error))
 
 

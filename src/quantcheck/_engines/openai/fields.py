@@ -26,9 +26,13 @@ class OptionalFields:
         self._accepted: set[str] = set()
         self._wants_newer_limit = False
 
+    def as_sent(self, required: Body, optional: Body) -> Body:
+        """A request's body, with what is known of the route."""
+        return _with_limit(self._taken(required, optional), is_newer=self._wants_newer_limit)
+
     async def send(self, send: _Send, required: Body, optional: Body, *, is_probe: bool) -> Reply:
         """Send all that the server takes. In a probe, a 500 may be a refusal too."""
-        body = required | {name: optional[name] for name in optional if name not in self.refused}
+        body = self._taken(required, optional)
         failures = (RefusedError, ServerFailedError) if is_probe else (RefusedError,)
         try:
             reply = await send(_with_limit(body, is_newer=self._wants_newer_limit))
@@ -42,6 +46,9 @@ class OptionalFields:
             raise
         self._accepted |= body.keys()
         return reply
+
+    def _taken(self, required: Body, optional: Body) -> Body:
+        return required | {name: optional[name] for name in optional if name not in self.refused}
 
     def _suspects(self, names: list[str], error: Exception) -> list[str]:
         """The fields that the server has not taken before, or that its error names."""

@@ -3,15 +3,17 @@
 import json
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import aclosing, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
 import anyio
 import httpx
+from httpx_sse import EventSource
 
 from quantcheck._api_keys import without_key
 from quantcheck._engines.openai.keys import is_loopback, key_advice, key_for
+from quantcheck._engines.openai.streams import StreamedReply
 from quantcheck._errors import QuantcheckError, UnmeasurableError
 from quantcheck._files import MB, parse_json
 
@@ -26,6 +28,8 @@ _NOT_FINITE = re.compile(r"\b(nan|inf|infinity)\b", re.IGNORECASE)
 _WAITS, _LONGEST_WAIT = (0.25, 0.5, 1, 2, 4, 8), 60
 _LARGEST_REPLY = 32 * MB
 _LONGEST_QUOTE = 300
+# A request for more tokens than this gets as much more time.
+_TOKENS_PER_TIMEOUT = 1024
 
 
 class ServerFailedError(Exception):
@@ -88,18 +92,26 @@ class Connection:
         self._is_admitted = False
 
     async def request(
-        self, path: str, body: dict[str, Any] | None = None, at_root: bool = False
+        self,
+        path: str,
+        body: dict[str, Any] | None = None,
+        at_root: bool = False,
+        chunks: int | None = None,
     ) -> Any:
-        """The reply's JSON. Raises UnmeasurableError if the server stays busy or silent."""
+        """The reply's JSON. Raises UnmeasurableError if the server stays busy or silent.
+
+        A stream is put together as one reply. It is cancelled after `chunks`, if that is given.
+        """
+        tokens = (body or {}).get("max_tokens") or (body or {}).get("max_completion_tokens") or 0
+        seconds = self._timeout * max(1, tokens / _TOKENS_PER_TIMEOUT)
         url = (self.url.removesuffix("/v1") if at_root else self.url) + path
         try:
-            with anyio.fail_after(self._timeout):
+            with anyio.fail_after(seconds):
                 # What lies outside the API may be no route of a gateway's, however long it waits.
-                response = await (self._exchange if at_root else self._with_retries)(url, body)
+                send = self._exchange if at_root else self._with_retries
+                response = await send(url, body, chunks)
         except TimeoutError:
-            raise UnmeasurableError(
-                f"{self.url} gave no answer in {self._timeout:g} seconds"
-            ) from None
+            raise UnmeasurableError(f"{self.url} gave no answer in {seconds:g} seconds") from None
         status, quote = response.status, self.shown(response.text)[:_LONGEST_QUOTE]
         quote = f"HTTP {status}: {quote}" if status else f"the connection was dropped: {quote}"
         if status is None or response.is_transient:
@@ -127,8 +139,10 @@ class Connection:
         """A server's text, made safe to print."""
         return without_key(without_surrogates(text), self.key)
 
-    async def _with_retries(self, url: str, body: dict[str, Any] | None) -> _Response:
-        response = await self._exchange(url, body)
+    async def _with_retries(
+        self, url: str, body: dict[str, Any] | None, chunks: int | None
+    ) -> _Response:
+        response = await self._exchange(url, body, chunks)
         for wait in _WAITS:
             if not response.is_transient:
                 break
@@ -136,14 +150,16 @@ class Connection:
             is_seconds = asked.isascii() and asked.isdigit()
             await anyio.sleep(min(float(asked) if is_seconds else wait, _LONGEST_WAIT))
             try:
-                response = await self._exchange(url, body)
+                response = await self._exchange(url, body, chunks)
             except UnreachableError:
                 if response.status is None and self.has_answered:
                     raise ServerFailedError("it died while it held a request") from None
                 raise
         return response
 
-    async def _exchange(self, url: str, body: dict[str, Any] | None) -> _Response:
+    async def _exchange(
+        self, url: str, body: dict[str, Any] | None, chunks: int | None
+    ) -> _Response:
         """One HTTP request. No redirect is followed, so the key goes to this host alone."""
         self.sent += 1
         client = httpx.AsyncClient(
@@ -152,13 +168,10 @@ class Connection:
             headers={"Authorization": f"Bearer {self.key}"} if self.key else {},
             trust_env=self._uses_proxy,
         )
-        data = bytearray()
         try:
             async with client, client.stream("POST" if body else "GET", url, json=body) as reply:
-                async for chunk in reply.aiter_bytes():
-                    data += chunk
-                    if len(data) > _LARGEST_REPLY:
-                        raise UnmeasurableError(f"a reply is over {_LARGEST_REPLY // MB} MB")
+                is_stream = "text/event-stream" in reply.headers.get("content-type", "")
+                text, content = await (_events(reply, chunks) if is_stream else _whole(reply))
         except (
             httpx.ConnectError,
             httpx.ConnectTimeout,
@@ -169,12 +182,44 @@ class Connection:
         except httpx.HTTPError as error:
             return _Response(None, str(error))
         self.has_answered = True
-        text, content = data.decode(errors="replace"), None
-        with suppress(ValueError):
-            content = parse_json(text)
         status = _status_within(content) if reply.is_success else None
         retry_after = reply.headers.get("retry-after", "")
         return _Response(status or reply.status_code, text, retry_after, content)
+
+
+async def _whole(reply: httpx.Response) -> tuple[str, Any]:
+    """A reply's text, and its JSON or None."""
+    data = bytearray()
+    async for chunk in reply.aiter_bytes():
+        data += chunk
+        _require_bounded(len(data))
+    text = data.decode(errors="replace")
+    with suppress(ValueError):
+        return text, parse_json(text)
+    return text, None
+
+
+async def _events(reply: httpx.Response, chunks: int | None) -> tuple[str, Any]:
+    """A stream's last event, which has any error, and the JSON that its chunks add up to."""
+    streamed, text, count = StreamedReply(), "", 0
+    async with aclosing(EventSource(reply).aiter_sse()) as events:
+        async for event in events:
+            if event.data.strip() in ("", "[DONE]"):
+                continue
+            _require_bounded(reply.num_bytes_downloaded)
+            text, count = event.data, count + 1
+            try:
+                streamed.add(chunk := parse_json(text))
+            except ValueError:
+                return text, {"error": "A chunk of the stream can't be read."}
+            if count == chunks or chunk.get("error"):
+                break
+    return text, streamed.whole
+
+
+def _require_bounded(size: int) -> None:
+    if size > _LARGEST_REPLY:
+        raise UnmeasurableError(f"a reply is over {_LARGEST_REPLY // MB} MB")
 
 
 @contextmanager

@@ -2,10 +2,11 @@
 
 import json
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from quantcheck._engines.openai.http import RefusedError, ServerFailedError, without_surrogates
 from quantcheck._engines.openai.logprobs import Step, read_steps, well_formed
+from quantcheck._engines.openai.streams import STREAMED
 from quantcheck._prompts import markers
 from quantcheck._schema.measurements import Answer
 
@@ -17,6 +18,15 @@ _STOPPED = (
 _AT_LIMIT = ("length", "max_tokens", "max_output_tokens", "model_length", "repetition")
 _FAILED = ("error", "abort", "aborted", "cancelled", "canceled")
 _MOST_TOKENS = 10**6
+
+
+class Parts(NamedTuple):
+    """An answer as the server's parsers split it."""
+
+    reasoning: str
+    content: str
+    # Each call's name, and its arguments as written.
+    calls: list[tuple[Any, str]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +46,8 @@ class Reply:
     is_parsed: bool
     # The finish reason, if the server kept some of the model's answer back.
     withheld: str | None
+    parts: Parts
+    is_streamed: bool
 
 
 def read_reply(reply: Any, limit: int, *, are_logits: bool = False) -> Reply:
@@ -63,10 +75,6 @@ def read_reply(reply: Any, limit: int, *, are_logits: bool = False) -> Reply:
     # Most servers give no ids, only how many there were.
     count = max(len(steps), field(int, (reply, "usage", "completion_tokens")) or 0)
     token_ids = field(list[int], (choice, "token_ids")) or [-1] * min(count, _MOST_TOKENS)
-    text = "\n".join(filter(None, (content, *calls)))
-    if reasoning:
-        # A reasoning model's whole output may be in `reasoning`, with `content` null.
-        text = markers.THINK + reasoning + (markers.END_THINK + text if text else "")
     # Whatever the reason says, an answer far short of the limit did not end for that.
     is_short = 0 < 2 * len(token_ids) < limit
     is_at_limit = reason in _AT_LIMIT if reason else len(token_ids) >= limit
@@ -74,9 +82,10 @@ def read_reply(reply: Any, limit: int, *, are_logits: bool = False) -> Reply:
         prompt=0,
         sampled=False,
         token_ids=token_ids,
-        text=without_surrogates(text),
+        text=without_surrogates(markers.marked(reasoning, content, calls)),
         stopped=is_short or not is_at_limit,
         surprisal=-sum(known) / max(len(known), 1),
+        parsed_calls=len(calls) or None,
     )
     entries = field(list[dict[str, Any]], (choice, "logprobs", "content")) or ()
     texts = field(list[str], (choice, "logprobs", "tokens"))
@@ -94,19 +103,20 @@ def read_reply(reply: Any, limit: int, *, are_logits: bool = False) -> Reply:
         field(str, (reply, "system_fingerprint")),
         is_parsed=bool(reasoning or calls or thought),
         withheld=None if reason in ("", *_STOPPED, *_AT_LIMIT) else reason,
+        parts=Parts(reasoning, content, calls),
+        is_streamed=STREAMED in reply,
     )
 
 
-def _parts(choice: Any) -> tuple[str, str, list[str]]:
-    """An answer's reasoning, its text, and its tool calls with their markers put back."""
+def _parts(choice: Any) -> Parts:
     message = choice.get("message") or {}
     content = message.get("content") or message.get("refusal") or choice.get("text")
     reasoning = _text(message.get("reasoning") or message.get("reasoning_content"))
     if isinstance(content, list):
         thoughts = (part.get("thinking") for part in content if isinstance(part, dict))
         reasoning += "".join(map(_text, thoughts))
-    calls = [_marked_call(call["function"]) for call in message.get("tool_calls") or []]
-    return reasoning, _text(content), calls
+    calls = [_call(call["function"]) for call in message.get("tool_calls") or []]
+    return Parts(without_surrogates(reasoning), without_surrogates(_text(content)), calls)
 
 
 def _text(content: Any) -> str:
@@ -120,9 +130,7 @@ def _text(content: Any) -> str:
     return content or ""
 
 
-def _marked_call(function: Any) -> str:
-    """A tool call as marked text. Its arguments stay as written, whether they parse or not."""
+def _call(function: Any) -> tuple[Any, str]:
     arguments = function.get("arguments") or {}
     written = arguments if isinstance(arguments, str) else json.dumps(arguments)
-    name = json.dumps(function.get("name"))
-    return f'{markers.CALL}{{"name": {name}, "arguments": {written}}}{markers.END_CALL}'
+    return function.get("name"), without_surrogates(written)

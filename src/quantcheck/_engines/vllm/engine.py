@@ -27,6 +27,7 @@ from quantcheck._engines.loaded import device_name, plain_settings
 from quantcheck._engines.vllm.cpu.kv_cache import cache_dtype_to_emulate
 from quantcheck._engines.vllm.flags import engine_settings
 from quantcheck._engines.vllm.images import ImageFeed
+from quantcheck._engines.vllm.parsers import usable_parsers
 from quantcheck._errors import EngineError
 from quantcheck._hooks import rpc
 from quantcheck._options.flags import EngineFlags
@@ -81,6 +82,7 @@ class VllmEngine(Engine):
     @classmethod
     def require_valid_flags(cls, flags: EngineFlags) -> None:
         engine_settings(flags)
+        usable_parsers(flags)
 
     def info(self) -> EngineInfo:
         config = self.core.vllm_config

@@ -50,7 +50,8 @@ def engine_settings(flags: EngineFlags) -> tuple[dict[str, Any], list[str]]:
     }
     served = (flag(name) for name in asked if name not in _ENGINE_FIELDS)
     settings = {name: value for name, value in asked.items() if name in _ENGINE_FIELDS}
-    return settings | folders, [name for name in served if name not in roles.CHAT]
+    used = (*roles.CHAT, *roles.PARSING)
+    return settings | folders, [name for name in served if name not in used]
 
 
 def _serve_parser() -> argparse.ArgumentParser:

@@ -18,9 +18,10 @@ from vllm.renderers import renderer_from_config
 from vllm.renderers.hf import HfRenderer, resolve_chat_template
 from vllm.renderers.online_renderer import OnlineRenderer
 
+from quantcheck._engines.vllm.parsers import Parsers, usable_parsers
 from quantcheck._errors import describe
 from quantcheck._options.flags import EngineFlags
-from quantcheck._prompts.encoder import ChatRefusedError, Encoder
+from quantcheck._prompts.encoder import ChatRefusedError, Encoder, Parsed
 from quantcheck._prompts.rows import Prompt
 from quantcheck._prompts.templates import has_harmony_vocab, template_from_flags, tokenizer_folder
 
@@ -37,6 +38,8 @@ class VllmEncoder(Encoder):
         self._online = _online_renderer(folder, flags, mode)
         self._online.use_harmony = self._online.use_harmony and has_harmony_vocab(tokenizer)
         self._is_jinja = type(self._online.renderer) is HfRenderer and not self._online.use_harmony
+        self.parsers = usable_parsers(flags)
+        self._parsers = Parsers(self._online, flags, self.parsers) if self.parsers else None
 
     @cached_property
     def is_base_model(self) -> bool:
@@ -54,6 +57,11 @@ class VllmEncoder(Encoder):
         )
         return found
 
+    def parse(self, prompt: Prompt, prompt_ids: list[int], answer_ids: list[int]) -> Parsed | None:
+        if self._parsers is None or prompt.messages is None or self.is_base_model:
+            return None
+        return self._parsers.parse(_request(prompt), prompt_ids, answer_ids)
+
     def _encode_text(self, text: str) -> list[int]:
         # vLLM corrects some models' tokenizer class, and Mistral's adds its own BOS.
         return list(self._online.renderer.tokenizer.encode(text))
@@ -61,25 +69,26 @@ class VllmEncoder(Encoder):
     def _render(self, prompt: Prompt, date: datetime) -> list[int]:
         dated = {"strftime_now": date.strftime} if self._is_jinja else {}
         self._online.default_chat_template_kwargs = self._defaults | dated
-        # vLLM changes a request's messages in place.
-        body = copy.deepcopy(
-            prompt.model_dump(
-                include={"messages", "tools", "chat_template_kwargs"}, exclude_none=True
-            )
-        )
         with (
             patch.dict(vars(envs), VLLM_SYSTEM_START_DATE=f"{date:%Y-%m-%d}"),
             # A notebook's thread already runs an event loop.
             ThreadPoolExecutor(1) as thread,
         ):
             try:
-                rendering = self._online.render_chat(ChatCompletionRequest(**body))
+                rendering = self._online.render_chat(_request(prompt))
                 result = thread.submit(asyncio.run, rendering).result()
             except Exception as error:  # Templates and renderers raise what they like.
                 raise ChatRefusedError(f"{describe(error):.300}") from error
         if not isinstance(result, tuple):
             raise ChatRefusedError(result.error.message)
         return list(result[1][0]["prompt_token_ids"])
+
+
+def _request(prompt: Prompt) -> ChatCompletionRequest:
+    fields = {"messages", "tools", "chat_template_kwargs"}
+    # vLLM changes a request's messages in place.
+    body = copy.deepcopy(prompt.model_dump(include=fields, exclude_none=True))
+    return ChatCompletionRequest(**body)
 
 
 def _online_renderer(folder: Path, flags: EngineFlags, mode: str) -> Any:

@@ -1,16 +1,17 @@
 """The server against itself: each request under one condition, and a control without it."""
 
 import random
-import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from quantcheck._checks.serving.metrics import kl_between
+from quantcheck._checks.serving.rules.conditions import goes_wrong
 from quantcheck._engines.openai.client import COMPLETIONS, CONCURRENCY, Server, cold, warm
-from quantcheck._engines.openai.http import RefusedError, ServerFailedError
+from quantcheck._engines.openai.http import RefusedError
 from quantcheck._engines.openai.logprobs import Step
+from quantcheck._engines.openai.long_texts import as_long_as_fits
 from quantcheck._engines.openai.replies import Reply
 from quantcheck._errors import UnmeasurableError
 from quantcheck._options.presets import Preset
@@ -36,10 +37,8 @@ _OPENINGS = (
 )
 # Any model goes on with this in the same way, whatever came before it.
 _COUNTING = "\n\nNow count upwards: " + "".join(f"{number}, " for number in range(21, 41)).rstrip()
-# A word of `long_document` is under two tokens.
-_WORDS_PER_TOKEN = 0.55
-_FEWEST_WORDS = 20
-_TOO_LONG = re.compile(r"context|too (long|large)|length", re.IGNORECASE)
+# How often the range is halved in which a long prompt goes wrong.
+_BISECTIONS = 4
 
 
 class _InapplicableError(Exception):
@@ -51,6 +50,7 @@ class _Turn:
     prompt: Prompt
     extras: dict[str, Any]
     reply: Reply
+    words: int
 
 
 def check_conditions(server: Server, preset: Preset, on_progress: OnProgress) -> None:
@@ -175,28 +175,37 @@ class _Trials:
         has_completions = COMPLETIONS in self._server.routes
         short = self._ask(prompt(""), cold())
         long = self._fitting(max(1024, 2 * self._longest), prompt, room=2 * _TOKENS + 128)
-        contrast = _contrast(short, long.reply)
-        # In a chat, a model may answer a long text in other words.
-        yield contrast if has_completions else contrast.model_copy(update={"kl": []})
+
+        def contrast(reply: Reply) -> Contrast:
+            found = _contrast(short, reply)
+            # In a chat, a model may answer a long text in other words.
+            return found if has_completions else found.model_copy(update={"kl": []})
+
+        yield contrast(long.reply)
+        if not goes_wrong(contrast(long.reply)):
+            return
+        # By the number of words: the reply to the longest healthy prompt, and the shortest other.
+        healthy, broken = (0, short), (long.words, long.reply)
+        for _ in range(_BISECTIONS):
+            words = (healthy[0] + broken[0]) // 2
+            tried = words, self._ask(prompt(long_document(words)), cold())
+            healthy, broken = (
+                (healthy, tried) if goes_wrong(contrast(tried[1])) else (tried, broken)
+            )
+        if (low := healthy[1].prompt_tokens) and (high := broken[1].prompt_tokens):
+            self._server.seen.long_prompt_onset = low, high
 
     def _fitting(self, tokens: int, prompt_of: Callable[[str], Prompt], room: int) -> _Turn:
         """Send a document of about this many tokens, or as much of it as the server takes."""
-        words = _WORDS_PER_TOKEN * min(tokens, (self._server.context or tokens + room) - room)
+        sent: dict[int, tuple[Prompt, dict[str, Any]]] = {}
 
-        async def attempt(prompt: Prompt, extras: dict[str, Any]) -> Reply | None:
-            try:
-                return await self._request(prompt, extras)
-            except (RefusedError, ServerFailedError) as error:
-                if isinstance(error, RefusedError) or _TOO_LONG.search(str(error)):
-                    return None
-                raise
+        async def send(words: int) -> Reply:
+            sent[words] = prompt_of(long_document(words)), cold()
+            return await self._request(*sent[words])
 
-        while words >= _FEWEST_WORDS:
-            prompt, extras = prompt_of(long_document(int(words))), cold()
-            if reply := self._server.one(attempt, prompt, extras):
-                return _Turn(prompt, extras, reply)
-            self._require_up()
-            words /= 2
+        if found := as_long_as_fits(self._server, tokens, room, send):
+            return _Turn(*sent[found[0]], found[1], found[0])
+        self._require_up()
         raise _InapplicableError("the server's context is too short for it")
 
     def _ask(self, prompt: Prompt, extras: dict[str, Any], tokens: int = _TOKENS) -> Reply:
@@ -225,7 +234,8 @@ class _Trials:
 
 def _contrast(plain: Reply, tested: Reply) -> Contrast:
     kl = _kl_until_divergence(plain.steps, tested.steps)
-    return Contrast(plain=plain.answer, tested=tested.answer, kl=kl)
+    length = tested.prompt_tokens
+    return Contrast(plain=plain.answer, tested=tested.answer, kl=kl, prompt_tokens=length)
 
 
 def _kl_until_divergence(plain: list[Step], tested: list[Step]) -> list[float]:

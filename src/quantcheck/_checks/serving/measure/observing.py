@@ -5,9 +5,15 @@ from pathlib import Path
 
 import numpy as np
 
+from quantcheck._checks import planning
 from quantcheck._checks.serving.measure.own_scores import AnswerScorer
 from quantcheck._checks.serving.measure.own_tokens import OwnAnswer, own_answer
-from quantcheck._checks.serving.measure.recorded import Rows, hidden_states, logprobs
+from quantcheck._checks.serving.measure.recorded import (
+    Rows,
+    hidden_states,
+    logprobs,
+    traffic_states,
+)
 from quantcheck._checks.serving.measure.scoring import Observed, score
 from quantcheck._checks.serving.measure.vocabulary import Vocabulary
 from quantcheck._engines.openai.client import COMPLETIONS, Server
@@ -65,8 +71,10 @@ def measure_scores(
         index: answer for index, answer in answers.items() if not manifest.prompts[index].images
     }
     forced, rescored, unscored = {}, {}, _NEEDS_THE_WEIGHTS
+    traffic: list[Observed] = []
     if method in ("prompt_logprobs", "echo"):
         forced = _prompt_steps(server, manifest.sequences, method, "scoring", on_progress)
+        traffic = _observed_traffic(server, recording, method, on_progress)
         own = [answer.sequence for answer in text_answers.values()]
         rescored = _prompt_steps(server, own, method, "scoring its own answers", on_progress)
     if server.is_down:
@@ -98,7 +106,7 @@ def measure_scores(
     if observed:
         path = server.chat_path if method == "generated" else COMPLETIONS
         server.note(scoring=method, top_tokens=server.top(path))
-        score(observed, recording.folder, manifest, vocabulary, seen)
+        score([*observed, *traffic], recording.folder, manifest, vocabulary, seen)
     scorer = AnswerScorer(vocabulary, stop_ids, server.is_greedy)
     _score_answers(server, recording, scorer, text_answers, hidden, rescored)
 
@@ -109,6 +117,23 @@ def measure_scores(
     asked = [index for index in replies if not manifest.prompts[index].images]
     if asked or not seen.withheld:
         seen.checks["answers"] = _answers_check(asked, text_answers, read, unscored)
+
+
+def _observed_traffic(
+    server: Server, recording: Recording, method: str, on_progress: OnProgress
+) -> list[Observed]:
+    """Return the server's prompt logprobs on the reference's answers to the traffic prompts."""
+    manifest, states = recording.manifest, traffic_states(recording.folder)
+    sequences = planning.traffic_sequences(manifest.prompts, manifest.prompt_ids, manifest.answers)
+    sequences = [sequence for sequence in sequences if sequence.prompt in states]
+    if not sequences:
+        return []
+    forced = _prompt_steps(server, sequences, method, "scoring traffic", on_progress)
+    return [
+        Observed(sequence, states[sequence.prompt], steps, is_generated=False)
+        for sequence in sequences
+        if (steps := forced.get(sequence.prompt))
+    ]
 
 
 def _recorded_states(folder: Path, manifest: Manifest) -> dict[int, Rows]:

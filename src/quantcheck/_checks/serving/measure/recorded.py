@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from quantcheck._checkpoint.headers import TensorInfo, read_header
 from quantcheck._checkpoint.locate import Located
 from quantcheck._checkpoint.streaming import as_floats
+from quantcheck._checks.logits.records import TRAFFIC_FILE
 from quantcheck._recording.manifest import Sequence
 
 Rows = NDArray[np.float32]
@@ -29,6 +30,13 @@ def hidden_states(folder: Path, batches: list[list[Sequence]]) -> dict[int, Rows
                 (sequence.prompt for sequence in batch), np.split(rows, ends), strict=False
             )
     return states
+
+
+def traffic_states(folder: Path) -> dict[int, Rows]:
+    """Return the same for each traffic prompt, if the recording has any."""
+    path = folder / f"{TRAFFIC_FILE}.safetensors"
+    tensors = _tensors(path) if path.exists() else {}
+    return {int(prompt): _values(tensor) for prompt, tensor in tensors.items()}
 
 
 def logprobs(folder: Path, hidden: Rows, finish: tuple[float | None, float]) -> Iterator[Rows]:

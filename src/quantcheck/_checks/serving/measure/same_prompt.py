@@ -1,5 +1,6 @@
 """The server's template and tokenizer against the reference's, by the ids or counts it gives."""
 
+import math
 from collections.abc import Iterator
 from datetime import datetime, timedelta
 
@@ -9,9 +10,11 @@ from quantcheck._engines.encoders import Renderings
 from quantcheck._engines.openai.client import CHAT, COMPLETIONS, Server
 from quantcheck._engines.openai.replies import Reply
 from quantcheck._errors import UnmeasurableError
+from quantcheck._prompts.rows import Prompt
 from quantcheck._recording.manifest import Manifest
 from quantcheck._schema.measurements import RAN, not_applicable, skipped
 
+_TOOL_LAYOUT_TOLERANCE = 0.1
 _NO_TEMPLATE = "the server has a chat template, and the reference has none to hold it to"
 
 
@@ -68,12 +71,23 @@ def _check(
                 matched[index] = ids
             elif prompts[index].messages and server.chat_path == CHAT and renderings.is_base_model:
                 result = skipped(_NO_TEMPLATE)
-            else:
+            elif not _is_rendered_freely(prompts[index]):
                 server.seen.reencoded_prompts.append(index)
+            elif reply.prompt_ids or not _is_about_as_long(reply, manifest.prompt_ids[index]):
+                server.seen.tools.reencoded.append(index)
         except UnmeasurableError as error:
             result = skipped(str(error))
     server.seen.checks["prompt"] = result
     return matched
+
+
+def _is_rendered_freely(prompt: Prompt) -> bool:
+    """Whether healthy servers differ on a built-in prompt: each writes tools in its own way."""
+    return prompt.traffic is not None and bool(prompt.tools or prompt.chat_template_kwargs)
+
+
+def _is_about_as_long(reply: Reply, token_ids: list[int]) -> bool:
+    return math.isclose(reply.prompt_tokens or 0, len(token_ids), rel_tol=_TOOL_LAYOUT_TOLERANCE)
 
 
 def _fits(reply: Reply, token_ids: list[int]) -> bool:

@@ -73,11 +73,13 @@ def score(
             )
         ]
         columns = {name: [figures[name] for figures in found] for name in found[0]}
-        bounds += columns.pop("lower_bound")
+        is_traffic, lowest = manifest.prompts[sequence.prompt].traffic, columns.pop("lower_bound")
+        bounds += [] if is_traffic else lowest
         where = {"prompt": sequence.prompt, "first_position": start, "logit_error": []}
-        into.scores.append(TokenScores.model_validate(columns | where))
+        scores = into.traffic_scores if is_traffic else into.scores
+        scores.append(TokenScores.model_validate(columns | where))
     into.kl_lower_bound = float(np.mean(bounds))
-    into.spellings = detokenize_scores(vocabulary, sequences, into.scores)
+    into.spellings = detokenize_scores(vocabulary, sequences, [*into.scores, *into.traffic_scores])
 
 
 def estimate_at(

@@ -4,20 +4,25 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import takewhile
 
 from quantcheck._api_keys import without_key
 from quantcheck._checks.assessment import Assessment
 from quantcheck._checks.case import Case
 from quantcheck._checks.evidence import Evidence
-from quantcheck._checks.generation import structures, symptoms
+from quantcheck._checks.generation import symptoms
+from quantcheck._checks.generation.metrics import common_start
 from quantcheck._checks.generation.records import GenerationRecord
-from quantcheck._checks.generation.rules import prompt_drift
+from quantcheck._checks.generation.rules import (
+    agent_problems,
+    behaviours,
+    one_of_each,
+    prompt_drift,
+)
 from quantcheck._checks.logits import tables
 from quantcheck._checks.logits.budget import LOSS_FIX
 from quantcheck._checks.logits.records import LogitsRecord
 from quantcheck._checks.serving import SERVING_CHECKS
-from quantcheck._checks.serving.rules import conditions, own_answers
+from quantcheck._checks.serving.rules import conditions, own_answers, tools
 from quantcheck._checks.serving.rules.early_stops import early_stops
 from quantcheck._lint.records import NO_FILES
 from quantcheck._metrics.statistics import mean
@@ -52,26 +57,35 @@ def assess_server(evidence: Evidence) -> Assessment:
         # Validation turns NaN into null, and a copy is not validated.
         logits = Logits.model_validate(logits.model_dump() | estimated | decoding)
     mask_key = partial(without_key, key=served.api_key.get_secret_value())
-    diverging = list(conditions.condition_problems(served.contrasts, mask_key))
+    diverging = list(
+        conditions.condition_problems(served.contrasts, mask_key, served.long_prompt_onset)
+    )
     # A fault under load or in decoding is in every answer, and is already named.
     if not any(problem.spoils_answers and problem.severity == "fail" for problem in diverging):
         diverging += own_answers.divergence_problems(served, logits)
+    in_answers = [
+        *tools.tool_problems(served, prompts, has_reference=case.manifest is not None),
+        *_symptoms(case, served, generations, next_step),
+        *agent_problems(case, generations, mask_key),
+    ]
     problems = [
         *_errors(served, next_step),
         *diverging,
         *(replace(drift, fix=_DRIFT_FIX) for drift in prompt_drift(case, "The server's")),
-        *_symptoms(case, served, generations, next_step),
+        *one_of_each(in_answers),
         *early_stops(case, served, logits, generations),
+        *tools.unsent_notes(served),
     ]
+    pooled = [generation for generation in generations if not prompts[generation.prompt].traffic]
     rows = conditions.condition_rows(served.contrasts) + own_answers.answers_row(served, logits)
     facts = {"conditions": rows}
     report_tables = {
         "logits": logits,
         "generations": [_masked(generation, mask_key) for generation in generations],
-        "behaviours": structures.behaviours(generations, prompts),
+        "behaviours": behaviours(case, generations),
         "prompts": tables.prompts(case),
         "tokens": tables.tokens(case),
-        "server": served.server.model_copy(update=facts | _greedy_agreement(generations)),
+        "server": served.server.model_copy(update=facts | _greedy_agreement(pooled)),
     }
     return Assessment(
         problems, _checks(evidence, served), report_tables, {"version": served.server.version}
@@ -85,7 +99,9 @@ def _case(evidence: Evidence, served: Served) -> Case:
     )
     measured = Measurements(engine=engine).having(
         GenerationRecord(answers=served.answers, reencoded_prompts=served.reencoded_prompts),
-        LogitsRecord(scores=served.scores, spellings=served.spellings),
+        LogitsRecord(
+            scores=served.scores, traffic_scores=served.traffic_scores, spellings=served.spellings
+        ),
     )
     return Case(measured, NO_FILES, evidence.flags, evidence.prompts, evidence.manifest)
 
@@ -118,7 +134,6 @@ def _symptoms(
     problems = [
         *symptoms.answer_problems(generations, case.prompts, is_base_model=served.is_base_model),
         *symptoms.entropy_problems(case),
-        *structures.structure_problems(generations, case.prompts),
     ]
     # Token 0 is "!" in many vocabularies, and a special token that prints nothing in others.
     stuck = any(
@@ -144,7 +159,7 @@ def _not_finite(served: Served) -> str | None:
     rescored = [answer for answer in served.scored_answers if answer.scorer == "server"]
     series = {
         "answers": [answer.surprisal for answer in served.answers],
-        "scored prompts": [sum(score.kl) for score in served.scores],
+        "scored prompts": [sum(score.kl) for score in (*served.scores, *served.traffic_scores)],
         "answers that it scored": [sum(token.regret for token in a.tokens) for a in rescored],
     }
     for name, values in series.items():
@@ -172,7 +187,7 @@ def _greedy_agreement(generations: list[Generation]) -> dict[str, float]:
 
 def _shared_start(first: str, second: str) -> float:
     """Return the length of two texts' common prefix, as a share of the longer one."""
-    same = sum(takewhile(bool, map(str.__eq__, first, second)))
+    same = len(common_start(first, second))
     return same / max(len(first), len(second)) if first != second else 1.0
 
 

@@ -63,9 +63,14 @@ _FAULTS = {
 
 
 def condition_problems(
-    contrasts: _Contrasts, mask_key: Callable[[str], str] = str
+    contrasts: _Contrasts,
+    mask_key: Callable[[str], str] = str,
+    onset: tuple[int, int] | None = None,
 ) -> Iterator[Problem]:
-    """Report each condition that changes the answers. `mask_key` makes a text safe to quote."""
+    """Report each condition that changes the answers. `mask_key` makes a text safe to quote.
+
+    `onset` are the lengths between which a long prompt goes wrong.
+    """
     # What it shows without any condition is the model's, and is judged with its answers.
     usual = {
         code
@@ -80,7 +85,7 @@ def condition_problems(
         limit, fault = _limit(name, contrasts), _FAULTS[name]
         new_symptoms = [_symptoms_of(contrast.tested) - usual for contrast in requests]
         is_off = [
-            (mean(contrast.kl) > limit or _is_new_nan(contrast)) if contrast.kl else bool(new)
+            _is_off(contrast, limit, new)
             for contrast, new in zip(requests, new_symptoms, strict=True)
         ]
         is_systematic = sum(is_off) >= thresholds.CONDITION_SHARE * len(requests) > 0
@@ -90,6 +95,8 @@ def condition_problems(
             continue
         kl, sample = _median_kl(requests), mask_key(requests[is_off.index(True)].tested.text)
         size = "" if math.isnan(kl) else f" The typical KL between the two is {kl:.3g}."
+        if name == _LONG and onset:
+            size += f" It sets in between {onset[0]:,} and {onset[1]:,} tokens."
         if is_systematic:
             failed.add(name)
         yield Problem(
@@ -105,6 +112,12 @@ def condition_problems(
         )
 
 
+def goes_wrong(long_prompt: Contrast) -> bool:
+    """Whether one long prompt's answer is off, by its own control alone."""
+    new_symptoms = _symptoms_of(long_prompt.tested) - _symptoms_of(long_prompt.plain)
+    return _is_off(long_prompt, thresholds.GROSS_KL, new_symptoms)
+
+
 def condition_rows(contrasts: _Contrasts) -> list[Condition]:
     return [
         Condition(
@@ -115,6 +128,12 @@ def condition_rows(contrasts: _Contrasts) -> list[Condition]:
         )
         for name, requests in contrasts.items()
     ]
+
+
+def _is_off(contrast: Contrast, limit: float, new_symptoms: set[str]) -> bool:
+    if not contrast.kl:
+        return bool(new_symptoms)
+    return mean(contrast.kl) > limit or _is_new_nan(contrast)
 
 
 def _limit(name: str, contrasts: _Contrasts) -> float:

@@ -49,9 +49,11 @@ def early_stops(
 
 
 def _takes_a_sentence(generation: Generation, case: Case) -> bool:
+    prompt = case.prompts[generation.prompt]
+    if prompt.traffic:
+        return False
     if reference := generation.reference:
         return len(unmarked(reference.text).encode()) > 2 * thresholds.SHORT_ANSWER_BYTES
-    prompt = case.prompts[generation.prompt]
     return prompt.is_builtin and prompt.messages is not None and not prompt.images
 
 
