@@ -20,6 +20,7 @@ from benchmark import (
     scoring,
     served,
     streaming,
+    traffic,
     weights,
     whole_run,
     wide,
@@ -28,7 +29,7 @@ from benchmark.sections import write_section
 from zoo import store
 
 _MODULES = (
-    *(linting, weights, scoring, whole_run, baseline, served, exploring, wide),
+    *(linting, weights, scoring, whole_run, baseline, served, traffic, exploring, wide),
     *(experts, images, scaling, more_experts, streaming),
 )
 SECTIONS = {module.__name__.rpartition(".")[2]: module for module in _MODULES}

@@ -3,6 +3,7 @@
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 from unittest.mock import patch
 
 import httpx
@@ -20,8 +21,8 @@ def section(scratch, _):
     recording, quiet = scratch / "recording", {"config": os.devnull, "progress": False}
     quantcheck.record(store.MODEL, out=recording, preset="quick", **quiet)
     with servers.vllm(store.quantized("w8a8")["w8a8"]) as url:
-        rounds = _noted(lambda: quantcheck.compare(recording, url, **quiet))
-        bare = _sent_again(rounds)
+        rounds = noted(lambda: quantcheck.compare(recording, url, **quiet))
+        bare = sent_again(rounds)
         whole = command_cost("compare", recording, url, "--config", os.devnull).seconds
     return [
         f"`compare RECORDING URL` under `quick`, start-up included, on a `vllm serve` of "
@@ -36,34 +37,35 @@ def section(scratch, _):
     ]
 
 
-def _noted(run):
+def noted(run):
     """For each round: how many requests go at once, and the requests."""
-    rounds, each, exchange = [], Server.each, Connection._exchange
+    rounds, drain, exchange = [], Server.drain, Connection._exchange
 
-    def noting_round(server, work, items, on_done=lambda _: None, at_once=7):
+    def noting_round(server, work, items, at_once):
         rounds.append((at_once, []))
-        return each(server, work, items, on_done, at_once)
+        return drain(server, work, items, at_once)
 
-    def noting_request(connection, url, body):
-        rounds[-1][1].append((url, body))
-        return exchange(connection, url, body)
+    def noting_request(connection, *request):
+        rounds[-1][1].append(request)
+        return exchange(connection, *request)
 
     with (
-        patch.object(Server, "each", noting_round),
+        patch.object(Server, "drain", noting_round),
         patch.object(Connection, "_exchange", noting_request),
     ):
         run()
     return rounds
 
 
-def _sent_again(rounds):
+def sent_again(rounds):
     salts = {}
 
     def send(request):
-        url, body = request
+        url, body, chunks = request
         if body and "cache_salt" in body:
             body = body | {"cache_salt": salts.setdefault(body["cache_salt"], cold()["cache_salt"])}
-        client.request("POST" if body else "GET", url, json=body)
+        with client.stream("POST" if body else "GET", url, json=body) as reply:
+            list(islice(filter(None, reply.iter_lines()), chunks))
 
     with httpx.Client(timeout=None) as client:
         started = time.perf_counter()

@@ -1,52 +1,36 @@
 """`quantcheck compare REF URL` on real servers. It writes reports/servers.md.
 
-Results are kept in .cache/servers, so a run that is stopped goes on where it was.
+Results are kept in .cache/servers, so a run that is stopped goes on where it was. Sections
+that are not asked for stay in the report as they are.
 """
 
 import argparse
 import json
 import shutil
 import subprocess
-import tempfile
-from functools import cache
 from pathlib import Path
 
 import numpy as np
 
+from benchmark.sections import write_section
 from benchmark.timing import table
-from zoo import faults, servers, serving_faults, store
+from zoo import agent_serving, faults, servers, serving_faults, store
 from zoo.command import quantcheck
 from zoo.editing import Copy
 from zoo.gguf_file import write_gguf
 from zoo.run import RUNNER
+from zoo.server_runs import REPEATS, RESULTS, cached, compare, outcome
 
-RESULTS = store.ROOT / ".cache/servers"
-REPEATS = 20
+REPORT = store.ROOT / "reports/servers.md"
+_OPENING = (
+    "# Servers\n\nWritten by `scripts/servers`: `compare --preset quick` against servers on "
+    "loopback. vLLM runs in eager mode, with prefix caching on. The estimator and the thresholds "
+    "were set on SmolLM2, and not on Granite.\n"
+)
 _RECIPES = {"w8a8": "W8A8", "w4a16": "int4"}
 _NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3}
 _CONDITIONS = ("prefix-cache", "load", "decode", "long-prompt")
 _NOT_NOISE = ("long-prompt", "answers")
-
-
-def cached(name, make, *arguments):
-    """The result of `make` from .cache/servers, where it is put on first use."""
-    path = RESULTS / f"{name}.json"
-    if not path.exists():
-        with tempfile.TemporaryDirectory() as scratch:
-            path.write_text(json.dumps(make(Path(scratch), *arguments)))
-        print(name, flush=True)
-    return json.loads(path.read_text())
-
-
-@cache
-def recording(model):
-    if not (folder := RESULTS / model.rpartition("/")[2]).exists():
-        quantcheck("record", model, "--out", folder, "--preset", "quick", runner=RUNNER)
-    return folder
-
-
-def compare(target, *flags, model=store.MODEL):
-    return quantcheck("compare", recording(model), target, *flags, runner=RUNNER)
 
 
 def baseline(scratch):
@@ -127,13 +111,6 @@ def tokens_to_tell_apart(w8a8, w4a16, confidence=0.99):
     return f"over {len(series[0])}"
 
 
-def _outcome(report):
-    codes = (
-        f"`{finding['code']}`" for finding in report["findings"] if finding["severity"] != "info"
-    )
-    return report["verdict"], ", ".join(dict.fromkeys(codes))
-
-
 def _figures(report):
     return [f"{report['logits'][key]:.3g}" for key in ("kl_mean", "kl_lower_bound")]
 
@@ -144,19 +121,8 @@ def _noise(*reports):
     return f"{highest:.2g}"
 
 
-def write(llama_folder):
+def _estimate_section(_):
     pairs, itself = estimates(), cached("itself", _reference_served)
-    changes = {
-        "int4, under W8A8's baseline": cached("int4", _int4_for_w8a8),
-        "W8A8 with cache scales of 0.001": cached("scales", _changed, "cache scales"),
-        "W8A8 with one word changed by `--chat-template`": cached("template", _changed, "template"),
-        "W8A8 with n-gram speculation (healthy)": cached("ngram", _changed, "speculation"),
-        **{
-            f"bf16, with a fault planted under `{condition}`": itself[condition]
-            for condition in _CONDITIONS
-        },
-    }
-    llama = cached("llama", _llama_cpp, llama_folder)
     rows = [
         (
             f"{model.rpartition('/')[2]}, {_RECIPES[recipe]}",
@@ -164,7 +130,7 @@ def write(llama_folder):
             *_figures(served),
             f"{served['logits']['kl_mean'] / exact['logits']['kl_mean']:.2f}",
             _noise(served),
-            *_outcome(served),
+            *outcome(served),
         )
         for (model, recipe), (exact, served) in pairs.items()
     ]
@@ -173,18 +139,11 @@ def write(llama_folder):
         for model in (store.MODEL, store.GRANITE)
     ]
     passes = sum(report["exit_code"] == 0 for report in itself["healthy"])
-    first, device = itself["healthy"][0], pairs[store.MODEL, "w8a8"][0]["run"]["device"]
+    version = itself["healthy"][0]["server"]["version"]
     return [
-        "# Servers",
-        "",
-        f"Written by `scripts/servers`: `compare --preset quick` against `vllm serve` "
-        f"{first['server']['version']} on loopback, in eager mode with prefix caching on, on "
-        f"{device}. The estimator and the thresholds were set on SmolLM2, and not on Granite.",
-        "",
-        "## The estimate",
-        "",
-        "Each server ran under the baseline of its own checkpoint's `compare`. Noise is the "
-        "highest typical KL among the serving checks, apart from the long prompt's.",
+        f"`vllm serve` {version}. Each server ran under the baseline of its own checkpoint's "
+        "`compare`. Noise is the highest typical KL among the serving checks, apart from the long "
+        "prompt's.",
         "",
         *table(
             ("Model", "Exact KL", "Estimate", "Lower bound", "Ratio", "Noise", "Verdict", "Codes"),
@@ -197,21 +156,38 @@ def write(llama_folder):
         f"A run of {counts[0]} consecutive tokens tells int4 from W8A8 on SmolLM2, and of "
         f"{counts[1]} on Granite: for 99% of such runs, mean KL falls on the right side of the "
         "geometric mean of the two models' own.",
-        "",
-        "## Changed servers",
-        "",
+    ]
+
+
+def _changed_section(_):
+    itself = cached("itself", _reference_served)
+    changes = {
+        "int4, under W8A8's baseline": cached("int4", _int4_for_w8a8),
+        "W8A8 with cache scales of 0.001": cached("scales", _changed, "cache scales"),
+        "W8A8 with one word changed by `--chat-template`": cached("template", _changed, "template"),
+        "W8A8 with n-gram speculation (healthy)": cached("ngram", _changed, "speculation"),
+        **{
+            f"bf16, with a fault planted under `{condition}`": itself[condition]
+            for condition in _CONDITIONS
+        },
+    }
+    return [
         "A planted fault multiplies one projection's output by -8, in the worker, in the steps "
         "that meet its condition.",
         "",
         *table(
             ("SmolLM2", "Verdict", "Codes"),
-            [(name, *_outcome(report)) for name, report in changes.items()],
+            [(name, *outcome(report)) for name, report in changes.items()],
         ),
-        "",
-        "## llama.cpp",
-        "",
+    ]
+
+
+def _llama_section(args):
+    llama = cached("llama", _llama_cpp, args.llama_cpp)
+    return [
         f"`llama-server` {llama['Q8_0']['server']['version']} on GGUF files of SmolLM2. It gives "
-        "logprobs only for what it writes, so the reference scored that text.",
+        "logprobs only for what it writes, so the reference scored that text. SmolLM2's template "
+        "takes no tools, so none were sent.",
         "",
         *table(
             ("File", "Tokens", "Estimate", "Lower bound", "Noise", "Verdict", "Codes"),
@@ -221,7 +197,7 @@ def write(llama_folder):
                     report["logits"]["tokens"],
                     *_figures(report),
                     _noise(report),
-                    *_outcome(report),
+                    *outcome(report),
                 )
                 for kind, report in llama.items()
             ],
@@ -229,17 +205,31 @@ def write(llama_folder):
     ]
 
 
+SECTIONS = {
+    "estimate": ("The estimate", _estimate_section),
+    "changed": ("Changed servers", _changed_section),
+    "agent": (agent_serving.TITLE, agent_serving.section),
+    "llama": ("llama.cpp", _llama_section),
+}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="*", help=f"of {', '.join(SECTIONS)}; default: all")
     parser.add_argument("--llama-cpp", type=Path, help="the folder that holds llama-server")
     parser.add_argument("--fresh", action="store_true", help="forget the results kept so far")
     args = parser.parse_args()
-    if not shutil.which("llama-server", path=args.llama_cpp):
-        parser.error("it needs llama-server on the PATH, or in --llama-cpp")
+    chosen = args.sections or list(SECTIONS)
+    if unknown := set(chosen) - set(SECTIONS):
+        parser.error(f"there is no section {min(unknown)}")
+    if "llama" in chosen and not shutil.which("llama-server", path=args.llama_cpp):
+        parser.error("`llama` needs llama-server on the PATH, or in --llama-cpp")
     if args.fresh:
         shutil.rmtree(RESULTS, ignore_errors=True)
     RESULTS.mkdir(parents=True, exist_ok=True)
-    (store.ROOT / "reports/servers.md").write_text("\n".join([*write(args.llama_cpp), ""]), "utf-8")
+    titles = [title for title, _ in SECTIONS.values()]
+    for title, section in map(SECTIONS.get, chosen):
+        write_section(REPORT, _OPENING, titles, title, section(args))
 
 
 if __name__ == "__main__":

@@ -8,8 +8,9 @@ import torch
 
 from zoo import plugins
 
-_MODULE = "layers.2.mlp.down_proj"
-_LONG = 600
+# Layer 2's last projection, in Llama and in Granite 4.
+_MODULES = ("layers.2.mlp.down_proj", "layers.2.shared_mlp.output_linear")
+LONG, HEAVY = 600, 16
 
 
 def register():
@@ -24,8 +25,9 @@ def register():
         holds = {
             "prefix-cache": hit & counts.keys(),
             "load": len(counts) > 1,
+            "heavy-load": len(counts) > HEAVY,
             "decode": set(counts.values()) == {1},
-            "long-prompt": max([*counts.values(), *old.num_computed_tokens, 0]) > _LONG,
+            "long-prompt": max([*counts.values(), *old.num_computed_tokens, 0]) > LONG,
         }
         if not any(map(holds.get, planted.read_text().split())):
             return execute(worker, scheduled, *rest, **named)
@@ -37,7 +39,7 @@ def register():
 
 
 def _corrupt(module, args, output):
-    if getattr(module, "prefix", "").endswith(_MODULE):
+    if getattr(module, "prefix", "").endswith(_MODULES):
         output[0].mul_(-8)
 
 

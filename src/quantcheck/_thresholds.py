@@ -186,7 +186,7 @@ STOP_REGRET = 4.0
 SHORT_ANSWER_BYTES, SHORT_ANSWER_WORDS = 40, 2
 
 # A stream differs if it leaves, in so many rounds, what every unstreamed answer agrees on. A server
-# that is only nondeterministic does that once in 1,716 times or less: 13 choose 6.
+# that is only nondeterministic does that about once in 1,716 times at worst: 13 choose 6.
 STREAM_ROUNDS = 6
 
 # A long text. KL has jumped if, in blocks of so many tokens and with so many on either side, its

@@ -172,8 +172,15 @@ def is_scored_on_own_answers(results: Results) -> bool:
     return results.server is not None and results.server.scoring == "generated"
 
 
-def has_new_symptom(generation: Generation) -> bool:
-    """Whether QUANT's answer has a symptom that the reference's lacks."""
+def has_new_symptom(results: Results, generation: Generation) -> bool:
+    """Whether QUANT's answer has a symptom that the reference's lacks.
+
+    On a traffic prompt, which may be beyond both models, that counts only if a finding names it.
+    """
+    index = generation.prompt
+    if 0 <= index < len(results.prompts) and results.prompts[index].traffic:
+        named = (finding.evidence.get("prompts") for finding in results.findings)
+        return any(isinstance(prompts, list) and index in prompts for prompts in named)
     shared = generation.reference.symptoms if generation.reference else ()
     return bool(set(generation.quantized.symptoms) - set(shared))
 
@@ -183,7 +190,7 @@ def notable_answers(results: Results) -> list[Generation]:
     return sorted(
         results.generations,
         key=lambda generation: (
-            not has_new_symptom(generation),
+            not has_new_symptom(results, generation),
             not prompt_images(results, generation.prompt),
         ),
     )

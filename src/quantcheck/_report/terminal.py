@@ -297,7 +297,7 @@ def _sample_answers(results: Results, width: int) -> RenderableType | None:
 
     def order(generation: Generation) -> tuple[bool, bool]:
         is_complete = generation.reference is not None and generation.reference.stopped
-        return not summary.has_new_symptom(generation), not is_complete
+        return not summary.has_new_symptom(results, generation), not is_complete
 
     generations = sorted(results.generations, key=order)[:_SAMPLE_ANSWERS]
     if not generations:

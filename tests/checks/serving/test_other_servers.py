@@ -105,7 +105,7 @@ def test_only_the_fields_that_a_server_refuses_are_left_out(server, refused, sta
         return text(PROSE)
 
     assert outcome(smoke(server(answer), prompts=FEW)) == ("pass", [])
-    assert taken[-1].keys() & OPTIONAL == {*OPTIONAL} - {*refused}
+    assert set().union(*taken[-12:]) & {*OPTIONAL} == {*OPTIONAL} - {*refused}
     limit = "max_completion_tokens" if "max_tokens" in refused else "max_tokens"
     assert all(limit in request for request in taken)
 

@@ -30,7 +30,8 @@ def assess(case: Case, defects: list[Problem]) -> Assessment:
 
 def conclude(evidence: Evidence, case: Case, so_far: Assessment) -> Assessment:
     answers = generations(case)
-    return Assessment(tables={"generations": answers, "behaviours": behaviours(case, answers)})
+    tables = {"generations": answers, "behaviours": behaviours(case, answers)}
+    return Assessment(traffic.untested_calls(answers, case.prompts), tables=tables)
 
 
 def agent_problems(
@@ -45,7 +46,6 @@ def agent_problems(
         *reasoning.reasoning_problems(answers, case.prompts, case.flags),
         *traffic.traffic_problems(answers, case.prompts, mask_key),
         *structures.structure_problems(answers, case.prompts),
-        *traffic.untested_notes(answers, case.prompts),
     ]
 
 
@@ -53,7 +53,7 @@ def one_of_each(problems: list[Problem]) -> list[Problem]:
     """Keep one problem for each symptom that several rules see: the first that fails, if any."""
     problems = sorted(problems, key=lambda problem: problem.severity != "fail")
     kept = {problem.code: problem for problem in reversed(problems)}
-    return [one for one in problems if kept[one.code] is one or one.severity == "info"]
+    return [problem for problem in problems if kept[problem.code] is problem]
 
 
 def behaviours(case: Case, answers: list[Generation]) -> list[Behaviour]:

@@ -37,15 +37,16 @@ def _has_calls(answer: Text, prompt: Prompt, asks: Traffic) -> bool:
     return schema_state(*read) == "valid" and len(read_calls(*read)[1]) >= asks.calls
 
 
+_CALLS = _Goal(
+    "tool calls made as asked",
+    "broken-tool-calls",
+    "does not make the tool calls that are asked for",
+    lambda asks: asks.calls,
+    _has_calls,
+    can_fail=True,
+)
 _GOALS = (
-    _Goal(
-        "tool calls made as asked",
-        "broken-tool-calls",
-        "does not make the tool calls that are asked for",
-        lambda asks: asks.calls,
-        _has_calls,
-        can_fail=True,
-    ),
+    _CALLS,
     _Goal(
         "answers that use a tool's result",
         "tool-results-lost",
@@ -102,18 +103,15 @@ def traffic_problems(
     ]
 
 
-def untested_notes(generations: list[Generation], prompts: list[Prompt]) -> list[Problem]:
-    """Return a note for each goal that every answer was cut off before."""
-    return [
-        Problem(
-            "not-checked",
-            f"Not tested, since every answer reached the token limit first: {row.name}.",
-            "Use --preset standard, or raise --max-new-tokens.",
-            severity="info",
-        )
-        for row in goal_rows(generations, prompts)[:1]
-        if not row.quantized_begun and any(prompt.traffic and prompt.tools for prompt in prompts)
-    ]
+def untested_calls(generations: list[Generation], prompts: list[Prompt]) -> list[Problem]:
+    """Return a note if healthy answers all reached the token limit before they made a call."""
+    outcomes = [after for _, after in _outcomes(_CALLS, generations, prompts)]
+    asked = (answer for answer in generations if prompts[answer.prompt].tools)
+    if set(outcomes) != {None} or any(answer.quantized.symptoms for answer in asked):
+        return []
+    message = "No tool call was checked, since every answer reached the token limit first."
+    fix = "Use --preset standard, or raise --max-new-tokens."
+    return [Problem("not-checked", message, fix, severity="info")]
 
 
 def _outcomes(goal: _Goal, generations: list[Generation], prompts: list[Prompt]) -> list[_Outcome]:
@@ -175,8 +173,12 @@ def _is_managed(answer: Generation, prompt: Prompt) -> bool:
     """Whether a healthy model would answer this well. In another script, only a reference says."""
     if (reference := answer.reference) is None:
         return not prompt.is_script
-    is_in_script = metrics.scripts(reference.text) & metrics.scripts(prompt.preview)
-    return not reference.symptoms and bool(is_in_script or not prompt.is_script)
+    if not prompt.is_script:
+        return not reference.symptoms
+    # A model that hardly knows a language gives the question back.
+    own = reference.text.replace(prompt.preview, "")
+    is_in_script = metrics.scripts(own, least_letters=2 * len(prompt.preview))
+    return not reference.symptoms and bool(is_in_script & metrics.scripts(prompt.preview))
 
 
 def _is_garbage(answer: Generation, *, is_managed: bool) -> bool:

@@ -18,6 +18,7 @@ from quantcheck._checks.generation.rules import (
     one_of_each,
     prompt_drift,
 )
+from quantcheck._checks.generation.traffic import untested_calls
 from quantcheck._checks.logits import tables
 from quantcheck._checks.logits.budget import LOSS_FIX
 from quantcheck._checks.logits.records import LogitsRecord
@@ -75,6 +76,7 @@ def assess_server(evidence: Evidence) -> Assessment:
         *one_of_each(in_answers),
         *early_stops(case, served, logits, generations),
         *tools.unsent_notes(served),
+        *untested_calls(generations, prompts),
     ]
     pooled = [generation for generation in generations if not prompts[generation.prompt].traffic]
     rows = conditions.condition_rows(served.contrasts) + own_answers.answers_row(served, logits)

@@ -5,6 +5,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from tests.checks.agent_server import Events
+
 
 class Listener(ThreadingHTTPServer):
     request_queue_size = 64
@@ -15,7 +17,7 @@ class Listener(ThreadingHTTPServer):
 
 @pytest.fixture
 def server():
-    """Start a server whose `answer(request)` returns a status, and JSON or pieces of bytes."""
+    """Start a server whose `answer(request)` returns a status, and JSON, Events or some bytes."""
     servers = []
 
     def start(answer, model="model", statuses=None):
@@ -36,6 +38,10 @@ def server():
             def reply(self, status, body):
                 self.send_response(status)
                 self.send_header("Retry-After", "0")
+                if isinstance(body, Events):
+                    self.send_header("Content-Type", "text/event-stream")
+                    events = (*map(json.dumps, body), "[DONE]")
+                    body = (f"data: {data}\n\n".encode() for data in events)
                 self.end_headers()
                 is_json = isinstance(body, dict | list)
                 self.wfile.writelines([json.dumps(body).encode()] if is_json else body)

@@ -1,0 +1,100 @@
+"""Traffic prompts, reasoning and vLLM's parsers, on a tiny model that thinks and calls a tool."""
+
+import json
+
+import pytest
+
+import quantcheck
+from zoo import reciter, tiny
+from zoo.command import codes, finding, skipped
+
+HERE = {"engine": "transformers", "progress": False, "max_new_tokens": 12}
+PARSERS = "--enable-auto-tool-choice --tool-call-parser hermes --reasoning-parser deepseek_r1"
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return reciter.build(tmp_path_factory.mktemp("reciter"))
+
+
+def behaviours(report):
+    return {
+        row["name"]: (row["reference_sound"], row["quantized_sound"])
+        for row in report["behaviours"]
+    }
+
+
+@pytest.mark.integration
+def test_in_vllm_reasoning_runs_to_its_end_and_the_parsers_read_it(quickly, model):
+    report = quickly("compare", model, model, "--max-new-tokens", 12, "--", *PARSERS.split())
+    assert (report["verdict"], skipped(report)) == ("pass", []), report["stdout"]
+    assert "Dropped" not in report["stdout"]
+    rows = behaviours(report)
+    assert rows["closed thinking blocks"] == (13, 13)
+    assert rows["tool calls made as asked"] == (2, 2)
+    ended = [one for one in report["generations"] if one["quantized"]["stopped"]]
+    assert all(report["prompts"][one["prompt"]]["traffic"] and one["sampled"] for one in ended)
+    assert sum(one["quantized"]["parsed_calls"] == 1 for one in ended) >= 7
+
+
+def test_traffic_stays_out_of_mean_kl_and_a_late_loop_fails(engine_here, model, tmp_path):
+    looping = reciter.build(tmp_path, {reciter.THOUGHTS[-1]: reciter.THOUGHTS[-9]})
+    report = quantcheck.compare(model, looping, **HERE).to_dict() | {"stdout": ""}
+    assert finding(report, "repetition")["severity"] == "fail"
+    assert "13 of 13 answers loop" in finding(report, "repetition")["message"]
+    pooled = [prompt for prompt in report["prompts"] if not prompt["traffic"]]
+    assert len(pooled) == 37 < len(report["prompts"])
+    assert report["logits"]["tokens"] == sum(prompt["tokens"] for prompt in pooled)
+    kinds = {row["name"] for row in report["logits"]["by_kind"]}
+    assert kinds == {prompt["kind"] for prompt in report["prompts"]} >= {"agent", "long-context"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "code"),
+    [
+        ("--tool-call-parser pythonic", "broken-tool-calls"),
+        ("--reasoning-parser deepseek_r1", "unclosed-thinking"),
+    ],
+)
+def test_a_parser_for_another_layout_is_blamed(engine_here, tmp_path, flags, code):
+    pytest.importorskip("vllm", reason="this machine has no build of vLLM")
+    model = reciter.build(tmp_path, {"\n": "<tool_call>"})
+    report = quantcheck.compare(model, model, preset="quick", engine_args=flags, **HERE)
+    (found,) = [one for one in report.findings if one.severity == "fail"]
+    assert (found.code, found.evidence["flag"]) == (code, flags.split()[0])
+
+
+def test_a_parser_that_vllm_lacks_is_refused_and_a_plugin_needs_trust(engine_here, model, tmp_path):
+    pytest.importorskip("vllm", reason="this machine has no build of vLLM")
+    short = {"prompts": ["Why?"], "preset": "quick", **HERE}
+    with pytest.raises(quantcheck.QuantcheckError, match="Did you mean hermes"):
+        quantcheck.smoke(model, engine_args="--tool-call-parser hermez", **short)
+    (plugin := tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    flags = f"--tool-call-parser own --tool-parser-plugin {plugin}"
+    assert "--tool-call-parser was not run" in str(
+        quantcheck.smoke(model, engine_args=flags, **short)
+    )
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_model_that_stops_calling_tools_fails(engine_here, tmp_path):
+    calling = reciter.build(tmp_path / "calling", {"\n": "<tool_call>"})
+    silent = reciter.build(tmp_path / "silent", {"\n": "<tool_call>", reciter.CALL: "</s>"})
+    report = quantcheck.compare(calling, silent, **HERE).to_dict() | {"stdout": ""}
+    assert finding(report, "broken-tool-calls")["severity"] == "fail"
+    assert behaviours(report)["tool calls made as asked"] == (2, 0)
+
+
+def test_a_sliding_window_that_the_reference_lacks_fails_at_its_position(engine_here, tmp_path):
+    sizes = {"vocab_size": 264, "num_hidden_layers": 2, "max_position_embeddings": 768}
+    sizes["initializer_range"] = 0.08
+    models = [
+        tiny.build(
+            "mistral", tmp_path / str(size), tiny.byte_tokenizer(), **sizes, sliding_window=size
+        )
+        for size in (None, 384)
+    ]
+    report = quantcheck.compare(*models, allow="config-drift", max_kl=9, **HERE).to_dict()
+    assert (report["verdict"], "long-context-diverges" in codes(report)) == ("fail", True)
+    assert 384 <= report["context"]["diverges_from"] <= 448, json.dumps(report["context"])
+    assert (report["context"]["checked"], report["context"]["limit"]) == (767, 768)

@@ -1,0 +1,32 @@
+"""A tiny model that thinks and calls a tool, whatever it is asked: each token decides the next."""
+
+import itertools
+
+from zoo import tiny
+
+CALL = '{"name": "get_weather", "arguments": {"city": "Lima"}}'
+THOUGHTS = [f" step{number * 37 % 101}x{number}" for number in range(40)]
+SCRIPT = ["<think>", *THOUGHTS, "</think>", "<tool_call>", CALL, "</tool_call>", "</s>"]
+_TEMPLATE = (
+    "{% for tool in tools or [] %}{{ tool.function.name }} {% endfor %}"
+    "{% for it in messages %}<s>{{ it.role }}\n{{ it.content }}</s>{% endfor %}<s>assistant\n"
+)
+_CONTEXT, _GAIN = 768, 0.25
+
+
+def build(folder, changes=None):
+    """Save a model that recites SCRIPT. `changes` gives some of its tokens another to follow."""
+    tokenizer = tiny.byte_tokenizer()
+    tokenizer.add_tokens(SCRIPT[:-1])
+    tokenizer.chat_template = _TEMPLATE
+    sizes = {"vocab_size": 320, "num_hidden_layers": 1, "max_position_embeddings": _CONTEXT}
+    model = tiny.model("llama", **sizes, eos_token_id=tokenizer.eos_token_id)
+    embedding, lm_head = model.model.embed_tokens.weight.data, model.lm_head.weight.data
+    embedding.normal_()
+    model.model.norm.weight.data.fill_(1)
+    for token, following in (dict(itertools.pairwise(["\n", *SCRIPT])) | (changes or {})).items():
+        (row,), (next_row,) = tokenizer([token, following], add_special_tokens=False)["input_ids"]
+        lm_head[next_row] += _GAIN * embedding[row]
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
