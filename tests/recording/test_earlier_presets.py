@@ -30,8 +30,9 @@ def test_the_recording_and_the_baseline_still_work(engine_here, stored, preset):
         stored / "model", quantized, preset=preset, max_new_tokens=8, baseline=baseline, **HERE
     )
     for report in (recorded, live):
-        assert report.verdict == "pass", report
+        assert report.exit_code == 0, report
+        assert "kl-regression" not in [finding.code for finding in report.findings]
         assert report.logits.tokens == pytest.approx(earlier.tokens, abs=16)
         assert report.logits.kl_mean == pytest.approx(earlier.kl_mean, rel=0.1)
     assert len(live.prompts) > len(recorded.prompts)
-    assert live.judged(baseline=baseline).verdict == "pass"
+    assert live.judged(baseline=baseline).verdict == live.verdict

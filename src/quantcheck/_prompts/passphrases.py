@@ -10,7 +10,7 @@ from typing import NamedTuple
 from quantcheck._prompts.long_document import long_document
 
 KIND = "long-context"
-FEWEST_WORDS = 256
+FEWEST_WORDS = 128
 # The share of the document's text that comes before each repeat.
 _DEPTHS = (0, 1 / 32, 1 / 16, 1 / 8, 1 / 4, 3 / 8, 1 / 2, 5 / 8, 3 / 4, 7 / 8, 1)
 

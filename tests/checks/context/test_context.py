@@ -70,7 +70,7 @@ def test_each_passphrase_is_found_at_its_repeat():
     [
         (math.inf, math.inf, None),
         (700, math.inf, "fail"),
-        (1700, math.inf, "warn"),
+        (1550, math.inf, "warn"),
         (700, 700, None),
     ],
 )

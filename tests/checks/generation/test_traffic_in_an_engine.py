@@ -46,7 +46,7 @@ def test_traffic_stays_out_of_mean_kl_and_a_late_loop_fails(engine_here, model, 
     assert len(pooled) == 37 < len(report["prompts"])
     assert report["logits"]["tokens"] == sum(prompt["tokens"] for prompt in pooled)
     kinds = {row["name"] for row in report["logits"]["by_kind"]}
-    assert kinds == {prompt["kind"] for prompt in report["prompts"]} >= {"agent", "long-context"}
+    assert kinds == {prompt["kind"] for prompt in report["prompts"]} >= {"agent", "script-thai"}
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ def test_traffic_stays_out_of_mean_kl_and_a_late_loop_fails(engine_here, model, 
 )
 def test_a_parser_for_another_layout_is_blamed(engine_here, tmp_path, flags, code):
     pytest.importorskip("vllm", reason="this machine has no build of vLLM")
-    model = reciter.build(tmp_path, {"\n": "<tool_call>"})
+    model = reciter.build(tmp_path, {reciter.START: "<tool_call>"})
     report = quantcheck.compare(model, model, preset="quick", engine_args=flags, **HERE)
     (found,) = [one for one in report.findings if one.severity == "fail"]
     assert (found.code, found.evidence["flag"]) == (code, flags.split()[0])
@@ -78,23 +78,30 @@ def test_a_parser_that_vllm_lacks_is_refused_and_a_plugin_needs_trust(engine_her
 
 
 def test_a_model_that_stops_calling_tools_fails(engine_here, tmp_path):
-    calling = reciter.build(tmp_path / "calling", {"\n": "<tool_call>"})
-    silent = reciter.build(tmp_path / "silent", {"\n": "<tool_call>", reciter.CALL: "</s>"})
+    calling = reciter.build(tmp_path / "calling", {reciter.START: "<tool_call>"})
+    silent = reciter.build(
+        tmp_path / "silent", {reciter.START: "<tool_call>", reciter.CALL: "</s>"}
+    )
     report = quantcheck.compare(calling, silent, **HERE).to_dict() | {"stdout": ""}
     assert finding(report, "broken-tool-calls")["severity"] == "fail"
     assert behaviours(report)["tool calls made as asked"] == (2, 0)
 
 
 def test_a_sliding_window_that_the_reference_lacks_fails_at_its_position(engine_here, tmp_path):
-    sizes = {"vocab_size": 264, "num_hidden_layers": 2, "max_position_embeddings": 768}
-    sizes["initializer_range"] = 0.08
+    sizes = {"vocab_size": 264, "num_hidden_layers": 2, "max_position_embeddings": 2048}
+    sizes["initializer_range"] = 0.25
     models = [
         tiny.build(
             "mistral", tmp_path / str(size), tiny.byte_tokenizer(), **sizes, sliding_window=size
         )
-        for size in (None, 384)
+        for size in (None, 512)
     ]
     report = quantcheck.compare(*models, allow="config-drift", max_kl=9, **HERE).to_dict()
     assert (report["verdict"], "long-context-diverges" in codes(report)) == ("fail", True)
-    assert 384 <= report["context"]["diverges_from"] <= 448, json.dumps(report["context"])
-    assert (report["context"]["checked"], report["context"]["limit"]) == (767, 768)
+    assert 512 <= report["context"]["diverges_from"] <= 640, json.dumps(report["context"])
+    assert (report["context"]["checked"], report["context"]["limit"]) == (2047, 2048)
+    # A random model recalls nothing, with a reference or alone.
+    alone = quantcheck.smoke(models[1], **HERE).to_dict()
+    for context, reference in ((report["context"], False), (alone["context"], None)):
+        recalls = [(one["reference"], one["quantized"]) for one in context["recalls"]]
+        assert recalls == [(reference, False)] * 11

@@ -119,8 +119,12 @@ def test_only_reasoning_gets_the_longer_limit_and_only_from_standard_on(server):
     script = AgentServer(lambda request: thoughts(900, request["seed"]))
     report = smoke(server(script), "standard")
     assert (report.verdict, report.findings) == ("pass", [])
-    long_runs = report.generations.query("sampled").merge(report.prompts, on="prompt")
-    finished = set(long_runs[long_runs.quantized.str.contains("</think>")].kind)
+    rows = report.to_dict()
+    finished = {
+        rows["prompts"][one["prompt"]]["kind"]
+        for one in rows["generations"]
+        if one["quantized"]["stopped"]
+    }
     assert finished == {"reasoning", "tool-call", "parallel-calls", "agent", "json-schema"}
     assert sum(request["max_tokens"] == LIMIT for request in script.requests) == 13
 

@@ -63,7 +63,7 @@ def test_rare_garbage_fails_with_its_rate_and_can_be_sent_again(server):
     for row in map(json.loads, saved.read_text().splitlines()):
         again = httpx.post(url.removesuffix("/v1") + row["url"], json=row["body"])
         assert "!!!!!" in again.text
-    assert len(smoke(url, prompts=saved).prompts.query("kind == 'chat'")) == 5
+    assert smoke(url, prompts=saved).run.prompts["count"] == 5
 
 
 @pytest.mark.parametrize("text", ["!" * 128, "мир 天気 λόγος שלום " * 2, "\ufffd\x00 " * 20])

@@ -73,12 +73,13 @@ def _chosen(run: ServerRun) -> list[_Asked]:
     ]
     limits = [(prompt, run.preset.max_new_tokens) for prompt, _ in picked]
     limits.append((_SPLIT_CHARACTERS, run.preset.max_new_tokens))
-    # Where thinking ends, a stream's parser changes state.
+    # A stream's parser changes state where thinking ends in content, and where it ends in a call.
     reasoned = [pair for pair in pairs if pair[0].traffic and pair[1].sampled and pair[1].stopped]
-    reasoned.sort(key=lambda pair: (not pair[0].tools, len(pair[1].token_ids)))
+    reasoned.sort(key=lambda pair: -len(pair[1].token_ids))
+    shortest = {bool(answer.parsed_calls): (prompt, answer) for prompt, answer in reasoned}
     limits += [
         (prompt, max(2 * len(answer.token_ids), run.preset.max_new_tokens))
-        for prompt, answer in reasoned[:each]
+        for prompt, answer in shortest.values()
     ]
     unique = {prompt.digest: (prompt, limit) for prompt, limit in limits}
     return [
