@@ -228,6 +228,9 @@ SALAD_SURPRISAL_SAMPLED = 4.5
 SALAD_FOREIGN_SCRIPTS = 2
 SALAD_DEBRIS = 0.15
 LEAST_SALAD_TOKENS = 8
+# One reply in thousands fails a soak, so garbage takes more: mathematics has two such scripts. A
+# reply of fewer tokens or characters than the second is too short to tell.
+GARBAGE_FOREIGN_SCRIPTS, LEAST_GARBAGE_LENGTH = 3, 16
 # An answer to a prompt with tools, with this many tokens and no text, held a call that was dropped.
 LEAST_CALL_TOKENS = 8
 # A reference that only just made the limit says nothing about stopping.

@@ -158,12 +158,12 @@ class Session:
 
     def track(self, stage: str, items: Sequence[Item]) -> Iterator[Item]:
         """Yield the items, and report each as an equal part of a stage's progress."""
-        self._stage = stage
         for index, item in enumerate(items):
-            self._window = (index / len(items), 1 / len(items))
+            self._stage, self._window = stage, (index / len(items), 1 / len(items))
             self._report(0.0)
             yield item
-        self._send(stage=stage, done=1.0)
+        if items:
+            self._send(stage=stage, done=1.0)
 
     def run(self, requests: list[Request]) -> list[Completion]:
         return self.engine.run(requests, self._report)

@@ -159,7 +159,8 @@ class Explorer:
             template = self._options.chat_template_kwargs
             (prompt,) = load_prompts([given], self._ref.preset, chat_template_kwargs=template)
         elif given in range(len(self._ref.prompts)):
-            prompt = self._ref.prompts[given]
+            # Alone, a traffic prompt is scored like any other.
+            prompt = self._ref.prompts[given].model_copy(update={"traffic": None})
         else:
             raise QuantcheckError(f"There are {len(self._ref.prompts)} prompts, and no {given}.")
         if prompt.images or prompt.image_column:

@@ -1,9 +1,10 @@
 """Where a model goes wrong in a long text, and how far it was checked."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from quantcheck._checks.assessment import Assessment
-from quantcheck._checks.case import Case
+from quantcheck._checks.case import Case, once_per_case
 from quantcheck._checks.context import metrics
 from quantcheck._checks.context.records import ContextRecord
 from quantcheck._checks.evidence import Evidence
@@ -49,11 +50,14 @@ def assess_files(evidence: Evidence, so_far: Assessment) -> Assessment:
     scores = [*served.scores, *served.traffic_scores]
     recalls = _scored_recalls(scores, evidence.prompts, has_reference=True)
     reach = max((recall.position for recall in recalls if recall.reference), default=0)
+    # The server's own text is longer. Past the reference's, it is judged as if there were none.
+    is_open_ended = all(recall.reference for recall in recalls)
     recalls += [
         recall.model_copy(update={"reference": recall.position <= reach or None})
         for recall in served.of(ContextRecord).generated
     ]
-    problems, context = _judged(scores, recalls, evidence.prompts, has_reference=True)
+    signs = [*_jumps(served.scores, evidence.prompts), *_lost_recall(recalls, is_open_ended)]
+    problems, context = _judged(signs, scores, recalls)
     sent = (contrast.prompt_tokens or 0 for own in served.contrasts.values() for contrast in own)
     known = {"checked": max([context.checked, *sent]), "limit": served.context}
     if any(problem.code == "long-prompt-diverges" for problem in so_far.problems):
@@ -63,12 +67,14 @@ def assess_files(evidence: Evidence, so_far: Assessment) -> Assessment:
     return Assessment(problems, tables={"context": table})
 
 
+@once_per_case
 def _of_case(case: Case) -> tuple[list[Problem], Context]:
     found, alone = case.of(LogitsRecord), case.of(ContextRecord).own_scores
     recalls = _scored_recalls(found.traffic_scores, case.prompts, has_reference=True)
     recalls += _scored_recalls(alone, case.prompts, has_reference=False)
-    scores = [*found.scores, *found.traffic_scores, *alone]
-    return _judged(scores, recalls, case.prompts, has_reference=case.manifest is not None)
+    jumps = _jumps(found.scores if case.manifest else [], case.prompts)
+    signs = [*jumps, *_lost_recall(recalls, is_open_ended=bool(alone))]
+    return _judged(signs, [*found.scores, *found.traffic_scores, *alone], recalls)
 
 
 def _scored_recalls(
@@ -83,19 +89,12 @@ def _scored_recalls(
 
 
 def _judged(
-    scores: list[TokenScores], recalls: list[Recall], prompts: list[Prompt], *, has_reference: bool
+    signs: list[_Sign], scores: list[TokenScores], recalls: list[Recall]
 ) -> tuple[list[Problem], Context]:
     recalls = sorted(recalls, key=lambda recall: recall.position)
     ends = [score.first_position + len(score.kl) for score in scores]
     checked = max([*ends, *(recall.position for recall in recalls)], default=0)
-    # Only the built-in document is alike throughout, so that a rise can't be a change of subject.
-    uniform = [
-        score
-        for score in (scores if has_reference else ())
-        if prompts[score.prompt].is_builtin and prompts[score.prompt].kind == LONG
-    ]
-    signs = list(filter(None, (*map(_jump, uniform), _lost_recall(recalls))))
-    start = signs[0].position if signs else None
+    start = min((sign.position for sign in signs), default=None)
     context = Context(checked=checked, diverges_from=start, recalls=recalls)
     if not signs:
         return [], context
@@ -109,31 +108,35 @@ def _judged(
     return [problem], context
 
 
-def _jump(score: TokenScores) -> _Sign | None:
-    if (jump := metrics.jump_in(score.kl)) is None:
-        return None
-    start, end = score.first_position + jump.start - 1, score.first_position + len(score.kl) - 1
-    sentence = (
-        f"At positions {start}-{end} of a long text, KL is typically {jump.after:.3g}, against "
-        f"{jump.before:.3g} before."
-    )
-    return _Sign(start, sentence, fails=True)
+def _jumps(scores: list[TokenScores], prompts: list[Prompt]) -> Iterator[_Sign]:
+    """Only the built-in document is alike throughout, so that a rise is no change of subject."""
+    for score in scores:
+        prompt = prompts[score.prompt]
+        if prompt.is_builtin and prompt.kind == LONG and (jump := metrics.jump_in(score.kl)):
+            # A token is predicted at the position before it.
+            start, end = (score.first_position + step - 1 for step in (jump.start, len(score.kl)))
+            sentence = (
+                f"At positions {start}-{end} of a long text, KL is typically {jump.after:.3g}, "
+                f"against {jump.before:.3g} before."
+            )
+            yield _Sign(start, sentence, fails=True)
 
 
-def _lost_recall(recalls: list[Recall]) -> _Sign | None:
-    """Find the passphrases that are lost after the last one that QUANT recalls."""
+def _lost_recall(recalls: list[Recall], is_open_ended: bool) -> Iterator[_Sign]:
+    """Find the passphrases that are lost after the last one that QUANT recalls.
+
+    If `is_open_ended`, those count too for which the reference's recall is not known.
+    """
     if (last := max((one.position for one in recalls if one.quantized), default=None)) is None:
-        return None
+        return
     lost = [one for one in recalls if one.position > last and one.quantized is False]
     expected = [one for one in lost if one.reference]
     # With no reference, this may be as far as the model itself can go.
-    unknown = lost if all(one.reference is None for one in recalls) else []
-    if not (expected or len(unknown) > 1):
-        return None
-    lost = expected or unknown
-    sentence = (
-        f"It recalls a passphrase from the start of a text at position {last}, and none of "
-        f"{len(lost)} at positions {lost[0].position}-{lost[-1].position}"
-        f"{', where the reference does' if expected else ''}."
-    )
-    return _Sign(lost[0].position, sentence, fails=len(expected) > 1)
+    if expected or (is_open_ended and len(lost) > 1):
+        positions = [one.position for one in expected or lost]
+        sentence = (
+            f"It recalls a passphrase from the start of a text at position {last}, and none of "
+            f"{len(positions)} at positions {min(positions)}-{max(positions)}"
+            f"{', where the reference does' if expected else ''}."
+        )
+        yield _Sign(min(positions), sentence, fails=len(expected) > 1)

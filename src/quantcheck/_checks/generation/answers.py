@@ -37,11 +37,12 @@ def symptoms(answer: Answer, prompt: str, reference: Answer | None = None) -> li
 def is_garbage(answer: Answer, prompt: str) -> bool:
     """Whether an answer is what no healthy model writes, however small: one such is a fault."""
     text, count = answer.text, len(answer.token_ids)
-    is_long = count >= 2 * thresholds.LEAST_SALAD_TOKENS
+    is_long = count >= thresholds.LEAST_GARBAGE_LENGTH
     return (
         math.isnan(answer.surprisal)
         or is_stuck(text)
-        or _has_foreign_bytes(answer, prompt)
+        or len(_foreign_scripts(text, prompt)) >= thresholds.GARBAGE_FOREIGN_SCRIPTS
+        or (len(text) >= thresholds.LEAST_GARBAGE_LENGTH and _has_debris(answer))
         or (is_long and answer.surprisal > thresholds.SALAD_SURPRISAL_SAMPLED)
         or (is_long and not metrics.visible(unmarked(text)))
     )
@@ -82,18 +83,18 @@ def _is_salad(answer: Answer, context: str) -> bool:
     limit = (
         thresholds.SALAD_SURPRISAL_SAMPLED if answer.sampled else thresholds.SALAD_SURPRISAL_GREEDY
     )
-    is_unlikely = (
-        answer.surprisal > limit and len(answer.token_ids) >= thresholds.LEAST_SALAD_TOKENS
+    return (
+        (answer.surprisal > limit and len(answer.token_ids) >= thresholds.LEAST_SALAD_TOKENS)
+        or len(_foreign_scripts(answer.text, context)) >= thresholds.SALAD_FOREIGN_SCRIPTS
+        or _has_debris(answer)
     )
-    return is_unlikely or _has_foreign_bytes(answer, context)
 
 
-def _has_foreign_bytes(answer: Answer, context: str) -> bool:
-    """Whether an answer mixes scripts that its context lacks, or is full of broken bytes."""
-    foreign = metrics.scripts(answer.text) - metrics.scripts(context) - {"LATIN"}
+def _foreign_scripts(text: str, context: str) -> set[str]:
+    return metrics.scripts(text) - metrics.scripts(context) - {"LATIN"}
+
+
+def _has_debris(answer: Answer) -> bool:
     # The token limit may cut the last character in two.
     text = answer.text if answer.stopped else answer.text.removesuffix("\ufffd")
-    return (
-        len(foreign) >= thresholds.SALAD_FOREIGN_SCRIPTS
-        or metrics.debris_share(text) > thresholds.SALAD_DEBRIS
-    )
+    return metrics.debris_share(text) > thresholds.SALAD_DEBRIS

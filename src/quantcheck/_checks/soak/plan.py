@@ -26,7 +26,7 @@ _PREFIX_LENGTHS = (1 / 8, 1 / 4, 1 / 2, 1)
 class Request:
     number: int
     prompt: Prompt
-    # Of its route, its other fields: those that it needs, and those that a server may refuse.
+    # Its other fields: those that it needs, and those that a server may refuse.
     required: Body
     optional: Body
     # A stream is cancelled after this many chunks.

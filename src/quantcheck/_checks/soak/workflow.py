@@ -10,8 +10,9 @@ from quantcheck._checks.soak.records import SoakRecord
 from quantcheck._checks.soak.saved import BadRequests
 from quantcheck._checks.steps import ServerRun
 from quantcheck._engines.openai.client import Route
-from quantcheck._engines.openai.http import NotFiniteError, ServerFailedError
+from quantcheck._engines.openai.http import NotFiniteError, RefusedError, ServerFailedError
 from quantcheck._engines.openai.long_texts import unless_too_long
+from quantcheck._engines.openai.replies import Reply
 from quantcheck._metrics.statistics import rate_test
 
 AT_ONCE = 31
@@ -103,28 +104,22 @@ class _Soak:
 
     async def _send(self, number: int) -> tuple[_Outcome, Request, str]:
         """Send one request, and return what came of it with the reply's text or the error."""
-        for with_prefix in (True, False):
-            request = self._plan.request(number, with_prefix=with_prefix)
-            path, fields = self._server.request_for(request.prompt)
-            fields |= request.required
-            try:
-                reply = await unless_too_long(
-                    self._server.post(
-                        path, fields, Route(), request.optional, chunks=request.chunks
-                    )
-                )
-            except ServerFailedError as error:
-                outcome: _Outcome = "garbage" if isinstance(error, NotFiniteError) else "errors"
-                return outcome, request, str(error)
-            if reply:
-                break
+        request = self._plan.request(number)
+        try:
+            if (reply := await unless_too_long(self._post(request))) is None:
+                request = self._plan.request(number, with_prefix=False)
+                reply = await self._post(request)
+        except RefusedError:
+            reply = None
+        except ServerFailedError as error:
+            return "garbage" if isinstance(error, NotFiniteError) else "errors", request, str(error)
         if reply is None or reply.withheld:
             return "unanswered", request, ""
         answer, asked = reply.answer, request.prompt.preview
         answer.sampled = bool(request.optional["temperature"])
         if request.chunks:
             answer.stopped = False
-            is_bad = len(answer.text) >= thresholds.LEAST_STUCK_REPEATS and is_garbage(
+            is_bad = len(answer.text) >= thresholds.LEAST_GARBAGE_LENGTH and is_garbage(
                 answer, asked
             )
             return "garbage" if is_bad else "cancelled", request, answer.text
@@ -134,3 +129,10 @@ class _Soak:
         if is_garbage(answer, asked):
             return "garbage", request, answer.text
         return "loops" if symptoms(answer, asked) else "healthy", request, answer.text
+
+    async def _post(self, request: Request) -> Reply:
+        path, fields = self._server.request_for(request.prompt)
+        fields |= request.required
+        return await self._server.post(
+            path, fields, Route(), request.optional, chunks=request.chunks
+        )

@@ -10,7 +10,7 @@ from quantcheck._checks.streaming.metrics import difference
 from quantcheck._checks.streaming.records import Reading, StreamRecord, Trial
 from quantcheck._engines.openai.client import STREAM_USAGE, Route, Server
 from quantcheck._engines.openai.features import is_fault
-from quantcheck._engines.openai.long_texts import unless_too_long
+from quantcheck._engines.openai.http import RefusedError
 from quantcheck._engines.openai.replies import Reply
 from quantcheck._files import json_or_text
 from quantcheck._prompts.markers import unmarked
@@ -98,11 +98,13 @@ def _send(server: Server, requests: list[tuple[_Asked, bool]]) -> None:
         (prompt, max_tokens, trial), is_streamed = request
         path, fields = server.request_for(prompt)
         optional = {"max_tokens": max_tokens, **(STREAM_USAGE if is_streamed else {})}
-        reply = await unless_too_long(
-            server.post(path, fields | {"stream": is_streamed}, Route(), optional)
-        )
+        try:
+            reply = await server.post(path, fields | {"stream": is_streamed}, Route(), optional)
+        except RefusedError:
+            # Its context may be too short for the limit, or it may not stream tools.
+            return
         # Of a call that the limit cut, a stream has sent the start, and the other answer nothing.
-        if reply and not reply.withheld and (reply.answer.stopped or not prompt.tools):
+        if not reply.withheld and (reply.answer.stopped or not prompt.tools):
             (trial.streamed if is_streamed else trial.unstreamed).append(
                 _reading(reply, server.shown)
             )

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from quantcheck._checks import planning
 from quantcheck._engines.openai.client import CHAT, COMPLETIONS, Server, response_format
-from quantcheck._engines.openai.http import RefusedError
+from quantcheck._engines.openai.features import is_fault
+from quantcheck._engines.openai.http import RefusedError, ServerFailedError
 from quantcheck._engines.openai.replies import Reply
 from quantcheck._options.presets import SAMPLING_TEMPERATURE, Preset
 from quantcheck._progress import OnProgress
@@ -107,8 +108,8 @@ def _send(
         """A server may refuse a traffic prompt, and a longer limit that it has no room for."""
         try:
             return await complete(asked)
-        except RefusedError as error:
-            if not asked.prompt.traffic:
+        except (RefusedError, ServerFailedError) as error:
+            if is_fault(error) or not asked.prompt.traffic:
                 raise
             if asked.sampled and asked.limit > _SHORTEST_LONG_LIMIT:
                 return await answer(asked._replace(limit=asked.limit // 2))
