@@ -1,13 +1,14 @@
 """Real servers of models that call tools, healthy and broken: a section of reports/servers.md."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 from benchmark.timing import table
 from zoo import servers, serving_faults, store
 from zoo.command import quantcheck
-from zoo.run import RUNNER
 from zoo.server_runs import REPEATS, cached, compare, outcome, recording
 
 TITLE = "Agent traffic"
-_SOAK = 100
+_SOAK, _AT_ONCE = 60, 5
 _WRONG_PARSER = "pythonic"
 
 
@@ -20,25 +21,36 @@ def _quantized():
     return store.quantized("w8a8", model=store.GRANITE_4)["w8a8"]
 
 
-def _compare(url, *flags):
-    return compare(url, *flags, model=store.GRANITE_4)
+def _compare(url):
+    return compare(url, model=store.GRANITE_4)
+
+
+def _smoke(url, *flags):
+    return quantcheck("smoke", url, "--preset", "quick", *flags)
 
 
 def _healthy_and_planted(scratch):
     switch, env = serving_faults.install(scratch)
 
-    def run(_, url, condition, *flags):
+    def planted(_, url, condition, *flags):
         switch.write_text(condition)
-        return _compare(url, "--strict", *flags)
+        return _smoke(url, *flags)
+
+    def healthy(_, url, number):
+        if number % 2:
+            return _smoke(url, "--strict")
+        return quantcheck("compare", recording(store.GRANITE_4), url, "--strict")
 
     with servers.vllm(_quantized(), *_with_parser("granite4"), env=env) as url:
         found = {
-            name: cached(f"agent-{name}", run, url, name)
+            name: cached(f"agent-{name}", planted, url, name)
             for name in ("prefix-cache", "long-prompt")
         }
-        found["heavy-load"] = cached("agent-heavy-load", run, url, "heavy-load", "--soak", _SOAK)
-        found["soak"] = cached("agent-soak", run, url, "", "--soak", _SOAK)
-        return found | {"healthy": [cached(f"agent-{n}", run, url, "") for n in range(REPEATS)]}
+        for name, condition in (("heavy-load", "heavy-load"), ("soak", "")):
+            found[name] = cached(f"agent-{name}", planted, url, condition, "--soak", _SOAK)
+        with ThreadPoolExecutor(_AT_ONCE) as pool:
+            runs = pool.map(lambda n: cached(f"agent-{n}", healthy, url, n), range(REPEATS))
+            return found | {"healthy": list(runs)}
 
 
 def _wrong_parser(_):
@@ -54,9 +66,9 @@ def _results_lost(_):
         return _compare(url)
 
 
-def _older_granite(_, parser):
-    with servers.vllm(store.GRANITE, *_with_parser(parser)) as url:
-        return quantcheck("smoke", url, "--preset", "quick", runner=RUNNER)
+def _older_granite(_):
+    with servers.vllm(store.GRANITE, *_with_parser("granite")) as url:
+        return _smoke(url)
 
 
 def _row(name, report):
@@ -82,10 +94,7 @@ def section(_):
         ],
         f"Healthy, with `--soak {_SOAK}`": found["soak"],
     }
-    for parser, what in (("granite", "its own parser"), ("hermes", "`hermes`")):
-        cases[f"Granite 3.1 in bf16 with {what}, by `smoke`"] = cached(
-            f"agent-{parser}", _older_granite, parser
-        )
+    cases["Healthy Granite 3.1 in bf16, with `granite`"] = cached("agent-older", _older_granite)
     healthy = found["healthy"]
     passes = sum(report["exit_code"] == 0 for report in healthy)
     streams = {
@@ -95,8 +104,10 @@ def section(_):
     return [
         f"`vllm serve` {healthy[0]['server']['version']} of {store.GRANITE_4} in W8A8, with the "
         f"`granite4` tool parser. The healthy server passed {passes} of {len(healthy)} runs under "
-        f"`--strict`. Of the {streams['prompts']} prompts that they streamed, "
-        f"{streams['repeatable']} had the same unstreamed answer each time.",
+        f"`--strict`, half of `compare` and half of `smoke`. They ran {_AT_ONCE} at a time, so "
+        f"each met the others' load. Of the {streams['prompts']} prompts that they streamed, "
+        f"{streams['repeatable']} had the same unstreamed answer each time. In the table, "
+        "the first two rows are of `compare`, and the rest of `smoke`.",
         "",
         *table(
             ("Server", "Verdict", "Codes", "Figures"),

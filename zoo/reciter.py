@@ -13,7 +13,7 @@ _TEMPLATE = (
     "{% for tool in tools or [] %}{{ tool.function.name }} {% endfor %}"
     "{% for it in messages %}<s>{{ it.role }}\n{{ it.content }}</s>{% endfor %}<s>assistant" + START
 )
-_CONTEXT, _EMBEDDING_SIZE, _GAIN = 768, 20.0, 0.25
+CONTEXT, _EMBEDDING_SIZE, _GAIN = 768, 20.0, 0.25
 
 
 def build(folder, changes=None):
@@ -21,7 +21,7 @@ def build(folder, changes=None):
     tokenizer = tiny.byte_tokenizer()
     tokenizer.add_tokens(SCRIPT[:-1])
     tokenizer.chat_template = _TEMPLATE
-    sizes = {"vocab_size": 320, "num_hidden_layers": 1, "max_position_embeddings": _CONTEXT}
+    sizes = {"vocab_size": 320, "num_hidden_layers": 1, "max_position_embeddings": CONTEXT}
     model = tiny.model("llama", **sizes, eos_token_id=tokenizer.eos_token_id)
     embedding, lm_head = model.model.embed_tokens.weight.data, model.lm_head.weight.data
     # The layer then adds too little to change the next token.

@@ -1,8 +1,10 @@
+import json
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from quantcheck._prompts.schemas import schema_state
+from quantcheck._prompts.schemas import json_state, schema_state
 
 
 def tools(**more):
@@ -47,3 +49,14 @@ def test_what_is_no_schema_blames_no_call(more):
 def test_any_call_has_a_state(layout, key, days):
     text = layout.replace("NAME", "weather").replace("KEY", key).replace("DAYS", days)
     assert schema_state(text, True, tools()) in ("absent", "valid", "broken")
+
+
+@given(
+    st.integers(), st.sampled_from(["{}", "```json\n{}\n```", "<think>Hm.</think>\n{}"]), st.text()
+)
+def test_a_json_answer_is_valid_only_if_it_is_whole_and_fits(age, layout, other):
+    schema, text = {"properties": {"age": {"type": "integer"}}}, json.dumps({"age": age})
+    assert json_state(layout.format(text), True, schema) == "valid"
+    assert json_state(layout.format(json.dumps({"age": str(age)})), True, schema) == "broken"
+    assert json_state(text[:-1], False, schema) == "cut"
+    assert json_state(f"So: {other}", True, schema) in ("absent", "broken", "valid")

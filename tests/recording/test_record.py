@@ -36,6 +36,8 @@ VERSION_5 = Path(__file__).with_name("version-5.tar.xz")
 VERSION_6 = Path(__file__).with_name("version-6.tar.xz")
 # And for format 7: the RTN baseline's sensitivities, and the replies to a task on TASK_ROWS.
 VERSION_7 = Path(__file__).with_name("version-7.tar.xz")
+# And for format 8: the traffic prompts, on a model that calls a tool.
+VERSION_8 = Path(__file__).with_name("version-8.tar.xz")
 TASK_ROWS = [{"text": f"{n} is", "choices": ["odd", "even"], "label": n % 2} for n in range(4)]
 HERE = {"engine": "transformers", "progress": False}
 
@@ -220,6 +222,17 @@ def test_a_recording_of_format_7_still_gives_a_baseline_and_task_scores(engine_h
     assert report.logits.kl_rtn == pytest.approx(0.00603, rel=0.01)
     scores = [(row.metric, row.items, row.reference) for row in report.tasks]
     assert scores == [("acc", 4, 0.5), ("acc_norm", 4, 0.5)]
+
+
+def test_a_recording_of_format_8_still_scores_its_traffic_prompts(engine_here, tmp_path):
+    with tarfile.open(VERSION_8) as archive:
+        archive.extractall(tmp_path, filter="data")
+    assert read_manifest(tmp_path / "recording").format_version == 8
+    report = quantcheck.compare(tmp_path / "recording", tmp_path / "model", **HERE).to_dict()
+    traffic = [prompt for prompt in report["prompts"] if prompt["traffic"]]
+    assert (report["verdict"], len(traffic)) == ("pass", 7)
+    assert all(prompt["tokens"] and prompt["kl_mean"] < 0.01 for prompt in traffic)
+    assert report["behaviours"][0]["reference_sound"] > 0
 
 
 def test_a_sample_of_the_outputs_finds_a_dead_group_in_a_rotated_model(

@@ -6,7 +6,7 @@ import pytest
 
 import quantcheck
 from zoo import reciter, tiny
-from zoo.command import codes, finding, skipped
+from zoo.command import codes, finding
 
 HERE = {"engine": "transformers", "progress": False, "max_new_tokens": 12}
 PARSERS = "--enable-auto-tool-choice --tool-call-parser hermes --reasoning-parser deepseek_r1"
@@ -26,8 +26,12 @@ def behaviours(report):
 
 @pytest.mark.integration
 def test_in_vllm_reasoning_runs_to_its_end_and_the_parsers_read_it(quickly, model):
-    report = quickly("compare", model, model, "--max-new-tokens", 12, "--", *PARSERS.split())
-    assert (report["verdict"], skipped(report)) == ("pass", []), report["stdout"]
+    # Small chunks also split the prompts that are sampled with a seed. `decode` needs larger ones.
+    flags = (*PARSERS.split(), "--max-num-batched-tokens", 128)
+    report = quickly(
+        "compare", model, model, "--max-new-tokens", 12, "--allow=decode", "--", *flags
+    )
+    assert report["verdict"] == "pass", report["stdout"]
     assert "Dropped" not in report["stdout"]
     rows = behaviours(report)
     assert rows["closed thinking blocks"] == (13, 13)
@@ -47,6 +51,12 @@ def test_traffic_stays_out_of_mean_kl_and_a_late_loop_fails(engine_here, model, 
     assert report["logits"]["tokens"] == sum(prompt["tokens"] for prompt in pooled)
     kinds = {row["name"] for row in report["logits"]["by_kind"]}
     assert kinds == {prompt["kind"] for prompt in report["prompts"]} >= {"agent", "script-thai"}
+
+
+def test_a_traffic_prompt_can_be_explored_by_its_index(engine_here, model):
+    with quantcheck.explore(model, model, **HERE) as explorer:
+        view = explorer.prompt(14)
+    assert (view.kl, "weather in Lima" in str(view)) == (pytest.approx(0, abs=1e-3), True)
 
 
 @pytest.mark.parametrize(

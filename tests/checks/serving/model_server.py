@@ -62,7 +62,7 @@ class ModelServer:
         is_chat = "messages" in request
         if is_chat:
             prompt = self.tokenizer.apply_chat_template(
-                request["messages"], add_generation_prompt=True
+                request["messages"], tools=request.get("tools"), add_generation_prompt=True
             )["input_ids"]
         else:
             prompt = request["prompt"]

@@ -25,9 +25,13 @@ from tests.checks.agent_server import PROSE, AgentServer, outcome, smoke
 LOOP = "and then it went round, " * 9
 
 
+def number(request):
+    """A request's number in the soak, or -1 for one of the other checks."""
+    return int(request.get("user", "soak--1").removeprefix("soak-"))
+
+
 def in_soak(request):
-    """Only a soak's requests have a seed that is past the prompts' numbers."""
-    return request["seed"] >= 50
+    return number(request) >= 0
 
 
 def saying(text, when):
@@ -41,8 +45,9 @@ def test_a_healthy_soak_is_mixed_and_bounds_the_rate(server, capsys):
     soak, sent = report.to_dict()["soak"], script.requests[-300:]
     assert (outcome(report), soak["sent"], soak["rate"]) == (("pass", []), 300, 0)
     assert soak["rate_bound"] == pytest.approx(3 / (300 - soak["cancelled"]), rel=0.01)
-    assert sorted(request["seed"] for request in sent) == list(range(300))
+    assert sorted(map(number, sent)) == list(range(300))
     assert soak["cancelled"] > 5
+    assert not any("seed" in request for request in sent)
     for key in ("stream", "temperature", "tools", "response_format"):
         assert {bool(request.get(key)) for request in sent} == {True, False}
     starts = [request["messages"][0] for request in sent if "For reference" in str(request)]
@@ -52,10 +57,10 @@ def test_a_healthy_soak_is_mixed_and_bounds_the_rate(server, capsys):
 
 
 def test_rare_garbage_fails_with_its_rate_and_can_be_sent_again(server):
-    url = server(saying("!" * 128, lambda request: in_soak(request) and request["seed"] % 50 == 49))
+    url = server(saying("!" * 128, lambda request: in_soak(request) and number(request) % 50 == 49))
     report = smoke(url, soak=300)
     soak = report.to_dict()["soak"]
-    assert (outcome(report), soak["garbage"]) == (("fail", ["soak-garbage"]), 5)
+    assert (outcome(report), soak["garbage"]) == (("fail", ["soak-garbage"]), 6)
     assert soak["rate"] < soak["rate_bound"] < 0.05
     assert f"{soak['rate']:.2%}" in report.findings[0].message
     saved = Path(soak["saved"])
@@ -63,17 +68,17 @@ def test_rare_garbage_fails_with_its_rate_and_can_be_sent_again(server):
     for row in map(json.loads, saved.read_text().splitlines()):
         again = httpx.post(url.removesuffix("/v1") + row["url"], json=row["body"])
         assert "!!!!!" in again.text
-    assert smoke(url, prompts=saved).run.prompts["count"] == 5
+    assert smoke(url, prompts=saved).run.prompts["count"] == 6
 
 
 @pytest.mark.parametrize("text", ["!" * 128, "мир 天気 λόγος שלום " * 2, "\ufffd\x00 " * 20])
 def test_one_reply_of_garbage_fails(server, text):
-    report = smoke(server(saying(text, lambda request: request["seed"] == 77)), soak=80)
+    report = smoke(server(saying(text, lambda request: number(request) == 77)), soak=80)
     assert outcome(report) == ("fail", ["soak-garbage"])
 
 
 def test_loops_that_the_model_has_without_load_are_no_fault(server):
-    script = saying(LOOP, lambda request: in_soak(request) and request["seed"] % 8 == 0)
+    script = saying(LOOP, lambda request: in_soak(request) and number(request) % 8 == 0)
     report = smoke(server(script), soak=300)
     assert outcome(report) == ("pass", [])
     assert report.to_dict()["soak"]["loops"] > 20
@@ -84,9 +89,9 @@ def test_loops_are_held_to_their_rate_without_load(server, alone_too, verdict):
     seen = set()
 
     def loops(request):
-        is_first, seed = request["seed"] not in seen, request["seed"]
-        seen.add(seed)
-        return in_soak(request) and (seed % 8 == 0 if is_first else alone_too and seed % 8 == 1)
+        is_first, own = number(request) not in seen, number(request)
+        seen.add(own)
+        return in_soak(request) and (own % 8 == 0 if is_first else alone_too and own % 8 == 1)
 
     report = smoke(server(saying(LOOP, loops)), soak=300)
     assert outcome(report) == (verdict, ["soak-loops"] if verdict == "fail" else [])
@@ -104,7 +109,7 @@ def test_a_server_that_load_leaves_looping_fails(server):
 
 def test_errors_count_as_bad_and_a_server_that_goes_away_is_no_pass(server):
     script = AgentServer()
-    report = smoke(server(lambda one: (500, {}) if one["seed"] == 60 else script(one)), soak=80)
+    report = smoke(server(lambda one: (500, {}) if number(one) == 60 else script(one)), soak=80)
     assert (outcome(report), report.to_dict()["soak"]["errors"]) == (("fail", ["engine-crash"]), 1)
     busy = server(lambda request: (503, {}) if in_soak(request) else script(request))
     report = smoke(busy, soak=200)
@@ -116,7 +121,7 @@ def test_ctrl_c_gives_the_report_so_far(server, tmp_path):
     script, begun = AgentServer(), threading.Event()
 
     def answer(request):
-        if request["seed"] > 100:
+        if number(request) > 100:
             begun.set()
             time.sleep(0.2)
         return script(request)

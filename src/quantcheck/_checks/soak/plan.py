@@ -76,7 +76,9 @@ class Plan:
         optional = {
             "max_tokens": draw.randint((most + 1) // 2, most),
             "temperature": SAMPLING_TEMPERATURE if draw.random() < _SAMPLED else 0,
-            "seed": number,
+            # Clients seldom send a seed, and vLLM samples in another way for one that does.
+            "seed": None,
+            "user": f"soak-{number}",
             **response_format(prompt),
             **(STREAM_USAGE if is_streamed else {}),
         }

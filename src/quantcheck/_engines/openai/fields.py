@@ -48,7 +48,9 @@ class OptionalFields:
         return reply
 
     def _taken(self, required: Body, optional: Body) -> Body:
-        return required | {name: optional[name] for name in optional if name not in self.refused}
+        """The fields to send. An optional one that is None is left out."""
+        given = (name for name in optional if optional[name] is not None)
+        return required | {name: optional[name] for name in given if name not in self.refused}
 
     def _suspects(self, names: list[str], error: Exception) -> list[str]:
         """The fields that the server has not taken before, or that its error names."""

@@ -10,6 +10,7 @@ from quantcheck._engines.upcasting import upcast_slow_matmuls
 from quantcheck._engines.vllm import emulated_kernels
 from quantcheck._engines.vllm.adapter import VllmAdapter
 from quantcheck._engines.vllm.cpu.kv_cache import attention_layers, emulate_cache
+from quantcheck._engines.vllm.cpu.seeds import allow_chunked_prefill
 from quantcheck._errors import why_unmeasured
 from quantcheck._hooks import rpc
 from quantcheck._hooks.worker import Worker
@@ -19,6 +20,7 @@ from quantcheck._hooks.worker import Worker
 if current_platform.is_cpu():
     emulated_kernels.register()
     upcast_slow_matmuls()
+    allow_chunked_prefill()
 
 
 class WorkerExtension:
