@@ -15,14 +15,13 @@ from quantcheck._recording.cache import cache_folder
 from zoo import servers, store
 
 TITLE = "Traffic"
-_TURNS, _SOAK = 2, 200
+_SOAK = 150
 _ADDING = "quantcheck._commands.live_reference.with_traffic_prompts"
 
 
 def section(*_):
     quantized = store.quantized("w8a8")["w8a8"]
-    turns = [[_cold_and_cached(quantized, on) for on in (False, True)] for _ in range(_TURNS)]
-    without, with_it = ([min(run) for run in zip(*own)] for own in zip(*turns))  # noqa: B905
+    without, with_it = (_cold_and_cached(quantized, on) for on in (False, True))
     rows = [
         (f"`compare --preset quick`, {name}", "The same without them", before, after, 1.2)
         for name, before, after in zip(("cold", "cached"), without, with_it, strict=True)
@@ -30,7 +29,7 @@ def section(*_):
     rows.append((f"`--soak {_SOAK}`", "A bare client", *_soak(quantized), 1.1))
     return [
         f"{store.MODEL} and its W8A8 copy. Its template takes no tools, so the prompts that have "
-        f"them are not run. `compare` is the best of {_TURNS} turns. The soak is on a `vllm serve` "
+        "them are not run. Each figure is of one run. The soak is on a `vllm serve` "
         "that shares these cores, with a warm prefix cache. The bare client sends, streams and "
         "cancels the same requests, as many at a time, and parses no reply.",
         "",

@@ -41,8 +41,8 @@ class AgentServer:
     # Changes the message, or a stream's list of deltas.
     change: Callable[[dict, dict], dict] = lambda message, _: message
     change_deltas: Callable[[list, dict], list] = lambda deltas, _: deltas
-    # The parts of a request that its template leaves out: "tools" and "results".
-    drops: tuple[str, ...] = ()
+    # Its template leaves out the tools' results.
+    drops_results: bool = False
     # How far back it can recall, and the most that it takes.
     window: int = 10**6
     context: int = 10**6
@@ -67,10 +67,9 @@ class AgentServer:
         turns = [
             turn["content"]
             for turn in request.get("messages", ())
-            if turn["role"] != "tool" or "results" not in self.drops
+            if turn["role"] != "tool" or not self.drops_results
         ]
-        tools = None if "tools" in self.drops else request.get("tools")
-        return " ".join(map(str, [*turns, request.get("prompt", ""), tools or ""]))
+        return " ".join(map(str, [*turns, request.get("prompt", ""), request.get("tools") or ""]))
 
     def _answer(self, request, prompt):
         reasoning = self.think(request).split() if self.think and "messages" in request else []

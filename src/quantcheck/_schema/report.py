@@ -351,10 +351,10 @@ class Streaming(_Entry):
     diverging: int
 
 
-class Soak(_Entry):
-    """What came of `--soak`."""
+class SoakCounts(BaseModel):
+    """What came of a soak's requests."""
 
-    asked: int
+    asked: int = 0
     sent: int = 0
     # Streams that were cancelled on purpose, and requests that the server refused or withheld.
     cancelled: int = 0
@@ -363,14 +363,17 @@ class Soak(_Entry):
     errors: int = 0
     # Loops, and the other symptoms that a healthy model has now and then.
     loops: int = 0
-    # Of garbage and errors among the rest, with its one-sided 95% upper bound.
-    rate: Figure = None
-    rate_bound: Figure = None
     # The requests that were sent one at a time to judge the loops, and how many looped.
     control: int = 0
     control_loops: int = 0
     # The file of the bad requests.
     saved: str | None = None
+
+
+class Soak(_Entry, SoakCounts):
+    # Of garbage and errors among the judged requests, with its one-sided 95% upper bound.
+    rate: Figure = None
+    rate_bound: Figure = None
 
 
 class ServerSummary(_Entry):

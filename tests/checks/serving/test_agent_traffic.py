@@ -22,8 +22,8 @@ def test_every_kind_of_traffic_is_sent_and_a_healthy_server_passes(server):
     assert sum(kind.startswith("script-") for kind in kinds(report)) == 15
     rows = {row["name"]: row["quantized_sound"] for row in report.to_dict()["behaviours"]}
     assert rows["tool calls that parse"] == 5
-    # It does not think, so nothing gets the longer limit.
-    assert max(request["max_tokens"] for request in script.requests) == 128
+    # It does not think, so only the reasoning prompts get the longer limit.
+    assert [one["max_tokens"] for one in script.requests if one["max_tokens"] > 128] == [LIMIT] * 4
 
 
 def test_a_users_own_prompts_replace_the_traffic(server):
@@ -58,7 +58,7 @@ def test_talking_about_a_tool_is_no_call(server):
 
 
 def test_a_template_that_drops_tool_results_fails(server):
-    assert outcome(smoke(server(AgentServer(drops=("results",))))) == (
+    assert outcome(smoke(server(AgentServer(drops_results=True)))) == (
         "fail",
         ["tool-results-lost"],
     )
@@ -82,8 +82,20 @@ def test_what_a_server_refuses_is_left_out(server, refusal):
 
 
 def test_tools_are_not_sent_to_a_template_that_ignores_them(server):
-    report = smoke(server(AgentServer(drops=("tools", "results"))))
+    script = AgentServer(drops_results=True)
+    report = smoke(server(lambda request: script(request | {"tools": None})))
     assert (outcome(report), "tool-call" in kinds(report)) == (("pass", []), False)
+
+
+def test_a_count_that_never_changes_says_nothing_of_the_template(server):
+    script = AgentServer()
+
+    def answer(request):
+        status, reply = script(request | {"stream": False})
+        return status, reply | {"usage": reply["usage"] | {"prompt_tokens": 10}}
+
+    report = smoke(server(answer))
+    assert (outcome(report), "agent" in kinds(report)) == (("pass", []), True)
 
 
 def test_a_server_that_crashes_on_tools_fails(server):
@@ -157,6 +169,15 @@ def test_a_loop_far_into_the_reasoning_fails(server, fault):
 def test_answers_that_end_inside_their_thinking_fail(server, words, preset):
     report = smoke(server(AgentServer(lambda _: thoughts(words), stops_inside)), preset)
     assert outcome(report) == ("fail", ["unclosed-thinking"])
+
+
+@pytest.mark.parametrize(("seeds", "verdict"), [(1, "fail"), (4, "pass")], ids=["all", "one"])
+def test_with_no_thinking_to_be_seen_only_loops_in_every_long_answer_fail(server, seeds, verdict):
+    def change(message, request):
+        loops = request["max_tokens"] == LIMIT and request["seed"] % seeds == 0
+        return {"content": "Let me check that again. " * 99} if loops else message
+
+    assert smoke(server(AgentServer(change=change)), "standard").verdict == verdict
 
 
 def test_with_no_reference_thinking_that_goes_on_and_on_warns(server):

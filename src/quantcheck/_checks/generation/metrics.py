@@ -27,7 +27,11 @@ def longest_loop(text: str, *, least_repeats: int = 3, longest_period: int = 200
     """Find the longest stretch in which one piece repeats, wherever in the text it lies."""
     codes, best = np.fromiter(map(ord, text), np.int32), Loop("", 0)
     for period in range(1, min(longest_period, len(text) // least_repeats) + 1):
-        breaks = np.flatnonzero(np.r_[True, codes[period:] != codes[:-period], True])
+        differs = codes[period:] != codes[:-period]
+        # Most periods have too few matches in all to have enough in a row.
+        if len(differs) - np.count_nonzero(differs) < (least_repeats - 1) * period:
+            continue
+        breaks = np.flatnonzero(np.r_[True, differs, True])
         widest = int(np.diff(breaks).argmax())
         start, length = int(breaks[widest]), int(np.diff(breaks)[widest]) - 1 + period
         if length >= least_repeats * period and length > best.length:

@@ -22,6 +22,11 @@ def reasoning_problems(
     generations: list[Generation], prompts: list[Prompt], flags: EngineFlags
 ) -> list[Problem]:
     long_runs = [answer for answer in generations if is_run_to_its_end(answer, prompts)]
+    texts = (answer.quantized for answer in generations)
+    thinks = any(thinking_state(text.text, text.stopped) != "absent" for text in texts)
+    # A small model that does not think may well loop in one long answer.
+    if not (thinks or all(_loops(run.quantized) for run in long_runs)):
+        return []
     return [*_never_closed(generations, flags), *_unfinished(long_runs)]
 
 

@@ -14,6 +14,7 @@ from quantcheck._engines.openai.http import RefusedError
 from quantcheck._engines.openai.replies import Reply
 from quantcheck._files import json_or_text
 from quantcheck._prompts.markers import unmarked
+from quantcheck._prompts.replies import thinking_state
 from quantcheck._prompts.rows import Prompt
 from quantcheck._schema.measurements import Answer
 
@@ -74,7 +75,9 @@ def _chosen(run: ServerRun) -> list[_Asked]:
     limits = [(prompt, run.preset.max_new_tokens) for prompt, _ in picked]
     limits.append((_SPLIT_CHARACTERS, run.preset.max_new_tokens))
     # A stream's parser changes state where thinking ends in content, and where it ends in a call.
-    reasoned = [pair for pair in pairs if pair[0].traffic and pair[1].sampled and pair[1].stopped]
+    reasoned = [
+        pair for pair in pairs if pair[0].traffic and pair[1].sampled and _has_thought(pair[1])
+    ]
     reasoned.sort(key=lambda pair: -len(pair[1].token_ids))
     shortest = {bool(answer.parsed_calls): (prompt, answer) for prompt, answer in reasoned}
     limits += [
@@ -85,6 +88,10 @@ def _chosen(run: ServerRun) -> list[_Asked]:
     return [
         _Asked(prompt, limit, Trial(prompt=prompt.preview)) for prompt, limit in unique.values()
     ]
+
+
+def _has_thought(answer: Answer) -> bool:
+    return answer.stopped and thinking_state(answer.text, answer.stopped) == "valid"
 
 
 def _non_ascii(answer: Answer) -> int:

@@ -5,7 +5,10 @@ from quantcheck._engines.openai.features import is_fault
 from quantcheck._engines.openai.replies import Reply
 from quantcheck._prompts.rows import Prompt
 from quantcheck._prompts.traffic import with_longer_results, without_tools
-from quantcheck._schema.served import Tools
+
+# Enough for a call to have named its tool.
+_CALL_TOKENS = 32
+_Outcome = Reply | Exception | None
 
 
 def takes_template_kwargs(server: Server, chat: Prompt) -> bool:
@@ -22,33 +25,51 @@ def within_support(server: Server, prompts: list[Prompt | None]) -> list[Prompt 
 
 def _unsupported_tools(server: Server, chats: list[Prompt]) -> list[Prompt]:
     """Find out what the server does with tools and with their results."""
-    with_tools = [chat for chat in chats if chat.tools]
-    with_results = list(filter(with_longer_results, with_tools))
-    found = server.seen.tools = Tools()
-    for chat in with_tools[:1]:
-        found.refusal, found.drops_tools = _compared(server, chat, without_tools(chat))
-        if found.refusal or found.drops_tools:
-            return with_tools
-    for chat in with_results[:1]:
-        found.refusal, found.drops_results = _compared(server, chat, with_longer_results(chat))
-    return with_results if found.refusal else []
+    if not (with_tools := [chat for chat in chats if chat.tools]):
+        return []
+    found, with_results = server.seen.tools, list(filter(with_longer_results, with_tools))
+    first = _tried(server, with_tools[0])
+    if _is_refused(first):
+        found.refusal = str(first)
+        return with_tools
+    if _is_as_long(server, first, without_tools(with_tools[0])):
+        # A server may leave the tools out of its count, and not out of its prompt.
+        found.drops_tools = not _names_a_tool(server, with_tools[0])
+    if found.drops_tools or not with_results:
+        return with_tools if found.drops_tools else []
+    answered = _tried(server, with_results[0])
+    if _is_refused(answered):
+        found.refusal = str(answered)
+        return with_results
+    # One that gives the same count for any chat says nothing by it.
+    if _length(answered) != _length(first):
+        found.drops_results = _is_as_long(server, answered, with_longer_results(with_results[0]))
+    return []
 
 
-def _compared(server: Server, chat: Prompt, changed: Prompt | None) -> tuple[str | None, bool]:
-    """Why the server refuses a chat, if it does, and whether a change leaves it as long."""
-    assert changed is not None
-    first = _tried(server, chat)
-    if not isinstance(first, Reply) or not first.prompt_tokens:
-        return str(first) if _is_refused(first) else None, False
-    second = _tried(server, changed)
-    return None, isinstance(second, Reply) and second.prompt_tokens == first.prompt_tokens
+def _is_as_long(server: Server, outcome: _Outcome, changed: Prompt | None) -> bool:
+    """Whether a changed chat makes a prompt of the same length as the one that was tried."""
+    return bool(
+        changed and _length(outcome) and _length(_tried(server, changed)) == _length(outcome)
+    )
 
 
-def _tried(server: Server, chat: Prompt) -> Reply | Exception | None:
-    found: Reply | Exception | None = server.trial(server.post, *server.request_for(chat), Route())
-    return found
+def _names_a_tool(server: Server, chat: Prompt) -> bool:
+    reply = _tried(server, chat, _CALL_TOKENS)
+    names = (tool["function"]["name"] for tool in chat.tools or ())
+    return isinstance(reply, Reply) and any(name in reply.answer.text for name in names)
 
 
-def _is_refused(outcome: Reply | Exception | None) -> bool:
+def _length(outcome: _Outcome) -> int | None:
+    return outcome.prompt_tokens if isinstance(outcome, Reply) else None
+
+
+def _tried(server: Server, chat: Prompt, tokens: int = 1) -> _Outcome:
+    request = (*server.request_for(chat), Route(), {"max_tokens": tokens})
+    outcome: _Outcome = server.trial(server.post, *request)
+    return outcome
+
+
+def _is_refused(outcome: _Outcome) -> bool:
     """Whether a trial was refused. A server's own failure is left for the checks that follow."""
     return isinstance(outcome, Exception) and not is_fault(outcome)

@@ -59,6 +59,8 @@ def generate(
     greedy = _send(server, plan, manifest, "generating", on_progress)
     finished = planning.to_finish(prompts, server.seen.answers)
     finished |= planning.to_finish(prompts, manifest.answers if manifest else [])
+    # Without a reasoning parser, a block that the template opens shows only once it is closed.
+    finished |= {index for index, one in asked.items() if one.traffic and one.traffic.reasons}
     room = {index: _room(server, reply) for index, reply in greedy.items()}
     long_runs = [
         _Asked(index, asked[index], True, min(limit, room[index]))
