@@ -42,15 +42,15 @@ def _healthy_and_planted(scratch):
         return quantcheck("compare", recording(store.GRANITE_4), url, "--strict")
 
     with servers.vllm(_quantized(), *_with_parser("granite4"), env=env) as url:
-        found = {
-            name: cached(f"agent-{name}", planted, url, name)
-            for name in ("prefix-cache", "long-prompt")
-        }
-        for name, condition in (("heavy-load", "heavy-load"), ("soak", "")):
-            found[name] = cached(f"agent-{name}", planted, url, condition, "--soak", _SOAK)
         with ThreadPoolExecutor(_AT_ONCE) as pool:
             runs = pool.map(lambda n: cached(f"agent-{n}", healthy, url, n), range(REPEATS))
-            return found | {"healthy": list(runs)}
+            found = {"healthy": list(runs)}
+        # The healthy soak comes first, since a planted fault spoils what stays in the prefix cache.
+        for name, condition in (("soak", ""), ("heavy-load", "heavy-load")):
+            found[name] = cached(f"agent-{name}", planted, url, condition, "--soak", _SOAK)
+        for name in ("prefix-cache", "long-prompt"):
+            found[name] = cached(f"agent-{name}", planted, url, name)
+        return found
 
 
 def _wrong_parser(_):
