@@ -115,10 +115,12 @@ def test_json_that_breaks_a_schema_the_server_took_warns(server):
     [
         ("ก" * 60, ("pass", [])),
         ("\ufffd \ufffd ก", ("pass", [])),
-        ("!" * 60, ("fail", ["repetition"])),
+        ("!" * 60, ("warn", ["repetition"])),
     ],
 )
-def test_with_no_reference_poor_thai_is_no_fault_and_bangs_are(server, text, expected):
+def test_with_no_reference_a_poor_answer_in_another_script_is_no_fault_and_bangs_warn(
+    server, text, expected
+):
     def change(message, request):
         asked = request.get("messages", [{}])[-1].get("content", "")
         is_script = isinstance(asked, str) and not any(map(str.isascii, asked[:2] or "a"))

@@ -33,7 +33,7 @@ def test_a_server_is_scored_on_traffic_apart_from_its_mean(compare):
     report = compare(str)
     assert outcome(report) == ("pass", [])
     rows = report.to_dict()
-    assert {"agent", "script-thai"} < {row["name"] for row in rows["logits"]["by_kind"]}
+    assert {"agent", "script-han"} < {row["name"] for row in rows["logits"]["by_kind"]}
     assert report.logits.tokens == sum(
         one["tokens"] for one in rows["prompts"] if not one["traffic"]
     )
