@@ -72,7 +72,7 @@ def wandering(seed, chance):
     return change
 
 
-@pytest.mark.parametrize(("seed", "chance"), enumerate([0.02, 0.05, 0.1, 0.5]))
+@pytest.mark.parametrize(("seed", "chance"), [*enumerate([0.02, 0.05, 0.1, 0.5])])
 def test_nondeterminism_is_no_fault_and_hides_none(server, seed, chance):
     assert outcome(smoke(server(AgentServer(change=wandering(seed, chance))))) == ("pass", [])
     lossy = AgentServer(change=wandering(seed, chance), change_deltas=FAULTS["text is lost"])
