@@ -1,6 +1,6 @@
 """Read the names that each vLLM release knows from its wheel, without running any of it.
 
-Give the wheel of the last patch of every minor release that lint knows.
+Give the wheel of a new minor release's last patch. Its names are added to those that lint has.
 """
 
 import argparse
@@ -8,9 +8,11 @@ import ast
 import json
 import re
 import textwrap
+import tomllib
 import zipfile
 from collections import defaultdict
 
+from quantcheck._schema.problems import release_of
 from zoo.store import ROOT
 
 OUT = ROOT / "src/quantcheck/_options/vllm_names.toml"
@@ -68,6 +70,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("wheels", nargs="+")
     seen = defaultdict(lambda: defaultdict(list))
+    for kind, spans in tomllib.loads(OUT.read_text()).items():
+        for span, listed in spans.items():
+            for name in listed.split():
+                seen[kind][name] += map(release_of, span.split())
     for path in parser.parse_args().wheels:
         release = tuple(map(int, re.search(r"vllm-(\d+)\.(\d+)", path).groups()))
         for kind, found in names(zipfile.ZipFile(path)).items():

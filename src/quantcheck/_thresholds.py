@@ -8,12 +8,20 @@ under the formats of scripts/zoo.
 # Two computations of one bf16 logit may be two steps apart, and a step is 2^-7 of its size or less.
 LOGIT_ROUNDING, LEAST_LOGPROB_TOLERANCE = 2.0**-6, 0.05
 REBUILT_KL = 0.002
+# What stands for a suppressed token's logprob of -inf. Its probability is 0 in any sum, and a token
+# that only QUANT suppresses costs in proportion to the reference's probability.
+SUPPRESSED_LOGPROB = -100.0
 # Replaying the reference's residual stream into itself must give no more than rounding.
 REPLAY_NOISE = 0.08
 # Ranks compute the same residual stream from the same sums, so only rounding may differ.
 RANKS_AGREE = 0.01
-# A layer's checksum moves by less than this between two runs on one input, in any order of summing.
-SAME_RUN = 1e-3
+# A layer does not read an input if noise in it moves the output by less than this. One that is
+# read moves it by 100% or more, and a kernel's own noise by a few percent.
+UNREAD_INPUT = 0.3
+# A planted change is found if it moves its layer by this much more than the engine's noise does.
+LEAST_PLANTED_ERROR = 0.02
+# An error is the engine's own noise up to this multiple of what two runs differ by.
+NOISE_MARGIN = 2.0
 
 # What a format should cost.
 # Peak over RMS in a whole row of trained weights, whose tails are heavier than a Gaussian's.

@@ -69,7 +69,7 @@ def test_an_emulated_kernel_applies_the_weights_that_the_quantizer_meant(
 ):
     with safe_open(as_applied[name], "pt") as file:
         emulated = file.metadata()["kernels"]
-    if name not in RECIPES and "quantized experts" not in emulated:
+    if name not in RECIPES and "quantized or expert-parallel experts" not in emulated:
         pytest.skip("there is no processor without AMX here, which is where the emulation runs")
     applied = load_file(as_applied[name])
     meant = load_file(checkpoints[name] / "dequantized/weights.safetensors")

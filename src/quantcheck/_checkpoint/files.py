@@ -2,10 +2,11 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from quantcheck._checkpoint.experts import expert_part
 from quantcheck._checkpoint.headers import TensorInfo, read_header
 from quantcheck._checkpoint.locate import GGUF_ADVICE, Located, is_recording
 from quantcheck._errors import DamagedFileError, QuantcheckError, trying_to
@@ -76,6 +77,14 @@ class Checkpoint(Located):
         """Whether its tensors' values are on this machine, unlike a recording's or the Hub's."""
         files = {tensor.file for tensor in self.tensors.values()}
         return self.sketches is None and all(file.is_file() for file in files)
+
+    @cached_property
+    def has_experts(self) -> bool:
+        return any(map(expert_part, self.tensors))
+
+    def ranks(self, flags: EngineFlags) -> int:
+        """How many ranks share one copy of it. Data-parallel ranks share an MoE model's experts."""
+        return flags.ranks * (flags.replicas_here if self.has_experts else 1)
 
     @property
     def weight_bytes(self) -> int:

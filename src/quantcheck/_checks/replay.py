@@ -55,7 +55,16 @@ def take_routing(session: Session, captured: Captured) -> Tensors:
 def send_residual_stream(session: Session) -> None:
     """Send the workers the reference's residual stream, in this model's basis."""
     for site, rows in session.files.each("streams"):
-        session.call_all(hold_reference, name=site, rows=session.basis(rows).to(rows.dtype))
+        session.call_all(hold_reference, name=site, rows=in_own_basis(session, rows))
+
+
+def in_own_basis(session: Session, rows: Tensor) -> Tensor:
+    """Map the reference's state between two layers [T, W] into this model's basis."""
+    if session.basis.rotation is None and session.basis.scale == 1:
+        return rows
+    if rows.shape[1] % session.hidden_size:
+        raise UnmeasurableError("it is rotated, and its layers pass on more than hidden states")
+    return session.basis(rows.reshape(-1, session.hidden_size)).to(rows.dtype).view_as(rows)
 
 
 def mean_kl(session: Session, hooks: list[Hook]) -> float | None:

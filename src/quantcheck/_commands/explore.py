@@ -59,7 +59,7 @@ class Explorer:
             options.engine, progress=options.progress, no_cache=options.no_cache, flags=flags
         )
         self._quantized: Checkpoint = read_checkpoint(locate_served(quantized, flags))
-        require_usable(flags, runner.engine, self._quantized, on_cpu=runner.on_cpu)
+        require_usable(flags, runner.engine, self._quantized)
         self._ref = ref = LiveReference(source, runner, replace(settings, options=options))
         require_related(ref.checkpoint, self._quantized)
         if why := memory.shortage(self._quantized, flags, runner.engine, runner.hardware):
@@ -83,7 +83,10 @@ class Explorer:
             shared = memory.side_by_side(both, runner.engine, runner.hardware)
             self._both_fit, self._engines = bool(shared), {}
             # On a CPU, ranks spin while they wait for each other, and threads may be told to.
-            spins = max(job.flags.ranks for job in jobs) > 1 or not can_share_cores()
+            spins = (
+                max(job.flags.ranks * job.flags.replicas_here for job in jobs) > 1
+                or not can_share_cores()
+            )
             self._run_together = self._both_fit and not (runner.on_cpu and spins)
             for side, job, own in zip(
                 ("reference", "quantized"), jobs, shared or both, strict=True

@@ -48,7 +48,7 @@ if TYPE_CHECKING:
     from quantcheck._tasks.suite import TaskSuite
 
 # Raise this when a change to the passes makes earlier recordings hold something else.
-_METHOD = 6
+_METHOD = 7
 
 
 class LiveReference:
@@ -62,7 +62,7 @@ class LiveReference:
             located = locate_served(source, flags)
             self.checkpoint: Checkpoint = read_checkpoint(located)
         flags = replace(flags, dtype=flags.dtype or published_dtype(self.checkpoint))
-        require_usable(flags, runner.engine, self.checkpoint, on_cpu=runner.on_cpu)
+        require_usable(flags, runner.engine, self.checkpoint)
         self._placement = placement = place_reference(
             self.checkpoint, flags, runner.engine, runner.hardware
         )

@@ -43,7 +43,7 @@ def lint_first(
     `shortage` says why the reference does not fit in memory, if it doesn't.
     """
     flags = evidence.flags
-    require_usable(flags, runner.engine, quantized, on_cpu=runner.on_cpu)
+    require_usable(flags, runner.engine, quantized)
     shortage = shortage or memory.shortage(quantized, flags, runner.engine, runner.hardware)
     target = Target(release, not runner.on_cpu, flags)
     lint = Lint(LintJob(quantized, reference, target, hashes=runner.hashes))

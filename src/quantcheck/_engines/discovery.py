@@ -22,9 +22,9 @@ from quantcheck._engines.registry import (
 )
 from quantcheck._environment import number_from
 from quantcheck._errors import QuantcheckError
-from quantcheck._schema.problems import Release, release_name, release_of
+from quantcheck._schema.problems import NEWEST, Release, release_name, release_of
 
-TESTED_VLLM = ((0, 32), (0, 35))
+TESTED_VLLM = ((0, 32), NEWEST)
 # Each driver's device file, and the variables that can hide its devices.
 _ACCELERATORS = {
     "/dev/nvidiactl": ("CUDA_VISIBLE_DEVICES",),

@@ -38,6 +38,8 @@ class Launch:
     speculates: bool = False
     # The tokenizer's, for an engine that loads no tokenizer of its own.
     eos_token_id: int | None = None
+    # It takes the share of a GPU's memory that its own default gives.
+    takes_default_memory: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -76,10 +76,16 @@ class ModelAdapter(Protocol):
     def expert_weights(self, experts: nn.Module) -> list[Tensor]:
         """Return the tensors that the routed experts' kernel reads, in whatever layout."""
 
+    def quantizes_expert_inputs(self, experts: nn.Module) -> bool:
+        """Whether the routed experts' kernel quantizes activations, and not the weights alone."""
+
     def changing_cache(
         self, layer: nn.Module, change: Callable[[Tensor], Tensor]
     ) -> AbstractContextManager[Any]:
         """Pass the keys and values that a layer attends to through `change`, for a while."""
+
+    def unquantized_input(self, module: nn.Module) -> AbstractContextManager[Any]:
+        """Keep fused kernels from quantizing a projection's input before it arrives."""
 
     def dequantized_input(self, given: Any) -> Any:
         """Return a projection's input as floats, where a fused kernel has quantized it already."""
@@ -88,7 +94,10 @@ class ModelAdapter(Protocol):
         """Return the current step's tokens, given `forward_module`'s keyword arguments."""
 
     def hidden(self, output: Any) -> Tensor:
-        """Return the last hidden states [T, H] in `forward_module`'s output."""
+        """Return the last hidden states [T, H], as `lm_head` reads them, from a step's output."""
+
+    def finishing_layers(self) -> AbstractContextManager[Any]:
+        """Have each layer return tensors, where it would leave its experts' sum to the next."""
 
     def all_reduce(self, values: Tensor) -> Tensor:
         """Sum over the tensor-parallel ranks. It may overwrite `values`."""
@@ -114,11 +123,11 @@ class ModelAdapter(Protocol):
     def lm_head(self, hidden: Tensor, *, with_bias: bool = True) -> Tensor:
         """Apply `lm_head` alone, without soft cap or scale, to give [T, V]."""
 
-    def soft_cap_and_scale(self) -> tuple[float | None, float]:
-        """Return the soft cap and the scale that follow `lm_head`."""
+    def after_lm_head(self, raw: Tensor) -> Tensor:
+        """Turn `lm_head`'s outputs [T, V] into logits, as the model does."""
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """Compute logits [T, V] by the engine's own path."""
+        """Compute logits [T, V] from `lm_head`'s inputs, by the model's own path."""
 
     def filtering_logits(self, logits_filter: LogitsFilter) -> AbstractContextManager[Any]:
         """Put a filter between the model and the sampler."""

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from contextvars import ContextVar
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 from unittest.mock import patch
 
 import torch
@@ -15,6 +15,7 @@ from quantcheck._hooks.adapter import ModelAdapter
 
 # The current step's tokens, and its rows with padding. Disk offload has many steps under way.
 _STEP: ContextVar[tuple[Tensor, int]] = ContextVar("step")
+_Value = TypeVar("_Value")
 
 
 class HookedPass:
@@ -73,12 +74,11 @@ class HookedPass:
         """Call `action` with the module's results. An error goes to `problems[name]`."""
 
         def hook(_: nn.Module, __: Any, output: Any) -> None:
-            results = list(output) if isinstance(output, tuple | list) else [output]
-            self._guarded(name, lambda: action(results))
+            self._guarded(name, lambda: action(as_list(output)))
 
         self.keep(module.register_forward_hook(hook))
 
-    def guarded(self, name: str, action: Callable[[Tensor], None]) -> Callable[[Tensor], None]:
+    def guarded(self, name: str, action: Callable[[_Value], None]) -> Callable[[_Value], None]:
         """Wrap `action` to catch its errors, for a hook that the adapter attaches."""
         return lambda value: self._guarded(name, lambda: action(value))
 
@@ -106,6 +106,13 @@ class HookedPass:
             and width in (None, value.shape[-1])
             and value.numel() == padded * value.shape[-1]
         ]
+
+    def by_token(self, value: Tensor) -> Tensor | None:
+        """Return a view [T, ...] of a tensor whose first axis, or first two, are the tokens."""
+        tokens, padded = _STEP.get()
+        if value.ndim > 2 and value.shape[:2].numel() == padded:
+            value = value.flatten(0, 1)
+        return value[: len(tokens)] if value.ndim > 1 and len(value) == padded else None
 
     def sample(self, rows: Tensor, count: int) -> Tensor:
         """Take evenly spaced rows, so that the whole pass gives about `count`."""
@@ -148,6 +155,11 @@ class HookedPass:
             action()
         except Exception as error:
             self.problems[name] = why_unmeasured(error)
+
+
+def as_list(output: Any) -> list[Any]:
+    """Return a module's results, whether it gave one or several."""
+    return list(output) if isinstance(output, tuple | list) else [output]
 
 
 def wrapping(owner: Any, name: str, wrapper: Callable[..., Any]) -> AbstractContextManager[Any]:

@@ -45,6 +45,13 @@ class ModelStructure:
     moe_blocks: dict[str, MoEBlock] = field(default_factory=dict)
     # Whether layers return a second tensor, like a residual, that the next one does not read.
     has_stale_residual: bool = False
+    # Whether the first layer is given an empty buffer beside the embedding, for layers to fill.
+    has_state_buffer: bool = False
+    # By layer: the first and the last of its methods that the model calls.
+    layer_methods: dict[str, tuple[str, str]] = field(default_factory=dict)
+
+    def methods_of(self, layer: str) -> tuple[str, str]:
+        return self.layer_methods.get(layer, ("forward", "forward"))
 
     def renamed_to_match(self, known: set[str]) -> "ModelStructure":
         """Return a copy with its blocks named as in another engine's projection sites."""
@@ -83,7 +90,8 @@ def find_structure(adapter: ModelAdapter) -> ModelStructure:
     norms = [child for child in children if _is_norm(child)]
     if norms and adapter.is_last:
         after = [norm for norm in norms if children.index(norm) > children.index(layers)]
-        structure.norms[sites.FINAL_NORM] = (after or norms[::-1])[0]
+        named = [norm for norm in norms if norm is getattr(trunk, "norm", None)]
+        structure.norms[sites.FINAL_NORM] = (named or after or norms[::-1])[0]
     return structure
 
 

@@ -19,7 +19,7 @@ from quantcheck._wording import did_you_mean, some
 
 _VALUED: tuple[Kind, ...] = ("quantization", "kv_cache_dtype")
 _UNDERSTOOD = (
-    *(*roles.ENGINE_INDEPENDENT, *roles.CONFIG, *roles.GENERATION),
+    *(*roles.ENGINE_INDEPENDENT, *roles.CONFIG, *roles.GENERATION, *roles.DATA_PARALLEL),
     *("--served-model-name", "--enforce-eager", "--ignore-patterns", "--quantization-config"),
 )
 
@@ -68,7 +68,8 @@ def other_weights(checkpoint: Checkpoint, flags: EngineFlags) -> str | None:
     patterns = flags.extra_values("--ignore-patterns")
     if ignored := [name for name in read if any(fnmatch(name, glob) for glob in patterns)]:
         return f"--ignore-patterns keeps vLLM from fetching {min(ignored)}, which was checked"
-    if flags.extra_value("--load-format") not in (None, "auto"):
+    chosen = (flags.extra_value(name) for name in ("--load-format", "--config-format"))
+    if not {None, "auto"}.intersection(chosen):
         return None
     names = [path.name for path in checkpoint.folder.glob("consolidated*.safetensors")]
     if checkpoint.revision and (checkpoint.folder / "params.json").exists():
@@ -80,8 +81,8 @@ def other_weights(checkpoint: Checkpoint, flags: EngineFlags) -> str | None:
     if not set(names) - read:
         return None
     return (
-        f"vLLM would serve {min(names)}, in Mistral's own format, which was not checked. Remove "
-        "it, or serve with --load-format safetensors --config-format hf"
+        f"vLLM would read {min(names)} or its params.json, in Mistral's own format, which was not "
+        "checked. Remove them, or serve with --load-format safetensors --config-format hf"
     )
 
 

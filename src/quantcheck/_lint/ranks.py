@@ -55,7 +55,7 @@ class ParallelSizes:
                 )
         has_experts = any(fused.kind == "experts" for fused in module_map.fused_modules)
         self.table = [
-            self._row(ranks, expert_parallel)
+            self.row(ranks, expert_parallel)
             for expert_parallel in ((False, True) if has_experts else (False,))
             for ranks in _SIZES
         ]
@@ -63,7 +63,8 @@ class ParallelSizes:
     def problems(self) -> Iterator[Problem]:
         flags = self._target.flags
         ranks, expert_parallel = flags.tensor_parallel_size, bool(flags.enable_expert_parallel)
-        on_one = dict(self._obstacles(1, expert_parallel=False))
+        ranks = ranks or (1 if flags.data_parallel_size > 1 else None)
+        on_one = dict(self._obstacles(1, expert_parallel=True))
         for shape, obstacle in on_one.items():
             if shape and self._matters(obstacle):
                 yield self._kernel_problem(shape, obstacle)
@@ -92,7 +93,7 @@ class ParallelSizes:
         """Whether an obstacle was already reported for a single rank."""
         return on_one is not None and (self._blocks(on_one) or not self._blocks(obstacle))
 
-    def _row(self, ranks: int, expert_parallel: bool) -> Parallel:
+    def row(self, ranks: int, expert_parallel: bool) -> Parallel:
         reasons = (
             f"{shape.role}: {obstacle.reason}" if shape else obstacle.reason
             for shape, obstacle in self._obstacles(ranks, expert_parallel=expert_parallel)
@@ -125,7 +126,7 @@ class ParallelSizes:
             layout, outputs, inputs = shape.layout, shape.outputs, shape.inputs
             shares, split = [ranks] * len(outputs), "outputs"
             if shape.role == "experts":
-                shares = [1 if expert_parallel else ranks]
+                shares = [1 if expert_parallel else ranks * self._target.flags.data_parallel_size]
             elif shape.role == "qkv_proj" and len(outputs) == 3:
                 shares[1:] = [min(ranks, kv_heads)] * 2
             elif shape.role in SPLIT_BY_INPUTS:
@@ -183,7 +184,9 @@ class ParallelSizes:
                 " Or add --enable-expert-parallel, which keeps each expert whole on one rank, and "
                 f"works with {working(True)}."
             )
-        message = f"With --tensor-parallel-size {ranks}, {obstacle.reason}."
+        replicas = self._target.flags.data_parallel_size
+        both = f" and --data-parallel-size {replicas}" if replicas > 1 else ""
+        message = f"With --tensor-parallel-size {ranks}{both}, {obstacle.reason}."
         return self._problem("tensor-parallel", message, fix, shape, obstacle)
 
     def _problem(

@@ -50,7 +50,7 @@ class EngineFlags(Flags):
     def for_reference(self) -> "EngineFlags":
         """The reference's flags: placement, speculation, chat and Hub access, nothing numeric."""
         return replace(
-            self.only((*roles.SPECULATION, *roles.CHAT, *roles.HUB_ACCESS)),
+            self.only((*roles.SPECULATION, *roles.CHAT, *roles.HUB_ACCESS, *roles.DATA_PARALLEL)),
             dtype=None,
             kv_cache_dtype=None,
             quantization=None,
@@ -148,7 +148,24 @@ class EngineFlags(Flags):
 
     @property
     def ranks(self) -> int:
+        """The ranks of one data-parallel replica."""
         return (self.tensor_parallel_size or 1) * (self.pipeline_parallel_size or 1)
+
+    @property
+    def data_parallel_size(self) -> int:
+        return self._count(roles.DATA_PARALLEL[0]) or 1
+
+    @property
+    def replicas_here(self) -> int:
+        """The data-parallel replicas on the machines that one engine can reach."""
+        local = self._count(roles.DATA_PARALLEL[1]) if self.is_on_one_machine else 0
+        return local or self.data_parallel_size
+
+    def _count(self, name: str) -> int:
+        value = self.extra_value(name) or "0"
+        if not value.isdecimal():
+            raise QuantcheckError(f"{name} needs a whole number.")
+        return int(value)
 
     @property
     def is_on_one_machine(self) -> bool:

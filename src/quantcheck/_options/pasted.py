@@ -107,6 +107,11 @@ def _with_full_name(argument: Argument) -> Argument:
     start = "--" + name.removeprefix(negation)
     if {name, start} & every_flag():
         return replace(argument, name=name)
+    verb, _, switch = name[2:].partition("-")
+    # From vLLM 0.33, --disable-x is --no-enable-x, and --enable-x is --no-disable-x.
+    opposite = {"enable": f"--disable-{switch}", "disable": f"--enable-{switch}"}.get(verb, "")
+    if opposite in every_flag():
+        return replace(argument, name=f"--no-{opposite[2:]}")
     if name[1:] in aliases():
         raise refusal(f"vLLM has no {name}. Write {name[1:]}")
     meant = sorted(negation + flag[2:] for flag in every_flag() if flag.startswith(start))

@@ -3,6 +3,7 @@
 import re
 
 SPECULATION = ("--speculative-config", "--spec-method", "--spec-model", "--spec-tokens")
+DATA_PARALLEL = ("--data-parallel-size", "--data-parallel-size-local")
 HUB_ACCESS = ("--download-dir", "--hf-token")
 REVISIONS = ("--revision", "--tokenizer-revision", "--code-revision")
 # These change the config that the model is built from.
@@ -23,7 +24,7 @@ PARSING = (
 # What holds in any engine, since it is applied before one starts or to what it writes.
 ENGINE_INDEPENDENT = (*HUB_ACCESS, *REVISIONS, *TOKENIZER, *CHAT, *PARSING)
 # What these connect to belongs to a deployment, and a KV connector hides positions as prefix
-# caching does. Data parallelism is turned off, and its other flags with it.
+# caching does. Data-parallel ranks run as one group, which needs none of their other flags.
 _DEPLOYMENT = re.compile(
     r"--((kv|ec|weight)-(transfer|events)-config|kv-offloading-.*|data-parallel-(?!size$).*"
     r"|otlp-traces-endpoint|collect-detailed-traces)"

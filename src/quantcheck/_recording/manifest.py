@@ -22,7 +22,7 @@ from quantcheck._schema.measurements import (
 from quantcheck._schema.report import Model
 from quantcheck._schema.tasks import TaskReplies
 
-FORMAT_VERSION = 8
+FORMAT_VERSION = 9
 
 
 class Sequence(Record):

@@ -1,7 +1,7 @@
 """The engine and hardware of one run."""
 
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._checkpoint.hashes import Hashes
@@ -17,9 +17,6 @@ from quantcheck._runner.job import EngineFailedError, Job, Task
 from quantcheck._runner.process import Startup
 from quantcheck._schema.engines import Capabilities
 from quantcheck._schema.measurements import Measurements
-
-# `vllm serve`'s default. A first try takes less, to leave room for blocks of logits.
-_VLLM_GPU_MEMORY_UTILIZATION = 0.92
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,12 +68,12 @@ class EngineRunner:
                 return run_job(job, cache_folder() / "logs", update)
         except EngineFailedError as failure:
             can_take_more = capabilities_of(job.engine).reserves_gpu_memory and not (
-                job.on_cpu or job.flags.gpu_memory_utilization
+                job.on_cpu or job.flags.gpu_memory_utilization or job.takes_default_memory
             )
             if failure.crash.kind != "out-of-memory" or not can_take_more:
                 raise
-        flags = replace(job.flags, gpu_memory_utilization=_VLLM_GPU_MEMORY_UTILIZATION)
-        return self.run(f"{title}, with more memory", job.model_copy(update={"flags": flags}))
+        again = job.model_copy(update={"takes_default_memory": True})
+        return self.run(f"{title}, with more memory", again)
 
 
 def set_up(

@@ -44,6 +44,8 @@ class Job(BaseModel):
     followed: list[Sequence] = []
     # For a rerun: the flags of the run that it is to explain.
     failed_flags: EngineFlags | None = None
+    # For a second try: take the GPU memory that a server would, and leave none for the hooks.
+    takes_default_memory: bool = False
     # What must hold for the run that follows, checked before this engine starts.
     next_flags: EngineFlags | None = None
     next_context: int | None = None

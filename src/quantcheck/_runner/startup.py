@@ -2,12 +2,14 @@
 
 import gc
 from collections.abc import Callable
+from dataclasses import replace
 
 from quantcheck._checkpoint.files import Checkpoint, read_checkpoint
 from quantcheck._checkpoint.locate import Located
 from quantcheck._checks.inputs import ProcessedImages
 from quantcheck._checks.planning import reasoning_limit
 from quantcheck._checks.session import Session
+from quantcheck._engines.discovery import installed_vllm
 from quantcheck._engines.encoders import Renderings, load_encoder
 from quantcheck._engines.interface import Launch, load_engine_class
 from quantcheck._engines.registry import capabilities_of
@@ -16,6 +18,8 @@ from quantcheck._prompts.encode import load_tokenizer
 from quantcheck._prompts.jinja_encoder import JinjaEncoder
 from quantcheck._prompts.templates import tokenizer_folder
 from quantcheck._runner.job import Job
+from quantcheck._runner.preflight.data_parallel import as_one_group
+from quantcheck._schema.problems import NEWEST
 
 # Loading shows no progress, so it gets longer before it counts as hung: this slow a disk.
 _SLOWEST_LOAD_BYTES_PER_SECOND = 20e6
@@ -45,11 +49,15 @@ class EngineLauncher:
         launch = _launch(
             self._job, self.checkpoint, prompt_ids, processed_sets, self.tokenizer.eos_token_id
         )
+        release, on_gpu = installed_vllm() or NEWEST, not self._job.on_cpu
+        flags, notices = as_one_group(self.checkpoint, launch.flags, release, on_gpu=on_gpu)
+        launch = replace(launch, flags=flags)
         # vLLM collects garbage as it starts, and would walk all that was imported.
         gc.freeze()
         engine = self._engine_class(launch)
         session = Session(engine, launch, self.tokenizer, self._send)
         session.encoder = self.encoder
+        session.info.notices += notices
         if isinstance(self.encoder, JinjaEncoder) and (why := self.encoder.why_not_vllm):
             session.info.notices.append(f"Chats were not rendered by vLLM: {why}.")
         session.found.notes += [
@@ -100,4 +108,5 @@ def _launch(
         ),
         speculates=job.mode == "speculative",
         eos_token_id=eos_token_id,
+        takes_default_memory=job.takes_default_memory,
     )

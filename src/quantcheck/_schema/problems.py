@@ -10,7 +10,7 @@ from quantcheck._schema.report import Severity
 
 Release = tuple[int, int]
 # The source of every minor release in this range was read for the rules' own ranges.
-OLDEST, NEWEST = (0, 11), (0, 35)
+OLDEST, NEWEST = (0, 11), (0, 36)
 # `likely-crash` hangs on a model's own loader, so a run in the engine can refute it.
 Effect = Literal["crash", "likely-crash", "misload"]
 

@@ -1,14 +1,16 @@
 """NVIDIA's Model Optimizer, in config.json or hf_quant_config.json."""
 
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any
 
-from pydantic import AliasChoices, BaseModel, Field
+from pydantic import AliasChoices, AliasPath, BaseModel, Field
 
 from quantcheck._checkpoint.files import Checkpoint, read_json_object
 from quantcheck._checkpoint.formats.base import (
     Choice,
     Format,
+    GroupSize,
     Query,
     RejectedError,
     UnknownSchemeError,
@@ -18,25 +20,42 @@ from quantcheck._checkpoint.formats.layouts import PLAIN, Layout
 from quantcheck._checkpoint.schemes import FP4, FP8
 from quantcheck._schema.problems import NEWEST, OLDEST, Release, release_name
 
-_MIXED = "MIXED_PRECISION"
+_MIXED, _INT8 = "MIXED_PRECISION", "INT8_PB_WO"
 _LAYOUTS = {
     "FP8": Layout("fp8", 8, per_tensor=True, singles=("input_scale",), activations=FP8),
     "FP8_PER_CHANNEL_PER_TOKEN": Layout("fp8", 8, activations=FP8),
     "FP8_PB_WO": Layout("fp8", 8, block=(128, 128), activations=FP8),
+    "W8A16_FP8": Layout("fp8", 8, per_tensor=True, spares=("input_scale",)),
+    # Its group size is in the config.
+    _INT8: Layout("int8", 8),
     "MXFP8": Layout("fp8", 8, group=32, activations=FP8),
     "NVFP4": Layout("fp4", 4, group=16, singles=("weight_scale_2", "input_scale"), activations=FP4),
     "W4A16_NVFP4": Layout("fp4", 4, group=16, singles=("weight_scale_2",), spares=("input_scale",)),
 }
 # The first release with an algorithm's `--quantization` method, for those that came later.
-_SINCE = {"MXFP8": (0, 16), _MIXED: (0, 17), "INT8_PB_WO": (0, 35)}
+_SINCE = {"MXFP8": (0, 16), _MIXED: (0, 17), _INT8: (0, 35), "W8A16_FP8": (0, 36)}
 
 
 class _Layer(BaseModel):
     quant_algo: str
+    group_size: GroupSize | None = Field(
+        None,
+        validation_alias=AliasChoices(
+            "group_size", AliasPath("config_groups", "group_0", "weights", "group_size")
+        ),
+    )
+
+    @property
+    def layout(self) -> Layout:
+        algorithm = self.quant_algo.upper()
+        if algorithm != _INT8:
+            return _LAYOUTS.get(algorithm, PLAIN)
+        if not self.group_size or self.group_size < 0:
+            raise RejectedError(f'{_INT8} needs a "group_size"')
+        return replace(_LAYOUTS[_INT8], group=self.group_size)
 
 
-class _Config(BaseModel):
-    quant_algo: str
+class _Config(_Layer):
     exclude_modules: list[str] = Field(
         [], validation_alias=AliasChoices("exclude_modules", "ignore")
     )
@@ -55,9 +74,7 @@ class ModelOpt(Format):
         if is_elsewhere and (checkpoint.folder / own_file).is_file():
             self.file, config = own_file, read_json_object(checkpoint.folder / own_file)
             parsed = _Config.model_validate(config.get("quantization", config))
-        self._layers = {
-            name: layer.quant_algo.upper() for name, layer in parsed.quantized_layers.items()
-        }
+        listed = {layer.quant_algo.upper() for layer in parsed.quantized_layers.values()}
         since = _SINCE.get(self._algorithm, OLDEST if self._algorithm in _LAYOUTS else None)
         if release <= NEWEST and (since is None or max(release, OLDEST) < since):
             served = ", ".join(name for name in _LAYOUTS if _SINCE.get(name, OLDEST) <= release)
@@ -67,8 +84,10 @@ class ModelOpt(Format):
             raise RejectedError(f'"quant_algo" {self._algorithm:.60} is not supported', fix)
         # The other FP8 algorithms go by the flag, if there is one.
         self.overrides_flag = not self._algorithm.startswith("FP8_")
-        if unknown := {self._algorithm, *self._layers.values()} - {_MIXED, *_LAYOUTS}:
+        if unknown := {self._algorithm, *listed} - {_MIXED, *_LAYOUTS}:
             raise UnknownSchemeError(f"ModelOpt's algorithm {min(unknown):.60}")
+        self._layout = parsed.layout
+        self._layers = {name: layer.layout for name, layer in parsed.quantized_layers.items()}
         self.exclusion_key = "ignore" if "ignore" in config else "exclude_modules"
         self.exclusions = parsed.exclude_modules
         self._excluded = ExactList(self.exclusions)
@@ -81,8 +100,7 @@ class ModelOpt(Format):
         entry = self._excluded.entry_for(query) or next(partial, None)
         if entry or query.kind == "embedding":
             return Choice(PLAIN, entry)
-        algorithm = self._layers.get(name) or self._layers.get(query.name) or self._algorithm
-        return Choice(_LAYOUTS.get(algorithm, PLAIN))
+        return Choice(self._layers.get(name) or self._layers.get(query.name) or self._layout)
 
 
 def _matches(name: str, entry: str) -> bool:

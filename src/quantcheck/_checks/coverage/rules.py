@@ -18,6 +18,7 @@ from quantcheck._checks.probes.rules import is_aligned
 from quantcheck._checks.profiles.auxiliary import measured_tensors
 from quantcheck._checks.profiles.records import TensorChanges
 from quantcheck._checks.profiles.rules import damaged
+from quantcheck._checks.scales.rules import untested
 from quantcheck._checks.weights.in_run import judged_tensors
 from quantcheck._checks.weights.records import Comparison
 from quantcheck._schema import sites
@@ -47,12 +48,13 @@ def unmeasured(case: Case) -> list[str]:
     from_files = {*damaged(case, attribute(case)), *measured_tensors(case), *judged}
     # KV cache scales have no counterpart in the reference, and show in their layer's own error.
     replayed = set(map(case.naming.exact, case.of(LayersRecord).own_error))
-    return [
+    unprobed = [
         name
         for name in _tensors_outside(case.inventory.tensors, case.naming, _probed_sites(case))
         if name not in from_files
         and not (CACHE_SCALE.search(name) and replayed.intersection(_modules_above(name)))
     ]
+    return list(dict.fromkeys([*unprobed, *untested(case)]))
 
 
 def _tensors_outside(tensors: Iterable[str], naming: Naming, held: Iterable[str]) -> list[str]:
@@ -98,6 +100,10 @@ def _coverage(case: Case, checks: Checks) -> Coverage:
     unprobed = {
         case.naming.exact(site): why for site, why in case.of(ProbesRecord).unprobed.items()
     }
+    unprobed |= dict.fromkeys(
+        (name.rpartition(".")[0] for name in untested(case)),
+        "this device's kernel ignores its activation scale, and no replay reached that",
+    )
     by_reason = defaultdict(list)
     for name in (name for name in left if name not in same):
         module = name.rpartition(".")[0] or name

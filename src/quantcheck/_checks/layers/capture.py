@@ -14,7 +14,7 @@ from torch import Tensor
 from quantcheck._checks.logits.metrics import plain_kl
 from quantcheck._errors import UnmeasurableError
 from quantcheck._hooks.ranks import own_share, whole
-from quantcheck._hooks.residual import RESIDUAL_HOOKS, read_residual, residual_parts
+from quantcheck._hooks.residual import RESIDUAL_HOOKS, LayerState, after_layers, before_layers
 from quantcheck._hooks.rpc import Tensors, hook, worker_call
 from quantcheck._hooks.worker import Worker
 from quantcheck._metrics import activations
@@ -41,9 +41,9 @@ def hold_reference(worker: Worker, name: str, rows: Tensor) -> None:
 
 @hook
 def record_layers(worker: Worker, with_sublayers: bool = False) -> None:
-    """Capture the embedding's and each layer's output [T, H], and attention's and the MLP's too."""
+    """Capture the embedding's and each layer's output [T, W], and attention's and the MLP's too."""
     hooked = worker.hooked
-    _on_residual(worker, hooked.store)
+    on_states(worker, lambda site, state: hooked.store(site, state.read()))
     if with_sublayers:
         _on_sublayers(worker, lambda site, rows: hooked.store(site, whole(worker.adapter, rows)))
 
@@ -56,10 +56,10 @@ def compare_layers(worker: Worker, sources: list[int] | None = None) -> None:
     """
     rows = None if sources is None else torch.tensor(sources)
 
-    def store(site: str, actual: Tensor) -> None:
-        worker.hooked.store(site, token_errors(actual, _expected(worker, site, rows)))
+    def store(site: str, state: LayerState) -> None:
+        worker.hooked.store(site, token_errors(state.read(), _expected(worker, site, state, rows)))
 
-    _on_residual(worker, store)
+    on_states(worker, store)
 
 
 @hook
@@ -67,18 +67,17 @@ def replay_layers(worker: Worker) -> None:
     """Give each layer the reference's input, and capture `token_errors` of its update."""
     hooked, own_errors = worker.hooked, Tensors()
 
-    def store(site: str, values: list[Any]) -> None:
-        actual, expected = read_residual(hooked, values, worker.structure), _expected(worker, site)
-        hooked.store(site, token_errors(actual, expected, _expected(worker, _site_before(site))))
+    def store(site: str, actual: Tensor, expected: Tensor) -> None:
+        before = reference_input(worker, site, hooked.tokens)
+        before = None if before is None else before.to(actual.device)
+        hooked.store(site, token_errors(actual, expected, before))
         hooked.store(site, (actual.float() - expected).bfloat16(), into=own_errors)
 
     def keep_own_errors() -> None:
         if own_errors:
             worker.state(_State).own_errors = own_errors
 
-    _feed_reference(worker)
-    for site, layer in worker.structure.layers.items():
-        hooked.after(RESIDUAL_HOOKS, layer, partial(store, site))
+    feed_reference(worker, store)
     hooked.at_end(keep_own_errors)
 
 
@@ -88,11 +87,11 @@ def replay_sublayers(worker: Worker) -> None:
 
     def measure_then_correct(site: str, output: Tensor) -> None:
         if site in worker.state(_State).reference:
-            actual, expected = whole(worker.adapter, output), _expected(worker, site)
-            worker.hooked.store(site, token_errors(actual, expected))
+            expected = reference_rows(worker, site, worker.hooked.tokens).to(output.device)
+            worker.hooked.store(site, token_errors(whole(worker.adapter, output), expected))
             output.copy_(own_share(worker.adapter, output, expected))
 
-    _feed_reference(worker)
+    feed_reference(worker)
     _on_sublayers(worker, measure_then_correct)
 
 
@@ -100,26 +99,25 @@ def replay_sublayers(worker: Worker) -> None:
 def jitter(worker: Worker) -> None:
     """Move the first layer's input by its last bit, so that all else rounds another way."""
 
-    def move(values: list[Any]) -> None:
-        part = residual_parts(worker.hooked, values, worker.structure)[-1]
+    def move(state: LayerState) -> None:
+        part = state.parts[-1]
         signs = torch.randint(2, part.shape, generator=torch.Generator().manual_seed(0)) - 0.5
         part.copy_(part.float() * (1 + torch.finfo(part.dtype).eps * signs.to(part.device)))
 
-    if "0" in worker.structure.layers:
-        worker.hooked.before(RESIDUAL_HOOKS, worker.structure.layers["0"], move)
+    before_layers(worker.hooked, worker.structure, move)
 
 
 @hook
 def undo_own_error(worker: Worker, layer: str) -> None:
-    """Subtract a layer's own error, as `replay_layers` measured it, from the residual stream."""
+    """Subtract a layer's own error, as `replay_layers` measured it, from its output."""
     hooked, own_errors = worker.hooked, worker.state(_State).own_errors
 
-    def subtract(values: list[Any]) -> None:
-        part = residual_parts(hooked, values, worker.structure)[-1]
-        part.sub_(own_errors[layer][hooked.tokens].to(part))
+    def subtract(site: str, state: LayerState) -> None:
+        if site == layer and layer in own_errors:
+            rows = state.read()
+            state.write(rows - own_errors[layer][hooked.tokens].to(rows))
 
-    if layer in own_errors:
-        hooked.after(RESIDUAL_HOOKS, worker.structure.layers[layer], subtract)
+    on_states(worker, subtract)
 
 
 @worker_call
@@ -157,14 +155,43 @@ def logit_lens_kl(worker: Worker, expected: Tensor, actual: Tensor) -> list[floa
     return plain_kl(*logits.chunk(2)).tolist()
 
 
-def _on_residual(worker: Worker, action: Callable[[str, Tensor], None]) -> None:
-    def read(site: str, values: list[Any]) -> None:
-        action(site, read_residual(worker.hooked, values, worker.structure))
+def on_states(worker: Worker, action: Callable[[str, LayerState], None]) -> None:
+    """Call `action` with the embedding's and each layer's site and output."""
+    hooked = worker.hooked
+    hooked.keep(worker.adapter.finishing_layers())
+    before_layers(hooked, worker.structure, partial(action, sites.EMBEDDING))
+    after_layers(hooked, worker.structure, action)
 
-    for site, layer in worker.structure.layers.items():
-        if site == "0":
-            worker.hooked.before(RESIDUAL_HOOKS, layer, partial(read, sites.EMBEDDING))
-        worker.hooked.after(RESIDUAL_HOOKS, layer, partial(read, site))
+
+def feed_reference(
+    worker: Worker,
+    measure: Callable[[str, Tensor, Tensor], None] | None = None,
+    sources: Tensor | None = None,
+) -> None:
+    """Overwrite the embedding's and each layer's output with the reference's.
+
+    `measure` is first given each layer's site, its own output and the reference's.
+    """
+
+    def overwrite(site: str, state: LayerState) -> None:
+        expected = _expected(worker, site, state, sources)
+        if measure and site != sites.EMBEDDING:
+            measure(site, state.read(), expected)
+        state.write(expected)
+
+    on_states(worker, overwrite)
+
+
+def reference_rows(worker: Worker, site: str, rows: Tensor) -> Tensor:
+    """Return some rows of the reference's activations at a site, on the CPU."""
+    return worker.state(_State).reference[site][rows]
+
+
+def reference_input(worker: Worker, layer: str, rows: Tensor) -> Tensor | None:
+    """Return the reference's input to a layer, or None if its output has another shape."""
+    held = worker.state(_State).reference
+    before = held[sites.EMBEDDING if layer == "0" else str(int(layer) - 1)]
+    return before[rows] if before.shape == held[layer].shape else None
 
 
 def _on_sublayers(worker: Worker, action: Callable[[str, Tensor], None]) -> None:
@@ -177,25 +204,13 @@ def _on_sublayers(worker: Worker, action: Callable[[str, Tensor], None]) -> None
         worker.hooked.after(RESIDUAL_HOOKS, module, partial(read, site))
 
 
-def _feed_reference(worker: Worker) -> None:
-    """Overwrite each layer's input with the reference's."""
-
-    def overwrite(site: str, values: list[Any]) -> None:
-        parts = residual_parts(worker.hooked, values, worker.structure)
-        # The update may be one rank's share of a sum, so the whole input goes in the residual.
-        parts[0].zero_()
-        parts[-1].copy_(_expected(worker, site))
-
-    for site, layer in worker.structure.layers.items():
-        worker.hooked.before(RESIDUAL_HOOKS, layer, partial(overwrite, _site_before(site)))
-
-
-def _expected(worker: Worker, site: str, sources: Tensor | None = None) -> Tensor:
-    """Return the reference's activations for the current step's tokens, on the device."""
-    rows = worker.hooked.tokens if sources is None else sources[worker.hooked.tokens]
-    return worker.state(_State).reference[site][rows].to(worker.adapter.device)
-
-
-def _site_before(layer: str) -> str:
-    """Return the site whose output a layer reads."""
-    return sites.EMBEDDING if layer == "0" else str(int(layer) - 1)
+def _expected(worker: Worker, site: str, state: LayerState, sources: Tensor | None) -> Tensor:
+    """Return the reference's state for the current step's tokens, on the device."""
+    tokens = worker.hooked.tokens
+    rows = reference_rows(worker, site, tokens if sources is None else sources[tokens])
+    if rows.shape[1] != state.width:
+        raise UnmeasurableError(
+            f"its layers pass {state.width:,} values for each token, and the reference's passed "
+            f"{rows.shape[1]:,}. Record the reference in the same engine and release"
+        )
+    return rows.to(worker.adapter.device)

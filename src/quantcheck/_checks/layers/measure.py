@@ -2,14 +2,12 @@
 
 from torch import Tensor
 
-from quantcheck import _thresholds as thresholds
 from quantcheck._checks import replay
 from quantcheck._checks.detokenizer import Detokenizer
-from quantcheck._checks.layers import capture, tracing
+from quantcheck._checks.layers import capture, planting, tracing
 from quantcheck._checks.layers.records import LayersRecord
 from quantcheck._checks.logits.records import LogitsRecord
 from quantcheck._checks.session import Captured, Listener, Session
-from quantcheck._errors import UnmeasurableError
 from quantcheck._hooks.residual import RESIDUAL_HOOKS
 from quantcheck._hooks.rpc import Hook
 from quantcheck._metrics.activations import summarize, token_errors
@@ -35,12 +33,10 @@ def during_scoring(session: Session) -> Listener:
 def record(session: Session) -> None:
     manifest = session.manifest
     replay.of_reference(session)
-    if "layers" not in session.skipped:
-        with session.attempt("layers", "self-check"):
-            check_replay(session)
+    session.unless_skipped(_check_reference, "layers")
     # Under disk offload, one more pass would read all of the weights again.
-    if not (manifest.streamed or session.skipped.keys() & {"logits", "layers"}):
-        with session.attempt("self-check"):
+    if manifest.replayed and not (manifest.streamed or "logits" in session.skipped):
+        with session.optional("The noise floor"):
             # The reference against itself, rounded as another kernel might round it.
             manifest.kl_floor = replay.mean_kl(session, [capture.jitter()])
 
@@ -71,22 +67,14 @@ def _summarize_drift(session: Session, errors: dict[str, Tensor], hidden: Tensor
         found.drift[sites.FINAL_NORM] = summarize(token_errors(hidden, expected))
 
 
-def check_replay(session: Session) -> None:
-    """Require that the reference replays its own layers' outputs from their inputs.
-
-    Layers that pass more than a residual stream along would be misread by a replay.
-    """
+def _check_reference(session: Session) -> None:
     replay.send_residual_stream(session)
-    for names in session.track("checking the replay", [session.manifest.layers]):
-        for site, errors in _replay_errors(session, capture.replay_layers(), names).items():
-            if not (noise := summarize(errors).median) < thresholds.REPLAY_NOISE:
-                raise UnmeasurableError(
-                    f"replaying the reference's own input changes layer {site} by {noise:.0%}"
-                )
+    planting.require_found_in_place(session, is_reference=True)
 
 
 def measure_own_error(session: Session) -> None:
     """Measure each sublayer's and layer's error when it is given the reference's input."""
+    planting.require_found_in_place(session, is_reference=False)
     manifest, found = session.manifest, session.of(LayersRecord)
     passes = [
         (capture.replay_sublayers(), manifest.sublayers),

@@ -8,6 +8,7 @@ from quantcheck._checks.detokenizer import Detokenizer
 from quantcheck._checks.layers import capture
 from quantcheck._checks.layers.records import LayersRecord, Trace
 from quantcheck._checks.logits.records import LogitsRecord
+from quantcheck._checks.replay import in_own_basis
 from quantcheck._checks.session import Captured, Session
 from quantcheck._hooks.residual import RESIDUAL_HOOKS
 from quantcheck._hooks.rpc import Tensors
@@ -68,7 +69,7 @@ def trace(
     actual = {
         site: rows[:length] for site, rows in session.take(captured, layers, at_once=32).items()
     }
-    expected = {site: session.basis(rows).to(rows.dtype) for site, rows in streams.items()}
+    expected = {site: in_own_basis(session, rows) for site, rows in streams.items()}
     for site, rows in expected.items():
         session.call_all(capture.hold_reference, name=site, rows=rows)
     replayed = session.prefill([token_ids[:length]], [capture.replay_layers()])
@@ -85,6 +86,9 @@ def trace(
     )
     for stage in session.call_all(capture.token_channels, layers=worst, count=_CHANNELS):
         found.channels |= stage
+    if any(rows.shape[1] != session.hidden_size for rows in actual.values()):
+        # The logit lens reads one residual stream.
+        return found
     # A token is predicted at the position before it.
     kl = torch.tensor(scores.kl[: length + 1 - scores.first_position]).nan_to_num(math.inf)
     for step in kl.topk(min(_TOKENS, len(kl))).indices.tolist():

@@ -17,11 +17,13 @@ from quantcheck._schema import sites
 
 # The reference's last hidden states [T, H], and what follows its `lm_head`.
 ReferenceStates = tuple[Tensor, SoftCapAndScale]
+# Any soft cap leaves the first as it is, and saturates at the second.
+_SMALL_LOGIT, _HUGE_LOGIT = 2.0**-10, 2.0**20
 
 
 @dataclass(slots=True)
 class _State:
-    # The reference's `lm_head`: numbered blocks of vocabulary rows, and perhaps "bias".
+    # The reference's `lm_head`: the tensors that `StoredLMHead.of` takes.
     lm_head: Tensors = field(default_factory=dict)
 
 
@@ -40,18 +42,34 @@ def hold_lm_head(worker: Worker, name: str, block: Tensor) -> None:
 
 
 @worker_call
-def lm_head_columns(
-    worker: Worker, start: int, stop: int
-) -> tuple[Tensor, Tensor, SoftCapAndScale] | None:
-    """Read columns of `lm_head` by passing one-hot inputs through it. Returns its bias too."""
+def lm_head_columns(worker: Worker, start: int, stop: int) -> Tensor | None:
+    """Read columns of `lm_head` by passing one-hot inputs through it."""
     adapter = worker.adapter
     if not adapter.is_last:
         return None
     one_hot = torch.nn.functional.one_hot(torch.arange(start, stop), worker.hidden().shape[1])
-    one_hot = one_hot.to(adapter.device, adapter.dtype)
-    columns = adapter.lm_head(one_hot, with_bias=False)
-    bias = adapter.lm_head(one_hot[:1] * 0)[0].nan_to_num(0)
-    return columns.cpu(), bias.cpu(), adapter.soft_cap_and_scale()
+    return adapter.lm_head(one_hot.to(adapter.device, adapter.dtype), with_bias=False).cpu()
+
+
+@worker_call
+def after_lm_head(worker: Worker) -> tuple[Tensors, SoftCapAndScale] | None:
+    """Measure the rest of the way to the logits: `StoredLMHead`'s vectors, soft cap and scale."""
+    adapter = worker.adapter
+    if not adapter.is_last:
+        return None
+    bias = adapter.lm_head(torch.zeros_like(worker.hidden()[:1]).to(adapter.device))
+    bias = bias.nan_to_num(0)
+    offset = adapter.after_lm_head(torch.zeros_like(bias))
+    raw = torch.tensor([[_SMALL_LOGIT], [_HUGE_LOGIT]], device=adapter.device).expand(
+        2, bias.shape[1]
+    )
+    small, huge = (adapter.after_lm_head(raw.float()) - offset).nanmedian(1).values.tolist()
+    scale = float(f"{small / _SMALL_LOGIT:.6g}") or 1.0
+    soft_cap = float(f"{huge / scale:.6g}") if abs(huge / scale) < _HUGE_LOGIT / 2 else None
+    vectors = {"bias": bias[0].cpu()} if bias.any() else {}
+    if offset.any() or offset.dtype != bias.dtype:
+        vectors["offset"] = offset[0].cpu()
+    return vectors, (soft_cap, scale)
 
 
 @worker_call

@@ -3,12 +3,13 @@
 import torch
 from torch import Tensor
 
+from quantcheck import _thresholds as thresholds
+
 CHOICES = 3
 # Elements that one float32 block may hold: an engine has already taken most of the device.
 _BLOCK_ELEMENTS = {"cpu": 2**19, "accelerator": 2**23}
 _RUN = 128
-# What a masked token's -inf becomes, so that 0 times it is 0.
-_MASKED = -1e30
+_LOWEST = -1e30
 
 
 def compare_logits(reference: Tensor, quantized: Tensor, targets: Tensor) -> dict[str, Tensor]:
@@ -32,7 +33,7 @@ def compare_logits(reference: Tensor, quantized: Tensor, targets: Tensor) -> dic
         runs, log_best[side] = sums[f"runs_{side}"], sums[f"best_{side}"].log()
         choices = found[f"choices_{side}"] = _likeliest(logits, runs)
         picked = logits.gather(1, torch.cat([targets[:, None], choices], 1)).float()
-        logs = (picked - runs.amax(1, keepdim=True) + log_best[side][:, None]).clamp(min=_MASKED)
+        logs = _unmasked_(picked - runs.amax(1, keepdim=True) + log_best[side][:, None])
         found[f"nll_{side}"], found[f"probabilities_{side}"] = -logs[:, 0], logs[:, 1:].exp()
         found[f"entropy_{side}"] = -sums[f"mean_{side}"] - log_best[side]
     is_same = found["choices_reference"][:, 0] == found["choices_quantized"][:, 0]
@@ -49,7 +50,7 @@ def plain_kl(reference: Tensor, other: Tensor) -> Tensor:
     rows = max(1, _BLOCK_ELEMENTS["cpu" if other.is_cpu else "accelerator"] // other.shape[1])
     found = []
     for block in zip(reference.split(rows), other.split(rows), strict=True):
-        p, q = (logits.float().log_softmax(-1).clamp_(min=_MASKED) for logits in block)
+        p, q = (_unmasked_(logits.float().log_softmax(-1)) for logits in block)
         found.append(q.sub_(p).mul_(p.exp_()).sum(-1))
     return -torch.cat(found)
 
@@ -87,7 +88,7 @@ def _distribution(logits: Tensor, *scratch: Tensor) -> tuple[Tensor, Tensor, Ten
     runs = wide[:, :whole].unflatten(1, (whole // _RUN, _RUN)).amax(-1)
     if whole < wide.shape[1]:
         runs = torch.cat([runs, wide[:, whole:].amax(-1, keepdim=True)], 1)
-    return wide.sub_(runs.amax(-1, keepdim=True)).clamp_(min=_MASKED), probabilities, runs
+    return _unmasked_(wide.sub_(runs.amax(-1, keepdim=True))), probabilities, runs
 
 
 def _likeliest(logits: Tensor, runs: Tensor) -> Tensor:
@@ -104,11 +105,15 @@ def _likeliest(logits: Tensor, runs: Tensor) -> Tensor:
 
 def _highest(rows: Tensor, count: int) -> Tensor:
     """Return the indices of each row's `count` highest values, lowest index first in a tie."""
-    left, found = rows.float().clamp(min=_MASKED), []
+    left, found = rows.float().clamp(min=_LOWEST), []
     for _ in range(count):
         found.append(left.argmax(1, keepdim=True))
         left.scatter_(1, found[-1], -torch.inf)
     return torch.cat(found, 1)
+
+
+def _unmasked_(logs: Tensor) -> Tensor:
+    return logs.nan_to_num_(torch.nan, torch.inf, thresholds.SUPPRESSED_LOGPROB)
 
 
 def _spread_(rows: Tensor) -> Tensor:

@@ -100,12 +100,10 @@ def record_lm_head(session: Session, hidden: Tensor) -> None:
         )
         for start in range(0, hidden_size, _COLUMNS_AT_ONCE)
     ]
-    weight = torch.cat([columns for columns, _, _ in replies]).T
-    _, bias, session.manifest.head_finish = replies[0]
+    weight = torch.cat(replies).T
+    tensors, session.manifest.head_finish = session.call(capture.after_lm_head)
     blocks = weight.split(max(1, _BLOCK_BYTES // (hidden_size * weight.element_size())))
-    tensors = {f"{index:05}": block for index, block in enumerate(blocks)}
-    if bias.any():
-        tensors["bias"] = bias
+    tensors |= {f"{index:05}": block for index, block in enumerate(blocks)}
     session.files.write("head", tensors)
     send_lm_head(session)
     rows = list(range(0, len(hidden), max(1, len(hidden) // 16)))

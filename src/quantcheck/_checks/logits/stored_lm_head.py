@@ -20,12 +20,14 @@ class StoredLMHead:
     bias: Tensor | None
     soft_cap: float | None
     scale: float
+    # Added last, and in its own dtype: -inf for the tokens that the model suppresses.
+    offset: Tensor | None = None
 
     @classmethod
     def of(cls, tensors: dict[str, Tensor], finish: SoftCapAndScale) -> Self:
-        """Build it from a recording's numbered blocks of rows, and perhaps "bias"."""
-        blocks = [tensors[name] for name in sorted(tensors) if name != "bias"]
-        return cls(blocks, tensors.get("bias"), *finish)
+        """Build it from a recording's numbered blocks of rows, and perhaps "bias" and "offset"."""
+        blocks = [tensors[name] for name in sorted(tensors) if name.isdigit()]
+        return cls(blocks, tensors.get("bias"), *finish, tensors.get("offset"))
 
     def logits(self, hidden: Tensor, spent: Tensor | None = None) -> Tensor:
         """Compute logits [T, V], in the dtype and order of operations that the engine used.
@@ -36,9 +38,11 @@ class StoredLMHead:
         sizes = [len(block) for block in self.blocks]
         biases = [None] * len(sizes) if self.bias is None else self.bias.to(hidden).split(sizes)
         rows = len(hidden)
-        logits = hidden.new_empty(rows, sum(sizes)) if spent is None else spent[:rows]
+        dtype = hidden.dtype if self.offset is None else self.offset.dtype
+        logits = hidden.new_empty(rows, sum(sizes), dtype=dtype) if spent is None else spent[:rows]
         for part, weight, bias in zip(logits.split(sizes, 1), self.blocks, biases, strict=True):
             part.copy_(functional.linear(hidden, weight.to(hidden), bias))
         if self.soft_cap is not None:
             logits = torch.tanh(logits / self.soft_cap) * self.soft_cap
-        return logits if self.scale == 1 else logits * self.scale
+        logits = logits if self.scale == 1 else logits * self.scale
+        return logits if self.offset is None else logits.add_(self.offset.to(logits.device))

@@ -1,5 +1,6 @@
 """In the workers: the experts that tokens choose, and each expert's outputs when forced."""
 
+import inspect
 from collections import defaultdict
 from contextlib import ExitStack
 from functools import partial
@@ -21,7 +22,7 @@ from quantcheck._hooks.structure import ModelStructure, MoEBlock, expert_count, 
 from quantcheck._hooks.worker import Worker
 
 ROUTING_HOOKS = "routing"
-_PROBE_ROWS = 16
+_PROBE_ROWS, _KEPT_ROWS = 16, 32
 _EXPERTS_AT_ONCE = 16
 # A router logit this far from 0 saturates a softmax or a sigmoid.
 _DECISIVE = 30.0
@@ -81,6 +82,33 @@ def watch_routing(worker: Worker) -> None:
             hooked.results[f"routing/{site}"] = chosen
 
     hooked.at_end(store)
+
+
+def keep_expert_inputs(worker: Worker, name: str, site: str, kept: dict[str, Tensor]) -> None:
+    """Keep, by its site, the inputs of the expert that most tokens of the first step go to."""
+    hooked, block = worker.hooked, worker.structure.moe_blocks[site]
+    inputs: list[Tensor] = []
+    routed: list[Tensor] = []
+
+    def note_inputs(values: list[Any]) -> None:
+        if not inputs:
+            if not (rows := hooked.per_token(values[:1], worker.structure.hidden_size)):
+                raise UnmeasurableError("an MoE block's inputs could not be read")
+            inputs.append(rows[0].to("cpu", copy=True))
+
+    def note_choices(chosen: Tensor) -> None:
+        routed.append(chosen.reshape(-1, chosen.shape[-1]).to("cpu", torch.long, copy=True))
+
+    def keep() -> None:
+        for rows in inputs:
+            chosen = (routed or [torch.zeros(len(rows), 1, dtype=torch.long)])[0][: len(rows)]
+            expert = int(chosen.flatten().mode().values)
+            own = rows[: len(chosen)][(chosen == expert).any(1)]
+            kept[f"{site}.experts.{expert}"] = own[:: -(-len(own) // _KEPT_ROWS)].clone()
+
+    hooked.before(name, block.module, note_inputs)
+    hooked.keep(worker.adapter.at_choices(block.experts, hooked.guarded(name, note_choices)))
+    hooked.at_end(keep)
 
 
 @worker_call
@@ -150,15 +178,27 @@ def _forced(
         logits.fill_(-_DECISIVE).view(len(choice), -1).scatter_(-1, choice, _DECISIVE)
 
     repeated = inputs.repeat(len(experts), 1).to(adapter.device, adapter.dtype)
+    token_ids = {}
+    if "input_ids" in inspect.signature(type(block.module).forward).parameters:
+        token_ids["input_ids"] = adapter.as_step_input(_tokens_sent_to(router, choice[:, 0]))
     with adapter.at_logits(router, force), adapter.outside_step(len(repeated)):
         if block.is_bare:
             output = block.module(repeated, *_routing(router(repeated)))
         else:
-            output = block.module(adapter.as_step_input(repeated))
+            output = block.module(adapter.as_step_input(repeated), **token_ids)
     if not calls:
         raise UnmeasurableError("the engine routes inside its kernel, so no expert can be forced")
     output = whole(adapter, output[0] if isinstance(output, tuple) else output)
     return output.float().reshape(len(experts), len(inputs), -1)
+
+
+def _tokens_sent_to(router: nn.Module, experts: Tensor) -> Tensor:
+    """Return a token id for each of `experts`. A hash router chooses by a table [V, k] of those."""
+    for table in (*router.parameters(), *router.buffers()):
+        if table.ndim == 2 and table.dtype in (torch.int32, torch.int64):
+            wanted, places = experts.unique(return_inverse=True)
+            return (table == wanted[:, None, None]).any(2).int().argmax(1)[places].to(table.dtype)
+    return torch.zeros_like(experts, dtype=torch.int32)
 
 
 def _routing(routed: Any) -> list[Tensor]:

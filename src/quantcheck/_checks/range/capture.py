@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantcheck._errors import UnmeasurableError
 from quantcheck._hooks.hooked_pass import HookedPass
-from quantcheck._hooks.residual import read_residual
+from quantcheck._hooks.residual import LayerState, after_layers, before_layers
 from quantcheck._hooks.rpc import hook, per_rank_call
 from quantcheck._hooks.structure import ModelStructure, Projection
 from quantcheck._hooks.worker import Worker
@@ -17,6 +16,8 @@ from quantcheck._schema import sites
 from quantcheck._schema.measurements import Range
 
 RANGE_HOOKS = "ranges"
+# Where the state between layers can't be read, the modules within them still have their ranges.
+_STATE_HOOKS = "ranges between layers"
 
 
 class RangeHooks:
@@ -38,21 +39,16 @@ class RangeHooks:
                 for site, part in zip(projection.sites, split, strict=True):
                     self.add(site, part)
 
-        def residual(site: str, values: list[Any]) -> None:
-            try:
-                self.add(site, read_residual(hooked, values, structure))
-            except UnmeasurableError:
-                outputs(site, values)
+        def state(site: str, found: LayerState) -> None:
+            self.add(site, found.read())
 
         for site, projection in structure.projections.items():
             hooked.before(RANGE_HOOKS, projection.module, partial(outputs, site + sites.INPUT))
             hooked.after(RANGE_HOOKS, projection.module, partial(parts, projection))
         for site, module in (structure.norms | structure.sublayers).items():
             hooked.after(RANGE_HOOKS, module, partial(outputs, site))
-        for site, layer in structure.layers.items():
-            if site == "0":
-                hooked.before(RANGE_HOOKS, layer, partial(residual, sites.EMBEDDING))
-            hooked.after(RANGE_HOOKS, layer, partial(residual, site))
+        before_layers(hooked, structure, partial(state, sites.EMBEDDING), _STATE_HOOKS)
+        after_layers(hooked, structure, state, _STATE_HOOKS)
 
     def add(self, site: str, values: Tensor, *, may_be_masked: bool = False) -> None:
         """Count a site's values. With `may_be_masked`, -inf is a mask and no fault."""

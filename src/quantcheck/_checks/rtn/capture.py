@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from quantcheck._checkpoint.fusion import ROUTERS
+from quantcheck._checks.moe.capture import keep_expert_inputs
 from quantcheck._checks.rtn import metrics
 from quantcheck._checks.rtn.formats import EXPERTS, INT8, W4A16, part_of
-from quantcheck._errors import UnmeasurableError
 from quantcheck._hooks.rpc import Tensors, hook, worker_call
 from quantcheck._hooks.structure import MoEBlock, Projection
 from quantcheck._hooks.worker import Worker
@@ -63,7 +63,7 @@ def perturb_weights(worker: Worker, parts: list[str], measures_errors: bool = Fa
     for site, block in worker.structure.moe_blocks.items() if EXPERTS in parts else ():
         _perturb_experts(worker, block)
         if measures_errors:
-            _keep_expert_inputs(worker, site, block)
+            keep_expert_inputs(worker, RTN_HOOKS, site, worker.state(_State).expert_inputs)
 
 
 @hook
@@ -161,29 +161,3 @@ def _perturb_experts(worker: Worker, block: MoEBlock) -> None:
 
     worker.hooked.before(RTN_HOOKS, block.module, perturb)
     worker.hooked.keep(block.module.register_forward_hook(restore, always_call=True))
-
-
-def _keep_expert_inputs(worker: Worker, site: str, block: MoEBlock) -> None:
-    """Keep the inputs of the expert that most tokens of the first step go to."""
-    hooked, kept, inputs = worker.hooked, worker.state(_State).expert_inputs, list[Tensor]()
-    routed: list[Tensor] = []
-
-    def note_inputs(values: list[Any]) -> None:
-        if not inputs:
-            if not (rows := hooked.per_token(values[:1], worker.structure.hidden_size)):
-                raise UnmeasurableError("an MoE block's inputs could not be read")
-            inputs.append(rows[0].to("cpu", copy=True))
-
-    def note_choices(chosen: Tensor) -> None:
-        routed.append(chosen.reshape(-1, chosen.shape[-1]).to("cpu", torch.long, copy=True))
-
-    def keep() -> None:
-        for rows in inputs:
-            chosen = (routed or [torch.zeros(len(rows), 1, dtype=torch.long)])[0][: len(rows)]
-            expert = int(chosen.flatten().mode().values)
-            own = rows[: len(chosen)][(chosen == expert).any(1)]
-            kept[f"{site}.experts.{expert}"] = metrics.sample(own, metrics.SAMPLED_TOKENS).clone()
-
-    hooked.before(RTN_HOOKS, block.module, note_inputs)
-    hooked.keep(worker.adapter.at_choices(block.experts, hooked.guarded(RTN_HOOKS, note_choices)))
-    hooked.at_end(keep)

@@ -2,10 +2,10 @@
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from quantcheck._checks.logits.metrics import plain_kl
 from quantcheck._checks.logits.stored_lm_head import StoredLMHead
+from quantcheck._checks.moe.from_files import run_expert
 from quantcheck._checks.rtn import metrics
 from quantcheck._checks.weights.matrices import Weights
 from quantcheck._schema import sites
@@ -15,30 +15,10 @@ _LM_HEAD_TOKENS, _LIKELIEST = 128, 16
 
 
 def expert_errors(weights: Weights, site: str, inputs: Tensor) -> dict[str, RoundingErrors]:
-    """Measure one expert's projections on inputs [T, H], by site. Empty if it can't be read.
-
-    No engine shows what reaches `down_proj`. Only its peaks matter here, so SwiGLU stands in for
-    any gated activation, and squared ReLU for any other.
-    """
-    experts, _, index = site.rpartition(".")
-    found = {}
-    for role in ("gate_proj", "up_proj", "down_proj"):
-        matrix = weights.matrices.get(f"{sites.group_of(site)}/{index}/{role}")
-        shape = weights.shape(matrix) if matrix else None
-        if matrix and shape and (read := weights.read([(matrix, shape)])[0]):
-            found[role] = read[0].float()
-    if not {"up_proj", "down_proj"} <= found.keys():
-        return {}
-    # Latent experts read a projection of the block's input.
-    inputs = inputs[:, : found["up_proj"].shape[1]].float()
-    up = inputs @ found["up_proj"].T
-    gate = found.get("gate_proj")
-    hidden = up.relu().square() if gate is None else functional.silu(inputs @ gate.T) * up
+    """Measure one expert's projections on inputs [T, H], by site. Empty if it can't be read."""
     return {
-        f"{experts}.0.{role}": metrics.rounding_errors(
-            weight, hidden if role == "down_proj" else inputs
-        )
-        for role, weight in found.items()
+        f"{sites.parent_of(site)}.0.{role}": metrics.rounding_errors(*pair)
+        for role, pair in run_expert(weights, site, inputs).items()
     }
 
 

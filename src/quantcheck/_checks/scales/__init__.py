@@ -5,5 +5,8 @@ from quantcheck._schema.codes import Code
 
 CHECK = CheckSpec(
     depends_on=("layers",),
-    codes={"activation-scales": Code("defect", "weights", repair="keep-16-bit")},
+    codes={
+        "activation-scales": Code("defect", "weights", repair="keep-16-bit"),
+        "weight-only-kernel": Code("note"),
+    },
 )

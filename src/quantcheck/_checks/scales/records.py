@@ -6,6 +6,8 @@ from quantcheck._schema.measurements import Record
 
 # What a scale is for: a projection's inputs, or the cache's keys or values.
 Scaled = Literal["inputs", "keys", "values"]
+# It follows an MoE block's site.
+WITHIN_EXPERTS = ".experts.down_proj"
 
 
 class StaticScale(Record):
@@ -17,6 +19,11 @@ class StaticScale(Record):
     high: float
     # INT8's steps are even. FP8's grow with the value, as NVFP4's block scales do.
     is_integer: bool
+
+    @property
+    def is_within_experts(self) -> bool:
+        """Whether it is for the experts' `down_proj`, and not for what their block is given."""
+        return self.site.endswith(WITHIN_EXPERTS)
 
 
 class ScaleErrors(Record):
@@ -34,3 +41,5 @@ class ScaleErrors(Record):
 
 class ScalesRecord(Record):
     measured: list[ScaleErrors] = []
+    # The sites whose kernel does not apply their input scale, as a weight-only one does not.
+    unapplied: list[str] = []

@@ -8,7 +8,7 @@ from quantcheck._checkpoint.experts import expert_part
 from quantcheck._checks.assessment import Assessment
 from quantcheck._checks.evidence import Evidence
 from quantcheck._checks.scales.records import ScaleErrors, ScalesRecord
-from quantcheck._checks.scales.stored import stored_scales
+from quantcheck._checks.scales.stored import StoredScale, stored_scales
 from quantcheck._schema import sites
 from quantcheck._schema.measurements import RAN, Measurements
 from quantcheck._schema.problems import Problem
@@ -40,7 +40,7 @@ def conclude(evidence: Evidence, case: "Case", so_far: Assessment) -> Assessment
             is_used = not is_cache or case.has_quantized_cache or case.inventory.has_fp8_cache
             groups[is_cache, fault[0]].append((errors, fault[1] if is_used else "warn"))
     problems = [_problem(kind, group) for (_, kind), group in groups.items()]
-    return Assessment([*problems, *_unreached_notes(case)])
+    return Assessment([*problems, *_weight_only(case), *_unreached_notes(case)])
 
 
 def assess_files(evidence: Evidence, so_far: Assessment) -> Assessment:
@@ -100,21 +100,43 @@ def _problem(kind: _Kind, group: list[tuple[ScaleErrors, Severity]]) -> Problem:
     )
 
 
-def _unreached_notes(case: "Case") -> list[Problem]:
-    """A note on the scales that no replayed activation reached."""
-    if case.manifest is None:
-        return []
+def unreached(case: "Case") -> list[StoredScale]:
+    """Return the stored scales that no replayed activation reached."""
     measured = [errors.scale for errors in case.of(ScalesRecord).measured]
-    reached = {(sites.group_of(scale.site), scale.scaled) for scale in measured}
+    reached = {(sites.group_of(one.site), one.scaled, one.is_within_experts) for one in measured}
 
     def is_reached(name: str, module: str, scaled: str) -> bool:
         part = expert_part(name)
-        if part and part.role == "down_proj":
-            return False
-        return (sites.group_of(case.naming.site(module)), scaled) in reached
+        is_within = part is not None and part.role == "down_proj"
+        return (sites.group_of(case.naming.site(module)), scaled, is_within) in reached
 
-    left = [one for one in stored_scales(case.inventory.tensors) if not is_reached(*one)]
-    if not left:
+    return [one for one in stored_scales(case.inventory.tensors) if not is_reached(*one)]
+
+
+def untested(case: "Case") -> list[str]:
+    """Return the input scales that no activation reached, in layers whose kernels ignore some."""
+    layers = set(map(sites.group_of, case.of(ScalesRecord).unapplied))
+    return [
+        one.name
+        for one in (unreached(case) if layers else [])
+        if one.scaled == "inputs" and sites.group_of(case.naming.site(one.module)) in layers
+    ]
+
+
+def _weight_only(case: "Case") -> list[Problem]:
+    if not (unapplied := case.of(ScalesRecord).unapplied):
+        return []
+    message = (
+        f"This device's kernels ignore the activation scales of {len(unapplied):,} modules, as "
+        "weight-only kernels do. So KL is the weights' alone, and will be higher on a device that "
+        "quantizes the activations."
+    )
+    fix = "Check it on the kind of GPU that will serve it. NVFP4 activations need Blackwell."
+    return [Problem("weight-only-kernel", message, fix, severity="warn")]
+
+
+def _unreached_notes(case: "Case") -> list[Problem]:
+    if case.manifest is None or not (left := unreached(case)):
         return []
     message = (
         f"The static scales of {some(dict.fromkeys(one.module for one in left), _MOST_NAMED)} "

@@ -1,45 +1,92 @@
-"""In the workers: try how layers pass the residual stream on, and adjust the model's structure."""
+"""In the workers: try how layers are called and pass their state on, and adjust the structure."""
 
+import inspect
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
-from quantcheck._hooks.residual import RESIDUAL_HOOKS
+from quantcheck._hooks.hooked_pass import as_list, wrapping
+from quantcheck._hooks.ranks import whole
+from quantcheck._hooks.residual import (
+    RESIDUAL_HOOKS,
+    LayerState,
+    after_layers,
+    before_layers,
+    hidden_parts,
+)
 from quantcheck._hooks.rpc import hook, worker_call
 from quantcheck._hooks.worker import Worker
 
+# What `try_state` captures where the first layer is given more than the embedding: that layer's
+# output, and what it left in the rest.
+BESIDE_BUFFER, BUFFER = "beside-buffer", "buffer"
+
 
 @hook
-def try_residual(worker: Worker, size: float) -> None:
-    """Give each layer a fixed update and a residual of this size, and capture what it returns."""
-    hooked, hidden_size = worker.hooked, worker.structure.hidden_size
-    # The layers that take the update and the residual as two tensors.
-    paired: set[str] = set()
+def find_methods(worker: Worker) -> None:
+    """Note the first and last method that the model calls on each layer. It may skip `forward`."""
+    hooked, structure = worker.hooked, worker.structure
+    running: list[str] = []
 
-    def overwrite(site: str, values: list[Any]) -> None:
-        parts = hooked.per_token(values, hidden_size)
-        if not parts:
-            return
-        noise = torch.randn(2, *parts[0].shape, generator=torch.Generator().manual_seed(0))
-        parts[0].copy_(noise[0])
-        if len(parts) == 2 and parts[0].data_ptr() != parts[1].data_ptr():
-            parts[1].copy_(noise[1] * size)
-            paired.add(site)
+    def note(site: str, name: str, output: Any) -> None:
+        if hidden_parts(hooked, structure, as_list(output)):
+            structure.layer_methods[site] = structure.layer_methods.get(site, (name,))[0], name
 
-    def store(site: str, values: list[Any]) -> None:
-        if site in paired:
-            hooked.store(site, torch.cat(hooked.per_token(values, hidden_size), 1))
+    def call(site: str, name: str, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        running.append(name)
+        output = method(*args, **kwargs)
+        running.pop()
+        if not running:
+            hooked.guarded(RESIDUAL_HOOKS, partial(note, site, name))(output)
+        return output
 
-    for site, layer in worker.structure.layers.items():
-        hooked.before(RESIDUAL_HOOKS, layer, partial(overwrite, site))
-        hooked.after(RESIDUAL_HOOKS, layer, partial(store, site))
+    for site, layer in structure.layers.items():
+        for name, _ in inspect.getmembers(type(layer), inspect.isfunction):
+            if name == "forward" or not hasattr(nn.Module, name):
+                hooked.keep(wrapping(layer, name, partial(call, site, name)))
+
+
+@hook
+def try_state(worker: Worker, size: float) -> None:
+    """Where a layer is given two tensors, fix the first, and set the other to noise of this size.
+
+    The layer's first output is captured.
+    """
+    hooked, structure = worker.hooked, worker.structure
+    # By layer: the name to capture its output under.
+    tried: dict[str, str] = {}
+    buffers: list[Tensor] = []
+
+    def overwrite(state: LayerState) -> None:
+        generator = torch.Generator().manual_seed(0)
+        for index, part in reversed(list(enumerate(state.parts))):
+            part.copy_(torch.randn(part.shape, generator=generator) * (size if index else 1))
+
+    def enter(state: LayerState) -> None:
+        if len(state.parts) > 1 and not state.is_residual:
+            overwrite(state)
+            tried["0"], buffers[:] = BESIDE_BUFFER, state.parts[1:]
+
+    def leave(site: str, state: LayerState) -> None:
+        if site in tried:
+            hooked.store(tried[site], whole(worker.adapter, state.parts[0].flatten(1)))
+        if site == "0" and buffers:
+            hooked.store(BUFFER, buffers[0].flatten(1))
+        if len({part.data_ptr() for part in state.parts}) == 2 and state.is_residual:
+            overwrite(state)
+            tried[str(int(site) + 1)] = str(int(site) + 1)
+
+    before_layers(hooked, structure, enter)
+    after_layers(hooked, structure, leave)
 
 
 @worker_call
-def ignore_residual(worker: Worker) -> None:
-    """From now on, read only the first of the two tensors that a layer passes on."""
-    worker.structure.has_stale_residual = True
+def set_conventions(worker: Worker, has_stale_residual: bool, has_state_buffer: bool) -> None:
+    worker.structure.has_stale_residual = has_stale_residual
+    worker.structure.has_state_buffer = has_state_buffer
 
 
 @worker_call

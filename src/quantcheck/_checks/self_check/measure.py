@@ -1,13 +1,14 @@
-"""Find by trial how a model's layers pass the residual stream on."""
-
-import math
+"""Find by trial how a model's layers pass their state on."""
 
 from quantcheck import _thresholds as thresholds
 from quantcheck._checks.self_check import capture
 from quantcheck._checks.session import Session
 from quantcheck._hooks.residual import RESIDUAL_HOOKS
+from quantcheck._hooks.rpc import Tensors
+from quantcheck._metrics.activations import error_and_gain
 
 _TOKENS = [0, 0]
+_TRIED_SIZE = 8.0
 
 
 def record(session: Session) -> None:
@@ -29,23 +30,31 @@ def smoke(session: Session) -> None:
 
 
 def find_conventions(session: Session, check: str = "layers") -> None:
-    """Find whether layers that pass two tensors on mean their sum, or ignore the second.
+    """Find how the layers are called, and which of the tensors that they are given they read.
 
     `check` is skipped if that can't be told.
     """
     with session.attempt(check):
-        plain = _checksums(session, residual_size=0.0)
-        # A layer that gives only NaN has no say.
-        paired = [site for site in session.layers if any(plain.get(site, []))]
-        if paired:
-            other = _checksums(session, residual_size=1.0)
-            sums = ((sum(plain[site]), sum(other.get(site, []))) for site in paired)
-            same = sum(math.isclose(*pair, rel_tol=thresholds.SAME_RUN) for pair in sums)
-            if 2 * same > len(paired):
-                session.call_all(capture.ignore_residual)
+        session.prefill([_TOKENS], [capture.find_methods()]).require(RESIDUAL_HOOKS)
+        if not (plain := _outputs(session, size=0.0)):
+            return
+        other = _outputs(session, size=_TRIED_SIZE)
+        # A layer that gives only NaN, or nothing, has no say.
+        is_unmoved = {
+            name: error_and_gain(other[name], rows)[0] < thresholds.UNREAD_INPUT
+            for name, rows in plain.items()
+            if name in other and rows.isfinite().all() and rows.any()
+        }
+        votes = [is_unmoved[site] for site in session.layers if site in is_unmoved]
+        session.call_all(
+            capture.set_conventions,
+            has_stale_residual=2 * sum(votes) > len(votes),
+            has_state_buffer=is_unmoved.get(capture.BESIDE_BUFFER, False)
+            and capture.BUFFER in is_unmoved,
+        )
 
 
-def _checksums(session: Session, residual_size: float) -> dict[str, list[float]]:
-    captured = session.prefill([_TOKENS], [capture.try_residual(size=residual_size)])
+def _outputs(session: Session, size: float) -> Tensors:
+    captured = session.prefill([_TOKENS], [capture.try_state(size=size)])
     captured.require(RESIDUAL_HOOKS)
-    return captured.checksums
+    return session.take(captured, [name for name in captured.names if name != "hidden"])

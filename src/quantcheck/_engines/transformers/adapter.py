@@ -85,6 +85,9 @@ class TransformersAdapter:
             if weight.ndim > 1 and "bias" not in name and "scale" not in name
         ]
 
+    def quantizes_expert_inputs(self, experts: nn.Module) -> bool:
+        return any("input" in name for name, _ in experts.named_parameters())
+
     def changing_cache(
         self, layer: nn.Module, change: Callable[[Tensor], Tensor]
     ) -> AbstractContextManager[Any]:
@@ -94,6 +97,9 @@ class TransformersAdapter:
             return func(*args, **kwargs)
 
         return _intercepting(layer, call)
+
+    def unquantized_input(self, module: nn.Module) -> AbstractContextManager[Any]:
+        return nullcontext()
 
     def dequantized_input(self, given: Any) -> Any:
         return given
@@ -105,6 +111,9 @@ class TransformersAdapter:
     def hidden(self, output: Any) -> Tensor:
         hidden: Tensor = output[0]
         return hidden.flatten(0, 1)
+
+    def finishing_layers(self) -> AbstractContextManager[Any]:
+        return nullcontext()
 
     def all_reduce(self, values: Tensor) -> Tensor:
         return values
@@ -155,14 +164,14 @@ class TransformersAdapter:
             head.bias = bias
         return logits.to(self.device)
 
-    def soft_cap_and_scale(self) -> tuple[float | None, float]:
+    def after_lm_head(self, raw: Tensor) -> Tensor:
+        cap = getattr(self.config, "final_logit_softcapping", None)
         scale = getattr(self.config, "logit_scale", None) or 1.0
         divisor = getattr(self.config, "logits_scaling", None) or 1.0
-        return getattr(self.config, "final_logit_softcapping", None), scale / divisor
+        return (raw if cap is None else torch.tanh(raw / cap) * cap) * (scale / divisor)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        logits, (cap, scale) = self.lm_head(hidden), self.soft_cap_and_scale()
-        return (logits if cap is None else torch.tanh(logits / cap) * cap) * scale
+        return self.after_lm_head(self.lm_head(hidden))
 
     def filtering_logits(self, logits_filter: LogitsFilter) -> AbstractContextManager[Any]:
         return patch.object(self, "logits_filter", logits_filter)

@@ -2,23 +2,24 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from functools import cached_property, partial
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 from vllm.distributed import get_pp_group, get_tp_group
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.attention import MLAAttention
+from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.layers.linear import ColumnParallelLinear, LinearBase, RowParallelLinear
-from vllm.model_executor.layers.logits_processor import LogitsProcessor
 
 from quantcheck._engines import upcasting
 from quantcheck._engines.vllm import emulated_kernels, substitution
 from quantcheck._engines.vllm.attention import before_caching
+from quantcheck._engines.vllm.head import Head
 from quantcheck._engines.vllm.moe import find_moe_runner
-from quantcheck._errors import UnmeasurableError
 from quantcheck._hooks.adapter import Linear, LogitsFilter, StepTokens, WeightChange
 from quantcheck._hooks.hooked_pass import wrapping
 
@@ -40,6 +41,7 @@ class VllmAdapter:
         self.is_last: bool = get_pp_group().is_last_rank
         self.is_tp_rank0: bool = self._group.rank_in_group == 0
         self.ranks: int = self._group.world_size
+        self._head = Head(self._model, self.config.hidden_size, self.dtype, self.device)
         self._fused: dict[str, list[str]] = {}
         for module in self._model.modules():
             self._fused |= getattr(module, "packed_modules_mapping", None) or {}
@@ -76,9 +78,7 @@ class VllmAdapter:
     def substitute(
         self, module: nn.Module, weights: list[Tensor], biases: list[Tensor]
     ) -> AbstractContextManager[Any]:
-        return substitution.substitute_linear(
-            module, weights, biases, self.device, self.dequantized_input
-        )
+        return substitution.substitute_linear(module, weights, biases, self.device)
 
     def substitute_experts(
         self, mixture: nn.Module, experts: list[dict[str, Tensor]]
@@ -88,7 +88,7 @@ class VllmAdapter:
     def changing_weight(
         self, module: nn.Module, change: WeightChange
     ) -> AbstractContextManager[Any]:
-        return substitution.changing_weight(module, change, self.dequantized_input)
+        return substitution.changing_weight(module, change)
 
     def expert_weights(self, experts: nn.Module) -> list[Tensor]:
         if (runner := find_moe_runner(experts)) is None:
@@ -100,6 +100,14 @@ class VllmAdapter:
         weights = [getattr(layer, name, None) for name in ("w13_weight", "w2_weight")]
         return [weight.data for weight in weights if isinstance(weight, Tensor)]
 
+    def quantizes_expert_inputs(self, experts: nn.Module) -> bool:
+        if (runner := find_moe_runner(experts)) is None:
+            return False
+        method = runner.routed_experts.quant_method
+        # The first is an emulated kernel's.
+        key = getattr(getattr(method, "experts_cls", None), "activation_key", None)
+        return bool(key or getattr(method.moe_quant_config, "quant_dtype", None))
+
     def changing_cache(
         self, layer: nn.Module, change: Callable[[Tensor], Tensor]
     ) -> AbstractContextManager[Any]:
@@ -108,6 +116,9 @@ class VllmAdapter:
             return keys, values
 
         return before_caching(layer, changed)
+
+    def unquantized_input(self, module: nn.Module) -> AbstractContextManager[Any]:
+        return substitution.unquantized_input(module)
 
     def dequantized_input(self, given: Any) -> Any:
         codes, scale = getattr(given, "data", None), getattr(given, "scale", None)
@@ -131,8 +142,12 @@ class VllmAdapter:
         return StepTokens(owners, positions[: len(owners)].to("cpu", torch.long), len(positions))
 
     def hidden(self, output: Any) -> Tensor:
-        hidden: Tensor = output[0] if isinstance(output, tuple) else output
-        return hidden
+        return self._head.inputs(output[0] if isinstance(output, tuple) else output)
+
+    def finishing_layers(self) -> AbstractContextManager[Any]:
+        return patch.object(
+            FusedMoEConfig, "should_defer_moe_finalize", lambda *_: False, create=True
+        )
 
     def all_reduce(self, values: Tensor) -> Tensor:
         return self._group.all_reduce(values.contiguous())
@@ -188,16 +203,13 @@ class VllmAdapter:
         return self.text_model.embed_input_ids(token_ids)  # type: ignore[operator]
 
     def lm_head(self, hidden: Tensor, *, with_bias: bool = True) -> Tensor:
-        processor, lm_head, bias = self._head_call
-        logits = processor._get_logits(hidden, lm_head, bias if with_bias else None)
-        return self._require_logits(logits)
+        return self._head.lm_head(hidden, with_bias=with_bias)
 
-    def soft_cap_and_scale(self) -> tuple[float | None, float]:
-        processor = self._head_call[0]
-        return processor.soft_cap, float(processor.scale)
+    def after_lm_head(self, raw: Tensor) -> Tensor:
+        return self._head.after_lm_head(raw)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._require_logits(self._model.compute_logits(hidden))
+        return self._head.logits(hidden)
 
     def filtering_logits(self, logits_filter: LogitsFilter) -> AbstractContextManager[Any]:
         def filtered(compute: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -271,30 +283,3 @@ class VllmAdapter:
         if rows.shape[-1] == layer.input_size:
             return rows
         return self._group.all_gather(rows.contiguous(), dim=-1)
-
-    @cached_property
-    def _head_call(self) -> tuple[Any, Any, Any]:
-        """The logits processor, and the `lm_head` and bias that this model gives it."""
-        calls = []
-
-        def note(processor: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-            given = dict(zip(("lm_head", "hidden_states", "embedding_bias"), args, strict=False))
-            given |= kwargs
-            calls.append((processor, given["lm_head"], given.get("embedding_bias")))
-
-        with ExitStack() as hooks:
-            for module in self._model.modules():
-                if isinstance(module, LogitsProcessor):
-                    hooks.enter_context(module.register_forward_pre_hook(note, with_kwargs=True))
-            self.logits(
-                torch.zeros(1, self.config.hidden_size, dtype=self.dtype, device=self.device)
-            )
-        if len(calls) != 1:
-            raise UnmeasurableError("the model's logits don't come from one head")
-        return calls[0]
-
-    @staticmethod
-    def _require_logits(logits: Tensor | None) -> Tensor:
-        if logits is None:
-            raise UnmeasurableError("this platform gives logits to one rank only")
-        return logits

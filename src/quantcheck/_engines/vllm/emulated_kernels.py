@@ -10,7 +10,7 @@ _BY_CLASS = {
     "TorchMxFp4Kernel": "MXFP4",
     "TorchFp8Kernel": "per-tensor FP8",
     "TorchBlockFp8Kernel": "block FP8",
-    "TorchExperts": "quantized experts",
+    "TorchExperts": "quantized or expert-parallel experts",
     "CompressedTensorsEmbeddingWNA16Int": "a packed embedding",
 }
 
@@ -31,7 +31,7 @@ def register() -> None:
 def in_use(model: nn.Module, classes: set[str]) -> list[str]:
     """The emulations that a model runs. `classes` names its quant methods and their kernels."""
     found = [label for name, label in _BY_CLASS.items() if name in classes]
-    if "CPUInt8ScaledMMLinearKernel" in classes:
+    if any(name.startswith("CPUInt8") for name in classes):
         from quantcheck._engines.vllm.cpu.int8_sums import saturates
 
         if saturates():

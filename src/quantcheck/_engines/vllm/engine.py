@@ -38,14 +38,15 @@ _EXTENSION = "quantcheck._engines.vllm.extension.WorkerExtension"
 _REQUIRED: dict[str, Any] = {
     "enable_prefix_caching": False,
     "async_scheduling": False,
-    "data_parallel_size": 1,
     "logprobs_mode": "raw_logprobs",
     "worker_extension_cls": _EXTENSION,
     # Never a pickle.
     "load_format": "safetensors",
+    # The config of those weights, and not that of Mistral's own export beside them.
+    "config_format": "hf",
 }
 _NO_SPECULATION = dict.fromkeys(("speculative_config", "spec_method", "spec_model", "spec_tokens"))
-# Below vLLM's default, to leave room for blocks of logits.
+# For a first try. It is below vLLM's default, to leave room for blocks of logits.
 _GPU_MEMORY_UTILIZATION = 0.85
 _MAX_NUM_SEQS = 63
 # The defaults here that run less of the engine than vLLM's own.
@@ -158,7 +159,7 @@ def _defaults(launch: Launch) -> dict[str, Any]:
         size_factor = 2 if launch.flags.dtype in ("float", "float32") else 1
         needed = size_factor * tokens * launch.checkpoint.kv_bytes_per_token
         defaults["kv_cache_memory_bytes"] = max(needed, 2**27)
-    else:
+    elif not launch.takes_default_memory:
         defaults["gpu_memory_utilization"] = _GPU_MEMORY_UTILIZATION
     # Without a flag, a server gets vLLM's default. Ours would leave out what the flag ran.
     for name in _SHORTCUTS & engine_settings(launch.failed_flags or EngineFlags())[0].keys():

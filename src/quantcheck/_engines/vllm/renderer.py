@@ -2,10 +2,11 @@
 
 import asyncio
 import copy
+import inspect
 import os
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -35,7 +36,7 @@ class VllmEncoder(Encoder):
     def __init__(self, tokenizer: Any, folder: Path, flags: EngineFlags, mode: str) -> None:
         super().__init__(tokenizer)
         self._defaults = flags.extra_object("--default-chat-template-kwargs")
-        self._online = _online_renderer(folder, flags, mode)
+        self._online, self._settings = _online_renderer(folder, flags, mode)
         self._online.use_harmony = self._online.use_harmony and has_harmony_vocab(tokenizer)
         self._is_jinja = type(self._online.renderer) is HfRenderer and not self._online.use_harmony
         self.parsers = usable_parsers(flags)
@@ -51,7 +52,7 @@ class VllmEncoder(Encoder):
         online = self._online
         found: str | None = resolve_chat_template(
             online.renderer.tokenizer,
-            online.chat_template,
+            self._settings.chat_template,
             prompt.tools,
             model_config=online.model_config,
         )
@@ -68,7 +69,7 @@ class VllmEncoder(Encoder):
 
     def _render(self, prompt: Prompt, date: datetime) -> list[int]:
         dated = {"strftime_now": date.strftime} if self._is_jinja else {}
-        self._online.default_chat_template_kwargs = self._defaults | dated
+        self._settings.default_chat_template_kwargs = self._defaults | dated
         with (
             patch.dict(vars(envs), VLLM_SYSTEM_START_DATE=f"{date:%Y-%m-%d}"),
             # A notebook's thread already runs an event loop.
@@ -91,8 +92,8 @@ def _request(prompt: Prompt) -> ChatCompletionRequest:
     return ChatCompletionRequest(**body)
 
 
-def _online_renderer(folder: Path, flags: EngineFlags, mode: str) -> Any:
-    """vLLM's OnlineRenderer, built as `vllm launch render` builds it."""
+def _online_renderer(folder: Path, flags: EngineFlags, mode: str) -> tuple[Any, Any]:
+    """vLLM's OnlineRenderer, as `vllm launch render` builds it, and what has its chat settings."""
     arguments = EngineArgs(
         model=str(folder),
         tokenizer=str(tokenizer_folder(folder, flags)),
@@ -110,11 +111,17 @@ def _online_renderer(folder: Path, flags: EngineFlags, mode: str) -> Any:
         model_config.quantization = None
         renderer = renderer_from_config(VllmConfig(model_config=model_config))
     model_config.max_model_len = _ANY_LENGTH
-    return OnlineRenderer(
-        model_config,
-        renderer,
-        request_logger=None,
-        chat_template=template_from_flags(flags),
-        chat_template_content_format=flags.extra_value("--chat-template-content-format") or "auto",
-        enable_auto_tools=True,
+    chat = {
+        "chat_template": template_from_flags(flags),
+        "chat_template_content_format": flags.extra_value("--chat-template-content-format")
+        or "auto",
+    }
+    build = partial(
+        OnlineRenderer, model_config, renderer, request_logger=None, enable_auto_tools=True
     )
+    if "chat_template" in inspect.signature(OnlineRenderer).parameters:
+        online = build(**chat)
+        return online, online
+    # From 0.36, the renderer within it has them.
+    vars(renderer.chat_template_config).update(chat)
+    return build(), renderer.chat_template_config

@@ -2,8 +2,8 @@
 
 import copy
 import inspect
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -25,47 +25,48 @@ from quantcheck._hooks.adapter import WeightChange
 from quantcheck._hooks.hooked_pass import wrapping
 
 
+def unquantized_input(layer: nn.Module) -> AbstractContextManager[Any]:
+    """Keep the kernel before a linear layer from quantizing that layer's input for it."""
+    return patch.object(layer, "requires_unquantized_input", True, create=True)
+
+
+@contextmanager
 def substitute_linear(
-    layer: Any,
-    weights: list[Tensor],
-    biases: list[Tensor],
-    device: torch.device,
-    dequantize_inputs: Callable[[Any], Tensor],
-) -> AbstractContextManager[Any]:
+    layer: Any, weights: list[Tensor], biases: list[Tensor], device: torch.device
+) -> Iterator[None]:
     """Run a linear layer on these weights and biases: one whole tensor for each fused part."""
     weight = _shard_for_this_rank(layer, weights).to(device)
     own_bias = _shard_for_this_rank(layer, biases).to(device) if biases else None
 
-    def apply(_: Any, inputs: Any, bias: Tensor | None = None) -> Tensor:
+    def apply(_: Any, inputs: Tensor, bias: Tensor | None = None) -> Tensor:
         # Of the ranks that all-reduce their outputs, only one is given a bias.
-        return nn.functional.linear(
-            dequantize_inputs(inputs), weight, None if bias is None else own_bias
-        )
+        return nn.functional.linear(inputs, weight, None if bias is None else own_bias)
 
-    return patch.object(layer, "quant_method", SimpleNamespace(apply=apply))
+    with (
+        unquantized_input(layer),
+        patch.object(layer, "quant_method", SimpleNamespace(apply=apply)),
+    ):
+        yield
 
 
-def changing_weight(
-    layer: Any, change: WeightChange, dequantize_inputs: Callable[[Any], Tensor]
-) -> AbstractContextManager[Any]:
+@contextmanager
+def changing_weight(layer: Any, change: WeightChange) -> Iterator[None]:
     """Run a linear layer on the weight that `change` makes of this rank's own."""
     method, weight = layer.quant_method, getattr(layer, "weight", None)
     # A CPU's kernel may have packed even a 16-bit weight, and left an empty one in its place.
     is_plain = isinstance(method, UnquantizedLinearMethod) and getattr(weight, "ndim", 0) == 2
 
     def apply(own: Callable[..., Tensor], owner: Any, x: Any, bias: Tensor | None = None) -> Tensor:
-        inputs = dequantize_inputs(x)
         # Layers may share one method.
         changed = (
-            change(inputs, weight if is_plain else None, partial(own, layer))
-            if owner is layer
-            else None
+            change(x, weight if is_plain else None, partial(own, layer)) if owner is layer else None
         )
         if changed is None:
             return own(owner, x, bias)
-        return nn.functional.linear(inputs, changed, None if bias is None else bias.to(changed))
+        return nn.functional.linear(x, changed, None if bias is None else bias.to(changed))
 
-    return wrapping(method, "apply", apply)
+    with unquantized_input(layer), wrapping(method, "apply", apply):
+        yield
 
 
 def substitute_experts(

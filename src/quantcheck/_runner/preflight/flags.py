@@ -5,14 +5,11 @@ import re
 from dataclasses import replace
 
 from quantcheck._checkpoint.files import Checkpoint
-from quantcheck._engines.discovery import installed_vllm
 from quantcheck._engines.registry import capabilities_of
 from quantcheck._errors import QuantcheckError
 from quantcheck._options import roles
 from quantcheck._options.flags import EngineFlags
 
-# In this release's CPU build, the experts' kernel ignores their placement and reads out of bounds.
-_NO_EXPERT_PARALLELISM_ON_CPU = (0, 32)
 # These choose which vLLM runs or where models come from, which quantcheck's own process must know.
 _OUR_OWN_VARIABLES = re.compile(
     r"PATH|PYTHON(PATH|HOME)|HF_ENDPOINT|QUANTCHECK_\w+"
@@ -45,10 +42,8 @@ def require_checkable(flags: EngineFlags) -> None:
             flags.extra_object(argument.name)
 
 
-def require_usable(
-    flags: EngineFlags, engine: str, checkpoint: Checkpoint, *, on_cpu: bool
-) -> None:
-    """Refuse flags that this engine, checkpoint or hardware can't honour."""
+def require_usable(flags: EngineFlags, engine: str, checkpoint: Checkpoint) -> None:
+    """Refuse flags that this engine or checkpoint can't honour."""
     capabilities = capabilities_of(engine)
     if not capabilities.takes_vllm_flags and (argv := _vllm_only_argv(flags)):
         raise QuantcheckError(
@@ -58,12 +53,6 @@ def require_usable(
     if heads and ranks and heads % ranks:
         raise QuantcheckError(
             f"--tensor-parallel-size {ranks} does not divide the model's {heads} attention heads."
-        )
-    splits_experts = flags.enable_expert_parallel and (ranks or 1) > 1
-    if on_cpu and splits_experts and installed_vllm() == _NO_EXPERT_PARALLELISM_ON_CPU:
-        raise QuantcheckError(
-            "--enable-expert-parallel crashes vLLM's CPU build whatever the checkpoint. Run it on "
-            "GPUs, or ask `quantcheck lint` whether the files allow it."
         )
     may_extend_context = (
         checkpoint.text_config.get("rope_scaling") or flags.extra or flags.environment

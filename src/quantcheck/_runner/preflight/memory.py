@@ -21,7 +21,7 @@ def shortage(
     checkpoint: Checkpoint, flags: EngineFlags, engine: str, hardware: Hardware
 ) -> str | None:
     """A message if the weights alone exceed the memory. Anything closer is the engine's call."""
-    room, needed = capacity(flags, engine, hardware), loaded_bytes(checkpoint, flags)
+    room, needed = capacity(checkpoint, flags, engine, hardware), loaded_bytes(checkpoint, flags)
     if room is None or needed <= room:
         return None
     if reserves_gpus(engine, hardware):
@@ -46,7 +46,7 @@ def fit_prompts(
 ) -> list[Prompt]:
     """The prompts, with the built-in ones' length halved until the longest one's KV cache fits."""
     whole, longest = (
-        capacity(flags, engine, hardware),
+        capacity(checkpoint, flags, engine, hardware),
         max(prompt.cut_to or 0 for prompt in prompts),
     )
     if whole is not None:
@@ -63,7 +63,7 @@ def fit_prompts(
 def side_by_side(models: list[_Model], engine: str, hardware: Hardware) -> list[_Model]:
     """The models, with flags under which all can be loaded at once. Empty if they can't be."""
     sizes = [loaded_bytes(*model) for model in models]
-    rooms = [capacity(flags, engine, hardware) for _, flags in models]
+    rooms = [capacity(*model, engine, hardware) for model in models]
     if None in rooms or sum(sizes) > _WEIGHTS_SHARE * min(room or 0 for room in rooms):
         return []
     if not reserves_gpus(engine, hardware):
@@ -93,13 +93,14 @@ def loaded_bytes(checkpoint: Checkpoint, flags: EngineFlags) -> int:
     )
 
 
-def capacity(flags: EngineFlags, engine: str, hardware: Hardware) -> int | None:
+def capacity(
+    checkpoint: Checkpoint, flags: EngineFlags, engine: str, hardware: Hardware
+) -> int | None:
     """The bytes of memory that the weights can go in. None if that is not known."""
     if hardware.main_bytes is None or any(map(flags.extra_value, _OFFLOADING_FLAGS)):
         return None
     if not reserves_gpus(engine, hardware):
         return hardware.main_bytes + sum(hardware.gpu_bytes)
     # More ranks than GPUs means other machines.
-    return (
-        sum(hardware.gpu_bytes[: flags.ranks]) if flags.ranks <= len(hardware.gpu_bytes) else None
-    )
+    ranks = checkpoint.ranks(flags)
+    return sum(hardware.gpu_bytes[:ranks]) if ranks <= len(hardware.gpu_bytes) else None

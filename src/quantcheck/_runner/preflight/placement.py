@@ -30,14 +30,14 @@ def place_reference(
     checkpoint: Checkpoint, flags: EngineFlags, engine: str, hardware: Hardware
 ) -> Placement:
     """Put the reference on the device if it fits, else partly in main memory, else on disk."""
-    capacity = memory.capacity(flags, engine, hardware)
+    capacity = memory.capacity(checkpoint, flags, engine, hardware)
     needed = memory.loaded_bytes(checkpoint, flags)
     if capacity is None or hardware.main_bytes is None or needed <= _WEIGHT_SHARE * capacity:
         return Placement(engine, flags)
     spill = needed - _WEIGHT_SHARE * capacity
     if memory.reserves_gpus(engine, hardware) and spill <= _WEIGHT_SHARE * hardware.main_bytes:
         # vLLM takes it for each GPU, in GiB.
-        offload = ["--cpu-offload-gb", str(math.ceil(spill / flags.ranks / 2**30))]
+        offload = ["--cpu-offload-gb", str(math.ceil(spill / checkpoint.ranks(flags) / 2**30))]
         return Placement(engine, flags.followed_by(offload))
     if _resident_bytes(checkpoint) > min([hardware.main_bytes, *hardware.gpu_bytes[:1]]):
         return Placement(

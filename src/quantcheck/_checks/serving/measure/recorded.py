@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from quantcheck import _thresholds as thresholds
 from quantcheck._checkpoint.headers import TensorInfo, read_header
 from quantcheck._checkpoint.locate import Located
 from quantcheck._checkpoint.streaming import as_floats
@@ -45,7 +46,9 @@ def logprobs(folder: Path, hidden: Rows, finish: tuple[float | None, float]) -> 
     `finish` is the soft cap and the scale that follow `lm_head`.
     """
     tensors = _tensors(folder / "head.safetensors")
-    bias = _values(tensors.pop("bias")) if "bias" in tensors else None
+    bias, offset = (
+        _values(tensors.pop(name)) if name in tensors else None for name in ("bias", "offset")
+    )
     blocks, (soft_cap, scale) = [tensors[name] for name in sorted(tensors)], finish
     edges = np.cumsum([0, *(block.shape[0] for block in blocks)])
     rounded, step = partial(_rounded, dtype=blocks[0].dtype), max(1, _BLOCK_ELEMENTS // edges[-1])
@@ -58,6 +61,8 @@ def logprobs(folder: Path, hidden: Rows, finish: tuple[float | None, float]) -> 
             if soft_cap is not None:
                 row = rounded(rounded(np.tanh(rounded(row / soft_cap))) * soft_cap)
             row = row if scale == 1 else rounded(row * scale)
+            if offset is not None:
+                row = np.maximum(row + offset, row.min() + thresholds.SUPPRESSED_LOGPROB)
             row -= row.max()
             yield row - np.log(np.exp(row).sum())
 

@@ -1,4 +1,4 @@
-"""A plain-torch emulation of the quantized MoE kernels, which on a CPU need AMX.
+"""A plain-torch MoE kernel, for quantized experts without AMX and for expert parallelism.
 
 vLLM's own method still makes the parameters, and its own loader fills them. Only the repacking for
 a kernel, and the kernel, are replaced.
@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
+from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
 from vllm.model_executor.layers.fused_moe.oracle.int_wna16 import WNA16MoEBackend
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.utils import replace_parameter
@@ -55,7 +56,7 @@ class TorchExperts:
     """The emulated kernel, which takes the place of a quant method's `experts_cls`."""
 
     def __init__(self, activation_key: Any = None) -> None:
-        self._activation_key = activation_key
+        self.activation_key = activation_key
         # For each expert, w13 and then w2: weight, bias, and the input's scale.
         self.linears: list[list[tuple[Tensor, Tensor | None, Tensor | None]]] = []
 
@@ -102,7 +103,7 @@ class TorchExperts:
     def _linear(
         self, hidden: Tensor, weight: Tensor, bias: Tensor | None, scale: Tensor | None
     ) -> Tensor:
-        return functional.linear(fake_quantize(hidden, self._activation_key, scale), weight, bias)
+        return functional.linear(fake_quantize(hidden, self.activation_key, scale), weight, bias)
 
 
 def register_missing_experts() -> None:
@@ -126,13 +127,9 @@ def _quant_method_with_emulation(
                         patches.enter_context(wrapping(module, name, _no_backend))
             method = choose(layer, *args, **kwargs)
     kernel = getattr(method, "experts_cls", None)
-    is_ours = isinstance(kernel, TorchExperts)
-    if kernel is None or not (is_ours or _is_known(type(method).__module__)):
-        return method
-    if not is_ours:
-        if kernel._supports_current_device():
+    if not isinstance(kernel, TorchExperts):
+        if not _cannot_run(method, kernel, layer):
             return method
-        # Some methods name a GPU's kernel without asking.
         kernel = method.experts_cls = TorchExperts()
     if method.uses_meta_device:
         # An online method quantizes the weights itself, and hands them to this.
@@ -142,6 +139,15 @@ def _quant_method_with_emulation(
     method.apply = kernel.apply
     method.get_fused_moe_quant_config = lambda _: None
     return method
+
+
+def _cannot_run(method: Any, kernel: Any, layer: Any) -> bool:
+    if isinstance(method, UnquantizedFusedMoEMethod):
+        # The CPU's kernel ignores where experts are placed, and reads out of bounds.
+        return bool(layer.moe_config.use_ep)
+    # Some methods name a GPU's kernel without asking.
+    is_emulated = kernel is not None and _is_known(type(method).__module__)
+    return is_emulated and not kernel._supports_current_device()
 
 
 def _is_known(module: str) -> bool:

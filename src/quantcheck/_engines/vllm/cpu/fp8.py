@@ -12,16 +12,16 @@ from torch import Tensor
 from torch.nn import functional
 from vllm import _custom_ops
 from vllm.model_executor.kernels import linear as kernels
-from vllm.model_executor.kernels.linear import FP8ScaledMMLinearKernel
 from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8DynamicTokenSym
 from vllm.platforms import PlatformEnum
 
+from quantcheck._engines.vllm.cpu.moved import Fp8Kernel
 from quantcheck._engines.vllm.cpu.rounding import fake_quantize
 
 _FP8 = torch.float8_e4m3fn
 
 
-class TorchFp8Kernel(FP8ScaledMMLinearKernel):  # type: ignore[misc]
+class TorchFp8Kernel(Fp8Kernel):  # type: ignore[misc]
     """W8A8 FP8 with one scale for the weight or for the input. It dequantizes at load."""
 
     @classmethod

@@ -13,9 +13,9 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor
-from vllm import _custom_ops as ops
 
 from quantcheck._engines.upcasting import upcast_linear
+from quantcheck._engines.vllm.cpu.moved import cpu_ops as ops
 
 _CREATE, _MULTIPLY = ops.create_onednn_scaled_mm, ops.onednn_scaled_mm
 _is_native = False

@@ -18,9 +18,6 @@ from vllm.model_executor.kernels.linear import (
     register_linear_kernel,
 )
 from vllm.model_executor.kernels.linear.mxfp4.base import MxFp4LinearKernel
-from vllm.model_executor.kernels.linear.scaled_mm.BlockScaledMMLinearKernel import (
-    Fp8BlockScaledMMLinearKernel,
-)
 from vllm.model_executor.layers.quantization.compressed_tensors import compressed_tensors_embedding
 from vllm.model_executor.layers.quantization.compressed_tensors.transform.module import (
     HadamardTransform,
@@ -30,6 +27,7 @@ from vllm.platforms import PlatformEnum
 
 from quantcheck._checkpoint.packing import unpack_int32
 from quantcheck._checkpoint.stored import dequantized
+from quantcheck._engines.vllm.cpu.moved import BlockFp8Kernel
 from quantcheck._engines.vllm.cpu.rounding import fake_quantize
 
 _NVFP4_GROUP = 16
@@ -125,7 +123,7 @@ class TorchMxFp4Kernel(_Dequantizing, MxFp4LinearKernel):  # type: ignore[misc]
         return functional.linear(x, layer.dequantized, bias)
 
 
-class TorchBlockFp8Kernel(_Dequantizing, Fp8BlockScaledMMLinearKernel):  # type: ignore[misc]
+class TorchBlockFp8Kernel(_Dequantizing, BlockFp8Kernel):  # type: ignore[misc]
     def apply_weights(self, layer: Any, x: Tensor, bias: Tensor | None = None, **_: Any) -> Tensor:
         inputs = fake_quantize(x.reshape(-1, x.shape[-1]), self.config.activation_quant_key)
         return functional.linear(inputs.reshape(x.shape), layer.dequantized, bias)
