@@ -26,6 +26,10 @@ _ROUTED_EXPERTS = _PER_TOKEN | {
 _DENSE_FIRST = {"first_k_dense_replace": 3, "num_nextn_predict_layers": 0}
 # vLLM's kernels take only the published sizes of MLA's latent.
 _MLA = _ROUTED_EXPERTS | _DENSE_FIRST | {"num_key_value_heads": 4, "intermediate_size": 256}
+_KIMI = _MLA | {"q_lora_rank": 128, "topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+# FP8's blocks of 128 divide these.
+_WIDE_EXPERTS = _ROUTED_EXPERTS | {"hidden_size": 256, "moe_intermediate_size": 128}
+_INDEXER = {"q_lora_rank": 128, "index_n_heads": 2}
 _MROPE = {"rope_type": "default", "rope_theta": 1e6, "mrope_interleaved": True}
 _THREE_AXES = {"rope_parameters": _MROPE | {"mrope_section": [6, 5, 5]}}
 _DELTA_NET = {
@@ -122,6 +126,23 @@ ARCHITECTURES = {
     "starcoder2": _GQA,
     "gpt_neox": {"intermediate_size": 256},
     "gpt2": {},
+    "deepseek_v4": _WIDE_EXPERTS
+    | {"num_key_value_heads": 1, "head_dim": 128, "q_lora_rank": 128, "o_groups": 2}
+    | {"o_lora_rank": 128, "index_n_heads": 2, "index_topk": 16, "num_nextn_predict_layers": 0},
+    "kimi_k2": _KIMI | _WIDE_EXPERTS,
+    "kimi_k25": _KIMI | {"model_type": "kimi_k2"},
+    "kimi_linear": _MLA | {"num_local_experts": 8, "linear_num_heads": 2, "model_max_length": 1024},
+    "minimax_m3_vl": _LOCAL_EXPERTS
+    | {"dense_intermediate_size": 256, "shared_intermediate_size": 64, "rotary_dim": 16}
+    | {"index_n_heads": 2, "index_head_dim": 32},
+    "glm_moe_dsa": _MLA | _WIDE_EXPERTS | _INDEXER,
+    "glm5_next": _MLA | _WIDE_EXPERTS | _INDEXER | {"linear_num_heads": 2},
+    "gemma4_unified": _GQA | {"global_head_dim": 64, "final_logit_softcapping": 30.0},
+    "step3p5": _GQA
+    | _PER_TOKEN
+    | {"hidden_size": 256, "head_dim": 64, "moe_intermediate_size": 128}
+    | {"n_routed_experts": 8, "share_expert_dim": 128},
+    "mistral3": _GQA | {"model_type": "ministral3"},
 }
 # The setting that lists a hybrid's layers, and the pattern that they repeat.
 PATTERNS = {
@@ -138,6 +159,31 @@ WRAPPERS = {
         "vision_config": _SIGLIP,
         "mm_tokens_per_image": 16,
     },
+    "gemma4_unified": lambda text: {
+        "text_config": text,
+        "vision_config": {"mm_embed_dim": 64, "output_proj_dims": 64, "patch_size": 4}
+        | {"num_soft_tokens": 70},
+    },
+    "mistral3": lambda text: {
+        "text_config": text,
+        "vision_config": _SIGLIP | {"model_type": "pixtral", "head_dim": 32},
+        "tie_word_embeddings": False,
+    },
+    "kimi_k25": lambda text: {
+        "text_config": text,
+        "vision_config": _SIGLIP | {"pos_emb_height": 8, "pos_emb_width": 8},
+        "projection_hidden_size": 64,
+        "tie_word_embeddings": False,
+    },
+    "minimax_m3_vl": lambda text: {
+        "text_config": text,
+        "vision_config": _SIGLIP,
+        "projector_hidden_size": 128,
+    },
+    "glm5_next": lambda text: {
+        "text_config": text,
+        "vision_config": _VISION | {"out_hidden_size": 256, "projection_intermediate_size": 64},
+    },
     "qwen3_vl": lambda text: {"text_config": text, "vision_config": _DEEP_VISION},
     "qwen3_omni_moe": lambda text: {
         "enable_audio_output": False,
@@ -148,3 +194,6 @@ WRAPPERS = {
         },
     },
 }
+# transformers has no language model of these types, and builds one as, or within, another.
+BUILT_AS = {"kimi_k2": "deepseek_v3", "step3p5": "step3p7"}
+STEP_VISION = _SIGLIP

@@ -16,6 +16,22 @@ _GEMMA = {
     "boi_token": "<start_of_image>",
     "eoi_token": "<end_of_image>",
 }
+_GEMMA_4 = {
+    "image_token": "<|image|>",
+    "boi_token": "<|image>",
+    "eoi_token": "<image|>",
+    "audio_token": "<|audio|>",
+    "boa_token": "<|audio>",
+    "eoa_token": "<audio|>",
+    "video_token": "<|video|>",
+}
+_PIXTRAL = {
+    "image_token": "[IMG]",
+    "image_break_token": "[IMG_BREAK]",
+    "image_end_token": "[IMG_END]",
+}
+# How the class names start, of processors that need no settings.
+_WITH_DEFAULTS = {"kimi_k25": "Kimi_K25", "minimax_m3_vl": "MiniMaxM3VL", "glm5_next": "Glm5Next"}
 _TEMPLATE = (
     "{% for it in messages %}<s>{{ it.role }}\n{% if it.content is string %}{{ it.content }}"
     "{% else %}{% for part in it.content %}{{ part.text if part.type == 'text' else 'IMAGE' }}"
@@ -25,7 +41,12 @@ _TEMPLATE = (
 
 def processor(architecture, tokenizer):
     """Build a processor. Return it with the token ids for the multimodal wrapper's config."""
-    return (_gemma if architecture == "gemma3" else _qwen)(architecture, tokenizer)
+    if architecture.startswith("qwen"):
+        return _qwen(architecture, tokenizer)
+    if architecture in _WITH_DEFAULTS:
+        return _with_defaults(_WITH_DEFAULTS[architecture], tokenizer)
+    builders = {"gemma3": _gemma, "gemma4_unified": _gemma_4, "mistral3": _pixtral}
+    return builders[architecture](tokenizer)
 
 
 def _with_tokens(tokenizer, tokens, image):
@@ -59,10 +80,41 @@ def _qwen(architecture, tokenizer):
     return transformers.Qwen3OmniMoeProcessor(**parts), settings
 
 
-def _gemma(_, tokenizer):
+def _gemma(tokenizer):
     # vLLM looks these up.
     tokenizer.add_tokens(["\n" * count for count in range(1, 5)])
     parts, ids = _with_tokens(tokenizer, _GEMMA, _GEMMA["boi_token"])
     pixels = transformers.Gemma3ImageProcessor(size={"height": 128, "width": 128})
     made = transformers.Gemma3Processor(image_processor=pixels, image_seq_length=16, **parts)
     return made, {f"{name}_index": number for name, number in ids.items()}
+
+
+def _gemma_4(tokenizer):
+    parts, ids = _with_tokens(tokenizer, _GEMMA_4, _GEMMA_4["image_token"])
+    made = transformers.Gemma4UnifiedProcessor(
+        feature_extractor=transformers.Gemma4UnifiedAudioFeatureExtractor(),
+        image_processor=transformers.Gemma4UnifiedImageProcessor(patch_size=4, max_soft_tokens=70),
+        video_processor=transformers.Gemma4UnifiedVideoProcessor(patch_size=4),
+        image_seq_length=70,
+        **parts,
+    )
+    named = {f"{name}_id": number for name, number in ids.items()}
+    named["eoa_token_index"] = named.pop("eoa_token_id")
+    return made, named
+
+
+def _pixtral(tokenizer):
+    parts, ids = _with_tokens(tokenizer, _PIXTRAL, _PIXTRAL["image_token"])
+    pixels = transformers.PixtralImageProcessor(size={"longest_edge": 128}, patch_size=16)
+    made = transformers.PixtralProcessor(pixels, patch_size=16, spatial_merge_size=2, **parts)
+    return made, {"image_token_index": ids["image_token"]}
+
+
+def _with_defaults(start, tokenizer):
+    processor_class = getattr(transformers, f"{start}Processor")
+    image = getattr(processor_class, "IMAGE_TOKEN", "<|media_pad|>")
+    parts, ids = _with_tokens(tokenizer, {"image_token": image, "video_token": "<|video|>"}, image)
+    for kind in ("Image", "Video"):
+        parts[f"{kind.lower()}_processor"] = getattr(transformers, f"{start}{kind}Processor")()
+    made = processor_class(**parts)
+    return made, {f"{name}_id": number for name, number in ids.items()}

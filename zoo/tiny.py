@@ -8,7 +8,7 @@ import transformers
 from filelock import FileLock
 
 from zoo import store
-from zoo.architectures import ARCHITECTURES, COMMON, PATTERNS, WRAPPERS
+from zoo.architectures import ARCHITECTURES, BUILT_AS, COMMON, PATTERNS, STEP_VISION, WRAPPERS
 from zoo.editing import Copy
 from zoo.processors import processor
 
@@ -48,7 +48,13 @@ def model(architecture, tokens=None, **settings):
     if architecture in WRAPPERS:
         settings, loader = WRAPPERS[architecture](settings), transformers.AutoModelForMultimodalLM
         settings.get("thinker_config", settings).update(tokens or {})
-    config = transformers.AutoConfig.for_model(architecture, **copy.deepcopy(settings))
+    if architecture == "step3p5":
+        settings, loader = (
+            {"text_config": settings, "vision_config": STEP_VISION},
+            transformers.AutoModelForMultimodalLM,
+        )
+    built_as = BUILT_AS.get(architecture, architecture)
+    config = transformers.AutoConfig.for_model(built_as, **copy.deepcopy(settings))
     made = loader.from_config(config, dtype=torch.bfloat16)
     # Norms start as all ones and biases as zeros, which would hide mistakes with either.
     for parameter in made.state_dict().values():

@@ -5,6 +5,7 @@ import os
 from importlib import import_module
 
 from quantcheck._runner.process import Startup, engine_environment
+from zoo import layer_states, noise
 
 os.environ.update(engine_environment(Startup("vllm", disables_compilation=True)))
 gc.disable()
@@ -17,3 +18,6 @@ for name in (
     "vllm.v1.worker.cpu_model_runner",
 ):
     import_module(name)
+# These act only on a config that asks for them.
+layer_states.register()
+noise.register()

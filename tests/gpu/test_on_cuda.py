@@ -7,7 +7,7 @@ import quantcheck
 from quantcheck._checkpoint.files import read_checkpoint
 from quantcheck._checkpoint.locate import locate
 from quantcheck._checks.logits.metrics import compare_logits
-from quantcheck._commands import demo
+from quantcheck._commands.planted import planted_copy
 from quantcheck._metrics.activations import token_errors
 from quantcheck._options.flags import EngineFlags
 from quantcheck._runner.preflight.placement import Placement
@@ -36,7 +36,7 @@ def assert_healthy(report):
 
 def in_int8(model, folder):
     reference = read_checkpoint(locate(str(model)))
-    return demo._save(reference, *demo._quantized(reference), folder)
+    return planted_copy(reference, folder, "W8A8", {})
 
 
 @pytest.mark.parametrize("architecture", sorted(tiny.FAULTY_MODULES))

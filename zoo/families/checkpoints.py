@@ -2,15 +2,19 @@
 
 import random
 import re
+import shutil
+import tempfile
 from collections import defaultdict
 from functools import partial
+from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
 
 from quantcheck._checkpoint.auxiliary import auxiliary_part
-from zoo import store, tiny
+from zoo import shipped, store, tiny
 from zoo.editing import Copy
+from zoo.families import published
 
 FOLDER = store.ROOT / ".cache/families"
 LAYERS = 12
@@ -31,6 +35,27 @@ RECIPES = defaultdict(
     # It runs only in transformers, which reads no experts in W8A8.
     minimax_m2="fp8",
 )
+# These are rounded here, into the format that their publishers ship.
+SHIPPED = {
+    "deepseek_v4": shipped.deepseek_v4,
+    "kimi_k2": shipped.block_fp8,
+    "kimi_k25": shipped.int4_experts,
+    "kimi_linear": shipped.mxfp4_experts,
+    "minimax_m3_vl": shipped.mxfp8,
+    "glm_moe_dsa": shipped.block_fp8,
+    "glm5_next": shipped.block_fp8,
+    "gemma4_unified": shipped.int4,
+    "step3p5": shipped.block_fp8,
+    "mistral3": shipped.static_fp8,
+    "hyper-connections": shipped.block_fp8,
+    "attention-residuals": shipped.mxfp4_experts,
+    "split-layers": shipped.block_fp8,
+}
+# Models of our own, which pass their state as classes do that need a GPU: zoo/layer_states.py.
+STAND_INS = {
+    state: ("qwen3_moe", {"layer_state": state, "moe_intermediate_size": 128, "head_dim": 64})
+    for state in ("hyper-connections", "attention-residuals", "split-layers")
+}
 # These are saved under other names than they were published with, and then don't load.
 RENAMED = {
     "minimax_m2": {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"},
@@ -41,6 +66,8 @@ GAIN = 1.5
 
 def build(family):
     """Build, once, a family's reference and its quantized copy. Return both folders."""
+    if family in SHIPPED:
+        return build_shipped(family, FOLDER / family, LAYERS)
     reference, recipe = FOLDER / family / "reference", RECIPES[family]
     if not (reference / "tokenizer.json").exists():
         tokenizer = tiny.byte_tokenizer()
@@ -50,10 +77,26 @@ def build(family):
     # AutoRound declares float16, which is rightly warned of.
     config = quantized[recipe] / "config.json"
     config.write_text(config.read_text().replace('"float16"', '"bfloat16"'))
-    for pattern, published in RENAMED.get(family, {}).items():
+    for pattern, name in RENAMED.get(family, {}).items():
         for folder in (reference, quantized[recipe]):
-            _rename(folder, partial(re.sub, pattern, published))
+            _rename(folder, partial(re.sub, pattern, name))
     return reference, quantized[recipe]
+
+
+def build_shipped(family, folder, layers):
+    """Build, once, a family's reference as it is published, and a copy in its shipped format."""
+    reference, quantized = folder / "reference", folder / SHIPPED[family].__name__
+    if not quantized.exists():
+        with tempfile.TemporaryDirectory() as scratch:
+            architecture, settings = STAND_INS.get(family, (family, {}))
+            sizes = {"vocab_size": 512, "num_hidden_layers": layers} | settings
+            copy = Copy(tiny.build(architecture, Path(scratch), tiny.byte_tokenizer(), **sizes))
+            published.publish(family, copy)
+            shutil.rmtree(reference, ignore_errors=True)
+            copy.save(reference)
+            SHIPPED[family](copy)
+            copy.save(quantized)
+    return reference, quantized
 
 
 def _rename(folder, renamed):

@@ -6,8 +6,10 @@ from typing import NamedTuple
 # Its groups are the layer's experts, the expert's index, the projection and the tensor.
 _PER_EXPERT = re.compile(r"(.+\.experts)\.(\d{1,6})\.([^.]+)\.(.+)")
 _STACKED = re.compile(r"(.+\.experts)\.((?:gate_up|gate|up|down)_proj)(.*)")
-_STACKED_AS_LINEAR = re.compile(r"(.+moe)\.((?:in|out)put_linear)\.(.+)")
-_ROLES = {
+_STACKED_AS_LINEAR = re.compile(
+    r"(.+moe)\.((?:in|out)put_linear|(?<=\.moe\.)(?:gate|up|down)_proj)\.(.+)"
+)
+ROLES = {
     "w1": "gate_proj",
     "w3": "up_proj",
     "w2": "down_proj",
@@ -33,13 +35,15 @@ def expert_part(name: str) -> ExpertPart | None:
     if ".experts." in name:
         if match := _PER_EXPERT.fullmatch(name):
             experts, index, projection, leaf = match.groups()
-            role, module = _ROLES.get(projection, projection), name.removesuffix(f".{leaf}")
+            role, module = ROLES.get(projection, projection), name.removesuffix(f".{leaf}")
             return ExpertPart(experts, int(index), role, module, leaf)
         if match := _STACKED.fullmatch(name):
             experts, projection, rest = match.groups()
             leaf = rest.lstrip("._") or "weight"
             return ExpertPart(experts, None, projection, f"{experts}.{projection}", leaf)
-    elif "put_linear." in name and (match := _STACKED_AS_LINEAR.fullmatch(name)):
+    elif "moe." in name and (match := _STACKED_AS_LINEAR.fullmatch(name)):
         block, linear, leaf = match.groups()
-        return ExpertPart(f"{block}.experts", None, _ROLES[linear], f"{block}.{linear}", leaf)
+        return ExpertPart(
+            f"{block}.experts", None, ROLES.get(linear, linear), f"{block}.{linear}", leaf
+        )
     return None

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from functools import cached_property
 
 from quantcheck._checkpoint.auxiliary import INDEXED, MTP_HEAD, auxiliary_part, auxiliary_site
-from quantcheck._checkpoint.experts import ExpertPart, expert_part
+from quantcheck._checkpoint.experts import ROLES, ExpertPart, expert_part
 from quantcheck._checkpoint.files import Checkpoint
 from quantcheck._checkpoint.fusion import FUSED_INTO
 from quantcheck._checkpoint.headers import TensorInfo
@@ -71,7 +71,11 @@ class Naming:
         """The site as it is stored: one tensor may hold what an engine runs as several parts."""
         site = site.partition("[")[0]
         parent, _, last = site.rpartition(".")
-        spellings = (site, f"{parent}.{FUSED_INTO.get(last, last)}")
+        numbered = (name for name, role in ROLES.items() if role == last)
+        spellings = (
+            site,
+            *(f"{parent}.{name}" for name in (FUSED_INTO.get(last, last), *numbered)),
+        )
         return next(
             (spelling for spelling in spellings if f"{self._layers}.{spelling}" in self._modules),
             site,
@@ -174,7 +178,9 @@ class Naming:
                     module
                 )
         # An embedding has its own norm in some models, and position embeddings in others.
-        norms.sort(key=lambda module: "emb" in module.rpartition(".")[2])
+        norms.sort(
+            key=lambda module: ("emb" in (last := module.rpartition(".")[2]), last != "norm")
+        )
         embeddings.sort(key=lambda module: "pos" in module or module.endswith("wpe"))
         return {
             sites.EMBEDDING: next(iter(embeddings), "embed_tokens"),

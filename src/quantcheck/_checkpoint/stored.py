@@ -14,6 +14,8 @@ from quantcheck._checkpoint.packing import AWQ_ORDER, packing_of, unpack_int32
 from quantcheck._checkpoint.schemes import FP4_MAX, FP8_MAX
 
 _USUAL_NAMES = {
+    "scale": "weight_scale",
+    "activation_scale": "input_scale",
     "_weight_qdata": "weight",
     "_weight_scale": "weight_scale",
     "_weight_zero_point": "weight_zero_point",
@@ -55,6 +57,7 @@ def read_projection(
     for leaf, info in infos.items():
         with safe_open(info.file, framework="pt") as file:
             tensors[leaf] = file.get_tensor(f"{module}.{leaf}")
+    tensors = under_usual_names(tensors)
     if (weight := dequantized(tensors, shape, format.zero_point_offset)) is None:
         return None
     bias = tensors.get("bias")
@@ -90,10 +93,19 @@ def dequantized(
 
 
 def under_usual_names(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """A projection's tensors as compressed-tensors names them, if they are torchao's or MXFP4's."""
+    """A projection's tensors as compressed-tensors names them, whoever exported them."""
     if "blocks" in tensors:
         return {"weight": tensors["blocks"].flatten(1), "weight_scale": tensors["scales"]}
-    return {_USUAL_NAMES.get(leaf, leaf): tensor for leaf, tensor in tensors.items()}
+    found = {_USUAL_NAMES.get(leaf, leaf): tensor for leaf, tensor in tensors.items()}
+    scales = found.get("weight_scale")
+    if (
+        scales is not None
+        and scales.element_size() == 1
+        and found.get("weight", scales).dtype == torch.int8
+    ):
+        # Beside exponents for scales, these bytes are pairs of FP4 codes.
+        found["weight"] = found["weight"].view(torch.uint8)
+    return found
 
 
 def scales_of(tensors: dict[str, Tensor]) -> Tensor | None:

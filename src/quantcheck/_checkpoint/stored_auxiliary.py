@@ -17,7 +17,7 @@ from quantcheck._checkpoint.stored_experts import stored_experts
 
 Shapes = dict[str, tuple[int, int]]
 # The tensors that dequantizing a weight does not read.
-_UNREAD = ("bias", "input_", "output_")
+_UNREAD = ("bias", "input_", "output_", "activation_scale")
 
 
 class Matrix(NamedTuple):

@@ -1,7 +1,7 @@
 """The commands. Each parameter is passed on to the API under the same name."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NoReturn
 
 import typer
 from rich.console import Console
@@ -21,7 +21,8 @@ from quantcheck._options.declared import (
     SmokeOptions,
     outputs_of,
 )
-from quantcheck._outputs import require_safe_outputs
+from quantcheck._options.flags import EngineFlags
+from quantcheck._outputs import require_safe_outputs, write_output
 
 app = typer.Typer(
     help="Check a quantized language model before you release it.",
@@ -33,6 +34,7 @@ app = typer.Typer(
 )
 # `_engine_args` refuses extra arguments, since click's own message would quote them.
 _ALLOW_EXTRA_ARGS = {"allow_extra_args": True}
+_SELF_TEST_REPORT = "quantcheck-self-test.md"
 
 
 def _print_version(is_requested: bool) -> None:
@@ -108,8 +110,34 @@ app.add_typer(cache.app, name="cache")
 
 
 @app.command()
-def demo(engine: Annotated[str, typer.Option(metavar="auto|vllm|transformers")] = "auto") -> None:
-    """Quantize a small real model, break a copy, and check both."""
+def demo(
+    engine: Annotated[str, typer.Option(metavar="auto|vllm|transformers")] = "auto",
+    self_test: Annotated[
+        bool, typer.Option("--self-test", help="Plant faults in tiny models, with no download.")
+    ] = False,
+    tensor_parallel_size: Annotated[
+        int | None, typer.Option("--tensor-parallel-size", "-tp", metavar="N", min=1)
+    ] = None,
+    pipeline_parallel_size: Annotated[
+        int | None, typer.Option("--pipeline-parallel-size", "-pp", metavar="N", min=1)
+    ] = None,
+    enable_expert_parallel: Annotated[
+        bool, typer.Option("--enable-expert-parallel", "-ep")
+    ] = False,
+    markdown: Annotated[
+        Path | None, typer.Option(metavar="PATH", help=f"Default: {_SELF_TEST_REPORT}.")
+    ] = None,
+) -> None:
+    """Quantize a small real model, break a copy, and check both. Or test this machine's engine."""
+    flags = EngineFlags(
+        tensor_parallel_size=tensor_parallel_size,
+        pipeline_parallel_size=pipeline_parallel_size,
+        enable_expert_parallel=enable_expert_parallel or None,
+    )
+    if self_test:
+        _self_test(engine, flags, markdown or Path(_SELF_TEST_REPORT))
+    if given := [*flags.argv()[:1], *(["--markdown"] if markdown else [])]:
+        raise QuantcheckError(f"{given[0]} is for `quantcheck demo --self-test`.")
     from quantcheck._commands.demo import demo_steps
 
     console, exit_codes = Console(), []
@@ -120,6 +148,20 @@ def demo(engine: Annotated[str, typer.Option(metavar="auto|vllm|transformers")] 
             exit_codes.append(step.exit_code)
     # It worked if the healthy copy got through and the broken one failed.
     raise typer.Exit(0 if exit_codes == [0, 1] else 2)
+
+
+def _self_test(engine: str, flags: EngineFlags, path: Path) -> NoReturn:
+    require_safe_outputs({"--markdown": path}, [])
+    from quantcheck._commands.self_test.run import self_test
+    from quantcheck._report.console import rich_tables
+    from quantcheck._report.text import printable
+
+    result, console = self_test(engine, flags), Console()
+    console.print(rich_tables([result.table()]))
+    write_output(path, result.markdown())
+    for line in (*result.reasons(), f"{path} has this table, and is safe to share."):
+        console.print(Text(printable(line)))
+    raise typer.Exit(0 if result.has_passed else 1)
 
 
 def _engine_args(context: typer.Context) -> list[str]:

@@ -8,6 +8,7 @@ from quantcheck._checkpoint.files import INDEX
 from quantcheck._checkpoint.formats.layouts import (
     CODE_LEAVES,
     Need,
+    has_input_scale,
     needs,
     same_shape,
     stored_codes,
@@ -29,8 +30,6 @@ _IGNORED_BY_VLLM = re.compile(
     r"(^|\.)(bias|masked_bias|g_idx)$|rotary(_pos)?_emb\.(inv_freq|cos_cached|sin_cached)$|"
     + CACHE_SCALE.pattern
 )
-# Mistral's names for an FP8 module's scales, which vLLM maps to its own.
-_ALIASES = {"weight_scale": "weight_scale_inv", "input_scale": "activation_scale"}
 
 
 def completeness_problems(module_map: ModuleMap) -> Iterator[Problem]:
@@ -104,10 +103,7 @@ def _projection_problems(
         return
     seen = 0
     for leaf, need in wanted.items():
-        tensor = tensors.get(leaf) or (
-            tensors.get(_ALIASES.get(leaf, "")) if layout.per_tensor else None
-        )
-        if tensor is None:
+        if (tensor := tensors.get(leaf)) is None:
             if not need.optional:
                 yield _missing(module_map, projection.name, leaf)
             continue
@@ -119,8 +115,7 @@ def _projection_problems(
             message = f"Its {leaf} is {tensor.dtype}, which {layout} does not use: vLLM casts it."
             yield Problem("wrong-tensor", message, _EXPORT_AGAIN, (projection.name,))
     if seen < len(tensors) and not module_map.format.unknown:
-        known = {*wanted, *(_ALIASES.values() if layout.per_tensor else ())}
-        for name in (f"{projection.name}.{leaf}" for leaf in tensors if leaf not in known):
+        for name in (f"{projection.name}.{leaf}" for leaf in tensors if leaf not in wanted):
             if not (
                 module_map.expected_tensors
                 and canonical(name) in module_map.expected_tensors.tensors
@@ -276,7 +271,7 @@ def _missing(module_map: ModuleMap, module: str, leaf: str) -> Problem:
     effect: Effect = "misload" if is_silent else "likely-crash"
     outcome = "loads silently, and leaves it unset" if is_silent else "refuses to load"
     fix = _EXPORT_AGAIN
-    if leaf.startswith("input_"):
+    if has_input_scale([leaf]):
         fix = "Calibrate again so that every module sees data, or declare dynamic activations."
     # A tower's names are only transformers', and vLLM may have others.
     is_doubtful = auxiliary_part(module) and not _is_gap_in_a_layer(module_map, module, leaf)

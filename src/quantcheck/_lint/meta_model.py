@@ -43,20 +43,37 @@ def load_config(checkpoint: Checkpoint, *, trust_remote_code: bool) -> Any:
     import transformers
 
     family = str(checkpoint.config.get("model_type"))
-    if family not in transformers.CONFIG_MAPPING and not (
+    loader = transformers.AutoConfig
+    if family not in transformers.CONFIG_MAPPING and (
+        named := _named_class(checkpoint.config.get("architectures"))
+    ):
+        # Kimi K2 has a type of its own, and DeepSeek-V3's class.
+        loader = named.config_class
+    elif family not in transformers.CONFIG_MAPPING and not (
         trust_remote_code and "auto_map" in checkpoint.config
     ):
         own_code = " without --trust-remote-code" if "auto_map" in checkpoint.config else ""
         raise UnmeasurableError(f"the architecture {family:.80} is not known{own_code}")
     try:
         with quietly():
-            config = transformers.AutoConfig.from_pretrained(
+            config = loader.from_pretrained(
                 checkpoint.config_folder,
-                trust_remote_code=family not in transformers.CONFIG_MAPPING,
+                trust_remote_code=trust_remote_code and family not in transformers.CONFIG_MAPPING,
             )
             return _updated(config, checkpoint.overrides)
     except Exception as error:  # Each config class raises what it likes.
         raise ConfigRefusedError(f"{describe(error):.400}") from None
+
+
+def _named_class(architectures: Any) -> Any:
+    """transformers' model class of this name, which it may spell with underscores. Or None."""
+    import transformers
+
+    wanted = str(architectures[0]) if architectures and isinstance(architectures, list) else ""
+    spellings = (name for name in dir(transformers) if name.replace("_", "") == wanted)
+    named = getattr(transformers, next(spellings, wanted), None)
+    is_model = isinstance(named, type) and issubclass(named, transformers.PreTrainedModel)
+    return named if is_model else None
 
 
 def _updated(config: Any, overrides: dict[str, Any]) -> Any:
@@ -72,7 +89,7 @@ def meta_model_tensors(checkpoint: Checkpoint, *, trust_remote_code: bool) -> Ex
     try:
         with quietly():
             model = _empty_model(config, trust_remote_code)
-            spellings = _spellings(model, checkpoint.size("hidden_size"))
+            spellings = _spellings(model, checkpoint)
     except (KeyError, ZeroDivisionError) as error:
         # An activation or a kind of rope that does not exist, or a size of 0.
         raise ConfigRefusedError(
@@ -143,11 +160,10 @@ def _empty_model(config: Any, trust_remote_code: bool) -> Any:
     # torch's embedding refuses a padding id past its rows, and vLLM's has no use for one.
     if isinstance(pad, int) and isinstance(vocab_size, int) and pad >= vocab_size:
         config.pad_token_id = None
-    named = getattr(transformers, str((config.architectures or [""])[0]), None)
-    is_native = isinstance(named, type) and issubclass(named, transformers.PreTrainedModel)
+    named = _named_class(config.architectures)
     with torch.device("meta"):
-        if is_native and type(config).__module__.startswith("transformers."):
-            return named._from_config(config, attn_implementation="eager")  # type: ignore[union-attr]
+        if named and type(config).__module__.startswith("transformers."):
+            return named._from_config(config, attn_implementation="eager")
         if config.architectures and not (trust_remote_code and hasattr(config, "auto_map")):
             raise UnmeasurableError(f"it has no class {config.architectures[0]}")
         return transformers.AutoModelForCausalLM.from_config(
@@ -155,16 +171,16 @@ def _empty_model(config: Any, trust_remote_code: bool) -> Any:
         )
 
 
-def _spellings(model: Any, hidden_size: int | None) -> list[ExpectedTensors]:
+def _spellings(model: Any, checkpoint: Checkpoint) -> list[ExpectedTensors]:
     """The tensors as transformers saves them, and as it holds them. Checkpoints come in both."""
-    state = model.state_dict()
+    state, hidden_size = model.state_dict(), checkpoint.size("hidden_size")
     held = from_shapes({name: tuple(tensor.shape) for name, tensor in state.items()}, hidden_size)
     try:
         from transformers.core_model_loading import revert_weight_conversion
 
         # One expert shows the spelling, and splitting hundreds takes long.
         few = {name: tensor[:1] if _is_stacked(name) else tensor for name, tensor in state.items()}
-        reverted = revert_weight_conversion(model, few)
+        reverted = _as_stored(model, revert_weight_conversion(model, few), checkpoint)
     except Exception:  # It is not a public function, and may go or change.
         return [held]
     saved = from_shapes(
@@ -176,6 +192,32 @@ def _spellings(model: Any, hidden_size: int | None) -> list[ExpectedTensors]:
     for key, experts in saved.experts.items():
         experts.count = counts.get(_layer(key)) or max(counts.values())
     return [saved, held]
+
+
+def _as_stored(model: Any, saved: dict[str, Any], checkpoint: Checkpoint) -> dict[str, Any]:
+    """Give each tensor the checkpoint's name for it, where transformers loads both names alike.
+
+    Its renaming can't always be undone, so it saves some tensors under names of no release.
+    """
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightRenaming, rename_source_key
+
+    rules = [one for one in get_model_conversion_mapping(model) if isinstance(one, WeightRenaming)]
+    if not rules:
+        return saved
+
+    def loaded(name: str) -> str:
+        return canonical(rename_source_key(name, rules, [])[0])
+
+    names = (
+        name for name in checkpoint.tensors if not ((part := expert_part(name)) and part.expert)
+    )
+    stored = {
+        loaded(spelling): spelling
+        for name in names
+        for spelling in (name.rpartition(".")[0] + ".weight", name)
+    }
+    return {stored.get(loaded(name), name): tensor for name, tensor in saved.items()}
 
 
 def _is_stacked(name: str) -> bool:

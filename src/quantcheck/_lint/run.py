@@ -14,7 +14,7 @@ from quantcheck._lint.agreement import agreement_problems
 from quantcheck._lint.auxiliary import auxiliary_problems
 from quantcheck._lint.completeness import completeness_problems
 from quantcheck._lint.drift.configs import unjudged_overrides
-from quantcheck._lint.expected_tensors import ExpectedTensors, from_shapes
+from quantcheck._lint.expected_tensors import ExpectedTensors, Shape, from_shapes
 from quantcheck._lint.flags import blamed_on_flags, flag_problems, other_weights
 from quantcheck._lint.inventory import take_inventory
 from quantcheck._lint.loading.classes import class_problems
@@ -160,7 +160,7 @@ def _quantized_reference(
 
 
 def _expected_tensors(job: LintJob, checks: Checks) -> tuple[ExpectedTensors | None, list[Problem]]:
-    """The tensors that QUANT should have, from transformers or else an unquantized reference."""
+    """The tensors that QUANT should have, from transformers or else the reference."""
     checkpoint, reference, problems = job.quantized, job.reference, []
     checks["lint-tensors"] = RAN
     try:
@@ -172,20 +172,29 @@ def _expected_tensors(job: LintJob, checks: Checks) -> tuple[ExpectedTensors | N
             message = f"config.json is refused: {error}"
             fix = "Correct that setting in config.json."
             problems.append(Problem("config-rejected", message, fix, effect="likely-crash"))
-        if reference is None or any(
-            "scale" in name.rpartition(".")[2] and "weight" in name for name in reference.tensors
-        ):
-            checks["lint-tensors"] = skipped(
-                f"{error}. An unquantized --reference would stand in for it"
-            )
+        if reference is None or (shapes := _unquantized_shapes(reference, job.target)) is None:
+            checks["lint-tensors"] = skipped(f"{error}. A --reference would stand in for it")
             return None, problems
-    shapes = {name: tensor.shape for name, tensor in reference.tensors.items()}
     expected_tensors = from_shapes(shapes, reference.size("hidden_size"))
     if checkpoint.text_config.get("tie_word_embeddings", True):
         expected_tensors.optional.add("lm_head.weight")
         if embedding := expected_tensors.tensors.get("embed_tokens.weight"):
             expected_tensors.tensors.setdefault("lm_head.weight", ("lm_head.weight", embedding[1]))
     return expected_tensors, problems
+
+
+def _unquantized_shapes(reference: Checkpoint, target: Target) -> dict[str, Shape] | None:
+    """The reference's tensors as they were before any quantization. None if that can't be told."""
+    module_map = _module_map(reference, None, replace(target, flags=EngineFlags()))
+    shapes = {name: tensor.shape for name, tensor in reference.tensors.items()}
+    for fused in module_map.fused_modules:
+        for projection in (one for one in fused.projections if one.is_quantized):
+            if projection.sizes is None or projection.choice.layout.is_plain:
+                return None
+            for leaf in projection.tensors.keys() - {"bias"}:
+                del shapes[f"{projection.name}.{leaf}"]
+            shapes[f"{projection.name}.weight"] = projection.sizes
+    return shapes
 
 
 def _module_map(

@@ -157,7 +157,7 @@ def _outlier_problems(alike: dict[str, float]) -> Iterator[Problem]:
 
 def _input_problems(projection: CheckpointProjection, own: Scanned) -> Iterator[Problem]:
     layout = projection.choice.layout
-    for leaf in ("input_scale", "input_global_scale"):
+    for leaf in ("input_scale", "activation_scale", "input_global_scale"):
         scale = own.get(leaf)
         if leaf not in layout.singles or not isinstance(scale, Scales) or math.isinf(scale.peak):
             continue
@@ -166,7 +166,7 @@ def _input_problems(projection: CheckpointProjection, own: Scanned) -> Iterator[
             yield Problem("bad-scale", f"Its {leaf} is zero.", fix, (projection.name,))
             continue
         span = {"fp4": _FP8_MAX * _FP4_MAX, "fp8": _FP8_MAX}.get(layout.packing, 127)
-        limit = span * (scale.peak if leaf == "input_scale" else 1 / scale.peak)
+        limit = span * (1 / scale.peak if leaf == "input_global_scale" else scale.peak)
         if not thresholds.INPUT_LIMITS[0] < limit < thresholds.INPUT_LIMITS[1]:
             message = f"Its {leaf} is set for inputs of up to {limit:.3g}, which is not plausible."
             yield Problem("bad-scale", message, fix, (projection.name,), "warn")

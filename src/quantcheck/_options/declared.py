@@ -178,7 +178,9 @@ class Flags:
     ] = None
     gpu_memory_utilization: Annotated[
         float | None,
-        Option("Default: 0.85, and 0.92 if that is too little.", "X", float, values.PositiveShare),
+        Option(
+            "Default: 0.85, and vLLM's if that is too little.", "X", float, values.PositiveShare
+        ),
     ] = None
     trust_remote_code: Annotated[
         bool | None, Option("Run the code that a checkpoint brings.", None, bool, bool)

@@ -11,7 +11,7 @@ from quantcheck._checkpoint.formats.base import Format, RejectedError, Unknown, 
 from quantcheck._checkpoint.formats.compressed import CompressedTensors
 from quantcheck._checkpoint.formats.fp8 import Fp8
 from quantcheck._checkpoint.formats.gptq import Gptq
-from quantcheck._checkpoint.formats.modelopt import ModelOpt
+from quantcheck._checkpoint.formats.modelopt import ModelOpt, Mxfp8
 from quantcheck._checkpoint.formats.mxfp4 import Mxfp4
 from quantcheck._checkpoint.formats.quark import Quark
 from quantcheck._checkpoint.formats.torchao import TorchAo
@@ -25,6 +25,7 @@ _FORMATS: tuple[type[Format], ...] = (
     Fp8,
     ModelOpt,
     Mxfp4,
+    Mxfp8,
     Quark,
     TorchAo,
 )

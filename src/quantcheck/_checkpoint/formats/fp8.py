@@ -5,8 +5,15 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from quantcheck._checkpoint.files import Checkpoint
-from quantcheck._checkpoint.formats.base import Choice, Format, Query, Size, UnknownSchemeError
-from quantcheck._checkpoint.formats.layouts import PLAIN, Layout
+from quantcheck._checkpoint.formats.base import (
+    Choice,
+    Format,
+    Query,
+    RejectedError,
+    Size,
+    UnknownSchemeError,
+)
+from quantcheck._checkpoint.formats.layouts import NVFP4, PLAIN, Layout
 from quantcheck._checkpoint.schemes import FP8
 from quantcheck._schema.problems import Release
 
@@ -33,21 +40,33 @@ class ExactList:
 
 
 class Fp8(Format):
-    methods = ("fp8",)
+    methods = ("fp8", "deepseek_v4_fp8")
 
     def read(self, config: dict[str, Any], checkpoint: Checkpoint, release: Release) -> None:
-        if stored_as := config.get("store_dtype") or checkpoint.config.get("expert_dtype"):
-            raise UnknownSchemeError(f"FP8 checkpoints with experts in {stored_as!s:.60}")
         parsed = _Config.model_validate(config)
         self.exclusion_key = "ignored_layers" if parsed.ignored_layers else "modules_to_not_convert"
         self.exclusions = parsed.ignored_layers or parsed.modules_to_not_convert or []
         self._excluded = ExactList(self.exclusions)
         is_static, block = parsed.activation_scheme == "static", parsed.weight_block_size
+        leaves = {name.rpartition(".")[2] for name in checkpoint.tensors}
+        # DeepSeek-V4's and Mistral 3's classes take these other names for the scales.
+        is_v4 = checkpoint.config.get("model_type") == "deepseek_v4"
+        short = "scale" if is_v4 and "weight_scale_inv" not in leaves else None
         if block:
-            self._layout = Layout("fp8", 8, block=block, scale="weight_scale_inv", activations=FP8)
+            scale = short or "weight_scale_inv"
+            self._layout = Layout("fp8", 8, block=block, scale=scale, activations=FP8)
         else:
-            singles = ("input_scale",) if is_static else ()
-            self._layout = Layout("fp8", 8, per_tensor=True, singles=singles, activations=FP8)
+            scale = "weight_scale_inv" if "weight_scale_inv" in leaves else "weight_scale"
+            single = "activation_scale" if "activation_scale" in leaves else "input_scale"
+            self._layout = Layout(
+                "fp8",
+                8,
+                per_tensor=True,
+                scale=scale,
+                singles=(single,) if is_static else (),
+                activations=FP8,
+            )
+        self._experts = _experts_layout(config, checkpoint, short) or self._layout
         if block and is_static:
             self.reject("block FP8 with static activations", 'Set "activation_scheme": "dynamic".')
 
@@ -55,4 +74,23 @@ class Fp8(Format):
         entry = self._excluded.entry_for(query)
         if entry or query.kind in ("head", "embedding"):
             return Choice(PLAIN, entry)
-        return Choice(self._layout)
+        return Choice(self._experts if query.kind == "experts" else self._layout)
+
+
+def _experts_layout(
+    config: dict[str, Any], checkpoint: Checkpoint, scale: str | None
+) -> Layout | None:
+    """The routed experts' layout, if they are in FP4 and not as the rest is."""
+    if checkpoint.config.get("model_type") == "deepseek_v4":
+        stored_as = checkpoint.config.get("expert_dtype", "fp4")
+        if stored_as not in ("fp4", "fp8"):
+            raise RejectedError(f'"expert_dtype" is {stored_as!s:.60}, and not fp4 or fp8')
+    else:
+        stored_as = config.get("store_dtype") or config.get("expert_dtype") or "fp8"
+    if stored_as == "fp8":
+        return None
+    if str(config.get("moe_quant_algo")).upper() == "NVFP4":
+        return NVFP4
+    if stored_as not in ("fp4", "mxfp4"):
+        raise UnknownSchemeError(f"FP8 checkpoints with experts in {stored_as!s:.60}")
+    return Layout("fp4", 4, group=32, scale=scale or "weight_scale")

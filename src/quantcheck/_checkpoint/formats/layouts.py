@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Literal
 
 from quantcheck._checkpoint.headers import WIDE_FLOATS, TensorInfo
-from quantcheck._checkpoint.schemes import FP8, Numbers, Scheme
+from quantcheck._checkpoint.schemes import FP4, FP8, Numbers, Scheme
 
 CODE_LEAVES = ("qweight", "weight_packed", "weight", "_weight_qdata", "blocks")
 _FP8 = frozenset({"F8_E4M3", "F8_E5M2", "F8_E4M3FNUZ"})
@@ -69,6 +69,8 @@ class Layout:
 
 
 PLAIN = Layout()
+# As ModelOpt stores it.
+NVFP4 = Layout("fp4", 4, group=16, singles=("weight_scale_2", "input_scale"), activations=FP4)
 
 
 @dataclass(frozen=True, slots=True)
@@ -149,7 +151,7 @@ def is_stored_quantized(tensors: dict[str, TensorInfo]) -> bool:
 
 def has_input_scale(leaves: Iterable[str]) -> bool:
     """Whether a projection's tensors, by their last names, include a static activation scale."""
-    return any("input" in leaf for leaf in leaves)
+    return any("input" in leaf or leaf == "activation_scale" for leaf in leaves)
 
 
 def stored_sizes(layout: Layout, tensors: dict[str, TensorInfo]) -> tuple[int, int] | None:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import AliasChoices, AliasPath, BaseModel, Field
 
@@ -16,8 +16,8 @@ from quantcheck._checkpoint.formats.base import (
     UnknownSchemeError,
 )
 from quantcheck._checkpoint.formats.fp8 import ExactList
-from quantcheck._checkpoint.formats.layouts import PLAIN, Layout
-from quantcheck._checkpoint.schemes import FP4, FP8
+from quantcheck._checkpoint.formats.layouts import NVFP4, PLAIN, Layout
+from quantcheck._checkpoint.schemes import FP8
 from quantcheck._schema.problems import NEWEST, OLDEST, Release, release_name
 
 _MIXED, _INT8 = "MIXED_PRECISION", "INT8_PB_WO"
@@ -29,7 +29,7 @@ _LAYOUTS = {
     # Its group size is in the config.
     _INT8: Layout("int8", 8),
     "MXFP8": Layout("fp8", 8, group=32, activations=FP8),
-    "NVFP4": Layout("fp4", 4, group=16, singles=("weight_scale_2", "input_scale"), activations=FP4),
+    "NVFP4": NVFP4,
     "W4A16_NVFP4": Layout("fp4", 4, group=16, singles=("weight_scale_2",), spares=("input_scale",)),
 }
 # The first release with an algorithm's `--quantization` method, for those that came later.
@@ -65,7 +65,13 @@ class _Config(_Layer):
 
 
 class ModelOpt(Format):
-    methods = ("modelopt", "modelopt_fp4", "modelopt_mxfp8", "modelopt_mixed", "modelopt_int8")
+    methods: ClassVar[tuple[str, ...]] = (
+        "modelopt",
+        "modelopt_fp4",
+        "modelopt_mxfp8",
+        "modelopt_mixed",
+        "modelopt_int8",
+    )
 
     def read(self, config: dict[str, Any], checkpoint: Checkpoint, release: Release) -> None:
         parsed = _Config.model_validate(config.get("quantization", config))
@@ -101,6 +107,21 @@ class ModelOpt(Format):
         if entry or query.kind == "embedding":
             return Choice(PLAIN, entry)
         return Choice(self._layers.get(name) or self._layers.get(query.name) or self._layout)
+
+
+class Mxfp8(ModelOpt):
+    """MXFP8 as MiniMax publishes it, which vLLM reads as ModelOpt's."""
+
+    methods = ("mxfp8",)
+
+    def read(self, config: dict[str, Any], checkpoint: Checkpoint, release: Release) -> None:
+        if config.get("moe_quant_algo"):
+            raise UnknownSchemeError("MXFP8 with experts in another format")
+        ignored = config.get("ignored_layers") or []
+        super().read({"quant_algo": "MXFP8", "ignore": ignored} | config, checkpoint, release)
+        self.exclusion_key = "ignored_layers"
+        if any(name.endswith(".weight_scale_inv") for name in checkpoint.tensors):
+            self._layout = replace(self._layout, scale="weight_scale_inv")
 
 
 def _matches(name: str, entry: str) -> bool:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from quantcheck._checkpoint.experts import expert_part
 from quantcheck._checks.scales.records import Scaled
 
-_INPUT_LEAVES = ("input_scale", "input_global_scale")
+_INPUT_LEAVES = ("input_scale", "input_global_scale", "activation_scale")
 # By how a name ends. Quark stores the cache's scales as those of k_proj's and v_proj's outputs.
 _CACHE_ENDS: dict[str, Scaled] = {
     ".k_scale": "keys",

@@ -11,7 +11,7 @@ from quantcheck._checks.probes.capture import ProbeState
 from quantcheck._checks.probes.wiring import WiringHooks
 from quantcheck._checks.range.capture import RangeHooks
 from quantcheck._errors import UnmeasurableError
-from quantcheck._hooks.hooked_pass import HookedPass, wrapping
+from quantcheck._hooks.hooked_pass import HookedPass, as_list, wrapping
 from quantcheck._hooks.rpc import Tensors, hook, worker_call
 from quantcheck._hooks.structure import ModelStructure
 from quantcheck._hooks.worker import Worker
@@ -40,8 +40,7 @@ class TowerPass(HookedPass):
     def after(self, name: str, module: nn.Module, action: Callable[[list[Any]], None]) -> None:
         def forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             output = original(*args, **kwargs)
-            results = list(output) if isinstance(output, tuple | list) else [output]
-            self._guarded(name, lambda: action(results))
+            self._guarded(name, lambda: action(as_list(output)))
             return output
 
         self.keep(wrapping(module, "forward", forward))

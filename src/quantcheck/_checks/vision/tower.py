@@ -2,6 +2,7 @@
 
 import torch
 
+from quantcheck._checkpoint.auxiliary import INDEXED, VISION, auxiliary_part
 from quantcheck._checks.inputs import ProcessedImages
 from quantcheck._checks.layers.records import LayersRecord
 from quantcheck._checks.probes import measure as probes
@@ -23,7 +24,9 @@ def record_tower(session: Session, processed: ProcessedImages) -> None:
     )
     captured.require(WIRING_HOOKS)
     names = list(filter(sites.is_auxiliary, captured.names))
-    if not any(map(sites.block_of, names)):
+    # An encoder-free model embeds patches with a projection or two, and has no blocks.
+    stored = (name for name in session.checkpoint.tensors if auxiliary_part(name) == VISION)
+    if not names or (any(map(INDEXED.match, stored)) and not any(map(sites.block_of, names))):
         raise UnmeasurableError("the blocks of the model's vision tower could not be found")
     session.files.write("tower", session.take(captured, names, at_once=4))
     session.manifest.tower = session.tower

@@ -30,7 +30,7 @@ _WEIGHT_LEAVES = frozenset(
     | {f"weight_{end}" for end in ("scale", "scale_inv", "scale_2", "global_scale")}
     | {f"weight_{end}" for end in ("zero_point", "shape", "g_idx")}
 )
-_ACTIVATION_LEAVES = ("input_", "output_")
+_ACTIVATION_LEAVES = ("input_", "output_", "activation_scale")
 _SINGLE = ((), (1,))
 _HALVES = ("gate_proj", "up_proj")
 # Any other float tensor with more elements than this, such as a convolution's, counts as a matrix.
@@ -67,7 +67,7 @@ class Weights:
         for name in checkpoint.tensors:
             part = expert_part(name)
             module, leaf = (part.module, part.leaf) if part else name.rpartition(".")[::2]
-            if leaf in _WEIGHT_LEAVES:
+            if leaf in _WEIGHT_LEAVES or (leaf == "scale" and self._has_codes(module)):
                 modules[module][leaf] = name
         for module, names in modules.items():
             self._add(StoredMatrix(module, self.site(module), names))
@@ -191,6 +191,10 @@ class Weights:
             own = replace(matrix, site=f"{experts}.{expert}.{role}", half=half)
             self.matrices[f"{sites.group_of(experts)}/{expert}/{role}"] = own
 
+    def _has_codes(self, module: str) -> bool:
+        header = self.checkpoint.tensors.get(f"{module}.weight")
+        return header is not None and header.dtype not in WIDE_FLOATS
+
     def _is_large(self, name: str) -> bool:
         header = self.checkpoint.tensors[name]
         is_float = header.dtype in WIDE_FLOATS and name not in self.codes
@@ -212,7 +216,8 @@ class Weights:
             return rows, elements // rows
         if leaf == "qweight":
             return _packed_shape(headers, rows, columns)
-        if header.dtype == "U8":
+        has_exponents = any(one.dtype in ("F8_E8M0", "U8") for one in headers.values())
+        if header.dtype == "U8" or (header.dtype == "I8" and has_exponents):
             return rows, 2 * columns * (rest[0] if rest else 1)
         if header.dtype != "I32":
             return rows, columns

@@ -21,11 +21,13 @@ def register() -> None:
     from quantcheck._engines.vllm.cpu.fp8 import register_fp8_kernel
     from quantcheck._engines.vllm.cpu.int8_sums import register_exact_sums
     from quantcheck._engines.vllm.cpu.linear import register_missing_kernels
+    from quantcheck._engines.vllm.cpu.routing import allow_sigmoid_routing
 
     register_missing_kernels()
     register_fp8_kernel()
     register_missing_experts()
     register_exact_sums()
+    allow_sigmoid_routing()
 
 
 def in_use(model: nn.Module, classes: set[str]) -> list[str]:

@@ -1,0 +1,39 @@
+"""A vLLM plugin that makes kernels inexact from run to run, as a GPU's atomic additions are.
+
+A config's `kernel_noise` is the relative size. It is added to the outputs of every projection and
+of the routed experts, and is drawn afresh at each call.
+"""
+
+import torch
+
+
+def register():
+    from vllm.model_executor.model_loader.base_loader import BaseModelLoader
+
+    def load(self, vllm_config, *args, **kwargs):
+        model = loaded(self, vllm_config, *args, **kwargs)
+        if size := getattr(vllm_config.model_config.hf_config, "kernel_noise", None):
+            _add_noise(model, size)
+        return model
+
+    loaded = BaseModelLoader.load_model
+    if loaded.__module__ != __name__:
+        BaseModelLoader.load_model = load
+
+
+def _add_noise(model, size):
+    from vllm.model_executor.layers.linear import LinearBase
+
+    # The engine seeds torch's own generator, which would give two runs the same noise.
+    generator = torch.Generator()
+    generator.seed()
+
+    def add(_, __, output):
+        sums = output[0] if isinstance(output, tuple) else output
+        # A sum is rounded at the size of its partial sums, even where it comes out small.
+        partial = (sums.abs() + sums.abs().mean(-1, keepdim=True)).float() / 2
+        sums.copy_(sums + size * partial * torch.randn(sums.shape, generator=generator))
+
+    for module in model.modules():
+        if isinstance(module, LinearBase) or hasattr(module, "routed_experts"):
+            module.register_forward_hook(add)
