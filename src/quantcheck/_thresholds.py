@@ -22,6 +22,8 @@ UNREAD_INPUT = 0.3
 LEAST_PLANTED_ERROR = 0.02
 # An error is the engine's own noise up to this multiple of what two runs differ by.
 NOISE_MARGIN = 2.0
+# Limits follow the noise up to this. Beyond it, they would pass a projection that is lost.
+MOST_NOISE = 0.3
 
 # What a format should cost.
 # Peak over RMS in a whole row of trained weights, whose tails are heavier than a Gaussian's.

@@ -29,13 +29,13 @@ def test_hidden_gpus_leave_main_memory_to_plan_with(
     assert hardware.main_bytes == 10**9
 
 
-@pytest.mark.parametrize("version", ["0.31.2", "0.36.0", "dev"])
+@pytest.mark.parametrize("version", ["0.31.2", "0.37.0", "dev"])
 def test_a_vllm_outside_the_tested_range_gets_a_notice(version):
     assert discovery.untested_vllm_notices(version) == [
-        f"quantcheck was written for vLLM 0.32 to 0.35, and this is {version}."
+        f"quantcheck was written for vLLM 0.32 to 0.36, and this is {version}."
     ]
 
 
-@pytest.mark.parametrize("version", ["0.32.0", "0.35.1+cpu"])
+@pytest.mark.parametrize("version", ["0.32.0", "0.36.1+cpu"])
 def test_a_vllm_in_the_tested_range_gets_none(version):
     assert discovery.untested_vllm_notices(version) == []

@@ -76,11 +76,13 @@ def test_no_worker_call_mixes_devices(compare_here, calls, changed, tmp_path, mo
         session.call_all(hold_logits, rows=[0, 1])
         assert session.call(kl_from_held, rows=[0, 1]) == pytest.approx(0, abs=1e-6)
         assert session.call(target_logprobs, rows=[0, 1], targets=[5, 6]).shape == (2, 2)
-    # The rest are for rotations, layers that pass two tensors along, quantized experts, images
-    # and older recordings.
+    # The rest are for rotations, layers that pass two tensors along, quantized experts, static
+    # input scales, images and older recordings.
     assert {call.__name__ for call in set(CALLS.values()) - calls} == {
         "residual_writes",
-        "ignore_residual",
+        "set_conventions",
+        "kept_inputs",
+        "unapplied",
         "substitute_experts",
         "hold_tower_activations",
         "norm_gain",

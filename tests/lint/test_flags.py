@@ -125,8 +125,8 @@ def test_what_vllm_would_refuse_is_refused(lint, tiny_model, pasted, said):
 def test_a_flag_is_held_to_the_release_and_one_with_no_rule_is_named(lint, tiny_model):
     old = lint(tiny_model(), quantization="fp8_per_block", vllm_version="0.13")
     assert "is in vLLM 0.20 and later" in finding(old, "config-rejected")["message"]
-    report = lint(tiny_model(), engine_args="--port 80 --data-parallel-size 4 --api-key secret")
-    assert finding(report, "not-checked")["message"].endswith(": --data-parallel-size.")
+    report = lint(tiny_model(), engine_args="--port 80 --block-size 32 --api-key secret")
+    assert finding(report, "not-checked")["message"].endswith(": --block-size.")
 
 
 def test_overrides_and_another_tokenizer_are_what_is_judged(lint, tiny_model, changed):

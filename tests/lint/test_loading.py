@@ -217,7 +217,9 @@ def test_weights_that_a_server_would_load_instead_are_not_assumed_valid(lint, ti
     report = lint(folder)
     assert report["verdict"] == "inconclusive"
     assert "consolidated.safetensors" in report["stdout"]
-    assert lint(folder, engine_args="--load-format safetensors")["verdict"] == "pass"
+    # With that alone, vLLM would still take the config from params.json.
+    assert lint(folder, engine_args="--load-format safetensors")["verdict"] == "inconclusive"
+    assert lint(folder, engine_args="--load-format hf --config-format hf")["verdict"] == "pass"
     (folder / "model.safetensors").unlink()
     (folder / "params.json").write_text("{}")
     with pytest.raises(QuantcheckError, match="Mistral's own format"):

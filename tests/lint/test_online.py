@@ -3,14 +3,17 @@
 import json
 
 import pytest
+import torch
 
 from quantcheck._checkpoint.files import read_checkpoint
 from quantcheck._checkpoint.formats import read_format
+from quantcheck._checkpoint.formats.layouts import Layout
 from quantcheck._checkpoint.locate import locate
+from quantcheck._checkpoint.quantizing import quantized
 from quantcheck._lint.module_map import ModuleMap
 from quantcheck._lint.online import online_schemes
 from quantcheck._options.flags import EngineFlags
-from zoo.command import codes, finding
+from zoo.command import codes, finding, places
 
 FP8, INT8 = "fp8 weights, fp8 activations", "int8 weights"
 MXFP4 = "fp4/32 weights, fp4/32 activations"
@@ -97,10 +100,36 @@ def test_a_modelopt_algorithm_that_vllm_lacks_is_rejected(
     assert algorithm in finding(report, "config-rejected")["message"]
 
 
-@pytest.mark.parametrize(("algorithm", "release"), [("INT8_PB_WO", "0.35"), ("W8A16_FP8", "0.36")])
-def test_one_that_the_release_may_serve_is_not(lint, tiny_model, changed, algorithm, release):
-    report = lint(changed(tiny_model(), as_modelopt(algorithm)), vllm_version=release)
+def test_one_that_a_later_release_may_serve_is_not(lint, tiny_model, changed):
+    report = lint(changed(tiny_model(), as_modelopt("W6A16")), vllm_version="0.37")
     assert report["verdict"] == "inconclusive"
+    assert "judged 0.37 as the nearest" in " ".join(report["stdout"].split())
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "layout"),
+    [("INT8_PB_WO", Layout("int8", 8, group=32)), ("W8A16_FP8", Layout("fp8", 8))],
+)
+def test_modelopts_weight_only_formats_are_read_to_the_last_weight(
+    lint, tiny_model, changed, algorithm, layout
+):
+    def export(copy):
+        as_modelopt(algorithm)(copy)
+        copy.quantization.update(group_size=32, exclude_modules=["lm_head"])
+        for name in [name for name in copy.tensors if name.endswith("_proj.weight")]:
+            weight = copy.tensors[name]
+            is_whole = layout.packing == "fp8"
+            parts = quantized(weight.view(1, -1) if is_whole else weight, layout, torch.float32)
+            parts["weight"] = parts["weight"].view_as(weight)
+            copy.replace(name.removesuffix(".weight"), parts)
+
+    healthy, module = changed(tiny_model(), export), "model.layers.1.mlp.down_proj"
+    options = {"reference": tiny_model(), "vllm_version": "0.36"}
+    assert lint(healthy, **options)["verdict"] == "pass"
+    assert places(lint(changed(healthy, lambda copy: copy.multiply(module, 1.2)), **options)) == [
+        module
+    ]
+    assert "config-rejected" in codes(lint(healthy, vllm_version="0.34"))
 
 
 def test_vllm_takes_modelopts_method_whatever_the_flag_says(tiny_model, changed):

@@ -44,7 +44,7 @@ def divide_by_zero(*_, size: float = 0, **__):
     "name",
     [
         "quantcheck._checks.layers.capture.jitter",
-        "quantcheck._checks.self_check.capture.try_residual",
+        "quantcheck._checks.self_check.capture.try_state",
         "quantcheck._hooks.structure.ModelStructure.renamed_to_match",
         "quantcheck._checks.layers.capture.plain_kl",
         "quantcheck._checks.layers.capture.token_channels",

@@ -94,7 +94,7 @@ def test_a_tight_fit_gets_the_share_of_the_gpu_that_a_server_has(monkeypatch):
     shares = []
 
     def run_job(job, *_):
-        shares.append(job.flags.gpu_memory_utilization)
+        shares.append("vLLM's" if job.takes_default_memory else job.flags.gpu_memory_utilization)
         raise EngineFailedError(Crash(kind="out-of-memory", stage="loading", error="", log=""))
 
     gpu = Hardware("A GPU", (10**11,), 10**11)
@@ -102,7 +102,7 @@ def test_a_tight_fit_gets_the_share_of_the_gpu_that_a_server_has(monkeypatch):
     monkeypatch.setattr("quantcheck._runner.engine_runner.run_job", run_job)
     assert quantcheck.smoke(MODEL, **short.KEYWORDS).verdict == "inconclusive"
     quantcheck.smoke(MODEL, gpu_memory_utilization=0.5, **short.KEYWORDS)
-    assert shares == [None, 0.92, 0.5]
+    assert shares == [None, "vLLM's", 0.5]
 
 
 @pytest.mark.parametrize(

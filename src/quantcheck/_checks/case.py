@@ -121,11 +121,12 @@ class Case:
         return self.measured.engine.kv_cache_dtype not in ("auto", "bfloat16", "float16")
 
     def expected_probe_error(self, site: str) -> float:
-        """Return the relative error that a projection's format should cost on probe inputs."""
+        """Return the relative error that a projection's format and the engine cost on probes."""
         scheme = self.scheme(site)
         crest = self._static_crest(site) if scheme.activations.static else thresholds.PROBE_CREST
         probe = self._probes.get(site)
         cost = expected_error(scheme, crest, probe.amplification if probe else 1.0)
+        cost = math.hypot(cost, self._noise(site))
         return math.hypot(cost, self.basis.centring) if site == sites.LM_HEAD else cost
 
     def expected_layer_error(self, outer: str) -> float:
@@ -145,10 +146,20 @@ class Case:
         schemes = [self.scheme(site) for site in self.facts if sites.is_within(site, outer)]
         schemes += self._unprobed_schemes(outer)
         if narrowest(schemes).bits >= 16 and not self.has_quantized_cache:
-            return thresholds.UNQUANTIZED_OWN_ERROR_LIMIT
+            return self.beyond_noise(outer, thresholds.UNQUANTIZED_OWN_ERROR_LIMIT)
         margin = thresholds.OWN_ERROR_MARGIN * self.expected_layer_error(outer)
         limit = max(thresholds.LEAST_OWN_ERROR_LIMIT, margin)
-        return limit * thresholds.SUBLAYER_MARGIN if outer != sites.group_of(outer) else limit
+        limit *= thresholds.SUBLAYER_MARGIN if outer != sites.group_of(outer) else 1
+        return self.beyond_noise(outer, limit)
+
+    def beyond_noise(self, site: str, limit: float) -> float:
+        """Raise a limit on a site's error by what the engine adds to it from run to run."""
+        return math.hypot(limit, thresholds.NOISE_MARGIN * self._noise(site))
+
+    @property
+    def kl_floor(self) -> float:
+        """The reference's KL from itself, or 0 where that was not measured."""
+        return (self.manifest and self.manifest.kl_floor) or 0.0
 
     def order(self, site: str) -> tuple[float, float]:
         """Return a key that sorts sites in the order of the forward pass."""
@@ -176,6 +187,9 @@ class Case:
         return narrowest(
             scheme for name, scheme in schemes.items() if sites.is_within(name, module)
         )
+
+    def _noise(self, site: str) -> float:
+        return self.manifest.noise.get(site, 0.0) if self.manifest else 0.0
 
     def _unprobed_schemes(self, outer: str) -> list[Scheme]:
         """Return the schemes of a block's experts, or its own if no projection was probed."""

@@ -22,6 +22,7 @@ _FOLDERS = (
     "compiled",
     "generation",
     "vision",
+    "noise",
     "weights",
     "profiles",
     "scales",

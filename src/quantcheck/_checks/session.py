@@ -38,6 +38,8 @@ class Captured:
     names: list[str]
     # By the name of a group of hooks: what went wrong in it.
     problems: dict[str, str]
+    # By tensor: each rank's checksum. Values that are not finite count as zero.
+    checksums: dict[str, list[float]]
 
     def require(self, name: str) -> None:
         """Raise UnmeasurableError if the hooks of this name failed."""
@@ -194,7 +196,7 @@ class Session:
             for name, sums in checksums.items()
             if math.isclose(min(sums), max(sums), rel_tol=thresholds.RANKS_AGREE, abs_tol=1e-6)
         ]
-        return Captured(completions, agreed, problems)
+        return Captured(completions, agreed, problems, checksums)
 
     def prefill(self, sequences: list[list[int]], hooks: list[Hook]) -> Captured:
         return self.run_hooked([Request(ids) for ids in sequences], hooks)

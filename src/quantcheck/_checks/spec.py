@@ -7,6 +7,8 @@ Every file and function is optional. The registry imports a file only where it i
 `measure.py`    What runs in the driver, in order of `depends_on`. Each takes a `Session`.
     record(session)            On the reference: fill the recording.
     during_scoring(session)    On the reference: a `Listener` to share the scoring pass.
+    repeat(session)            On the reference, if its engine is inexact: its errors against its
+                               own recording, by the check's name and then by site.
     compare(session)           On QUANT, against the recording.
     explain(session)           On QUANT, after every `compare`.
     smoke(session)             On QUANT, with no reference.

@@ -110,7 +110,7 @@ class HookedPass:
     def by_token(self, value: Tensor) -> Tensor | None:
         """Return a view [T, ...] of a tensor whose first axis, or first two, are the tokens."""
         tokens, padded = _STEP.get()
-        if value.ndim > 2 and value.shape[:2].numel() == padded:
+        if value.ndim > 2 and value.shape[0] * value.shape[1] == padded:
             value = value.flatten(0, 1)
         return value[: len(tokens)] if value.ndim > 1 and len(value) == padded else None
 

@@ -1,5 +1,6 @@
 """The state that decoder layers pass on: a residual stream, or whatever else the model passes."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -130,4 +131,4 @@ def _state(hooked: HookedPass, structure: ModelStructure, parts: list[Tensor]) -
 
 
 def _width(part: Tensor) -> int:
-    return part.shape[1:].numel()
+    return math.prod(part.shape[1:])

@@ -99,6 +99,8 @@ class Manifest(Record):
     head_finish: tuple[float | None, float] = (None, 1.0)
     # What the reference's own rounding costs in KL, where that was measured.
     kl_floor: float | None = None
+    # By site: its relative error from one run to the next. Empty if the engine repeats itself.
+    noise: dict[str, float] = {}
     # What the RTN baseline is composed from, or why that could not be measured.
     sensitivities: Sensitivities | None = None
     no_sensitivities: str | None = None

@@ -226,7 +226,13 @@ class Restorer:
         """Whether each projection gives the reference's outputs on the recorded probe inputs."""
         group = sites.group_of(projections[0].site)
         probes = probe_group(self.session, group, self.session.basis.scale, only=projections).probes
-        passed = {probe.site for probe in probes if probe.score.error < thresholds.RESTORED_ERROR}
+        noise = self.session.manifest.noise
+        passed = {
+            probe.site
+            for probe in probes
+            if probe.score.error
+            < thresholds.RESTORED_ERROR + thresholds.NOISE_MARGIN * noise.get(probe.site, 0.0)
+        }
         return passed == {facts.site for facts in projections}
 
     def _substitute_experts(self, fused: FusedModule) -> None:

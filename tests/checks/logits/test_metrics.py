@@ -69,12 +69,21 @@ def test_the_choices_are_the_likeliest_tokens_in_order(pair):
             torch.testing.assert_close(actual.double(), expected, rtol=1e-3, atol=1e-9)
 
 
+def test_a_suppressed_token_costs_what_the_reference_gave_it():
+    reference = torch.tensor([[0.0, 0.0, -30.0], [0.0, 0.0, 0.0]])
+    quantized = reference.index_fill(1, torch.tensor([2]), -torch.inf)
+    found = compare_logits(reference, quantized, torch.tensor([0, 2]))
+    assert found["kl"][0] < 1e-6
+    assert found["kl"][1] > 30
+    assert all(column.isfinite().all() for column in found.values())
+
+
 def test_masked_tokens_and_a_short_last_run_give_real_and_different_choices():
     logits = torch.full((1, 130), -torch.inf)
     logits[0, 129] = 0
     found = compare_logits(logits, logits, torch.tensor([129]))
     assert found["choices_reference"].tolist() == [[129, 0, 1]]
-    assert found["probabilities_reference"].tolist() == [[1, 0, 0]]
+    assert found["probabilities_reference"][0].tolist() == pytest.approx([1, 0, 0], abs=1e-40)
 
 
 def test_tied_choices_come_in_the_order_that_agreement_counts():

@@ -49,7 +49,7 @@ def failures(evidence: Evidence) -> list[Problem]:
         fix = f"Serve with --enforce-eager, under which it ran. The log is {run.log}"
         return [replace(problem, message=message, fix=fix, blame="engine")]
     if isinstance(run, Measurements) and isinstance(eager, Measurements):
-        return _against_eager(run.of(DecodeRecord).runs, eager.of(DecodeRecord).runs)
+        return _against_eager(evidence, run.of(DecodeRecord).runs, eager.of(DecodeRecord).runs)
     return []
 
 
@@ -59,12 +59,15 @@ def _reference_fails(evidence: Evidence) -> bool:
         return run.kind in ("crash", "unexplained")
     if run is None or evidence.manifest is None:
         return False
-    return bool(_against_eager(run.of(DecodeRecord).runs, evidence.manifest.decode))
+    return bool(_against_eager(evidence, run.of(DecodeRecord).runs, evidence.manifest.decode))
 
 
-def _against_eager(compiled: list[DecodeRun], eager: list[DecodeRun]) -> list[Problem]:
+def _against_eager(
+    evidence: Evidence, compiled: list[DecodeRun], eager: list[DecodeRun]
+) -> list[Problem]:
     baselines = {run.batch: run.kl for run in eager}
-    return divergence([(run, baselines.get(run.batch, [])) for run in compiled])
+    floor = (evidence.manifest and evidence.manifest.kl_floor) or 0.0
+    return divergence([(run, baselines.get(run.batch, [])) for run in compiled], floor)
 
 
 def _result(evidence: Evidence, *, has_failed: bool) -> CheckResult | None:

@@ -37,14 +37,16 @@ def conclude(evidence: Evidence, case: Case, so_far: Assessment) -> Assessment:
 def decode_problems(case: Case) -> list[Problem]:
     """Compare each cached decoding run with prefill on the same tokens."""
     runs = [] if engines_fault(case) else case.of(DecodeRecord).runs
-    return divergence([(run, run.kl_prefill) for run in runs])
+    return divergence([(run, run.kl_prefill) for run in runs], case.kl_floor)
 
 
-def divergence(runs: list[tuple[DecodeRun, list[float]]]) -> list[Problem]:
+def divergence(runs: list[tuple[DecodeRun, list[float]]], floor: float) -> list[Problem]:
     """Return one problem for all the runs whose KL exceeds their baseline's on the same steps."""
     diverging = []
     for run, baseline in runs:
-        if (start := _first_bad_step(run, baseline, thresholds.DECODE_KL_ALLOWANCE)) is not None:
+        if (
+            start := _first_bad_step(run, baseline, thresholds.DECODE_KL_ALLOWANCE, floor)
+        ) is not None:
             diverging.append((run, baseline, start))
     if not diverging:
         return []
@@ -77,9 +79,10 @@ def engines_fault(case: Case) -> str | None:
 
     A recording from another release or device counts only where QUANT fails too.
     """
-    fails_too = bool(_failing(case.of(DecodeRecord).runs, thresholds.DECODE_KL_ALLOWANCE))
+    runs, floor = case.of(DecodeRecord).runs, case.kl_floor
+    fails_too = bool(_failing(runs, thresholds.DECODE_KL_ALLOWANCE, floor))
     allowance = thresholds.SHARED_DECODE_KL if fails_too else thresholds.DECODE_KL_ALLOWANCE
-    if case.manifest is None or not (failed := _failing(case.manifest.decode, allowance)):
+    if case.manifest is None or not (failed := _failing(case.manifest.decode, allowance, floor)):
         return None
     theirs, ours = case.manifest.engine, case.measured.engine
     is_same_build = (theirs.version, theirs.device) == (ours.version, ours.device)
@@ -105,19 +108,24 @@ def decode_kl(case: Case, prefill_kl: float) -> float | None:
     return float(np.maximum(0.0, prefill_kl + mean(added))) if added else None
 
 
-def _failing(runs: list[DecodeRun], allowance: float) -> list[DecodeRun]:
-    return [run for run in runs if _first_bad_step(run, run.kl_prefill, allowance) is not None]
+def _failing(runs: list[DecodeRun], allowance: float, floor: float) -> list[DecodeRun]:
+    return [
+        run for run in runs if _first_bad_step(run, run.kl_prefill, allowance, floor) is not None
+    ]
 
 
-def _first_bad_step(run: DecodeRun, baseline: list[float], allowance: float) -> int | None:
+def _first_bad_step(
+    run: DecodeRun, baseline: list[float], allowance: float, floor: float
+) -> int | None:
     """Return the first decode step whose KL is past its limit, if enough of them are.
 
     All the steps are tested, and then each later part of them, for a fault that sets in late.
+    `floor` is the KL that the engine's rounding alone costs.
     """
     if len(baseline) != len(run.kl) or not np.isfinite(baseline).all():
         return None
     steps, kl, before = np.array(run.steps), np.array(run.kl), np.array(baseline)
-    limit = thresholds.DECODE_FACTOR * before + allowance
+    limit = thresholds.DECODE_FACTOR * (before + floor) + allowance
     is_high = ~(kl <= limit)
     for start in sorted({1 + steps.max() * eighth // 8 for eighth in range(8)}):
         late = steps >= start

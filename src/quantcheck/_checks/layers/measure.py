@@ -1,5 +1,7 @@
 """Drift and own error, on the sequences whose activations the recording keeps."""
 
+from collections.abc import Iterator
+
 from torch import Tensor
 
 from quantcheck._checks import replay
@@ -9,7 +11,6 @@ from quantcheck._checks.layers.records import LayersRecord
 from quantcheck._checks.logits.records import LogitsRecord
 from quantcheck._checks.session import Captured, Listener, Session
 from quantcheck._hooks.residual import RESIDUAL_HOOKS
-from quantcheck._hooks.rpc import Hook
 from quantcheck._metrics.activations import summarize, token_errors
 from quantcheck._recording.manifest import Sequence
 from quantcheck._schema import sites
@@ -39,6 +40,12 @@ def record(session: Session) -> None:
         with session.optional("The noise floor"):
             # The reference against itself, rounded as another kernel might round it.
             manifest.kl_floor = replay.mean_kl(session, [capture.jitter()])
+
+
+def repeat(session: Session) -> dict[str, dict[str, float]]:
+    if "layers" in session.skipped:
+        return {}
+    return {"layers": {site: summarize(errors).median for site, errors in _own_errors(session)}}
 
 
 def compare(session: Session) -> None:
@@ -76,18 +83,11 @@ def measure_own_error(session: Session) -> None:
     """Measure each sublayer's and layer's error when it is given the reference's input."""
     planting.require_found_in_place(session, is_reference=False)
     manifest, found = session.manifest, session.of(LayersRecord)
-    passes = [
-        (capture.replay_sublayers(), manifest.sublayers),
-        (capture.replay_layers(), manifest.layers),
-    ]
-    for replaying, names in session.track(
-        "replaying layers", [(hook, names) for hook, names in passes if names]
-    ):
-        for site, errors in _replay_errors(session, replaying, names).items():
-            found.own_error[site] = summarize(errors)
-            if site in manifest.layers:
-                found.stream_error[int(site)] = float(errors[:, 2].square().mean().sqrt())
-                found.token_own_error[int(site)] = errors[:, 0].tolist()
+    for site, errors in _own_errors(session):
+        found.own_error[site] = summarize(errors)
+        if site in manifest.layers:
+            found.stream_error[int(site)] = float(errors[:, 2].square().mean().sqrt())
+            found.token_own_error[int(site)] = errors[:, 0].tolist()
     for stage in session.call_all(capture.worst_channels, count=_WORST_CHANNELS):
         found.worst_channels |= stage
     session.ran("layers")
@@ -101,12 +101,14 @@ def measure_effects(session: Session) -> None:
             session.of(LayersRecord).kl_effect[int(layer)] = baseline - (without or 0.0)
 
 
-def _replay_errors(session: Session, replaying: Hook, names: list[str]) -> dict[str, Tensor]:
-    """Replay with this hook, and return the token errors at the named sites."""
+def _own_errors(session: Session) -> Iterator[tuple[str, Tensor]]:
+    """Replay the sublayers and then the layers, and yield each site with its token errors."""
     manifest = session.manifest
-    captured = session.prefill(manifest.replayed_ids(), [replaying])
-    captured.require(RESIDUAL_HOOKS)
-    # Another implementation of the model may not have the same sublayers.
-    return session.take(
-        captured, [name for name in names if name in captured.names or name in manifest.layers]
-    )
+    passes = [(capture.replay_sublayers(), manifest.sublayers)] if manifest.sublayers else []
+    passes.append((capture.replay_layers(), manifest.layers))
+    for replaying, names in session.track("replaying layers", passes):
+        captured = session.prefill(manifest.replayed_ids(), [replaying])
+        captured.require(RESIDUAL_HOOKS)
+        # Another implementation of the model may not have the same sublayers.
+        held = [name for name in names if name in captured.names or name in manifest.layers]
+        yield from session.take(captured, held).items()

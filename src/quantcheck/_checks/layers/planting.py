@@ -24,6 +24,8 @@ from quantcheck._metrics.activations import token_errors
 from quantcheck._schema import sites
 
 _TOKENS, _COPIES = 12, 4
+# As a share of the residual stream, so that it shows beside the smallest update.
+_PLANTED_SIZE = 0.25
 
 
 class Errors(NamedTuple):
@@ -81,10 +83,12 @@ def plant_changes(worker: Worker, tokens: int) -> None:
         return 2 + int(layer) % 2
 
     def plant(layer: str, values: list[Any]) -> None:
-        # It changes no key or value that a later layer might share. Done twice, it is the same.
+        # It changes no key or value that a later layer might share, and two can't cancel.
+        state = reference_rows(worker, layer, hooked.tokens % tokens).float()
+        shift = _PLANTED_SIZE * state.square().mean(1, keepdim=True).sqrt()
         for output in hooked.per_token(values[:1], worker.structure.hidden_size):
             is_planted = (hooked.tokens // tokens == planted_copy(layer)).to(output.device)
-            output.copy_(torch.where(is_planted[:, None], output.abs(), output))
+            output.copy_(torch.where(is_planted[:, None], output.abs() + shift.to(output), output))
 
     def measure() -> None:
         for layer, output in outputs.items():

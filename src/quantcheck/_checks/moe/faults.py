@@ -95,6 +95,7 @@ def _in_engine(case: Case, site: str) -> ProbeFailure | None:
         return NON_FINITE_OUTPUT
     cost = expected_error(scheme)
     limit = thresholds.EXPERT_MARGIN * probe_limit(scheme, cost)
+    limit = case.beyond_noise(sites.parent_of(site), limit)
     shift = thresholds.EXPERT_PROJECTIONS * gain_tolerance(cost) if scheme.bits < 8 else 0.0
     if found.median > limit or abs(found.gain - 1) > max(thresholds.EXPERT_GAIN_SHIFT, shift):
         text = f"is off by {found.median:.0%} (gain {found.gain:.2f}) when tokens are sent to it"

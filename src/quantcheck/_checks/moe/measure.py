@@ -1,6 +1,9 @@
 """Routing agreement, and a probe of every expert, reached by a prompt or not."""
 
 import math
+from collections import defaultdict
+from collections.abc import Iterator
+from statistics import median
 
 import torch
 
@@ -42,6 +45,15 @@ def record(session: Session) -> None:
     if session.manifest.has_experts and replayed and "experts" not in session.skipped:
         with session.attempt("experts"):
             record_experts(session, replayed)
+
+
+def repeat(session: Session) -> dict[str, dict[str, float]]:
+    if not session.manifest.mixtures or "experts" in session.skipped:
+        return {}
+    by_block = defaultdict(list)
+    for site, deviation in _deviations(session):
+        by_block[sites.parent_of(site)].append(deviation.median)
+    return {"experts": {site: median(errors) for site, errors in by_block.items()}}
 
 
 def compare(session: Session) -> None:
@@ -116,7 +128,13 @@ def _routes_by_top_k(session: Session) -> bool:
 
 
 def probe_experts(session: Session) -> None:
-    """Compare each of QUANT's experts with the reference's, on the recorded inputs."""
+    for site, deviation in _deviations(session):
+        session.of(MoERecord).expert_probes[site] = deviation
+    session.ran("experts")
+
+
+def _deviations(session: Session) -> Iterator[tuple[str, Deviation]]:
+    """Compare each of this model's experts with the reference's, on the recorded inputs."""
     recorded = session.files.read("experts")
     # Sketching QUANT's outputs with this takes them back to the reference's basis on the way.
     sketch = session.basis.rotate(recorded["sketch"].T).T / session.basis.scale
@@ -143,6 +161,4 @@ def probe_experts(session: Session) -> None:
             )
         for expert, pair in enumerate(zip(replies[0], expected, strict=True)):
             error, gain = error_and_gain(*pair)
-            deviation = Deviation(median=error, gain=gain)
-            session.of(MoERecord).expert_probes[f"{site}.experts.{expert}"] = deviation
-    session.ran("experts")
+            yield f"{site}.experts.{expert}", Deviation(median=error, gain=gain)

@@ -32,6 +32,21 @@ def record(session: Session) -> None:
             record_probes(session)
 
 
+def repeat(session: Session) -> dict[str, dict[str, float]]:
+    if "probes" in session.skipped:
+        return {}
+    manifest, errors = session.manifest, dict[str, float]()
+    groups = [*manifest.layers, sites.LM_HEAD, *(manifest.tower if manifest.tower_layers else [])]
+    for group in session.track("probing again", groups):
+        for probe in probe_group(session, group, 1.0).probes:
+            errors[probe.site] = probe.score.error
+            # A pair may be judged in place of its members.
+            if pair := probe.pair:
+                for site in (probe.site, pair.producer):
+                    errors[site] = max(errors[site], pair.score.error)
+    return {"probes": errors}
+
+
 def compare(session: Session) -> None:
     session.unless_skipped(measure_probes, "probes", "layers", "experts")
 

@@ -66,7 +66,7 @@ def _sensitivities(case: Case) -> Sensitivities:
 
 def _compose(case: Case, measured: Sensitivities) -> Baseline:
     assert case.manifest is not None
-    floor, together = case.manifest.kl_floor or 0.0, max(measured.together, _TINY)
+    floor, together = case.kl_floor, max(measured.together, _TINY)
     rates = _rates(measured, floor)
     on_weights, on_inputs = _integer_corrections(measured, rates, floor)
     parts, projections, is_w4a16 = defaultdict[str, float](float), {}, False

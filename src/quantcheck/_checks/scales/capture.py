@@ -62,7 +62,7 @@ def watched_sums(worker: Worker) -> dict[int, Tensor]:
 
 
 @worker_call
-def expert_inputs(worker: Worker) -> Tensors:
+def kept_inputs(worker: Worker) -> Tensors:
     """Return one expert's inputs in the last pass, for each block with a scale within it."""
     return worker.state(_State).expert_inputs
 

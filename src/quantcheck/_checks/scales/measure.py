@@ -63,7 +63,7 @@ def _within_experts(session: Session, scales: list[StaticScale]) -> dict[int, li
     """Try the scales of the experts' `down_proj` on one expert of each block, from the files."""
     weights, found = Weights(session.checkpoint), {}
     places = {scale.site: index for index, scale in enumerate(scales)}
-    for stage in session.call_all(capture.expert_inputs):
+    for stage in session.call_all(capture.kept_inputs):
         for site, inputs in stage.items():
             expert = run_expert(weights, site, inputs)
             if expert and expert["up_proj"][1].shape == inputs.shape:

@@ -14,7 +14,7 @@ from quantcheck._checks.range.measure import read_ranges
 from quantcheck._checks.range.records import RangeRecord
 from quantcheck._checks.session import Session
 from quantcheck._checks.vision import capture
-from quantcheck._checks.vision.tower import measure_tower, record_tower
+from quantcheck._checks.vision.tower import measure_tower, record_tower, repeat_tower
 from quantcheck._engines.interface import Completion, Request
 from quantcheck._errors import UnmeasurableError
 from quantcheck._options.presets import Preset
@@ -34,6 +34,11 @@ def record(session: Session) -> None:
         record_hidden_states(session, images)
         manifest.ranges = read_ranges(session)
         record_tower(session, images)
+
+
+def repeat(session: Session) -> dict[str, dict[str, float]]:
+    has_tower = bool(session.manifest.tower_layers)
+    return {"images": repeat_tower(session, session.inputs.images)} if has_tower else {}
 
 
 def compare(session: Session) -> None:

@@ -16,6 +16,7 @@ from quantcheck._hooks.rpc import Hook
 from quantcheck._metrics.activations import summarize
 from quantcheck._recording.manifest import Manifest
 from quantcheck._schema import sites
+from quantcheck._schema.measurements import Deviation
 
 
 def record_tower(session: Session, processed: ProcessedImages) -> None:
@@ -43,13 +44,21 @@ def measure_tower(session: Session, processed: ProcessedImages) -> None:
     layers = session.of(LayersRecord)
     passes = [(capture.compare_tower(), layers.drift), (capture.replay_tower(), layers.own_error)]
     for hook, found in session.track("replaying the tower", passes):
-        captured = _run_on_one_image(session, processed, [hook])
-        errors = session.take(
-            captured, [site for site in manifest.tower_layers if site in captured.names]
-        )
-        if not errors:
-            raise UnmeasurableError("QUANT's vision tower has none of the reference's layers")
-        found.update({site: summarize(values) for site, values in errors.items()})
+        found.update(_deviations(session, processed, hook))
+
+
+def repeat_tower(session: Session, processed: ProcessedImages) -> dict[str, float]:
+    """Return the reference's own error in each of its tower's layers, against its recording."""
+    _send_activations(session)
+    deviations = _deviations(session, processed, capture.replay_tower())
+    return {site: deviation.median for site, deviation in deviations.items()}
+
+
+def _deviations(session: Session, processed: ProcessedImages, hook: Hook) -> dict[str, Deviation]:
+    captured = _run_on_one_image(session, processed, [hook])
+    if not (names := [site for site in session.manifest.tower_layers if site in captured.names]):
+        raise UnmeasurableError("QUANT's vision tower has none of the reference's layers")
+    return {site: summarize(values) for site, values in session.take(captured, names).items()}
 
 
 def _send_activations(session: Session) -> None:
