@@ -26,7 +26,13 @@ _ROUTED_EXPERTS = _PER_TOKEN | {
 _DENSE_FIRST = {"first_k_dense_replace": 3, "num_nextn_predict_layers": 0}
 # vLLM's kernels take only the published sizes of MLA's latent.
 _MLA = _ROUTED_EXPERTS | _DENSE_FIRST | {"num_key_value_heads": 4, "intermediate_size": 256}
-_KIMI = _MLA | {"q_lora_rank": 128, "topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+_YARN |= {"rope_theta": 5e4, "mscale": 1.0, "mscale_all_dim": 1.0}
+_KIMI = (
+    _MLA
+    | {"rope_parameters": _YARN}
+    | {"q_lora_rank": 128, "topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+)
 # FP8's blocks of 128 divide these.
 _WIDE_EXPERTS = _ROUTED_EXPERTS | {"hidden_size": 256, "moe_intermediate_size": 128}
 _INDEXER = {"q_lora_rank": 128, "index_n_heads": 2}

@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 from quantcheck._checkpoint.experts import expert_part
-from zoo import short, store, tiny
+from zoo import releases, short, store, tiny
 from zoo.architectures import ARCHITECTURES
 from zoo.command import quantcheck, skipped
 from zoo.families import checkpoints, table
@@ -24,6 +24,12 @@ def sweep(family, seed, scratch):
     flags = [*short.flags(scratch), *tiny.ANY_LOSS]
 
     def compare(folder):
+        if family in checkpoints.FILES_ONLY:
+            return quantcheck("lint", folder, "--reference", reference, runner=RUNNER)
+        if release := checkpoints.RELEASES.get(family):
+            return quantcheck(
+                "compare", reference, folder, *flags, env=releases.environment(release)
+            )
         return quantcheck("compare", reference, folder, *flags, runner=RUNNER)
 
     try:
@@ -86,7 +92,7 @@ def main():
     parser.add_argument("--again", nargs="*", metavar="FAMILY", help="rerun these alone, or all")
     args = parser.parse_args()
     results = []
-    for family in args.again or ARCHITECTURES:
+    for family in args.again or [*ARCHITECTURES, *checkpoints.STAND_INS]:
         path = checkpoints.FOLDER / family / f"seed-{args.seed}.json"
         if args.again is not None or not path.exists():
             with tempfile.TemporaryDirectory() as scratch:

@@ -51,6 +51,10 @@ SHIPPED = {
     "attention-residuals": shipped.mxfp4_experts,
     "split-layers": shipped.block_fp8,
 }
+# Their classes in vLLM need a GPU, or AMX, so `lint --reference` checks their files alone.
+FILES_ONLY = ("deepseek_v4", "kimi_linear", "minimax_m3_vl", "glm_moe_dsa", "glm5_next")
+# The CPU build of 0.32 does not start once this one's image processor is imported.
+RELEASES = {"kimi_k25": "0.36"}
 # Models of our own, which pass their state as classes do that need a GPU: zoo/layer_states.py.
 STAND_INS = {
     state: ("qwen3_moe", {"layer_state": state, "moe_intermediate_size": 128, "head_dim": 64})
@@ -113,7 +117,7 @@ def rounds(quantized, seed):
     """
     by_kind, rng = defaultdict(list), random.Random(seed)
     for name, tensor in sorted(Copy(quantized).tensors.items()):
-        if not _corrupt(tensor).equal(tensor):
+        if not _bytes(_corrupt(tensor)).equal(_bytes(tensor)):
             by_kind[re.sub(r"\.\d+\.", ".N.", name)].append(name)
     found = []
     # The kinds that fewest layers have choose first.
@@ -136,6 +140,10 @@ def save_corrupted(quantized, names, folder):
     copy = Copy(quantized)
     copy.tensors |= {name: _corrupt(copy.tensors[name]) for name in names}
     return copy.save(folder)
+
+
+def _bytes(tensor):
+    return tensor.flatten().view(torch.uint8)
 
 
 def _corrupt(tensor):

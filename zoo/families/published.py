@@ -29,7 +29,12 @@ def publish(family, copy):
         _CHANGES[family](copy)
 
 
-def _hash_routing(copy):
+def _deepseek_v4(copy):
+    """List the kinds of layer in the published terms, and fill the hash routers' tables."""
+    config = copy.config
+    rates = config.pop("compress_rates")
+    config["compress_ratios"] = [rates.get(kind, 0) for kind in config.pop("layer_types")]
+    config["num_hash_layers"] = config.pop("mlp_layer_types").count("hash_moe")
     generator, experts = torch.Generator().manual_seed(0), copy.config["n_routed_experts"]
     for name, table in copy.tensors.items():
         if name.endswith("tid2eid"):
@@ -86,7 +91,7 @@ def _suppressed_tokens(copy):
 
 
 _CHANGES = {
-    "deepseek_v4": _hash_routing,
+    "deepseek_v4": _deepseek_v4,
     "kimi_k2": _kimi_k2,
     "kimi_k25": _kimi_k25,
     "step3p5": _step_3_5,

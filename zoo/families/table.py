@@ -18,13 +18,20 @@ def row(result):
     notes = ", ".join([*result["alarms"], *(f"skipped {check}" for check in result["skipped"])])
     return cells(
         result["family"],
-        run["engine"],
+        _engine(result),
         run["format"] and display_scheme(run["format"]),
         f"{result['verdict']} ({notes})" if notes else result["verdict"],
         counts.total(),
         counts.total() - counts["missed"],
         counts["module"],
     )
+
+
+def _engine(result):
+    if result["family"] in checkpoints.FILES_ONLY:
+        return "none: lint and `weights`"
+    engine = f"{result['run']['engine']} {result['run']['version']}"
+    return f"{engine}, our own class" if result["family"] in checkpoints.STAND_INS else engine
 
 
 def misses(result):
@@ -42,14 +49,20 @@ def write(results, seed):
     lines = [
         "# Families",
         "",
-        f"Written by `scripts/families {seed}`, in vLLM {run['version']} on {run['device']}, with "
+        f"Written by `scripts/families {seed}`, on {run['device']}, with "
         f"the rules of {commits(results)}. Each family is a random model of {checkpoints.LAYERS} "
         "layers, 128 wide, and its quantized copy, which must pass with every check run. A random "
         "model's KL says nothing, so it has no budget. Then one tensor of each kind that the copy "
         f"stores is corrupted, one kind to a layer: floats by a gain of {checkpoints.GAIN}, "
         "and integer or FP8 codes by reversing their rows. It is caught if a finding names its "
         "layer: a defect, or a warning for a `weight_shape` or `g_idx`, which vLLM does not "
-        "read. The checks were developed on these families, with another seed.",
+        "read. The checks were developed on these families, with another seed, apart from those from "
+        "deepseek_v4 on, whose rules were written against these very checkpoints.",
+        "",
+        "Where vLLM's class needs a GPU, the family's files are checked with no engine, and a model "
+        "of our own passes its state between layers in the same way, in real vLLM: "
+        "hyper-connections for DeepSeek-V4 and GLM-5 Next, attention-residuals for Kimi K3, and "
+        "split-layers for MiniMax-M3. kimi_linear has K3's kinds of layer and its format.",
         "",
         f"- Healthy copies that pass with every check run: {sum(map(is_healthy, results))} of "
         f"{len(results)}.",

@@ -34,11 +34,21 @@ class ImageFeed:
             return
         # The vision tower runs once for equal pixels, unless their UUIDs differ.
         suffix = request_id if request.skips_encoder_cache else ""
-        prompt["multi_modal_data"] = {"image": images.images}
-        prompt["multi_modal_uuids"] = {"image": [digest + suffix for digest in images.digests]}
-        prompt["mm_processor_kwargs"] = images.processor.settings
         renderer, folder = self._core.renderer, images.processor.folder
-        own = renderer.mm_processor
+        own, uuids = renderer.mm_processor, [digest + suffix for digest in images.digests]
+        modality, items = "image", list[Any](images.images)
+        if "vision_chunk" in own.info.supported_mm_limits:
+            # Kimi K2.5 takes images and video as one modality.
+            modality = "vision_chunk"
+            items = [
+                {"type": "image", "image": image, "uuid": uuid}
+                for image, uuid in zip(images.images, uuids, strict=True)
+            ]
+        prompt["multi_modal_data"], prompt["multi_modal_uuids"] = (
+            {modality: items},
+            {modality: uuids},
+        )
+        prompt["mm_processor_kwargs"] = images.processor.settings
         is_own = folder == self._own and self._flagged.items() <= images.processor.settings.items()
         try:
             renderer.mm_processor = own if is_own else self._processor_in(folder)

@@ -123,5 +123,6 @@ def _online_renderer(folder: Path, flags: EngineFlags, mode: str) -> tuple[Any, 
         online = build(**chat)
         return online, online
     # From 0.36, the renderer within it has them.
-    vars(renderer.chat_template_config).update(chat)
+    for name, value in chat.items():
+        setattr(renderer.chat_template_config, name, value)
     return build(), renderer.chat_template_config
