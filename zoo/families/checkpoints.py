@@ -66,6 +66,8 @@ RENAMED = {
     "gemma3": {r"vision_tower\.(?!vision_model)": "vision_tower.vision_model."},
 }
 GAIN = 1.5
+# An FP8 activation scale is harmless until its smallest step passes the activations.
+ACTIVATION_GAIN = 4096
 
 
 def build(family):
@@ -117,7 +119,7 @@ def rounds(quantized, seed):
     """
     by_kind, rng = defaultdict(list), random.Random(seed)
     for name, tensor in sorted(Copy(quantized).tensors.items()):
-        if not _bytes(_corrupt(tensor)).equal(_bytes(tensor)):
+        if not _bytes(_corrupt(name, tensor)).equal(_bytes(tensor)):
             by_kind[re.sub(r"\.\d+\.", ".N.", name)].append(name)
     found = []
     # The kinds that fewest layers have choose first.
@@ -138,7 +140,7 @@ def rounds(quantized, seed):
 
 def save_corrupted(quantized, names, folder):
     copy = Copy(quantized)
-    copy.tensors |= {name: _corrupt(copy.tensors[name]) for name in names}
+    copy.tensors |= {name: _corrupt(name, copy.tensors[name]) for name in names}
     return copy.save(folder)
 
 
@@ -146,8 +148,10 @@ def _bytes(tensor):
     return tensor.flatten().view(torch.uint8)
 
 
-def _corrupt(tensor):
+def _corrupt(name, tensor):
     """Multiply a float tensor by GAIN, or reverse the rows of integer or FP8 codes."""
+    if name.endswith(".activation_scale"):
+        return tensor * ACTIVATION_GAIN
     if tensor.element_size() == 1:
         return tensor.view(torch.uint8).flip(0).view(tensor.dtype)
     return tensor * GAIN if tensor.is_floating_point() else tensor.flip(0)

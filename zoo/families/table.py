@@ -54,13 +54,14 @@ def write(results, seed):
         "layers, 128 wide, and its quantized copy, which must pass with every check run. A random "
         "model's KL says nothing, so it has no budget. Then one tensor of each kind that the copy "
         f"stores is corrupted, one kind to a layer: floats by a gain of {checkpoints.GAIN}, "
+        f"FP8 activation scales by {checkpoints.ACTIVATION_GAIN:,}, "
         "and integer or FP8 codes by reversing their rows. It is caught if a finding names its "
         "layer: a defect, or a warning for a `weight_shape` or `g_idx`, which vLLM does not "
-        "read. The checks were developed on these families, with another seed, apart from those from "
-        "deepseek_v4 on, whose rules were written against these very checkpoints.",
+        "read. The checks were developed on these families, and from deepseek_v4 on, on these "
+        "very checkpoints.",
         "",
-        "Where vLLM's class needs a GPU, the family's files are checked with no engine, and a model "
-        "of our own passes its state between layers in the same way, in real vLLM: "
+        "Where vLLM's class needs a GPU, the family's files are checked with no engine, and a "
+        "model of our own passes its state between layers in the same way, in real vLLM: "
         "hyper-connections for DeepSeek-V4 and GLM-5 Next, attention-residuals for Kimi K3, and "
         "split-layers for MiniMax-M3. kimi_linear has K3's kinds of layer and its format.",
         "",

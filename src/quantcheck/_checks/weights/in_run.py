@@ -70,7 +70,7 @@ def merged(case: Case, problems: list[Problem], probed: list[Problem]) -> list[P
         related = [other for other in probed if any(map(seen_at.get, other.sites))]
         first, is_wider = problem.sites[0], set().union(*seen_at.values()) != set(problem.sites)
         # A probe sees a whole expert, and blames the norm for the one reader that it can run.
-        is_finer = any(sites.expert_of(other.sites[0]) for other in related) or (
+        is_finer = any(sites.expert_of(site) for other in related for site in other.sites) or (
             first in matrices and matrices[first].is_uncompensated and first not in seen_at
         )
         if is_wider or is_finer or problem.code == "not-from-reference":
