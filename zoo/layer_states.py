@@ -16,22 +16,19 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from zoo import plugins
+
 _STREAMS, _HASHED_LAYERS, _BLOCK = 4, 2, 2
 
 
 def register():
-    from vllm.model_executor.models.qwen3_moe import Qwen3MoeForCausalLM
+    plugins.after_loading("layer_state", _rewire)
 
-    def build(self, *, vllm_config, prefix=""):
-        built(self, vllm_config=vllm_config, prefix=prefix)
-        if state := getattr(self.config, "layer_state", None):
-            for index, layer in enumerate(self.model.layers):
-                layer.index = index
-            _STATES[state](self)
 
-    built = Qwen3MoeForCausalLM.__init__
-    if built.__module__ != __name__:
-        Qwen3MoeForCausalLM.__init__ = build
+def _rewire(whole, state):
+    for index, layer in enumerate(whole.model.layers):
+        layer.index = index
+    _STATES[state](whole)
 
 
 def _give(module, **methods):
@@ -98,9 +95,7 @@ def _route_by_table(block, config):
         chosen = gate.tid2eid[gate.input_ids.long()]
         return logits.float().gather(1, chosen.long()).softmax(1), chosen
 
-    block.experts.router._compute_routing = lambda hidden_states, router_logits, *a, **k: choose(
-        hidden_states, router_logits
-    )
+    block.experts.router._compute_routing = choose
 
 
 def _attention_residuals(whole):

@@ -6,19 +6,11 @@ of the routed experts, and is drawn afresh at each call.
 
 import torch
 
+from zoo import plugins
+
 
 def register():
-    from vllm.model_executor.model_loader.base_loader import BaseModelLoader
-
-    def load(self, vllm_config, *args, **kwargs):
-        model = loaded(self, vllm_config, *args, **kwargs)
-        if size := getattr(vllm_config.model_config.hf_config, "kernel_noise", None):
-            _add_noise(model, size)
-        return model
-
-    loaded = BaseModelLoader.load_model
-    if loaded.__module__ != __name__:
-        BaseModelLoader.load_model = load
+    plugins.after_loading("kernel_noise", _add_noise)
 
 
 def _add_noise(model, size):

@@ -13,3 +13,16 @@ def environment(module, folder):
     (info / "entry_points.txt").write_text(entry)
     paths = [str(folder), str(store.ROOT), os.environ.get("PYTHONPATH")]
     return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+
+
+def after_loading(key, change):
+    """Have vLLM call `change(model, value)` on each model whose config has this key."""
+    from vllm.model_executor.model_loader.base_loader import BaseModelLoader
+
+    def load(self, vllm_config, *args, **kwargs):
+        model = loaded(self, vllm_config, *args, **kwargs)
+        if value := getattr(vllm_config.model_config.hf_config, key, None):
+            change(model, value)
+        return model
+
+    loaded, BaseModelLoader.load_model = BaseModelLoader.load_model, load

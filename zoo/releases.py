@@ -31,7 +31,7 @@ def environment(release):
             shutil.rmtree(partial, ignore_errors=True)
             _port_to_cpu(store.install(f"rig/{release}", partial))
             partial.rename(folder)
-    paths = filter(None, [str(folder), str(store.ROOT), os.environ.get("PYTHONPATH")])
+    paths = filter(None, [str(folder), os.environ.get("PYTHONPATH")])
     return os.environ | {"PYTHONPATH": os.pathsep.join(paths), "TRITON_INTERPRET": "1"}
 
 

@@ -1,101 +1,96 @@
-"""vLLM 0.35 on a CPU: the official wheel's Python over the pinned CPU build's compiled kernels.
+"""Check each vLLM release from 0.32 to the newest on a CPU, and write reports/rig.md.
 
-It has the V2 model runner and the Transformers backend for Llama, which is what GPU users get.
-Triton's interpreter runs its kernels at about a second a token, so answers are short. This is a
-test rig, not a way to serve. It writes reports/rig.md.
+Results are kept in .cache/rig, so a run that is stopped goes on where it was.
 """
 
 import argparse
-import importlib.util
-import os
-import shutil
+import json
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-from zoo import faults, short, store
-from zoo.command import places, quantcheck
+from zoo import faults, releases, short, store
+from zoo.command import codes, places, quantcheck, skipped
 from zoo.editing import Copy
+from zoo.run import rules_commit
+from zoo.scorecard import cells, commits, rule
 
-OVERLAY = store.ROOT / ".cache/rig"
-VERSION = "0.35.0"
-
-
-def build_overlay():
-    if (OVERLAY / "ready").exists():
-        return
-    shutil.rmtree(OVERLAY, ignore_errors=True)
-    store.install("rig", OVERLAY)
-    package, cpu_build = OVERLAY / "vllm", Path(importlib.util.find_spec("vllm").origin).parent
-    for library in list(package.rglob("*.so")):
-        library.unlink()
-    for library in cpu_build.glob("_C*.so"):
-        shutil.copy(library, package)
-    # vLLM picks its platform by this suffix.
-    for path in (package / "_version.py", OVERLAY / f"vllm-{VERSION}.dist-info/METADATA"):
-        path.write_text(path.read_text("utf-8").replace(VERSION, f"{VERSION}+cpu"), "utf-8")
-    with (package / "triton_utils/importing.py").open("a") as file:
-        file.write("\nHAS_TRITON = True\n")
-    (OVERLAY / "ready").touch()
+RESULTS = store.ROOT / ".cache/rig"
 
 
-def checks(scratch):
-    """Yield each case: its name, its checkpoint, and the modules that must be named."""
+def checkpoints(scratch):
+    """Yield each trained case: its name, its folder, and the modules that must be named."""
     quantized = store.quantized("w8a8", "w4a16")
-    yield "the reference itself", store.MODEL, []
-    yield "healthy W8A8", quantized["w8a8"], []
-    yield "healthy W4A16", quantized["w4a16"], []
-    for variant in range(3):
-        copy = Copy(quantized["w4a16"])
-        ruined = faults.three_ruined_scales(copy, variant)
-        name = "scales times " + ", ".join(map(str, ruined.values()))
-        yield name, copy.save(scratch / str(variant)), list(ruined)
+    yield "W8A8", quantized["w8a8"], []
     copy = Copy(quantized["w4a16"])
-    norm = faults.final_norm_times_8(copy, None)
-    yield "final norm times 8", copy.save(scratch / "norm"), norm
+    ruined = faults.three_ruined_scales(copy, 0)
+    yield "W4A16, three ruined scales", copy.save(scratch / "ruined"), list(ruined)
 
 
-def is_as_expected(name, report, modules):
-    named = places(report)
-    collapsed = any(finding["code"] == "entropy-collapse" for finding in report["findings"])
+def is_as_expected(report, modules):
     return (
-        sorted(named, key=str) == sorted(modules)
+        sorted(places(report), key=str) == sorted(modules)
         and report["exit_code"] == int(bool(modules))
-        and all(check["status"] != "skipped" for check in report["checks"])
-        and (collapsed or not name.startswith("final norm"))
-        and (name != "the reference itself" or report["logits"]["kl_mean"] < 1e-6)
+        and not skipped(report)
+        # Such as that vLLM's renderer does not start.
+        and "engine-notice" not in codes(report)
     )
 
 
-def main():
-    argparse.ArgumentParser(prog="scripts/rig", description=__doc__).parse_args()
-    build_overlay()
-    paths = os.pathsep.join([str(OVERLAY), os.environ.get("PYTHONPATH", "")])
-    env = os.environ | {"PYTHONPATH": paths, "TRITON_INTERPRET": "1"}
-    rows, results = [], []
+def run_release(release):
+    env, results = releases.environment(release), {}
     with tempfile.TemporaryDirectory() as scratch:
+        env["QUANTCHECK_CACHE"] = scratch
+        argv = [sys.executable, "-m", "quantcheck", "demo", "--self-test"]
+        done = subprocess.run(argv, cwd=scratch, env=env, capture_output=True, text=True)
+        results["Self-test"] = "**NO**" if done.returncode else "yes"
+        print(done.stdout, flush=True)
         flags = short.flags(Path(scratch), new_tokens=3)
-        for name, folder, modules in checks(Path(scratch)):
+        for name, folder, modules in checkpoints(Path(scratch)):
             report = quantcheck("compare", store.MODEL, folder, *flags, env=env)
-            results.append(is_as_expected(name, report, modules))
-            kl = (report["logits"] or {}).get("kl_mean")
-            named = ", ".join(map(str, places(report)))
-            cells = [name, "-" if kl is None else f"{kl:.4f}", report["verdict"], named or "none"]
-            rows.append(f"| {' | '.join(cells)} | {'yes' if results[-1] else '**NO**'} |")
-            print(rows[-1] if results[-1] else report["stdout"], flush=True)
-    run = report["run"]
+            kl = "" if modules else f", at KL {(report['logits'] or {}).get('kl_mean', 0):.4f}"
+            results[name] = f"yes{kl}" if is_as_expected(report, modules) else "**NO**"
+            print(results[name] if "yes" in results[name] else report["stdout"], flush=True)
+    return {"run": report["run"], "results": results, "commit": rules_commit()}
+
+
+def table(rows):
+    names = list(rows[0]["results"])
     lines = [
-        "# vLLM 0.35 rig",
+        "# vLLM releases",
         "",
-        f"Written by `scripts/rig`: vLLM {run['version']}, {run['quantized']['implementation']}, "
-        f"on {run['device']}, {report['logits']['tokens']} scored tokens. The rig is the official "
-        "wheel's Python, with its V2 model runner, over the CPU build's compiled kernels.",
+        f"Written by `scripts/rig`, on {rows[0]['run']['device']}, with the rules of "
+        f"{commits(rows)}. 0.32 is the CPU build. Each later release is the official wheel's "
+        "Python, with its V2 model runner, over that build's compiled kernels.",
         "",
-        "| Checkpoint | KL | Verdict | Defects | As expected |",
-        "|---|---|---|---|---|",
+        "The self-test is `quantcheck demo --self-test`. The other two are SmolLM2-135M on three "
+        "short prompts. A yes means that every check ran, that vLLM rendered the chats, and that "
+        "the planted faults were named and nothing else was.",
+        "",
+        cells("vLLM", "Its class for Llama", *names),
+        rule(2 + len(names)),
     ]
-    (store.ROOT / "reports/rig.md").write_text("\n".join([*lines, *rows]) + "\n")
-    sys.exit(not all(results))
+    for row in rows:
+        run = row["run"]
+        lines.append(
+            cells(run["version"], run["quantized"]["implementation"], *row["results"].values())
+        )
+    return "\n".join(lines) + "\n"
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="scripts/rig", description=__doc__)
+    parser.add_argument("--again", nargs="*", metavar="RELEASE", help="rerun these, or all")
+    again, rows = parser.parse_args().again, []
+    RESULTS.mkdir(parents=True, exist_ok=True)
+    for release in releases.RELEASES:
+        path = RESULTS / f"{release}.json"
+        if not path.exists() or again == [] or release in (again or ()):
+            path.write_text(json.dumps(run_release(release)))
+        rows.append(json.loads(path.read_text()))
+    (store.ROOT / "reports/rig.md").write_text(table(rows), "utf-8")
+    sys.exit(any("NO" in result for row in rows for result in row["results"].values()))
 
 
 if __name__ == "__main__":

@@ -51,15 +51,15 @@ def mxfp8(copy):
     }
 
 
-def static_fp8(copy):
-    """Per-tensor FP8 under Mistral's names for the scales."""
+def static_fp8(copy, scale="weight_scale_inv", input_scale="activation_scale"):
+    """Per-tensor FP8, by default under Mistral's names for the scales."""
 
     def whole(weight):
-        codes, scale = _fp8(weight, weight.shape)
-        return codes, scale.reshape(())
+        codes, scales = _fp8(weight, weight.shape)
+        return codes, scales.reshape(())
 
-    for module in _replace(copy, _PROJECTIONS, whole, "weight_scale_inv"):
-        copy.tensors[f"{module}.activation_scale"] = torch.tensor(_ACTIVATION_PEAK / 448)
+    for module in _replace(copy, _PROJECTIONS, whole, scale):
+        copy.tensors[f"{module}.{input_scale}"] = torch.tensor(_ACTIVATION_PEAK / 448)
     copy.config["quantization_config"] = {
         "quant_method": "fp8",
         "activation_scheme": "static",

@@ -5,7 +5,7 @@ import os
 from importlib import import_module
 
 from quantcheck._runner.process import Startup, engine_environment
-from zoo import layer_states, noise
+from zoo import imitations
 
 os.environ.update(engine_environment(Startup("vllm", disables_compilation=True)))
 gc.disable()
@@ -18,6 +18,4 @@ for name in (
     "vllm.v1.worker.cpu_model_runner",
 ):
     import_module(name)
-# These act only on a config that asks for them.
-layer_states.register()
-noise.register()
+imitations.register()

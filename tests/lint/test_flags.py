@@ -129,6 +129,11 @@ def test_a_flag_is_held_to_the_release_and_one_with_no_rule_is_named(lint, tiny_
     assert finding(report, "not-checked")["message"].endswith(": --block-size.")
 
 
+def test_a_switch_may_be_turned_off_by_its_opposite():
+    typed = EngineFlags().followed_by("-ep --disable-expert-parallel --disable-prefix-caching")
+    assert typed.argv() == ["--no-enable-prefix-caching"]
+
+
 def test_overrides_and_another_tokenizer_are_what_is_judged(lint, tiny_model, changed):
     def spoil(copy):
         copy.config["rms_norm_eps"] = 0.5

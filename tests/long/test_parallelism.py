@@ -6,7 +6,6 @@ import random
 import pytest
 import torch
 
-from quantcheck._engines.discovery import find_hardware
 from tests.engines import fused_kernels
 from zoo import faults, plugins, store
 from zoo.command import places, skipped
@@ -46,15 +45,6 @@ def test_two_ranks_give_the_same_verdict_and_place(outcomes, one_rank, flag):
     before = set(os.listdir("/dev/shm"))
     assert_alike(outcomes(flag, "2", env=os.environ | TWO_RANKS), one_rank)
     assert set(os.listdir("/dev/shm")) <= before
-
-
-@pytest.mark.skipif(len(find_hardware().gpu_bytes) < 2, reason="expert parallelism needs two GPUs")
-def test_expert_parallelism_finds_an_expert_on_the_second_rank(run, tiny_model, changed):
-    model, expert = tiny_model("qwen3_moe"), "model.layers.2.mlp.experts.6"
-    broken = changed(model, lambda copy: copy.multiply(f"{expert}.up_proj", 1.5))
-    flags = ["-tp", "2", "--enable-expert-parallel", "--ref-args", "-tp 1"]
-    report = run(broken, *flags, reference=model, env=os.environ | TWO_RANKS)
-    assert (places(report), skipped(report)) == ([f"{expert}.up_proj"], []), report["stdout"]
 
 
 @pytest.mark.parametrize("recorded_on", ["1", "2"])

@@ -145,6 +145,11 @@ def read_json_object(path: Path) -> dict[str, Any]:
     return value
 
 
+def usual_shards(names: list[str]) -> list[str]:
+    """The weight files less Mistral's own export of the same weights, which may lie beside them."""
+    return [name for name in names if not name.startswith("consolidated")]
+
+
 def _unindexed_shards(located: Located) -> list[str]:
     """The weight files of a checkpoint that has no index, or an error that says why it has none."""
     folder, source = located.folder, located.source
@@ -155,8 +160,7 @@ def _unindexed_shards(located: Located) -> list[str]:
             for name in located.remote.files()
             if name.endswith(".safetensors") and "/" not in name
         ]
-    # Mistral's own export of the same weights may lie beside them.
-    if usual := [name for name in names if not name.startswith("consolidated")]:
+    if usual := usual_shards(names):
         return sorted(usual)
     if (folder / "params.json").exists():
         raise QuantcheckError(

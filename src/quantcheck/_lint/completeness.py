@@ -114,7 +114,9 @@ def _projection_problems(
         if tensor.dtype not in need.dtypes:
             message = f"Its {leaf} is {tensor.dtype}, which {layout} does not use: vLLM casts it."
             yield Problem("wrong-tensor", message, _EXPORT_AGAIN, (projection.name,))
-    if seen < len(tensors) and not module_map.format.unknown:
+    # In an unknown architecture, a 16-bit module may hold more, as a router holds its bias.
+    is_known = module_map.expected_tensors is not None or projection.is_quantized
+    if seen < len(tensors) and is_known and not module_map.format.unknown:
         for name in (f"{projection.name}.{leaf}" for leaf in tensors if leaf not in wanted):
             if not (
                 module_map.expected_tensors

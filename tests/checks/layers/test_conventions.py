@@ -59,3 +59,12 @@ def test_experts_with_biases_and_another_activation_are_read_from_the_files(
     report = compare_here(model, changed(model, lambda copy: copy.tensors[name][2, :, 7].mul_(2)))
     (found,) = defects(report)
     assert (found["location"]["module"], found["evidence"]["blame"]) == (name, "weights")
+
+
+def test_hyper_connections_are_replayed_whole(compare_here, changed, tmp_path):
+    sizes = {"vocab_size": 512, "num_hidden_layers": 4}
+    model = tiny.build("glm5_next", tmp_path / "model", tiny.byte_tokenizer(), **sizes)
+    module = "model.language_model.layers.1.mlp.down_proj"
+    report = compare_here(model, changed(model, spoiling(f"{module}.weight")))
+    assert (places(report), skipped(report)) == ([module], []), report["stdout"]
+    assert [layer["own_error"] > 0.01 for layer in report["layers"]] == [False, True, False, False]

@@ -11,12 +11,14 @@ from quantcheck._engines.vllm import emulated_kernels
 from quantcheck._engines.vllm.adapter import VllmAdapter
 from quantcheck._engines.vllm.cpu.kv_cache import attention_layers, emulate_cache
 from quantcheck._engines.vllm.cpu.seeds import allow_chunked_prefill
+from quantcheck._engines.vllm.shards import leave_out_other_exports
 from quantcheck._errors import why_unmeasured
 from quantcheck._hooks import rpc
 from quantcheck._hooks.worker import Worker
 
 # vLLM imports this module in each worker just before it loads the model, and calls nothing in it
 # until afterwards, so this is the one moment to offer it kernels.
+leave_out_other_exports()
 if current_platform.is_cpu():
     emulated_kernels.register()
     upcast_slow_matmuls()
