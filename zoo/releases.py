@@ -21,8 +21,9 @@ RELEASES = ["0.32", *sorted(pins.stem for pins in _PINS.glob("*.txt"))]
 
 def environment(release):
     """The variables under which `import vllm` gives this release. Installs what is missing."""
+    paths = [str(store.ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
     if release == RELEASES[0]:
-        return dict(os.environ)
+        return os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
     pins = hashlib.sha256((_PINS / f"{release}.txt").read_bytes()).hexdigest()[:8]
     folder = store.ROOT / f".cache/rig/{release}-{pins}"
     with FileLock(store.ROOT / ".cache/rig.lock"):
@@ -31,7 +32,7 @@ def environment(release):
             shutil.rmtree(partial, ignore_errors=True)
             _port_to_cpu(store.install(f"rig/{release}", partial))
             partial.rename(folder)
-    paths = filter(None, [str(folder), os.environ.get("PYTHONPATH")])
+    paths.insert(0, str(folder))
     return os.environ | {"PYTHONPATH": os.pathsep.join(paths), "TRITON_INTERPRET": "1"}
 
 

@@ -42,7 +42,7 @@ def run_release(release):
     env, results = releases.environment(release), {}
     with tempfile.TemporaryDirectory() as scratch:
         env["QUANTCHECK_CACHE"] = scratch
-        argv = [sys.executable, "-m", "quantcheck", "demo", "--self-test"]
+        argv = [sys.executable, "-m", "zoo.warm", "demo", "--self-test"]
         done = subprocess.run(argv, cwd=scratch, env=env, capture_output=True, text=True)
         results["Self-test"] = "**NO**" if done.returncode else "yes"
         print(done.stdout, flush=True)

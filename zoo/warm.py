@@ -102,3 +102,13 @@ def _run_child(stdin, stdout, log, scratch):
         for number, file in enumerate((stdin, stdout, stderr)):
             os.dup2(file.fileno(), number)
     child.main()
+
+
+if __name__ == "__main__":
+    # A forked child must find these functions under the module's own name.
+    from zoo import warm
+
+    done = (warm.run if can_fork() else warm.in_this_process)(sys.argv[1:])
+    print(done.stdout)
+    print(done.stderr, file=sys.stderr)
+    sys.exit(done.returncode)

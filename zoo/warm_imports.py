@@ -3,6 +3,7 @@
 import gc
 import os
 from importlib import import_module
+from importlib.util import find_spec
 
 from quantcheck._runner.process import Startup, engine_environment
 from zoo import imitations
@@ -17,5 +18,7 @@ for name in (
     "vllm.v1.worker.cpu_worker",
     "vllm.v1.worker.cpu_model_runner",
 ):
-    import_module(name)
+    # A later release lacks the last.
+    if find_spec(name):
+        import_module(name)
 imitations.register()

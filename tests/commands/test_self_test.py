@@ -22,7 +22,7 @@ def test_it_passes_from_the_wheel_on_the_newest_vllm_with_no_download(tmp_path):
     venv = installing.install(installing.build(tmp_path)["wheel"], tmp_path)
     release = releases.RELEASES[0 if find_hardware().gpu_bytes else -1]
     env = releases.environment(release) | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "hub")}
-    argv = [venv / "bin/quantcheck", "demo", "--self-test"]
+    argv = [venv / "bin/python", "-m", "zoo.warm", "demo", "--self-test"]
     done = subprocess.run(argv, cwd=tmp_path, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     report = (tmp_path / "quantcheck-self-test.md").read_text()

@@ -24,7 +24,7 @@ def worker():
         adapter = TransformersAdapter(tiny.model("qwen3_moe"))
     adapter.requests, adapter.positions, adapter.is_last = [0], torch.arange(TOKENS)[None], False
     worker = Worker(adapter)
-    begin_pass(worker, [TOKENS], hooks=[], followed=True)
+    begin_pass(worker, [TOKENS], hooks=[], followed=True, clears_cache=False)
     yield worker
     worker.hooked.close()
 
@@ -52,6 +52,7 @@ def test_a_hook_that_does_wait_is_seen(worker):
     arguments = {
         "lengths": [TOKENS],
         "hooks": [record_layers(with_sublayers=True)],
+        "clears_cache": False,
         "followed": True,
     }
     rpc.serve(worker, rpc.qualified_name(begin_pass), rpc.pack(arguments))

@@ -82,6 +82,7 @@ class Session:
         self.tower: list[str] = []
         self.expert_count = self.hidden_size = 0
         self._stage, self._window = "", (0.0, 1.0)
+        self._has_given_nan = False
         with self.attempt("self-check"):
             stages = self.call_all(calls.describe)
             self.layers = sorted({site for stage in stages for site in stage.layers}, key=int)
@@ -166,7 +167,9 @@ class Session:
             self._send(stage=stage, done=1.0)
 
     def run(self, requests: list[Request]) -> list[Completion]:
-        return self.engine.run(requests, self._report)
+        completions = self.engine.run(requests, self._report)
+        self._has_given_nan |= any(math.isnan(sum(one.logprobs)) for one in completions)
+        return completions
 
     def run_hooked(
         self,
@@ -183,7 +186,13 @@ class Session:
         lengths = lengths or [
             len(request.token_ids) + request.max_tokens - 1 for request in requests
         ]
-        self.call_all(calls.begin_pass, lengths=lengths, hooks=hooks, followed=followed)
+        self.call_all(
+            calls.begin_pass,
+            lengths=lengths,
+            hooks=hooks,
+            followed=followed,
+            clears_cache=self._has_given_nan,
+        )
         completions = self.run(requests)
         problems: dict[str, str] = {}
         checksums: dict[str, list[float]] = {}

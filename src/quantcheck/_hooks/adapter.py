@@ -138,6 +138,9 @@ class ModelAdapter(Protocol):
     def as_step_input(self, rows: Tensor) -> Tensor:
         """Reshape activations [T, H] as the model's blocks take them."""
 
+    def clear_cache(self) -> None:
+        """Zero the KV cache between passes, where what is left in it could reach the next."""
+
     def native_kernels(self) -> AbstractContextManager[Any]:
         """Run the engine's own kernels for a while, where exact sums were put in their place."""
 

@@ -37,8 +37,12 @@ def describe(worker: Worker) -> PipelineStage:
 
 
 @worker_call
-def begin_pass(worker: Worker, lengths: list[int], hooks: list[Hook], followed: bool) -> None:
+def begin_pass(
+    worker: Worker, lengths: list[int], hooks: list[Hook], followed: bool, clears_cache: bool
+) -> None:
     """Attach hooks, in this order, for one batch of sequences of these lengths."""
+    if clears_cache:
+        worker.adapter.clear_cache()
     worker.hooked = HookedPass(worker.adapter, lengths)
     if followed:
         worker.hooked.follow_steps()

@@ -182,6 +182,9 @@ class TransformersAdapter:
     def as_step_input(self, rows: Tensor) -> Tensor:
         return rows[None]
 
+    def clear_cache(self) -> None:
+        """Each request has a cache of its own."""
+
     def native_kernels(self) -> AbstractContextManager[Any]:
         return nullcontext()
 

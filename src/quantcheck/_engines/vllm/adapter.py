@@ -18,6 +18,7 @@ from vllm.model_executor.layers.linear import ColumnParallelLinear, LinearBase, 
 from quantcheck._engines import upcasting
 from quantcheck._engines.vllm import emulated_kernels, substitution
 from quantcheck._engines.vllm.attention import before_caching
+from quantcheck._engines.vllm.cpu.kv_cache import attention_layers
 from quantcheck._engines.vllm.head import Head
 from quantcheck._engines.vllm.moe import find_moe_runner
 from quantcheck._hooks.adapter import Linear, LogitsFilter, StepTokens, WeightChange
@@ -224,6 +225,12 @@ class VllmAdapter:
 
     def as_step_input(self, rows: Tensor) -> Tensor:
         return rows[None] if "transformers" in type(self._model).__module__ else rows
+
+    def clear_cache(self) -> None:
+        # A CPU's kernel gives a block's unused slots a weight of 0, which keeps a NaN there.
+        if self.device.type == "cpu":
+            for layer in attention_layers(self._model):
+                layer.kv_cache.zero_()
 
     def native_kernels(self) -> AbstractContextManager[Any]:
         # Only a CPU can import it.
