@@ -38,6 +38,8 @@ VERSION_6 = Path(__file__).with_name("version-6.tar.xz")
 VERSION_7 = Path(__file__).with_name("version-7.tar.xz")
 # And for format 8: the traffic prompts, on a model that calls a tool.
 VERSION_8 = Path(__file__).with_name("version-8.tar.xz")
+# And for format 9: the engine's noise, from vLLM with kernels that were 6% off.
+VERSION_9 = Path(__file__).with_name("version-9.tar.xz")
 TASK_ROWS = [{"text": f"{n} is", "choices": ["odd", "even"], "label": n % 2} for n in range(4)]
 HERE = {"engine": "transformers", "progress": False}
 
@@ -233,6 +235,15 @@ def test_a_recording_of_format_8_still_scores_its_traffic_prompts(engine_here, t
     assert (report["verdict"], len(traffic)) == ("pass", 7)
     assert all(prompt["tokens"] and prompt["kl_mean"] < 0.01 for prompt in traffic)
     assert report["behaviours"][0]["reference_sound"] > 0
+
+
+def test_a_recording_of_format_9_still_allows_for_its_engines_noise(engine_here, tmp_path):
+    with tarfile.open(VERSION_9) as archive:
+        archive.extractall(tmp_path, filter="data")
+    assert read_manifest(tmp_path / "recording").format_version == 9
+    report = quantcheck.compare(tmp_path / "recording", tmp_path / "model", **HERE).to_dict()
+    assert report["verdict"] == "pass", report["findings"]
+    assert min(row["error"] for row in report["modules"] if row["layer"] is not None) > 0.04
 
 
 def test_a_sample_of_the_outputs_finds_a_dead_group_in_a_rotated_model(

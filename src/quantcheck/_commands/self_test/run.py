@@ -95,7 +95,8 @@ def self_test(engine: str, flags: EngineFlags) -> SelfTest:
 
 def _outcomes(engine: str, flags: EngineFlags, *, has_experts: bool) -> Iterator[Outcome]:
     """Record a tiny reference, and check its healthy and broken copies."""
-    options = explicit_options(flags, Flags) | {"engine": engine, "config": os.devnull}
+    options: dict[str, Any] = {"engine": engine, "config": os.devnull}
+    options |= explicit_options(flags, Flags)
     with scratch_folder() as scratch:
         folder = write_model(scratch / "reference", flags, has_experts=has_experts)
         reference, recording = read_checkpoint(locate(str(folder))), scratch / "recording"
