@@ -9,7 +9,7 @@ from quantcheck._checks.detokenizer import Detokenizer
 from quantcheck._report.plotting import NO_DATA
 from tests.report import notebook
 from tests.report.reports import FIGURES, every_view, opened
-from zoo import short
+from zoo import short, tiny
 from zoo.store import ROOT, reference
 
 TEXT = short.ROWS[2]["text"]
@@ -72,11 +72,12 @@ def test_detokenizing_keeps_spaces_and_whole_characters():
 
 @pytest.mark.engine
 @pytest.mark.integration
-def test_the_notebook_runs_from_top_to_bottom(tiny_model, tiny_quantized, tmp_path):
+def test_the_notebook_runs_from_top_to_bottom(common, tmp_path):
+    models = tuple(map(str, tiny.llama_and_w4a16(common / "llama-and-w4a16")))
     options = short.KEYWORDS | {"engine": "transformers", "progress": True}
     ran = notebook.run(
         tmp_path,
-        f"REFERENCE, QUANTIZED = {str(tiny_model())!r}, {str(tiny_quantized['w4a16'])!r}",
+        f"REFERENCE, QUANTIZED = {models!r}",
         f"OPTIONS = {options!r}",
         f"import sys; sys.path.append({str(ROOT)!r})",
         "import pytest, zoo.here; zoo.here.move_in(pytest.MonkeyPatch())",
