@@ -62,10 +62,11 @@ def test_healthy_int4_is_lossy_but_not_broken(int4):
 
 
 def test_healthy_w8a8_is_not_broken_and_fits_one_screen(run, small, int4):
-    report = run(small["w8a8"])
+    # Its KL is on either side of the default budget's warning, by the processor.
+    report = run(small["w8a8"], "--max-kl", 0.25)
     assert_healthy(report)
     assert 0 < report["logits"]["kl_mean"] < 0.25
-    assert len(report["stdout"].splitlines()) <= 30
+    assert len(report["stdout"].splitlines()) <= 30, report["stdout"]
     assert report["run"]["reference_cached"]
 
 

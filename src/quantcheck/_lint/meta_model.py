@@ -21,6 +21,9 @@ _EXACT_IN_VLLM = {
     "qwen3_moe": "Qwen3MoeForCausalLM",
 }
 
+# The model types that transformers lacks, and that vLLM reads as one that it has.
+_READ_AS = {"kimi_k2": "deepseek_v3"}
+
 
 class ConfigRefusedError(UnmeasurableError):
     """transformers refuses the config, and vLLM reads it through transformers."""
@@ -44,11 +47,8 @@ def load_config(checkpoint: Checkpoint, *, trust_remote_code: bool) -> Any:
 
     family = str(checkpoint.config.get("model_type"))
     loader = transformers.AutoConfig
-    if family not in transformers.CONFIG_MAPPING and (
-        named := _named_class(checkpoint.config.get("architectures"))
-    ):
-        # Kimi K2 has a type of its own, and DeepSeek-V3's class.
-        loader = named.config_class
+    if family in _READ_AS:
+        loader = transformers.CONFIG_MAPPING[_READ_AS[family]]
     elif family not in transformers.CONFIG_MAPPING and not (
         trust_remote_code and "auto_map" in checkpoint.config
     ):
@@ -70,7 +70,7 @@ def _named_class(architectures: Any) -> Any:
     import transformers
 
     wanted = str(architectures[0]) if architectures and isinstance(architectures, list) else ""
-    spellings = (name for name in dir(transformers) if name.replace("_", "") == wanted)
+    spellings = (name for name in transformers.__all__ if name.replace("_", "") == wanted)
     named = getattr(transformers, next(spellings, wanted), None)
     is_model = isinstance(named, type) and issubclass(named, transformers.PreTrainedModel)
     return named if is_model else None

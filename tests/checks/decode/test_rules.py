@@ -21,7 +21,7 @@ PREFILL = np.random.default_rng(0).exponential(0.3, len(STEPS))
 
 def findings(*runs):
     measured = Records().having(DecodeRecord(runs=runs))
-    return decode_problems(SimpleNamespace(of=measured.of, manifest=None))
+    return decode_problems(SimpleNamespace(of=measured.of, manifest=None, kl_floor=0.0))
 
 
 def eager(kl):

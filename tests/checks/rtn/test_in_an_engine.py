@@ -32,7 +32,7 @@ def test_each_hook_changes_the_pass_and_leaves_the_model_as_it_was(tiny_model, a
     assert ("experts" in parts) == (architecture == "qwen2_moe")
     hooks = [capture.perturb_weights(parts=[part], measures_errors=True) for part in parts]
     for hook in (*hooks, capture.round_weights(), capture.round_inputs(), capture.round_cache()):
-        calls.begin_pass(worker, [16], [hook], followed=True)
+        calls.begin_pass(worker, [16], [hook], followed=True, clears_cache=False)
         changed = model(ids).logits
         assert calls.end_pass(worker, followed=True)[0] == {}
         assert 0 < (changed - before).norm() < before.norm()
