@@ -37,8 +37,8 @@ EXPERT_RECIPES = (
 )
 _ENGINE_FIXTURES = {"quickly", "engine_here"}
 _ENGINE_FOLDERS = ("commands", "engines", "gpu", "long", "recording", "repair", "runner")
-# Their tiny models run in the test's own process, on one thread. They even out the two processes.
-_LIGHT_FOLDERS = ("coverage", "rtn", "tasks")
+# Where these run a tiny model in the test's own process, on one thread, they even out the two.
+_LIGHT_FOLDERS = ("commands", "coverage", "generation", "hooks", "recording", "rtn", "tasks")
 _QUANTIZED_FIXTURES = {"small", "tiny_quantized", "tiny_experts"}
 
 
@@ -62,9 +62,10 @@ def pytest_collection_modifyitems(items):
 
 
 def _has_an_engine(item):
-    if item.path.parent.name in _LIGHT_FOLDERS and "quickly" not in item.fixturenames:
+    engines = _ENGINE_FIXTURES & {*item.fixturenames}
+    if item.path.parent.name in _LIGHT_FOLDERS and engines == {"engine_here"}:
         return False
-    if item.get_closest_marker("engine") or _ENGINE_FIXTURES & {*item.fixturenames}:
+    if item.get_closest_marker("engine") or engines:
         return True
     return item.path.parent.name in _ENGINE_FOLDERS and "command" not in item.fixturenames
 

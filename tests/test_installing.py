@@ -11,6 +11,8 @@ from packaging.requirements import Requirement
 
 from tests import installing
 
+pytestmark = pytest.mark.integration
+
 
 @pytest.fixture(scope="module")
 def sources(tmp_path_factory):

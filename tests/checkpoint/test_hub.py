@@ -9,6 +9,7 @@ from quantcheck import QuantcheckError
 from quantcheck._checkpoint.locate import locate
 from tests.hub_cache import add_revision
 
+pytestmark = pytest.mark.integration
 REPO = "org/model"
 
 

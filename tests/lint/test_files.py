@@ -20,6 +20,7 @@ from quantcheck._errors import DamagedFileError
 from zoo import sparse, store
 from zoo.command import codes, finding
 
+pytestmark = pytest.mark.integration
 CONFIG = {
     "model_type": "llama",
     "architectures": ["LlamaForCausalLM"],

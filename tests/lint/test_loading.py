@@ -16,6 +16,7 @@ from zoo.command import codes, finding
 from zoo.editing import Copy
 from zoo.lint_cases import weights_setting
 
+pytestmark = pytest.mark.integration
 STRINGS = ["", "int9", "float16", "silu", "gelu", "default", "linear", "yarn", "left", "<s>", "{%"]
 LEAVES = (
     st.none() | st.booleans() | st.sampled_from([-1, 0, 1, 2, 3, 32, 128, 0.5, 1e-6, 2.0, *STRINGS])

@@ -6,6 +6,8 @@ import torch
 from zoo.command import codes, places
 from zoo.families.checkpoints import build_shipped
 
+pytestmark = pytest.mark.integration
+
 
 @pytest.mark.parametrize(
     ("family", "scale"),

@@ -6,6 +6,7 @@ import pytest
 
 import quantcheck
 
+pytestmark = pytest.mark.integration
 CONFIG, TEMPLATE = "processor_config.json", "chat_template.jinja"
 
 

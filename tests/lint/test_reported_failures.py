@@ -8,6 +8,8 @@ import pytest
 from zoo import sparse
 from zoo.command import codes, finding
 
+pytestmark = pytest.mark.integration
+
 
 def qwen3_5(hidden, layers, heads, kv_heads, value_heads, **more):
     family = "qwen3_5_moe" if "num_experts" in more else "qwen3_5"

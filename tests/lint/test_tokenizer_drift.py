@@ -10,6 +10,7 @@ import quantcheck
 from zoo import short
 from zoo.command import codes, finding
 
+pytestmark = pytest.mark.integration
 TEMPLATE = (
     "{% if tools %}{{ tools | tojson }}{% endif %}"
     "{% for message in messages %}{{ message.role }}: {{ message.reasoning_content }}"

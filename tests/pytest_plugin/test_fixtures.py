@@ -9,6 +9,7 @@ from quantcheck._pytest_plugin.publishing import properties
 from tests.pytest_plugin.project import examples, make_models, run_pytest, serving
 from zoo.store import ROOT
 
+pytestmark = pytest.mark.integration
 HOSTILE = "odd <b>]]>\x1b[31m"
 # Every real call is written down, and lasts long enough for another to overlap it.
 WATCHING = """

@@ -13,6 +13,7 @@ from quantcheck._options.presets import PRESETS
 from quantcheck._prompts.sources import load_prompts
 from tests.pytest_plugin.project import examples, make_models, serving
 
+pytestmark = pytest.mark.integration
 PAGES = ("prompts.md", "pipelines.md", "lint.md", "large-models.md", "../README.md")
 
 

@@ -4,6 +4,7 @@ from quantcheck import side_by_side
 from tests.report import browser, reports
 from tests.report.reports import FIGURES, opened
 
+pytestmark = pytest.mark.integration
 SHOWN = "<b>x</b>$a$"
 # Elements that only the hostile text would make.
 INJECTED = "img, a, main b:text-is('x'), svg tspan[style*='bold']"

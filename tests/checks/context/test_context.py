@@ -18,6 +18,8 @@ from quantcheck._schema.measurements import TokenScores
 from tests.checks.agent_server import AgentServer, outcome, smoke
 from zoo.frozen import thawed
 
+pytestmark = pytest.mark.integration
+
 
 def noisy_kl(seed, size, count=2048):
     return (size * np.random.default_rng(seed).lognormal(sigma=1.5, size=count)).tolist()

@@ -7,6 +7,7 @@ import pytest
 from quantcheck._options.presets import PRESETS
 from tests.checks.agent_server import PROSE, AgentServer, outcome, smoke, thoughts
 
+pytestmark = pytest.mark.integration
 LIMIT = PRESETS["standard"].reasoning_tokens
 
 

@@ -23,6 +23,7 @@ from quantcheck._schema.report import Model, Run
 from quantcheck._schema.served import Served
 from zoo.servers import free_port
 
+pytestmark = pytest.mark.integration
 KEY = "sk-not-for-printing"
 PROSE = "Rivers run to the sea because water seeks the lowest ground that it can reach."
 

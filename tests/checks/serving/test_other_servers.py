@@ -12,6 +12,7 @@ from quantcheck._engines.openai.logprobs import read_steps
 from quantcheck._engines.openai.replies import read_reply
 from tests.checks.serving.test_misbehaving import PROSE, saying, smoke, text
 
+pytestmark = pytest.mark.integration
 FEW = ["Why?", "How?"]
 
 

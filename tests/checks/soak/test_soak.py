@@ -22,6 +22,7 @@ from quantcheck._checks.soak.workflow import _Soak
 from quantcheck._metrics.statistics import rate_bound, rate_test
 from tests.checks.agent_server import PROSE, AgentServer, outcome, smoke
 
+pytestmark = pytest.mark.integration
 LOOP = "and then it went round, " * 9
 
 

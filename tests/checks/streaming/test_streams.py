@@ -13,6 +13,8 @@ from quantcheck._engines.openai.streams import StreamedReply
 from tests.checks.agent_server import PROSE, AgentServer, Events, outcome, smoke, thoughts
 from tests.checks.serving.test_misbehaving import JSON
 
+pytestmark = pytest.mark.integration
+
 
 def status(report):
     return next(check for check in report.checks if check.name == "stream")

@@ -11,6 +11,7 @@ from zoo import short, tasks, tiny
 from zoo.command import codes, finding, statuses
 from zoo.editing import Copy
 
+pytestmark = pytest.mark.integration
 ITEMS = 40
 
 

@@ -13,6 +13,7 @@ from quantcheck._tasks import loading
 from quantcheck._tasks.suite import TaskSuite
 from zoo import tasks, tiny
 
+pytestmark = pytest.mark.integration
 ROWS = [{"text": f"{n} is", "choices": ["a", "b"], "label": 0, "answer": "a"} for n in range(6)]
 
 
