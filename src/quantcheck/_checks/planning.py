@@ -1,7 +1,7 @@
 """Which tokens are scored, in which batches, and which are kept for replay."""
 
 import itertools
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from quantcheck._options.presets import Preset
 from quantcheck._prompts.replies import thinking_state
@@ -28,6 +28,11 @@ def to_answer(prompts: list[Prompt], prompt_ids: list[list[int]]) -> dict[int, l
         for index, ids in list(text_only.items())[:_CONTINUED_TEXTS]
         if not prompts[index].is_known_prose
     }
+
+
+def to_sample(asked: Mapping[int, Prompt], preset: Preset) -> list[int]:
+    """Return those of the prompts that get a sampled answer as well as a greedy one."""
+    return [index for index, one in asked.items() if not one.traffic][: preset.sampled_answers]
 
 
 def scored_sequences(

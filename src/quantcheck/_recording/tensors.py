@@ -24,10 +24,10 @@ class TensorFiles:
     def read(self, name: str) -> dict[str, Tensor]:
         return dict(self.each(name))
 
-    def each(self, name: str) -> Iterator[tuple[str, Tensor]]:
-        """Yield a file's tensors one at a time, for files that are large."""
+    def each(self, name: str, keys: list[str] | None = None) -> Iterator[tuple[str, Tensor]]:
+        """Yield a file's tensors, or these of them, one at a time, for files that are large."""
         with safe_open(self.path(name), framework="pt") as file:
-            for key in file.keys():  # noqa: SIM118
+            for key in file.keys() if keys is None else keys:
                 yield key, file.get_tensor(key)
 
     def path(self, name: str) -> Path:

@@ -29,13 +29,12 @@ def on_server(run: ServerRun) -> None:
         prompt = _prompt(server, passphrases.up_to_repeat(passphrases.document(words), phrase))
         return await server.complete(prompt, top=False, max_tokens=limit)
 
-    def recall(phrase: Passphrase) -> Recall | None:
+    def recall(words: int, phrase: Passphrase) -> Recall | None:
         reply = server.trial(complete, words, phrase)
         return _recall(reply, phrase) if isinstance(reply, Reply) else None
 
-    words = passphrases.FEWEST_WORDS
     # A model that can't recall from nearby says nothing about its context.
-    if not ((nearest := recall(PASSPHRASES[0])) and nearest.quantized):
+    if not ((nearest := recall(passphrases.FEWEST_WORDS, PASSPHRASES[0])) and nearest.quantized):
         return
     longest = as_long_as_fits(
         server,
@@ -47,7 +46,7 @@ def on_server(run: ServerRun) -> None:
         return
     words, furthest = longest[0], _recall(longest[1], PASSPHRASES[-1])
     between = PASSPHRASES[1:-1] if furthest and furthest.quantized is False else ()
-    found = [nearest, *map(recall, between), furthest]
+    found = [nearest, *(recall(words, phrase) for phrase in between), furthest]
     server.seen.of(ContextRecord).generated = list(filter(None, found))
 
 

@@ -110,8 +110,8 @@ def generate(
         ]
 
     plan = [(index, False, preset.max_new_tokens) for index in ids_by_prompt]
-    sampled = [index for index in ids_by_prompt if not prompts[index].traffic]
-    plan += [(index, True, preset.max_new_tokens) for index in sampled[: preset.sampled_answers]]
+    sampled = planning.to_sample({index: prompts[index] for index in ids_by_prompt}, preset)
+    plan += [(index, True, preset.max_new_tokens) for index in sampled]
     answers = run("generating", plan)
     # Greedy decoding makes healthy reasoning models loop, so these are sampled.
     long_runs = [

@@ -150,7 +150,7 @@ def _degenerate(
     """Judge one group of answers, so that the other prompts' healthy ones can't dilute it."""
     managed = [answer for answer in answers if _is_managed(answer, prompts[answer.prompt])]
     bad = [answer for answer in managed if set(answer.quantized.symptoms) & set(_DEGENERATE)]
-    stuck = [answer for answer in answers if _is_garbage(answer, is_managed=answer in managed)]
+    stuck = [answer for answer in answers if _is_stuck_alone(answer, is_managed=answer in managed)]
     is_systematic = len(bad) >= max(
         thresholds.LEAST_FAIR_ANSWERS, thresholds.DEGENERATE_SHARE * len(managed)
     )
@@ -181,7 +181,7 @@ def _is_managed(answer: Generation, prompt: Prompt) -> bool:
     return not reference.symptoms and bool(is_in_script & metrics.scripts(prompt.preview))
 
 
-def _is_garbage(answer: Generation, *, is_managed: bool) -> bool:
+def _is_stuck_alone(answer: Generation, *, is_managed: bool) -> bool:
     """Whether QUANT alone is stuck on one token, and not for lack of a language."""
     text = answer.quantized.text
     if not is_stuck(text) or (answer.reference and answer.reference.symptoms):

@@ -30,8 +30,8 @@ def record_hidden_states(session: Session) -> None:
 
 def recorded_hidden(session: Session, sequences: list[Sequence]) -> Tensor:
     """Return the reference's hidden states [scored tokens, hidden_size] for traffic sequences."""
-    states = session.files.read(TRAFFIC_FILE)
-    return torch.cat([states[str(sequence.prompt)] for sequence in sequences])
+    keys = [str(sequence.prompt) for sequence in sequences]
+    return torch.cat([rows for _, rows in session.files.each(TRAFFIC_FILE, keys)])
 
 
 def score_quantized(session: Session) -> list[TokenScores]:

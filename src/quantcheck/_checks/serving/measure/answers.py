@@ -48,8 +48,8 @@ def generate(
     asked = asked or text_only
     limit = preset.max_new_tokens
     plan = [_Asked(index, prompt, False, limit) for index, prompt in asked.items()]
-    sampled = [one._replace(sampled=True) for one in plan if not one.prompt.traffic]
-    plan += sampled[: preset.sampled_answers]
+    sampled = planning.to_sample(asked, preset)
+    plan += [_Asked(index, asked[index], True, limit) for index in sampled]
     plan += [
         _Asked(index, prompt, False, limit)
         for index, prompt in enumerate(prompts)
