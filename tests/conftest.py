@@ -35,10 +35,7 @@ EXPERT_RECIPES = (
     *("w8a8", "w4a16", "w4a16-asymmetric", "w4a16-channel", "awq-export", "gptq-export"),
     *("fp8", "fp8-block", "nvfp4a16", "mxfp4"),
 )
-_ENGINE_FIXTURES = {"quickly", "engine_here"}
 _ENGINE_FOLDERS = ("commands", "engines", "gpu", "long", "recording", "repair", "runner")
-# Where these run a tiny model in the test's own process, on one thread, they even out the two.
-_LIGHT_FOLDERS = ("commands", "coverage", "generation", "hooks", "recording", "rtn", "tasks")
 _QUANTIZED_FIXTURES = {"small", "tiny_quantized", "tiny_experts"}
 
 
@@ -51,21 +48,26 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Under xdist, one process runs the engines, one at a time. The other runs all the rest."""
+    """Under xdist, one process runs the engines, one at a time, and then shares the other files."""
     for item in items:
         if item.path.parent.name == "long":
             item.add_marker("long")
-        item.add_marker(pytest.mark.xdist_group("engines" if _has_an_engine(item) else "rest"))
+        group = "engines" if _has_an_engine(item) else f"{item.path.parent.name}-{item.path.stem}"
+        item.add_marker(pytest.mark.xdist_group(group))
     # The other process makes the quantized checkpoints first, so those that need them can wait.
     waiting = {item.path for item in items if _QUANTIZED_FIXTURES & {*item.fixturenames}}
-    items.sort(key=lambda item: (item.path in waiting) == _has_an_engine(item))
+    items.sort(
+        key=lambda item: (not _has_an_engine(item), (item.path in waiting) == _has_an_engine(item))
+    )
 
 
 def _has_an_engine(item):
-    engines = _ENGINE_FIXTURES & {*item.fixturenames}
-    if item.path.parent.name in _LIGHT_FOLDERS and engines == {"engine_here"}:
+    if "quickly" in item.fixturenames:
+        return True
+    # A tiny model in the test's own process runs on one thread.
+    if "engine_here" in item.fixturenames:
         return False
-    if item.get_closest_marker("engine") or engines:
+    if item.get_closest_marker("engine"):
         return True
     return item.path.parent.name in _ENGINE_FOLDERS and "command" not in item.fixturenames
 

@@ -70,7 +70,6 @@ def test_healthy_w8a8_is_not_broken_and_fits_one_screen(run, small, int4):
     assert report["run"]["reference_cached"]
 
 
-@pytest.mark.integration
 def test_kl_and_perplexity_match_plain_float64_on_each_engines_own_logprobs(
     int4, small, cache, tmp_path
 ):

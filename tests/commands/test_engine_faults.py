@@ -55,7 +55,6 @@ def test_lfm2_is_not_failed_for_how_vllm_decodes_it(run):
     assert (report["verdict"] != "fail", defects(report)) == (True, []), report["stdout"]
 
 
-@pytest.mark.integration
 def test_the_cost_of_an_int8_kernel_that_saturates_is_the_engines(run, small):
     if find_hardware().gpu_bytes:
         pytest.skip("there is no CPU build of vLLM on a machine with a GPU")

@@ -33,7 +33,6 @@ def leaks(*folders):
     return [path for path in files if SECRET.encode() in path.read_bytes()]
 
 
-@pytest.mark.integration
 def test_vllm_runs_the_revision_without_its_adapter_and_overrides_are_blamed(
     run, tiny_model, changed, tmp_path, cache
 ):
@@ -57,7 +56,6 @@ def test_vllm_runs_the_revision_without_its_adapter_and_overrides_are_blamed(
     assert leaks(tmp_path, cache) == []
 
 
-@pytest.mark.integration
 def test_the_engine_gets_the_variables_and_its_complaint_keeps_their_secret(tiny_model, cache):
     # Python reads this one as it starts, and quotes a value that it can't use.
     pasted = f"PYTHONIOENCODING={SECRET} vllm serve x"

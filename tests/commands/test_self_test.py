@@ -27,7 +27,7 @@ def test_it_passes_from_the_wheel_on_the_newest_vllm_with_no_download(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     report = (tmp_path / "quantcheck-self-test.md").read_text()
     assert report.count("as planted") == len(cases.CASES)
-    assert f"vllm {release}" in report
+    assert f"vllm {release}" in report.replace("`", "")
 
 
 def test_it_fails_when_a_hook_is_broken_and_its_report_is_safe_to_share(

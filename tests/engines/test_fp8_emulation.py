@@ -1,6 +1,5 @@
 """Per-tensor FP8 in real vLLM, whose CPU build lacks the operators for it."""
 
-import pytest
 import torch
 import transformers
 
@@ -34,7 +33,6 @@ def assert_emulation_is_reported(report):
         assert "per-tensor FP8" in finding(report, "emulated-kernel")["message"]
 
 
-@pytest.mark.integration
 def test_static_fp8_is_measured_with_its_input_scales(run, tiny_model, changed):
     def clip(copy):
         in_static_fp8(copy)
@@ -48,7 +46,6 @@ def test_static_fp8_is_measured_with_its_input_scales(run, tiny_model, changed):
     assert_emulation_is_reported(report)
 
 
-@pytest.mark.integration
 def test_online_fp8_is_measured_in_linear_layers_and_experts(run, tiny_model):
     model = tiny_model("qwen3_moe")
     report = run(model, "--quantization", "fp8", *tiny.ANY_LOSS, reference=model)

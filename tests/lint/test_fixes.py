@@ -9,6 +9,7 @@ from zoo.command import finding
 from zoo.editing import Copy
 from zoo.lint_cases import CASES
 
+pytestmark = pytest.mark.integration
 # These need the quantizer.
 NOT_AN_EDIT = re.compile(
     r"Quantize|Export|Calibrate|Save it compressed|.*(export|quantize) again\.$"

@@ -6,6 +6,8 @@ from tests.conftest import TINY_RECIPES
 from zoo.command import codes, finding
 from zoo.lint_cases import CASES
 
+pytestmark = pytest.mark.integration
+
 
 @pytest.mark.parametrize("recipe", TINY_RECIPES)
 def test_what_the_quantizers_write_passes(lint, tiny_model, tiny_quantized, recipe):

@@ -9,7 +9,7 @@ from quantcheck._checks.detokenizer import Detokenizer
 from quantcheck._report.plotting import NO_DATA
 from tests.report import notebook
 from tests.report.reports import FIGURES, every_view, opened
-from zoo import short, tiny
+from zoo import short
 from zoo.store import ROOT, reference
 
 TEXT = short.ROWS[2]["text"]
@@ -70,10 +70,9 @@ def test_detokenizing_keeps_spaces_and_whole_characters():
         assert Detokenizer(tokenizer).token(10**6) == "<id 1000000>"
 
 
-@pytest.mark.engine
 @pytest.mark.integration
-def test_the_notebook_runs_from_top_to_bottom(common, tmp_path):
-    models = tuple(map(str, tiny.llama_and_w4a16(common / "llama-and-w4a16")))
+def test_the_notebook_runs_from_top_to_bottom(tiny_model, tiny_quantized, tmp_path):
+    models = str(tiny_model()), str(tiny_quantized["w4a16"])
     options = short.KEYWORDS | {"engine": "transformers", "progress": True}
     ran = notebook.run(
         tmp_path,

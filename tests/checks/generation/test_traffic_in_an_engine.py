@@ -24,7 +24,6 @@ def behaviours(report):
     }
 
 
-@pytest.mark.integration
 def test_in_vllm_reasoning_runs_to_its_end_and_the_parsers_read_it(quickly, model):
     # Small chunks also split the prompts that are sampled with a seed. `decode` needs larger ones.
     flags = (*PARSERS.split(), "--max-num-batched-tokens", 128)

@@ -10,7 +10,6 @@ BIAS = "model.layers.3.mlp.gate.e_score_correction_bias"
 
 
 @pytest.mark.parametrize("engine", ["vllm", "transformers"])
-@pytest.mark.integration
 def test_a_routers_bias_moves_the_agreement_though_its_logits_are_the_same(
     tiny_model, changed, engine, request
 ):

@@ -113,7 +113,6 @@ def as_quark_exports_it(copy):
             copy.tensors[f"{layer}.self_attn.{role}_proj.output_scale"] = torch.tensor(2 / 448)
 
 
-@pytest.mark.integration
 @pytest.mark.engine
 def test_quarks_cache_scales_fail_in_vllm_and_are_repaired(tiny_model, changed, tmp_path):
     def too_small(copy):

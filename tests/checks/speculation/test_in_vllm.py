@@ -12,7 +12,6 @@ def speculative_flags(method):
     return ("--max-new-tokens", 24, "--", "--speculative-config", config)
 
 
-@pytest.mark.integration
 def test_an_mtp_head_whose_drafts_are_rejected_is_found(run, changed, tmp_path):
     model = tiny.build("qwen3_5", tmp_path / "model", layer_types=["full_attention"] * 4)
     reference = changed(model, with_mtp_head)

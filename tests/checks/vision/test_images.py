@@ -28,7 +28,6 @@ def int8_tower(tiny_model, changed):
     return changed(tiny_model("qwen3_vl"), lambda copy: copy.in_int8(IN_INT8))
 
 
-@pytest.mark.integration
 def test_vllm_measures_a_tower_and_names_its_faults_ahead_of_layer_0(
     run, tiny_model, int8_tower, changed
 ):
@@ -53,7 +52,6 @@ def test_vllm_measures_a_tower_and_names_its_faults_ahead_of_layer_0(
     assert {defect["evidence"]["blame"] for defect in defects(report)} == {"weights"}
 
 
-@pytest.mark.integration
 def test_vllm_scores_on_the_references_pixels_and_answers_from_its_own(run, tmp_path, changed):
     def other_scaling(copy):
         copy.files["processor_config.json"]["image_processor"]["do_rescale"] = False
@@ -88,7 +86,6 @@ def test_a_recording_carries_the_users_images(engine_here, tiny_model, changed, 
     assert f'<img class="image" src="{data["prompts"][0]["images"][0]}"' in page.read_text("utf-8")
 
 
-@pytest.mark.integration
 def test_with_images_turned_off_a_tower_is_compared_from_the_files(
     run, tiny_model, int8_tower, changed
 ):

@@ -47,8 +47,13 @@ class RangeHooks:
             hooked.after(RANGE_HOOKS, projection.module, partial(parts, projection))
         for site, module in (structure.norms | structure.sublayers).items():
             hooked.after(RANGE_HOOKS, module, partial(outputs, site))
-        before_layers(hooked, structure, partial(state, sites.EMBEDDING), _STATE_HOOKS)
-        after_layers(hooked, structure, state, _STATE_HOOKS)
+        if any(map(sites.is_auxiliary, structure.layers)):
+            # A tower's blocks run on patches, outside the step whose tokens a state is read by.
+            for site, block in structure.layers.items():
+                hooked.after(RANGE_HOOKS, block, partial(outputs, site))
+        else:
+            before_layers(hooked, structure, partial(state, sites.EMBEDDING), _STATE_HOOKS)
+            after_layers(hooked, structure, state, _STATE_HOOKS)
 
     def add(self, site: str, values: Tensor, *, may_be_masked: bool = False) -> None:
         """Count a site's values. With `may_be_masked`, -inf is a mask and no fault."""
