@@ -35,8 +35,10 @@ def test_one_wild_token_is_no_fault_unless_its_text_is_garbage():
     assert found(0.001, "!!!!!!!!", load=[0, 0, 0, 4]) == [("load", "warn")]
 
 
-def test_faults_do_not_pass_for_each_others_rounding():
-    assert found(prefix_cache=[3] * 4, load=[2] * 4) == [("prefix-cache", "fail"), ("load", "fail")]
+@pytest.mark.parametrize("kl", [2, 0.3])
+def test_faults_do_not_pass_for_each_others_rounding(kl):
+    both = found(prefix_cache=[3] * 4, load=[kl] * 4)
+    assert both == [("prefix-cache", "fail"), ("load", "fail")]
 
 
 def test_a_bad_cache_is_one_finding_though_later_turns_suffer_too():

@@ -66,7 +66,8 @@ def test_faults_on_a_cache_hit_and_in_a_batch_are_each_named(vllm, url):
     vllm[1].write_text("prefix-cache load")
     report = quantcheck.smoke(url, **short.KEYWORDS)
     fixes = {found.code: found.fix for found in report.findings if "blame" in found.evidence}
-    assert fixes.keys() - {*tiny.UNTRAINED} == {"prefix-cache-diverges", "load-diverges"}, report
+    named = fixes.keys() - {*tiny.UNTRAINED}
+    assert named == {"prefix-cache-diverges", "load-diverges"}, report.to_dict()["server"]
     assert "--no-enable-prefix-caching" in fixes["prefix-cache-diverges"]
 
 

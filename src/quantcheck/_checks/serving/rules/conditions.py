@@ -139,13 +139,15 @@ def _is_off(contrast: Contrast, limit: float, new_symptoms: set[str]) -> bool:
 def _limit(name: str, contrasts: _Contrasts) -> float:
     """Return the KL that a condition may cost.
 
-    Rounding differs with the kernel, and the quietest other condition shows by how much.
+    Rounding differs with the kernel, and the quietest other condition shows by how much. One
+    that is exact, or further off than any rounding, shows nothing.
     """
     if name == _LONG:
         return thresholds.GROSS_KL
     alike = {name, _LONG, *(_CACHED if name in _CACHED else ())}
     others = (_median_kl(requests) for other, requests in contrasts.items() if other not in alike)
-    noise = min((kl for kl in others if kl > thresholds.SAME_ANSWER_KL), default=0.0)
+    rounding = (kl for kl in others if thresholds.SAME_ANSWER_KL < kl <= thresholds.GROSS_KL)
+    noise = min(rounding, default=0.0)
     return min(thresholds.CONDITION_KL + thresholds.CONDITION_FACTOR * noise, thresholds.GROSS_KL)
 
 
