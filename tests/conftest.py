@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from contextlib import nullcontext
@@ -44,6 +45,15 @@ def pytest_configure(config):
     # xdist's processes inherit this before they import torch.
     if config.getoption("numprocesses", None):
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+
+def pytest_collection():
+    # Imports make millions of objects that never die, and each collection walks them again.
+    gc.set_threshold(200_000)
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -11,8 +11,6 @@ from packaging.requirements import Requirement
 
 from tests import installing
 
-pytestmark = pytest.mark.integration
-
 
 @pytest.fixture(scope="module")
 def sources(tmp_path_factory):
@@ -37,6 +35,7 @@ def test_an_installed_package_runs_compare_and_warns_where_there_is_no_vllm(
     assert [finding["code"] for finding in report["findings"]] == ["vllm-untested"]
 
 
+@pytest.mark.integration
 def test_the_wheel_sets_no_upper_bound_and_asks_for_vllm_and_lm_eval_only_as_extras(sources):
     with zipfile.ZipFile(sources["wheel"]) as wheel:
         lines = (
@@ -51,6 +50,7 @@ def test_the_wheel_sets_no_upper_bound_and_asks_for_vllm_and_lm_eval_only_as_ext
     assert [need.name for need in needs if need.marker] == ["lm-eval", "vllm"]
 
 
+@pytest.mark.integration
 def test_importing_loads_nothing_heavy():
     heavy = "[name for name in ('torch', 'vllm', 'transformers', {}) if name in sys.modules]"
     code = (
@@ -60,6 +60,7 @@ def test_importing_loads_nothing_heavy():
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
+@pytest.mark.integration
 def test_pytest_finds_the_plugin_which_loads_nothing_until_it_is_used(sources, tmp_path):
     venv = installing.install(sources["wheel"], tmp_path)
     (project := tmp_path / "project").mkdir()

@@ -1,6 +1,7 @@
 """What `warm` loads once, in the environment that an engine's own process would have."""
 
 import gc
+import multiprocessing
 import os
 from importlib import import_module
 from importlib.util import find_spec
@@ -22,3 +23,21 @@ for name in (
     if find_spec(name):
         import_module(name)
 imitations.register()
+
+
+def _in_a_fork(function):
+    """vLLM inspects each new model class in a process of its own, which would import all again."""
+    result, sent = multiprocessing.Pipe(duplex=False)
+    fork = multiprocessing.get_context("fork").Process(target=lambda: sent.send(function()))
+    with sent:
+        fork.start()
+    try:
+        return result.recv()
+    except EOFError:
+        return _in_a_new_process(function)
+    finally:
+        fork.join()
+
+
+_registry = import_module("vllm.model_executor.models.registry")
+_in_a_new_process, _registry._run_in_subprocess = _registry._run_in_subprocess, _in_a_fork
