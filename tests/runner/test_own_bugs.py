@@ -1,17 +1,19 @@
 """An error in quantcheck's own code is never the checkpoint's, and never passes unseen."""
 
+import errno
 import json
 import os
 import pkgutil
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
 
 from quantcheck._errors import UnmeasurableError
 from quantcheck._hooks.rpc import HOOKS
 from tests.recording.test_record import MODEL
-from zoo import short
+from zoo import short, warm
 from zoo.command import finding, skipped
 
 BROKEN_PASS = """
@@ -90,3 +92,10 @@ def test_a_torch_that_does_not_start_is_not_called_our_bug(tmp_path):
     env = os.environ | {"PYTHONPATH": str(tmp_path)}
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert (done.returncode, "torch is installed but does not start" in done.stderr) == (2, True)
+
+
+@pytest.mark.parametrize("error", [KeyError("x"), EOFError("x"), BrokenPipeError(errno.EPIPE, "x")])
+def test_no_error_in_the_command_exits_with_a_broken_models_code(monkeypatch, error):
+    monkeypatch.setattr("quantcheck.lint", Mock(side_effect=error))
+    done = warm.in_this_process(["lint", str(MODEL)])
+    assert (done.returncode, type(error).__name__ in done.stderr) == (2, True), done.stderr

@@ -6,12 +6,13 @@ from typing import Annotated, Any, NoReturn
 import typer
 from rich.console import Console
 from rich.text import Text
+from typer.core import TyperGroup
 
 import quantcheck
 from quantcheck._cli import cache
 from quantcheck._cli.show import show
 from quantcheck._cli.signature import with_options, without_unset
-from quantcheck._errors import QuantcheckError
+from quantcheck._errors import QuantcheckError, describe
 from quantcheck._options.declared import (
     CompareOptions,
     JudgeOptions,
@@ -24,7 +25,18 @@ from quantcheck._options.declared import (
 from quantcheck._options.flags import EngineFlags
 from quantcheck._outputs import require_safe_outputs, write_output
 
+
+class _Commands(TyperGroup):
+    def invoke(self, context: Any) -> Any:
+        try:
+            return super().invoke(context)
+        except (EOFError, BrokenPipeError) as error:
+            # For these typer would exit with 1, which reads as a verdict on the model.
+            raise RuntimeError(describe(error)) from error
+
+
 app = typer.Typer(
+    cls=_Commands,
     help="Check a quantized language model before you release it.",
     epilog="Exit codes: 0 for pass or warn, 1 for fail, 2 for inconclusive or no report.",
     no_args_is_help=True,
