@@ -1,6 +1,6 @@
 """Recordings and reports that release 0.1 made with each preset's built-in prompts."""
 
-import tarfile
+import shutil
 from pathlib import Path
 
 import pytest
@@ -16,8 +16,7 @@ HERE = {"engine": "transformers", "progress": False}
 
 @pytest.fixture(scope="module")
 def stored(tmp_path_factory):
-    with tarfile.open(STORED) as archive:
-        archive.extractall(folder := tmp_path_factory.mktemp("presets"), filter="data")
+    shutil.unpack_archive(STORED, folder := tmp_path_factory.mktemp("presets"))
     return folder
 
 

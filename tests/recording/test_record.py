@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import tarfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -148,8 +147,7 @@ def test_a_recording_of_format_1_still_replaces_the_reference(engine_here, tmp_p
 
 
 def test_a_recording_of_format_2_still_replaces_the_reference(engine_here, changed, tmp_path):
-    with tarfile.open(VERSION_2) as archive:
-        archive.extractall(tmp_path, filter="data")
+    shutil.unpack_archive(VERSION_2, tmp_path)
     recording, model = tmp_path / "recording", tmp_path / "model"
     healthy = quantcheck.compare(recording, model, **HERE)
     assert (healthy.verdict, read_manifest(recording).format_version) == ("pass", 2), healthy
@@ -162,8 +160,7 @@ def test_a_recording_of_format_2_still_replaces_the_reference(engine_here, chang
 
 
 def test_a_recording_of_format_3_still_replaces_the_reference(engine_here, changed, tmp_path):
-    with tarfile.open(VERSION_3) as archive:
-        archive.extractall(tmp_path, filter="data")
+    shutil.unpack_archive(VERSION_3, tmp_path)
     recording, model = tmp_path / "recording", tmp_path / "model"
     healthy = quantcheck.compare(recording, model, **HERE)
     assert (healthy.verdict, read_manifest(recording).format_version) == ("pass", 3), healthy
@@ -175,8 +172,7 @@ def test_a_recording_of_format_3_still_replaces_the_reference(engine_here, chang
 
 
 def test_a_recording_of_format_4_still_replaces_the_reference(engine_here, changed, tmp_path):
-    with tarfile.open(VERSION_4) as archive:
-        archive.extractall(tmp_path, filter="data")
+    shutil.unpack_archive(VERSION_4, tmp_path)
     recording, model = tmp_path / "recording", tmp_path / "model"
     healthy, manifest = quantcheck.compare(recording, model, **HERE), read_manifest(recording)
     assert (healthy.verdict, manifest.format_version) == ("pass", 4), healthy
@@ -188,8 +184,7 @@ def test_a_recording_of_format_4_still_replaces_the_reference(engine_here, chang
 
 
 def test_a_recording_of_format_5_still_replaces_the_reference(engine_here, tmp_path):
-    with tarfile.open(VERSION_5) as archive:
-        archive.extractall(tmp_path, filter="data")
+    shutil.unpack_archive(VERSION_5, tmp_path)
     recording, model = tmp_path / "recording", tmp_path / "model"
     healthy, manifest = quantcheck.compare(recording, model, **HERE), read_manifest(recording)
     assert (healthy.verdict, manifest.format_version) == ("pass", 5), healthy
@@ -199,8 +194,7 @@ def test_a_recording_of_format_5_still_replaces_the_reference(engine_here, tmp_p
 
 
 def test_a_recording_of_format_6_still_shows_every_weight(changed, tmp_path):
-    with tarfile.open(VERSION_6) as archive:
-        archive.extractall(tmp_path, filter="data")
+    shutil.unpack_archive(VERSION_6, tmp_path)
     recording, model = tmp_path / "recording", tmp_path / "model"
     assert read_manifest(recording).format_version == 6
     assert quantcheck.lint(model, reference=recording, progress=False).findings == []
@@ -216,8 +210,7 @@ def test_a_recording_of_format_6_still_shows_every_weight(changed, tmp_path):
 
 
 def test_a_recording_of_format_7_still_gives_a_baseline_and_task_scores(engine_here, tmp_path):
-    with tarfile.open(VERSION_7) as archive:
-        archive.extractall(tmp_path, filter="data")
+    shutil.unpack_archive(VERSION_7, tmp_path)
     recording, task = tmp_path / "recording", tasks.choice_task(tmp_path, "parity", TASK_ROWS)
     assert read_manifest(recording).format_version == 7
     report = quantcheck.compare(recording, tmp_path / "w4a16", tasks=task, **HERE)
@@ -227,8 +220,7 @@ def test_a_recording_of_format_7_still_gives_a_baseline_and_task_scores(engine_h
 
 
 def test_a_recording_of_format_8_still_scores_its_traffic_prompts(engine_here, tmp_path):
-    with tarfile.open(VERSION_8) as archive:
-        archive.extractall(tmp_path, filter="data")
+    shutil.unpack_archive(VERSION_8, tmp_path)
     assert read_manifest(tmp_path / "recording").format_version == 8
     report = quantcheck.compare(tmp_path / "recording", tmp_path / "model", **HERE).to_dict()
     traffic = [prompt for prompt in report["prompts"] if prompt["traffic"]]
@@ -238,8 +230,7 @@ def test_a_recording_of_format_8_still_scores_its_traffic_prompts(engine_here, t
 
 
 def test_a_recording_of_format_9_still_allows_for_its_engines_noise(engine_here, tmp_path):
-    with tarfile.open(VERSION_9) as archive:
-        archive.extractall(tmp_path, filter="data")
+    shutil.unpack_archive(VERSION_9, tmp_path)
     assert read_manifest(tmp_path / "recording").format_version == 9
     report = quantcheck.compare(tmp_path / "recording", tmp_path / "model", **HERE).to_dict()
     assert report["verdict"] == "pass", report["findings"]

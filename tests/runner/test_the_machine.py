@@ -81,7 +81,9 @@ def test_a_later_run_sweeps_what_a_killed_one_left(tmp_path, monkeypatch):
 
 def test_a_recording_that_fills_the_disk_is_inconclusive(tmp_path):
     def with_small_files(argv):
-        command = ["sh", "-c", 'ulimit -f 40; exec "$@"', "-", sys.executable, "-m", "quantcheck"]
+        # Python would leave its bytecode files cut short, for later imports to fail on.
+        script = 'ulimit -f 40; export PYTHONDONTWRITEBYTECODE=1; exec "$@"'
+        command = ["sh", "-c", script, "-", sys.executable, "-m", "quantcheck"]
         return subprocess.run([*command, *argv], capture_output=True, text=True)
 
     flags = ["--engine", "transformers", "--no-cache", *short.flags(tmp_path)]

@@ -1,6 +1,6 @@
 """A recording from before the `weights` check gives the verdicts that it always gave."""
 
-import tarfile
+import shutil
 from pathlib import Path
 
 import pytest
@@ -18,8 +18,7 @@ HERE = {"engine": "transformers", "progress": False}
 
 @pytest.fixture
 def stored(engine_here, tmp_path):
-    with tarfile.open(ARCHIVE) as archive:
-        archive.extractall(tmp_path / "stored", filter="data")
+    shutil.unpack_archive(ARCHIVE, tmp_path / "stored")
     return tmp_path / "stored/recording", tmp_path / "stored/model"
 
 
