@@ -37,7 +37,8 @@ def conclude(evidence: Evidence, case: Case, so_far: Assessment) -> Assessment:
 
 def _kernel_loss(case: Case) -> list[Problem]:
     """What vLLM's own int8 kernel costs on this processor. The checkpoint is not judged by it."""
-    if (both := case.of(LogitsRecord).int8_kernel_kl) is None:
+    both = case.of(LogitsRecord).int8_kernel_kl
+    if both is None or not math.isfinite(both[0]):
         return []
     exact, native = both
     message = (
