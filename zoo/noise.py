@@ -23,7 +23,9 @@ def _add_noise(model, size):
     def add(_, __, output):
         sums = output[0] if isinstance(output, tuple) else output
         # A sum is rounded at the size of its partial sums, even where it comes out small.
-        partial = (sums.abs() + sums.abs().mean(-1, keepdim=True)).float() / 2
+        # One that is not finite spoils no other.
+        sizes = sums.abs().nan_to_num(0, 0)
+        partial = (sizes + sizes.mean(-1, keepdim=True)).float() / 2
         sums.copy_(sums + size * partial * torch.randn(sums.shape, generator=generator))
 
     for module in model.modules():
