@@ -32,7 +32,7 @@ RECIPES = defaultdict(
     deepseek_v2="fp8",
     # With AVX2 alone, that kernel is off by 13% in one Mamba projection, and is rightly blamed.
     nemotron_h="fp8",
-    # It runs only in transformers, which reads no experts in W8A8.
+    # It is published in FP8.
     minimax_m2="fp8",
 )
 # These are rounded here, into the format that their publishers ship.
