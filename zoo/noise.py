@@ -20,12 +20,13 @@ def _add_noise(model, size):
     generator = torch.Generator()
     generator.seed()
 
-    def add(_, __, output):
+    def add(module, _, output):
         sums = output[0] if isinstance(output, tuple) else output
         # A sum is rounded at the size of its partial sums, even where it comes out small.
-        # One that is not finite spoils no other.
+        # A wild one must not reach the other projections of a fused layer.
         sizes = sums.abs().nan_to_num(0, 0)
-        partial = (sizes + sizes.mean(-1, keepdim=True)).float() / 2
+        parts = sizes.split(getattr(module, "output_partition_sizes", sizes.shape[-1]), -1)
+        partial = torch.cat([part + part.mean(-1, keepdim=True) for part in parts], -1).float() / 2
         sums.copy_(sums + size * partial * torch.randn(sums.shape, generator=generator))
 
     for module in model.modules():
